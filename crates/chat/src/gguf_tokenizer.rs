@@ -1,0 +1,124 @@
+//! Rebuilds a model's own tokenizer from GGUF metadata.
+
+use dewar_formats::{Result, Settings};
+use serde_json::{Value, from_value, json};
+use tokenizers::models::bpe::{BPE, Vocab};
+use tokenizers::processors::template::{SpecialToken, TemplateProcessing};
+use tokenizers::{AddedToken, DecoderWrapper, NormalizerWrapper, PreTokenizerWrapper};
+
+use crate::Tokenizer;
+
+/// Token types.
+const UNKNOWN: f64 = 2.0;
+const CONTROL: f64 = 3.0;
+const USER_DEFINED: f64 = 4.0;
+
+/// What the metadata only names. The parts are in `tokenizer.json`'s form.
+#[derive(Default)]
+struct Recipe {
+    normalizer: Value,
+    pre_tokenizer: Value,
+    decoder: Value,
+    /// A word that is in the vocabulary is taken whole.
+    ignore_merges: bool,
+    adds_start_token: bool,
+}
+
+/// The three split patterns differ in what a letter is, and in how many digits go together.
+fn split_pattern(letters: &str, digits: &str) -> String {
+    format!(
+        r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?[{letters}]+|\p{{N}}{digits}| ?[^\s{letters}\p{{N}}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    )
+}
+
+fn byte_level_recipe(name: &str) -> Option<Recipe> {
+    let bytes =
+        |split| json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": split});
+    let sequence = |first, split| json!({"type": "Sequence", "pretokenizers": [first, bytes(split)]});
+    let pattern = |letters, digits| {
+        let pattern = json!({"Regex": split_pattern(letters, digits)});
+        sequence(json!({"type": "Split", "pattern": pattern, "behavior": "Isolated", "invert": false}), false)
+    };
+    let plain = |pre_tokenizer| Recipe { pre_tokenizer, decoder: bytes(true), ..Recipe::default() };
+    let composed = |pre_tokenizer| Recipe { normalizer: json!({"type": "NFC"}), ..plain(pre_tokenizer) };
+    Some(match name {
+        "gpt-2" => plain(bytes(true)),
+        "smollm" => plain(sequence(json!({"type": "Digits", "individual_digits": true}), true)),
+        "llama3" | "llama-v3" | "llama-bpe" => {
+            Recipe { ignore_merges: true, adds_start_token: true, ..plain(pattern(r"\p{L}", "{1,3}")) }
+        }
+        "qwen2" | "deepseek-r1-qwen" => composed(pattern(r"\p{L}", "")),
+        "qwen35" => composed(pattern(r"\p{L}\p{M}", "")),
+        _ => return None,
+    })
+}
+
+fn sentencepiece_recipe(space_prefix: bool) -> Recipe {
+    let spaces = json!({"type": "Replace", "pattern": {"String": " "}, "content": "▁"});
+    let prefixed = json!({"type": "Sequence", "normalizers": [{"type": "Prepend", "prepend": "▁"}, spaces]});
+    Recipe { normalizer: if space_prefix { prefixed } else { spaces }, adds_start_token: true, ..Recipe::default() }
+}
+
+/// SentencePiece joins whichever two pieces make the token with the best score. This lists those joins in order.
+fn merges_by_score(tokens: &[&str], scores: &[f64], vocab: &Vocab) -> Vec<(String, String)> {
+    let mut ranked: Vec<_> = tokens.iter().zip(scores).collect();
+    ranked.sort_by(|a, b| b.1.total_cmp(a.1));
+    let halves =
+        ranked.into_iter().flat_map(|(token, _)| token.char_indices().skip(1).map(|(at, _)| token.split_at(at)));
+    let known = halves.filter(|(left, right)| vocab.contains_key(*left) && vocab.contains_key(*right));
+    known.map(|(left, right)| (left.into(), right.into())).collect()
+}
+
+fn listed_merges(metadata: &Settings, vocab: &Vocab) -> Result<Vec<(String, String)>> {
+    let split = |merge: &str| {
+        let halves = merge.split_once(' ').filter(|(left, right)| vocab.contains_key(&format!("{left}{right}")));
+        let (left, right) = halves.ok_or_else(|| metadata.error(format!("the merge {merge:?} makes no token")))?;
+        Ok((left.into(), right.into()))
+    };
+    metadata.required("tokenizer.ggml.merges", Settings::texts)?.into_iter().map(split).collect()
+}
+
+pub fn special_id(metadata: &Settings, name: &str) -> Result<Option<u32>> {
+    Ok(metadata.integer(&format!("tokenizer.ggml.{name}_token_id"))?.and_then(|id| id.try_into().ok()))
+}
+
+pub fn build(metadata: &Settings) -> Result<Tokenizer> {
+    let tokens = metadata.required("tokenizer.ggml.tokens", Settings::texts)?;
+    let vocab: Vocab = tokens.iter().map(|&token| token.to_owned()).zip(0..).collect();
+    let model = metadata.required("tokenizer.ggml.model", Settings::text)?;
+    let (recipe, merges) = match model {
+        "gpt2" => {
+            let name = metadata.required("tokenizer.ggml.pre", Settings::text)?;
+            let unknown =
+                || metadata.error(format!("unknown pre-tokenizer `{name}`; guessing would give wrong tokens"));
+            (byte_level_recipe(name).ok_or_else(unknown)?, listed_merges(metadata, &vocab)?)
+        }
+        "llama" => (
+            sentencepiece_recipe(metadata.flag("tokenizer.ggml.add_space_prefix")?.unwrap_or(true)),
+            merges_by_score(&tokens, &metadata.required("tokenizer.ggml.scores", Settings::numbers)?, &vocab),
+        ),
+        _ => return Err(metadata.error(format!("unknown tokenizer model `{model}`"))),
+    };
+    let kinds = metadata.numbers("tokenizer.ggml.token_type")?.unwrap_or_default();
+    let added = tokens.iter().zip(kinds).filter(|(_, kind)| [UNKNOWN, CONTROL, USER_DEFINED].contains(kind));
+    let added = added.map(|(&token, kind)| AddedToken::from(token, kind != USER_DEFINED).normalized(false));
+    let adds_start_token = metadata.flag("tokenizer.ggml.add_bos_token")?.unwrap_or(recipe.adds_start_token);
+    let start_token = special_id(metadata, "bos")?.filter(|_| adds_start_token);
+
+    let assemble = || -> tokenizers::Result<Tokenizer> {
+        let bpe = BPE::builder().vocab_and_merges(vocab, merges).ignore_merges(recipe.ignore_merges);
+        let mut inner = tokenizers::Tokenizer::new(bpe.byte_fallback(model == "llama").build()?);
+        inner.with_normalizer(from_value::<Option<NormalizerWrapper>>(recipe.normalizer)?)?;
+        inner.with_pre_tokenizer(from_value::<Option<PreTokenizerWrapper>>(recipe.pre_tokenizer)?);
+        inner.with_decoder(from_value::<Option<DecoderWrapper>>(recipe.decoder)?);
+        inner.add_tokens(added)?;
+        if let Some(id) = start_token {
+            let start = vec![SpecialToken::from(("start", id))];
+            inner.with_post_processor(Some(
+                TemplateProcessing::builder().try_single("start $A")?.special_tokens(start).build()?,
+            ));
+        }
+        Tokenizer::new(inner)
+    };
+    assemble().map_err(|cause| metadata.error(format!("the tokenizer is damaged: {cause}")))
+}

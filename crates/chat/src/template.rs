@@ -1,0 +1,79 @@
+//! A model's Jinja chat template, rendered as transformers renders it.
+
+use std::path::Path;
+
+use dewar_formats::{Settings, read_text};
+use minijinja::syntax::SyntaxConfig;
+use minijinja::value::Serde;
+use minijinja::{Environment, ErrorKind, context};
+use serde_json::Value;
+
+use crate::{Conversation, Error};
+
+const NAME: &str = "chat template";
+/// Ends a template that would never end by itself.
+const FUEL: u64 = 200_000_000;
+
+pub struct Template(Environment<'static>);
+
+impl Template {
+    /// `specials` are the texts of the start and end tokens.
+    pub fn new(file: &Path, source: &str, specials: [Option<&str>; 2]) -> dewar_formats::Result<Self> {
+        let invalid = |cause| dewar_formats::Error::new(file, format!("the chat template is not valid: {cause}"));
+        let mut environment = Environment::new();
+        environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build().map_err(invalid)?);
+        environment.set_fuel(Some(FUEL));
+        environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+        environment.add_function("raise_exception", |message: String| -> Result<String, _> {
+            Err(minijinja::Error::new(ErrorKind::InvalidOperation, message))
+        });
+        for (name, text) in ["bos_token", "eos_token"].into_iter().zip(specials) {
+            environment.add_global(name, text.unwrap_or_default());
+        }
+        environment.add_template_owned(NAME, standard_jinja(source)).map_err(invalid)?;
+        Ok(Self(environment))
+    }
+
+    pub(crate) fn from_folder(
+        folder: &Path,
+        tokenizer_config: &Settings,
+        specials: [Option<&str>; 2],
+    ) -> dewar_formats::Result<Option<Self>> {
+        let own_file = folder.join("chat_template.jinja");
+        if own_file.exists() {
+            return Self::new(&own_file, &read_text(&own_file)?, specials).map(Some);
+        }
+        for settings in [tokenizer_config, &Settings::read_optional(&folder.join("chat_template.json"))?] {
+            let source = settings.optional("chat_template", "a template, or a list with a default one", |value| {
+                let Value::Array(named) = value else { return value.as_str() };
+                named.iter().find(|entry| entry["name"] == "default")?["template"].as_str()
+            })?;
+            if let Some(source) = source {
+                return Self::new(settings.file(), source, specials).map(Some);
+            }
+        }
+        Ok(None)
+    }
+
+    /// The date is not offered to templates, so that a prompt depends on the request alone.
+    pub fn render(&self, conversation: &Conversation) -> Result<String, Error> {
+        let variables =
+            context! { messages => Serde(&conversation.messages), add_generation_prompt => true, tools => () };
+        let rendered = self.0.get_template(NAME).and_then(|template| template.render(variables));
+        rendered.map_err(|error| Error::Template(error.detail().map_or_else(|| error.to_string(), str::to_owned)))
+    }
+}
+
+/// Jinja reads every line ending as `\n`. `{% generation %}` is transformers' own tag, and renders its body as it is.
+fn standard_jinja(source: &str) -> String {
+    let source = source.replace("\r\n", "\n").replace('\r', "\n");
+    let standard = |piece: &str| {
+        let tag = piece.split_once("%}").map(|(tag, _)| tag.trim_matches(['-', '+', ' ']));
+        match tag {
+            Some("generation") => piece.replacen("generation", "if true", 1),
+            Some("endgeneration") => piece.replacen("endgeneration", "endif", 1),
+            _ => piece.to_owned(),
+        }
+    };
+    source.split_inclusive("{%").map(standard).collect()
+}

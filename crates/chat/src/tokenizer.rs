@@ -1,0 +1,96 @@
+//! Text to tokens, and a token to its bytes.
+
+use std::path::Path;
+
+use aho_corasick::AhoCorasick;
+use dewar_formats::read_text;
+use tokenizers::normalizers::{Replace, Sequence};
+
+use crate::Error;
+
+/// Breaks up the text of a control token. Those are matched before the normalizer runs, and it removes the mark.
+/// Unicode reserves these code points for uses like this one.
+const SHIELD: &str = "\u{FDD0}\u{FDEF}\u{FDD1}";
+
+pub struct Tokenizer {
+    inner: tokenizers::Tokenizer,
+    controls: AhoCorasick,
+    /// Whether tokens spell bytes in GPT-2's alphabet, and not in SentencePiece's way.
+    byte_level: bool,
+}
+
+impl Tokenizer {
+    pub(crate) fn from_file(path: &Path) -> dewar_formats::Result<Self> {
+        let invalid = |cause| dewar_formats::Error::new(path, format!("not a valid tokenizer: {cause}"));
+        read_text(path)?.parse().and_then(Self::new).map_err(invalid)
+    }
+
+    pub(crate) fn new(mut inner: tokenizers::Tokenizer) -> tokenizers::Result<Self> {
+        inner.with_padding(None).with_truncation(None)?;
+        let unshield = Replace::new(SHIELD, "")?.into();
+        let normalizers = [unshield].into_iter().chain(inner.get_normalizer().cloned()).collect();
+        inner.with_normalizer(Some(Sequence::new(normalizers)))?;
+        let added = inner.get_added_tokens_decoder();
+        let controls = AhoCorasick::new(added.values().filter(|token| token.special).map(|token| &token.content))?;
+        let byte_level = serde_json::to_string(&inner.get_decoder())?.contains("\"ByteLevel\"");
+        Ok(Self { inner, controls, byte_level })
+    }
+
+    /// `add_special` adds what the model expects around a text, such as a start token.
+    pub fn encode(&self, text: &str, add_special: bool) -> Result<Vec<u32>, Error> {
+        let encoding =
+            self.inner.encode_fast(text, add_special).map_err(|cause| Error::Tokenizer(cause.to_string()))?;
+        Ok(encoding.get_ids().to_vec())
+    }
+
+    /// The text, marked so that `encode` finds no control token in it.
+    pub(crate) fn shield(&self, text: &str) -> String {
+        let mut starts: Vec<usize> = self.controls.find_overlapping_iter(text).map(|found| found.start()).collect();
+        starts.sort_unstable();
+        starts.dedup();
+        let (mut shielded, mut copied) = (String::new(), 0);
+        for start in starts {
+            let cut = text.ceil_char_boundary(start + 1);
+            shielded.extend([&text[copied..cut], SHIELD]);
+            copied = cut;
+        }
+        shielded + &text[copied..]
+    }
+
+    pub(crate) fn id(&self, token: &str) -> Option<u32> {
+        self.inner.token_to_id(token)
+    }
+
+    pub(crate) fn is_control(&self, id: u32) -> bool {
+        self.inner.get_added_vocabulary().get_added_tokens_decoder().get(&id).is_some_and(|token| token.special)
+    }
+
+    /// Whether the first token of a text starts with a space that is not part of it.
+    pub(crate) fn marks_first_word(&self) -> bool {
+        !self.byte_level
+    }
+
+    /// A token's bytes, which need not be whole characters. Ids that only pad the model's vocabulary have none.
+    pub fn bytes(&self, id: u32) -> Vec<u8> {
+        if let Some(added) = self.inner.get_added_vocabulary().get_added_tokens_decoder().get(&id) {
+            return added.content.clone().into_bytes();
+        }
+        let token = self.inner.id_to_token(id).unwrap_or_default();
+        if self.byte_level {
+            return token.chars().map(byte_of).collect::<Option<_>>().unwrap_or_else(|| token.into_bytes());
+        }
+        let hex = token.strip_prefix("<0x").and_then(|rest| rest.strip_suffix('>'));
+        match hex.and_then(|hex| u8::from_str_radix(hex, 16).ok()) {
+            Some(byte) => vec![byte],
+            None => token.replace('▁', " ").into_bytes(),
+        }
+    }
+}
+
+/// In GPT-2's alphabet, visible Latin-1 characters stand for themselves, and the other bytes follow from U+0100.
+fn byte_of(letter: char) -> Option<u8> {
+    match letter as u32 {
+        code @ (0x21..=0x7E | 0xA1..=0xAC | 0xAE..=0xFF) => Some(code as u8),
+        code => (0..=0x20).chain(0x7F..=0xA0).chain([0xAD]).nth(code.checked_sub(0x100)? as usize),
+    }
+}

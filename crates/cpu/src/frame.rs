@@ -1,0 +1,109 @@
+//! The buffers that hold a step's values.
+
+use std::ops::Range;
+
+use bytemuck::Pod;
+use dewar_kernels::{Grid, GridMut};
+use dewar_program::{Logits, StepError};
+
+use crate::memory::Memory;
+
+/// A value of the plan: rows of floats, or of quantized blocks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Var(pub usize);
+
+/// Variables share a buffer only if no stage uses both.
+#[derive(Clone, Copy)]
+pub struct Place {
+    pub buffer: usize,
+    /// The floats or blocks in a row.
+    pub width: usize,
+    /// The bytes between rows. Rows of floats have room for whole pairs of panels.
+    pub stride: usize,
+    pub selected: bool,
+}
+
+pub struct Frame {
+    places: Vec<Place>,
+    buffers: Vec<Memory>,
+    /// The step's rows: all, and the selected ones.
+    rows: [usize; 2],
+}
+
+impl Frame {
+    pub fn new(places: Vec<Place>) -> Self {
+        Self { places, buffers: Vec::new(), rows: [0; 2] }
+    }
+
+    pub fn resize(&mut self, rows: usize, selected: usize) -> Result<(), StepError> {
+        self.rows = [rows, selected];
+        for place in &self.places {
+            let bytes = self.rows[usize::from(place.selected)] * place.stride;
+            while self.buffers.len() <= place.buffer {
+                self.buffers.push(Memory::new(0)?);
+            }
+            if self.buffers[place.buffer].size() < bytes {
+                self.buffers[place.buffer] = Memory::new(bytes)?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn rows(&self, var: Var) -> usize {
+        self.rows[usize::from(self.places[var.0].selected)]
+    }
+
+    pub fn width(&self, var: Var) -> usize {
+        self.places[var.0].width
+    }
+
+    pub fn logits(&mut self, var: Var) -> Logits<'_> {
+        let Place { buffer, width, stride, .. } = self.places[var.0];
+        let (rows, stride) = (self.rows(var), stride / size_of::<f32>());
+        Logits { values: &self.buffers[buffer].all()[..rows * stride], width, stride }
+    }
+
+    fn locate<T>(&self, var: Var) -> (&Memory, usize) {
+        let place = &self.places[var.0];
+        (&self.buffers[place.buffer], place.stride / size_of::<T>())
+    }
+
+    /// All rows, with their padding.
+    ///
+    /// # Safety
+    ///
+    /// Nothing writes the variable while the result is alive.
+    pub unsafe fn read<T: Pod>(&self, var: Var) -> Grid<'_, T> {
+        let (memory, stride) = self.locate::<T>(var);
+        // SAFETY: passed on to the caller.
+        Grid::new(unsafe { memory.read(0..self.rows(var) * stride) }, stride)
+    }
+
+    /// # Safety
+    ///
+    /// Nothing writes the row while the result is alive.
+    pub unsafe fn read_row<T: Pod>(&self, var: Var, row: usize) -> &[T] {
+        let (memory, stride) = self.locate::<T>(var);
+        // SAFETY: passed on to the caller.
+        unsafe { memory.read(row * stride..row * stride + self.width(var)) }
+    }
+
+    /// # Safety
+    ///
+    /// Nothing else uses the rectangle while the result is alive.
+    pub unsafe fn write<T: Pod>(&self, var: Var, rows: Range<usize>, cols: Range<usize>) -> GridMut<'_, T> {
+        let (memory, stride) = self.locate::<T>(var);
+        // SAFETY: passed on to the caller.
+        unsafe { memory.write_grid(stride, rows, cols) }
+    }
+
+    /// # Safety
+    ///
+    /// Nothing else uses the row while the result is alive.
+    #[allow(clippy::mut_from_ref, reason = "the caller keeps the rows apart")]
+    pub unsafe fn write_row<T: Pod>(&self, var: Var, row: usize) -> &mut [T] {
+        let (memory, stride) = self.locate::<T>(var);
+        // SAFETY: passed on to the caller.
+        unsafe { memory.write(row * stride..row * stride + self.width(var)) }
+    }
+}

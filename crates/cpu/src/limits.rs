@@ -1,0 +1,58 @@
+//! Measures what the machine can do at most, with bare loops on the executor's kind of threads and memory.
+
+use std::hint::black_box;
+use std::time::Instant;
+
+use dewar_kernels::{Kernels, READ_STREAMS};
+use dewar_program::StepError;
+
+use crate::memory::Memory;
+use crate::pool::Pool;
+
+/// Far more than any cache holds.
+const READ_BYTES: usize = 1 << 30;
+const TASK_FLOATS: usize = 1 << 20;
+/// How far ahead to prefetch, in bytes. Whether it helps differs from CPU to CPU.
+const LEADS: [usize; 3] = [0, 2048, 16384];
+
+pub struct Limits {
+    kernels: Kernels,
+    pool: Pool<()>,
+    memory: Memory,
+}
+
+impl Limits {
+    pub fn new(kernels: Kernels, threads: usize) -> Result<Self, StepError> {
+        let mut memory = Memory::new(READ_BYTES)?;
+        // Pages that were never written all read from one page of zeros.
+        memory.all::<f32>().fill(1.0);
+        Ok(Self { kernels, pool: Pool::new(threads), memory })
+    }
+
+    /// Bytes a second, at the best number of streams and prefetch distance.
+    pub fn read_bandwidth(&mut self) -> f64 {
+        let (kernels, values) = (self.kernels, &*self.memory.all::<f32>());
+        let mut best: f64 = 0.0;
+        for (streams, lead) in READ_STREAMS.into_iter().flat_map(|streams| LEADS.map(|lead| (streams, lead))) {
+            let start = Instant::now();
+            self.pool.run(values.len() / TASK_FLOATS, |task, ()| {
+                black_box(kernels.read_loop(&values[task * TASK_FLOATS..][..TASK_FLOATS], streams, lead));
+            });
+            best = best.max(READ_BYTES as f64 / start.elapsed().as_secs_f64());
+        }
+        best
+    }
+
+    /// 8-bit multiply-adds a second, at best.
+    pub fn int8_peak(&mut self) -> f64 {
+        const ROUNDS: u64 = 200_000;
+        let (kernels, tasks) = (self.kernels, 64 * self.pool.threads());
+        let macs = tasks as f64 * kernels.peak_loop(ROUNDS) as f64;
+        let mut measure = || {
+            let start = Instant::now();
+            self.pool.run(tasks, |_, ()| _ = kernels.peak_loop(ROUNDS));
+            macs / start.elapsed().as_secs_f64()
+        };
+        (0..5).map(|_| measure()).fold(0.0, f64::max)
+    }
+}

@@ -1,0 +1,189 @@
+//! Compiles a program into stages, and gives their values buffers.
+//!
+//! Consecutive row-wise ops become one stage, and so do linear layers with one input. An MLP's gate, activation and
+//! requantization are one stage too.
+
+use std::collections::HashMap;
+
+use dewar_kernels::{BLOCK, Block, Form, Kernels, Layout};
+use dewar_program::{Linear, Op, Program, Rope, Value};
+
+use crate::frame::{Place, Var};
+use crate::stages::{Attend, Convolve, Delta, Gated, Product, RowOp, Stage};
+use crate::weights::{PAIR, Packed, Packer};
+
+pub struct Plan {
+    pub stages: Vec<Stage>,
+    pub places: Vec<Place>,
+    pub ropes: Vec<Rope>,
+    pub output: Var,
+    /// The f16 values in a KV page, and the floats in a recurrent slot.
+    pub page_len: usize,
+    pub slot_len: usize,
+}
+
+pub fn compile(program: &Program, kernels: Kernels) -> (Plan, Packer) {
+    let output = Var(program.output().0);
+    let plan = Plan { stages: vec![], places: vec![], ropes: vec![], output, page_len: 0, slot_len: 0 };
+    let mut compiler = Compiler { kernels, plan, packer: Packer::default(), quantized: HashMap::new() };
+    // The program's values are the first variables.
+    for index in 0..program.ops().len() {
+        let shape = program.shape(Value(index));
+        compiler.new_var(shape.width, None, shape.selected);
+    }
+    let numbered: Vec<_> = program.ops().iter().enumerate().map(|(index, op)| (Var(index), op)).collect();
+    for group in numbered.chunk_by(|a, b| matches!((a.1, b.1), (Op::Linear(a, _), Op::Linear(b, _)) if a == b)) {
+        compiler.lower(group);
+    }
+    let Compiler { mut plan, packer, .. } = compiler;
+    assign_buffers(&plan.stages, &mut plan.places, output);
+    (plan, packer)
+}
+
+struct Compiler {
+    kernels: Kernels,
+    plan: Plan,
+    packer: Packer,
+    quantized: HashMap<(Var, Form), Var>,
+}
+
+fn var(value: &Value) -> Var {
+    Var(value.0)
+}
+
+/// Takes `len` more of a page or a slot, and returns where that starts.
+fn reserve(total: &mut usize, len: usize) -> usize {
+    *total += len;
+    *total - len
+}
+
+impl Compiler {
+    /// A group is one op, or several linear layers with one input.
+    fn lower(&mut self, group: &[(Var, &Op)]) {
+        let (out, op) = group[0];
+        let row_op = match op {
+            Op::Embed(table) => RowOp::Embed(self.packer.place(table)),
+            Op::Norm(input, norm) => RowOp::Norm(var(input), norm.clone()),
+            Op::Rope(input, rope) => {
+                RowOp::Rope { input: var(input), head_dim: rope.head_dim, turns: self.turns(rope) }
+            }
+            Op::Gate { input, gate, activation } => RowOp::Gate(var(input), var(gate), *activation),
+            Op::Add(a, b) => RowOp::Add(var(a), var(b)),
+            Op::SelectRows(input) => RowOp::Select(var(input)),
+            Op::Linear(..) => return self.linears(group),
+            Op::GatedMlp { input, gate, up, down } => return self.gated_mlp(var(input), [gate, up, down], out),
+            Op::Attention { queries, keys, values, shape } => {
+                let start = reserve(&mut self.plan.page_len, Attend::page_len(shape));
+                let [queries, keys, values] = [queries, keys, values].map(var);
+                return self.plan.stages.push(Stage::Attend(Attend {
+                    queries,
+                    keys,
+                    values,
+                    out,
+                    shape: *shape,
+                    start,
+                }));
+            }
+            Op::Conv(input, conv) => {
+                let start = reserve(&mut self.plan.slot_len, Convolve::slot_len(conv));
+                return self.plan.stages.push(Stage::Convolve(Convolve::new(var(input), out, conv, start)));
+            }
+            Op::DeltaRule { qkv, step, write, rule } => {
+                let start = reserve(&mut self.plan.slot_len, Delta::slot_len(rule));
+                let [qkv, step, write] = [qkv, step, write].map(var);
+                return self.plan.stages.push(Stage::Delta(Delta { qkv, step, write, out, rule: rule.clone(), start }));
+            }
+        };
+        self.push_row_op(out, row_op);
+    }
+
+    fn push_row_op(&mut self, out: Var, op: RowOp) {
+        let selected = |var: Var| self.plan.places[var.0].selected;
+        match self.plan.stages.last_mut() {
+            // Selecting reads other rows, so they must be complete.
+            Some(Stage::Rows(ops)) if selected(ops[0].0) == selected(out) && !matches!(op, RowOp::Select(_)) => {
+                ops.push((out, op));
+            }
+            _ => self.plan.stages.push(Stage::Rows(vec![(out, op)])),
+        }
+    }
+
+    fn turns(&mut self, rope: &Rope) -> usize {
+        self.plan.ropes.iter().position(|known| known == rope).unwrap_or_else(|| {
+            self.plan.ropes.push(rope.clone());
+            self.plan.ropes.len() - 1
+        })
+    }
+
+    fn linears(&mut self, group: &[(Var, &Op)]) {
+        let product = |&(out, op): &(Var, &Op)| {
+            let Op::Linear(input, linear) = op else { unreachable!("only linear layers are grouped") };
+            let weights = self.packer.place(&linear.weight);
+            (out, self.product(var(input), linear, weights))
+        };
+        let products = group.iter().map(product).collect();
+        self.plan.stages.push(Stage::Project(products));
+    }
+
+    fn gated_mlp(&mut self, input: Var, [gate, up, down]: [&Linear; 3], out: Var) {
+        let [gate_weights, up_weights] = self.packer.interleave([&gate.weight, &up.weight]);
+        let (gate, up) = (self.product(input, gate, gate_weights), self.product(input, up, up_weights));
+        let weights = self.packer.place(&down.weight);
+        let form = self.form(&weights);
+        let inner = self.new_var(down.weight.cols(), form, self.plan.places[input.0].selected);
+        self.plan.stages.push(Stage::Gated(Gated { gate, up, out: inner, form }));
+        self.plan.stages.push(Stage::Project(vec![(out, Product::new(inner, weights, down))]));
+    }
+
+    fn form(&self, weights: &Packed) -> Option<Form> {
+        match weights.panel.layout() {
+            Layout::Float(_) => None,
+            Layout::Codes(codes) => Some(self.kernels.form(codes)),
+        }
+    }
+
+    /// Quantizes the input first if the weights need that, once for each form.
+    fn product(&mut self, input: Var, linear: &Linear, weights: Packed) -> Product {
+        let Some(form) = self.form(&weights) else { return Product::new(input, weights, linear) };
+        if !self.quantized.contains_key(&(input, form)) {
+            let Place { width, selected, .. } = self.plan.places[input.0];
+            let blocks = self.new_var(width, Some(form), selected);
+            self.push_row_op(blocks, RowOp::Quantize(input, form));
+            self.quantized.insert((input, form), blocks);
+        }
+        Product::new(self.quantized[&(input, form)], weights, linear)
+    }
+
+    fn new_var(&mut self, cols: usize, form: Option<Form>, selected: bool) -> Var {
+        // Spare room in each row keeps rows off the same cache sets, as widths are often powers of two.
+        let (width, stride) = match form {
+            None => (cols, (cols.next_multiple_of(PAIR) + PAIR) * size_of::<f32>()),
+            Some(_) => (cols / BLOCK, (cols / BLOCK + 4).next_multiple_of(4) * size_of::<Block>()),
+        };
+        self.plan.places.push(Place { buffer: 0, width, stride, selected });
+        Var(self.plan.places.len() - 1)
+    }
+}
+
+/// A buffer is free again only after the last stage that uses its variable, since a stage's tasks run in any order.
+fn assign_buffers(stages: &[Stage], places: &mut [Place], output: Var) {
+    let mut last_use: HashMap<Var, usize> = HashMap::new();
+    for (index, stage) in stages.iter().enumerate() {
+        last_use.extend(stage.vars().into_iter().map(|var| (var, index)));
+    }
+    last_use.insert(output, stages.len());
+    let mut holders: Vec<Var> = Vec::new();
+    for (index, stage) in stages.iter().enumerate() {
+        for var in stage.vars() {
+            if holders.contains(&var) {
+                continue;
+            }
+            let buffer = holders.iter().position(|holder| last_use[holder] < index).unwrap_or_else(|| {
+                holders.push(var);
+                holders.len() - 1
+            });
+            holders[buffer] = var;
+            places[var.0].buffer = buffer;
+        }
+    }
+}

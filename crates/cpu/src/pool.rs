@@ -1,0 +1,210 @@
+//! The threads that run a step. They spin between its stages and park between requests.
+//!
+//! Each thread owns a run of consecutive tasks, so it streams consecutive weights. One that finishes early steals
+//! from the far end of another's run, so a slow or absent thread holds up at most the task in its hands.
+
+use std::cell::UnsafeCell;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+/// Longer than the gap between two steps of one request.
+const PARK_AFTER: Duration = Duration::from_millis(2);
+const SPINS_BEFORE_YIELD: usize = 1024;
+
+type Task<'a, S> = dyn Fn(usize, &mut S) + Sync + 'a;
+
+/// Keeps a value on cache lines of its own.
+#[repr(align(128))]
+#[derive(Default)]
+struct Apart<T>(T);
+
+/// The unclaimed tasks `front..back`, with `back` in the upper half.
+#[derive(Default)]
+struct Run(AtomicU64);
+
+impl Run {
+    fn claim(&self, from_front: bool) -> Option<usize> {
+        let shrink =
+            |run: u64| (run & 0xFFFF_FFFF < run >> 32).then(|| if from_front { run + 1 } else { run - (1 << 32) });
+        let run = self.0.fetch_update(AcqRel, Acquire, shrink).ok()?;
+        Some(if from_front { run & 0xFFFF_FFFF } else { (run >> 32) - 1 } as usize)
+    }
+}
+
+struct Shared<S: 'static> {
+    runs: Vec<Apart<Run>>,
+    task: UnsafeCell<Option<&'static Task<'static, S>>>,
+    unfinished: Apart<AtomicUsize>,
+    round: Apart<AtomicUsize>,
+    parked: AtomicUsize,
+    panicked: AtomicBool,
+    stop: AtomicBool,
+}
+
+// SAFETY: `task` is written only while no task is unfinished, and read only by a thread that holds an unfinished one.
+unsafe impl<S> Sync for Shared<S> {}
+
+impl<S> Shared<S> {
+    fn work(&self, me: usize, scratch: &mut S) {
+        let mut done = 0;
+        for offset in 0..self.runs.len() {
+            while let Some(index) = self.runs[(me + offset) % self.runs.len()].0.claim(offset == 0) {
+                // SAFETY: the claim saw the run that was stored after `task`, and keeps `Pool::run` from returning.
+                let task = unsafe { *self.task.get() }.expect("runs are filled after the task is set");
+                if catch_unwind(AssertUnwindSafe(|| task(index, scratch))).is_err() {
+                    self.panicked.store(true, Relaxed);
+                }
+                done += 1;
+            }
+        }
+        if done > 0 {
+            self.unfinished.0.fetch_sub(done, Release);
+        }
+    }
+
+    fn serve(&self, me: usize, scratch: &mut S) {
+        let mut seen = 0;
+        while !self.stop.load(SeqCst) {
+            let changed = || self.round.0.load(SeqCst) != seen;
+            if !spin_until(changed, PARK_AFTER) {
+                self.parked.fetch_add(1, SeqCst);
+                while !changed() && !self.stop.load(SeqCst) {
+                    thread::park();
+                }
+                self.parked.fetch_sub(1, SeqCst);
+            }
+            seen = self.round.0.load(SeqCst);
+            self.work(me, scratch);
+        }
+    }
+}
+
+/// Whether `ready` came true within `patience`. Yielding lets threads that outnumber the cores take turns.
+fn spin_until(ready: impl Fn() -> bool, patience: Duration) -> bool {
+    let mut start = None;
+    loop {
+        for _ in 0..SPINS_BEFORE_YIELD {
+            if ready() {
+                return true;
+            }
+            std::hint::spin_loop();
+        }
+        if start.get_or_insert_with(Instant::now).elapsed() > patience {
+            return false;
+        }
+        thread::yield_now();
+    }
+}
+
+/// Each thread has an `S` of its own for scratch. The caller of `run` is one of the threads.
+pub struct Pool<S: 'static> {
+    shared: Arc<Shared<S>>,
+    workers: Vec<JoinHandle<()>>,
+    scratch: S,
+}
+
+impl<S: Default> Pool<S> {
+    pub fn new(threads: usize) -> Self {
+        let shared = Arc::new(Shared {
+            runs: (0..threads.max(1)).map(|_| Apart::default()).collect(),
+            task: UnsafeCell::new(None),
+            unfinished: Apart::default(),
+            round: Apart::default(),
+            parked: AtomicUsize::new(0),
+            panicked: AtomicBool::new(false),
+            stop: AtomicBool::new(false),
+        });
+        // A thread that the system refuses only leaves its run to be stolen.
+        let spawn = |me| {
+            let shared = shared.clone();
+            thread::Builder::new().name(format!("dewar-cpu-{me}")).spawn(move || shared.serve(me, &mut S::default()))
+        };
+        let workers = (1..threads).flat_map(spawn).collect();
+        Self { shared, workers, scratch: S::default() }
+    }
+
+    pub fn threads(&self) -> usize {
+        self.shared.runs.len()
+    }
+
+    /// Runs `task` once for each index below `count`, and returns when all have finished.
+    pub fn run(&mut self, count: usize, task: impl Fn(usize, &mut S) + Sync) {
+        if count <= 1 || self.workers.is_empty() {
+            return (0..count).for_each(|index| task(index, &mut self.scratch));
+        }
+        assert!(u32::try_from(count).is_ok());
+        let shared = &*self.shared;
+        // SAFETY: no task is unfinished, so nobody reads the cell. The borrow is used only for tasks that are
+        // unfinished, and this function waits for all of them, even after a panic.
+        unsafe { *shared.task.get() = Some(std::mem::transmute::<&Task<S>, &'static Task<'static, S>>(&task)) };
+        shared.unfinished.0.store(count, Relaxed);
+        for (thread, run) in shared.runs.iter().enumerate() {
+            let edge = |thread: usize| (count * thread).div_ceil(shared.runs.len()) as u64;
+            run.0.0.store(edge(thread) | edge(thread + 1) << 32, Release);
+        }
+        shared.round.0.fetch_add(1, SeqCst);
+        if shared.parked.load(SeqCst) > 0 {
+            self.workers.iter().for_each(|worker| worker.thread().unpark());
+        }
+        shared.work(0, &mut self.scratch);
+        spin_until(|| shared.unfinished.0.load(Acquire) == 0, Duration::MAX);
+        // SAFETY: as above, no task is unfinished.
+        unsafe { *shared.task.get() = None };
+        assert!(!shared.panicked.swap(false, Relaxed), "a task of the step panicked");
+    }
+}
+
+impl<S> Drop for Pool<S> {
+    fn drop(&mut self) {
+        self.shared.stop.store(true, SeqCst);
+        for worker in self.workers.drain(..) {
+            worker.thread().unpark();
+            let _ = worker.join();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_task_runs_exactly_once() {
+        for threads in [1, 2, 5] {
+            let mut pool = Pool::<()>::new(threads);
+            for round in 0..2000 {
+                let runs: Vec<_> = (0..round % 37).map(|_| AtomicUsize::new(0)).collect();
+                pool.run(runs.len(), |index, ()| _ = runs[index].fetch_add(1, Relaxed));
+                assert!(runs.iter().all(|runs| runs.load(Relaxed) == 1));
+            }
+        }
+    }
+
+    #[test]
+    fn idle_workers_park_and_wake_for_work() {
+        let mut pool = Pool::<()>::new(3);
+        while pool.shared.parked.load(SeqCst) < 2 {
+            thread::sleep(PARK_AFTER);
+        }
+        // Only three threads at once can pass the barrier.
+        let (barrier, passed) = (std::sync::Barrier::new(3), AtomicUsize::new(0));
+        pool.run(3, |_, ()| {
+            barrier.wait();
+            passed.fetch_add(1, Relaxed);
+        });
+        assert_eq!(passed.into_inner(), 3);
+    }
+
+    #[test]
+    fn a_panic_reaches_the_caller_and_the_pool_goes_on() {
+        let mut pool = Pool::<()>::new(2);
+        assert!(catch_unwind(AssertUnwindSafe(|| pool.run(8, |index, ()| assert_ne!(index, 7)))).is_err());
+        let total = AtomicUsize::new(0);
+        pool.run(8, |index, ()| _ = total.fetch_add(index, Relaxed));
+        assert_eq!(total.into_inner(), 28);
+    }
+}

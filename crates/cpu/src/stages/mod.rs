@@ -1,0 +1,85 @@
+//! The stages of a step. Within one, tasks split the outputs and never an output's sum.
+//!
+//! A stage's inputs were finished by earlier stages, and share no buffer with its outputs. Only a stage of row-wise
+//! ops reads what it writes, each task within its own rows.
+
+mod attention;
+mod project;
+mod recurrent;
+mod rows;
+
+use dewar_kernels::Kernels;
+use dewar_program::Step;
+
+pub use attention::Attend;
+pub use project::{Gated, Product};
+pub use recurrent::{Convolve, Delta};
+pub use rows::{RowOp, Turns};
+
+use crate::frame::{Frame, Var};
+use crate::pool::Pool;
+use crate::state::State;
+
+pub struct Context<'a> {
+    pub kernels: Kernels,
+    pub weights: &'a [u8],
+    pub frame: &'a Frame,
+    pub state: &'a State,
+    pub step: Step<'a>,
+    pub tokens: &'a [u32],
+    pub selected: &'a [usize],
+    pub turns: &'a [Turns],
+}
+
+/// A thread's working memory.
+#[derive(Default)]
+pub struct Scratch(Vec<f32>);
+
+impl Scratch {
+    /// Slices of the given lengths, each on a cache line's edge. They hold leftovers.
+    fn take<const N: usize>(&mut self, lens: [usize; N]) -> [&mut [f32]; N] {
+        const LINE: usize = 16;
+        let total = lens.iter().map(|len| len.next_multiple_of(LINE)).sum::<usize>() + LINE;
+        if self.0.len() < total {
+            self.0.resize(total, 0.0);
+        }
+        let skip = (self.0.as_ptr() as usize / size_of::<f32>()).wrapping_neg() % LINE;
+        let mut rest = &mut self.0[skip..];
+        lens.map(|len| &mut rest.split_off_mut(..len.next_multiple_of(LINE)).expect("there is room")[..len])
+    }
+}
+
+/// Ops and products come after the variable that they write.
+pub enum Stage {
+    Rows(Vec<(Var, RowOp)>),
+    Project(Vec<(Var, Product)>),
+    Gated(Gated),
+    Attend(Attend),
+    Convolve(Convolve),
+    Delta(Delta),
+}
+
+impl Stage {
+    /// Every variable that the stage reads or writes.
+    pub fn vars(&self) -> Vec<Var> {
+        match self {
+            Self::Rows(ops) => ops.iter().flat_map(|(out, op)| op.inputs().into_iter().chain([*out])).collect(),
+            Self::Project(products) => products.iter().flat_map(|(out, product)| [product.input, *out]).collect(),
+            Self::Gated(stage) => vec![stage.gate.input, stage.up.input, stage.out],
+            Self::Attend(stage) => vec![stage.queries, stage.keys, stage.values, stage.out],
+            Self::Convolve(stage) => vec![stage.input, stage.out],
+            Self::Delta(stage) => vec![stage.qkv, stage.step, stage.write, stage.out],
+        }
+    }
+
+    pub fn run(&self, context: &Context, pool: &mut Pool<Scratch>) {
+        match self {
+            Self::Rows(ops) => rows::run(ops, context, pool),
+            Self::Project(products) => project::run(products, context, pool),
+            Self::Gated(stage) => stage.run(context, pool),
+            Self::Attend(stage) => stage.run(context, pool),
+            Self::Convolve(stage) => stage.run(context, pool),
+            Self::Delta(stage) => stage.run(context, pool),
+        }
+    }
+}

@@ -1,0 +1,76 @@
+//! Ops that work within a row. A row passes through all of a stage's ops while it is in cache.
+
+use dewar_kernels::Form;
+use dewar_program::{Activation, Norm, Rope, Step};
+
+use super::{Context, Scratch};
+use crate::frame::Var;
+use crate::pool::Pool;
+use crate::weights::Packed;
+
+pub enum RowOp {
+    Embed(Packed),
+    Norm(Var, Norm),
+    Rope { input: Var, head_dim: usize, turns: usize },
+    Gate(Var, Var, Activation),
+    Add(Var, Var),
+    Select(Var),
+    Quantize(Var, Form),
+}
+
+/// The sines and cosines of a step's positions, worked out once for all layers.
+pub struct Turns {
+    pairs: usize,
+    sin: Vec<f32>,
+    cos: Vec<f32>,
+}
+
+impl Turns {
+    pub fn new(rope: &Rope, step: Step) -> Self {
+        let (sin, cos) = step.positions().flat_map(|position| rope.turns(position)).unzip();
+        Self { pairs: rope.frequencies.len(), sin, cos }
+    }
+}
+
+pub fn run(ops: &[(Var, RowOp)], context: &Context, pool: &mut Pool<Scratch>) {
+    pool.run(context.frame.rows(ops[0].0), |row, _| ops.iter().for_each(|(out, op)| op.apply(context, row, *out)));
+}
+
+impl RowOp {
+    pub fn inputs(&self) -> Vec<Var> {
+        match *self {
+            Self::Embed(_) => vec![],
+            Self::Norm(input, _) | Self::Rope { input, .. } | Self::Select(input) | Self::Quantize(input, _) => {
+                vec![input]
+            }
+            Self::Gate(a, b, _) | Self::Add(a, b) => vec![a, b],
+        }
+    }
+
+    fn apply(&self, context: &Context, row: usize, var: Var) {
+        let Context { kernels, frame, .. } = *context;
+        // SAFETY: this task alone has the row, and `Select` reads a variable that an earlier stage finished.
+        let read = |input: &Var, row| unsafe { frame.read_row::<f32>(*input, row) };
+        // SAFETY: this task alone has the row, and an op's output shares no buffer with its inputs.
+        let out = || unsafe { frame.write_row::<f32>(var, row) };
+        match self {
+            Self::Embed(table) => table.decode_row(context.weights, context.tokens[row] as usize, out()),
+            Self::Norm(input, norm) => kernels.rms_norm(read(input, row), &norm.gain, norm.epsilon, out()),
+            Self::Rope { input, head_dim, turns } => {
+                let Turns { pairs, sin, cos } = &context.turns[*turns];
+                let here = row * pairs..(row + 1) * pairs;
+                kernels.rope(read(input, row), *head_dim, &sin[here.clone()], &cos[here], out());
+            }
+            Self::Gate(input, gate, Activation::Sigmoid) => {
+                kernels.sigmoid_gate(read(input, row), read(gate, row), out())
+            }
+            Self::Gate(input, gate, Activation::Silu) => kernels.silu_gate(read(input, row), read(gate, row), out()),
+            Self::Add(a, b) => kernels.add(read(a, row), read(b, row), out()),
+            Self::Select(input) => out().copy_from_slice(read(input, context.selected[row])),
+            Self::Quantize(input, form) => {
+                // SAFETY: as for `out`.
+                kernels.quantize(read(input, row), *form, unsafe { frame.write_row(var, row) })
+            }
+        }
+    }
+}

@@ -1,0 +1,76 @@
+//! Finds a model's files, downloading them if need be.
+
+use std::io::IsTerminal;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use dewar_hub::{CATALOG, Client, Progress, Repo, Source, Store};
+use indicatif::{HumanBytes, ProgressBar, ProgressFinish, ProgressStyle};
+
+fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
+}
+
+/// Everything that Dewar writes goes here.
+pub fn home() -> Result<PathBuf> {
+    let chosen = std::env::var_os("DEWAR_HOME").filter(|path| !path.is_empty()).map(PathBuf::from);
+    chosen.or_else(|| Some(dirs::cache_dir()?.join("dewar"))).context("there is no cache folder; set DEWAR_HOME")
+}
+
+/// The name that replies carry, and the folder or file.
+pub fn locate(model: Option<&Path>) -> Result<(String, PathBuf)> {
+    let model = model.unwrap_or_else(|| {
+        let (alias, repo) = CATALOG[0];
+        eprintln!("No --model was given, so this is {alias} ({repo}).");
+        Path::new(alias)
+    });
+    match Source::parse(model)? {
+        Source::Local(path) => Ok((local_name(&path), path)),
+        Source::Hub(repo) => {
+            let endpoint = variable("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into());
+            let client = Client::new(&endpoint, variable("HF_TOKEN"));
+            let fetched =
+                Store::new(home()?.join("models")).fetch(&repo, &client, &mut Bars { repo: &repo, bar: None });
+            Ok((repo.to_string(), fetched.with_context(|| format!("cannot download {repo}"))?))
+        }
+    }
+}
+
+/// The last part alone, since the rest of a path is nobody else's business.
+fn local_name(path: &Path) -> String {
+    let named = if path.file_name().is_some() { path.to_owned() } else { path.canonicalize().unwrap_or_default() };
+    let name = if named.is_dir() { named.file_name() } else { named.file_stem() };
+    name.unwrap_or_default().to_string_lossy().into_owned()
+}
+
+struct Bars<'a> {
+    repo: &'a Repo,
+    bar: Option<ProgressBar>,
+}
+
+impl Progress for Bars<'_> {
+    fn begin(&mut self, file: &str, size: u64) {
+        const TEMPLATE: &str = "{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}";
+        if self.bar.take().is_none() {
+            eprintln!("Downloading {}", self.repo);
+        }
+        if !std::io::stderr().is_terminal() {
+            eprintln!("  {file} ({})", HumanBytes(size));
+        }
+        let bar = ProgressBar::new(size).with_style(ProgressStyle::with_template(TEMPLATE).expect("a valid template"));
+        self.bar = Some(bar.with_message(file.to_owned()).with_finish(ProgressFinish::AndClear));
+    }
+
+    fn reach(&mut self, bytes: u64) {
+        let Some(bar) = &self.bar else { return };
+        let resumed = bar.position() == 0;
+        bar.set_position(bytes);
+        if resumed {
+            bar.reset_eta();
+        }
+    }
+
+    fn wait(&mut self) {
+        eprintln!("Waiting for another download of {}", self.repo);
+    }
+}

@@ -1,0 +1,74 @@
+//! `dewar run`, `dewar bench`, and the flags.
+
+use std::io::Write;
+use std::net::TcpListener;
+use std::process::Stdio;
+
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+#[test]
+fn run_prints_what_the_server_answers() {
+    let body = json!({"messages": [{"role": "user", "content": "Who is\nthere?"}], "max_tokens": 25, "temperature": 0.9, "seed": 3});
+    let reply = Server::start(&fixture("qwen3"), &[]).post("/v1/chat/completions", &body);
+    let expected = format!("{}\n", reply["choices"][0]["message"]["content"].as_str().unwrap());
+
+    let home = tempfile::tempdir().unwrap();
+    let mut command = dewar(&home);
+    command
+        .args(["run", "--max-tokens", "25", "--temperature", "0.9", "--seed", "3"])
+        .env("DEWAR_MODEL", fixture("qwen3"));
+    let mut piped = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    piped.stdin.take().unwrap().write_all("\u{FEFF}Who is\r\nthere?\r\n".as_bytes()).unwrap();
+    assert_eq!(String::from_utf8(piped.wait_with_output().unwrap().stdout).unwrap(), expected);
+    assert_eq!(String::from_utf8(command.args(["Who", "is\nthere?"]).output().unwrap().stdout).unwrap(), expected);
+}
+
+#[test]
+fn bad_usage_exits_with_2_and_other_failures_with_1() {
+    let (home, taken) = (tempfile::tempdir().unwrap(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let port = taken.local_addr().unwrap().port().to_string();
+    for (args, status, expected) in [
+        (&["run", "--threads", "0"][..], 2, "--threads"),
+        (&["run", "--temperature", "-1"], 2, "--temperature"),
+        (&["serve", "--quant", "3bit"], 2, "--quant"),
+        (&["serve", "--port", &port], 1, &format!("--port {port}")),
+        (&["serve", "--host", "0.0.0.0"], 1, "--host 0.0.0.0"),
+        (&["serve", "--port", "0", "--context", "5000"], 1, "--context 5000"),
+        (&["serve", "--port", "0", "--model", "smoll"], 1, "unknown model `smoll`"),
+        (&["run"], 1, "the prompt is empty"),
+        (&["run", "--context", "8", "too long"], 1, "maximum context length is 8"),
+        (&["bench", "--peer", "nowhere"], 1, "--peer nowhere"),
+    ] {
+        let message = failure(dewar(&home).env("DEWAR_MODEL", fixture("llama")).args(args), status);
+        assert!(message.contains(expected), "{message}");
+    }
+}
+
+#[test]
+fn without_a_network_the_message_names_the_model_and_the_hub() {
+    let home = tempfile::tempdir().unwrap();
+    // It listens, so that the port is ours, and hangs up on every caller.
+    let hub = TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("http://{}", hub.local_addr().unwrap());
+    std::thread::spawn(move || hub.incoming().for_each(drop));
+    let message = failure(dewar(&home).env("HF_ENDPOINT", &url).args(["run", "--model", "smol:135m", "hi"]), 1);
+    assert!(message.contains("SmolLM2-135M-Instruct") && message.contains(&format!("cannot reach {url}")), "{message}");
+}
+
+#[test]
+fn bench_counts_the_work_that_a_model_needs() {
+    let mut command = dewar(&tempfile::tempdir().unwrap());
+    command
+        .args(["bench", "--json", "--rounds=1", "--prompt-tokens=10", "--decode-tokens=4", "-m"])
+        .arg(fixture("llama"));
+    let report: Value = serde_json::from_slice(&command.output().unwrap().stdout).unwrap();
+    // Two layers of width 64, with 4 query and 2 key heads of 32, an MLP of 96, and 512 tokens.
+    let (mixer, mlp, head) = (64 * (128 + 64 + 64 + 128), 3 * 64 * 96, 64 * 512);
+    assert_eq!(report["prefill_macs"], 10 * (2 * mixer + mlp) + mlp + head + 2 * 2 * 128 * 55);
+    assert_eq!(report["decode_bytes"], 2 * (2 * (mixer + mlp) + head) + 2 * 2 * 2 * 64 * 13);
+    for pointer in ["/prefill/share_of_limit", "/decode/share_of_limit", "/peak_memory_bytes"] {
+        assert!(report.pointer(pointer).unwrap().as_f64().unwrap() > 0.0);
+    }
+}

@@ -1,0 +1,79 @@
+//! Each family and container against transformers or mlx-lm.
+
+use dewar_chat::Chat;
+use dewar_cpu::{Cpu, Kernels};
+use dewar_engine::{Native, Request};
+use dewar_formats::{Checkpoint, Quant};
+use dewar_program::reference::Reference;
+
+use crate::support::*;
+
+const MODELS: [&str; 7] = ["llama", "llama.gguf", "qwen3", "qwen3.gguf", "qwen3_5", "qwen3_5.gguf", "qwen3_5-mlx-4bit"];
+
+/// The prompt's log-probability errors in rising order, and the greedy continuation.
+fn errors(name: &str, engine: &Native) -> (Vec<f32>, Answer) {
+    let expected = expected(name);
+    let prompt = list(&expected["prompt_ids"]);
+    let answer =
+        ask(engine, Request { prompt, max_tokens: 32, logprobs: Some(1), score_prompt: true, ..Request::default() });
+    let wanted: Vec<f32> = list(&expected["next_logprobs"]);
+    assert_eq!(answer.prompt_scores.len(), wanted.len());
+    let mut errors: Vec<f32> =
+        answer.prompt_scores.iter().zip(wanted).map(|(score, want)| (score.logprob - want).abs()).collect();
+    errors.sort_by(f32::total_cmp);
+    (errors, answer)
+}
+
+#[test]
+fn the_reference_executor_agrees_with_the_outside_references() {
+    for name in MODELS {
+        let model = load(name);
+        let (errors, answer) = errors(name, &engine(&model, Reference::new(model.program.clone()), 64));
+        assert!(errors[errors.len() - 1] < 2e-3, "{name}: {errors:?}");
+        assert_eq!(answer.tokens, list::<u32>(&expected(name)["greedy_ids"]), "{name}");
+        for (score, want) in answer.scores.iter().zip(list::<f32>(&expected(name)["greedy_logprobs"])) {
+            assert!((score.logprob - want).abs() < 2e-3, "{name}");
+        }
+    }
+}
+
+#[test]
+fn every_cpu_tier_is_close_to_the_outside_references() {
+    for name in MODELS {
+        let model = load(name);
+        for kernels in Kernels::available() {
+            let (errors, _) = errors(name, &engine(&model, Cpu::new(&model.program, kernels, 2).unwrap(), 64));
+            let (median, bound) = (errors[errors.len() / 2], if name.contains("4bit") { 0.35 } else { 0.01 });
+            assert!(median < bound, "{name} on {:?}: {median}", kernels.tier());
+        }
+    }
+}
+
+#[test]
+fn quantizing_on_load_shrinks_the_weights_and_keeps_the_model() {
+    let checkpoint = Checkpoint::open(&fixture("llama")).unwrap();
+    let stored = load("llama").program.decode_bytes(0) as f32;
+    for (quant, share, bound) in [(Quant::Bits8, 0.54, 0.1), (Quant::Bits4, 0.37, 1.0)] {
+        let model = dewar_models::load(&checkpoint, Some(quant)).unwrap();
+        assert!(model.program.decode_bytes(0) as f32 <= share * stored);
+        let (errors, _) = errors("llama", &engine(&model, Cpu::new(&model.program, Kernels::best(), 2).unwrap(), 64));
+        assert!(errors[errors.len() / 2] < bound, "{quant:?}: {}", errors[errors.len() / 2]);
+    }
+}
+
+#[test]
+fn folders_and_gguf_files_tokenize_as_transformers_does() {
+    for name in MODELS {
+        let (tokenizer, expected) =
+            (Chat::load(&Checkpoint::open(&fixture(name)).unwrap()).unwrap().tokenizer, expected(name));
+        let (text, ids) = (expected["prompt"].as_str().unwrap(), list::<u32>(&expected["prompt_ids"]));
+        assert_eq!(tokenizer.encode(text, true).unwrap(), ids, "{name}");
+        // Every byte that UTF-8 uses for one- and two-byte characters, less those that NFC would change.
+        let all: String = ('\0'..'\u{2FF}').chain("灯台🦀".chars()).collect();
+        for text in [text, &all] {
+            let bytes: Vec<u8> =
+                tokenizer.encode(text, false).unwrap().into_iter().flat_map(|id| tokenizer.bytes(id)).collect();
+            assert_eq!(bytes, text.as_bytes());
+        }
+    }
+}

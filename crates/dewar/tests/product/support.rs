@@ -1,0 +1,146 @@
+use std::io::{BufRead, BufReader};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+
+use dewar_engine::{Capacity, Engine, Event, Native, Options, Request, Score};
+use dewar_formats::Checkpoint;
+use dewar_models::Model;
+use dewar_program::Executor;
+use serde_json::Value;
+use tempfile::TempDir;
+
+pub fn fixture(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures").join(name)
+}
+
+/// What the outside reference computed. A GGUF file was made from the folder of its name.
+pub fn expected(name: &str) -> Value {
+    read_json(&fixture(name.trim_end_matches(".gguf")).join("expected.json"))
+}
+
+pub fn read_json(path: &Path) -> Value {
+    serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap()
+}
+
+pub fn edit_json(path: &Path, edit: impl FnOnce(&mut Value)) {
+    let mut value = read_json(path);
+    edit(&mut value);
+    std::fs::write(path, value.to_string()).unwrap();
+}
+
+pub fn list<T: serde::de::DeserializeOwned>(value: &Value) -> Vec<T> {
+    serde_json::from_value(value.clone()).unwrap()
+}
+
+/// A fixture folder that a test may change.
+pub fn copy_of(name: &str) -> TempDir {
+    let folder = tempfile::Builder::new().prefix("modèle copié ").tempdir().unwrap();
+    for entry in fixture(name).read_dir().unwrap().flatten() {
+        std::fs::copy(entry.path(), folder.path().join(entry.file_name())).unwrap();
+    }
+    folder
+}
+
+pub fn load(name: &str) -> Model {
+    dewar_models::load(&Checkpoint::open(&fixture(name)).unwrap(), None).unwrap()
+}
+
+pub fn engine(model: &Model, executor: impl Executor + 'static, step_rows: usize) -> Native {
+    let capacity = Capacity { vocab_size: model.vocab_size, context: model.context };
+    Native::start(Box::new(executor), Options { step_rows, ..Options::new(capacity) }).unwrap()
+}
+
+#[derive(Debug, Default, PartialEq)]
+pub struct Answer {
+    pub prompt_scores: Vec<Score>,
+    pub tokens: Vec<u32>,
+    pub scores: Vec<Score>,
+}
+
+pub fn ask(engine: &dyn Engine, request: Request) -> Answer {
+    let mut answer = Answer::default();
+    for event in dewar_engine::events(engine, request).unwrap() {
+        match event {
+            Event::Prefilled { scores, .. } => answer.prompt_scores = scores,
+            Event::Token { id, score, .. } => {
+                answer.tokens.push(id);
+                answer.scores.extend(score);
+            }
+            Event::Finished(_) => {}
+            Event::Failed(failure) => panic!("{failure}"),
+        }
+    }
+    answer
+}
+
+/// The binary, with nothing from the environment and a home of its own.
+pub fn dewar(home: &TempDir) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_dewar"));
+    command.env_clear().env("DEWAR_HOME", home.path()).stdin(Stdio::null());
+    command
+}
+
+/// The one message of a command that fails with `status`.
+#[track_caller]
+pub fn failure(command: &mut Command, status: i32) -> String {
+    let output = command.output().unwrap();
+    let message = String::from_utf8(output.stderr).unwrap();
+    assert_eq!(output.status.code(), Some(status), "{message}");
+    assert!(output.stdout.is_empty() && (status == 2 || message.lines().count() == 1), "{message}");
+    message
+}
+
+pub struct Server {
+    child: Child,
+    pub url: String,
+    _home: TempDir,
+}
+
+impl Server {
+    pub fn start(model: &Path, flags: &[&str]) -> Self {
+        let home = tempfile::tempdir().unwrap();
+        let mut command = dewar(&home);
+        command.args(["serve", "--port", "0", "--model"]).arg(model).args(flags).stderr(Stdio::piped());
+        let mut child = command.spawn().unwrap();
+        let mut line = String::new();
+        BufReader::new(child.stderr.as_mut().unwrap()).read_line(&mut line).unwrap();
+        let url = line.split_whitespace().find(|word| word.starts_with("http://")).expect(&line).to_owned();
+        Self { child, url, _home: home }
+    }
+
+    /// A POST if there is a body, and otherwise a GET.
+    pub fn send(&self, route: &str, body: Option<&str>) -> (u16, String) {
+        let agent: ureq::Agent = ureq::Agent::config_builder().http_status_as_error(false).proxy(None).build().into();
+        let url = format!("{}{route}", self.url);
+        let mut response = body.map_or_else(|| agent.get(&url).call(), |body| agent.post(&url).send(body)).unwrap();
+        (response.status().as_u16(), response.body_mut().read_to_string().unwrap())
+    }
+
+    #[track_caller]
+    pub fn post(&self, route: &str, body: &Value) -> Value {
+        let (status, text) = self.send(route, Some(&body.to_string()));
+        assert_eq!(status, 200, "{text}");
+        serde_json::from_str(&text).unwrap()
+    }
+
+    #[track_caller]
+    pub fn stream(&self, route: &str, body: &Value) -> Vec<Value> {
+        let (_, text) = self.send(route, Some(&with(body, serde_json::json!({"stream": true})).to_string()));
+        let events = text.strip_suffix("data: [DONE]\n\n").expect(&text).split_terminator("\n\n");
+        events.map(|event| serde_json::from_str(event.strip_prefix("data: ").unwrap()).unwrap()).collect()
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
+
+/// An object with more fields.
+pub fn with(base: &Value, more: Value) -> Value {
+    let mut merged = base.clone();
+    merged.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
+    merged
+}

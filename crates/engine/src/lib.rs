@@ -1,0 +1,47 @@
+//! Tokens in, tokens out: the `Engine` trait, and the native engine behind it.
+//!
+//! Internal to Dewar: this API may change in any release.
+
+mod native;
+mod request;
+mod sampling;
+mod score;
+
+use std::sync::mpsc;
+
+pub use native::{Native, Options};
+pub use request::{Capacity, Event, Failure, Finish, Refusal, Request};
+pub use sampling::Sampling;
+pub use score::Score;
+
+pub trait Engine: Send + Sync {
+    fn capacity(&self) -> Capacity;
+
+    /// Queues a request. Unless the sink closes first, its last event is `Finished` or `Failed`.
+    fn submit(&self, request: Request, sink: Box<dyn Sink>) -> Result<(), Refusal>;
+}
+
+/// Where a request's events go. It must not block. Closing it cancels the request.
+pub trait Sink: Send {
+    fn send(&mut self, event: Event);
+    fn is_closed(&self) -> bool;
+}
+
+/// Submits a request for a caller that can block. Dropping the events cancels it.
+pub fn events(engine: &dyn Engine, request: Request) -> Result<mpsc::IntoIter<Event>, Refusal> {
+    struct Channel {
+        sender: mpsc::Sender<Event>,
+        closed: bool,
+    }
+    impl Sink for Channel {
+        fn send(&mut self, event: Event) {
+            self.closed = self.sender.send(event).is_err();
+        }
+        fn is_closed(&self) -> bool {
+            self.closed
+        }
+    }
+    let (sender, receiver) = mpsc::channel();
+    engine.submit(request, Box::new(Channel { sender, closed: false }))?;
+    Ok(receiver.into_iter())
+}

@@ -1,0 +1,226 @@
+//! Picks a token: penalties, then temperature, top-k, top-p and min-p, then one draw fixed by seed and position.
+
+use std::collections::HashMap;
+
+use crate::score::{best, by_rank, largest};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Sampling {
+    /// Zero is greedy.
+    pub temperature: f32,
+    /// Zero keeps all.
+    pub top_k: usize,
+    pub top_p: f32,
+    pub min_p: f32,
+    /// Divides the positive logits, and multiplies the negative ones, of tokens in the prompt or the reply.
+    pub repetition_penalty: f32,
+    /// Subtracted once for a token that is in the reply.
+    pub presence_penalty: f32,
+    /// Subtracted for each time that a token is in the reply.
+    pub frequency_penalty: f32,
+    pub seed: u64,
+}
+
+/// Greedy, with nothing filtered or penalized.
+impl Default for Sampling {
+    fn default() -> Self {
+        Self {
+            temperature: 0.0,
+            top_k: 0,
+            top_p: 1.0,
+            min_p: 0.0,
+            repetition_penalty: 1.0,
+            presence_penalty: 0.0,
+            frequency_penalty: 0.0,
+            seed: 0,
+        }
+    }
+}
+
+/// Tokens this many nats behind the best are dropped unweighed. A million of them hold under 1e-7 of the mass.
+const NEGLIGIBLE: f32 = 30.0;
+
+pub(crate) struct Sampler {
+    settings: Sampling,
+    /// The tokens to penalize, with their counts in the reply.
+    seen: HashMap<u32, u32>,
+}
+
+impl Sampler {
+    pub fn new(settings: Sampling, prompt: &[u32]) -> Self {
+        let penalized = if settings.repetition_penalty == 1.0 { &[] } else { prompt };
+        Self { settings, seen: penalized.iter().map(|&token| (token, 0)).collect() }
+    }
+
+    /// Picks the token for `position` from finite logits, and counts it as part of the reply.
+    pub fn pick(&mut self, logits: &[f32], position: usize) -> u32 {
+        let Sampling { repetition_penalty, presence_penalty, frequency_penalty, .. } = self.settings;
+        if (repetition_penalty, presence_penalty, frequency_penalty) == (1.0, 0.0, 0.0) {
+            return self.choose(logits, position);
+        }
+        let mut penalized = logits.to_vec();
+        for (&token, &count) in &self.seen {
+            let logit = &mut penalized[token as usize];
+            let scaled = if *logit > 0.0 { *logit / repetition_penalty } else { *logit * repetition_penalty };
+            let lowered = scaled - presence_penalty * count.min(1) as f32 - frequency_penalty * count as f32;
+            *logit = lowered.clamp(f32::MIN, f32::MAX);
+        }
+        let token = self.choose(&penalized, position);
+        *self.seen.entry(token).or_default() += 1;
+        token
+    }
+
+    fn choose(&self, logits: &[f32], position: usize) -> u32 {
+        let top = largest(logits);
+        if self.settings.temperature == 0.0 {
+            return logits.iter().position(|&logit| logit == top).expect("the logits are finite") as u32;
+        }
+        let candidates = self.candidates(logits, top);
+        let target = uniform(self.settings.seed, position) * total(&candidates);
+        candidates[passing(&candidates, |sum| sum > target)].0
+    }
+
+    /// The tokens that pass the filters, with weights relative to the best one's.
+    fn candidates(&self, logits: &[f32], top: f32) -> Vec<(u32, f32)> {
+        let Sampling { temperature, top_k, top_p, min_p, .. } = self.settings;
+        let weigh = |(token, logit): (u32, f32)| {
+            (top - logit <= NEGLIGIBLE * temperature).then(|| (token, ((logit - top) / temperature).exp()))
+        };
+        let mut candidates: Vec<_> = match top_k {
+            0 => (0..).zip(logits.iter().copied()).filter_map(weigh).collect(),
+            _ => best(logits, top_k).into_iter().filter_map(weigh).collect(),
+        };
+        if top_p < 1.0 {
+            let total = total(&candidates);
+            // Tokens below this hold less than `1 - top_p` together, so they need no sorting.
+            let floor = ((1.0 - f64::from(top_p)) * total / candidates.len() as f64).min(1.0);
+            candidates.retain(|&(_, weight)| f64::from(weight) >= floor);
+            candidates.sort_unstable_by(by_rank);
+            candidates.truncate(passing(&candidates, |sum| sum >= f64::from(top_p) * total) + 1);
+        }
+        candidates.retain(|&(_, weight)| weight >= min_p);
+        candidates
+    }
+}
+
+fn total(candidates: &[(u32, f32)]) -> f64 {
+    candidates.iter().map(|&(_, weight)| f64::from(weight)).sum()
+}
+
+/// The first candidate at which the running weight is `enough`, or else the last.
+fn passing(candidates: &[(u32, f32)], enough: impl Fn(f64) -> bool) -> usize {
+    let mut sum = 0.0;
+    let found = candidates.iter().position(|&(_, weight)| {
+        sum += f64::from(weight);
+        enough(sum)
+    });
+    found.unwrap_or(candidates.len() - 1)
+}
+
+/// A number in `0..1` from SplitMix64's output function. No state carries over between positions.
+fn uniform(seed: u64, position: usize) -> f64 {
+    fn mix(x: u64) -> u64 {
+        let x = (x ^ x >> 30).wrapping_mul(0xBF58_476D_1CE4_E5B9);
+        let x = (x ^ x >> 27).wrapping_mul(0x94D0_49BB_1331_11EB);
+        x ^ x >> 31
+    }
+    let bits = mix(mix(seed).wrapping_add((position as u64 + 1).wrapping_mul(0x9E37_79B9_7F4A_7C15)));
+    (bits >> 11) as f64 / (1u64 << 53) as f64
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const PROBABILITIES: [f32; 5] = [0.1, 0.4, 0.05, 0.3, 0.15];
+    const PLAIN: Sampling = Sampling {
+        temperature: 1.0,
+        top_k: 0,
+        top_p: 1.0,
+        min_p: 0.0,
+        repetition_penalty: 1.0,
+        presence_penalty: 0.0,
+        frequency_penalty: 0.0,
+        seed: 7,
+    };
+
+    /// `weights` are in proportion to the expected frequencies.
+    #[track_caller]
+    fn check_frequencies(settings: Sampling, weights: [f32; 5]) {
+        const DRAWS: usize = 40_000;
+        let mut sampler = Sampler::new(settings, &[]);
+        let mut counts = [0; 5];
+        for position in 0..DRAWS {
+            counts[sampler.pick(&PROBABILITIES.map(|p| p.ln() + 3.0), position) as usize] += 1;
+        }
+        for (count, weight) in counts.into_iter().zip(weights) {
+            let expected = weight / weights.iter().sum::<f32>();
+            assert!(
+                (count as f32 / DRAWS as f32 - expected).abs() < 0.01 && (count == 0) == (weight == 0.0),
+                "{counts:?}"
+            );
+        }
+    }
+
+    #[test]
+    fn draws_follow_the_filtered_distribution() {
+        check_frequencies(PLAIN, PROBABILITIES);
+        check_frequencies(Sampling { temperature: 0.5, ..PLAIN }, PROBABILITIES.map(|p| p * p));
+        check_frequencies(Sampling { top_k: 2, ..PLAIN }, [0.0, 0.4, 0.0, 0.3, 0.0]);
+        check_frequencies(Sampling { top_k: usize::MAX, ..PLAIN }, PROBABILITIES);
+        check_frequencies(Sampling { top_p: 0.8, ..PLAIN }, [0.0, 0.4, 0.0, 0.3, 0.15]);
+        check_frequencies(Sampling { min_p: 0.2, ..PLAIN }, [0.1, 0.4, 0.0, 0.3, 0.15]);
+        // Top-p sees what top-k left: 0.7 of 0.85 is past 0.8.
+        check_frequencies(Sampling { top_k: 3, top_p: 0.8, ..PLAIN }, [0.0, 0.4, 0.0, 0.3, 0.0]);
+    }
+
+    #[test]
+    fn extreme_settings_leave_the_best_token() {
+        for settings in [
+            Sampling { temperature: 0.0, ..PLAIN },
+            Sampling { temperature: 1e-42, ..PLAIN },
+            Sampling { top_p: 0.0, ..PLAIN },
+            Sampling { min_p: 1.0, ..PLAIN },
+            Sampling { top_k: 1, ..PLAIN },
+        ] {
+            check_frequencies(settings, [0.0, 1.0, 0.0, 0.0, 0.0]);
+        }
+    }
+
+    #[track_caller]
+    fn check_greedy(settings: Sampling, prompt: &[u32], logits: [f32; 3], expected: &[u32]) {
+        let mut sampler = Sampler::new(settings, prompt);
+        assert_eq!((0..expected.len()).map(|at| sampler.pick(&logits, at)).collect::<Vec<_>>(), expected);
+    }
+
+    #[test]
+    fn penalties_count_the_right_tokens() {
+        let greedy = Sampling::default();
+        check_greedy(Sampling { presence_penalty: 1.5, ..greedy }, &[0], [4.0, 3.0, 1.0], &[0, 1, 0, 0]);
+        check_greedy(Sampling { frequency_penalty: 0.8, ..greedy }, &[0], [4.0, 3.0, 1.0], &[0, 0, 1, 0, 1, 0]);
+        check_greedy(Sampling { repetition_penalty: 2.0, ..greedy }, &[0], [4.0, 3.0, 1.0], &[1, 0, 0]);
+        check_greedy(Sampling { repetition_penalty: 2.0, ..greedy }, &[0], [-2.0, -3.0, -5.0], &[1, 0, 0]);
+    }
+
+    #[test]
+    fn a_draw_depends_on_seed_and_position_alone() {
+        let draws = |seed, from: usize| -> Vec<u32> {
+            let mut sampler = Sampler::new(Sampling { seed, ..PLAIN }, &[]);
+            (from..40).map(|position| sampler.pick(&[0.0; 1000], position)).collect()
+        };
+        assert_eq!(draws(1, 0)[25..], draws(1, 25));
+        assert_ne!(draws(1, 0), draws(2, 0));
+    }
+
+    #[test]
+    fn best_agrees_with_a_full_sort() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        for count in [0, 1, 2, 7, 150, 300] {
+            let values: Vec<f32> = (0..200).map(|_| rng.i8(-20..20).into()).collect();
+            let mut sorted: Vec<_> = (0..).zip(values.iter().copied()).collect();
+            sorted.sort_by(|a, b| b.1.total_cmp(&a.1));
+            sorted.truncate(count);
+            assert_eq!(best(&values, count), sorted);
+        }
+    }
+}

@@ -1,0 +1,75 @@
+//! The safetensors files of a model folder.
+
+use std::collections::BTreeSet;
+use std::ffi::OsStr;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use safetensors::{SafeTensorError, SafeTensors};
+
+use crate::bytes::Bytes;
+use crate::tensor::{Dtype, Tensor};
+use crate::{Error, Float, Result, Settings};
+
+/// The folder's files with one extension, in order. Hidden ones, such as macOS's `._` twins, are left out.
+pub fn files_ending(folder: &Path, extension: &str) -> Result<Vec<PathBuf>> {
+    let entries = folder.read_dir().map_err(|cause| Error::new(folder, cause))?;
+    let visible = entries.flatten().filter(|entry| !entry.file_name().as_encoded_bytes().starts_with(b"."));
+    let mut files: Vec<_> = visible.map(|entry| entry.path()).collect();
+    files.retain(|path| path.extension().is_some_and(|found| found.eq_ignore_ascii_case(extension)));
+    files.sort();
+    Ok(files)
+}
+
+pub fn read_tensors(folder: &Path) -> Result<Vec<Tensor>> {
+    let mut tensors = Vec::new();
+    for file in weight_files(folder)? {
+        tensors.extend(read_file(&file)?);
+    }
+    Ok(tensors)
+}
+
+fn weight_files(folder: &Path) -> Result<Vec<PathBuf>> {
+    // A single file comes first, as in transformers: converters leave stale indexes beside it.
+    let single = folder.join("model.safetensors");
+    if single.exists() {
+        return Ok(vec![single]);
+    }
+    let index = Settings::read_optional(&folder.join("model.safetensors.index.json"))?;
+    let shards: Option<BTreeSet<&str>> = index.optional("weight_map", "a map to files in this folder", |map| {
+        let is_plain = |name: &&str| Path::new(name).file_name() == Some(OsStr::new(name));
+        map.as_object()?.values().map(|name| name.as_str().filter(is_plain)).collect()
+    })?;
+    let files = match shards {
+        Some(shards) => shards.into_iter().map(|name| folder.join(name)).collect(),
+        None => files_ending(folder, "safetensors")?,
+    };
+    if files.is_empty() {
+        return Err(Error::new(folder, "the folder has no weights: expected model.safetensors, or shards of it"));
+    }
+    Ok(files)
+}
+
+fn read_file(path: &Path) -> Result<Vec<Tensor>> {
+    let bytes = Bytes::map(path)?;
+    let (header_len, header) = SafeTensors::read_metadata(&bytes).map_err(|cause| match cause {
+        SafeTensorError::MetadataIncompleteBuffer | SafeTensorError::InvalidHeaderLength => {
+            Error::new(path, "the file is cut short or damaged: its size is not what its header says")
+        }
+        _ => Error::new(path, format!("not a valid safetensors file: {cause}")),
+    })?;
+    let file: Arc<Path> = path.into();
+    let tensor = |(name, info): (String, &safetensors::tensor::TensorInfo)| {
+        let dtype = match info.dtype {
+            safetensors::Dtype::F32 => Dtype::Float(Float::F32),
+            safetensors::Dtype::F16 => Dtype::Float(Float::F16),
+            safetensors::Dtype::BF16 => Dtype::Float(Float::Bf16),
+            safetensors::Dtype::U32 => Dtype::U32,
+            other => Dtype::Unsupported(other.to_string()),
+        };
+        let (start, end) = info.data_offsets;
+        let data = bytes.slice(8 + header_len + start, end - start).expect("safetensors checked the offsets");
+        Tensor { name, file: file.clone(), shape: info.shape.clone(), dtype, data }
+    };
+    Ok(header.tensors().into_iter().map(tensor).collect())
+}

@@ -1,0 +1,117 @@
+//! JSON configs and GGUF metadata, behind getters whose errors name the file and the key.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use serde_json::{Map, Value};
+
+use crate::bytes::reject_stand_in;
+use crate::{Error, Result};
+
+/// No real dimension comes near this, and a product of three such cannot overflow.
+const MAX_DIMENSION: u64 = 1 << 21;
+
+/// Reads a text file as editors save it: UTF-8 with or without a byte-order mark, or UTF-16 with one.
+pub fn read_text(path: &Path) -> Result<String> {
+    let bytes = std::fs::read(path).map_err(|cause| Error::new(path, cause))?;
+    reject_stand_in(path, &bytes)?;
+    let utf16 = |body: &[u8], unit: fn([u8; 2]) -> u16| {
+        char::decode_utf16(body.as_chunks().0.iter().copied().map(unit)).map(|c| c.ok()).collect()
+    };
+    let text = match bytes.as_slice() {
+        [0xFF, 0xFE, body @ ..] => utf16(body, u16::from_le_bytes),
+        [0xFE, 0xFF, body @ ..] => utf16(body, u16::from_be_bytes),
+        [0xEF, 0xBB, 0xBF, body @ ..] => String::from_utf8(body.to_vec()).ok(),
+        _ => String::from_utf8(bytes).ok(),
+    };
+    text.ok_or_else(|| Error::new(path, "the text is not UTF-8; save it as UTF-8"))
+}
+
+/// A null counts as a missing key.
+#[derive(Clone)]
+pub struct Settings {
+    file: Arc<Path>,
+    values: Map<String, Value>,
+}
+
+impl Settings {
+    pub fn new(file: &Path, values: Map<String, Value>) -> Self {
+        Self { file: file.into(), values }
+    }
+
+    pub fn read(file: &Path) -> Result<Self> {
+        let values = serde_json::from_str(&read_text(file)?);
+        Ok(Self::new(file, values.map_err(|cause| Error::new(file, format!("not a valid JSON object: {cause}")))?))
+    }
+
+    /// A file that is not there has no keys.
+    pub fn read_optional(file: &Path) -> Result<Self> {
+        if file.exists() { Self::read(file) } else { Ok(Self::new(file, Map::new())) }
+    }
+
+    pub fn file(&self) -> &Path {
+        &self.file
+    }
+
+    pub fn error(&self, cause: impl ToString) -> Error {
+        Error::new(&self.file, cause)
+    }
+
+    pub fn get(&self, key: &str) -> Option<&Value> {
+        self.values.get(key).filter(|value| !value.is_null())
+    }
+
+    pub fn optional<'a, T>(
+        &'a self,
+        key: &str,
+        expected: &str,
+        convert: impl FnOnce(&'a Value) -> Option<T>,
+    ) -> Result<Option<T>> {
+        let convert = |value| convert(value).ok_or_else(|| self.error(format!("`{key}` must be {expected}")));
+        self.get(key).map(convert).transpose()
+    }
+
+    /// `settings.required("key", Settings::text)` is `settings.text("key")`, for a key that must be there.
+    pub fn required<'a, T>(&'a self, key: &str, getter: fn(&'a Self, &str) -> Result<Option<T>>) -> Result<T> {
+        getter(self, key)?.ok_or_else(|| self.error(format!("`{key}` is missing")))
+    }
+
+    /// A size of the model: positive and bounded.
+    pub fn dimension(&self, key: &str) -> Result<Option<usize>> {
+        self.optional(key, &format!("a whole number from 1 to {MAX_DIMENSION}"), |value| {
+            value.as_u64().filter(|size| (1..=MAX_DIMENSION).contains(size)).map(|size| size as usize)
+        })
+    }
+
+    pub fn integer(&self, key: &str) -> Result<Option<i64>> {
+        self.optional(key, "a whole number", Value::as_i64)
+    }
+
+    pub fn number(&self, key: &str) -> Result<Option<f64>> {
+        self.optional(key, "a number", Value::as_f64)
+    }
+
+    pub fn positive(&self, key: &str) -> Result<Option<f64>> {
+        self.optional(key, "a positive number", |value| value.as_f64().filter(|&number| number > 0.0))
+    }
+
+    pub fn flag(&self, key: &str) -> Result<Option<bool>> {
+        self.optional(key, "true or false", Value::as_bool)
+    }
+
+    pub fn text(&self, key: &str) -> Result<Option<&str>> {
+        self.optional(key, "a string", Value::as_str)
+    }
+
+    pub fn texts(&self, key: &str) -> Result<Option<Vec<&str>>> {
+        self.optional(key, "a list of strings", |value| value.as_array()?.iter().map(Value::as_str).collect())
+    }
+
+    pub fn numbers(&self, key: &str) -> Result<Option<Vec<f64>>> {
+        self.optional(key, "a list of numbers", |value| value.as_array()?.iter().map(Value::as_f64).collect())
+    }
+
+    pub fn section(&self, key: &str) -> Result<Option<Self>> {
+        self.optional(key, "an object", |value| Some(Self::new(&self.file, value.as_object()?.clone())))
+    }
+}

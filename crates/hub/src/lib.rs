@@ -1,0 +1,36 @@
+//! From a model's name to its files: the catalog, downloads and the store.
+//!
+//! Internal to Dewar: this API may change in any release.
+
+mod client;
+mod download;
+mod name;
+mod selection;
+mod store;
+
+use std::path::{Path, PathBuf};
+
+pub use client::Client;
+pub use download::Progress;
+pub use name::{CATALOG, Repo, Source};
+pub use store::Store;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("{0}")]
+    Name(String),
+    #[error("cannot reach {url}: {cause}")]
+    Network { url: String, cause: String },
+    #[error("{url}: {cause}")]
+    Hub { url: String, cause: String },
+    #[error("{}: {cause}", path.display())]
+    File { path: PathBuf, cause: String },
+}
+
+impl Error {
+    fn file(path: &Path, cause: impl ToString) -> Self {
+        Self::File { path: path.to_owned(), cause: cause.to_string() }
+    }
+}
+
+pub type Result<T> = std::result::Result<T, Error>;

@@ -1,0 +1,58 @@
+//! Activations in 8 bits, in blocks of 32 within a row.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::isa::Isa;
+use crate::math::load_at;
+use crate::{BLOCK, Codes, Kernels, LANES};
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Block {
+    /// The 32 signed bytes, four to a word.
+    pub(crate) fours: [i32; BLOCK / 4],
+    pub(crate) scale: f32,
+    /// The sum of the block's values, which a weight's bias multiplies.
+    pub(crate) total: f32,
+    /// Where each group's integer sum starts, to take out the codes' zero point.
+    pub(crate) starts: [i32; 2],
+}
+
+/// What blocks must hold for one kind of weights. Weights of equal form can share their input.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Form {
+    zero: i32,
+    two_groups: bool,
+}
+
+impl Kernels {
+    pub fn form(self, codes: Codes) -> Form {
+        fn centre<I: Isa>(_: I, bits: usize) -> i32 {
+            if bits == 8 && I::CENTRES_BYTES { 128 } else { 0 }
+        }
+        Form { zero: codes.zero() - with_isa!(self, |isa| centre(isa, codes.bits)), two_groups: codes.group() < BLOCK }
+    }
+
+    pub fn quantize(self, values: &[f32], form: Form, out: &mut [Block]) {
+        assert_eq!(values.len(), out.len() * BLOCK);
+        vectorized!(self, |isa| {
+            for (values, block) in values.as_chunks().0.iter().zip(out) {
+                quantize_block(isa, values, form, block);
+            }
+        })
+    }
+}
+
+#[inline(always)]
+fn quantize_block<I: Isa>(isa: I, values: &[f32; BLOCK], form: Form, block: &mut Block) {
+    let (a, b) = (load_at(isa, values, 0), load_at(isa, values, LANES));
+    let largest = isa.reduce_max(isa.max(isa.max(a, b), isa.sub(isa.splat(0.0), isa.min(a, b))));
+    // The floor keeps the inverse finite. A block below it is as good as zero.
+    let inverse = isa.splat(127.0 / largest.max(1e-30));
+    let [first, second] = bytemuck::cast_mut::<_, [[i8; LANES]; 2]>(&mut block.fours);
+    let sums = [isa.store_i8(isa.mul(a, inverse), first), isa.store_i8(isa.mul(b, inverse), second)];
+    let sum = sums[0] + sums[1];
+    block.scale = largest * (1.0 / 127.0);
+    block.total = block.scale * sum as f32;
+    block.starts = [-form.zero * if form.two_groups { sums[0] } else { sum }, -form.zero * sums[1]];
+}

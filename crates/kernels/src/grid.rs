@@ -1,0 +1,69 @@
+//! Two-dimensional views whose rows are a fixed distance apart.
+
+use core::marker::PhantomData;
+use core::ops::Range;
+
+#[derive(Clone, Copy)]
+pub struct Grid<'a, T> {
+    values: &'a [T],
+    stride: usize,
+}
+
+impl<'a, T> Grid<'a, T> {
+    pub fn new(values: &'a [T], stride: usize) -> Self {
+        assert!(stride > 0 && values.len().is_multiple_of(stride));
+        Self { values, stride }
+    }
+
+    pub fn rows(&self) -> usize {
+        self.values.len() / self.stride
+    }
+
+    pub fn row(&self, row: usize) -> &'a [T] {
+        &self.values[row * self.stride..][..self.stride]
+    }
+}
+
+/// Exclusive access to a rectangle. The gaps between its rows may belong to others.
+pub struct GridMut<'a, T> {
+    start: *mut T,
+    rows: usize,
+    cols: usize,
+    stride: usize,
+    borrow: PhantomData<&'a mut T>,
+}
+
+impl<'a, T> GridMut<'a, T> {
+    pub fn new(values: &'a mut [T], cols: usize) -> Self {
+        assert!(cols > 0 && values.len().is_multiple_of(cols));
+        Self { start: values.as_mut_ptr(), rows: values.len() / cols, cols, stride: cols, borrow: PhantomData }
+    }
+
+    /// # Safety
+    ///
+    /// For `'a`, each of the rows is valid, aligned and used by nothing else.
+    pub unsafe fn from_raw(start: *mut T, rows: usize, cols: usize, stride: usize) -> Self {
+        Self { start, rows, cols, stride, borrow: PhantomData }
+    }
+
+    pub fn rows(&self) -> usize {
+        self.rows
+    }
+
+    pub fn cols(&self) -> usize {
+        self.cols
+    }
+
+    #[inline(always)]
+    pub fn row(&mut self, row: usize) -> &mut [T] {
+        assert!(row < self.rows);
+        // SAFETY: the row lies within the rectangle, which `self` borrows exclusively.
+        unsafe { core::slice::from_raw_parts_mut(self.start.add(row * self.stride), self.cols) }
+    }
+
+    pub fn sub(&mut self, rows: Range<usize>, cols: Range<usize>) -> GridMut<'_, T> {
+        assert!(rows.start <= rows.end && rows.end <= self.rows && cols.start <= cols.end && cols.end <= self.cols);
+        let start = self.start.wrapping_add(rows.start * self.stride + cols.start);
+        GridMut { start, rows: rows.len(), cols: cols.len(), stride: self.stride, borrow: PhantomData }
+    }
+}

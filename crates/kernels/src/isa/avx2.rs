@@ -1,0 +1,200 @@
+//! AVX2 with FMA and F16C: two registers a vector, and `vpmaddubsw` for the integer sums.
+
+use core::arch::asm;
+use core::arch::x86_64::*;
+
+use super::{Isa, field_mask};
+use crate::{LANES, Tier};
+
+#[derive(Clone, Copy)]
+pub struct Avx2(());
+
+cpufeatures::new!(features, "avx2", "fma", "f16c");
+
+impl Avx2 {
+    pub fn detect() -> Option<Self> {
+        features::get().then_some(Self(()))
+    }
+}
+
+#[target_feature(enable = "avx2,fma,f16c")]
+fn enabled<R>(body: impl FnOnce() -> R) -> R {
+    body()
+}
+
+type Floats = [__m256; 2];
+type Ints = [__m256i; 2];
+
+/// Products gather in 16 bits for as long as they cannot overflow.
+#[derive(Clone, Copy)]
+pub struct Sums {
+    narrow: Ints,
+    wide: Ints,
+}
+
+/// How many pairs of products fit in 16 bits: 8 for 4-bit codes, down to 1 for 7 bits or centred bytes.
+const fn narrow_steps(bits: usize) -> usize {
+    1 << 7usize.saturating_sub(bits)
+}
+
+/// The expression, for each half of a vector.
+macro_rules! halves {
+    ($half:ident => $value:expr) => {
+        [
+            {
+                let $half = 0;
+                $value
+            },
+            {
+                let $half = 1;
+                $value
+            },
+        ]
+    };
+}
+
+#[inline]
+#[target_feature(enable = "avx2")]
+pub fn sum_of_eight(eight: __m256) -> f32 {
+    let four = _mm_add_ps(_mm256_castps256_ps128(eight), _mm256_extractf128_ps::<1>(eight));
+    let two = _mm_add_ps(four, _mm_movehl_ps(four, four));
+    _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)))
+}
+
+#[inline]
+#[target_feature(enable = "avx2")]
+pub fn max_of_eight(eight: __m256) -> f32 {
+    let four = _mm_max_ps(_mm256_castps256_ps128(eight), _mm256_extractf128_ps::<1>(eight));
+    let two = _mm_max_ps(four, _mm_movehl_ps(four, four));
+    _mm_cvtss_f32(_mm_max_ss(two, _mm_movehdup_ps(two)))
+}
+
+/// `psadbw` sums unsigned bytes, so each is first raised by 128.
+#[inline]
+#[target_feature(enable = "avx2")]
+pub fn sum_of_bytes(signed: __m128i) -> i32 {
+    let sums = _mm_sad_epu8(_mm_xor_si128(signed, _mm_set1_epi8(i8::MIN)), _mm_setzero_si128());
+    _mm_cvtsi128_si32(_mm_add_epi32(sums, _mm_unpackhi_epi64(sums, sums))) - 16 * 128
+}
+
+impl Isa for Avx2 {
+    type Floats = Floats;
+    type Codes = Ints;
+    type Sums = Sums;
+
+    const TILE_PANELS: usize = 1;
+    const TILE_ROWS: usize = 4;
+    const CENTRES_BYTES: bool = true;
+
+    fn tier(self) -> Tier {
+        Tier::Avx2
+    }
+
+    #[inline(always)]
+    fn enter<R>(self, body: impl FnOnce() -> R) -> R {
+        // SAFETY: `detect` found these features.
+        unsafe { enabled(body) }
+    }
+
+    intrinsics! {
+        fn prefetch(address: *const u8) { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
+
+        fn splat(value: f32) -> Floats { [_mm256_set1_ps(value); 2] }
+        fn load(values: &[f32; LANES]) -> Floats { halves!(h => _mm256_loadu_ps(values[8 * h..].as_ptr())) }
+        fn load_f16(bits: &[u16; LANES]) -> Floats {
+            halves!(h => _mm256_cvtph_ps(_mm_loadu_si128(bits[8 * h..].as_ptr().cast())))
+        }
+        fn load_bf16(bits: &[u16; LANES]) -> Floats {
+            let wide = halves!(h => _mm256_cvtepu16_epi32(_mm_loadu_si128(bits[8 * h..].as_ptr().cast())));
+            halves!(h => _mm256_castsi256_ps(_mm256_slli_epi32::<16>(wide[h])))
+        }
+        fn load_i8(values: &[i8; LANES]) -> Floats {
+            halves!(h => _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(values[8 * h..].as_ptr().cast()))))
+        }
+        fn store(values: Floats, out: &mut [f32; LANES]) {
+            halves!(h => _mm256_storeu_ps(out[8 * h..].as_mut_ptr(), values[h]));
+        }
+        fn store_f16(values: Floats, out: &mut [u16; LANES]) {
+            let narrow = halves!(h => _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(values[h]));
+            _mm256_storeu_si256(out.as_mut_ptr().cast(), _mm256_set_m128i(narrow[1], narrow[0]))
+        }
+        fn store_i8(values: Floats, out: &mut [i8; LANES]) -> i32 {
+            let words = _mm256_packs_epi32(_mm256_cvtps_epi32(values[0]), _mm256_cvtps_epi32(values[1]));
+            let bytes = _mm_packs_epi16(_mm256_castsi256_si128(words), _mm256_extracti128_si256::<1>(words));
+            // Packing works within 128-bit lanes, which leaves the middle two groups of four swapped.
+            _mm_storeu_si128(out.as_mut_ptr().cast(), _mm_shuffle_epi32::<0b11_01_10_00>(bytes));
+            sum_of_bytes(bytes)
+        }
+
+        fn add(a: Floats, b: Floats) -> Floats { halves!(h => _mm256_add_ps(a[h], b[h])) }
+        fn sub(a: Floats, b: Floats) -> Floats { halves!(h => _mm256_sub_ps(a[h], b[h])) }
+        fn mul(a: Floats, b: Floats) -> Floats { halves!(h => _mm256_mul_ps(a[h], b[h])) }
+        fn div(a: Floats, b: Floats) -> Floats { halves!(h => _mm256_div_ps(a[h], b[h])) }
+        fn mul_add(a: Floats, b: Floats, c: Floats) -> Floats { halves!(h => _mm256_fmadd_ps(a[h], b[h], c[h])) }
+        fn max(a: Floats, b: Floats) -> Floats { halves!(h => _mm256_max_ps(a[h], b[h])) }
+        fn min(a: Floats, b: Floats) -> Floats { halves!(h => _mm256_min_ps(a[h], b[h])) }
+        fn shift_to_exponent(values: Floats) -> Floats {
+            halves!(h => _mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(values[h]))))
+        }
+        fn reduce_sum(values: Floats) -> f32 { sum_of_eight(_mm256_add_ps(values[0], values[1])) }
+        fn reduce_max(values: Floats) -> f32 { max_of_eight(_mm256_max_ps(values[0], values[1])) }
+
+        fn load_codes(bytes: &[u8; 4 * LANES]) -> Ints {
+            halves!(h => _mm256_loadu_si256(bytes[32 * h..].as_ptr().cast()))
+        }
+        fn field(codes: Ints, width: u32, from: u32, to: u32) -> Ints {
+            let count = _mm_cvtsi32_si128(from.abs_diff(to) as i32);
+            let moved = match from > to {
+                true => halves!(h => _mm256_srl_epi16(codes[h], count)),
+                false => halves!(h => _mm256_sll_epi16(codes[h], count)),
+            };
+            halves!(h => _mm256_and_si256(moved[h], _mm256_set1_epi8(field_mask(width, to) as i8)))
+        }
+        fn or(a: Ints, b: Ints) -> Ints { halves!(h => _mm256_or_si256(a[h], b[h])) }
+
+        fn start_sums(start: i32) -> Sums {
+            Sums { narrow: [_mm256_setzero_si256(); 2], wide: [_mm256_set1_epi32(start); 2] }
+        }
+        fn dot<const BITS: usize>(sums: Sums, codes: Ints, four: i32, step: usize) -> Sums {
+            let four = _mm256_set1_epi32(four);
+            let products = if BITS == 8 {
+                // Whole bytes would saturate, so they are centred and hand their signs to the activations.
+                let signed = halves!(h => _mm256_xor_si256(codes[h], _mm256_set1_epi8(i8::MIN)));
+                halves!(h => _mm256_maddubs_epi16(_mm256_abs_epi8(signed[h]), _mm256_sign_epi8(four, signed[h])))
+            } else {
+                halves!(h => _mm256_maddubs_epi16(codes[h], four))
+            };
+            let narrow = halves!(h => _mm256_add_epi16(sums.narrow[h], products[h]));
+            if (step + 1).is_multiple_of(narrow_steps(BITS)) {
+                let wide = halves!(h => _mm256_add_epi32(sums.wide[h], _mm256_madd_epi16(narrow[h], _mm256_set1_epi16(1))));
+                Sums { narrow: [_mm256_setzero_si256(); 2], wide }
+            } else {
+                Sums { narrow, wide: sums.wide }
+            }
+        }
+        fn finish_sums<const BITS: usize>(sums: Sums) -> Floats {
+            let rest = halves!(h => _mm256_madd_epi16(sums.narrow[h], _mm256_set1_epi16(1)));
+            halves!(h => _mm256_cvtepi32_ps(_mm256_add_epi32(sums.wide[h], rest[h])))
+        }
+    }
+
+    fn peak_loop(self, rounds: u64) -> u64 {
+        // SAFETY: `detect` found AVX2. The loop touches no memory, and only registers that a C call may change.
+        unsafe {
+            asm!(
+                "2:",
+                ".irp n, 0,1,2,3,4,5,6,7,8,9,10,11",
+                "vpmaddubsw ymm12, ymm14, ymm15",
+                "vpaddw ymm\\n, ymm\\n, ymm12",
+                ".endr",
+                "dec rax",
+                "jnz 2b",
+                "vzeroupper",
+                inout("rax") rounds.max(1) => _,
+                clobber_abi("sysv64"),
+                options(nomem, nostack),
+            );
+        }
+        rounds.max(1) * 12 * 32
+    }
+}

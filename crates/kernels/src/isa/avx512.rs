@@ -1,0 +1,118 @@
+//! AVX-512 with VNNI: one register a vector, and `vpdpbusd` for the integer sums.
+
+use core::arch::asm;
+use core::arch::x86_64::*;
+
+use super::avx2::{max_of_eight, sum_of_eight};
+use super::{Isa, field_mask};
+use crate::{LANES, Tier};
+
+#[derive(Clone, Copy)]
+pub struct Avx512(());
+
+cpufeatures::new!(features, "avx2", "fma", "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni");
+
+impl Avx512 {
+    pub fn detect() -> Option<Self> {
+        features::get().then_some(Self(()))
+    }
+}
+
+#[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")]
+fn enabled<R>(body: impl FnOnce() -> R) -> R {
+    body()
+}
+
+impl Isa for Avx512 {
+    type Floats = __m512;
+    type Codes = __m512i;
+    type Sums = __m512i;
+
+    const TILE_PANELS: usize = 2;
+    const TILE_ROWS: usize = 6;
+    const CENTRES_BYTES: bool = false;
+
+    fn tier(self) -> Tier {
+        Tier::Avx512Vnni
+    }
+
+    #[inline(always)]
+    fn enter<R>(self, body: impl FnOnce() -> R) -> R {
+        // SAFETY: `detect` found these features.
+        unsafe { enabled(body) }
+    }
+
+    intrinsics! {
+        fn prefetch(address: *const u8) { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
+
+        fn splat(value: f32) -> __m512 { _mm512_set1_ps(value) }
+        fn load(values: &[f32; LANES]) -> __m512 { _mm512_loadu_ps(values.as_ptr()) }
+        fn load_f16(bits: &[u16; LANES]) -> __m512 { _mm512_cvtph_ps(_mm256_loadu_si256(bits.as_ptr().cast())) }
+        fn load_bf16(bits: &[u16; LANES]) -> __m512 {
+            let wide = _mm512_cvtepu16_epi32(_mm256_loadu_si256(bits.as_ptr().cast()));
+            _mm512_castsi512_ps(_mm512_slli_epi32::<16>(wide))
+        }
+        fn load_i8(values: &[i8; LANES]) -> __m512 {
+            _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(values.as_ptr().cast())))
+        }
+        fn store(values: __m512, out: &mut [f32; LANES]) { _mm512_storeu_ps(out.as_mut_ptr(), values) }
+        fn store_f16(values: __m512, out: &mut [u16; LANES]) {
+            _mm256_storeu_si256(out.as_mut_ptr().cast(), _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(values))
+        }
+        fn store_i8(values: __m512, out: &mut [i8; LANES]) -> i32 {
+            let bytes = _mm512_cvtsepi32_epi8(_mm512_cvtps_epi32(values));
+            _mm_storeu_si128(out.as_mut_ptr().cast(), bytes);
+            super::avx2::sum_of_bytes(bytes)
+        }
+
+        fn add(a: __m512, b: __m512) -> __m512 { _mm512_add_ps(a, b) }
+        fn sub(a: __m512, b: __m512) -> __m512 { _mm512_sub_ps(a, b) }
+        fn mul(a: __m512, b: __m512) -> __m512 { _mm512_mul_ps(a, b) }
+        fn div(a: __m512, b: __m512) -> __m512 { _mm512_div_ps(a, b) }
+        fn mul_add(a: __m512, b: __m512, c: __m512) -> __m512 { _mm512_fmadd_ps(a, b, c) }
+        fn max(a: __m512, b: __m512) -> __m512 { _mm512_max_ps(a, b) }
+        fn min(a: __m512, b: __m512) -> __m512 { _mm512_min_ps(a, b) }
+        fn shift_to_exponent(values: __m512) -> __m512 {
+            _mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_castps_si512(values)))
+        }
+        fn reduce_sum(values: __m512) -> f32 {
+            sum_of_eight(_mm256_add_ps(_mm512_castps512_ps256(values), _mm512_extractf32x8_ps::<1>(values)))
+        }
+        fn reduce_max(values: __m512) -> f32 {
+            max_of_eight(_mm256_max_ps(_mm512_castps512_ps256(values), _mm512_extractf32x8_ps::<1>(values)))
+        }
+
+        fn load_codes(bytes: &[u8; 4 * LANES]) -> __m512i { _mm512_loadu_si512(bytes.as_ptr().cast()) }
+        fn field(codes: __m512i, width: u32, from: u32, to: u32) -> __m512i {
+            let count = _mm_cvtsi32_si128(from.abs_diff(to) as i32);
+            let moved = if from > to { _mm512_srl_epi16(codes, count) } else { _mm512_sll_epi16(codes, count) };
+            _mm512_and_si512(moved, _mm512_set1_epi8(field_mask(width, to) as i8))
+        }
+        fn or(a: __m512i, b: __m512i) -> __m512i { _mm512_or_si512(a, b) }
+
+        fn start_sums(start: i32) -> __m512i { _mm512_set1_epi32(start) }
+        fn dot<const BITS: usize>(sums: __m512i, codes: __m512i, four: i32, _step: usize) -> __m512i {
+            _mm512_dpbusd_epi32(sums, codes, _mm512_set1_epi32(four))
+        }
+        fn finish_sums<const BITS: usize>(sums: __m512i) -> __m512 { _mm512_cvtepi32_ps(sums) }
+    }
+
+    fn peak_loop(self, rounds: u64) -> u64 {
+        // SAFETY: `detect` found VNNI. The loop touches no memory, and only registers that a C call may change.
+        unsafe {
+            asm!(
+                "2:",
+                ".irp n, 0,1,2,3,4,5,6,7,8,9,10,11",
+                "vpdpbusd zmm\\n, zmm14, zmm15",
+                ".endr",
+                "dec rax",
+                "jnz 2b",
+                "vzeroupper",
+                inout("rax") rounds.max(1) => _,
+                clobber_abi("sysv64"),
+                options(nomem, nostack),
+            );
+        }
+        rounds.max(1) * 12 * 64
+    }
+}

@@ -1,0 +1,112 @@
+//! What a kernel may ask of an instruction set.
+
+/// Defines methods whose bodies are intrinsics of the implementing instruction set.
+#[cfg(target_arch = "x86_64")]
+macro_rules! intrinsics {
+    ($(fn $name:ident $(<const $param:ident: usize>)? ($($arg:ident: $type:ty),*) $(-> $result:ty)? $body:block)*) => {$(
+        #[inline(always)]
+        fn $name $(<const $param: usize>)? (self, $($arg: $type),*) $(-> $result)? {
+            // SAFETY: `self` exists only where the CPU has the instructions, and each load or store goes through a
+            // reference to an array of its full size.
+            unsafe { $body }
+        }
+    )*};
+}
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+mod portable;
+
+use crate::{LANES, Tier};
+
+#[derive(Clone, Copy)]
+pub enum Any {
+    Portable(portable::Portable),
+    #[cfg(target_arch = "x86_64")]
+    Avx2(avx2::Avx2),
+    #[cfg(target_arch = "x86_64")]
+    Avx512(avx512::Avx512),
+}
+
+impl Any {
+    pub fn detect(tier: Tier) -> Option<Self> {
+        match tier {
+            Tier::Portable => Some(Self::Portable(portable::Portable)),
+            #[cfg(target_arch = "x86_64")]
+            Tier::Avx2 => avx2::Avx2::detect().map(Self::Avx2),
+            #[cfg(target_arch = "x86_64")]
+            Tier::Avx512Vnni => avx512::Avx512::detect().map(Self::Avx512),
+            #[cfg(not(target_arch = "x86_64"))]
+            _ => None,
+        }
+    }
+}
+
+/// A value of an implementing type proves that the CPU has its instructions.
+pub trait Isa: Copy {
+    /// Sixteen floats.
+    type Floats: Copy;
+    /// Four weight codes for each of sixteen outputs.
+    type Codes: Copy;
+    /// Sixteen integer sums in the making.
+    type Sums: Copy;
+
+    /// The panels and the rows whose sums fit in registers together.
+    const TILE_PANELS: usize;
+    const TILE_ROWS: usize;
+    /// Whether 8-bit codes are multiplied as `code - 128`.
+    const CENTRES_BYTES: bool;
+
+    fn tier(self) -> Tier;
+    /// Runs `body` in a function compiled for this instruction set.
+    fn enter<R>(self, body: impl FnOnce() -> R) -> R;
+    /// A hint. Any address will do.
+    fn prefetch(self, address: *const u8);
+
+    fn splat(self, value: f32) -> Self::Floats;
+    fn load(self, values: &[f32; LANES]) -> Self::Floats;
+    fn load_f16(self, bits: &[u16; LANES]) -> Self::Floats;
+    fn load_bf16(self, bits: &[u16; LANES]) -> Self::Floats;
+    fn load_i8(self, values: &[i8; LANES]) -> Self::Floats;
+    fn store(self, values: Self::Floats, out: &mut [f32; LANES]);
+    fn store_f16(self, values: Self::Floats, out: &mut [u16; LANES]);
+    /// Rounds values within `-127..=127` to the nearest integer, ties to even, and returns the integers' sum.
+    fn store_i8(self, values: Self::Floats, out: &mut [i8; LANES]) -> i32;
+
+    fn add(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    fn sub(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    fn mul(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    fn div(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    /// `a * b + c`
+    fn mul_add(self, a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats;
+    /// `b` where either is NaN, as is `min`.
+    fn max(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    fn min(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    /// Shifts each lane's lowest bits into its exponent.
+    fn shift_to_exponent(self, values: Self::Floats) -> Self::Floats;
+    /// Both reductions fold the upper half onto the lower until one lane is left.
+    fn reduce_sum(self, values: Self::Floats) -> f32;
+    fn reduce_max(self, values: Self::Floats) -> f32;
+
+    fn load_codes(self, bytes: &[u8; 4 * LANES]) -> Self::Codes;
+    /// In each byte, moves the field of `width` bits at bit `from` to bit `to`, and clears the rest.
+    fn field(self, codes: Self::Codes, width: u32, from: u32, to: u32) -> Self::Codes;
+    fn or(self, a: Self::Codes, b: Self::Codes) -> Self::Codes;
+
+    fn start_sums(self, start: i32) -> Self::Sums;
+    /// Adds to each sum the products of its four codes with four activations. `step` counts the calls since
+    /// `start_sums`, which are at most eight.
+    fn dot<const BITS: usize>(self, sums: Self::Sums, codes: Self::Codes, four: i32, step: usize) -> Self::Sums;
+    fn finish_sums<const BITS: usize>(self, sums: Self::Sums) -> Self::Floats;
+
+    /// Runs the fastest 8-bit multiply-add loop there is, and returns the multiply-adds done.
+    fn peak_loop(self, rounds: u64) -> u64;
+}
+
+/// The byte mask of a field of `width` bits at bit `at`.
+#[inline(always)]
+const fn field_mask(width: u32, at: u32) -> u8 {
+    (((1u32 << width) - 1) << at) as u8
+}

@@ -1,0 +1,107 @@
+//! SIMD kernels. Each has one generic body, and each instruction set a thin file under `isa/`.
+//!
+//! A row's arithmetic never depends on its neighbours: integer sums are exact, and an output's float terms are added
+//! in one fixed order, whatever the tile's shape.
+//!
+//! Internal to Dewar: this API may change in any release.
+
+#![no_std]
+#![allow(clippy::needless_range_loop, reason = "counted loops over small arrays are what unrolls into registers")]
+
+/// Calls a generic function with this tier's instruction set. The function enters the set where it needs to.
+macro_rules! with_isa {
+    ($kernels:expr, |$isa:ident| $body:expr) => {
+        match $kernels.0 {
+            $crate::isa::Any::Portable($isa) => $body,
+            #[cfg(target_arch = "x86_64")]
+            $crate::isa::Any::Avx2($isa) => $body,
+            #[cfg(target_arch = "x86_64")]
+            $crate::isa::Any::Avx512($isa) => $body,
+        }
+    };
+}
+
+/// Compiles `body` with the instruction set enabled. What it calls must be `#[inline(always)]`.
+macro_rules! enter {
+    ($isa:expr, $body:expr) => {
+        $crate::isa::Isa::enter(
+            $isa,
+            #[inline(always)]
+            move || $body,
+        )
+    };
+}
+
+macro_rules! vectorized {
+    ($kernels:expr, |$isa:ident| $body:expr) => {
+        with_isa!($kernels, |$isa| enter!($isa, $body))
+    };
+}
+
+mod activations;
+mod attention;
+mod elementwise;
+mod float_tile;
+mod grid;
+mod integer_tile;
+mod isa;
+mod layout;
+mod limits;
+mod math;
+mod multiply;
+mod recurrent;
+
+pub use activations::{Block, Form};
+pub use attention::{KEYS_PER_PAGE, MAX_QUERIES, attention_scratch_len, kv_head_len};
+pub use grid::{Grid, GridMut};
+pub use layout::{BLOCK, Codes, Float, Layout, Panel, RowParts};
+pub use limits::READ_STREAMS;
+pub use multiply::Input;
+pub use recurrent::{DeltaToken, delta_state_len};
+
+/// The floats in a vector, and the outputs in a panel of weights.
+pub const LANES: usize = 16;
+
+/// A set of kernels for one instruction set, slowest first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Tier {
+    Portable,
+    Avx2,
+    Avx512Vnni,
+}
+
+impl Tier {
+    pub const ALL: [Self; 3] = [Self::Portable, Self::Avx2, Self::Avx512Vnni];
+
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::Portable => "portable",
+            Self::Avx2 => "AVX2",
+            Self::Avx512Vnni => "AVX-512 VNNI",
+        }
+    }
+}
+
+/// Holding one proves that the CPU can run its tier.
+#[derive(Clone, Copy)]
+pub struct Kernels(isa::Any);
+
+impl Kernels {
+    /// `None` if this CPU lacks the tier.
+    pub fn new(tier: Tier) -> Option<Self> {
+        isa::Any::detect(tier).map(Self)
+    }
+
+    /// Every tier that this CPU can run, slowest first.
+    pub fn available() -> impl Iterator<Item = Self> {
+        Tier::ALL.into_iter().filter_map(Self::new)
+    }
+
+    pub fn best() -> Self {
+        Self::available().last().expect("the portable tier runs everywhere")
+    }
+
+    pub fn tier(self) -> Tier {
+        with_isa!(self, |isa| isa::Isa::tier(isa))
+    }
+}

@@ -1,0 +1,88 @@
+//! Dense Qwen3.5, 3.6 and 3.8: Gated DeltaNet in most layers, and gated attention in the rest.
+
+use dewar_formats::Result;
+use dewar_program::{Activation, Conv, DeltaRule, KeySharing, Norm, Op, Value};
+
+use crate::decoder::Decoder;
+use crate::qwen3::normed_attention;
+use crate::weights::select_outputs;
+use crate::{Config, Model, Weights};
+
+pub fn build(config: &Config, root: &Weights) -> Result<Model> {
+    // Official releases, MLX packs and text-only exports each nest the text model in their own way.
+    let (body, outer) = if root.has("model.language_model.norm.weight") {
+        (root.at("model.language_model"), root.clone())
+    } else if root.has("language_model.model.norm.weight") {
+        (root.at("language_model.model"), root.at("language_model"))
+    } else {
+        (root.at("model"), root.clone())
+    };
+    let attends = attention_layers(config)?;
+    // Converters add the one to each gain, and reshape the convolution from `[C, 1, taps]`.
+    let first_recurrent = attends.iter().position(|attends| !attends).unwrap_or(0);
+    let conv = body.shape(&format!("layers.{first_recurrent}.linear_attn.conv1d.weight"));
+    let converted = root.is_gguf() || matches!(conv, Some([_, (2..), 1]));
+
+    let mut decoder = Decoder::new(config, root)?;
+    decoder.gain_offset = if converted { 0.0 } else { 1.0 };
+    decoder.stack(&body, &outer, |decoder, index, layer, input| match attends[index] {
+        true => gated_attention(decoder, &layer.at("self_attn"), input),
+        false => delta_net(decoder, config, &layer.at("linear_attn"), input),
+    })
+}
+
+fn attention_layers(config: &Config) -> Result<Vec<bool>> {
+    let (settings, layers) = (&config.settings, config.size("num_hidden_layers")?);
+    let Some(types) = settings.texts("layer_types")? else {
+        let interval = settings.dimension("full_attention_interval")?.unwrap_or(4);
+        return Ok((1..=layers).map(|count| count.is_multiple_of(interval)).collect());
+    };
+    let attends = |index| match types.get(index) {
+        Some(&"full_attention") => Ok(true),
+        Some(&"linear_attention") => Ok(false),
+        _ => Err(settings.error(format!("`layer_types` gives layer {index} no known type"))),
+    };
+    (0..layers).map(attends).collect()
+}
+
+fn gated_attention(decoder: &mut Decoder, attn: &Weights, input: Value) -> Result<Value> {
+    let (width, dim) = (decoder.attention_widths().0, decoder.attention.head_dim);
+    // Each head's query rows are followed by its gate rows.
+    let both = attn.linear("q_proj", 2 * width, decoder.hidden)?;
+    let [gate, queries] = [dim, 0].map(|offset| {
+        let rows = (0..width).map(|row| row / dim * 2 * dim + offset + row % dim);
+        decoder.program.push(Op::Linear(input, select_outputs(&both, rows)))
+    });
+    let attended = normed_attention(decoder, attn, input, queries)?;
+    let gated = decoder.program.push(Op::Gate { input: attended, gate, activation: Activation::Sigmoid });
+    decoder.linear(gated, attn, "o_proj", decoder.hidden)
+}
+
+fn delta_net(decoder: &mut Decoder, config: &Config, net: &Weights, input: Value) -> Result<Value> {
+    let (value_heads, key_heads) = config.shared_heads("linear_num_value_heads", "linear_num_key_heads")?;
+    let (key_dim, value_dim) = (config.size("linear_key_head_dim")?, config.size("linear_value_head_dim")?);
+    let channels = 2 * key_heads * key_dim + value_heads * value_dim;
+    let length = config.size("linear_conv_kernel_dim")?;
+
+    // GGUF stores the rate itself, and reorders the value heads.
+    let stored = net.floats("A_log", &[value_heads])?;
+    let (rate, sharing) = match net.is_gguf() {
+        true => (stored, KeySharing::Tiled),
+        false => (stored.iter().map(|log| -log.exp()).collect(), KeySharing::Grouped),
+    };
+    let step_bias = net.floats("dt_bias", &[value_heads])?;
+    let rule = DeltaRule { key_heads, key_dim, value_heads, value_dim, sharing, rate, step_bias };
+    let conv = Conv { taps: net.floats("conv1d.weight", &[channels, length])?, length };
+    // This gain alone is never centred on zero.
+    let norm = Norm { gain: net.floats("norm.weight", &[value_dim])?, epsilon: decoder.epsilon };
+
+    let qkv = decoder.linear(input, net, "in_proj_qkv", channels)?;
+    let gate = decoder.linear(input, net, "in_proj_z", value_heads * value_dim)?;
+    let step = decoder.linear(input, &net.precise(), "in_proj_a", value_heads)?;
+    let write = decoder.linear(input, &net.precise(), "in_proj_b", value_heads)?;
+    let qkv = decoder.program.push(Op::Conv(qkv, conv));
+    let recalled = decoder.program.push(Op::DeltaRule { qkv, step, write, rule });
+    let normed = decoder.program.push(Op::Norm(recalled, norm));
+    let gated = decoder.program.push(Op::Gate { input: normed, gate, activation: Activation::Silu });
+    decoder.linear(gated, net, "out_proj", decoder.hidden)
+}

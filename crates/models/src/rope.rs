@@ -1,0 +1,49 @@
+//! Rotary frequencies, from the several places where configs keep them.
+
+use std::f64::consts::TAU;
+
+use dewar_formats::{Result, Settings};
+use dewar_program::Rope;
+
+use crate::{Config, Weights};
+
+/// Where a GGUF file keeps the result of Llama 3's rescaling.
+const DIVISORS: &str = "rope_freqs.weight";
+
+pub fn read(config: &Config, root: &Weights, head_dim: usize) -> Result<Rope> {
+    let outer = &config.settings;
+    let section = outer.section("rope_scaling")?.or(outer.section("rope_parameters")?);
+    let section = section.unwrap_or_else(|| Settings::new(outer.file(), Default::default()));
+    let setting = |key| -> Result<_> { Ok(section.positive(key)?.or(outer.positive(key)?)) };
+    let base = setting("rope_theta")?.unwrap_or(10_000.0);
+    let share = setting("partial_rotary_factor")?.unwrap_or(1.0);
+    let dims = outer.dimension("rotary_dim")?.unwrap_or((head_dim as f64 * share) as usize);
+    if dims > head_dim || !dims.is_multiple_of(2) {
+        return Err(outer.error(format!("RoPE cannot turn {dims} of a head's {head_dim} dimensions")));
+    }
+    let plain = (0..dims / 2).map(|pair| base.powf(-2.0 * pair as f64 / dims as f64));
+    let required = |key| section.required(key, Settings::positive);
+    let mut frequencies: Vec<f64> = match section.text("rope_type")?.or(section.text("type")?) {
+        None | Some("default" | "none" | "mrope") => plain.collect(),
+        Some("linear") => {
+            let factor = required("factor")?;
+            plain.map(|frequency| frequency / factor).collect()
+        }
+        Some("llama3") => {
+            let (factor, trained) = (required("factor")?, required("original_max_position_embeddings")?);
+            let (low, high) = (required("low_freq_factor")?, required("high_freq_factor")?);
+            // Pairs that turned often in training keep their pace, and those that turned seldom are slowed.
+            let rescale = |frequency: f64| {
+                let kept = ((trained * frequency / TAU - low) / (high - low)).clamp(0.0, 1.0);
+                frequency * (kept + (1.0 - kept) / factor)
+            };
+            plain.map(rescale).collect()
+        }
+        Some(other) => return Err(outer.error(format!("the RoPE scaling `{other}` is not supported"))),
+    };
+    if root.has(DIVISORS) {
+        let divisors = root.floats(DIVISORS, &[dims / 2])?;
+        frequencies.iter_mut().zip(divisors).for_each(|(frequency, divisor)| *frequency /= f64::from(divisor));
+    }
+    Ok(Rope { head_dim, frequencies: frequencies.into_iter().map(|frequency| frequency as f32).collect() })
+}

@@ -1,0 +1,48 @@
+//! The HTTP routes.
+//!
+//! Internal to Dewar: this API may change in any release. The routes themselves are public.
+
+mod error;
+mod fields;
+mod generation;
+mod openai;
+mod routes;
+
+use std::sync::{Arc, OnceLock};
+
+use axum::serve::ListenerExt;
+use dewar_chat::Chat;
+use dewar_engine::{Engine, Sampling};
+
+/// A model that is ready to answer.
+pub struct Service {
+    pub name: String,
+    pub chat: Chat,
+    pub engine: Box<dyn Engine>,
+}
+
+impl Service {
+    /// The model's recommended settings, with a fresh seed.
+    pub fn default_sampling(&self) -> Sampling {
+        let defaults = self.chat.defaults;
+        Sampling {
+            temperature: defaults.temperature,
+            top_k: defaults.top_k,
+            top_p: defaults.top_p,
+            min_p: defaults.min_p,
+            repetition_penalty: defaults.repetition_penalty,
+            presence_penalty: defaults.presence_penalty,
+            frequency_penalty: defaults.frequency_penalty,
+            seed: fastrand::u64(..),
+        }
+    }
+}
+
+/// Empty while the model loads, so that the server can listen at once.
+pub type ServiceSlot = Arc<OnceLock<Arc<Service>>>;
+
+/// Answers requests until the future is dropped.
+pub async fn serve(listener: tokio::net::TcpListener, slot: ServiceSlot) -> std::io::Result<()> {
+    // A token's event is small, and should not wait for the next.
+    axum::serve(listener.tap_io(|stream| _ = stream.set_nodelay(true)), routes::router(slot)).await
+}

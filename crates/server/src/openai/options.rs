@@ -1,0 +1,69 @@
+//! The request fields that both routes share.
+
+use dewar_engine::{Request, Sampling};
+use serde_json::{Value, json};
+
+use crate::Service;
+use crate::error::Result;
+use crate::fields::Fields;
+
+pub const MAX_ALTERNATIVES: usize = 20;
+const MAX_STOPS: usize = 64;
+
+pub struct Options {
+    /// Without its prompt, length and scoring, which each route reads in its own way.
+    pub request: Request,
+    pub stops: Vec<String>,
+    pub stream: bool,
+    pub stream_usage: bool,
+    pub token_ids: bool,
+}
+
+impl Options {
+    pub fn read(service: &Service, fields: &Fields) -> Result<Self> {
+        // Any name is served by the loaded model.
+        fields.text("model")?;
+        fields.unsupported("n", &[json!(1)])?;
+        fields.unsupported("logit_bias", &[json!({})])?;
+        fields.unsupported("response_format", &[json!({"type": "text"})])?;
+        let request = Request {
+            sampling: sampling(fields, service.default_sampling())?,
+            end_tokens: if fields.flag("ignore_eos")? { Vec::new() } else { service.chat.end_tokens.clone() },
+            cache_salt: fields.text("cache_salt")?.map(str::to_owned),
+            ..Request::default()
+        };
+        let stops = fields.optional("stop", &format!("a string, or a list of at most {MAX_STOPS}"), |value| {
+            let stops = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+            (stops.len() <= MAX_STOPS).then(|| stops.iter().map(|stop| stop.as_str().map(str::to_owned)).collect())?
+        })?;
+        Ok(Self {
+            request,
+            stops: stops.unwrap_or_default(),
+            stream: fields.flag("stream")?,
+            stream_usage: fields
+                .object("stream_options")?
+                .map_or(Ok(false), |options| options.flag("include_usage"))?,
+            token_ids: fields.flag("return_token_ids")?,
+        })
+    }
+}
+
+fn sampling(fields: &Fields, defaults: Sampling) -> Result<Sampling> {
+    let top_k = fields.optional("top_k", "a whole number, or 0 or -1 to keep all tokens", |value| {
+        value.as_i64().filter(|&count| count >= -1).map(|count| count.max(0) as usize)
+    })?;
+    let seed = |value: &Value| value.as_u64().or(value.as_i64().map(i64::cast_unsigned));
+    // llama.cpp's clients use the second name.
+    let repetition =
+        fields.number("repetition_penalty", 0.01..=100.0)?.or(fields.number("repeat_penalty", 0.01..=100.0)?);
+    Ok(Sampling {
+        temperature: fields.number("temperature", 0.0..=100.0)?.unwrap_or(defaults.temperature),
+        top_k: top_k.unwrap_or(defaults.top_k),
+        top_p: fields.number("top_p", 0.0..=1.0)?.unwrap_or(defaults.top_p),
+        min_p: fields.number("min_p", 0.0..=1.0)?.unwrap_or(defaults.min_p),
+        repetition_penalty: repetition.unwrap_or(defaults.repetition_penalty),
+        presence_penalty: fields.number("presence_penalty", -2.0..=2.0)?.unwrap_or(defaults.presence_penalty),
+        frequency_penalty: fields.number("frequency_penalty", -2.0..=2.0)?.unwrap_or(defaults.frequency_penalty),
+        seed: fields.optional("seed", "a whole number", seed)?.unwrap_or(defaults.seed),
+    })
+}
