@@ -18,7 +18,7 @@ pub struct Place {
     pub buffer: usize,
     /// The floats or blocks in a row.
     pub width: usize,
-    /// The bytes between rows. Rows of floats have room for whole pairs of panels.
+    /// The bytes between rows. Rows of floats have room for whole panels.
     pub stride: usize,
     pub selected: bool,
 }

@@ -9,11 +9,12 @@ use dewar_program::StepError;
 use crate::memory::Memory;
 use crate::pool::Pool;
 
-/// Far more than any cache holds.
-const READ_BYTES: usize = 1 << 30;
-const TASK_FLOATS: usize = 1 << 20;
+/// No power of two, so that a task's streams do not compete for the same cache sets.
+const TASK_FLOATS: usize = 1021 << 10;
+/// About 1 GiB, which is far more than any cache holds.
+const READ_BYTES: usize = 256 * TASK_FLOATS * size_of::<f32>();
 /// How far ahead to prefetch, in bytes. Whether it helps differs from CPU to CPU.
-const LEADS: [usize; 3] = [0, 2048, 16384];
+const LEADS: [usize; 3] = [0, 4096, 8192];
 
 pub struct Limits {
     kernels: Kernels,

@@ -5,12 +5,12 @@
 
 use std::collections::HashMap;
 
-use dewar_kernels::{BLOCK, Block, Form, Kernels, Layout};
+use dewar_kernels::{BLOCK, Block, Form, Kernels, Layout, PANEL};
 use dewar_program::{Linear, Op, Program, Rope, Value};
 
 use crate::frame::{Place, Var};
 use crate::stages::{Attend, Convolve, Delta, Gated, Product, RowOp, Stage};
-use crate::weights::{PAIR, Packed, Packer};
+use crate::weights::{Packed, Packer};
 
 pub struct Plan {
     pub stages: Vec<Stage>,
@@ -157,7 +157,7 @@ impl Compiler {
     fn new_var(&mut self, cols: usize, form: Option<Form>, selected: bool) -> Var {
         // Spare room in each row keeps rows off the same cache sets, as widths are often powers of two.
         let (width, stride) = match form {
-            None => (cols, (cols.next_multiple_of(PAIR) + PAIR) * size_of::<f32>()),
+            None => (cols, (cols.next_multiple_of(PANEL) + PANEL) * size_of::<f32>()),
             Some(_) => (cols / BLOCK, (cols / BLOCK + 4).next_multiple_of(4) * size_of::<Block>()),
         };
         self.plan.places.push(Place { buffer: 0, width, stride, selected });

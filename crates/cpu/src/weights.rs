@@ -1,39 +1,35 @@
 //! Packs matrices into panels, in one arena and in the order that a step reads them.
 
 use dewar_formats::{Encoding, Matrix, QuantRow};
-use dewar_kernels::{Codes, Float, LANES, Layout, Panel, RowParts};
+use dewar_kernels::{Codes, Float, Layout, PANEL, Panel, RowParts};
 use dewar_program::StepError;
 use rayon::prelude::*;
 
 use crate::memory::Memory;
 
-/// The outputs in a pair of panels, which is the unit of work. The last pair is padded with zeros.
-pub const PAIR: usize = 2 * LANES;
-
-/// Where a matrix lies in the arena.
+/// Where a matrix lies in the arena. Its last panel is padded with zeros.
 #[derive(Clone, Copy)]
 pub struct Packed {
     pub panel: Panel,
-    pub pairs: usize,
+    pub panels: usize,
     start: usize,
-    /// The distance between pairs.
+    /// The distance between panels.
     stride: usize,
 }
 
 impl Packed {
-    fn range(&self, pair: usize) -> std::ops::Range<usize> {
-        let start = self.start + pair * self.stride;
-        start..start + 2 * self.panel.size()
+    fn range(&self, index: usize) -> std::ops::Range<usize> {
+        let start = self.start + index * self.stride;
+        start..start + self.panel.size()
     }
 
-    pub fn pair<'a>(&self, arena: &'a [u8], pair: usize) -> &'a [u8] {
-        &arena[self.range(pair)]
+    pub fn bytes<'a>(&self, arena: &'a [u8], index: usize) -> &'a [u8] {
+        &arena[self.range(index)]
     }
 
     pub fn decode_row(&self, arena: &[u8], row: usize, out: &mut [f32]) {
-        assert!(row < self.pairs * PAIR);
-        let panel = &self.pair(arena, row / PAIR)[row % PAIR / LANES * self.panel.size()..];
-        self.panel.decode_lane(panel, row % LANES, out);
+        assert!(row < self.panels * PANEL);
+        self.panel.decode_lane(self.bytes(arena, row / PANEL), row % PANEL, out);
     }
 }
 
@@ -53,16 +49,16 @@ impl Packer {
         }
     }
 
-    /// Places matrices of one height pair by pair, for a task that reads a pair of each.
+    /// Places matrices of one height panel by panel, for a task that reads one of each.
     pub fn interleave<const N: usize>(&mut self, matrices: [&Matrix; N]) -> [Packed; N] {
-        let pairs = matrices[0].rows().div_ceil(PAIR);
-        let stride = matrices.iter().map(|matrix| 2 * panel_of(matrix).size()).sum();
+        let panels = matrices[0].rows().div_ceil(PANEL);
+        let stride = matrices.iter().map(|matrix| panel_of(matrix).size()).sum();
         let mut start = self.size;
-        self.size += pairs * stride;
+        self.size += panels * stride;
         matrices.map(|matrix| {
             assert_eq!(matrix.rows(), matrices[0].rows());
-            let packed = Packed { panel: panel_of(matrix), pairs, start, stride };
-            start += 2 * packed.panel.size();
+            let packed = Packed { panel: panel_of(matrix), panels, start, stride };
+            start += packed.panel.size();
             self.matrices.push((matrix.clone(), packed));
             packed
         })
@@ -74,13 +70,13 @@ impl Packer {
         let arena = Memory::new(self.size)?;
         self.matrices.par_iter().for_each(|(matrix, packed)| {
             let batch = BATCH_BYTES.div_ceil(packed.stride);
-            (0..packed.pairs).into_par_iter().step_by(batch).for_each(|first| {
-                let end = packed.pairs.min(first + batch);
-                for pair in first..end {
-                    // SAFETY: `interleave` gave each pair of each matrix a range of its own.
-                    pack_pair(matrix, &packed.panel, pair, unsafe { arena.write(packed.range(pair)) });
+            (0..packed.panels).into_par_iter().step_by(batch).for_each(|first| {
+                let end = packed.panels.min(first + batch);
+                for index in first..end {
+                    // SAFETY: `interleave` gave each panel of each matrix a range of its own.
+                    pack_panel(matrix, &packed.panel, index, unsafe { arena.write(packed.range(index)) });
                 }
-                matrix.release_rows(first * PAIR..matrix.rows().min(end * PAIR));
+                matrix.release_rows(first * PANEL..matrix.rows().min(end * PANEL));
             });
         });
         // The system maps pages around those that are read, which brings released neighbours back.
@@ -108,13 +104,13 @@ fn panel_of(matrix: &Matrix) -> Panel {
     Panel::new(layout, matrix.cols())
 }
 
-fn pack_pair(matrix: &Matrix, panel: &Panel, pair: usize, out: &mut [u8]) {
+fn pack_panel(matrix: &Matrix, panel: &Panel, index: usize, out: &mut [u8]) {
     let mut parts = match matrix.encoding() {
         Encoding::Float(_) => None,
         Encoding::Quantized(scheme) => Some(QuantRow::new(scheme, matrix.cols())),
     };
-    for row in pair * PAIR..matrix.rows().min((pair + 1) * PAIR) {
-        let (lane, out) = (row % LANES, &mut out[row % PAIR / LANES * panel.size()..][..panel.size()]);
+    for row in index * PANEL..matrix.rows().min((index + 1) * PANEL) {
+        let lane = row % PANEL;
         match &mut parts {
             None => panel.pack_floats(lane, matrix.stored_row(row), out),
             Some(parts) => {

@@ -95,7 +95,7 @@ fn program(build: impl FnOnce(&mut Program) -> Op) -> Program {
 fn check(chunks: &[usize], build: impl FnOnce(&mut Program) -> Op) {
     let (program, whole) = (program(build), [chunks.iter().sum()]);
     let expected = run(&mut Reference::new(program.clone()), &whole);
-    let tolerance = 5e-6 * expected.iter().fold(0.0, |top: f32, value| top.max(value.abs()));
+    let tolerance = 5e-6 * expected.iter().fold(1e-20, |top: f32, value| top.max(value.abs()));
     for kernels in Kernels::available() {
         let (mut cpu, tier) = (Cpu::new(&program, kernels, 2).unwrap(), kernels.tier());
         let found = run(&mut cpu, chunks);

@@ -82,7 +82,7 @@ struct Softmax {
 
 fn attend<I: Isa>(isa: I, job: Job, scratch: &mut [f32], mut out: GridMut<f32>) {
     let (count, padded) = (job.visible.len(), job.dim.next_multiple_of(WIDE));
-    let tile = TILE_QUERIES.min(I::TILE_PANELS * I::TILE_ROWS);
+    let tile = TILE_QUERIES.min(I::TILE_SUMS);
     let (scores, partial) = scratch[..attention_scratch_len(job.dim)].split_at_mut(TILE_QUERIES * SPAN);
     let mut merged = [Softmax { top: f32::NEG_INFINITY, total: 0.0 }; MAX_QUERIES];
     (0..count).for_each(|query| out.row(query).fill(0.0));
@@ -91,7 +91,7 @@ fn attend<I: Isa>(isa: I, job: Job, scratch: &mut [f32], mut out: GridMut<f32>) 
             let mut parts = [None; TILE_QUERIES];
             macro_rules! tiles {
                 ($($queries:literal)*) => {$(
-                    if const { $queries <= I::TILE_PANELS * I::TILE_ROWS } && tile.min(count - first) == $queries {
+                    if const { $queries <= I::TILE_SUMS } && tile.min(count - first) == $queries {
                         let (scores, partial) = (&mut *scores, &mut *partial);
                         parts = enter!(isa, attend_span::<I, $queries>(isa, job, first, start, scores, partial));
                     }

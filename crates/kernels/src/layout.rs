@@ -1,10 +1,13 @@
-//! How weights lie in memory: in panels of 16 outputs, one to a lane, so that no sum crosses lanes.
+//! How weights lie in memory: in panels of 32 outputs, one to a lane, so that no sum crosses lanes. A panel is read
+//! from its first byte to its last, as one stream.
 
 use crate::LANES;
 
 /// The columns that share an activation scale.
 pub const BLOCK: usize = 32;
-/// One vector of codes: four columns of each of a panel's outputs.
+/// The outputs in a panel: two vectors.
+pub const PANEL: usize = 2 * LANES;
+/// A cache line, and one vector of codes: four columns for each of sixteen outputs.
 pub(crate) const LINE: usize = 4 * LANES;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,46 +22,85 @@ impl Float {
         if matches!(self, Self::F32) { 4 } else { 2 }
     }
 
-    fn read(self, bytes: &[u8]) -> f32 {
-        let short = u16::from_le_bytes([bytes[0], bytes[1]]);
+    fn read(self, bytes: &[u8], index: usize) -> f32 {
+        let short = || u16::from_le_bytes(bytes.as_chunks().0[index]);
         match self {
-            Self::F32 => f32::from_le_bytes([bytes[0], bytes[1], bytes[2], bytes[3]]),
-            Self::F16 => half::f16::from_bits(short).to_f32(),
-            Self::Bf16 => f32::from_bits(u32::from(short) << 16),
+            Self::F32 => f32::from_le_bytes(bytes.as_chunks().0[index]),
+            Self::F16 => half::f16::from_bits(short()).to_f32(),
+            Self::Bf16 => f32::from_bits(u32::from(short()) << 16),
         }
     }
 }
 
 /// Quantized weights: `scale * sub_scale * (code - zero) + bias * sub_bias`.
+///
+/// For each span, a panel holds the scales, the biases, and then the span's blocks. A block is its lines of codes,
+/// `[line, vector]`, and then one line of sub-factors if there are any: two groups' sub-scales, or the sub-scales and
+/// the sub-biases.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Codes {
-    /// 4, 5, 6 or 8.
     pub bits: usize,
     /// Whether there are biases. Otherwise the middle code is zero.
     pub affine: bool,
-    /// The columns that share a scale and a bias: a power of two, from 32.
+    /// The columns that share a scale and a bias.
     pub span: usize,
     pub float: Float,
-    /// The columns that share a sub-scale and a sub-bias, if there are any: 32, or 16 for symmetric 6-bit codes.
+    /// The columns that share a sub-scale and a sub-bias, if there are any.
     pub sub_span: Option<usize>,
 }
 
 impl Codes {
+    /// The only span, float type and sub-span that symmetric codes, or codes with sub-factors, come in. Tiles
+    /// compile these in.
+    #[inline(always)]
+    pub(crate) const fn fixed(bits: usize, affine: bool, subs: bool) -> Option<Self> {
+        let (span, sub_span) = match (affine, subs) {
+            (true, false) => return None,
+            (false, false) => (BLOCK, None),
+            (true, true) => (8 * BLOCK, Some(BLOCK)),
+            (false, true) => (8 * BLOCK, Some(BLOCK / 2)),
+        };
+        Some(Self { bits, affine, span, float: Float::F16, sub_span })
+    }
+
     pub(crate) fn zero(self) -> i32 {
         if self.affine { 0 } else { 1 << (self.bits - 1) }
     }
 
     /// The columns in one integer sum.
+    #[inline(always)]
     pub(crate) fn group(self) -> usize {
         self.sub_span.unwrap_or(BLOCK)
+    }
+
+    /// The bytes of a span's scales, and of its biases.
+    #[inline(always)]
+    pub(crate) fn factors_size(self) -> usize {
+        PANEL * self.float.size()
+    }
+
+    #[inline(always)]
+    pub(crate) fn lines_size(self) -> usize {
+        2 * self.bits * LINE
+    }
+
+    /// Where a block starts in its span.
+    #[inline(always)]
+    pub(crate) fn block_start(self, block: usize) -> usize {
+        let block_size = self.lines_size() + if self.sub_span.is_some() { LINE } else { 0 };
+        (1 + usize::from(self.affine)) * self.factors_size() + block * block_size
+    }
+
+    #[inline(always)]
+    pub(crate) fn span_size(self) -> usize {
+        self.block_start(self.span / BLOCK)
     }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Layout {
-    /// `[column, lane]`
+    /// `[column, output]`
     Float(Float),
-    /// All blocks' codes, then the scales, biases, sub-scales and sub-biases, each `[index, lane]`.
     Codes(Codes),
 }
 
@@ -71,18 +113,6 @@ pub struct RowParts<'a> {
     pub sub_biases: &'a [i8],
 }
 
-/// The shape of a matrix's panels, and where their parts start.
-#[derive(Clone, Copy, Debug)]
-pub struct Panel {
-    pub(crate) layout: Layout,
-    pub(crate) cols: usize,
-    pub(crate) scales: usize,
-    pub(crate) biases: usize,
-    pub(crate) sub_scales: usize,
-    pub(crate) sub_biases: usize,
-    pub(crate) size: usize,
-}
-
 /// Where `width` of a code's bits, from bit `shift` up, lie in a block: in line `line`, at bit `at` of their byte.
 #[derive(Clone, Copy)]
 pub(crate) struct Field {
@@ -92,8 +122,8 @@ pub(crate) struct Field {
     pub shift: u32,
 }
 
-/// A block has eight steps of four columns, in `bits` lines. Codes of 5 and 6 bits keep their low four bits as
-/// 4-bit codes do, and the rest in further lines.
+/// A block has eight steps of four columns, in `bits` lines a vector. Codes of 5 and 6 bits keep their low four bits
+/// as 4-bit codes do, and the rest in further lines.
 #[inline(always)]
 pub(crate) fn fields(bits: usize, step: usize) -> (Field, Option<Field>) {
     #[inline(always)]
@@ -106,122 +136,134 @@ pub(crate) fn fields(bits: usize, step: usize) -> (Field, Option<Field>) {
     }
 }
 
+/// The shape of a matrix's panels.
+#[derive(Clone, Copy, Debug)]
+pub struct Panel {
+    pub(crate) layout: Layout,
+    pub(crate) cols: usize,
+    pub(crate) size: usize,
+}
+
 impl Panel {
     pub fn new(layout: Layout, cols: usize) -> Self {
-        let (weights, floats, subs, copies) = match layout {
-            Layout::Float(float) => (cols * float.size() * LANES, 0, 0, 0),
+        let size = match layout {
+            Layout::Float(float) => cols * PANEL * float.size(),
             Layout::Codes(codes) => {
-                assert!([4, 5, 6, 8].contains(&codes.bits) && codes.span.is_power_of_two() && codes.span >= BLOCK);
-                assert!(cols.is_multiple_of(codes.span));
-                assert_eq!(codes.group(), if codes.bits == 6 && !codes.affine { BLOCK / 2 } else { BLOCK });
-                let floats = cols / codes.span * codes.float.size() * LANES;
-                let subs = codes.sub_span.map_or(0, |span| cols / span * LANES);
-                (cols / BLOCK * codes.bits * LINE, floats, subs, 1 + usize::from(codes.affine))
+                assert!(codes.span.is_multiple_of(BLOCK) && cols.is_multiple_of(codes.span));
+                assert!(
+                    Codes::fixed(codes.bits, codes.affine, codes.sub_span.is_some()).is_none_or(|only| only == codes)
+                );
+                cols / codes.span * codes.span_size()
             }
         };
-        let sub_scales = weights + copies * floats;
-        let size = (sub_scales + copies * subs).next_multiple_of(LINE);
-        Self {
-            layout,
-            cols,
-            scales: weights,
-            biases: weights + floats,
-            sub_scales,
-            sub_biases: sub_scales + subs,
-            size,
-        }
+        Self { layout, cols, size }
     }
 
     pub fn layout(&self) -> Layout {
         self.layout
     }
 
-    pub fn cols(&self) -> usize {
-        self.cols
-    }
-
-    /// A panel's size in bytes.
+    /// A panel's size in bytes, which is whole cache lines.
     pub fn size(&self) -> usize {
         self.size
     }
 
     /// Writes one output's little-endian float weights into its lane.
     pub fn pack_floats(&self, lane: usize, row: &[u8], panel: &mut [u8]) {
-        scatter(row, row.len() / self.cols, lane, panel);
+        fn sized<const N: usize>(lane: usize, row: &[u8], panel: &mut [u8]) {
+            let columns = panel.as_chunks_mut::<N>().0.as_chunks_mut::<PANEL>().0;
+            row.as_chunks().0.iter().zip(columns).for_each(|(value, column)| column[lane] = *value);
+        }
+        if self.layout == Layout::Float(Float::F32) {
+            sized::<4>(lane, row, panel)
+        } else {
+            sized::<2>(lane, row, panel)
+        }
     }
 
     /// Writes one output's quantized weights into its lane.
     pub fn pack_codes(&self, lane: usize, row: &RowParts, panel: &mut [u8]) {
         let Layout::Codes(codes) = self.layout else { panic!("a float panel has no codes") };
         match codes.bits {
-            4 => pack_lines::<4>(row.codes, lane, panel),
-            5 => pack_lines::<5>(row.codes, lane, panel),
-            6 => pack_lines::<6>(row.codes, lane, panel),
-            _ => pack_lines::<8>(row.codes, lane, panel),
+            4 => pack_spans::<4>(codes, lane, row, panel),
+            5 => pack_spans::<5>(codes, lane, row, panel),
+            6 => pack_spans::<6>(codes, lane, row, panel),
+            _ => pack_spans::<8>(codes, lane, row, panel),
         }
-        scatter(row.scales, codes.float.size(), lane, &mut panel[self.scales..]);
-        scatter(row.biases, codes.float.size(), lane, &mut panel[self.biases..]);
-        scatter(bytemuck::cast_slice(row.sub_scales), 1, lane, &mut panel[self.sub_scales..]);
-        scatter(bytemuck::cast_slice(row.sub_biases), 1, lane, &mut panel[self.sub_biases..]);
     }
 
     /// Reads one output's weights back, as an embedding lookup does.
     pub fn decode_lane(&self, panel: &[u8], lane: usize, out: &mut [f32]) {
         assert_eq!(out.len(), self.cols);
-        let float_at = |float: Float, start, index| float.read(&panel[start + (index * LANES + lane) * float.size()..]);
-        let codes = match self.layout {
-            Layout::Codes(codes) => codes,
+        match self.layout {
             Layout::Float(float) => {
-                return out.iter_mut().enumerate().for_each(|(column, weight)| *weight = float_at(float, 0, column));
+                out.iter_mut()
+                    .enumerate()
+                    .for_each(|(column, weight)| *weight = float.read(panel, column * PANEL + lane));
             }
+            Layout::Codes(codes) => {
+                let spans = panel.chunks(codes.span_size()).zip(out.chunks_mut(codes.span));
+                spans.for_each(|(span, out)| decode_span(codes, span, lane, out));
+            }
+        }
+    }
+}
+
+fn pack_spans<const BITS: usize>(codes: Codes, lane: usize, row: &RowParts, panel: &mut [u8]) {
+    let blocks = codes.span / BLOCK;
+    for (index, span) in panel.chunks_exact_mut(codes.span_size()).enumerate() {
+        for (part, factors) in [row.scales, row.biases].into_iter().take(1 + usize::from(codes.affine)).enumerate() {
+            let place = part * PANEL + lane;
+            match codes.float {
+                Float::F32 => span.as_chunks_mut::<4>().0[place] = factors.as_chunks().0[index],
+                _ => span.as_chunks_mut::<2>().0[place] = factors.as_chunks().0[index],
+            }
+        }
+        for in_span in 0..blocks {
+            let (at, block) = (index * blocks + in_span, &mut span[codes.block_start(in_span)..]);
+            for (line, word) in code_words::<BITS>(&row.codes.as_chunks().0[at]).into_iter().enumerate() {
+                block.as_chunks_mut().0[line * PANEL + lane] = word.to_le_bytes();
+            }
+            let subs = match (codes.sub_span, codes.affine) {
+                (None, _) => continue,
+                (_, true) => [row.sub_scales[at], row.sub_biases[at]],
+                (_, false) => row.sub_scales.as_chunks().0[at],
+            };
+            (0..2).for_each(|part| block[codes.lines_size() + part * PANEL + lane] = subs[part] as u8);
+        }
+    }
+}
+
+/// One output's four bytes in each of a block's lines.
+fn code_words<const BITS: usize>(codes: &[u8; BLOCK]) -> [u32; BITS] {
+    let mut words = [0; BITS];
+    for step in 0..BLOCK / 4 {
+        let four = u32::from_le_bytes(codes.as_chunks().0[step]);
+        let mut place = |Field { line, width, at, shift }| {
+            words[line] |= (four >> shift & (0x0101_0101 * ((1 << width) - 1))) << at;
         };
-        for (group, weights) in out.chunks_exact_mut(codes.group()).enumerate() {
-            let first = group * codes.group();
-            let factor = |outer, subs: usize| {
-                let sub = codes.sub_span.map_or(1, |_| panel[subs + group * LANES + lane] as i8);
-                float_at(codes.float, outer, first / codes.span) * f32::from(sub)
-            };
-            let scale = factor(self.scales, self.sub_scales);
-            let bias = if codes.affine { factor(self.biases, self.sub_biases) } else { 0.0 };
-            let block = &panel[first / BLOCK * codes.bits * LINE + 4 * lane..];
-            for (column, weight) in (first % BLOCK..).zip(weights) {
-                let read = |Field { line, width, at, shift }| {
-                    (i32::from(block[line * LINE + column % 4]) >> at & ((1 << width) - 1)) << shift
-                };
-                let (low, high) = fields(codes.bits, column / 4);
-                *weight = scale * ((read(low) | high.map_or(0, read)) - codes.zero()) as f32 + bias;
-            }
-        }
+        let (low, high) = fields(BITS, step);
+        place(low);
+        high.into_iter().for_each(place);
     }
+    words
 }
 
-fn pack_lines<const BITS: usize>(codes: &[u8], lane: usize, panel: &mut [u8]) {
-    for (codes, block) in codes.as_chunks::<BLOCK>().0.iter().zip(panel.chunks_exact_mut(BITS * LINE)) {
-        let mut words = [0u32; BITS];
-        for step in 0..BLOCK / 4 {
-            let four = u32::from_le_bytes(codes.as_chunks().0[step]);
-            let mut place = |Field { line, width, at, shift }| {
-                words[line] |= (four >> shift & (0x0101_0101 * ((1 << width) - 1))) << at;
+fn decode_span(codes: Codes, span: &[u8], lane: usize, out: &mut [f32]) {
+    for (group, weights) in out.chunks_exact_mut(codes.group()).enumerate() {
+        let first = group * codes.group();
+        let block = &span[codes.block_start(first / BLOCK)..];
+        let sub = |part: usize| {
+            codes.sub_span.map_or(1.0, |_| f32::from(block[codes.lines_size() + part * PANEL + lane] as i8))
+        };
+        let scale = codes.float.read(span, lane) * sub(first % BLOCK / codes.group());
+        let bias = if codes.affine { codes.float.read(span, PANEL + lane) * sub(1) } else { 0.0 };
+        for (column, weight) in (first % BLOCK..).zip(weights) {
+            let read = |Field { line, width, at, shift }| {
+                (i32::from(block[4 * (line * PANEL + lane) + column % 4]) >> at & ((1 << width) - 1)) << shift
             };
-            let (low, high) = fields(BITS, step);
-            place(low);
-            high.into_iter().for_each(place);
+            let (low, high) = fields(codes.bits, column / 4);
+            *weight = scale * ((read(low) | high.map_or(0, read)) - codes.zero()) as f32 + bias;
         }
-        for line in 0..BITS {
-            block[line * LINE + 4 * lane..][..4].copy_from_slice(&words[line].to_le_bytes());
-        }
-    }
-}
-
-/// Writes values of `size` bytes into one lane of consecutive vectors.
-fn scatter(values: &[u8], size: usize, lane: usize, vectors: &mut [u8]) {
-    fn sized<const N: usize>(values: &[u8], lane: usize, vectors: &mut [u8]) {
-        let vectors = vectors.as_chunks_mut::<N>().0.as_chunks_mut::<LANES>().0;
-        values.as_chunks().0.iter().zip(vectors).for_each(|(value, vector)| vector[lane] = *value);
-    }
-    match size {
-        1 => sized::<1>(values, lane, vectors),
-        2 => sized::<2>(values, lane, vectors),
-        _ => sized::<4>(values, lane, vectors),
     }
 }

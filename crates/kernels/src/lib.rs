@@ -54,12 +54,12 @@ mod recurrent;
 pub use activations::{Block, Form};
 pub use attention::{KEYS_PER_PAGE, MAX_QUERIES, attention_scratch_len, kv_head_len};
 pub use grid::{Grid, GridMut};
-pub use layout::{BLOCK, Codes, Float, Layout, Panel, RowParts};
+pub use layout::{BLOCK, Codes, Float, Layout, PANEL, Panel, RowParts};
 pub use limits::READ_STREAMS;
 pub use multiply::Input;
 pub use recurrent::{DeltaToken, delta_state_len};
 
-/// The floats in a vector, and the outputs in a panel of weights.
+/// The floats in a vector.
 pub const LANES: usize = 16;
 
 /// A set of kernels for one instruction set, slowest first.

@@ -24,7 +24,7 @@ impl Kernels {
                 for stream in 0..streams {
                     for (sum, vector) in sums.iter_mut().zip(&runs[stream * len + index]) {
                         if lead > 0 {
-                            isa.prefetch(vector.as_ptr().cast::<u8>().wrapping_add(lead));
+                            isa.prefetch_once(vector.as_ptr().cast::<u8>().wrapping_add(lead));
                         }
                         *sum = isa.add(*sum, isa.load(vector));
                     }

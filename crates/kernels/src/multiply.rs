@@ -1,11 +1,16 @@
-//! Matrix multiplication, cut into tiles. All rows meet a tile's weights while those are in cache, so a pass reads
-//! each weight from memory once.
+//! Matrix multiplication, cut into tiles. All rows meet a panel while it is in cache, so a pass reads each weight
+//! from memory once.
+
+use core::ops::Range;
 
 use crate::float_tile::FloatTile;
 use crate::integer_tile::IntegerTile;
 use crate::isa::Isa;
 use crate::layout::LINE;
-use crate::{BLOCK, Block, Float, Grid, GridMut, Kernels, LANES, Layout, Panel};
+use crate::{BLOCK, Block, Float, Grid, GridMut, Kernels, LANES, Layout, PANEL, Panel};
+
+/// How far ahead of itself a panel's only tile fetches.
+const STREAM_LEAD: usize = 8192;
 
 #[derive(Clone, Copy)]
 pub enum Input<'a> {
@@ -15,127 +20,158 @@ pub enum Input<'a> {
     Blocks(Grid<'a, Block>),
 }
 
-/// Weights to ask memory for while a tile works: `lines` cache lines for each block of columns.
+/// What to ask memory for while a tile works.
 #[derive(Clone, Copy)]
-pub(crate) struct Ahead {
-    next: *const u8,
-    lines: usize,
+pub(crate) enum Ahead {
+    /// This tile alone reads the panel, so it fetches just ahead of itself and keeps nothing in cache.
+    Stream,
+    /// Several tiles read the panel. They share out fetching the next one, `lines` for each block of columns.
+    Share { next: *const u8, lines: usize },
 }
 
 impl Ahead {
+    /// Called once for each block, with its weights.
     #[inline(always)]
-    pub fn fetch(&mut self, isa: impl Isa) {
-        for _ in 0..self.lines {
-            isa.prefetch(self.next);
-            self.next = self.next.wrapping_add(LINE);
+    pub fn fetch(&mut self, isa: impl Isa, block: *const u8, size: usize) {
+        match self {
+            Self::Stream => {
+                for offset in (0..size).step_by(LINE) {
+                    isa.prefetch_once(block.wrapping_add(STREAM_LEAD + offset));
+                }
+            }
+            Self::Share { next, lines } => {
+                for _ in 0..*lines {
+                    isa.prefetch(*next);
+                    *next = next.wrapping_add(LINE);
+                }
+            }
         }
     }
+}
+
+/// A panel, and the first of its two vectors of outputs that a tile takes.
+#[derive(Clone, Copy)]
+pub(crate) struct Weights<'a> {
+    pub panel: &'a Panel,
+    pub bytes: &'a [u8],
+    pub first_vector: usize,
 }
 
 /// The innermost loop for one kind of weights.
 pub(crate) trait Tile: Copy {
     type Input: Copy;
 
-    /// The products of `R` rows with the `P` panels in `weights`.
-    fn run<I: Isa, const P: usize, const R: usize>(
+    /// The products of `R` rows with `V` vectors of outputs.
+    fn run<I: Isa, const V: usize, const R: usize>(
         isa: I,
-        panel: &Panel,
-        weights: &[u8],
+        weights: Weights,
         rows: [&[Self::Input]; R],
         ahead: Ahead,
-    ) -> [[I::Floats; P]; R];
-}
-
-struct Job<'a> {
-    panel: &'a Panel,
-    weights: &'a [u8],
-    out: GridMut<'a, f32>,
+    ) -> [[I::Floats; V]; R];
 }
 
 impl Kernels {
-    /// Fills `out` with the products of each input row and an even number of panels.
-    pub fn multiply(self, panel: &Panel, weights: &[u8], input: Input, out: GridMut<f32>) {
-        assert!(out.cols().is_multiple_of(2 * LANES) && weights.len() == out.cols() / LANES * panel.size);
-        with_isa!(self, |isa| choose_tile(isa, Job { panel, weights, out }, input))
+    /// Fills `out` with the products of each input row and one panel. The bytes after the panel are prefetched.
+    pub fn multiply(self, panel: &Panel, bytes: &[u8], input: Input, out: GridMut<f32>) {
+        assert!(out.cols() == PANEL && bytes.len() == panel.size);
+        with_isa!(self, |isa| choose_tile(isa, Weights { panel, bytes, first_vector: 0 }, input, out))
     }
 }
 
-fn choose_tile<I: Isa>(isa: I, job: Job, input: Input) {
-    match (job.panel.layout, input) {
+fn choose_tile<I: Isa>(isa: I, weights: Weights, input: Input, out: GridMut<f32>) {
+    match (weights.panel.layout, input) {
         (Layout::Float(float), Input::Floats(input)) => match float {
-            Float::F32 => run::<I, FloatTile<{ Float::F32 as u8 }>>(isa, job, input),
-            Float::F16 => run::<I, FloatTile<{ Float::F16 as u8 }>>(isa, job, input),
-            Float::Bf16 => run::<I, FloatTile<{ Float::Bf16 as u8 }>>(isa, job, input),
+            Float::F32 => sweep::<I, FloatTile<{ Float::F32 as u8 }>>(isa, weights, input, out),
+            Float::F16 => sweep::<I, FloatTile<{ Float::F16 as u8 }>>(isa, weights, input, out),
+            Float::Bf16 => sweep::<I, FloatTile<{ Float::Bf16 as u8 }>>(isa, weights, input, out),
         },
-        (Layout::Codes(codes), Input::Blocks(input)) => match (codes.bits, codes.affine) {
-            (4, false) => run::<I, IntegerTile<4, false>>(isa, job, input),
-            (5, false) => run::<I, IntegerTile<5, false>>(isa, job, input),
-            (6, false) => run::<I, IntegerTile<6, false>>(isa, job, input),
-            (_, false) => run::<I, IntegerTile<8, false>>(isa, job, input),
-            (4, true) => run::<I, IntegerTile<4, true>>(isa, job, input),
-            (5, true) => run::<I, IntegerTile<5, true>>(isa, job, input),
-            (6, true) => run::<I, IntegerTile<6, true>>(isa, job, input),
-            (_, true) => run::<I, IntegerTile<8, true>>(isa, job, input),
-        },
+        (Layout::Codes(codes), Input::Blocks(input)) => {
+            macro_rules! tiles {
+                ($(($bits:literal, $affine:literal, $subs:literal))*) => {
+                    match (codes.bits, codes.affine, codes.sub_span.is_some()) {
+                        $(($bits, $affine, $subs) => sweep::<I, IntegerTile<$bits, $affine, $subs>>(isa, weights, input, out),)*
+                        _ => panic!("no tile takes {codes:?}"),
+                    }
+                };
+            }
+            tiles!((4, false, false)(5, false, false)(8, false, false)(6, false, true)(4, true, false)(5, true, false)(
+                6, true, false
+            )(8, true, false)(4, true, true)(5, true, true))
+        }
         _ => panic!("float weights take floats, and quantized weights take blocks"),
     }
 }
 
-fn run<I: Isa, T: Tile>(isa: I, job: Job, input: Grid<T::Input>) {
-    assert_eq!(input.rows(), job.out.rows());
-    if const { I::TILE_PANELS == 2 } { sweep::<I, T, 2>(isa, job, input) } else { sweep::<I, T, 1>(isa, job, input) }
-}
-
-fn sweep<I: Isa, T: Tile, const P: usize>(isa: I, mut job: Job, input: Grid<T::Input>) {
-    let (panel, rows) = (job.panel, input.rows());
-    let (tiles, blocks) = (rows.div_ceil(I::TILE_ROWS), panel.cols.div_ceil(BLOCK));
-    // The next panels are fetched evenly over all the work on these.
-    let lines = (P * panel.size / LINE).div_ceil((tiles * blocks).max(1));
-    for (index, weights) in job.weights.chunks_exact(P * panel.size).enumerate() {
-        let mut first = 0;
-        for tile in 0..tiles {
-            let count = (rows - first).div_ceil(tiles - tile);
-            let fetched = tile * blocks * lines * LINE;
-            let next = weights.as_ptr_range().end.wrapping_add(fetched);
-            let ahead = Ahead { next, lines: if fetched < weights.len() { lines } else { 0 } };
-            let mut out = job.out.sub(first..first + count, index * P * LANES..(index + 1) * P * LANES);
-            macro_rules! tiles {
-                ($($rows:literal)*) => {$(
-                    if const { $rows <= I::TILE_ROWS } && count == $rows {
-                        let (inputs, out) = (core::array::from_fn(|row| input.row(first + row)), &mut out);
-                        enter!(isa, store(isa, T::run::<I, P, $rows>(isa, panel, weights, inputs, ahead), out));
+fn sweep<I: Isa, T: Tile>(isa: I, weights: Weights, input: Grid<T::Input>, mut out: GridMut<f32>) {
+    let rows = input.rows();
+    assert_eq!(rows, out.rows());
+    let (tiles, blocks) = (rows.div_ceil(I::TILE_ROWS), weights.panel.cols.div_ceil(BLOCK));
+    // A tile too tall for both vectors goes over the panel twice.
+    let passes = tiles * if 2 * rows.div_ceil(tiles.max(1)) <= I::TILE_SUMS { 1 } else { 2 };
+    let lines = (weights.bytes.len() / LINE).div_ceil((passes * blocks).max(1));
+    let mut fetched = 0;
+    let mut ahead = || {
+        let next = weights.bytes.as_ptr_range().end.wrapping_add(fetched);
+        let lines = if fetched < weights.bytes.len() { lines } else { 0 };
+        fetched += lines * blocks * LINE;
+        if passes == 1 { Ahead::Stream } else { Ahead::Share { next, lines } }
+    };
+    let mut first = 0;
+    for left in (1..=tiles).rev() {
+        let rows = first..first + (rows - first).div_ceil(left);
+        macro_rules! tiles {
+            ($($height:literal)*) => {$(
+                if const { $height <= I::TILE_ROWS } && rows.len() == $height {
+                    if const { 2 * $height <= I::TILE_SUMS } {
+                        tile::<I, T, 2, $height>(isa, weights, input, rows.clone(), &mut out, ahead());
+                    } else {
+                        for first_vector in 0..2 {
+                            let weights = Weights { first_vector, ..weights };
+                            tile::<I, T, 1, $height>(isa, weights, input, rows.clone(), &mut out, ahead());
+                        }
                     }
-                )*};
+                }
+            )*};
+        }
+        tiles!(1 2 3 4 5 6);
+        first = rows.end;
+    }
+}
+
+fn tile<I: Isa, T: Tile, const V: usize, const R: usize>(
+    isa: I,
+    weights: Weights,
+    input: Grid<T::Input>,
+    rows: Range<usize>,
+    out: &mut GridMut<f32>,
+    ahead: Ahead,
+) {
+    let inputs = core::array::from_fn(|row| input.row(rows.start + row));
+    let mut out = out.sub(rows, weights.first_vector * LANES..(weights.first_vector + V) * LANES);
+    enter!(isa, {
+        let products = T::run::<I, V, R>(isa, weights, inputs, ahead);
+        assert!(out.rows() == R && out.cols() == V * LANES);
+        for r in 0..R {
+            for v in 0..V {
+                isa.store(products[r][v], &mut out.row(r).as_chunks_mut().0[v]);
             }
-            tiles!(1 2 3 4 5 6);
-            first += count;
         }
-    }
+    })
 }
 
-#[inline(always)]
-fn store<I: Isa, const P: usize, const R: usize>(isa: I, products: [[I::Floats; P]; R], out: &mut GridMut<f32>) {
-    assert!(out.rows() == R && out.cols() == P * LANES);
-    for row in 0..R {
-        for panel in 0..P {
-            isa.store(products[row][panel], &mut out.row(row).as_chunks_mut().0[panel]);
-        }
-    }
-}
-
-/// Loads sixteen values of a float type.
+/// Loads the `vector`th sixteen values of a float type.
 ///
 /// # Safety
 ///
-/// `address` points to sixteen readable values of that type.
+/// Those values, counted from `address`, are readable.
 #[inline(always)]
-pub(crate) unsafe fn load_floats<I: Isa>(isa: I, float: Float, address: *const u8) -> I::Floats {
+pub(crate) unsafe fn load_floats<I: Isa>(isa: I, float: Float, address: *const u8, vector: usize) -> I::Floats {
     // SAFETY: the caller vouches for the bytes, and unaligned reads need nothing more.
     unsafe {
         match float {
-            Float::F16 => isa.load_f16(&address.cast::<[u16; LANES]>().read_unaligned()),
-            Float::Bf16 => isa.load_bf16(&address.cast::<[u16; LANES]>().read_unaligned()),
-            Float::F32 => isa.load(&address.cast::<[f32; LANES]>().read_unaligned()),
+            Float::F16 => isa.load_f16(&address.cast::<[u16; LANES]>().add(vector).read_unaligned()),
+            Float::Bf16 => isa.load_bf16(&address.cast::<[u16; LANES]>().add(vector).read_unaligned()),
+            Float::F32 => isa.load(&address.cast::<[f32; LANES]>().add(vector).read_unaligned()),
         }
     }
 }

@@ -53,6 +53,16 @@ macro_rules! halves {
     };
 }
 
+/// Fixes where a sum is made. Left free, the compiler finishes one row's sums before it starts the next, and spills
+/// all the codes that the rows share.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn pinned(mut sum: __m256i) -> __m256i {
+    // SAFETY: there is no instruction.
+    unsafe { asm!("/* {0} */", inout(ymm_reg) sum, options(nomem, nostack, preserves_flags)) };
+    sum
+}
+
 #[inline]
 #[target_feature(enable = "avx2")]
 pub fn sum_of_eight(eight: __m256) -> f32 {
@@ -82,7 +92,7 @@ impl Isa for Avx2 {
     type Codes = Ints;
     type Sums = Sums;
 
-    const TILE_PANELS: usize = 1;
+    const TILE_SUMS: usize = 4;
     const TILE_ROWS: usize = 4;
     const CENTRES_BYTES: bool = true;
 
@@ -98,6 +108,7 @@ impl Isa for Avx2 {
 
     intrinsics! {
         fn prefetch(address: *const u8) { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
+        fn prefetch_once(address: *const u8) { _mm_prefetch::<_MM_HINT_NTA>(address.cast()) }
 
         fn splat(value: f32) -> Floats { [_mm256_set1_ps(value); 2] }
         fn load(values: &[f32; LANES]) -> Floats { halves!(h => _mm256_loadu_ps(values[8 * h..].as_ptr())) }
@@ -167,9 +178,9 @@ impl Isa for Avx2 {
             let narrow = halves!(h => _mm256_add_epi16(sums.narrow[h], products[h]));
             if (step + 1).is_multiple_of(narrow_steps(BITS)) {
                 let wide = halves!(h => _mm256_add_epi32(sums.wide[h], _mm256_madd_epi16(narrow[h], _mm256_set1_epi16(1))));
-                Sums { narrow: [_mm256_setzero_si256(); 2], wide }
+                Sums { narrow: [_mm256_setzero_si256(); 2], wide: halves!(h => pinned(wide[h])) }
             } else {
-                Sums { narrow, wide: sums.wide }
+                Sums { narrow: halves!(h => pinned(narrow[h])), wide: sums.wide }
             }
         }
         fn finish_sums<const BITS: usize>(sums: Sums) -> Floats {

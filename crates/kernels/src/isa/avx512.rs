@@ -28,7 +28,7 @@ impl Isa for Avx512 {
     type Codes = __m512i;
     type Sums = __m512i;
 
-    const TILE_PANELS: usize = 2;
+    const TILE_SUMS: usize = 12;
     const TILE_ROWS: usize = 6;
     const CENTRES_BYTES: bool = false;
 
@@ -44,6 +44,7 @@ impl Isa for Avx512 {
 
     intrinsics! {
         fn prefetch(address: *const u8) { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
+        fn prefetch_once(address: *const u8) { _mm_prefetch::<_MM_HINT_NTA>(address.cast()) }
 
         fn splat(value: f32) -> __m512 { _mm512_set1_ps(value) }
         fn load(values: &[f32; LANES]) -> __m512 { _mm512_loadu_ps(values.as_ptr()) }

@@ -53,8 +53,8 @@ pub trait Isa: Copy {
     /// Sixteen integer sums in the making.
     type Sums: Copy;
 
-    /// The panels and the rows whose sums fit in registers together.
-    const TILE_PANELS: usize;
+    /// The vectors of sums that fit in registers together, and the most rows in a tile.
+    const TILE_SUMS: usize;
     const TILE_ROWS: usize;
     /// Whether 8-bit codes are multiplied as `code - 128`.
     const CENTRES_BYTES: bool;
@@ -62,8 +62,10 @@ pub trait Isa: Copy {
     fn tier(self) -> Tier;
     /// Runs `body` in a function compiled for this instruction set.
     fn enter<R>(self, body: impl FnOnce() -> R) -> R;
-    /// A hint. Any address will do.
+    /// Hints that a line will be read later on. Any address will do.
     fn prefetch(self, address: *const u8);
+    /// Hints that a line will be read soon, and only once.
+    fn prefetch_once(self, address: *const u8);
 
     fn splat(self, value: f32) -> Self::Floats;
     fn load(self, values: &[f32; LANES]) -> Self::Floats;

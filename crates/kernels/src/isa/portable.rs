@@ -52,7 +52,7 @@ impl Isa for Portable {
     type Codes = [u32; LANES];
     type Sums = [i32; LANES];
 
-    const TILE_PANELS: usize = 1;
+    const TILE_SUMS: usize = 2;
     const TILE_ROWS: usize = 2;
     const CENTRES_BYTES: bool = false;
 
@@ -67,6 +67,9 @@ impl Isa for Portable {
 
     #[inline(always)]
     fn prefetch(self, _: *const u8) {}
+
+    #[inline(always)]
+    fn prefetch_once(self, _: *const u8) {}
 
     lanewise! {
         add(a, b) => a + b;

@@ -1,0 +1,83 @@
+"""Suites that need Python, the model hub or llama.cpp. `.ci/run` sets them up. A missing input is a failure."""
+
+import contextlib
+import json
+import os
+import re
+import subprocess
+import sys
+import urllib.request
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+TARGET = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target"))
+DEWAR = TARGET / "release" / "dewar"
+GGUF_TYPES = ["BF16", "F16", "Q8_0", "Q4_0", "Q4_K_M"]
+
+
+def run(*command, **options):
+    done = subprocess.run([str(part) for part in command], capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stderr[-2000:]
+    return done
+
+
+def tool(name, *arguments):
+    run(sys.executable, ROOT / "tools" / name, *arguments)
+
+
+def llama_cpp(program):
+    return Path(os.environ["LLAMA_CPP_BIN"]) / program
+
+
+class Server:
+    def __init__(self, url, process):
+        self.url, self.process = url, process
+
+    def post(self, route, **body):
+        request = urllib.request.Request(
+            self.url + route, json.dumps(body).encode(), {"Content-Type": "application/json"}
+        )
+        with urllib.request.urlopen(request, timeout=600) as response:
+            return json.load(response)
+
+
+@contextlib.contextmanager
+def started(command, announcement):
+    """Runs a server that prints its address in a line with `announcement` once it is ready."""
+    with subprocess.Popen([str(part) for part in command], stderr=subprocess.PIPE, text=True) as process:
+        try:
+            lines = []
+            for line in process.stderr:
+                lines.append(line)
+                if announcement in line:
+                    yield Server(re.search(r"http://127\.0\.0\.1:\d+", line)[0], process)
+                    return
+            pytest.fail("".join(lines[-20:]))
+        finally:
+            process.kill()
+
+
+def serve(model, *flags):
+    return started([DEWAR, "serve", "--port", 0, "--model", model, *flags], "Serving")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def home(tmp_path_factory):
+    path = tmp_path_factory.mktemp("home")
+    os.environ["DEWAR_HOME"] = str(path)
+    return path
+
+
+@pytest.fixture(scope="session")
+def smol(home, tmp_path_factory):
+    """SmolLM2 as Dewar downloads it, and as each GGUF type. `DEWAR_TEST_SMOL` picks another size."""
+    run(DEWAR, "run", "--model", os.environ.get("DEWAR_TEST_SMOL", "smol:135m"), "--max-tokens", 1, "Hello")
+    (weights,) = home.glob("models/*/*/*/model.safetensors")
+    folder = tmp_path_factory.mktemp("gguf")
+    files = {kind: folder / f"smol-{kind}.gguf" for kind in GGUF_TYPES}
+    tool("to_gguf.py", weights.parent, files["BF16"])
+    for kind in GGUF_TYPES[1:]:
+        run(llama_cpp("llama-quantize"), files["BF16"], files[kind], kind)
+    return {"folder": weights.parent} | files

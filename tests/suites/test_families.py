@@ -1,0 +1,68 @@
+"""Tiny random checkpoints in the published layouts, against transformers, mlx-lm and llama.cpp."""
+
+import json
+import socket
+
+import numpy as np
+import pytest
+from conftest import ROOT, llama_cpp, run, serve, started, tool
+
+FLOAT_CASES = ["llama", "qwen3", "qwen3_5"]
+CASES = [*FLOAT_CASES, "qwen3_5-mlx-4bit-g64"]
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tiny")
+    for case in CASES:
+        tool("make_tiny.py", folder, "--only", case)
+    for case in FLOAT_CASES:
+        tool("to_gguf.py", folder / case, folder / f"{case}.gguf", "--pre", "qwen35")
+    return folder
+
+
+def expected(tiny, name):
+    return json.loads((tiny / name.removesuffix(".gguf") / "expected.json").read_text())
+
+
+def answer(model, want, device):
+    """The errors of the prompt's log-probabilities, those of the reply's, and the reply."""
+    with serve(model, "--device", device) as server:
+        assert server.post("/tokenize", content=want["prompt"])["tokens"] == want["prompt_ids"]
+        options = dict(echo=True, logprobs=1, temperature=0, ignore_eos=True, return_token_ids=True)
+        (choice,) = server.post("/v1/completions", prompt=want["prompt_ids"], max_tokens=32, **options)["choices"]
+    errors = np.abs(
+        np.subtract(choice["logprobs"]["token_logprobs"][1:], want["next_logprobs"] + want["greedy_logprobs"])
+    )
+    return errors[:-32], errors[-32:], choice["token_ids"]
+
+
+@pytest.mark.parametrize("name", CASES + [f"{case}.gguf" for case in FLOAT_CASES])
+def test_both_executors_agree_with_the_outside_reference(tiny, name):
+    want = expected(tiny, name)
+    prompt_errors, reply_errors, tokens = answer(tiny / name, want, "reference")
+    worst = max(prompt_errors.max(), reply_errors.max())
+    assert tokens == want["greedy_ids"]
+    assert worst < 2e-3
+    median = np.median(answer(tiny / name, want, "cpu")[0])
+    print(f"{name}: reference is within {worst:.1e}, and cpu's median error is {median:.1e}")
+    assert median < (0.35 if "4bit" in name else 0.1)
+
+
+@pytest.mark.parametrize("case", FLOAT_CASES)
+def test_llama_cpp_reads_the_gguf_fixtures_the_same_way(case, tmp_path):
+    """So the converter and Dewar cannot share a mistake about the format."""
+    fixtures = ROOT / "tests" / "fixtures"
+    want, widened = expected(fixtures, case), tmp_path / "f32.gguf"
+    run(llama_cpp("llama-quantize"), fixtures / f"{case}.gguf", widened, "F32")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    command = [llama_cpp("llama-server"), "-m", widened, "--host", "127.0.0.1", "--port", port, "-c", 512, "-np", 1]
+    with started([*command, "-ctk", "f32", "-ctv", "f32", "-fa", "off"], "listening on") as server:
+        # Its server refuses replies that are not UTF-8, so only the next token is compared, where that is ASCII.
+        ends = [end for end in range(100, len(want["prompt_ids"])) if want["top1_ids"][end - 1] < 94]
+        assert len(ends) >= 3
+        for end in ends:
+            reply = server.post("/completion", prompt=want["prompt_ids"][:end], n_predict=1, n_probs=1, temperature=0)
+            (best,) = reply["completion_probabilities"]
+            assert best["logprob"] == pytest.approx(want["top1_logprobs"][end - 1], abs=0.02)
