@@ -27,6 +27,14 @@ pub enum Error {
     Tokenizer(String),
 }
 
+/// Counts of a prompt's tokens.
+pub struct Landmarks {
+    /// Those that any conversation with the same system text starts with.
+    pub preamble: Option<usize>,
+    /// Those up to the end of the last message.
+    pub last_message: Option<usize>,
+}
+
 /// All that a model says about text.
 pub struct Chat {
     pub tokenizer: Tokenizer,
@@ -80,10 +88,34 @@ impl Chat {
     /// The prompt for the assistant's next turn. Only the template can write control tokens: in a message, the text
     /// of one stays text.
     pub fn prompt(&self, conversation: &Conversation) -> Result<Vec<u32>, Error> {
+        self.tokenizer.encode(&self.render(&conversation.messages, true)?, false)
+    }
+
+    /// Where later prompts are likely to part from this conversation's. A template that refuses a part of the
+    /// conversation only costs a landmark.
+    pub fn landmarks(&self, conversation: &Conversation, prompt: &[u32]) -> Landmarks {
+        let messages = &conversation.messages;
+        let preamble = || {
+            let mut other: Vec<_> =
+                messages.iter().take_while(|message| message.role == Role::System).cloned().collect();
+            other.first()?;
+            other.push(Message { role: Role::User, content: "\u{1}".into() });
+            let other = self.tokenizer.encode(&self.render(&other, false).ok()?, false).ok()?;
+            Some(prompt.iter().zip(other).take_while(|(ours, theirs)| *ours == theirs).count())
+        };
+        let last_message = || {
+            let (open, closed) = (self.render(messages, true).ok()?, self.render(messages, false).ok()?);
+            let shared = open.bytes().zip(closed.bytes()).take_while(|(a, b)| a == b).count();
+            let opening = self.tokenizer.encode(&open[open.floor_char_boundary(shared)..], false).ok()?;
+            prompt.len().checked_sub(opening.len())
+        };
+        Landmarks { preamble: preamble(), last_message: last_message() }
+    }
+
+    fn render(&self, messages: &[Message], add_generation_prompt: bool) -> Result<String, Error> {
         let template = self.template.as_ref().ok_or(Error::NoTemplate)?;
         let shield =
             |message: &Message| Message { role: message.role, content: self.tokenizer.shield(&message.content) };
-        let shielded = Conversation { messages: conversation.messages.iter().map(shield).collect() };
-        self.tokenizer.encode(&template.render(&shielded)?, false)
+        template.render(&Conversation { messages: messages.iter().map(shield).collect() }, add_generation_prompt)
     }
 }

@@ -56,9 +56,8 @@ impl Template {
     }
 
     /// The date is not offered to templates, so that a prompt depends on the request alone.
-    pub fn render(&self, conversation: &Conversation) -> Result<String, Error> {
-        let variables =
-            context! { messages => Serde(&conversation.messages), add_generation_prompt => true, tools => () };
+    pub fn render(&self, conversation: &Conversation, add_generation_prompt: bool) -> Result<String, Error> {
+        let variables = context! { messages => Serde(&conversation.messages), add_generation_prompt, tools => () };
         let rendered = self.0.get_template(NAME).and_then(|template| template.render(variables));
         rendered.map_err(|error| Error::Template(error.detail().map_or_else(|| error.to_string(), str::to_owned)))
     }

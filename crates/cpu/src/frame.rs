@@ -4,9 +4,13 @@ use std::ops::Range;
 
 use bytemuck::Pod;
 use dewar_kernels::{Grid, GridMut};
-use dewar_program::{Logits, StepError};
+use dewar_program::{Logits, Step, StepError};
 
 use crate::memory::Memory;
+
+/// A sequence's first tokens get twice the bits in their activations. Models gather attention on one of them, and a
+/// small error in which one spoils all that follows.
+pub const OPENING: usize = 6;
 
 /// A value of the plan: rows of floats, or of quantized blocks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -23,27 +27,43 @@ pub struct Place {
     pub selected: bool,
 }
 
+/// The bytes in each buffer, for a step's rows: all, and the selected ones.
+pub fn buffer_sizes(places: &[Place], rows: [usize; 2]) -> Vec<usize> {
+    let mut sizes = vec![0; places.iter().map(|place| place.buffer + 1).max().unwrap_or(0)];
+    for place in places {
+        sizes[place.buffer] = sizes[place.buffer].max(rows[usize::from(place.selected)] * place.stride);
+    }
+    sizes
+}
+
 pub struct Frame {
     places: Vec<Place>,
     buffers: Vec<Memory>,
     /// The step's rows: all, and the selected ones.
     rows: [usize; 2],
+    /// Among each, the runs of rows that open their sequences.
+    opening: [Vec<Range<usize>>; 2],
 }
 
 impl Frame {
     pub fn new(places: Vec<Place>) -> Self {
-        Self { places, buffers: Vec::new(), rows: [0; 2] }
+        Self { places, buffers: Vec::new(), rows: [0; 2], opening: Default::default() }
     }
 
-    pub fn resize(&mut self, rows: usize, selected: usize) -> Result<(), StepError> {
-        self.rows = [rows, selected];
-        for place in &self.places {
-            let bytes = self.rows[usize::from(place.selected)] * place.stride;
-            while self.buffers.len() <= place.buffer {
-                self.buffers.push(Memory::new(0)?);
+    pub fn prepare(&mut self, step: Step) -> Result<(), StepError> {
+        (self.rows, self.opening) = Default::default();
+        for segment in step.segments {
+            for (kind, len) in [segment.tokens.len(), segment.outputs].into_iter().enumerate() {
+                let (first, opening) = (self.rows[kind], OPENING.saturating_sub(segment.end() - len).min(len));
+                self.opening[kind].extend((opening > 0).then_some(first..first + opening));
+                self.rows[kind] += len;
             }
-            if self.buffers[place.buffer].size() < bytes {
-                self.buffers[place.buffer] = Memory::new(bytes)?;
+        }
+        for (index, bytes) in buffer_sizes(&self.places, self.rows).into_iter().enumerate() {
+            match self.buffers.get_mut(index) {
+                Some(buffer) if buffer.size() >= bytes => {}
+                Some(buffer) => *buffer = Memory::new(bytes)?,
+                None => self.buffers.push(Memory::new(bytes)?),
             }
         }
         Ok(())
@@ -51,6 +71,10 @@ impl Frame {
 
     pub fn rows(&self, var: Var) -> usize {
         self.rows[usize::from(self.places[var.0].selected)]
+    }
+
+    pub fn opening(&self, var: Var) -> &[Range<usize>] {
+        &self.opening[usize::from(self.places[var.0].selected)]
     }
 
     pub fn width(&self, var: Var) -> usize {

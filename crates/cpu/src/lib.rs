@@ -11,7 +11,7 @@ mod stages;
 mod state;
 mod weights;
 
-use dewar_program::{Executor, Logits, Program, Step, StepError};
+use dewar_program::{Executor, Fill, Footprint, Logits, Program, Snapshot, StateId, Step, StepError};
 
 pub use dewar_kernels::{Kernels, Tier};
 pub use limits::Limits;
@@ -23,10 +23,14 @@ use pool::Pool;
 use stages::{Context, Scratch, Turns};
 use state::State;
 
+/// Raise this with any change that moves a bit of the cached state, or its layout, so that old disk caches miss.
+const ARITHMETIC: u32 = 1;
+
 pub struct Cpu {
     kernels: Kernels,
     plan: Plan,
-    weights: Memory,
+    /// `None` while they are released.
+    weights: Option<Memory>,
     frame: Frame,
     state: State,
     pool: Pool<Scratch>,
@@ -38,12 +42,27 @@ impl Cpu {
         let (plan, weights) = plan::compile(program, kernels);
         Ok(Self {
             kernels,
-            weights: weights.pack()?,
+            weights: Some(weights.pack()?),
             frame: Frame::new(plan.places.clone()),
             state: State::new(plan.page_len, plan.slot_len),
             plan,
             pool: Pool::new(threads),
         })
+    }
+
+    /// Names all that decides the bits of cached state, besides the program.
+    pub fn arithmetic(kernels: Kernels) -> String {
+        format!("cpu ({}), f16 cache, arithmetic {ARITHMETIC}", kernels.tier().name())
+    }
+
+    /// For steps of at most `rows` rows and `outputs` outputs.
+    pub fn footprint(program: &Program, kernels: Kernels, threads: usize, rows: usize, outputs: usize) -> Footprint {
+        // A thread's stack and scratch.
+        const THREAD_BYTES: usize = 1 << 19;
+        let (plan, weights) = plan::compile(program, kernels);
+        let [page, slot] = State::new(plan.page_len, plan.slot_len).sizes();
+        let buffers: usize = frame::buffer_sizes(&plan.places, [rows, outputs]).iter().sum();
+        Footprint { weights: weights.size(), scratch: buffers + threads * THREAD_BYTES, page, slot }
     }
 }
 
@@ -51,12 +70,12 @@ impl Executor for Cpu {
     fn run(&mut self, step: Step) -> Result<Logits<'_>, StepError> {
         let Self { kernels, plan, weights, frame, state, pool } = self;
         let (tokens, selected): (Vec<_>, Vec<_>) = (step.tokens().collect(), step.selected_rows().collect());
-        frame.resize(tokens.len(), selected.len())?;
+        frame.prepare(step)?;
         state.prepare(step)?;
         let turns: Vec<_> = plan.ropes.iter().map(|rope| Turns::new(rope, step)).collect();
         let context = Context {
             kernels: *kernels,
-            weights: weights.all(),
+            weights: weights.as_mut().expect("the weights are loaded before a step").all(),
             frame,
             state,
             step,
@@ -68,5 +87,32 @@ impl Executor for Cpu {
             stage.run(&context, pool);
         }
         Ok(frame.logits(plan.output))
+    }
+
+    fn copy(&mut self, from: StateId, to: StateId) -> Result<(), StepError> {
+        let source = self.state.export(from);
+        self.import(&[to], &|_, bytes| bytes.copy_from_slice((*source).as_ref()))
+    }
+
+    fn discard(&mut self, id: StateId) {
+        self.state.discard(id);
+    }
+
+    fn export(&self, id: StateId) -> Snapshot {
+        self.state.export(id)
+    }
+
+    fn import(&mut self, ids: &[StateId], fill: &Fill) -> Result<(), StepError> {
+        self.state.import(ids, fill, &mut self.pool)
+    }
+
+    fn release_weights(&mut self) {
+        self.weights = None;
+        self.frame = Frame::new(self.plan.places.clone());
+    }
+
+    fn load_weights(&mut self, program: &Program) -> Result<(), StepError> {
+        self.weights = Some(plan::compile(program, self.kernels).1.pack()?);
+        Ok(())
     }
 }

@@ -9,7 +9,7 @@ use dewar_kernels::{BLOCK, Block, Form, Kernels, Layout, PANEL};
 use dewar_program::{Linear, Op, Program, Rope, Value};
 
 use crate::frame::{Place, Var};
-use crate::stages::{Attend, Convolve, Delta, Gated, Product, RowOp, Stage};
+use crate::stages::{Attend, Convolve, Delta, Gated, Operand, Product, RowOp, Stage};
 use crate::weights::{Packed, Packer};
 
 pub struct Plan {
@@ -44,7 +44,7 @@ struct Compiler {
     kernels: Kernels,
     plan: Plan,
     packer: Packer,
-    quantized: HashMap<(Var, Form), Var>,
+    quantized: HashMap<(Var, Form), Operand>,
 }
 
 fn var(value: &Value) -> Var {
@@ -129,9 +129,8 @@ impl Compiler {
         let [gate_weights, up_weights] = self.packer.interleave([&gate.weight, &up.weight]);
         let (gate, up) = (self.product(input, gate, gate_weights), self.product(input, up, up_weights));
         let weights = self.packer.place(&down.weight);
-        let form = self.form(&weights);
-        let inner = self.new_var(down.weight.cols(), form, self.plan.places[input.0].selected);
-        self.plan.stages.push(Stage::Gated(Gated { gate, up, out: inner, form }));
+        let inner = self.new_operand(down.weight.cols(), self.form(&weights), self.plan.places[input.0].selected);
+        self.plan.stages.push(Stage::Gated(Gated { gate, up, out: inner }));
         self.plan.stages.push(Stage::Project(vec![(out, Product::new(inner, weights, down))]));
     }
 
@@ -144,14 +143,23 @@ impl Compiler {
 
     /// Quantizes the input first if the weights need that, once for each form.
     fn product(&mut self, input: Var, linear: &Linear, weights: Packed) -> Product {
-        let Some(form) = self.form(&weights) else { return Product::new(input, weights, linear) };
+        let Some(form) = self.form(&weights) else { return Product::new(Operand::Floats(input), weights, linear) };
         if !self.quantized.contains_key(&(input, form)) {
             let Place { width, selected, .. } = self.plan.places[input.0];
-            let blocks = self.new_var(width, Some(form), selected);
+            let [blocks, remainder] = [(); 2].map(|()| self.new_var(width, Some(form), selected));
             self.push_row_op(blocks, RowOp::Quantize(input, form));
-            self.quantized.insert((input, form), blocks);
+            self.push_row_op(remainder, RowOp::Remainder(input, blocks, form));
+            self.quantized.insert((input, form), Operand::Blocks { blocks, remainder, form });
         }
         Product::new(self.quantized[&(input, form)], weights, linear)
+    }
+
+    fn new_operand(&mut self, cols: usize, form: Option<Form>, selected: bool) -> Operand {
+        let mut var = || self.new_var(cols, form, selected);
+        match form {
+            None => Operand::Floats(var()),
+            Some(form) => Operand::Blocks { blocks: var(), remainder: var(), form },
+        }
     }
 
     fn new_var(&mut self, cols: usize, form: Option<Form>, selected: bool) -> Var {

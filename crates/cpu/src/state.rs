@@ -1,65 +1,114 @@
-//! The bytes behind page and slot ids, allocated as each id is first used.
+//! The bytes behind page and slot ids, allocated as each id is first written. A snapshot shares them until then.
 
-use dewar_program::{PAGE_TOKENS, PageId, SlotId, Step, StepError};
+use std::sync::{Arc, Mutex};
+
+use dewar_program::{Fill, PAGE_TOKENS, PageId, SlotId, Snapshot, StateId, Step, StepError};
 
 use crate::memory::Memory;
+use crate::pool::Pool;
 
 const _: () = assert!(PAGE_TOKENS == dewar_kernels::KEYS_PER_PAGE);
 
+/// Each array is for pages, then slots.
 pub struct State {
-    pages: Store,
-    slots: Store,
+    sizes: [usize; 2],
+    memories: [Vec<Option<Arc<Memory>>>; 2],
+}
+
+fn locate(id: StateId) -> (usize, usize) {
+    match id {
+        StateId::Page(PageId(index)) => (0, index),
+        StateId::Slot(SlotId(index)) => (1, index),
+    }
+}
+
+struct Shared(Arc<Memory>, usize);
+
+impl AsRef<[u8]> for Shared {
+    fn as_ref(&self) -> &[u8] {
+        // SAFETY: `State` writes only memory that `take` has found to be unshared.
+        unsafe { self.0.read(0..self.1) }
+    }
 }
 
 impl State {
     /// A page holds `page_len` f16 values, and a slot `slot_len` floats.
     pub fn new(page_len: usize, slot_len: usize) -> Self {
-        Self { pages: Store::new(page_len * size_of::<u16>()), slots: Store::new(slot_len * size_of::<f32>()) }
+        Self { sizes: [page_len * size_of::<u16>(), slot_len * size_of::<f32>()], memories: Default::default() }
     }
 
+    pub fn sizes(&self) -> [usize; 2] {
+        self.sizes
+    }
+
+    /// Makes all that the step will write exist, and be shared with no snapshot.
     pub fn prepare(&mut self, step: Step) -> Result<(), StepError> {
         for segment in step.segments {
-            for page in &segment.pages[segment.start / PAGE_TOKENS..segment.end().div_ceil(PAGE_TOKENS)] {
-                self.pages.ensure(page.0)?;
-            }
-            let slot = self.slots.ensure(segment.slot.0)?;
-            if segment.start == 0 {
-                slot.all::<u8>().fill(0);
+            let pages = &segment.pages[segment.start / PAGE_TOKENS..segment.end().div_ceil(PAGE_TOKENS)];
+            for id in pages.iter().copied().map(StateId::Page).chain([StateId::Slot(segment.slot)]) {
+                // New memory is zero already, and is better first touched by the step's threads.
+                let stale = self.entry(id).is_some() && segment.fresh_state().any(|fresh| fresh == id);
+                let mut memory = self.take(id)?;
+                if stale {
+                    memory.all::<u8>().fill(0);
+                }
+                *self.entry(id) = Some(Arc::new(memory));
             }
         }
         Ok(())
     }
 
     pub fn page(&self, page: PageId) -> &Memory {
-        self.pages.get(page.0)
+        self.get(StateId::Page(page))
     }
 
     pub fn slot(&self, slot: SlotId) -> &Memory {
-        self.slots.get(slot.0)
-    }
-}
-
-struct Store {
-    bytes: usize,
-    items: Vec<Option<Memory>>,
-}
-
-impl Store {
-    fn new(bytes: usize) -> Self {
-        Self { bytes, items: Vec::new() }
+        self.get(StateId::Slot(slot))
     }
 
-    fn ensure(&mut self, id: usize) -> Result<&mut Memory, StepError> {
-        if self.items.len() <= id {
-            self.items.resize_with(id + 1, || None);
+    pub fn discard(&mut self, id: StateId) {
+        *self.entry(id) = None;
+    }
+
+    pub fn export(&self, id: StateId) -> Snapshot {
+        Box::new(Shared(self.get(id).clone(), self.sizes[locate(id).0]))
+    }
+
+    pub fn import<S: Default>(&mut self, ids: &[StateId], fill: &Fill, pool: &mut Pool<S>) -> Result<(), StepError> {
+        let taken = ids.iter().map(|&id| self.take(id).map(Mutex::new)).collect::<Result<Vec<_>, _>>()?;
+        pool.run(ids.len(), |index, _| {
+            let mut memory = taken[index].lock().expect("each has one task");
+            fill(index, &mut memory.all()[..self.sizes[locate(ids[index]).0]]);
+        });
+        for (&id, memory) in ids.iter().zip(taken) {
+            *self.entry(id) = memory.into_inner().ok().map(Arc::new);
         }
-        match &mut self.items[id] {
-            Some(memory) => Ok(memory),
-            vacant => Ok(vacant.insert(Memory::new(self.bytes)?)),
-        }
+        Ok(())
     }
 
-    fn get(&self, id: usize) -> &Memory {
-        self.items[id].as_ref().expect("an id is written before it is read")
+    fn get(&self, id: StateId) -> &Arc<Memory> {
+        let (kind, index) = locate(id);
+        self.memories[kind][index].as_ref().expect("an id is written before it is read")
+    }
+
+    fn entry(&mut self, id: StateId) -> &mut Option<Arc<Memory>> {
+        let (kind, index) = locate(id);
+        let memories = &mut self.memories[kind];
+        memories.resize(memories.len().max(index + 1), None);
+        &mut memories[index]
+    }
+
+    /// The id's memory, or a copy of it if a snapshot still has that.
+    fn take(&mut self, id: StateId) -> Result<Memory, StepError> {
+        let size = self.sizes[locate(id).0];
+        match self.entry(id).take().map(Arc::try_unwrap) {
+            None => Memory::new(size),
+            Some(Ok(memory)) => Ok(memory),
+            Some(Err(shared)) => {
+                let mut copy = Memory::new(size)?;
+                copy.all()[..size].copy_from_slice(Shared(shared, size).as_ref());
+                Ok(copy)
+            }
+        }
     }
 }

@@ -64,6 +64,10 @@ impl Packer {
         })
     }
 
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
     pub fn pack(self) -> Result<Memory, StepError> {
         // The file's pages are let go a batch at a time, so that loading needs little more memory than serving.
         const BATCH_BYTES: usize = 4 << 20;

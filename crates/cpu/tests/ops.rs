@@ -174,8 +174,8 @@ fn gated_mlp_equals_its_separate_ops() {
 }
 
 #[test]
-fn activations_round_to_the_nearest_step() {
-    let values = floats(&mut Rng::with_seed(6), 4 * 64, 3.0);
+fn activations_round_to_the_nearest_step_and_the_first_six_keep_more() {
+    let values = floats(&mut Rng::with_seed(6), 9 * 64, 3.0);
     let identity: Vec<f32> = (0..64 * 64).map(|index| f32::from(index / 64 == index % 64)).collect();
     let weight =
         Matrix::from_floats(Float::F32, 64, Float::F32.encode(&identity)).quantized(dewar_formats::Quant::Bits8);
@@ -184,12 +184,14 @@ fn activations_round_to_the_nearest_step() {
         Op::Linear(program.push(Op::Embed(table)), Linear { weight, bias: None })
     });
     for kernels in Kernels::available() {
-        let found = run(&mut Cpu::new(&program, kernels, 1).unwrap(), &[4]);
-        for (found, values) in found.chunks(32).zip(values.chunks(32)) {
+        let found = run(&mut Cpu::new(&program, kernels, 1).unwrap(), &[4, 5]);
+        for (block, (found, values)) in found.chunks(32).zip(values.chunks(32)).enumerate() {
             let step = values.iter().fold(0.0, |top: f32, value| top.max(value.abs())) / 127.0;
-            assert!(
-                found.iter().zip(values).all(|(found, value)| (found - (value / step).round() * step).abs() < 1e-5)
-            );
+            for (found, value) in found.iter().zip(values) {
+                let (expected, bound) =
+                    if block / 2 < 6 { (*value, step / 400.0) } else { ((value / step).round() * step, 1e-5) };
+                assert!((found - expected).abs() < bound);
+            }
         }
     }
 }
@@ -259,4 +261,39 @@ fn delta_rule() {
             Op::DeltaRule { qkv, step, write, rule }
         });
     }
+}
+
+#[test]
+fn a_nan_value_reaches_later_rows_and_no_earlier_one() {
+    let rng = &mut Rng::with_seed(11);
+    let mut table = floats(rng, 6 * 32, 1.0);
+    table[3 * 32 + 5] = f32::NAN;
+    let program = program(|program| {
+        let [queries, keys] = [0, 1].map(|_| input(program, rng, 32, 1.0));
+        let values = program.push(Op::Embed(Matrix::from_floats(Float::F32, 32, Float::F32.encode(&table))));
+        Op::Attention { queries, keys, values, shape: Attention { heads: 1, kv_heads: 1, head_dim: 32 } }
+    });
+    for kernels in Kernels::available() {
+        let found = run(&mut Cpu::new(&program, kernels, 1).unwrap(), &[6]);
+        let spoiled: Vec<_> = found.chunks(32).map(|row| row.iter().any(|value| value.is_nan())).collect();
+        assert_eq!(spoiled, [false, false, false, true, true, true]);
+    }
+}
+
+#[test]
+fn a_snapshot_stays_as_it_was_and_a_reused_page_keeps_nothing() {
+    let program = program(|program| {
+        let [queries, keys, values] = [0, 1, 2].map(|seed| input(program, &mut Rng::with_seed(seed), 32, 1.0));
+        Op::Attention { queries, keys, values, shape: Attention { heads: 1, kv_heads: 1, head_dim: 32 } }
+    });
+    let (start, page) = (|| Cpu::new(&program, Kernels::best(), 1).unwrap(), StateId::Page(PageId(0)));
+    let bytes = |snapshot: &Snapshot| (**snapshot).as_ref().to_vec();
+    let (mut used, mut fresh) = (start(), start());
+    run(&mut used, &[30]);
+    let snapshot = used.export(page);
+    let before = bytes(&snapshot);
+    run(&mut used, &[2]);
+    run(&mut fresh, &[2]);
+    assert!(bytes(&snapshot) == before && bytes(&used.export(page)) != before);
+    assert!(bytes(&used.export(page)) == bytes(&fresh.export(page)));
 }

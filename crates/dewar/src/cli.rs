@@ -1,6 +1,7 @@
 //! Every command and option, each defined once.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use clap::builder::RangedU64ValueParser;
 use clap::{Args, Parser, Subcommand, ValueEnum};
@@ -20,13 +21,15 @@ pub enum Command {
     Run(RunArgs),
     /// Measure speed and memory, beside the machine's limits
     Bench(BenchArgs),
+    /// Show or clear the prompts that are kept on disk
+    Cache(CacheArgs),
 }
 
 fn from_one_to(most: u64) -> RangedU64ValueParser<usize> {
     RangedU64ValueParser::new().range(1..=most)
 }
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 pub struct ModelArgs {
     /// An alias (smol, smol:360m, smol:135m), owner/repo[:variant][@revision], a folder or a .gguf file [default: smol]
     #[arg(long, short, env = "DEWAR_MODEL")]
@@ -46,9 +49,36 @@ pub struct ModelArgs {
     /// Speculative decoding
     #[arg(long, env = "DEWAR_DRAFT", value_enum, default_value_t = Off::Off)]
     pub draft: Off,
-    /// Keeping prompts on disk
-    #[arg(long, env = "DEWAR_CACHE_DISK", value_enum, default_value_t = Off::Off)]
-    pub cache_disk: Off,
+    /// The most memory to use, such as 8GiB [default: the weights, and half of the machine's other memory]
+    #[arg(long, env = "DEWAR_MAX_MEMORY", value_name = "SIZE", value_parser = size)]
+    pub max_memory: Option<u64>,
+    #[command(flatten)]
+    pub disk: DiskArgs,
+}
+
+#[derive(Args, Clone)]
+pub struct DiskArgs {
+    /// The most disk space for kept prompts; off writes nothing
+    #[arg(long, env = "DEWAR_CACHE_DISK", value_name = "SIZE|off", default_value = "10GiB", value_parser = size_or_off)]
+    pub cache_disk: OrOff<u64>,
+}
+
+/// `None` is `off`. Under its own name, clap would take it for a flag that was left out.
+pub type OrOff<T> = Option<T>;
+
+fn size(text: &str) -> Result<u64, &'static str> {
+    parse_size::parse_size(text).map_err(|_| "must be a size such as 500MB or 8GiB")
+}
+
+fn size_or_off(text: &str) -> Result<OrOff<u64>, &'static str> {
+    if text == "off" { Ok(None) } else { size(text).map(|size| (size > 0).then_some(size)) }
+}
+
+fn duration_or_off(text: &str) -> Result<OrOff<Duration>, &'static str> {
+    let seconds = || text.parse().ok().map(Duration::from_secs);
+    let duration =
+        || seconds().or_else(|| humantime::parse_duration(text).ok()).ok_or("must be a duration such as 90s or 10m");
+    if text == "off" { Ok(None) } else { duration().map(Some) }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -86,6 +116,9 @@ pub struct ServeArgs {
     /// The port to listen on; 0 picks a free one
     #[arg(long, env = "DEWAR_PORT", default_value_t = 8000)]
     pub port: u16,
+    /// Free the weights after this long without a request; the next one loads them again
+    #[arg(long, env = "DEWAR_IDLE_RELEASE", value_name = "DURATION|off", default_value = "off", value_parser = duration_or_off)]
+    pub idle_release: OrOff<Duration>,
 }
 
 #[derive(Args)]
@@ -113,9 +146,12 @@ fn temperature(text: &str) -> Result<f32, &'static str> {
 pub struct BenchArgs {
     #[command(flatten)]
     pub model: ModelArgs,
-    /// The prompt's length
-    #[arg(long, env = "DEWAR_PROMPT_TOKENS", value_name = "N", default_value_t = 256, value_parser = from_one_to(1 << 24))]
-    pub prompt_tokens: usize,
+    /// What to measure
+    #[arg(long, env = "DEWAR_SUITE", value_enum, default_value_t = Suite::Speed)]
+    pub suite: Suite,
+    /// The prompt's length [default: 4096 for the conversations suite, and otherwise 256]
+    #[arg(long, env = "DEWAR_PROMPT_TOKENS", value_name = "N", value_parser = from_one_to(1 << 24))]
+    pub prompt_tokens: Option<usize>,
     /// The tokens to decode after the prompt
     #[arg(long, env = "DEWAR_DECODE_TOKENS", value_name = "N", default_value_t = 64, value_parser = from_one_to(1 << 24))]
     pub decode_tokens: usize,
@@ -128,4 +164,31 @@ pub struct BenchArgs {
     /// Print the report as JSON
     #[arg(long, env = "DEWAR_JSON")]
     pub json: bool,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Suite {
+    /// Prefill, decode and memory, beside the machine's limits
+    Speed,
+    /// Four streams at once, and prompts reused from memory and from disk
+    Conversations,
+    /// Time and memory over 1,000 turns, as cached conversations pile up
+    Endurance,
+}
+
+#[derive(Args)]
+pub struct CacheArgs {
+    #[command(subcommand)]
+    pub action: Option<CacheAction>,
+    #[command(flatten)]
+    pub disk: DiskArgs,
+    /// Print the report as JSON
+    #[arg(long, env = "DEWAR_JSON", global = true)]
+    pub json: bool,
+}
+
+#[derive(Subcommand)]
+pub enum CacheAction {
+    /// Remove all that is kept, for every model
+    Clear,
 }

@@ -1,21 +1,23 @@
 //! From the model options to a running engine.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use dewar_chat::Chat;
 use dewar_cpu::{Cpu, Kernels};
-use dewar_engine::{Capacity, Native, Options};
+use dewar_engine::disk::DiskOptions;
+use dewar_engine::{Capacity, IdleRelease, MemoryPlan, Native, Options, STEP_OUTPUTS, STEP_ROWS, Shortfall};
 use dewar_formats::{Checkpoint, Quant};
 use dewar_models::Model;
-use dewar_program::Executor;
-use dewar_program::reference::Reference;
+use dewar_program::reference::{self, Reference};
+use dewar_program::{Executor, Footprint, Program};
 use dewar_server::Service;
 
 use crate::cli::{Device, ModelArgs, Quantize};
-use crate::download;
+use crate::{cache, download, machine};
 
-/// A model whose headers have been checked, and whose weights have not been read.
+/// A model whose headers have been checked and whose memory has been planned. Its weights have not been read.
 pub struct Opened {
     pub name: String,
     pub path: PathBuf,
@@ -23,7 +25,12 @@ pub struct Opened {
     pub stored_bytes: usize,
     pub threads: usize,
     pub capacity: Capacity,
-    device: Device,
+    footprint: Footprint,
+    cache_bytes: usize,
+    disk_quota: Option<u64>,
+    /// `None` for the reference executor.
+    kernels: Option<Kernels>,
+    quant: Option<Quant>,
     checkpoint: Checkpoint,
 }
 
@@ -40,33 +47,95 @@ impl Opened {
         if quant.is_some() && checkpoint.is_quantized() {
             eprintln!("{name} is already quantized, and --quant changes only weights that are stored as floats.");
         }
-        let context = args.context.unwrap_or(model.context);
-        ensure!(context <= model.context, "--context {context} is more than the {} tokens of {name}", model.context);
+        if let Some(context) = args.context {
+            ensure!(
+                context <= model.context,
+                "--context {context} is more than the {} tokens of {name}",
+                model.context
+            );
+        }
         let threads = args.threads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from));
-        let capacity = Capacity { vocab_size: model.vocab_size, context };
-        let stored_bytes = checkpoint.stored_bytes();
-        Ok(Self { name, path, model, stored_bytes, threads, capacity, device: args.device, checkpoint })
+        let kernels = (args.device != Device::Reference).then(Kernels::best);
+        let footprint = match kernels {
+            Some(kernels) => Cpu::footprint(&model.program, kernels, threads, STEP_ROWS, STEP_OUTPUTS),
+            None => Reference::footprint(&model.program, STEP_ROWS, STEP_OUTPUTS),
+        };
+        let limit = args.max_memory.map(|bytes| bytes.min(isize::MAX as u64) as usize);
+        let plan =
+            MemoryPlan::new(footprint, (model.vocab_size, model.context), args.context, limit, machine::memory());
+        let plan = plan.map_err(|shortfall| too_little_memory(&name, shortfall, limit.is_some()))?;
+        Ok(Self {
+            capacity: Capacity { vocab_size: model.vocab_size, context: plan.context, recurrent: footprint.slot > 0 },
+            stored_bytes: checkpoint.stored_bytes(),
+            cache_bytes: plan.cache,
+            disk_quota: args.disk.cache_disk,
+            name,
+            path,
+            model,
+            threads,
+            footprint,
+            kernels,
+            quant,
+            checkpoint,
+        })
     }
 
     pub fn device_name(&self) -> String {
-        match self.device {
-            Device::Auto | Device::Cpu => format!("cpu ({})", Kernels::best().tier().name()),
-            Device::Reference => "reference".into(),
-        }
+        self.kernels.map_or("reference".into(), |kernels| format!("cpu ({})", kernels.tier().name()))
     }
 
-    pub fn start(self) -> Result<Service> {
-        let Self { name, path, model, threads, capacity, device, checkpoint, .. } = self;
+    /// Leaves room for one sequence of `context` tokens, and no disk cache.
+    pub fn keep_nothing(&mut self, context: usize) {
+        (self.capacity.context, self.disk_quota) = (context, None);
+        self.cache_bytes = MemoryPlan::cache_for(self.footprint, context);
+    }
+
+    pub fn start(self, idle_release: Option<Duration>) -> Result<Service> {
+        let Self { name, path, model, threads, kernels, quant, checkpoint, disk_quota, .. } = self;
         rayon::ThreadPoolBuilder::new().num_threads(threads).build_global().context("cannot start --threads")?;
-        let executor = || -> Result<Box<dyn Executor>> {
-            Ok(match device {
-                Device::Auto | Device::Cpu => Box::new(Cpu::new(&model.program, Kernels::best(), threads)?),
-                Device::Reference => Box::new(Reference::new(model.program)),
+        let weights = || -> Result<(Box<dyn Executor>, _)> {
+            let fingerprint = (disk_quota.is_some() || idle_release.is_some()).then(|| model.program.fingerprint());
+            Ok(match kernels {
+                Some(kernels) => (Box::new(Cpu::new(&model.program, kernels, threads)?), fingerprint),
+                None => (Box::new(Reference::new(model.program)), fingerprint),
             })
         };
-        let (chat, executor) = rayon::join(move || Chat::load(&checkpoint), executor);
-        let (chat, executor) = (chat?, executor.with_context(|| path.display().to_string())?);
-        let engine = Native::start(executor, Options::new(capacity)).context("cannot start the engine's thread")?;
+        let (chat, weights) = rayon::join(move || Chat::load(&checkpoint), weights);
+        let (chat, (executor, fingerprint)) = (chat?, weights.with_context(|| path.display().to_string())?);
+
+        let mut options = Options::new(self.capacity, self.footprint, self.cache_bytes);
+        if let Some((quota, fingerprint)) = disk_quota.zip(fingerprint) {
+            options.disk = Some(DiskOptions {
+                folder: cache::folder()?,
+                quota,
+                model: name.clone(),
+                fingerprint,
+                arithmetic: kernels.map_or(reference::ARITHMETIC.into(), Cpu::arithmetic),
+                warn: |message| eprintln!("warning: {message}"),
+            });
+        }
+        if let Some((after, fingerprint)) = idle_release.zip(fingerprint) {
+            let reload = move || reload(&path, quant, fingerprint).map_err(|cause| format!("{cause:#}"));
+            options.idle_release = Some(IdleRelease { after, reload: Box::new(reload) });
+        }
+        let engine = Native::start(executor, options).context("cannot start the engine's threads")?;
         Ok(Service { name, chat, engine: Box::new(engine) })
     }
+}
+
+/// The caches hold what the first weights computed, so no others will do.
+fn reload(path: &Path, quant: Option<Quant>, fingerprint: [u8; 32]) -> Result<Program> {
+    let program = dewar_models::load(&Checkpoint::open(path)?, quant)?.program;
+    ensure!(program.fingerprint() == fingerprint, "{} has changed; restart the server to use it", path.display());
+    Ok(program)
+}
+
+fn too_little_memory(name: &str, Shortfall { needed, limit, context, fits }: Shortfall, chosen: bool) -> anyhow::Error {
+    let (needed, limit) = (needed.div_ceil(1 << 20), limit >> 20);
+    let source = if chosen { "--max-memory allows" } else { "this machine has" };
+    let smaller = if fits > 0 { format!("--context {fits}") } else { "a smaller model or --quant".into() };
+    anyhow!(
+        "{name} needs {needed} MiB for a context of {context} tokens, and {source} {limit} MiB; \
+         try {smaller}, or --max-memory {needed}MiB"
+    )
 }

@@ -1,9 +1,11 @@
 //! The command line, and the only place that wires the other crates together.
 
 mod bench;
+mod cache;
 mod cli;
 mod download;
 mod load;
+mod machine;
 mod run;
 mod serve;
 
@@ -18,6 +20,7 @@ fn main() -> ExitCode {
         Command::Serve(args) => serve::serve(args),
         Command::Run(args) => run::run(&args),
         Command::Bench(args) => bench::bench(&args),
+        Command::Cache(args) => cache::cache(&args),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,

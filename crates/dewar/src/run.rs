@@ -21,7 +21,7 @@ pub fn run(args: &RunArgs) -> Result<()> {
     };
     let opened = Opened::new(&args.model)?;
     ensure!(prompt.as_ref().is_none_or(|prompt| !prompt.trim().is_empty()), "the prompt is empty");
-    let speaker = Speaker { service: opened.start()?, args, interrupted: Arc::default() };
+    let speaker = Speaker { service: opened.start(None)?, args, interrupted: Arc::default() };
     match prompt {
         Some(content) => {
             speaker.reply(&Conversation { messages: vec![Message { role: Role::User, content }] }).map(drop)
@@ -78,19 +78,19 @@ impl Speaker<'_> {
     /// Prints the reply as it comes, and returns it.
     fn reply(&self, conversation: &Conversation) -> Result<String> {
         let Service { chat, engine, name } = &self.service;
-        let prompt = match (chat.prompt(conversation), conversation.messages.last()) {
-            (Err(dewar_chat::Error::NoTemplate), Some(last)) => {
-                eprintln!("{name} has no chat template, so it continues the text.");
-                chat.tokenizer.encode(&last.content, true)?
-            }
-            (prompt, _) => prompt?,
-        };
         let mut sampling = self.service.default_sampling();
         sampling.temperature = self.args.temperature.unwrap_or(sampling.temperature);
         sampling.seed = self.args.seed.unwrap_or(sampling.seed);
         let max_tokens = self.args.max_tokens.unwrap_or(usize::MAX);
+        let request = Request { max_tokens, sampling, end_tokens: chat.end_tokens.clone(), ..Request::default() };
         let request =
-            Request { prompt, max_tokens, sampling, end_tokens: chat.end_tokens.clone(), ..Request::default() };
+            match (self.service.with_conversation(request.clone(), conversation), conversation.messages.last()) {
+                (Err(dewar_chat::Error::NoTemplate), Some(last)) => {
+                    eprintln!("{name} has no chat template, so it continues the text.");
+                    Request { prompt: chat.tokenizer.encode(&last.content, true)?, ..request }
+                }
+                (request, _) => request?,
+            };
 
         let (mut stream, mut reply, mut count, mut full) = (TextStream::reply(Vec::new()), String::new(), 0, false);
         let mut out = io::stdout().lock();

@@ -2,6 +2,7 @@
 
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use dewar_server::ServiceSlot;
@@ -9,6 +10,9 @@ use tokio::net::TcpListener;
 
 use crate::cli::ServeArgs;
 use crate::load::Opened;
+
+/// Time for the last replies to leave.
+const LAST_WORDS: Duration = Duration::from_millis(20);
 
 pub fn serve(args: ServeArgs) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
@@ -26,19 +30,29 @@ async fn run(args: ServeArgs) -> Result<()> {
 
     let slot = ServiceSlot::default();
     let server = dewar_server::serve(listener, slot.clone());
+    let loaded = slot.clone();
     let loading = tokio::task::spawn_blocking(move || -> Result<()> {
         let opened = Opened::new(&args.model)?;
         let (name, device, threads) = (opened.name.clone(), opened.device_name(), opened.threads);
-        let service = opened.start()?;
-        slot.get_or_init(|| Arc::new(service));
-        eprintln!("Serving {name} at {url} on {device} with {threads} threads");
+        let context = opened.capacity.context;
+        let service = opened.start(args.idle_release)?;
+        loaded.get_or_init(|| Arc::new(service));
+        eprintln!("Serving {name} at {url} on {device} with {threads} threads, and a context of {context} tokens");
         Ok(())
     });
     let serving = async { tokio::try_join!(async { loading.await? }, async { Ok(server.await?) }).map(|_| ()) };
     tokio::select! {
-        result = serving => result,
-        result = stop_signal() => Ok(result?),
+        result = serving => result?,
+        result = stop_signal() => result?,
     }
+    // Connections are still served meanwhile, so that running requests hear why they end.
+    let stopping = tokio::task::spawn_blocking(move || slot.get().map(|service| service.engine.stop()));
+    tokio::select! {
+        result = stopping => drop(result?),
+        result = stop_signal() => result?,
+    }
+    tokio::time::sleep(LAST_WORDS).await;
+    Ok(())
 }
 
 fn loopback_address(host: &str, port: u16) -> Result<SocketAddr> {

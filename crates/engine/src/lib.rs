@@ -2,6 +2,9 @@
 //!
 //! Internal to Dewar: this API may change in any release.
 
+mod cache;
+pub mod disk;
+mod memory_plan;
 mod native;
 mod request;
 mod sampling;
@@ -9,8 +12,9 @@ mod score;
 
 use std::sync::mpsc;
 
-pub use native::{Native, Options};
-pub use request::{Capacity, Event, Failure, Finish, Refusal, Request};
+pub use memory_plan::{MemoryPlan, Shortfall};
+pub use native::{IdleRelease, Native, Options, STEP_OUTPUTS, STEP_ROWS};
+pub use request::{Capacity, Event, Failure, Finish, Priority, Refusal, Request};
 pub use sampling::Sampling;
 pub use score::Score;
 
@@ -19,6 +23,9 @@ pub trait Engine: Send + Sync {
 
     /// Queues a request. Unless the sink closes first, its last event is `Finished` or `Failed`.
     fn submit(&self, request: Request, sink: Box<dyn Sink>) -> Result<(), Refusal>;
+
+    /// Ends all requests, and returns once what they leave is on disk.
+    fn stop(&self);
 }
 
 /// Where a request's events go. It must not block. Closing it cancels the request.

@@ -20,6 +20,19 @@ pub struct Request {
     pub score_prompt: bool,
     /// Requests with different salts share nothing that is cached.
     pub cache_salt: Option<String>,
+    pub priority: Priority,
+    /// Recurrent state is kept after this many tokens, for other conversations that start the same way.
+    pub preamble: Option<usize>,
+    /// And after this many, for the next turn of this one. The default is just before the prompt's last token.
+    pub last_message: Option<usize>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Priority {
+    Foreground,
+    #[default]
+    Normal,
+    Background,
 }
 
 #[derive(Clone, Debug)]
@@ -52,7 +65,9 @@ pub enum Failure {
     NonFinite,
     #[error(transparent)]
     Step(#[from] StepError),
-    #[error("the engine stopped after an internal error")]
+    #[error("the weights could not be loaded again: {0}")]
+    Reload(String),
+    #[error("the engine has stopped")]
     Stopped,
 }
 
@@ -71,11 +86,13 @@ pub struct Capacity {
     pub vocab_size: usize,
     /// The most tokens in a prompt and its reply together.
     pub context: usize,
+    /// Whether the model has state that cannot rewind, and so has use for a request's landmarks.
+    pub recurrent: bool,
 }
 
 impl Capacity {
     pub fn check(self, request: &Request) -> Result<(), Refusal> {
-        let Self { vocab_size, context } = self;
+        let Self { vocab_size, context, .. } = self;
         let prompt = request.prompt.len();
         if prompt == 0 {
             return Err(Refusal::EmptyPrompt);

@@ -148,6 +148,35 @@ impl Matrix {
         }
     }
 
+    /// A hash of the weights as they will run. Disk caches are keyed by it, so its recipe must stay as it is.
+    pub fn digest(&self) -> [u8; 32] {
+        const BATCH_BYTES: usize = 4 << 20;
+        let form = match &self.storage {
+            Storage::Float(float) => float.name().into(),
+            Storage::Blocks(kind) => format!("{kind:?}"),
+            Storage::Affine { scheme, .. } => format!("affine {} {} {}", scheme.bits, scheme.span, scheme.float.name()),
+            Storage::QuantizedOnLoad(float, quant) => format!("{} as {:?}", float.name(), quant.block_type()),
+        };
+        let mut hasher = blake3::Hasher::new();
+        hasher.update(format!("{form} {} {}\n", self.rows(), self.cols).as_bytes());
+        self.order
+            .iter()
+            .flat_map(|order| order.iter())
+            .for_each(|&row| _ = hasher.update(&(row as u64).to_le_bytes()));
+        let factors =
+            if let Storage::Affine { scales, biases, .. } = &self.storage { vec![scales, biases] } else { vec![] };
+        for part in [&self.data].into_iter().chain(factors) {
+            // Hashed apart, since BLAKE3 is fastest on input that starts at zero.
+            let mut contents = blake3::Hasher::new();
+            for (index, batch) in part.chunks(BATCH_BYTES).enumerate() {
+                contents.update(batch);
+                part.release(index * BATCH_BYTES..index * BATCH_BYTES + batch.len());
+            }
+            hasher.update(contents.finalize().as_bytes());
+        }
+        hasher.finalize().into()
+    }
+
     /// Says that `rows` have been copied, so that their part of the file need not stay resident.
     pub fn release_rows(&self, rows: Range<usize>) {
         let stored = rows.map(|row| self.stored_index(row));

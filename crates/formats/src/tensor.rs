@@ -35,7 +35,7 @@ impl Tensor {
         let name = match &self.dtype {
             Dtype::Unsupported(name) => name.clone(),
             Dtype::Blocks(kind) => format!("{kind:?}"),
-            Dtype::Float(float) => format!("{float:?}"),
+            Dtype::Float(float) => float.name().into(),
             Dtype::U32 => "U32".into(),
         };
         self.error(format!("has the type {name}, which Dewar cannot run here"))

@@ -41,6 +41,17 @@ impl Kernels {
             }
         })
     }
+
+    /// Quantizes what `quantize` lost of `values` in making `blocks`. The two together have about 16 bits.
+    pub fn quantize_remainder(self, values: &[f32], blocks: &[Block], form: Form, out: &mut [Block]) {
+        assert!(values.len() == blocks.len() * BLOCK && out.len() == blocks.len());
+        vectorized!(self, |isa| {
+            for ((values, block), out) in values.as_chunks::<BLOCK>().0.iter().zip(blocks).zip(out) {
+                let kept: &[i8; BLOCK] = bytemuck::cast_ref(&block.fours);
+                quantize_block(isa, &core::array::from_fn(|i| values[i] - block.scale * f32::from(kept[i])), form, out);
+            }
+        })
+    }
 }
 
 #[inline(always)]

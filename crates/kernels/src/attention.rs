@@ -36,10 +36,13 @@ impl Kernels {
         let (keys, values) = head.split_at_mut(dim * KEYS_PER_PAGE);
         vectorized!(self, |isa| {
             for start in (0..dim.next_multiple_of(WIDE)).step_by(LANES) {
+                // Earlier tokens weigh this value by zero, so it must be finite. Its key, which they mask, carries any NaN.
+                let value = load_at(isa, value, start);
+                let key = isa.mul_add(value, isa.splat(0.0), load_at(isa, key, start));
                 let lines = keys.as_chunks_mut::<KEYS_PER_PAGE>().0.iter_mut().skip(start);
-                lines.zip(narrow(isa, key, start)).for_each(|(line, bits)| line[token] = bits);
+                lines.zip(narrow(isa, key)).for_each(|(line, bits)| line[token] = bits);
                 let at = (start / WIDE * KEYS_PER_PAGE + token) * WIDE + start % WIDE;
-                values[at..][..LANES].copy_from_slice(&narrow(isa, value, start));
+                values[at..][..LANES].copy_from_slice(&narrow(isa, isa.max(value, isa.splat(-F16_MAX))));
             }
         })
     }
@@ -59,9 +62,9 @@ impl Kernels {
 }
 
 #[inline(always)]
-fn narrow<I: Isa>(isa: I, values: &[f32], start: usize) -> [u16; LANES] {
+fn narrow<I: Isa>(isa: I, values: I::Floats) -> [u16; LANES] {
     let mut bits = [0; LANES];
-    isa.store_f16(isa.min(isa.splat(F16_MAX), isa.max(isa.splat(-F16_MAX), load_at(isa, values, start))), &mut bits);
+    isa.store_f16(isa.min(isa.splat(F16_MAX), isa.max(isa.splat(-F16_MAX), values)), &mut bits);
     bits
 }
 
@@ -150,7 +153,6 @@ fn attend_span<I: Isa, const R: usize>(
         let next =
             if page + 1 < page_count { &lines(page + 1)[dim..] } else { lines(if more { page + 1 } else { page }) };
         let weights: [&[f32]; R] = core::array::from_fn(|r| &scores[r * SPAN + page * WIDE..]);
-        // Later slots may hold another sequence's leftovers, and zero times infinity is not zero.
         let tokens = KEYS_PER_PAGE.min(keys - page * KEYS_PER_PAGE);
         for (group, values) in lines(page)[dim..].chunks_exact(KEYS_PER_PAGE).enumerate() {
             let mut sums = [[isa.splat(0.0); 2]; R];

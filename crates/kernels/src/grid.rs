@@ -19,6 +19,10 @@ impl<'a, T> Grid<'a, T> {
         self.values.len() / self.stride
     }
 
+    pub fn sub(&self, rows: Range<usize>) -> Self {
+        Self { values: &self.values[rows.start * self.stride..rows.end * self.stride], stride: self.stride }
+    }
+
     pub fn row(&self, row: usize) -> &'a [T] {
         &self.values[row * self.stride..][..self.stride]
     }

@@ -68,7 +68,7 @@ fn delta_net(decoder: &mut Decoder, config: &Config, net: &Weights, input: Value
     let stored = net.floats("A_log", &[value_heads])?;
     let (rate, sharing) = match net.is_gguf() {
         true => (stored, KeySharing::Tiled),
-        false => (stored.iter().map(|log| -log.exp()).collect(), KeySharing::Grouped),
+        false => (stored.iter().map(|&log| -libm::expf(log)).collect(), KeySharing::Grouped),
     };
     let step_bias = net.floats("dt_bias", &[value_heads])?;
     let rule = DeltaRule { key_heads, key_dim, value_heads, value_dim, sharing, rate, step_bias };

@@ -21,7 +21,7 @@ pub fn read(config: &Config, root: &Weights, head_dim: usize) -> Result<Rope> {
     if dims > head_dim || !dims.is_multiple_of(2) {
         return Err(outer.error(format!("RoPE cannot turn {dims} of a head's {head_dim} dimensions")));
     }
-    let plain = (0..dims / 2).map(|pair| base.powf(-2.0 * pair as f64 / dims as f64));
+    let plain = (0..dims / 2).map(|pair| libm::pow(base, -2.0 * pair as f64 / dims as f64));
     let required = |key| section.required(key, Settings::positive);
     let mut frequencies: Vec<f64> = match section.text("rope_type")?.or(section.text("type")?) {
         None | Some("default" | "none" | "mrope") => plain.collect(),

@@ -2,11 +2,14 @@
 //!
 //! Internal to Dewar: this API may change in any release.
 
+mod executor;
+mod fingerprint;
 mod op;
 mod program;
 pub mod reference;
 mod step;
 
+pub use executor::{Executor, Fill, Footprint, Snapshot, StateId, StepError};
 pub use op::{Activation, Attention, Conv, DeltaRule, KeySharing, Linear, Norm, Op, Rope, Value};
 pub use program::{Program, Shape};
-pub use step::{Executor, Logits, PAGE_TOKENS, PageId, Segment, SlotId, Step, StepError};
+pub use step::{Logits, PAGE_TOKENS, PageId, Segment, SlotId, Step};

@@ -1,4 +1,6 @@
 //! The coarse ops. Each yields one value: a row of floats for each row of the step.
+//!
+//! Functions such as `exp` come from `libm`, because the system's may change under a cache that is on disk.
 
 use dewar_formats::Matrix;
 
@@ -30,7 +32,7 @@ pub struct Rope {
 impl Rope {
     /// The sine and cosine of each pair's angle. The angle is an f32 product, as it is in training.
     pub fn turns(&self, position: usize) -> impl Iterator<Item = (f32, f32)> {
-        self.frequencies.iter().map(move |frequency| (position as f32 * frequency).sin_cos())
+        self.frequencies.iter().map(move |frequency| libm::sincosf(position as f32 * frequency))
     }
 }
 
@@ -88,8 +90,8 @@ impl DeltaRule {
 
     pub fn decay(&self, head: usize, step: f32) -> f32 {
         let step = step + self.step_bias[head];
-        let softplus = step.max(0.0) + (-step.abs()).exp().ln_1p();
-        (self.rate[head] * softplus).exp()
+        let softplus = step.max(0.0) + libm::log1pf(libm::expf(-step.abs()));
+        libm::expf(self.rate[head] * softplus)
     }
 }
 
@@ -105,7 +107,7 @@ impl Activation {
             Self::Sigmoid => 1.0,
             Self::Silu => x,
         };
-        numerator / (1.0 + (-x).exp())
+        numerator / (1.0 + libm::expf(-x))
     }
 }
 

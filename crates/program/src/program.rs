@@ -1,5 +1,7 @@
 //! A list of ops whose shapes agree.
 
+use dewar_formats::Matrix;
+
 use crate::{Linear, Op, Value};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -43,6 +45,20 @@ impl Program {
 
     pub fn output(&self) -> Value {
         Value(self.ops.len() - 1)
+    }
+
+    /// Every matrix, once: a tied head is the embedding.
+    pub fn matrices(&self) -> Vec<&Matrix> {
+        let mut found: Vec<&Matrix> = Vec::new();
+        for op in &self.ops {
+            let table = if let Op::Embed(table) = op { Some(table) } else { None };
+            for matrix in op.matrices().into_iter().chain(table) {
+                if !found.iter().any(|known| known.is_same(matrix)) {
+                    found.push(matrix);
+                }
+            }
+        }
+        found
     }
 
     /// The multiply-adds of the linear layers and of attention, to read a prompt and predict one token.

@@ -1,37 +1,89 @@
 //! The plain f32 executor, with an f32 cache. It is the yardstick for the others, so it is written to be read.
 
 use std::collections::HashMap;
+use std::ops::Range;
 
 use dewar_formats::Matrix;
 use rayon::prelude::*;
 
 use crate::{
-    Activation, Attention, Conv, DeltaRule, Executor, Linear, Logits, Norm, Op, PAGE_TOKENS, PageId, Program, Rope,
-    Segment, SlotId, Step, StepError, Value,
+    Activation, Attention, Conv, DeltaRule, Executor, Fill, Footprint, Linear, Logits, Norm, Op, PAGE_TOKENS, Program,
+    Rope, Segment, Snapshot, StateId, Step, StepError, Value,
 };
+
+/// Raise this with any change that moves a bit of the cached state, so that old disk caches miss.
+pub const ARITHMETIC: &str = "reference, f32 cache, arithmetic 1";
 
 type Rows = Vec<Vec<f32>>;
 
 pub struct Reference {
     program: Program,
-    /// A token's keys and values, by op, page and place in the page.
-    cache: HashMap<(usize, PageId, usize), [Vec<f32>; 2]>,
-    /// Recurrent state, by op and slot.
-    states: HashMap<(usize, SlotId), Vec<f32>>,
+    states: States,
     logits: Vec<f32>,
+}
+
+/// A page holds each attention op's `[token, keys then values]`, and a slot each recurrent op's state.
+struct States {
+    /// Each op's part of a page or a slot.
+    parts: Vec<Range<usize>>,
+    /// The floats in a page, and in a slot.
+    lens: [usize; 2],
+    values: HashMap<StateId, Vec<f32>>,
+}
+
+impl States {
+    fn new(program: &Program) -> Self {
+        let mut lens = [0; 2];
+        let part = |op: &Op| {
+            let (total, len) = match op {
+                Op::Attention { shape, .. } => (&mut lens[0], PAGE_TOKENS * 2 * shape.kv_heads * shape.head_dim),
+                Op::Conv(_, conv) => (&mut lens[1], conv.taps.len()),
+                Op::DeltaRule { rule, .. } => (&mut lens[1], rule.value_heads * rule.value_dim * rule.key_dim),
+                _ => return 0..0,
+            };
+            *total += len;
+            *total - len..*total
+        };
+        Self { parts: program.ops().iter().map(part).collect(), lens, values: HashMap::new() }
+    }
+
+    fn whole(&mut self, id: StateId) -> &mut Vec<f32> {
+        self.values.entry(id).or_insert_with(|| vec![0.0; self.lens[usize::from(matches!(id, StateId::Slot(_)))]])
+    }
+
+    fn recurrent(&mut self, op: usize, segment: &Segment) -> &mut [f32] {
+        let part = self.parts[op].clone();
+        &mut self.whole(StateId::Slot(segment.slot))[part]
+    }
+
+    /// Where a token's keys and values are.
+    fn place(&self, op: usize, segment: &Segment, position: usize) -> (StateId, Range<usize>) {
+        let len = self.parts[op].len() / PAGE_TOKENS;
+        let start = self.parts[op].start + position % PAGE_TOKENS * len;
+        (StateId::Page(segment.pages[position / PAGE_TOKENS]), start..start + len)
+    }
 }
 
 impl Reference {
     pub fn new(program: Program) -> Self {
-        Self { program, cache: HashMap::new(), states: HashMap::new(), logits: Vec::new() }
+        Self { states: States::new(&program), program, logits: Vec::new() }
+    }
+
+    /// For steps of at most `rows` rows and `outputs` outputs. The scratch is an estimate.
+    pub fn footprint(program: &Program, rows: usize, outputs: usize) -> Footprint {
+        let [page, slot] = States::new(program).lens.map(|len| len * size_of::<f32>());
+        let matrices = program.matrices();
+        let widest = matrices.iter().map(|matrix| matrix.cols()).max().unwrap_or(0);
+        let floats = 8 * rows * widest + 4 * outputs * program.shape(program.output()).width;
+        Footprint { weights: matrices.iter().map(|matrix| matrix.size()).sum(), scratch: 4 * floats, page, slot }
     }
 }
 
 impl Executor for Reference {
     fn run(&mut self, step: Step) -> Result<Logits<'_>, StepError> {
-        let Self { program, cache, states, .. } = self;
-        for segment in step.segments.iter().filter(|segment| segment.start == 0) {
-            states.retain(|&(_, slot), _| slot != segment.slot);
+        let Self { program, states, .. } = self;
+        for segment in step.segments {
+            segment.fresh_state().for_each(|id| states.whole(id).fill(0.0));
         }
         let rows: Vec<(&Segment, usize)> = step
             .segments
@@ -44,7 +96,6 @@ impl Executor for Reference {
         let mut results: HashMap<Value, Rows> = HashMap::new();
         for (index, op) in program.ops().iter().enumerate() {
             let of = |value: &Value| &results[value];
-            let place = |segment: &Segment, at: usize| (index, segment.pages[at / PAGE_TOKENS], at % PAGE_TOKENS);
             let result = match op {
                 Op::Embed(table) => step.tokens().map(|token| decoded_row(table, token as usize)).collect(),
                 Op::Norm(input, norm) => of(input).iter().map(|row| normed(row, norm)).collect(),
@@ -58,21 +109,28 @@ impl Executor for Reference {
                 }
                 Op::Attention { queries, keys, values, shape } => {
                     for (row, &(segment, at)) in rows.iter().enumerate() {
-                        cache.insert(place(segment, at), [of(keys)[row].clone(), of(values)[row].clone()]);
+                        let (page, place) = states.place(index, segment, at);
+                        states.whole(page)[place].copy_from_slice(&[&of(keys)[row][..], &of(values)[row]].concat());
                     }
                     let attend_row = |(query, &(segment, at)): (&Vec<f32>, &(&Segment, usize))| {
-                        let seen: Vec<_> = (0..=at).map(|earlier| &cache[&place(segment, earlier)]).collect();
-                        attend(query, &seen, shape)
+                        let places = (0..=at).map(|earlier| states.place(index, segment, earlier));
+                        let seen = places.map(|(page, place)| states.values[&page][place].split_at(of(keys)[0].len()));
+                        attend(query, &seen.collect::<Vec<_>>(), shape)
                     };
                     of(queries).par_iter().zip(&rows).map(attend_row).collect()
                 }
                 Op::Conv(input, conv) => (of(input).iter().zip(&rows))
-                    .map(|(row, (segment, _))| convolve(row, conv, states.entry((index, segment.slot)).or_default()))
+                    .map(|(row, (segment, _))| convolve(row, conv, states.recurrent(index, segment)))
                     .collect(),
                 Op::DeltaRule { qkv, step, write, rule } => (rows.iter().enumerate())
                     .map(|(row, (segment, _))| {
-                        let state = states.entry((index, segment.slot)).or_default();
-                        delta_rule(&of(qkv)[row], &of(step)[row], &of(write)[row], rule, state)
+                        delta_rule(
+                            &of(qkv)[row],
+                            &of(step)[row],
+                            &of(write)[row],
+                            rule,
+                            states.recurrent(index, segment),
+                        )
                     })
                     .collect(),
                 Op::Gate { input, gate, activation } => combine(of(input), of(gate), |x, g| x * activation.apply(g)),
@@ -85,6 +143,34 @@ impl Executor for Reference {
         self.logits = results[&program.output()].concat();
         let width = program.shape(program.output()).width;
         Ok(Logits { values: &self.logits, width, stride: width })
+    }
+
+    fn copy(&mut self, from: StateId, to: StateId) -> Result<(), StepError> {
+        let values = self.states.values[&from].clone();
+        self.states.values.insert(to, values);
+        Ok(())
+    }
+
+    fn discard(&mut self, id: StateId) {
+        self.states.values.remove(&id);
+    }
+
+    fn export(&self, id: StateId) -> Snapshot {
+        Box::new(bytemuck::cast_slice::<f32, u8>(&self.states.values[&id]).to_vec())
+    }
+
+    fn import(&mut self, ids: &[StateId], fill: &Fill) -> Result<(), StepError> {
+        ids.iter().enumerate().for_each(|(index, &id)| fill(index, bytemuck::cast_slice_mut(self.states.whole(id))));
+        Ok(())
+    }
+
+    fn release_weights(&mut self) {
+        self.program = Program::default();
+    }
+
+    fn load_weights(&mut self, program: &Program) -> Result<(), StepError> {
+        self.program = program.clone();
+        Ok(())
     }
 }
 
@@ -143,16 +229,16 @@ fn rotated(row: &[f32], rope: &Rope, position: usize) -> Vec<f32> {
     out
 }
 
-fn attend(queries: &[f32], seen: &[&[Vec<f32>; 2]], shape: &Attention) -> Vec<f32> {
+fn attend(queries: &[f32], seen: &[(&[f32], &[f32])], shape: &Attention) -> Vec<f32> {
     let dim = shape.head_dim;
     let mut out = vec![0.0; queries.len()];
     for (head, (query, out)) in queries.chunks(dim).zip(out.chunks_mut(dim)).enumerate() {
         let first = head / (shape.heads / shape.kv_heads) * dim;
-        let scores: Vec<f32> = seen.iter().map(|[k, _]| dot(query, &k[first..][..dim]) / (dim as f32).sqrt()).collect();
+        let scores: Vec<f32> = seen.iter().map(|(k, _)| dot(query, &k[first..][..dim]) / (dim as f32).sqrt()).collect();
         let top = scores.iter().copied().fold(f32::NEG_INFINITY, f32::max);
-        let weights: Vec<f32> = scores.iter().map(|score| (score - top).exp()).collect();
+        let weights: Vec<f32> = scores.iter().map(|score| libm::expf(score - top)).collect();
         let total: f32 = weights.iter().sum();
-        for (weight, [_, values]) in weights.iter().zip(seen) {
+        for (weight, (_, values)) in weights.iter().zip(seen) {
             out.iter_mut().zip(&values[first..]).for_each(|(out, value)| *out += weight / total * value);
         }
     }
@@ -160,8 +246,7 @@ fn attend(queries: &[f32], seen: &[&[Vec<f32>; 2]], shape: &Attention) -> Vec<f3
 }
 
 /// `window` holds each channel's latest inputs, oldest first.
-fn convolve(row: &[f32], conv: &Conv, window: &mut Vec<f32>) -> Vec<f32> {
-    window.resize(conv.taps.len(), 0.0);
+fn convolve(row: &[f32], conv: &Conv, window: &mut [f32]) -> Vec<f32> {
     let channels = row.iter().zip(window.chunks_mut(conv.length)).zip(conv.taps.chunks(conv.length));
     channels
         .map(|((&input, window), taps)| {
@@ -173,8 +258,7 @@ fn convolve(row: &[f32], conv: &Conv, window: &mut Vec<f32>) -> Vec<f32> {
 }
 
 /// `state` is `[head, value column, key column]`.
-fn delta_rule(qkv: &[f32], step: &[f32], write: &[f32], rule: &DeltaRule, state: &mut Vec<f32>) -> Vec<f32> {
-    state.resize(rule.value_heads * rule.value_dim * rule.key_dim, 0.0);
+fn delta_rule(qkv: &[f32], step: &[f32], write: &[f32], rule: &DeltaRule, state: &mut [f32]) -> Vec<f32> {
     let unit = |first: usize| -> Vec<f32> {
         let vector = &qkv[first..][..rule.key_dim];
         let length = (dot(vector, vector) + DeltaRule::EPSILON).sqrt();

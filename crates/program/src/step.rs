@@ -1,4 +1,6 @@
-//! The one kind of step, and the executor that runs it.
+//! The one kind of step.
+
+use crate::StateId;
 
 /// The tokens in a KV page.
 pub const PAGE_TOKENS: usize = 32;
@@ -31,6 +33,13 @@ impl<'a> Segment<'a> {
 
     pub fn end(&self) -> usize {
         self.start + self.tokens.len()
+    }
+
+    /// The pages and the slot that this segment is the first to write. They are cleared, so that nothing of an
+    /// earlier sequence is left in them to be exported.
+    pub fn fresh_state(&self) -> impl Iterator<Item = StateId> {
+        let pages = &self.pages[self.start.div_ceil(PAGE_TOKENS)..self.end().div_ceil(PAGE_TOKENS)];
+        pages.iter().copied().map(StateId::Page).chain((self.start == 0).then_some(StateId::Slot(self.slot)))
     }
 }
 
@@ -80,16 +89,4 @@ impl<'a> Logits<'a> {
     pub fn rows(self) -> impl Iterator<Item = &'a [f32]> {
         self.values.chunks_exact(self.stride).map(move |row| &row[..self.width])
     }
-}
-
-#[derive(Clone, Debug, thiserror::Error)]
-pub enum StepError {
-    #[error("out of memory: {0} more bytes could not be allocated")]
-    OutOfMemory(usize),
-}
-
-/// Owns the bytes behind page and slot ids. A row's results depend on its own sequence's tokens alone: never on how
-/// they were split into steps, on the other segments, or on the thread count.
-pub trait Executor: Send {
-    fn run(&mut self, step: Step) -> Result<Logits<'_>, StepError>;
 }

@@ -11,8 +11,8 @@ mod routes;
 use std::sync::{Arc, OnceLock};
 
 use axum::serve::ListenerExt;
-use dewar_chat::Chat;
-use dewar_engine::{Engine, Sampling};
+use dewar_chat::{Chat, Conversation};
+use dewar_engine::{Engine, Request, Sampling};
 
 /// A model that is ready to answer.
 pub struct Service {
@@ -22,6 +22,20 @@ pub struct Service {
 }
 
 impl Service {
+    /// `request`, with a conversation as its prompt.
+    pub fn with_conversation(
+        &self,
+        mut request: Request,
+        conversation: &Conversation,
+    ) -> Result<Request, dewar_chat::Error> {
+        request.prompt = self.chat.prompt(conversation)?;
+        if self.engine.capacity().recurrent {
+            let landmarks = self.chat.landmarks(conversation, &request.prompt);
+            (request.preamble, request.last_message) = (landmarks.preamble, landmarks.last_message);
+        }
+        Ok(request)
+    }
+
     /// The model's recommended settings, with a fresh seed.
     pub fn default_sampling(&self) -> Sampling {
         let defaults = self.chat.defaults;

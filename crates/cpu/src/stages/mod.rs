@@ -12,7 +12,7 @@ use dewar_kernels::Kernels;
 use dewar_program::Step;
 
 pub use attention::Attend;
-pub use project::{Gated, Product};
+pub use project::{Gated, Operand, Product};
 pub use recurrent::{Convolve, Delta};
 pub use rows::{RowOp, Turns};
 
@@ -64,8 +64,10 @@ impl Stage {
     pub fn vars(&self) -> Vec<Var> {
         match self {
             Self::Rows(ops) => ops.iter().flat_map(|(out, op)| op.inputs().into_iter().chain([*out])).collect(),
-            Self::Project(products) => products.iter().flat_map(|(out, product)| [product.input, *out]).collect(),
-            Self::Gated(stage) => vec![stage.gate.input, stage.up.input, stage.out],
+            Self::Project(products) => {
+                products.iter().flat_map(|(out, product)| product.input.vars().into_iter().chain([*out])).collect()
+            }
+            Self::Gated(stage) => [stage.gate.input, stage.up.input, stage.out].map(Operand::vars).concat(),
             Self::Attend(stage) => vec![stage.queries, stage.keys, stage.values, stage.out],
             Self::Convolve(stage) => vec![stage.input, stage.out],
             Self::Delta(stage) => vec![stage.qkv, stage.step, stage.write, stage.out],

@@ -11,11 +11,17 @@ use crate::weights::Packed;
 pub enum RowOp {
     Embed(Packed),
     Norm(Var, Norm),
-    Rope { input: Var, head_dim: usize, turns: usize },
+    Rope {
+        input: Var,
+        head_dim: usize,
+        turns: usize,
+    },
     Gate(Var, Var, Activation),
     Add(Var, Var),
     Select(Var),
     Quantize(Var, Form),
+    /// In opening rows, what quantizing the first variable into the second lost.
+    Remainder(Var, Var, Form),
 }
 
 /// The sines and cosines of a step's positions, worked out once for all layers.
@@ -43,7 +49,7 @@ impl RowOp {
             Self::Norm(input, _) | Self::Rope { input, .. } | Self::Select(input) | Self::Quantize(input, _) => {
                 vec![input]
             }
-            Self::Gate(a, b, _) | Self::Add(a, b) => vec![a, b],
+            Self::Gate(a, b, _) | Self::Add(a, b) | Self::Remainder(a, b, _) => vec![a, b],
         }
     }
 
@@ -70,6 +76,13 @@ impl RowOp {
             Self::Quantize(input, form) => {
                 // SAFETY: as for `out`.
                 kernels.quantize(read(input, row), *form, unsafe { frame.write_row(var, row) })
+            }
+            Self::Remainder(input, blocks, form) => {
+                if frame.opening(var).iter().any(|opening| opening.contains(&row)) {
+                    // SAFETY: as for `read` and `out`.
+                    let (blocks, out) = unsafe { (frame.read_row(*blocks, row), frame.write_row(var, row)) };
+                    kernels.quantize_remainder(read(input, row), blocks, *form, out);
+                }
             }
         }
     }

@@ -70,7 +70,8 @@ fn a_stream_adds_up_to_the_whole_reply() {
     let hot =
         json!({"temperature": 3, "max_tokens": 300, "ignore_eos": true, "stream_options": {"include_usage": true}});
     let chat = with(&with(&hello(), hot), json!({"logprobs": true, "top_logprobs": 2}));
-    let (whole, chunks) = (server.post(CHAT, &chat), server.stream(CHAT, &chat));
+    let (whole, chunks) =
+        (server.post(CHAT, &chat), server.stream(CHAT, &with(&chat, json!({"cache_salt": "cold again"}))));
     let choice = &whole["choices"][0];
     assert_eq!(chunks[0]["choices"][0]["delta"]["role"], "assistant");
     assert_eq!(joined(&chunks, "/choices/0/delta/content"), choice["message"]["content"]);
@@ -180,6 +181,8 @@ fn a_malformed_request_is_a_400_that_names_the_field() {
         (COMPLETIONS, json!({"top_p": 1.5}), "top_p"),
         (COMPLETIONS, json!({"stop": [1]}), "stop"),
         (COMPLETIONS, json!({"n": 2}), "n"),
+        (COMPLETIONS, json!({"priority": "now"}), "priority"),
+        (COMPLETIONS, json!({"cache_salt": 1}), "cache_salt"),
         ("/tokenize", json!({}), "content"),
     ] {
         let error = error(route, &with(&base, change).to_string());

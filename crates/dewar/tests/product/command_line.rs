@@ -37,6 +37,9 @@ fn bad_usage_exits_with_2_and_other_failures_with_1() {
         (&["serve", "--host", "0.0.0.0"], 1, "--host 0.0.0.0"),
         (&["serve", "--port", "0", "--context", "5000"], 1, "--context 5000"),
         (&["serve", "--port", "0", "--model", "smoll"], 1, "unknown model `smoll`"),
+        (&["serve", "--cache-disk", "lots"], 2, "--cache-disk"),
+        (&["serve", "--idle-release", "soon"], 2, "--idle-release"),
+        (&["serve", "--port", "0", "--max-memory", "10MiB"], 1, "--max-memory allows 10 MiB"),
         (&["run"], 1, "the prompt is empty"),
         (&["run", "--context", "8", "too long"], 1, "maximum context length is 8"),
         (&["bench", "--peer", "nowhere"], 1, "--peer nowhere"),
@@ -71,4 +74,16 @@ fn bench_counts_the_work_that_a_model_needs() {
     for pointer in ["/prefill/share_of_limit", "/decode/share_of_limit", "/peak_memory_bytes"] {
         assert!(report.pointer(pointer).unwrap().as_f64().unwrap() > 0.0);
     }
+}
+
+#[test]
+fn the_conversations_suite_reuses_a_system_text_and_leaves_nothing_behind() {
+    let home = tempfile::tempdir().unwrap();
+    let mut command = dewar(&home);
+    command
+        .args(["bench", "--suite=conversations", "--json", "--rounds=1", "--prompt-tokens=900", "-m"])
+        .arg(fixture("qwen3_5"));
+    let report: Value = serde_json::from_slice(&command.output().unwrap().stdout).unwrap();
+    assert!((0.95..1.0).contains(&report["dewar"]["system_reused"].as_f64().unwrap()), "{report}");
+    assert_eq!(home.path().read_dir().unwrap().count(), 0);
 }

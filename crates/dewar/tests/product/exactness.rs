@@ -1,8 +1,10 @@
 //! Speed never changes the answer.
 
-use dewar_cpu::{Cpu, Kernels};
-use dewar_engine::{Request, Sampling};
-use dewar_program::{Executor, PageId, Segment, SlotId, Step};
+use dewar_cpu::{Cpu, Kernels, Tier};
+use dewar_engine::disk::DiskOptions;
+use dewar_engine::{MemoryPlan, Native, Options, Priority, Request, Sampling};
+use dewar_program::reference::{self, Reference};
+use dewar_program::{Executor, PageId, Segment, SlotId, StateId, Step};
 use fastrand::Rng;
 
 use crate::support::*;
@@ -34,7 +36,7 @@ fn threads_and_chunks_change_no_bit() {
                 score_prompt: true,
                 ..Request::default()
             };
-            let start = |threads, rows| engine(&model, Cpu::new(&model.program, kernels, threads).unwrap(), rows);
+            let start = |threads, rows| cpu_engine(&model, kernels, threads, rows);
             let plain = ask(&start(1, 1), request.clone());
             for _ in 0..4 {
                 let engine = start(rng.usize(1..6), [rng.usize(2..17), rng.usize(17..400)][rng.usize(..2)]);
@@ -74,5 +76,112 @@ fn other_segments_in_a_step_change_no_bit() {
             }
         }
         assert!(together == alone);
+    }
+}
+
+/// Conversations that go on from each other, part from each other, and repeat. Each comes with its answer from an
+/// engine that has seen nothing else.
+fn conversations(rng: &mut Rng, fresh: impl Fn() -> Native) -> Vec<(Request, Answer)> {
+    let (mut histories, mut cases) = (vec![tokens(rng, 530)], Vec::new());
+    for _ in 0..12 {
+        let base = &histories[rng.usize(..histories.len())];
+        let (kept, more) = ([base.len(), rng.usize(1..=base.len())][rng.usize(..2)].min(700), rng.usize(..40));
+        let request = Request {
+            prompt: [&base[..kept], &tokens(rng, more)].concat(),
+            max_tokens: rng.usize(1..40),
+            sampling: Sampling {
+                temperature: rng.u8(..2).into(),
+                repetition_penalty: 1.1,
+                seed: rng.u64(..),
+                ..Sampling::default()
+            },
+            logprobs: Some(2),
+            score_prompt: rng.u8(..8) == 0,
+            ..Request::default()
+        };
+        let answer = ask(&fresh(), request.clone());
+        histories.push([&request.prompt[..], &answer.tokens].concat());
+        cases.push((request, answer));
+    }
+    cases
+}
+
+#[test]
+fn neighbours_arrival_order_caches_eviction_and_restarts_change_no_bit() {
+    for (seed, (name, on_cpu)) in
+        (0..).zip([("llama", true), ("qwen3_5", true), ("qwen3_5-mlx-4bit", true), ("qwen3_5", false)])
+    {
+        let (mut rng, model, folder) = (Rng::with_seed(seed), load(name), tempfile::tempdir().unwrap());
+        let fresh = || if on_cpu { cpu_engine(&model, Kernels::best(), 1, 256) } else { reference_engine(&model) };
+        let (mut cases, mut reused_at_start) = (conversations(&mut rng, fresh), 0);
+        for restart in 0..if on_cpu { 8 } else { 2 } {
+            let (executor, footprint): (Box<dyn Executor>, _) = match on_cpu {
+                true => (
+                    Box::new(Cpu::new(&model.program, Kernels::best(), rng.usize(1..4)).unwrap()),
+                    cpu_footprint(&model),
+                ),
+                false => (Box::new(Reference::new(model.program.clone())), Reference::footprint(&model.program, 1, 1)),
+            };
+            let disk = (restart % 4 != 3).then(|| DiskOptions {
+                folder: folder.path().into(),
+                quota: 1 << 30,
+                model: name.into(),
+                fingerprint: model.program.fingerprint(),
+                arithmetic: String::new(),
+                warn: |message| panic!("{message}"),
+            });
+            let cache_bytes = MemoryPlan::cache_for(footprint, 780) * [4, 1, 2][restart % 3];
+            let options = Options { disk, cache_bytes, prefill_rows: rng.usize(7..300), ..options(&model, footprint) };
+            let engine = Native::start(executor, options).unwrap();
+            rng.shuffle(&mut cases);
+            for (wave, cases) in cases.chunks(rng.usize(2..7)).enumerate() {
+                let mut submit = |request: &Request| {
+                    let priority = [Priority::Foreground, Priority::Normal, Priority::Background][rng.usize(..3)];
+                    let preamble = Some(rng.usize(..request.prompt.len()));
+                    dewar_engine::events(&engine, Request { priority, preamble, ..request.clone() }).unwrap()
+                };
+                // One more is cancelled at once.
+                drop(submit(&cases[0].0));
+                let running: Vec<_> = cases.iter().map(|(request, _)| submit(request)).collect();
+                for (events, (_, expected)) in running.into_iter().zip(cases) {
+                    let (answer, reused) = gather(events);
+                    assert!(answer == *expected, "{name}, restart {restart}, wave {wave}");
+                    reused_at_start += if wave == 0 && restart > 0 { reused } else { 0 };
+                }
+            }
+        }
+        assert!(reused_at_start > 500, "{name}: {reused_at_start}");
+    }
+}
+
+/// Disk caches outlive releases. If a hash of state changes here, raise that executor's `ARITHMETIC` as well. A
+/// fingerprint must never change, since that would orphan every cache.
+#[test]
+fn cached_bits_change_only_with_the_arithmetic_version() {
+    let short = |bytes: &[u8]| blake3::hash(bytes).to_hex()[..12].to_owned();
+    let models = MODELS.map(load);
+    assert_eq!(
+        models.each_ref().map(|model| short(&model.program.fingerprint())),
+        ["2deed949585f", "47c55a174614", "29cf0d8cb9e6"]
+    );
+    let state = |start: &dyn Fn(&dewar_models::Model) -> Box<dyn Executor>| {
+        let (tokens, pages): (Vec<u32>, Vec<_>) = ((0..300).collect(), (0..10).map(PageId).collect());
+        let mut bytes = Vec::new();
+        for model in &models {
+            let mut executor = start(model);
+            executor.run(Step { segments: &[Segment::chain(&tokens, 0, &pages, SlotId(0), 1)] }).unwrap();
+            for id in [StateId::Page(PageId(9)), StateId::Slot(SlotId(0))] {
+                bytes.extend_from_slice((*executor.export(id)).as_ref());
+            }
+        }
+        short(&bytes)
+    };
+    let found = state(&|model| Box::new(Reference::new(model.program.clone())));
+    assert_eq!((reference::ARITHMETIC, &*found), ("reference, f32 cache, arithmetic 1", "992ae7c0257b"));
+    for kernels in Kernels::available() {
+        assert!(Cpu::arithmetic(kernels).ends_with("arithmetic 1"));
+        // The vector tiers do the same sums in the same order.
+        let expected = if kernels.tier() == Tier::Portable { "f03d19734e17" } else { "7555952b29b0" };
+        assert_eq!(state(&|model| Box::new(Cpu::new(&model.program, kernels, 1).unwrap())), expected);
     }
 }

@@ -1,10 +1,9 @@
 //! Each family and container against transformers or mlx-lm.
 
 use dewar_chat::Chat;
-use dewar_cpu::{Cpu, Kernels};
+use dewar_cpu::Kernels;
 use dewar_engine::{Native, Request};
 use dewar_formats::{Checkpoint, Quant};
-use dewar_program::reference::Reference;
 
 use crate::support::*;
 
@@ -28,7 +27,7 @@ fn errors(name: &str, engine: &Native) -> (Vec<f32>, Answer) {
 fn the_reference_executor_agrees_with_the_outside_references() {
     for name in MODELS {
         let model = load(name);
-        let (errors, answer) = errors(name, &engine(&model, Reference::new(model.program.clone()), 64));
+        let (errors, answer) = errors(name, &reference_engine(&model));
         assert!(errors[errors.len() - 1] < 2e-3, "{name}: {errors:?}");
         assert_eq!(answer.tokens, list::<u32>(&expected(name)["greedy_ids"]), "{name}");
         for (score, want) in answer.scores.iter().zip(list::<f32>(&expected(name)["greedy_logprobs"])) {
@@ -42,7 +41,7 @@ fn every_cpu_tier_is_close_to_the_outside_references() {
     for name in MODELS {
         let model = load(name);
         for kernels in Kernels::available() {
-            let (errors, _) = errors(name, &engine(&model, Cpu::new(&model.program, kernels, 2).unwrap(), 64));
+            let (errors, _) = errors(name, &cpu_engine(&model, kernels, 2, 64));
             let (median, bound) = (errors[errors.len() / 2], if name.contains("4bit") { 0.35 } else { 0.01 });
             assert!(median < bound, "{name} on {:?}: {median}", kernels.tier());
         }
@@ -56,7 +55,7 @@ fn quantizing_on_load_shrinks_the_weights_and_keeps_the_model() {
     for (quant, share, bound) in [(Quant::Bits8, 0.54, 0.1), (Quant::Bits4, 0.37, 1.0)] {
         let model = dewar_models::load(&checkpoint, Some(quant)).unwrap();
         assert!(model.program.decode_bytes(0) as f32 <= share * stored);
-        let (errors, _) = errors("llama", &engine(&model, Cpu::new(&model.program, Kernels::best(), 2).unwrap(), 64));
+        let (errors, _) = errors("llama", &cpu_engine(&model, Kernels::best(), 2, 64));
         assert!(errors[errors.len() / 2] < bound, "{quant:?}: {}", errors[errors.len() / 2]);
     }
 }

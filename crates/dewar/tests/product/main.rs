@@ -2,6 +2,8 @@
 
 mod api;
 mod bad_files;
+#[cfg(unix)]
+mod caches;
 mod command_line;
 mod exactness;
 mod families;

@@ -2,10 +2,12 @@ use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 
+use dewar_cpu::{Cpu, Kernels};
 use dewar_engine::{Capacity, Engine, Event, Native, Options, Request, Score};
 use dewar_formats::Checkpoint;
 use dewar_models::Model;
-use dewar_program::Executor;
+use dewar_program::Footprint;
+use dewar_program::reference::Reference;
 use serde_json::Value;
 use tempfile::TempDir;
 
@@ -45,9 +47,24 @@ pub fn load(name: &str) -> Model {
     dewar_models::load(&Checkpoint::open(&fixture(name)).unwrap(), None).unwrap()
 }
 
-pub fn engine(model: &Model, executor: impl Executor + 'static, step_rows: usize) -> Native {
-    let capacity = Capacity { vocab_size: model.vocab_size, context: model.context };
-    Native::start(Box::new(executor), Options { step_rows, ..Options::new(capacity) }).unwrap()
+/// With ample memory and no disk.
+pub fn options(model: &Model, footprint: Footprint) -> Options {
+    let capacity = Capacity { vocab_size: model.vocab_size, context: model.context, recurrent: footprint.slot > 0 };
+    Options::new(capacity, footprint, 1 << 30)
+}
+
+pub fn cpu_footprint(model: &Model) -> Footprint {
+    Cpu::footprint(&model.program, Kernels::best(), 1, 1, 1)
+}
+
+pub fn cpu_engine(model: &Model, kernels: Kernels, threads: usize, prefill_rows: usize) -> Native {
+    let executor = Box::new(Cpu::new(&model.program, kernels, threads).unwrap());
+    Native::start(executor, Options { prefill_rows, ..options(model, cpu_footprint(model)) }).unwrap()
+}
+
+pub fn reference_engine(model: &Model) -> Native {
+    let footprint = Reference::footprint(&model.program, 1, 1);
+    Native::start(Box::new(Reference::new(model.program.clone())), options(model, footprint)).unwrap()
 }
 
 #[derive(Debug, Default, PartialEq)]
@@ -58,10 +75,15 @@ pub struct Answer {
 }
 
 pub fn ask(engine: &dyn Engine, request: Request) -> Answer {
-    let mut answer = Answer::default();
-    for event in dewar_engine::events(engine, request).unwrap() {
+    gather(dewar_engine::events(engine, request).unwrap()).0
+}
+
+/// The answer, and the tokens that were reused for it.
+pub fn gather(events: impl Iterator<Item = Event>) -> (Answer, usize) {
+    let (mut answer, mut reused) = (Answer::default(), 0);
+    for event in events {
         match event {
-            Event::Prefilled { scores, .. } => answer.prompt_scores = scores,
+            Event::Prefilled { scores, cached, .. } => (answer.prompt_scores, reused) = (scores, cached),
             Event::Token { id, score, .. } => {
                 answer.tokens.push(id);
                 answer.scores.extend(score);
@@ -70,7 +92,7 @@ pub fn ask(engine: &dyn Engine, request: Request) -> Answer {
             Event::Failed(failure) => panic!("{failure}"),
         }
     }
-    answer
+    (answer, reused)
 }
 
 /// The binary, with nothing from the environment and a home of its own.
@@ -91,21 +113,35 @@ pub fn failure(command: &mut Command, status: i32) -> String {
 }
 
 pub struct Server {
-    child: Child,
+    pub child: Child,
     pub url: String,
-    _home: TempDir,
+    _home: Option<TempDir>,
 }
 
 impl Server {
     pub fn start(model: &Path, flags: &[&str]) -> Self {
         let home = tempfile::tempdir().unwrap();
-        let mut command = dewar(&home);
+        let mut server = Self::start_in(&home, model, flags);
+        server._home = Some(home);
+        server
+    }
+
+    pub fn start_in(home: &TempDir, model: &Path, flags: &[&str]) -> Self {
+        let mut command = dewar(home);
         command.args(["serve", "--port", "0", "--model"]).arg(model).args(flags).stderr(Stdio::piped());
         let mut child = command.spawn().unwrap();
         let mut line = String::new();
         BufReader::new(child.stderr.as_mut().unwrap()).read_line(&mut line).unwrap();
         let url = line.split_whitespace().find(|word| word.starts_with("http://")).expect(&line).to_owned();
-        Self { child, url, _home: home }
+        Self { child, url, _home: None }
+    }
+
+    /// Sends SIGTERM, and expects a clean exit.
+    #[cfg(unix)]
+    pub fn terminate(mut self) {
+        // SAFETY: `kill` touches no memory, and the id is our child's.
+        unsafe { libc::kill(self.child.id() as libc::pid_t, libc::SIGTERM) };
+        assert!(self.child.wait().unwrap().success());
     }
 
     /// A POST if there is a body, and otherwise a GET.

@@ -1,51 +1,92 @@
-//! The native engine: a thread that feeds requests to an executor, one after another.
+//! The native engine: a thread that turns the scheduler.
 
+mod batch;
+mod scheduler;
 mod sequence;
+#[cfg(test)]
+mod tests;
 
-use std::sync::mpsc;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::{Duration, Instant};
 
-use dewar_program::{Executor, PAGE_TOKENS, PageId, Segment, SlotId, Step};
+use dewar_program::{Executor, Footprint, Program};
 
+pub use batch::{STEP_OUTPUTS, STEP_ROWS};
+
+use crate::cache::Cache;
+use crate::disk::{Disk, DiskOptions};
 use crate::{Capacity, Engine, Refusal, Request, Sink};
+use scheduler::Scheduler;
 use sequence::Sequence;
 
-#[derive(Clone, Copy, Debug)]
+/// How long stopping waits for the disk.
+const FLUSH_LIMIT: Duration = Duration::from_secs(30);
+/// How often the disk's thread is fed while there is no step to run.
+const FEED_EVERY: Duration = Duration::from_millis(2);
+
 pub struct Options {
     pub capacity: Capacity,
-    /// The most rows in one step.
-    pub step_rows: usize,
+    pub footprint: Footprint,
+    /// The bytes for pages and slots: at least `MemoryPlan::cache_for` the context.
+    pub cache_bytes: usize,
+    /// The most prompt tokens in one step.
+    pub prefill_rows: usize,
+    pub disk: Option<DiskOptions>,
+    pub idle_release: Option<IdleRelease>,
+}
+
+pub struct IdleRelease {
+    pub after: Duration,
+    /// Gives the program again, or says why it is no longer the same.
+    pub reload: Box<dyn FnMut() -> Result<Program, String> + Send>,
 }
 
 impl Options {
-    pub fn new(capacity: Capacity) -> Self {
-        Self { capacity, step_rows: 256 }
+    /// With no disk cache and no release.
+    pub fn new(capacity: Capacity, footprint: Footprint, cache_bytes: usize) -> Self {
+        Self { capacity, footprint, cache_bytes, prefill_rows: batch::PREFILL_ROWS, disk: None, idle_release: None }
     }
+}
+
+enum Message {
+    Submit(Box<Sequence>),
+    /// The sender is dropped when the engine has stopped.
+    Stop(mpsc::Sender<()>),
 }
 
 pub struct Native {
     capacity: Capacity,
-    queue: mpsc::Sender<Sequence>,
+    inbox: mpsc::Sender<Message>,
 }
 
 impl Native {
-    pub fn start(mut executor: Box<dyn Executor>, options: Options) -> std::io::Result<Self> {
-        let (queue, waiting) = mpsc::channel::<Sequence>();
-        let pages: Vec<_> = (0..options.capacity.context.div_ceil(PAGE_TOKENS)).map(PageId).collect();
-        std::thread::Builder::new().name("dewar-engine".into()).spawn(move || {
-            for mut sequence in waiting {
-                while !sequence.is_over() {
-                    let chunk = sequence.next_chunk(options.step_rows);
-                    let tokens = &sequence.tokens()[chunk.start..chunk.end];
-                    let segment =
-                        Segment { tokens, start: chunk.start, pages: &pages, slot: SlotId(0), outputs: chunk.outputs };
-                    match executor.run(Step { segments: &[segment] }) {
-                        Ok(logits) => sequence.advance(chunk, logits.rows()),
-                        Err(error) => sequence.fail(error.into()),
-                    }
-                }
+    pub fn start(executor: Box<dyn Executor>, options: Options) -> std::io::Result<Self> {
+        let Options { capacity, footprint, cache_bytes, prefill_rows, disk, idle_release } = options;
+        let cache = Cache::new(executor, footprint, cache_bytes, disk.map(Disk::start).transpose()?);
+        let scheduler = Scheduler::new(cache, prefill_rows, idle_release, Box::new(Instant::now));
+        let (inbox, messages) = mpsc::channel();
+        std::thread::Builder::new().name("dewar-engine".into()).spawn(move || run(scheduler, &messages))?;
+        Ok(Self { capacity, inbox })
+    }
+}
+
+fn run(mut scheduler: Scheduler, messages: &mpsc::Receiver<Message>) {
+    let mut pause = Duration::ZERO;
+    let _stopped = loop {
+        match messages.recv_timeout(std::mem::take(&mut pause)) {
+            Ok(Message::Submit(sequence)) => scheduler.submit(*sequence),
+            Ok(Message::Stop(stopped)) => break Some(stopped),
+            Err(RecvTimeoutError::Disconnected) => break None,
+            Err(RecvTimeoutError::Timeout) => {
+                let until_next_turn = scheduler.turn();
+                pause = if scheduler.cache.write_some() { until_next_turn.min(FEED_EVERY) } else { until_next_turn };
             }
-        })?;
-        Ok(Self { capacity: options.capacity, queue })
+        }
+    };
+    scheduler.stop();
+    let deadline = Instant::now() + FLUSH_LIMIT;
+    while !scheduler.cache.is_flushed() && Instant::now() < deadline {
+        std::thread::sleep(FEED_EVERY);
     }
 }
 
@@ -57,7 +98,19 @@ impl Engine for Native {
     fn submit(&self, request: Request, sink: Box<dyn Sink>) -> Result<(), Refusal> {
         self.capacity.check(&request)?;
         // If the thread is gone, the sequence is dropped and reports that itself.
-        let _ = self.queue.send(Sequence::new(request, sink, self.capacity.context));
+        let _ = self.inbox.send(Message::Submit(Box::new(Sequence::new(request, sink, self.capacity))));
         Ok(())
+    }
+
+    fn stop(&self) {
+        let (stopped, waiter) = mpsc::channel();
+        drop(self.inbox.send(Message::Stop(stopped)));
+        let _ = waiter.recv();
+    }
+}
+
+impl Drop for Native {
+    fn drop(&mut self) {
+        self.stop();
     }
 }

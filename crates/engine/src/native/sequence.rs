@@ -1,12 +1,15 @@
 //! One request's progress: which tokens to run next, and what their logits mean.
 
+use std::collections::BTreeMap;
 use std::time::Instant;
 
+use super::batch::Want;
+use crate::cache::Key;
 use crate::sampling::Sampler;
-use crate::{Event, Failure, Finish, Request, Score, Sink};
+use crate::{Capacity, Event, Failure, Finish, Priority, Request, Score, Sink};
 
-/// Bounds the memory for logits while a prompt is scored.
-const SCORED_ROWS: usize = 48;
+/// A long prompt's recurrent state is kept this often.
+pub const CHECKPOINT_EVERY: usize = 2048;
 
 /// The positions to run, of which the last `outputs` need logits.
 #[derive(Clone, Copy)]
@@ -18,11 +21,17 @@ pub struct Chunk {
 
 /// `computed <= tokens.len() <= limit`
 pub struct Sequence {
+    pub root: Key,
+    pub priority: Priority,
     /// The prompt, then the reply so far.
     tokens: Vec<u32>,
     prompt_len: usize,
     computed: usize,
     limit: usize,
+    /// Where its first step started.
+    cached: Option<usize>,
+    /// The positions to keep a checkpoint at, and whether other conversations may want each.
+    marks: BTreeMap<usize, bool>,
     end_tokens: Vec<u32>,
     logprobs: Option<usize>,
     /// The prompt's scores so far, while they are being gathered.
@@ -30,22 +39,36 @@ pub struct Sequence {
     sampler: Sampler,
     /// When the prefill began, and later when it ended.
     since: Option<Instant>,
+    failed: bool,
     /// Gone after the last event.
     sink: Option<Box<dyn Sink>>,
 }
 
 impl Sequence {
-    pub fn new(request: Request, sink: Box<dyn Sink>, context: usize) -> Self {
+    pub fn new(request: Request, sink: Box<dyn Sink>, capacity: Capacity) -> Self {
+        let prompt_len = request.prompt.len();
+        let mut marks = BTreeMap::new();
+        if capacity.recurrent {
+            // A repeat of this prompt must run its last token again, to get the logits.
+            marks.insert(request.last_message.unwrap_or(prompt_len).min(prompt_len - 1), false);
+            let intervals = (CHECKPOINT_EVERY..prompt_len).step_by(CHECKPOINT_EVERY);
+            marks.extend(intervals.chain(request.preamble).map(|position| (position, true)));
+        }
         Self {
+            root: Key::root(request.cache_salt.as_deref()),
+            priority: request.priority,
             sampler: Sampler::new(request.sampling, &request.prompt),
-            prompt_len: request.prompt.len(),
-            computed: 0,
-            limit: request.prompt.len().saturating_add(request.max_tokens).min(context),
             tokens: request.prompt,
+            prompt_len,
+            computed: 0,
+            limit: prompt_len.saturating_add(request.max_tokens).min(capacity.context),
+            cached: None,
+            marks,
             end_tokens: request.end_tokens,
             logprobs: request.logprobs,
             prompt_scores: (request.score_prompt && request.logprobs.is_some()).then(Vec::new),
             since: None,
+            failed: false,
             sink: Some(sink),
         }
     }
@@ -54,19 +77,53 @@ impl Sequence {
         &self.tokens
     }
 
+    pub fn computed(&self) -> usize {
+        self.computed
+    }
+
+    /// The tokens whose logits it has no use for.
+    pub fn reusable(&self) -> &[u32] {
+        &self.tokens[..self.prompt_scores.as_ref().map_or(self.tokens.len() - 1, Vec::len)]
+    }
+
     pub fn is_over(&self) -> bool {
         self.sink.as_ref().is_none_or(|sink| sink.is_closed())
     }
 
-    pub fn next_chunk(&mut self, rows: usize) -> Chunk {
-        self.since.get_or_insert_with(Instant::now);
-        let (start, scoring) = (self.computed, self.prompt_scores.is_some());
-        let end = self.tokens.len().min(start + if scoring { rows.min(SCORED_ROWS) } else { rows });
-        Chunk { start, end, outputs: if scoring { end - start } else { usize::from(end == self.tokens.len()) } }
+    pub fn has_failed(&self) -> bool {
+        self.failed
+    }
+
+    pub fn resume(&mut self, position: usize, now: Instant) {
+        self.computed = position;
+        self.since.get_or_insert(now);
+    }
+
+    /// Asks for a checkpoint that another conversation wants.
+    pub fn mark_shared(&mut self, position: usize) {
+        self.marks.insert(position, true);
+    }
+
+    /// Whether a checkpoint is due here, and if so whether it is shared.
+    pub fn take_checkpoint(&mut self) -> Option<bool> {
+        self.marks.remove(&self.computed)
+    }
+
+    pub fn want(&self, arrival: u64) -> Want {
+        let remaining = self.tokens.len() - self.computed;
+        let next_mark = self.marks.range(self.computed + 1..).next().map(|(position, _)| position - self.computed);
+        let unbroken = remaining.min(next_mark.unwrap_or(remaining));
+        Want { remaining, unbroken, scoring: self.prompt_scores.is_some(), priority: self.priority, arrival }
+    }
+
+    pub fn chunk(&self, rows: usize) -> Chunk {
+        let (start, end) = (self.computed, self.computed + rows);
+        Chunk { start, end, outputs: end.saturating_sub(start.max(self.reusable().len())) }
     }
 
     /// Takes the logits of a chunk's outputs.
-    pub fn advance<'a>(&mut self, chunk: Chunk, rows: impl Iterator<Item = &'a [f32]>) {
+    pub fn advance(&mut self, chunk: Chunk, rows: &[&[f32]], now: Instant) {
+        self.cached.get_or_insert(chunk.start);
         self.computed = chunk.end;
         for (predicted, logits) in (chunk.end + 1 - chunk.outputs..).zip(rows) {
             // No early exit, so that the loop vectorizes.
@@ -75,23 +132,22 @@ impl Sequence {
             }
             match (self.tokens.get(predicted), &mut self.prompt_scores) {
                 (Some(&token), Some(scores)) => scores.extend(self.logprobs.map(|top| Score::new(logits, token, top))),
-                _ => self.generate(logits),
+                _ => self.generate(logits, now),
             }
         }
     }
 
-    fn generate(&mut self, logits: &[f32]) {
-        let now = Instant::now();
+    fn generate(&mut self, logits: &[f32], now: Instant) {
         if self.tokens.len() == self.prompt_len {
             let elapsed = now - self.since.replace(now).unwrap_or(now);
             let scores = self.prompt_scores.take().unwrap_or_default();
-            self.send(Event::Prefilled { cached: 0, elapsed, scores });
+            self.send(Event::Prefilled { cached: self.cached.unwrap_or(0), elapsed, scores });
         }
         if self.tokens.len() < self.limit {
             let id = self.sampler.pick(logits, self.tokens.len());
             self.tokens.push(id);
             let score = self.logprobs.map(|top| Score::new(logits, id, top));
-            self.send(Event::Token { id, score, elapsed: self.since.unwrap_or(now).elapsed() });
+            self.send(Event::Token { id, score, elapsed: now - self.since.unwrap_or(now) });
             if self.end_tokens.contains(&id) {
                 return self.end(Event::Finished(Finish::EndToken));
             }
@@ -102,6 +158,7 @@ impl Sequence {
     }
 
     pub fn fail(&mut self, failure: Failure) {
+        self.failed = true;
         self.end(Event::Failed(failure));
     }
 

@@ -27,8 +27,9 @@ pub fn start(service: &Arc<Service>, fields: &Fields) -> Result<Reply<ChatChoice
     if messages.is_empty() {
         return Err(fields.invalid("messages", "must hold at least one message"));
     }
-    let prompt = service.chat.prompt(&Conversation { messages }).map_err(|cause| fields.invalid("messages", cause))?;
-    let request = Request { prompt, max_tokens: max_tokens.unwrap_or(usize::MAX), logprobs, ..options.request.clone() };
+    let request = Request { max_tokens: max_tokens.unwrap_or(usize::MAX), logprobs, ..options.request.clone() };
+    let request = service.with_conversation(request, &Conversation { messages });
+    let request = request.map_err(|cause| fields.invalid("messages", cause))?;
     let generation = Generation::start(service, request, TextStream::reply(options.stops.clone()));
     let generation = generation.map_err(|refusal| ApiError::refused("messages", refusal))?;
     Ok(Reply::new(service, options, vec![(generation, ChatChoice { logprobs: logprobs.is_some() })]))

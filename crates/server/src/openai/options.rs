@@ -1,6 +1,6 @@
 //! The request fields that both routes share.
 
-use dewar_engine::{Request, Sampling};
+use dewar_engine::{Priority, Request, Sampling};
 use serde_json::{Value, json};
 
 use crate::Service;
@@ -30,6 +30,9 @@ impl Options {
             sampling: sampling(fields, service.default_sampling())?,
             end_tokens: if fields.flag("ignore_eos")? { Vec::new() } else { service.chat.end_tokens.clone() },
             cache_salt: fields.text("cache_salt")?.map(str::to_owned),
+            priority: fields
+                .optional("priority", "foreground, normal, background or a whole number", priority)?
+                .unwrap_or_default(),
             ..Request::default()
         };
         let stops = fields.optional("stop", &format!("a string, or a list of at most {MAX_STOPS}"), |value| {
@@ -45,6 +48,16 @@ impl Options {
                 .map_or(Ok(false), |options| options.flag("include_usage"))?,
             token_ids: fields.flag("return_token_ids")?,
         })
+    }
+}
+
+/// A name, or as in vLLM a number, where lower is sooner.
+fn priority(value: &Value) -> Option<Priority> {
+    match (value.as_str(), value.as_i64()) {
+        (Some("foreground"), _) | (_, Some(..0)) => Some(Priority::Foreground),
+        (Some("normal"), _) | (_, Some(0)) => Some(Priority::Normal),
+        (Some("background"), _) | (_, Some(1..)) => Some(Priority::Background),
+        _ => None,
     }
 }
 

@@ -1,15 +1,15 @@
-//! What the benchmark prints.
+//! What the speed suite prints.
 
 use std::io::{self, Write};
 
 use serde::Serialize;
 
+use super::{Setting, median};
+
 #[derive(Serialize)]
 pub struct Work {
-    pub model: String,
-    pub cpu: String,
-    pub device: String,
-    pub threads: usize,
+    #[serde(flatten)]
+    pub setting: Setting,
     pub prompt_tokens: usize,
     pub decode_tokens: usize,
     pub file_bytes: usize,
@@ -56,12 +56,6 @@ pub struct Report {
     rounds: Vec<Round>,
 }
 
-pub fn median(values: impl Iterator<Item = f64>) -> Option<f64> {
-    let mut values: Vec<f64> = values.collect();
-    values.sort_by(f64::total_cmp);
-    Some((values.get(values.len() / 2)? + values[(values.len() - 1) / 2]) / 2.0)
-}
-
 impl Report {
     /// Speeds are the rounds' medians, and limits their best.
     pub fn new(work: Work, peak_memory_bytes: Option<usize>, rounds: Vec<Round>) -> Self {
@@ -82,13 +76,9 @@ impl Report {
         Self { work, prefill, decode, int8_peak, read_bandwidth, peak_memory_bytes, rounds }
     }
 
-    pub fn print(&self, json: bool) -> io::Result<()> {
-        let mut out = io::stdout().lock();
-        if json {
-            return writeln!(out, "{}", serde_json::to_string_pretty(self)?);
-        }
-        let Work { model, cpu, device, threads, prompt_tokens, decode_tokens, file_bytes, .. } = &self.work;
-        writeln!(out, "{model} on {cpu}, {device}, {threads} threads, median of {} rounds\n", self.rounds.len())?;
+    pub fn print(&self, out: &mut impl Write) -> io::Result<()> {
+        let Work { setting, prompt_tokens, decode_tokens, file_bytes, .. } = &self.work;
+        writeln!(out, "{setting}, median of {} rounds\n", self.rounds.len())?;
         let rows = [
             ("Prefill", prompt_tokens, &self.prefill, format!("int8 peak ({:.0} GMAC/s)", self.int8_peak / 1e9)),
             ("Decode", decode_tokens, &self.decode, format!("read bandwidth ({:.1} GB/s)", self.read_bandwidth / 1e9)),

@@ -6,20 +6,17 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 
-use super::report::{Speeds, Work};
+use super::speed_report::{Speeds, Work};
 
-pub struct Peer {
+pub struct LlamaBench {
     program: PathBuf,
     model: PathBuf,
     threads: usize,
 }
 
-impl Peer {
+impl LlamaBench {
     pub fn new(folder: &Path, model: &Path, threads: usize) -> Result<Self> {
-        let program = folder.join(format!("llama-bench{}", std::env::consts::EXE_SUFFIX));
-        ensure!(program.is_file(), "--peer {} holds no llama-bench", folder.display());
-        ensure!(model.is_file(), "--peer needs a GGUF file as --model, and {} is a folder", model.display());
-        Ok(Self { program, model: model.to_owned(), threads })
+        Ok(Self { program: super::peer_program(folder, "llama-bench", model)?, model: model.to_owned(), threads })
     }
 
     pub fn measure(&self, work: &Work) -> Result<Speeds> {

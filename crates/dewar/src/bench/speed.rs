@@ -1,0 +1,73 @@
+//! The speed suite: one request's prefill and decode, in this process, beside the machine's limits.
+
+use anyhow::{Result, bail, ensure};
+use dewar_cpu::{Kernels, Limits};
+use dewar_engine::{Engine, Event, Request};
+
+use super::Setting;
+use super::llama_bench::LlamaBench;
+use super::speed_report::{Report, Round, Speeds, Work};
+use crate::cli::BenchArgs;
+use crate::load::Opened;
+use crate::machine;
+
+pub fn run(args: &BenchArgs, mut opened: Opened) -> Result<Report> {
+    let (prompt_tokens, decode_tokens, threads) =
+        (args.prompt_tokens.unwrap_or(256), args.decode_tokens, opened.threads);
+    let context = opened.capacity.context;
+    ensure!(
+        prompt_tokens + decode_tokens < context,
+        "--prompt-tokens {prompt_tokens} and --decode-tokens {decode_tokens} do not fit the context of {context}"
+    );
+    let peer = args.peer.as_deref().map(|folder| LlamaBench::new(folder, &opened.path, threads)).transpose()?;
+    let work = Work {
+        setting: Setting::new(&opened),
+        prompt_tokens,
+        decode_tokens,
+        file_bytes: opened.stored_bytes,
+        prefill_macs: opened.model.program.prefill_macs(prompt_tokens),
+        decode_bytes: opened.model.program.decode_bytes(prompt_tokens + decode_tokens / 2),
+    };
+    // Nothing here is asked twice, so the cache gets room for one request, and the user's disk cache is left alone.
+    opened.keep_nothing(prompt_tokens + decode_tokens + 1);
+    let service = opened.start(None)?;
+
+    // The warm-up does all that a round does, and comes before the limits' own memory is allocated.
+    measure(&*service.engine, &work, 0)?;
+    let peak_memory = machine::peak_memory();
+    let mut limits = Limits::new(Kernels::best(), threads)?;
+    let mut rounds = Vec::new();
+    for round in 1..=args.rounds {
+        eprintln!("Round {round} of {}", args.rounds);
+        rounds.push(Round {
+            int8_peak: limits.int8_peak(),
+            dewar: measure(&*service.engine, &work, round)?,
+            read_bandwidth: limits.read_bandwidth(),
+            peer: peer.as_ref().map(|peer| peer.measure(&work)).transpose()?,
+        });
+    }
+    Ok(Report::new(work, peak_memory, rounds))
+}
+
+/// Random tokens, as the peer uses. Each round has a salt of its own, so nothing is reused.
+fn measure(engine: &dyn Engine, work: &Work, round: usize) -> Result<Speeds> {
+    let mut rng = fastrand::Rng::with_seed(round as u64);
+    let prompt = (0..work.prompt_tokens).map(|_| rng.u32(..engine.capacity().vocab_size as u32)).collect();
+    // The first token comes with the prefill.
+    let request = Request {
+        prompt,
+        max_tokens: work.decode_tokens + 1,
+        cache_salt: Some(round.to_string()),
+        ..Request::default()
+    };
+    let mut speeds = Speeds::default();
+    for event in dewar_engine::events(engine, request)? {
+        match event {
+            Event::Prefilled { elapsed, .. } => speeds.prefill = work.prompt_tokens as f64 / elapsed.as_secs_f64(),
+            Event::Token { elapsed, .. } => speeds.decode = work.decode_tokens as f64 / elapsed.as_secs_f64(),
+            Event::Finished(_) => {}
+            Event::Failed(failure) => bail!(failure),
+        }
+    }
+    Ok(speeds)
+}

@@ -1,0 +1,74 @@
+//! `dewar cache`
+
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::time::SystemTime;
+
+use anyhow::{Context, Result};
+use dewar_engine::disk::{self, MAX_AGE, MIN_TOKENS, Shelf};
+use indicatif::HumanBytes;
+use serde_json::json;
+
+use crate::cli::{CacheAction, CacheArgs};
+use crate::download;
+
+pub fn folder() -> Result<PathBuf> {
+    Ok(download::home()?.join("cache"))
+}
+
+pub fn cache(args: &CacheArgs) -> Result<()> {
+    let (folder, clearing) = (folder()?, matches!(args.action, Some(CacheAction::Clear)));
+    let shelves = if clearing { disk::clear(&folder) } else { disk::list(&folder) };
+    let shelves = shelves.with_context(|| folder.display().to_string())?;
+    let (bytes, quota) = (shelves.iter().map(|shelf| shelf.bytes).sum(), args.disk.cache_disk);
+    let mut out = io::stdout().lock();
+    if args.json {
+        let report = json!({
+            "folder": folder.to_string_lossy(),
+            "bytes": if clearing { 0 } else { bytes },
+            "removed_bytes": if clearing { bytes } else { 0 },
+            "quota_bytes": quota,
+            "max_age_seconds": MAX_AGE.as_secs(),
+            "min_tokens": MIN_TOKENS,
+            "models": shelves.iter().filter(|_| !clearing).map(describe).collect::<Vec<_>>(),
+        });
+        return Ok(writeln!(out, "{report:#}")?);
+    }
+    if clearing {
+        return Ok(writeln!(out, "Removed {} from {}", HumanBytes(bytes), folder.display())?);
+    }
+    let limit = quota.map_or("with --cache-disk off".into(), |quota| format!("of at most {}", HumanBytes(quota)));
+    writeln!(out, "{} holds {} {limit}.", folder.display(), HumanBytes(bytes))?;
+    let days = MAX_AGE.as_secs() / (24 * 60 * 60);
+    writeln!(out, "Conversations of {MIN_TOKENS} tokens or more are kept for {days} days after their last use.")?;
+    for shelf in &shelves {
+        let named = |name: &Option<String>| name.as_deref().unwrap_or("unknown").replace(char::is_control, " ");
+        writeln!(out, "\n{} on {}", named(&shelf.model), named(&shelf.arithmetic))?;
+        writeln!(out, "  {} in {} files, under {}", HumanBytes(shelf.bytes), shelf.files, shelf.path.display())?;
+        if let Some((used, gone)) = dates(shelf) {
+            writeln!(out, "  last used {used}, and kept until {gone}")?;
+        }
+    }
+    Ok(())
+}
+
+fn describe(shelf: &Shelf) -> serde_json::Value {
+    let (last_use, kept_until) = dates(shelf).unzip();
+    json!({
+        "model": shelf.model,
+        "arithmetic": shelf.arithmetic,
+        "folder": shelf.path.to_string_lossy(),
+        "files": shelf.files,
+        "bytes": shelf.bytes,
+        "last_use": last_use,
+        "kept_until": kept_until,
+    })
+}
+
+/// The last use and the expiry, in UTC.
+fn dates(shelf: &Shelf) -> Option<(String, String)> {
+    // A file's time can be anything, and the formatter takes only sensible ones.
+    let used = shelf.last_use?.min(SystemTime::now()).max(SystemTime::UNIX_EPOCH);
+    let format = |time| humantime::format_rfc3339_seconds(time).to_string();
+    Some((format(used), format(used + MAX_AGE)))
+}

@@ -1,0 +1,20 @@
+//! Names a run of tokens by its content and all that comes before it. The disk's file names derive from these keys,
+//! so their recipe is part of its format.
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Key(pub [u8; 32]);
+
+impl Key {
+    pub fn root(salt: Option<&str>) -> Self {
+        let mut hasher = blake3::Hasher::new();
+        if let Some(salt) = salt {
+            hasher.update(b"salt ").update(salt.as_bytes());
+        }
+        Self(hasher.finalize().into())
+    }
+
+    pub fn child(self, tokens: &[u32]) -> Self {
+        let bytes: Vec<u8> = tokens.iter().flat_map(|token| token.to_le_bytes()).collect();
+        Self(blake3::keyed_hash(&self.0, &bytes).into())
+    }
+}

@@ -1,0 +1,240 @@
+//! The memory of running sequences, and what earlier ones left: in the prefix tree, and on disk.
+//!
+//! A page is written by one sequence until it is full. Then it joins the tree and never changes.
+
+mod ids;
+mod key;
+mod lookup;
+mod persist;
+mod tree;
+
+use std::collections::VecDeque;
+use std::time::SystemTime;
+
+use dewar_program::{Executor, Footprint, PAGE_TOKENS, PageId, SlotId, StateId, StepError};
+
+pub use key::Key;
+pub use lookup::Start;
+pub use persist::Restored;
+pub use tree::shared_len;
+
+use crate::disk::Disk;
+use ids::Ids;
+use lookup::Tail;
+use tree::{Contents, Tree};
+
+pub struct Cache {
+    pub executor: Box<dyn Executor>,
+    footprint: Footprint,
+    ids: Ids,
+    tree: Tree,
+    disk: Option<Disk>,
+    /// Nodes to write to disk or to mark as used there, with the time that each is to carry.
+    unwritten: VecDeque<(Key, SystemTime)>,
+}
+
+/// A running sequence's memory.
+pub struct Hold {
+    /// The root, then the node of each whole page, all pinned.
+    path: Vec<Key>,
+    /// Those nodes' pages, then the sequence's own.
+    pub pages: Vec<PageId>,
+    pub slot: SlotId,
+    /// Where the sequence starts once that has come from disk.
+    restoring: Option<(usize, Tail)>,
+    /// The leaves that it used or made, with their depths, and how much of `path` has been offered to the disk.
+    leaves: Vec<(Key, usize)>,
+    offered: usize,
+    since: SystemTime,
+}
+
+impl Hold {
+    fn whole_pages(&self) -> usize {
+        self.path.len() - 1
+    }
+
+    fn tip(&self) -> Key {
+        self.path[self.whole_pages()]
+    }
+
+    pub fn is_restoring(&self) -> bool {
+        self.restoring.is_some()
+    }
+}
+
+impl Cache {
+    pub fn new(executor: Box<dyn Executor>, footprint: Footprint, budget: usize, disk: Option<Disk>) -> Self {
+        let (ids, tree) = (Ids::new(footprint, budget), Tree::new(footprint));
+        Self { executor, footprint, ids, tree, disk, unwritten: VecDeque::new() }
+    }
+
+    pub fn is_recurrent(&self) -> bool {
+        self.footprint.slot > 0
+    }
+
+    /// Memory for all of `tokens`, ready to go on from `start`. If there is too little, nothing is evicted.
+    pub fn admit(&mut self, start: &Start, tokens: &[u32]) -> Result<Option<Hold>, StepError> {
+        let source = if let Tail::Memory(key) = start.tail { Some(key) } else { None };
+        start.path.iter().chain(&source).for_each(|&key| self.tree.pin(key));
+        let missing = tokens.len().div_ceil(PAGE_TOKENS) + 1 - start.path.len();
+        if missing * self.footprint.page + self.footprint.slot > self.ids.free() + self.tree.unpinned_bytes() {
+            start.path.iter().chain(&source).rev().for_each(|&key| self.tree.unpin(key));
+            return Ok(None);
+        }
+        for (depth, &parent) in start.path.iter().enumerate() {
+            let passed = self.tree.leaves_before(parent, &tokens[depth * PAGE_TOKENS..start.position]);
+            passed.into_iter().for_each(|leaf| self.tree.supersede(leaf));
+        }
+        let from_disk = matches!(start.tail, Tail::Disk(_)) || start.path.len() <= start.position / PAGE_TOKENS;
+        let mut hold = Hold {
+            pages: start.path.iter().filter_map(|&key| self.tree.get(key)?.page).collect(),
+            path: start.path.clone(),
+            slot: self.allocate(Ids::slot).expect("there is room"),
+            restoring: from_disk.then_some((start.position, start.tail)),
+            leaves: Vec::new(),
+            offered: 1,
+            since: SystemTime::now(),
+        };
+        assert!(self.grow(&mut hold, tokens.len()), "there is room");
+        let Some(source) = source else { return Ok(Some(hold)) };
+        if self.is_recurrent() {
+            hold.leaves.push((source, hold.path.len()));
+        }
+        let own = self.own_tail(&hold, start.position);
+        let copied = self.copy(self.tree.get(source).expect("it is pinned"), own);
+        self.tree.unpin(source);
+        match copied {
+            Ok(()) => Ok(Some(hold)),
+            Err(error) => {
+                self.abandon(hold);
+                Err(error)
+            }
+        }
+    }
+
+    /// Whether the hold now has pages for `len` tokens.
+    pub fn grow(&mut self, hold: &mut Hold, len: usize) -> bool {
+        while hold.pages.len() * PAGE_TOKENS < len {
+            let Some(page) = self.allocate(Ids::page) else { return false };
+            hold.pages.push(page);
+        }
+        true
+    }
+
+    /// Shares the whole pages of the `computed` tokens. Of two pages with the same tokens, one is kept.
+    pub fn publish(&mut self, hold: &mut Hold, computed: &[u32]) {
+        for (index, tokens) in computed.chunks_exact(PAGE_TOKENS).enumerate().skip(hold.whole_pages()) {
+            let (key, own) = (hold.tip().child(tokens), hold.pages[index]);
+            match self.tree.get(key).and_then(|known| known.page) {
+                Some(known) => {
+                    hold.pages[index] = known;
+                    self.ids.give_back([own], None);
+                }
+                None => self.insert(hold.tip(), tokens, Contents { page: Some(own), slot: None }),
+            }
+            self.tree.pin(key);
+            hold.path.push(key);
+        }
+    }
+
+    /// Makes the end of the published `computed` tokens a place to resume from, if there is memory for a copy.
+    pub fn checkpoint(&mut self, hold: &mut Hold, computed: &[u32], shared: bool) {
+        let own = self.own_tail(hold, computed.len());
+        self.add_leaf(hold, computed, shared, |cache| {
+            let page = own.page.and_then(|_| cache.allocate(Ids::page));
+            let copy = Contents { page, slot: own.slot.and_then(|_| cache.allocate(Ids::slot)) };
+            let whole = (copy.page.is_some(), copy.slot.is_some()) == (own.page.is_some(), own.slot.is_some());
+            if whole && cache.copy(own, copy).is_ok() {
+                return Some(copy);
+            }
+            cache.ids.give_back(copy.page, copy.slot);
+            None
+        });
+    }
+
+    /// Ends a hold, and keeps the first `computed` of its `tokens` for later.
+    pub fn release(&mut self, mut hold: Hold, tokens: &[u32], computed: usize) {
+        let (own, mut kept) = (self.own_tail(&hold, computed), Contents::default());
+        if !hold.is_restoring() {
+            self.add_leaf(&mut hold, &tokens[..computed], false, |_| {
+                kept = own;
+                Some(own)
+            });
+        }
+        self.offer(&mut hold, tokens.len());
+        self.free(hold, kept);
+    }
+
+    /// Ends a hold whose own page and slot cannot be trusted.
+    pub fn abandon(&mut self, hold: Hold) {
+        self.free(hold, Contents::default());
+    }
+
+    /// Returns unused memory to the system.
+    pub fn shrink(&mut self) {
+        self.ids.shrink(&mut *self.executor);
+    }
+
+    fn free(&mut self, hold: Hold, kept: Contents) {
+        let own = hold.pages[hold.whole_pages()..].iter().copied().filter(|&page| Some(page) != kept.page);
+        self.ids.give_back(own, kept.slot.is_none().then_some(hold.slot));
+        hold.path.iter().rev().for_each(|&key| self.tree.unpin(key));
+    }
+
+    /// What a sequence at `position` needs besides whole pages.
+    fn own_tail(&self, hold: &Hold, position: usize) -> Contents {
+        let page = (!position.is_multiple_of(PAGE_TOKENS)).then(|| hold.pages[position / PAGE_TOKENS]);
+        Contents { page, slot: self.is_recurrent().then_some(hold.slot) }
+    }
+
+    /// `contents` is called only if the tree lacks such a place.
+    fn add_leaf(
+        &mut self,
+        hold: &mut Hold,
+        computed: &[u32],
+        shared: bool,
+        contents: impl FnOnce(&mut Self) -> Option<Contents>,
+    ) {
+        let tokens = &computed[hold.whole_pages() * PAGE_TOKENS..];
+        let covered = self.tree.closest_child(hold.tip(), tokens).map_or(0, |(len, _)| len) == tokens.len();
+        if computed.is_empty() || covered && !self.is_recurrent() {
+            return;
+        }
+        let key = hold.tip().child(tokens);
+        if self.tree.get(key).is_none() {
+            let Some(contents) = contents(self) else { return };
+            self.insert(hold.tip(), tokens, contents);
+        }
+        self.tree.touch(key, shared);
+        hold.leaves.push((key, hold.path.len()));
+    }
+
+    fn insert(&mut self, parent: Key, tokens: &[u32], contents: Contents) {
+        self.tree.insert(parent, tokens, contents);
+        if !self.is_recurrent() {
+            // The new node serves wherever these did.
+            for leaf in self.tree.leaves_before(parent, tokens) {
+                let contents = self.tree.remove(leaf);
+                self.ids.give_back(contents.page, None);
+            }
+        }
+    }
+
+    /// Copies the parts that both have.
+    fn copy(&mut self, from: Contents, to: Contents) -> Result<(), StepError> {
+        if let Some((from, to)) = from.page.zip(to.page) {
+            self.executor.copy(StateId::Page(from), StateId::Page(to))?;
+        }
+        from.slot.zip(to.slot).map_or(Ok(()), |(from, to)| self.executor.copy(StateId::Slot(from), StateId::Slot(to)))
+    }
+
+    fn allocate<T>(&mut self, take: fn(&mut Ids, &mut dyn Executor) -> Option<T>) -> Option<T> {
+        loop {
+            if let Some(id) = take(&mut self.ids, &mut *self.executor) {
+                return Some(id);
+            }
+            let evicted = self.tree.evict()?;
+            self.ids.give_back(evicted.page, evicted.slot);
+        }
+    }
+}

@@ -1,0 +1,100 @@
+//! Moves the tree's nodes to disk, and back into a sequence.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use dewar_program::{PAGE_TOKENS, StateId, StepError};
+
+use super::lookup::Tail;
+use super::tree::Contents;
+use super::{Cache, Hold, Key};
+use crate::disk::{MIN_TOKENS, Part};
+
+/// How much is read between two steps, so that other requests go on meanwhile.
+const RESTORE_BYTES: usize = 128 << 20;
+
+#[derive(PartialEq, Eq)]
+pub enum Restored {
+    Partly,
+    Wholly,
+    /// A file was gone or damaged. The next lookup will not offer it.
+    Missed,
+}
+
+fn parts(key: Key, contents: Contents) -> impl Iterator<Item = (Key, Part, StateId)> {
+    let page = contents.page.map(|page| (key, Part::Page, StateId::Page(page)));
+    page.into_iter().chain(contents.slot.map(|slot| (key, Part::Slot, StateId::Slot(slot))))
+}
+
+impl Cache {
+    /// Reads more of what a hold is waiting for.
+    pub fn restore(&mut self, hold: &mut Hold, tokens: &[u32]) -> Result<Restored, StepError> {
+        let (Some((position, tail)), Some(disk)) = (hold.restoring, &self.disk) else { return Ok(Restored::Wholly) };
+        let wanted = position / PAGE_TOKENS;
+        let end = wanted.min(hold.whole_pages() + RESTORE_BYTES.div_ceil(self.footprint.page.max(1)));
+        let (mut files, mut key) = (Vec::new(), hold.tip());
+        for index in hold.whole_pages()..end {
+            key = key.child(&tokens[index * PAGE_TOKENS..][..PAGE_TOKENS]);
+            files.push((key, Part::Page, StateId::Page(hold.pages[index])));
+        }
+        if let (true, Tail::Disk(key)) = (end == wanted, tail) {
+            files.extend(parts(key, self.own_tail(hold, position)));
+        }
+        let (ids, missed): (Vec<_>, _) = (files.iter().map(|&(_, _, id)| id).collect(), AtomicBool::new(false));
+        self.executor.import(&ids, &|index, bytes| {
+            missed.fetch_or(!disk.read(files[index].0, files[index].1, bytes), Ordering::Relaxed);
+        })?;
+        if missed.into_inner() {
+            return Ok(Restored::Missed);
+        }
+        self.publish(hold, &tokens[..end * PAGE_TOKENS]);
+        if end < wanted {
+            return Ok(Restored::Partly);
+        }
+        hold.restoring = None;
+        if self.is_recurrent() {
+            self.checkpoint(hold, &tokens[..position], true);
+        }
+        Ok(Restored::Wholly)
+    }
+
+    /// Queues the hold's nodes for the disk, if its sequence of `len` tokens is long enough.
+    pub fn offer(&mut self, hold: &mut Hold, len: usize) {
+        if self.disk.is_none() || len < MIN_TOKENS {
+            return;
+        }
+        let pages = hold.path.iter().copied().zip(0..).skip(hold.offered);
+        // The oldest files are deleted first, and a file is no use without those before it. So deeper ones are dated
+        // a little earlier.
+        let dated = pages
+            .chain(hold.leaves.drain(..))
+            .map(|(key, depth)| (key, hold.since - Duration::from_micros(depth as u64)));
+        self.unwritten.extend(dated);
+        hold.offered = hold.path.len();
+    }
+
+    /// Hands the disk's thread as much as it may have at once. Returns whether more is waiting.
+    pub fn write_some(&mut self) -> bool {
+        let Some(disk) = &self.disk else { return false };
+        while let Some(&(key, time)) = self.unwritten.front() {
+            // A node that was evicted meanwhile has no parts.
+            let contents = self.tree.get(key).unwrap_or_default();
+            let (stored, missing): (Vec<_>, Vec<_>) =
+                parts(key, contents).partition(|&(key, part, _)| disk.has(key, part));
+            if !missing.iter().all(|&(_, part, _)| disk.has_room(part)) {
+                break;
+            }
+            stored.into_iter().for_each(|(key, part, _)| disk.touch(key, part, time));
+            missing.into_iter().for_each(|(key, part, id)| disk.write(key, part, time, self.executor.export(id)));
+            self.unwritten.pop_front();
+        }
+        // A disk that never answers must not make the queue grow for ever.
+        self.unwritten.truncate(1 << 20);
+        !self.unwritten.is_empty()
+    }
+
+    /// Whether all that was offered has reached the disk, or failed to.
+    pub fn is_flushed(&mut self) -> bool {
+        !self.write_some() && self.disk.as_ref().is_none_or(|disk| disk.is_idle())
+    }
+}

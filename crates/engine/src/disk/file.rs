@@ -1,0 +1,60 @@
+//! One file of the cache: a header, then an executor's bytes. Nothing is synced, since a torn file fails its checksum.
+
+use std::fs::{self, File};
+use std::io::{self, Read, Write};
+use std::path::Path;
+use std::time::SystemTime;
+
+use super::Entry;
+
+pub const VERSION: u32 = 1;
+pub const HEADER_LEN: usize = 44;
+/// Marks a file that is still being written.
+pub const DRAFT: &str = "draft";
+
+fn header(checksum: blake3::Hash) -> Vec<u8> {
+    [&b"DEWARKV\n"[..], &VERSION.to_le_bytes(), checksum.as_bytes()].concat()
+}
+
+pub fn read(entry: &Entry, out: &mut [u8]) -> io::Result<()> {
+    // Each piece is hashed while it is still in cache.
+    const PIECE: usize = 1 << 18;
+    let (mut file, mut found) = (File::open(&entry.path)?, [0; HEADER_LEN]);
+    file.read_exact(&mut found)?;
+    let mut hasher = blake3::Hasher::new_keyed(&entry.seal);
+    for piece in out.chunks_mut(PIECE) {
+        file.read_exact(piece)?;
+        hasher.update(piece);
+    }
+    if header(hasher.finalize()) == found { Ok(()) } else { Err(io::ErrorKind::InvalidData.into()) }
+}
+
+pub fn write(entry: &Entry, bytes: &[u8], time: SystemTime) -> io::Result<()> {
+    publish(&entry.path, &[&header(blake3::keyed_hash(&entry.seal, bytes)), bytes], time)
+}
+
+/// Writes an owner-only file under another name, and then renames it.
+pub fn publish(path: &Path, pieces: &[&[u8]], time: SystemTime) -> io::Result<()> {
+    let draft = path.with_extension(format!("{:016x}.{DRAFT}", fastrand::u64(..)));
+    let mut options = File::options();
+    #[cfg(unix)]
+    std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
+    let mut file = options.write(true).create_new(true).open(&draft)?;
+    let written = pieces.iter().try_for_each(|piece| file.write_all(piece));
+    let renamed = written.and_then(|()| fs::rename(&draft, path)).inspect_err(|_| _ = fs::remove_file(&draft));
+    renamed.and_then(|()| file.set_modified(time))
+}
+
+/// A file's time is its last use, so it only moves on.
+pub fn touch(path: &Path, time: SystemTime) -> io::Result<()> {
+    let file = File::options().write(true).open(path)?;
+    if file.metadata()?.modified()? < time { file.set_modified(time) } else { Ok(()) }
+}
+
+/// Makes owner-only folders.
+pub fn create_folder(path: &Path) -> io::Result<()> {
+    let mut builder = fs::DirBuilder::new();
+    #[cfg(unix)]
+    std::os::unix::fs::DirBuilderExt::mode(&mut builder, 0o700);
+    builder.recursive(true).create(path)
+}

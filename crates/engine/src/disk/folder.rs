@@ -1,0 +1,84 @@
+//! The cache's folder as a whole. Each model and arithmetic has a shelf in it, and only shelves are ever touched.
+
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+use std::{fs, io};
+
+use super::MAX_AGE;
+
+/// Says whose files a shelf holds.
+pub const LABEL: &str = "about.json";
+
+pub struct Stored {
+    pub path: PathBuf,
+    pub bytes: u64,
+    pub last_use: SystemTime,
+}
+
+pub struct Shelf {
+    pub path: PathBuf,
+    pub model: Option<String>,
+    pub arithmetic: Option<String>,
+    pub files: usize,
+    pub bytes: u64,
+    pub last_use: Option<SystemTime>,
+}
+
+pub fn is_expired(last_use: SystemTime) -> bool {
+    last_use.elapsed().is_ok_and(|age| age > MAX_AGE)
+}
+
+pub fn shelves(folder: &Path) -> io::Result<Vec<PathBuf>> {
+    let entries = match folder.read_dir() {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
+        entries => entries?,
+    };
+    let is_shelf = |entry: &fs::DirEntry| {
+        let name = entry.file_name().into_encoded_bytes();
+        name.len() == 32 && name.iter().all(u8::is_ascii_hexdigit) && entry.file_type().is_ok_and(|kind| kind.is_dir())
+    };
+    Ok(entries.flatten().filter(is_shelf).map(|entry| entry.path()).collect())
+}
+
+/// All but the label. What another process removes meanwhile is left out.
+pub fn files(shelf: &Path) -> Vec<Stored> {
+    let stored = |entry: fs::DirEntry| {
+        let found = entry.metadata().ok().filter(|_| entry.file_name() != LABEL)?;
+        Some(Stored { path: entry.path(), bytes: found.len(), last_use: found.modified().ok()? })
+    };
+    shelf.read_dir().into_iter().flatten().flatten().filter_map(stored).collect()
+}
+
+/// Every shelf, whatever version made it, most recently used first.
+pub fn list(folder: &Path) -> io::Result<Vec<Shelf>> {
+    let describe = |path: PathBuf| {
+        let label: serde_json::Value =
+            serde_json::from_slice(&fs::read(path.join(LABEL)).unwrap_or_default()).unwrap_or_default();
+        let (files, text) = (files(&path), |key: &str| label[key].as_str().map(str::to_owned));
+        Shelf {
+            model: text("model"),
+            arithmetic: text("arithmetic"),
+            files: files.len(),
+            bytes: files.iter().map(|file| file.bytes).sum(),
+            last_use: files.iter().map(|file| file.last_use).max(),
+            path,
+        }
+    };
+    let mut shelves: Vec<_> = shelves(folder)?.into_iter().map(describe).collect();
+    shelves.sort_by_key(|shelf| std::cmp::Reverse(shelf.last_use));
+    Ok(shelves)
+}
+
+/// Removes every shelf, and returns what they held.
+pub fn clear(folder: &Path) -> io::Result<Vec<Shelf>> {
+    const TRIES: usize = 5;
+    let shelves = list(folder)?;
+    for shelf in &shelves {
+        // A running server may add or remove files meanwhile.
+        let mut outcomes = (0..TRIES).map(|_| fs::remove_dir_all(&shelf.path));
+        if !outcomes.any(|outcome| outcome.is_ok() || !shelf.path.exists()) {
+            fs::remove_dir_all(&shelf.path)?;
+        }
+    }
+    Ok(shelves)
+}

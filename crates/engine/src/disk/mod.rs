@@ -1,0 +1,136 @@
+//! The disk cache: one file for each page or slot, named by its content's key. There is no index, so any number of
+//! servers can share the folder. `docs/caching.md` describes the format.
+
+mod file;
+mod folder;
+mod writer;
+
+use std::collections::HashSet;
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, mpsc};
+use std::time::{Duration, SystemTime};
+
+use dewar_program::Snapshot;
+
+pub use folder::{Shelf, clear, list};
+
+use crate::cache::Key;
+use writer::{Job, Writer};
+
+/// Shorter sequences are quick enough to read again.
+pub const MIN_TOKENS: usize = 512;
+/// How long a file is kept after its last use.
+pub const MAX_AGE: Duration = Duration::from_secs(14 * 24 * 60 * 60);
+/// Besides these, one slot may be on its way to disk.
+pub(crate) const PAGES_IN_FLIGHT: usize = 8;
+
+#[derive(Clone)]
+pub struct DiskOptions {
+    pub folder: PathBuf,
+    /// The most bytes in the folder, for all models together.
+    pub quota: u64,
+    /// Only for listing.
+    pub model: String,
+    /// With `arithmetic`, all that decides the bits of cached state.
+    pub fingerprint: [u8; 32],
+    pub arithmetic: String,
+    /// Told of the first write that fails.
+    pub warn: fn(&str),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Part {
+    Page,
+    Slot,
+}
+
+/// One file of the cache.
+#[derive(Clone)]
+struct Entry {
+    path: PathBuf,
+    /// Keys the checksum, so that a file under another's name fails it.
+    seal: [u8; 32],
+}
+
+#[derive(Default)]
+struct Shared {
+    /// Files that failed their check, until they are written again. A read-only folder cannot lose them.
+    damaged: Mutex<HashSet<PathBuf>>,
+    /// The pages, the slots, and the jobs of any kind, that the writer has yet to finish.
+    in_flight: [AtomicUsize; 3],
+}
+
+const JOBS: usize = 2;
+
+impl Shared {
+    fn damaged(&self) -> MutexGuard<'_, HashSet<PathBuf>> {
+        self.damaged.lock().unwrap_or_else(|poisoned| poisoned.into_inner())
+    }
+}
+
+pub(crate) struct Disk {
+    identity: [u8; 32],
+    shelf: PathBuf,
+    shared: Arc<Shared>,
+    jobs: mpsc::Sender<Job>,
+}
+
+impl Disk {
+    /// Creates nothing until there is something to keep.
+    pub fn start(options: DiskOptions) -> std::io::Result<Self> {
+        let identity = blake3::keyed_hash(&options.fingerprint, options.arithmetic.as_bytes());
+        let (shelf, shared) = (options.folder.join(&identity.to_hex()[..32]), Arc::<Shared>::default());
+        let (jobs, queue) = mpsc::channel();
+        let writer = Writer::new(options, shelf.clone(), shared.clone());
+        std::thread::Builder::new().name("dewar-disk".into()).spawn(move || writer.run(&queue))?;
+        Ok(Self { identity: identity.into(), shelf, shared, jobs })
+    }
+
+    fn entry(&self, key: Key, part: Part) -> Entry {
+        let extension = if part == Part::Page { "page" } else { "slot" };
+        let seal = blake3::Hasher::new_keyed(&self.identity).update(&key.0).update(extension.as_bytes()).finalize();
+        Entry { path: self.shelf.join(format!("{}.{extension}", &seal.to_hex()[..32])), seal: seal.into() }
+    }
+
+    pub fn has(&self, key: Key, part: Part) -> bool {
+        let path = self.entry(key, part).path;
+        let is_live =
+            |found: std::fs::Metadata| found.is_file() && found.modified().is_ok_and(|used| !folder::is_expired(used));
+        path.metadata().is_ok_and(is_live) && !self.shared.damaged().contains(&path)
+    }
+
+    /// Whether `out` now holds the entry.
+    pub fn read(&self, key: Key, part: Part, out: &mut [u8]) -> bool {
+        let entry = self.entry(key, part);
+        let whole = file::read(&entry, out).is_ok();
+        if !whole {
+            self.shared.damaged().insert(entry.path);
+        }
+        whole
+    }
+
+    pub fn has_room(&self, part: Part) -> bool {
+        self.shared.in_flight[part as usize].load(Ordering::Acquire)
+            < if part == Part::Page { PAGES_IN_FLIGHT } else { 1 }
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.shared.in_flight[JOBS].load(Ordering::Acquire) == 0
+    }
+
+    pub fn write(&self, key: Key, part: Part, time: SystemTime, bytes: Snapshot) {
+        self.shared.in_flight[part as usize].fetch_add(1, Ordering::Relaxed);
+        self.send(Job { entry: self.entry(key, part), time, contents: Some((part, bytes)) });
+    }
+
+    pub fn touch(&self, key: Key, part: Part, time: SystemTime) {
+        self.send(Job { entry: self.entry(key, part), time, contents: None });
+    }
+
+    fn send(&self, job: Job) {
+        self.shared.in_flight[JOBS].fetch_add(1, Ordering::Relaxed);
+        // Without its thread the cache only stops growing.
+        let _ = self.jobs.send(job);
+    }
+}

@@ -1,0 +1,129 @@
+//! The thread that writes the cache's files, and keeps the folder within its quota and its age limit.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::sync::mpsc::{Receiver, RecvTimeoutError};
+use std::time::{Duration, Instant, SystemTime};
+use std::{fs, io};
+
+use dewar_program::Snapshot;
+
+use super::folder::{self, LABEL, Stored};
+use super::{DiskOptions, Entry, JOBS, Part, Shared, file};
+
+const SWEEP_EVERY: Duration = Duration::from_secs(60 * 60);
+/// A draft this old was left by a process that died.
+const DRAFT_AGE: Duration = Duration::from_secs(60);
+/// The folder is measured again after this part of the quota has been written, since other servers write to it too.
+const ALLOWANCE_DIVISOR: u64 = 16;
+const LABEL_BYTES: u64 = 512;
+
+/// Without contents, the file is only marked as used.
+pub struct Job {
+    pub entry: Entry,
+    pub time: SystemTime,
+    pub contents: Option<(Part, Snapshot)>,
+}
+
+pub struct Writer {
+    options: DiskOptions,
+    shelf: PathBuf,
+    shared: Arc<Shared>,
+    /// The bytes that may be written before the folder is measured again.
+    allowance: u64,
+    /// The size and time of the last file that found no room. Nothing as large and as old will.
+    refused: Option<(u64, SystemTime)>,
+    warned: bool,
+}
+
+impl Writer {
+    pub fn new(options: DiskOptions, shelf: PathBuf, shared: Arc<Shared>) -> Self {
+        Self { options, shelf, shared, allowance: 0, refused: None, warned: false }
+    }
+
+    pub fn run(mut self, queue: &Receiver<Job>) {
+        loop {
+            self.sweep(0, SystemTime::now());
+            let next_sweep = Instant::now() + SWEEP_EVERY;
+            while let Some(wait) = next_sweep.checked_duration_since(Instant::now()) {
+                match queue.recv_timeout(wait) {
+                    Ok(job) => self.finish(job),
+                    Err(RecvTimeoutError::Timeout) => {}
+                    Err(RecvTimeoutError::Disconnected) => return,
+                }
+            }
+        }
+    }
+
+    fn finish(&mut self, Job { entry, time, contents }: Job) {
+        match contents {
+            None => _ = file::touch(&entry.path, time),
+            Some((part, bytes)) => {
+                if let Err(cause) = self.write(&entry, (*bytes).as_ref(), time)
+                    && !std::mem::replace(&mut self.warned, true)
+                {
+                    let folder = self.options.folder.display();
+                    (self.options.warn)(&format!(
+                        "cannot write to the disk cache in {folder}: {cause}; serving goes on"
+                    ));
+                }
+                drop(bytes);
+                self.shared.in_flight[part as usize].fetch_sub(1, Ordering::Release);
+            }
+        }
+        self.shared.in_flight[JOBS].fetch_sub(1, Ordering::Release);
+    }
+
+    fn write(&mut self, entry: &Entry, bytes: &[u8], time: SystemTime) -> io::Result<()> {
+        let size = (file::HEADER_LEN + bytes.len()) as u64;
+        if self.allowance < size {
+            if self.refused.is_none_or(|(least, latest)| size < least || time > latest) {
+                file::create_folder(&self.options.folder)?;
+                self.sweep(size, time);
+            }
+            if self.allowance < size {
+                self.refused = Some((size, time));
+                return Ok(());
+            }
+        }
+        self.allowance -= size;
+        // `dewar cache clear` may have removed the shelf at any time.
+        let label = self.shelf.join(LABEL);
+        if !label.exists() {
+            let DiskOptions { model, arithmetic, .. } = &self.options;
+            let about = serde_json::json!({"version": file::VERSION, "model": model, "arithmetic": arithmetic});
+            file::create_folder(&self.shelf)?;
+            file::publish(&label, &[about.to_string().as_bytes()], time)?;
+        }
+        file::write(entry, bytes, time)?;
+        self.shared.damaged().remove(&entry.path);
+        Ok(())
+    }
+
+    /// Removes what has expired, and then the oldest files from before `time`, until a file of `size` fits.
+    fn sweep(&mut self, size: u64, time: SystemTime) {
+        let shelves = folder::shelves(&self.options.folder).unwrap_or_default();
+        let mut files: Vec<Stored> = shelves.iter().flat_map(|shelf| folder::files(shelf)).collect();
+        files.sort_by_key(|file| file.last_use);
+        let mut used = files.iter().map(|file| file.bytes).sum::<u64>() + (shelves.len() as u64 + 1) * LABEL_BYTES;
+        // Whatever the quota, half of the room that the cache could take is left to others.
+        let room = fs4::available_space(&self.options.folder).map_or(u64::MAX, |free| free.saturating_add(used) / 2);
+        let quota = self.options.quota.min(room);
+        let wanted = if size == 0 || size > quota { 0 } else { size.max(quota / ALLOWANCE_DIVISOR) };
+        for file in files {
+            let is_draft = file.path.extension().is_some_and(|extension| extension == file::DRAFT);
+            let goes = match is_draft {
+                true => file.last_use.elapsed().is_ok_and(|age| age > DRAFT_AGE),
+                false => folder::is_expired(file.last_use) || used + wanted > quota && file.last_use < time,
+            };
+            if goes && fs::remove_file(&file.path).is_ok() {
+                used -= file.bytes;
+            }
+        }
+        self.allowance = wanted.min(quota.saturating_sub(used));
+        for shelf in shelves.iter().filter(|shelf| folder::files(shelf).is_empty()) {
+            let _ = fs::remove_file(shelf.join(LABEL)).and_then(|()| fs::remove_dir(shelf));
+        }
+    }
+}

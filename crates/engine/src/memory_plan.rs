@@ -1,0 +1,83 @@
+//! One budget for weights, scratch and caches.
+
+use dewar_program::{Footprint, PAGE_TOKENS};
+
+use crate::disk::PAGES_IN_FLIGHT;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct MemoryPlan {
+    /// The most that the process will hold.
+    pub limit: usize,
+    /// The part of that for pages and slots, running and cached.
+    pub cache: usize,
+    pub context: usize,
+}
+
+/// `context` tokens need more memory than there is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Shortfall {
+    pub needed: usize,
+    pub limit: usize,
+    pub context: usize,
+    /// The longest context that does fit.
+    pub fits: usize,
+}
+
+impl MemoryPlan {
+    /// The least cache that one sequence always fits in. It starts by copying a cached page and slot to its own.
+    pub fn cache_for(footprint: Footprint, context: usize) -> usize {
+        (context.div_ceil(PAGE_TOKENS) + 1) * footprint.page + 2 * footprint.slot
+    }
+
+    /// A context that was `chosen` must fit whole, and the model's own is cut to fit. Without a `limit`, the caches
+    /// get half of what the machine has beyond the fixed part, or more if a chosen context needs it.
+    pub fn new(
+        footprint: Footprint,
+        (vocab_size, model_context): (usize, usize),
+        chosen: Option<usize>,
+        limit: Option<usize>,
+        machine: usize,
+    ) -> Result<Self, Shortfall> {
+        const SHORTEST_CONTEXT: usize = 8 * PAGE_TOKENS;
+        let Footprint { weights, scratch, page, slot } = footprint;
+        // The program itself, and the tokenizer's tables.
+        let process = (24 << 20) + 400 * vocab_size;
+        // What is on its way to disk may outlive its place in the cache.
+        let fixed = weights + scratch + process + PAGES_IN_FLIGHT * page + slot;
+        let least = chosen.unwrap_or(SHORTEST_CONTEXT.min(model_context));
+        let needed = fixed + Self::cache_for(footprint, least);
+        let limit = limit.unwrap_or((fixed + machine.saturating_sub(fixed) / 2).max(needed).min(machine));
+        let fits =
+            (limit.saturating_sub(fixed + Self::cache_for(footprint, 0)) / page.max(1)).saturating_mul(PAGE_TOKENS);
+        if needed > limit {
+            return Err(Shortfall { needed, limit, context: least, fits });
+        }
+        Ok(Self { limit, cache: limit - fixed, context: chosen.unwrap_or(model_context.min(fits)) })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MIB: usize = 1 << 20;
+
+    /// The fixed part is 900 + 58 + 24 + 8 + 10 = 1000 MiB, and a sequence needs 21 more than its pages.
+    fn plan(chosen: Option<usize>, limit: Option<usize>, machine: usize) -> Result<[usize; 3], [usize; 2]> {
+        let footprint = Footprint { weights: 900 * MIB, scratch: 58 * MIB, page: MIB, slot: 10 * MIB };
+        MemoryPlan::new(footprint, (0, 32_000), chosen, limit.map(|limit| limit * MIB), machine * MIB)
+            .map(|plan| [plan.limit / MIB, plan.cache / MIB, plan.context])
+            .map_err(|shortfall| [shortfall.needed / MIB, shortfall.fits])
+    }
+
+    #[test]
+    fn the_context_is_cut_to_fit_unless_it_was_chosen() {
+        assert_eq!(plan(None, None, 9000), Ok([5000, 4000, 32_000]));
+        assert_eq!(plan(None, None, 1242), Ok([1121, 121, 3200]));
+        assert_eq!(plan(Some(6400), None, 1242), Ok([1221, 221, 6400]));
+        assert_eq!(plan(Some(6400), Some(1121), 9000), Err([1221, 3200]));
+        assert_eq!(plan(None, None, 800), Err([1029, 0]));
+        // The flag overrides what the machine seems to have.
+        assert_eq!(plan(None, Some(1121), 800), Ok([1121, 121, 3200]));
+    }
+}

@@ -1,0 +1,85 @@
+//! Shares a step's rows among the running sequences.
+
+use std::time::Duration;
+
+use crate::Priority;
+
+/// The most sequences that run at once.
+pub const LANES: usize = 16;
+pub const PREFILL_ROWS: usize = 256;
+/// The most rows of prompts that are being scored, since each needs logits.
+const SCORED_ROWS: usize = 32;
+/// The most rows, and the most rows with logits, in a step.
+pub const STEP_ROWS: usize = PREFILL_ROWS + LANES;
+pub const STEP_OUTPUTS: usize = SCORED_ROWS + LANES;
+
+/// Prompt rows beside replies of the same priority, and beside replies of a higher one. A step of a few rows costs
+/// little more than reading the weights, so these slow a reply by about the same factor for any model.
+const ROWS_BESIDE_EQUALS: usize = 48;
+const ROWS_BESIDE_BETTERS: usize = 12;
+
+/// Arrivals and cancellations wait for the step in progress, so it should take about this long at most.
+const STEP_TIME: Duration = Duration::from_millis(500);
+const UNTIMED_ROWS: usize = 64;
+
+#[derive(Clone, Copy)]
+pub struct Want {
+    /// The tokens that it has yet to run, and those of them before its next checkpoint.
+    pub remaining: usize,
+    pub unbroken: usize,
+    pub scoring: bool,
+    pub priority: Priority,
+    pub arrival: u64,
+}
+
+pub struct Batcher {
+    most_rows: usize,
+    /// The prompt rows that fit in `STEP_TIME`.
+    timely_rows: usize,
+}
+
+impl Batcher {
+    pub fn new(most_rows: usize) -> Self {
+        Self { most_rows, timely_rows: UNTIMED_ROWS }
+    }
+
+    pub fn observe(&mut self, rows: usize, elapsed: Duration) {
+        if rows >= ROWS_BESIDE_BETTERS {
+            self.timely_rows = ((rows as f64 * STEP_TIME.div_duration_f64(elapsed)) as usize).max(ROWS_BESIDE_BETTERS);
+        }
+    }
+
+    /// Rows that come deep in a context cost more than those that were last timed.
+    pub fn distrust_timing(&mut self) {
+        self.timely_rows = self.timely_rows.min(UNTIMED_ROWS);
+    }
+
+    /// Each sequence's rows. Every reply gets its one. Prompts go by priority and then shortest first, but the oldest
+    /// always gets a quarter, so none waits for ever.
+    pub fn allot(&self, wants: &[Want]) -> Vec<usize> {
+        let mut rows: Vec<usize> = wants.iter().map(|want| usize::from(want.remaining == 1)).collect();
+        let mut prompts: Vec<usize> = (0..wants.len()).filter(|&index| wants[index].remaining > 1).collect();
+        prompts.sort_by_key(|&index| (wants[index].priority, wants[index].remaining, wants[index].arrival));
+        let Some(&oldest) = prompts.iter().min_by_key(|&&index| wants[index].arrival) else { return rows };
+
+        let (best_prompt, replies) = (wants[prompts[0]].priority, wants.iter().filter(|want| want.remaining == 1));
+        let beside = match replies.map(|want| want.priority).min() {
+            Some(best_reply) if best_reply < best_prompt => ROWS_BESIDE_BETTERS,
+            Some(best_reply) if best_reply == best_prompt => ROWS_BESIDE_EQUALS,
+            _ => usize::MAX,
+        };
+        let (mut left, mut scored_left) = (self.most_rows.min(self.timely_rows).min(beside), SCORED_ROWS);
+        for (index, most) in
+            [(oldest, left.div_ceil(4))].into_iter().chain(prompts.into_iter().map(|index| (index, usize::MAX)))
+        {
+            let mut more = most.min(left).min(wants[index].unbroken - rows[index]);
+            if wants[index].scoring {
+                more = more.min(scored_left);
+                scored_left -= more;
+            }
+            rows[index] += more;
+            left -= more;
+        }
+        rows
+    }
+}

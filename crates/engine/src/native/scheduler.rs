@@ -1,0 +1,265 @@
+//! Decides who runs. It sees the model only as an executor, and time only through its clock.
+
+use std::time::{Duration, Instant};
+
+use dewar_program::{PAGE_TOKENS, Segment, Step};
+
+use super::IdleRelease;
+use super::batch::{Batcher, LANES, Want};
+use super::sequence::Sequence;
+use crate::cache::{Cache, Hold, Restored, Start, shared_len};
+use crate::{Failure, Priority};
+
+/// A request that has waited this long goes ahead of all later ones, whatever their priority, and is not displaced.
+pub const PATIENCE: Duration = Duration::from_secs(30);
+/// Fewer shared tokens than this are not worth a wait or a checkpoint.
+const WORTH_SHARING: usize = PAGE_TOKENS;
+
+pub type Clock = Box<dyn Fn() -> Instant + Send>;
+
+struct Job {
+    sequence: Sequence,
+    arrival: u64,
+    waiting_since: Instant,
+    overdue: bool,
+}
+
+impl Job {
+    /// Lower ranks get memory first.
+    fn rank(&self) -> (Option<Priority>, u64) {
+        ((!self.overdue).then_some(self.sequence.priority), self.arrival)
+    }
+}
+
+struct Running {
+    job: Job,
+    hold: Hold,
+    /// Its own priority, or that of a request that waits for its prefix.
+    urgency: Priority,
+}
+
+pub struct Scheduler {
+    pub cache: Cache,
+    batcher: Batcher,
+    clock: Clock,
+    waiting: Vec<Job>,
+    running: Vec<Running>,
+    arrivals: u64,
+    idle_release: Option<IdleRelease>,
+    /// When there was last work to do, unless the weights have been released since.
+    last_work: Option<Instant>,
+}
+
+impl Scheduler {
+    pub fn new(cache: Cache, prefill_rows: usize, idle_release: Option<IdleRelease>, clock: Clock) -> Self {
+        let (batcher, last_work) = (Batcher::new(prefill_rows), Some(clock()));
+        Self { cache, batcher, clock, waiting: Vec::new(), running: Vec::new(), arrivals: 0, idle_release, last_work }
+    }
+
+    pub fn submit(&mut self, sequence: Sequence) {
+        self.arrivals += 1;
+        self.waiting.push(Job { sequence, arrival: self.arrivals, waiting_since: (self.clock)(), overdue: false });
+    }
+
+    /// Runs at most one step. Returns how long the next turn can wait if no request arrives.
+    pub fn turn(&mut self) -> Duration {
+        self.retire();
+        if self.waiting.is_empty() && self.running.is_empty() {
+            return self.rest();
+        }
+        if let Err(failure) = self.wake() {
+            self.waiting.drain(..).for_each(|mut job| job.sequence.fail(failure.clone()));
+            return Duration::ZERO;
+        }
+        self.grow();
+        self.admit();
+        self.restore();
+        self.step();
+        self.last_work = Some((self.clock)());
+        Duration::ZERO
+    }
+
+    /// Ends every request, and keeps what they computed.
+    pub fn stop(&mut self) {
+        while !self.running.is_empty() {
+            self.suspend(0);
+        }
+        self.waiting.clear();
+    }
+
+    fn rest(&mut self) -> Duration {
+        let Some((release, since)) = self.idle_release.as_ref().zip(self.last_work) else { return Duration::MAX };
+        let left = release.after.saturating_sub((self.clock)() - since);
+        if left.is_zero() {
+            self.cache.executor.release_weights();
+            self.cache.shrink();
+            self.last_work = None;
+        }
+        left
+    }
+
+    fn wake(&mut self) -> Result<(), Failure> {
+        let (Some(release), None) = (&mut self.idle_release, self.last_work) else { return Ok(()) };
+        Ok(self.cache.executor.load_weights(&(release.reload)().map_err(Failure::Reload)?)?)
+    }
+
+    /// Lets go of requests that have ended, or whose clients have left.
+    fn retire(&mut self) {
+        self.waiting.retain(|job| !job.sequence.is_over());
+        for Running { job: Job { sequence, .. }, hold, .. } in
+            self.running.extract_if(.., |running| running.job.sequence.is_over())
+        {
+            match sequence.has_failed() {
+                true => self.cache.abandon(hold),
+                false => self.cache.release(hold, sequence.tokens(), sequence.computed()),
+            }
+        }
+    }
+
+    /// Sends a request back to wait. What it computed stays cached until memory is needed.
+    fn suspend(&mut self, index: usize) {
+        let Running { job, hold, .. } = self.running.remove(index);
+        self.cache.release(hold, job.sequence.tokens(), job.sequence.computed());
+        self.waiting.push(Job { waiting_since: (self.clock)(), ..job });
+    }
+
+    /// Finds a page for each new token, at the cost of the lowest ranks. The context always fits alone.
+    fn grow(&mut self) {
+        self.running.sort_by_key(|running| running.job.rank());
+        let mut index = 0;
+        while let Some(Running { job, hold, .. }) = self.running.get_mut(index) {
+            match self.cache.grow(hold, job.sequence.tokens().len()) {
+                true => index += 1,
+                false => self.suspend(self.running.len() - 1),
+            }
+        }
+    }
+
+    /// Starts waiting requests in order. One that finds no room holds back all behind it.
+    fn admit(&mut self) {
+        let now = (self.clock)();
+        self.running.iter_mut().for_each(|running| running.urgency = running.job.sequence.priority);
+        let mut queue = std::mem::take(&mut self.waiting);
+        queue.iter_mut().for_each(|job| job.overdue |= now - job.waiting_since >= PATIENCE);
+        queue.sort_by_key(Job::rank);
+        let mut queue = queue.into_iter();
+        for mut job in queue.by_ref() {
+            let start = self.cache.lookup(job.sequence.root, job.sequence.reusable());
+            if self.follows_another(&job.sequence, start.position) {
+                self.waiting.push(job);
+                continue;
+            }
+            match self.find_room(&job.sequence, start) {
+                Ok(Some((start, hold))) => {
+                    job.sequence.resume(start.position, now);
+                    if start.seen >= start.position + WORTH_SHARING {
+                        job.sequence.mark_shared(start.seen);
+                    }
+                    if start.position > 0 {
+                        self.batcher.distrust_timing();
+                    }
+                    self.running.push(Running { urgency: job.sequence.priority, job, hold });
+                }
+                Ok(None) => {
+                    self.waiting.push(job);
+                    break;
+                }
+                Err(failure) => job.sequence.fail(failure),
+            }
+        }
+        self.waiting.extend(queue);
+    }
+
+    /// Whether a running request is about to compute more of this one's prefix. If so, it is told to keep that.
+    fn follows_another(&mut self, follower: &Sequence, position: usize) -> bool {
+        let offers =
+            self.running.iter_mut().filter(|leader| leader.job.sequence.root == follower.root).filter_map(|leader| {
+                let shared = shared_len(leader.job.sequence.tokens(), follower.reusable());
+                let is_ahead = leader.hold.is_restoring() || leader.job.sequence.computed() < shared;
+                (is_ahead && shared >= position + WORTH_SHARING).then_some((shared, leader))
+            });
+        let Some((shared, leader)) = offers.max_by_key(|(shared, _)| *shared) else { return false };
+        leader.job.sequence.mark_shared(shared);
+        leader.urgency = leader.urgency.min(follower.priority);
+        true
+    }
+
+    /// A lane and memory, if need be taken from requests of lower priority.
+    fn find_room(&mut self, sequence: &Sequence, mut start: Start) -> Result<Option<(Start, Hold)>, Failure> {
+        loop {
+            if self.running.len() < LANES
+                && let Some(hold) = self.cache.admit(&start, sequence.tokens())?
+            {
+                return Ok(Some((start, hold)));
+            }
+            let yields =
+                |&index: &usize| !self.running[index].job.overdue && self.running[index].urgency > sequence.priority;
+            let Some(victim) =
+                (0..self.running.len()).filter(yields).max_by_key(|&index| self.running[index].job.rank())
+            else {
+                return Ok(None);
+            };
+            self.suspend(victim);
+            start = self.cache.lookup(sequence.root, sequence.reusable());
+        }
+    }
+
+    /// Reads from disk for the first request that waits for it.
+    fn restore(&mut self) {
+        let Some(index) = self.running.iter().position(|running| running.hold.is_restoring()) else { return };
+        let Running { job, hold, .. } = &mut self.running[index];
+        match self.cache.restore(hold, job.sequence.tokens()) {
+            Ok(Restored::Missed) => self.suspend(index),
+            Ok(Restored::Partly | Restored::Wholly) => {}
+            Err(error) => job.sequence.fail(error.into()),
+        }
+    }
+
+    fn step(&mut self) {
+        let mut ready: Vec<_> = self.running.iter_mut().filter(|running| !running.hold.is_restoring()).collect();
+        let want = |running: &&mut Running| Want {
+            priority: running.urgency,
+            ..running.job.sequence.want(running.job.arrival)
+        };
+        let rows = self.batcher.allot(&ready.iter().map(want).collect::<Vec<_>>());
+        let chosen = ready.drain(..).zip(rows.iter().copied()).filter(|&(_, rows)| rows > 0);
+        let mut chosen: Vec<_> = chosen.map(|(running, rows)| (running.job.sequence.chunk(rows), running)).collect();
+        if chosen.is_empty() {
+            return;
+        }
+        let segments = chosen.iter().map(|(chunk, Running { job, hold, .. })| {
+            Segment::chain(
+                &job.sequence.tokens()[chunk.start..chunk.end],
+                chunk.start,
+                &hold.pages,
+                hold.slot,
+                chunk.outputs,
+            )
+        });
+        let began = (self.clock)();
+        let mut logits = match self.cache.executor.run(Step { segments: &segments.collect::<Vec<_>>() }) {
+            Ok(logits) => logits.rows(),
+            Err(error) => {
+                return chosen.iter_mut().for_each(|(_, running)| running.job.sequence.fail(error.clone().into()));
+            }
+        };
+        let now = (self.clock)();
+        self.batcher.observe(rows.iter().sum(), now - began);
+        for (chunk, running) in &mut chosen {
+            running.job.sequence.advance(*chunk, &logits.by_ref().take(chunk.outputs).collect::<Vec<_>>(), now);
+        }
+        drop(logits);
+        for (_, Running { job: Job { sequence, .. }, hold, .. }) in chosen {
+            if sequence.has_failed() {
+                continue;
+            }
+            let checkpoint = sequence.take_checkpoint();
+            let computed = &sequence.tokens()[..sequence.computed()];
+            self.cache.publish(hold, computed);
+            if let Some(shared) = checkpoint {
+                self.cache.checkpoint(hold, computed, shared);
+            }
+            self.cache.offer(hold, sequence.tokens().len());
+        }
+    }
+}

@@ -1,0 +1,6 @@
+//! The scheduler and the caches, without a model and on a clock that the test turns.
+
+mod caching;
+mod disk;
+mod rig;
+mod scheduling;

@@ -1,0 +1,49 @@
+//! What runs steps. The caller owns the ids of pages and slots, and the executor owns their bytes.
+
+use crate::{Logits, PageId, Program, SlotId, Step};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum StateId {
+    Page(PageId),
+    Slot(SlotId),
+}
+
+/// The bytes that an executor needs for a program.
+#[derive(Clone, Copy, Debug)]
+pub struct Footprint {
+    pub weights: usize,
+    pub scratch: usize,
+    pub page: usize,
+    /// Zero for a model without recurrent state.
+    pub slot: usize,
+}
+
+/// A page's or a slot's bytes as they were when it was taken.
+pub type Snapshot = Box<dyn AsRef<[u8]> + Send + Sync>;
+
+/// Writes the bytes of the id with the given index.
+pub type Fill<'a> = dyn Fn(usize, &mut [u8]) + Sync + 'a;
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum StepError {
+    #[error("out of memory: {0} more bytes could not be allocated; lower --max-memory")]
+    OutOfMemory(usize),
+}
+
+/// A row's results depend on its own sequence's tokens alone: never on how they were split into steps, on the other
+/// segments, or on the thread count.
+pub trait Executor: Send {
+    fn run(&mut self, step: Step) -> Result<Logits<'_>, StepError>;
+
+    /// From a page to a page, or from a slot to a slot.
+    fn copy(&mut self, from: StateId, to: StateId) -> Result<(), StepError>;
+    /// Frees the memory behind an id.
+    fn discard(&mut self, id: StateId);
+    fn export(&self, id: StateId) -> Snapshot;
+    /// Lets `fill` write each id's bytes, perhaps several at once.
+    fn import(&mut self, ids: &[StateId], fill: &Fill) -> Result<(), StepError>;
+
+    /// Frees the weights and keeps the state. No step may run until `load_weights` is given the same program.
+    fn release_weights(&mut self);
+    fn load_weights(&mut self, program: &Program) -> Result<(), StepError>;
+}
