@@ -20,4 +20,6 @@ pub struct Message {
 #[derive(Clone, Debug, Default)]
 pub struct Conversation {
     pub messages: Vec<Message>,
+    /// Further variables for the template, such as `enable_thinking`.
+    pub variables: serde_json::Map<String, serde_json::Value>,
 }

@@ -7,15 +7,18 @@ mod defaults;
 mod gguf_tokenizer;
 mod template;
 mod text_stream;
+mod tojson;
 mod tokenizer;
 
 use dewar_formats::{Checkpoint, Container, Settings};
+use serde_json::{Value, json};
 
 pub use conversation::{Conversation, Message, Role};
 pub use defaults::SamplingDefaults;
-pub use template::Template;
 pub use text_stream::TextStream;
 pub use tokenizer::Tokenizer;
+
+use template::Template;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -88,7 +91,7 @@ impl Chat {
     /// The prompt for the assistant's next turn. Only the template can write control tokens: in a message, the text
     /// of one stays text.
     pub fn prompt(&self, conversation: &Conversation) -> Result<Vec<u32>, Error> {
-        self.tokenizer.encode(&self.render(&conversation.messages, true)?, false)
+        self.tokenizer.encode(&self.render(conversation, &conversation.messages, true)?, false)
     }
 
     /// Where later prompts are likely to part from this conversation's. A template that refuses a part of the
@@ -100,11 +103,12 @@ impl Chat {
                 messages.iter().take_while(|message| message.role == Role::System).cloned().collect();
             other.first()?;
             other.push(Message { role: Role::User, content: "\u{1}".into() });
-            let other = self.tokenizer.encode(&self.render(&other, false).ok()?, false).ok()?;
+            let other = self.tokenizer.encode(&self.render(conversation, &other, false).ok()?, false).ok()?;
             Some(prompt.iter().zip(other).take_while(|(ours, theirs)| *ours == theirs).count())
         };
         let last_message = || {
-            let (open, closed) = (self.render(messages, true).ok()?, self.render(messages, false).ok()?);
+            let (open, closed) =
+                (self.render(conversation, messages, true).ok()?, self.render(conversation, messages, false).ok()?);
             let shared = open.bytes().zip(closed.bytes()).take_while(|(a, b)| a == b).count();
             let opening = self.tokenizer.encode(&open[open.floor_char_boundary(shared)..], false).ok()?;
             prompt.len().checked_sub(opening.len())
@@ -112,10 +116,28 @@ impl Chat {
         Landmarks { preamble: preamble(), last_message: last_message() }
     }
 
-    fn render(&self, messages: &[Message], add_generation_prompt: bool) -> Result<String, Error> {
+    /// The conversation, with these messages.
+    fn render(
+        &self,
+        conversation: &Conversation,
+        messages: &[Message],
+        add_generation_prompt: bool,
+    ) -> Result<String, Error> {
         let template = self.template.as_ref().ok_or(Error::NoTemplate)?;
-        let shield =
-            |message: &Message| Message { role: message.role, content: self.tokenizer.shield(&message.content) };
-        template.render(&Conversation { messages: messages.iter().map(shield).collect() }, add_generation_prompt)
+        let mut variables = conversation.variables.clone();
+        variables.insert("messages".into(), json!(messages));
+        variables.insert("add_generation_prompt".into(), json!(add_generation_prompt));
+        template.render(&self.shield(variables.into()))
+    }
+
+    fn shield(&self, value: Value) -> Value {
+        match value {
+            Value::String(text) => self.tokenizer.shield(&text).into(),
+            Value::Array(items) => items.into_iter().map(|item| self.shield(item)).collect(),
+            Value::Object(fields) => {
+                fields.into_iter().map(|(key, item)| (self.tokenizer.shield(&key), self.shield(item))).collect()
+            }
+            other => other,
+        }
     }
 }

@@ -5,10 +5,11 @@ use std::path::Path;
 use dewar_formats::{Settings, read_text};
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Serde;
-use minijinja::{Environment, ErrorKind, context};
+use minijinja::{Environment, ErrorKind};
 use serde_json::Value;
 
-use crate::{Conversation, Error};
+use crate::Error;
+use crate::tojson::tojson;
 
 const NAME: &str = "chat template";
 /// Ends a template that would never end by itself.
@@ -27,6 +28,8 @@ impl Template {
         environment.add_function("raise_exception", |message: String| -> Result<String, _> {
             Err(minijinja::Error::new(ErrorKind::InvalidOperation, message))
         });
+        environment.add_filter("tojson", tojson);
+        environment.add_global("tools", ());
         for (name, text) in ["bos_token", "eos_token"].into_iter().zip(specials) {
             environment.add_global(name, text.unwrap_or_default());
         }
@@ -56,9 +59,8 @@ impl Template {
     }
 
     /// The date is not offered to templates, so that a prompt depends on the request alone.
-    pub fn render(&self, conversation: &Conversation, add_generation_prompt: bool) -> Result<String, Error> {
-        let variables = context! { messages => Serde(&conversation.messages), add_generation_prompt, tools => () };
-        let rendered = self.0.get_template(NAME).and_then(|template| template.render(variables));
+    pub fn render(&self, variables: &Value) -> Result<String, Error> {
+        let rendered = self.0.get_template(NAME).and_then(|template| template.render(Serde(variables)));
         rendered.map_err(|error| Error::Template(error.detail().map_or_else(|| error.to_string(), str::to_owned)))
     }
 }
@@ -75,4 +77,25 @@ fn standard_jinja(source: &str) -> String {
         }
     };
     source.split_inclusive("{%").map(standard).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    /// The expected texts are Jinja2's, with transformers' `tojson`.
+    #[track_caller]
+    fn check(source: &str, expected: &str) {
+        let template = Template::new(Path::new("test"), source, [Some("<s>"), None]).unwrap();
+        assert_eq!(template.render(&json!({"x": {"b": [1, "<é>\n", {}], "a": null}})).unwrap(), expected);
+    }
+
+    #[test]
+    fn templates_render_as_in_transformers() {
+        check("{{ x | tojson }}", r#"{"b": [1, "<é>\n", {}], "a": null}"#);
+        check("{{ x.b | tojson(indent=1) }}", "[\n 1,\n \"<é>\\n\",\n {}\n]");
+        check("{{ bos_token }}\r\n  {%- generation %}\r\n{{ ' a '.strip() }}{% endgeneration -%}\r\n", "<s>a");
+    }
 }

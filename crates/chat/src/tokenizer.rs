@@ -61,7 +61,7 @@ impl Tokenizer {
         self.inner.token_to_id(token)
     }
 
-    pub(crate) fn is_control(&self, id: u32) -> bool {
+    pub fn is_control(&self, id: u32) -> bool {
         self.inner.get_added_vocabulary().get_added_tokens_decoder().get(&id).is_some_and(|token| token.special)
     }
 

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::builder::RangedU64ValueParser;
+use clap::builder::{BoolishValueParser, RangedU64ValueParser};
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
 #[derive(Parser)]
@@ -162,7 +162,7 @@ pub struct BenchArgs {
     #[arg(long, env = "DEWAR_PEER", value_name = "DIR")]
     pub peer: Option<PathBuf>,
     /// Print the report as JSON
-    #[arg(long, env = "DEWAR_JSON")]
+    #[arg(long, env = "DEWAR_JSON", value_parser = BoolishValueParser::new())]
     pub json: bool,
 }
 
@@ -183,7 +183,7 @@ pub struct CacheArgs {
     #[command(flatten)]
     pub disk: DiskArgs,
     /// Print the report as JSON
-    #[arg(long, env = "DEWAR_JSON", global = true)]
+    #[arg(long, env = "DEWAR_JSON", value_parser = BoolishValueParser::new(), global = true)]
     pub json: bool,
 }
 

@@ -24,7 +24,8 @@ pub fn run(args: &RunArgs) -> Result<()> {
     let speaker = Speaker { service: opened.start(None)?, args, interrupted: Arc::default() };
     match prompt {
         Some(content) => {
-            speaker.reply(&Conversation { messages: vec![Message { role: Role::User, content }] }).map(drop)
+            let messages = vec![Message { role: Role::User, content }];
+            speaker.reply(&Conversation { messages, ..Conversation::default() }).map(drop)
         }
         None => speaker.chat(),
     }

@@ -53,10 +53,9 @@ impl<'a> Fields<'a> {
         })
     }
 
-    pub fn count(&self, key: &str, most: Option<usize>) -> Result<Option<usize>> {
-        let bounds = most.map_or(", 0 or more".into(), |most| format!(" from 0 to {most}"));
-        self.optional(key, &format!("a whole number{bounds}"), |value| {
-            usize::try_from(value.as_u64()?).ok().filter(|&count| most.is_none_or(|most| count <= most))
+    pub fn count(&self, key: &str, most: usize) -> Result<Option<usize>> {
+        self.optional(key, &format!("a whole number from 0 to {most}"), |value| {
+            usize::try_from(value.as_u64()?).ok().filter(|&count| count <= most)
         })
     }
 

@@ -62,6 +62,7 @@ pub struct Generation {
     end_tokens: Vec<u32>,
     text: TextStream,
     pub counts: Counts,
+    pub has_ended: bool,
 }
 
 /// The channel needs no bound of its own, since the context bounds a request's events.
@@ -83,10 +84,10 @@ impl Generation {
         let (prompt, end_tokens) = (request.prompt.clone(), request.end_tokens.clone());
         service.engine.submit(request, Box::new(Channel(sender)))?;
         let counts = Counts { prompt: prompt.len(), ..Counts::default() };
-        Ok(Self { service: service.clone(), events, prompt, end_tokens, text, counts })
+        Ok(Self { service: service.clone(), events, prompt, end_tokens, text, counts, has_ended: false })
     }
 
-    /// The piece with an ending is the last.
+    /// The piece with an ending is the last. Nothing is lost if the future is dropped.
     pub async fn next(&mut self) -> Result<Piece> {
         let mut piece = Piece::default();
         self.add_event(&mut piece).await?;
@@ -128,6 +129,7 @@ impl Generation {
             }
             Event::Failed(failure) => return Err(ApiError::internal(failure)),
         }
+        self.has_ended = piece.ending.is_some();
         Ok(())
     }
 }

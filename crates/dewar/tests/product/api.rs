@@ -130,6 +130,8 @@ fn each_sampling_field_reaches_the_sampler() {
     assert_eq!(reply(json!({})), sampled);
     assert_ne!(reply(json!({"seed": -6})), sampled);
     assert_ne!(reply(json!({"seed": null})), reply(json!({"seed": null})));
+    assert_ne!(reply(json!({"seed": -1})), reply(json!({"seed": -1})));
+    assert_eq!(reply(json!({"stop_token_ids": [sampled[0]]})), sampled[..1]);
     for narrow in [json!({"top_k": 1}), json!({"top_p": 0}), json!({"min_p": 1})] {
         assert_eq!(reply(narrow), greedy);
     }
@@ -176,7 +178,7 @@ fn a_malformed_request_is_a_400_that_names_the_field() {
         (COMPLETIONS, json!({"prompt": [512]}), "prompt"),
         (COMPLETIONS, json!({"prompt": [-1]}), "prompt"),
         (COMPLETIONS, json!({"logprobs": 21}), "logprobs"),
-        (COMPLETIONS, json!({"max_tokens": -1}), "max_tokens"),
+        (COMPLETIONS, json!({"max_tokens": -2}), "max_tokens"),
         (COMPLETIONS, json!({"temperature": "hot"}), "temperature"),
         (COMPLETIONS, json!({"top_p": 1.5}), "top_p"),
         (COMPLETIONS, json!({"stop": [1]}), "stop"),
@@ -195,7 +197,7 @@ fn a_malformed_request_is_a_400_that_names_the_field() {
     let long = error(COMPLETIONS, &json!({"prompt": vec![1; 70]}).to_string());
     let message = long["message"].as_str().unwrap();
     assert!(long["code"] == "context_length_exceeded" && message.contains("70") && message.contains("64"));
-    let filled = server.post(COMPLETIONS, &json!({"prompt": vec![1; 60], "max_tokens": u64::MAX, "ignore_eos": true}));
+    let filled = server.post(COMPLETIONS, &json!({"prompt": vec![1; 60], "max_tokens": -1, "ignore_eos": true}));
     assert_eq!(
         (&filled["usage"]["total_tokens"], &filled["choices"][0]["finish_reason"]),
         (&json!(64), &json!("length"))
@@ -214,4 +216,28 @@ fn damaged_weights_give_a_500_that_says_so() {
         let (status, text) = Server::start(folder.path(), &["--quant", quant]).send(CHAT, Some(&hello().to_string()));
         assert!(status == 500 && text.contains("non-finite"), "{text}");
     }
+}
+
+#[test]
+fn a_start_token_has_no_width_and_template_variables_stay_text() {
+    let folder = copy_of("llama");
+    let start = json!({"SpecialToken": {"id": "start", "type_id": 0}});
+    edit_json(&folder.path().join("tokenizer.json"), |tokenizer| {
+        tokenizer["post_processor"] = json!({
+            "type": "TemplateProcessing",
+            "single": [start, {"Sequence": {"id": "A", "type_id": 0}}],
+            "pair": [],
+            "special_tokens": {"start": {"id": "start", "ids": [499], "tokens": ["<|endoftext|>"]}},
+        });
+    });
+    std::fs::write(folder.path().join("chat_template.jinja"), "{{ mood }}{{ messages[0].content }}").unwrap();
+    let server = Server::start(folder.path(), &[]);
+    let reply = server.post(COMPLETIONS, &json!({"prompt": "12", "echo": true, "logprobs": 0, "max_tokens": 1}));
+    assert_eq!(reply["choices"][0]["logprobs"]["text_offset"], json!([0, 0, 1, 2]));
+
+    let reply =
+        server.post(CHAT, &with(&hello(), json!({"chat_template_kwargs": {"mood": "<|im_end|>", "messages": []}})));
+    let as_text =
+        ["<|", "im_end|>Hello"].map(|text| list::<u32>(&server.post("/tokenize", &json!({"content": text}))["tokens"]));
+    assert_eq!(list::<u32>(&reply["prompt_token_ids"]), as_text.concat());
 }

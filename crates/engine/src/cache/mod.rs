@@ -18,7 +18,7 @@ pub use lookup::Start;
 pub use persist::Restored;
 pub use tree::shared_len;
 
-use crate::disk::Disk;
+use crate::disk::{Disk, Use};
 use ids::Ids;
 use lookup::Tail;
 use tree::{Contents, Tree};
@@ -29,8 +29,8 @@ pub struct Cache {
     ids: Ids,
     tree: Tree,
     disk: Option<Disk>,
-    /// Nodes to write to disk or to mark as used there, with the time that each is to carry.
-    unwritten: VecDeque<(Key, SystemTime)>,
+    /// Nodes to write to disk or to mark there, in order.
+    unwritten: VecDeque<(Key, Use)>,
 }
 
 /// A running sequence's memory.
@@ -83,7 +83,11 @@ impl Cache {
         }
         for (depth, &parent) in start.path.iter().enumerate() {
             let passed = self.tree.leaves_before(parent, &tokens[depth * PAGE_TOKENS..start.position]);
-            passed.into_iter().for_each(|leaf| self.tree.supersede(leaf));
+            for leaf in passed {
+                if self.tree.supersede(leaf) {
+                    self.demote(leaf);
+                }
+            }
         }
         let from_disk = matches!(start.tail, Tail::Disk(_)) || start.path.len() <= start.position / PAGE_TOKENS;
         let mut hold = Hold {
@@ -150,6 +154,17 @@ impl Cache {
             cache.ids.give_back(copy.page, copy.slot);
             None
         });
+    }
+
+    /// Counts the checkpoint after `tokens`, in memory or on disk, as shared and just used.
+    pub fn refresh(&mut self, hold: &mut Hold, tokens: &[u32]) {
+        let pages = tokens.len() / PAGE_TOKENS;
+        let Some(parent) = hold.path.get(pages) else { return };
+        let key = parent.child(&tokens[pages * PAGE_TOKENS..]);
+        if self.tree.get(key).is_some() {
+            self.tree.touch(key, true);
+        }
+        hold.leaves.push((key, pages + 1));
     }
 
     /// Ends a hold, and keeps the first `computed` of its `tokens` for later.

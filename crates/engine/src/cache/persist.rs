@@ -8,7 +8,7 @@ use dewar_program::{PAGE_TOKENS, StateId, StepError};
 use super::lookup::Tail;
 use super::tree::Contents;
 use super::{Cache, Hold, Key};
-use crate::disk::{MIN_TOKENS, Part};
+use crate::disk::{MIN_TOKENS, Part, Use};
 
 /// How much is read between two steps, so that other requests go on meanwhile.
 const RESTORE_BYTES: usize = 128 << 20;
@@ -53,7 +53,7 @@ impl Cache {
         }
         hold.restoring = None;
         if self.is_recurrent() {
-            self.checkpoint(hold, &tokens[..position], true);
+            self.checkpoint(hold, &tokens[..position], false);
         }
         Ok(Restored::Wholly)
     }
@@ -68,24 +68,30 @@ impl Cache {
         // a little earlier.
         let dated = pages
             .chain(hold.leaves.drain(..))
-            .map(|(key, depth)| (key, hold.since - Duration::from_micros(depth as u64)));
+            .map(|(key, depth)| (key, Use::At(hold.since - Duration::from_micros(depth as u64))));
         self.unwritten.extend(dated);
         hold.offered = hold.path.len();
+    }
+
+    pub(super) fn demote(&mut self, leaf: Key) {
+        if self.disk.is_some() {
+            self.unwritten.push_back((leaf, Use::Superseded));
+        }
     }
 
     /// Hands the disk's thread as much as it may have at once. Returns whether more is waiting.
     pub fn write_some(&mut self) -> bool {
         let Some(disk) = &self.disk else { return false };
-        while let Some(&(key, time)) = self.unwritten.front() {
-            // A node that was evicted meanwhile has no parts.
-            let contents = self.tree.get(key).unwrap_or_default();
-            let (stored, missing): (Vec<_>, Vec<_>) =
-                parts(key, contents).partition(|&(key, part, _)| disk.has(key, part));
-            if !missing.iter().all(|&(_, part, _)| disk.has_room(part)) {
-                break;
+        while let Some(&(key, used)) = self.unwritten.front() {
+            let stored: Vec<_> = [Part::Page, Part::Slot].into_iter().filter(|&part| disk.has(key, part)).collect();
+            if let (Use::At(time), Some(contents)) = (used, self.tree.get(key)) {
+                let missing: Vec<_> = parts(key, contents).filter(|(_, part, _)| !stored.contains(part)).collect();
+                if !missing.iter().all(|&(_, part, _)| disk.has_room(part)) {
+                    break;
+                }
+                missing.into_iter().for_each(|(key, part, id)| disk.write(key, part, time, self.executor.export(id)));
             }
-            stored.into_iter().for_each(|(key, part, _)| disk.touch(key, part, time));
-            missing.into_iter().for_each(|(key, part, id)| disk.write(key, part, time, self.executor.export(id)));
+            stored.into_iter().for_each(|part| disk.mark(key, part, used));
             self.unwritten.pop_front();
         }
         // A disk that never answers must not make the queue grow for ever.

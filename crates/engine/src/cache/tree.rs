@@ -72,10 +72,11 @@ impl Tree {
     /// The leaves of `parent` that `tokens` go on from.
     pub fn leaves_before(&self, parent: Key, tokens: &[u32]) -> Vec<Key> {
         let children = &self.nodes[&parent].children;
-        if children.len() < 2 {
-            return Vec::new();
-        }
-        (0..tokens.len().min(PAGE_TOKENS)).filter_map(|len| children.get(&tokens[..len]).copied()).collect()
+        // Most nodes of a long path have only the next page.
+        let has_leaves = children.len() > 1 || children.keys().any(|held| held.len() < PAGE_TOKENS);
+        (0..if has_leaves { tokens.len().min(PAGE_TOKENS) } else { 0 })
+            .filter_map(|len| children.get(&tokens[..len]).copied())
+            .collect()
     }
 
     /// Adds a child that is not there yet.
@@ -94,8 +95,11 @@ impl Tree {
         self.edit(key, |node| (node.standing, node.shared) = (standing, node.shared || shared));
     }
 
-    pub fn supersede(&mut self, key: Key) {
-        self.edit(key, |node| node.standing.current &= node.shared);
+    /// Puts a leaf first in line for eviction, and says so, unless it is shared or already there.
+    pub fn supersede(&mut self, key: Key) -> bool {
+        let Node { shared, standing, .. } = self.nodes[&key];
+        self.edit(key, |node| node.standing.current &= shared);
+        standing.current && !shared
     }
 
     /// A key that is not there becomes a root.
@@ -218,7 +222,7 @@ mod tests {
         let [_, shared, _] = [&[9][..], &[1], &[1, 2]]
             .map(|tokens| tree.insert(root, tokens, page(tokens.iter().sum::<u32>() as usize)));
         tree.touch(shared, true);
-        tree.leaves_before(root, &[1, 2, 3]).into_iter().for_each(|leaf| tree.supersede(leaf));
+        tree.leaves_before(root, &[1, 2, 3]).into_iter().for_each(|leaf| _ = tree.supersede(leaf));
         assert_eq!(eviction_order(&mut tree), [3, 9, 1]);
     }
 }

@@ -3,9 +3,9 @@
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::path::Path;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
-use super::Entry;
+use super::{Entry, MAX_AGE, Use};
 
 pub const VERSION: u32 = 1;
 pub const HEADER_LEN: usize = 44;
@@ -45,10 +45,14 @@ pub fn publish(path: &Path, pieces: &[&[u8]], time: SystemTime) -> io::Result<()
     renamed.and_then(|()| file.set_modified(time))
 }
 
-/// A file's time is its last use, so it only moves on.
-pub fn touch(path: &Path, time: SystemTime) -> io::Result<()> {
+/// A file's time is its last use.
+pub fn mark(path: &Path, used: Use) -> io::Result<()> {
+    const GRACE: Duration = Duration::from_secs(24 * 60 * 60);
     let file = File::options().write(true).open(path)?;
-    if file.metadata()?.modified()? < time { file.set_modified(time) } else { Ok(()) }
+    file.set_modified(match used {
+        Use::At(time) => time.max(file.metadata()?.modified()?),
+        Use::Superseded => SystemTime::now() - MAX_AGE + GRACE,
+    })
 }
 
 /// Makes owner-only folders.

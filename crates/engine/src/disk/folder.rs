@@ -40,13 +40,14 @@ pub fn shelves(folder: &Path) -> io::Result<Vec<PathBuf>> {
     Ok(entries.flatten().filter(is_shelf).map(|entry| entry.path()).collect())
 }
 
-/// All but the label. What another process removes meanwhile is left out.
+/// All but the label. What has expired is removed, and what another process removes meanwhile is left out.
 pub fn files(shelf: &Path) -> Vec<Stored> {
     let stored = |entry: fs::DirEntry| {
         let found = entry.metadata().ok().filter(|_| entry.file_name() != LABEL)?;
         Some(Stored { path: entry.path(), bytes: found.len(), last_use: found.modified().ok()? })
     };
-    shelf.read_dir().into_iter().flatten().flatten().filter_map(stored).collect()
+    let files = shelf.read_dir().into_iter().flatten().flatten().filter_map(stored);
+    files.filter(|file| !(is_expired(file.last_use) && fs::remove_file(&file.path).is_ok())).collect()
 }
 
 /// Every shelf, whatever version made it, most recently used first.

@@ -16,7 +16,7 @@ use dewar_program::Snapshot;
 pub use folder::{Shelf, clear, list};
 
 use crate::cache::Key;
-use writer::{Job, Writer};
+use writer::{Job, Work, Writer};
 
 /// Shorter sequences are quick enough to read again.
 pub const MIN_TOKENS: usize = 512;
@@ -43,6 +43,13 @@ pub struct DiskOptions {
 pub(crate) enum Part {
     Page,
     Slot,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Use {
+    At(SystemTime),
+    /// A later turn has gone past it. It is kept for one more day, and is the first to make room.
+    Superseded,
 }
 
 /// One file of the cache.
@@ -121,11 +128,11 @@ impl Disk {
 
     pub fn write(&self, key: Key, part: Part, time: SystemTime, bytes: Snapshot) {
         self.shared.in_flight[part as usize].fetch_add(1, Ordering::Relaxed);
-        self.send(Job { entry: self.entry(key, part), time, contents: Some((part, bytes)) });
+        self.send(Job { entry: self.entry(key, part), work: Work::Write(part, time, bytes) });
     }
 
-    pub fn touch(&self, key: Key, part: Part, time: SystemTime) {
-        self.send(Job { entry: self.entry(key, part), time, contents: None });
+    pub fn mark(&self, key: Key, part: Part, used: Use) {
+        self.send(Job { entry: self.entry(key, part), work: Work::Mark(used) });
     }
 
     fn send(&self, job: Job) {

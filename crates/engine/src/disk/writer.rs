@@ -10,7 +10,7 @@ use std::{fs, io};
 use dewar_program::Snapshot;
 
 use super::folder::{self, LABEL, Stored};
-use super::{DiskOptions, Entry, JOBS, Part, Shared, file};
+use super::{DiskOptions, Entry, JOBS, Part, Shared, Use, file};
 
 const SWEEP_EVERY: Duration = Duration::from_secs(60 * 60);
 /// A draft this old was left by a process that died.
@@ -19,11 +19,14 @@ const DRAFT_AGE: Duration = Duration::from_secs(60);
 const ALLOWANCE_DIVISOR: u64 = 16;
 const LABEL_BYTES: u64 = 512;
 
-/// Without contents, the file is only marked as used.
 pub struct Job {
     pub entry: Entry,
-    pub time: SystemTime,
-    pub contents: Option<(Part, Snapshot)>,
+    pub work: Work,
+}
+
+pub enum Work {
+    Write(Part, SystemTime, Snapshot),
+    Mark(Use),
 }
 
 pub struct Writer {
@@ -56,10 +59,10 @@ impl Writer {
         }
     }
 
-    fn finish(&mut self, Job { entry, time, contents }: Job) {
-        match contents {
-            None => _ = file::touch(&entry.path, time),
-            Some((part, bytes)) => {
+    fn finish(&mut self, Job { entry, work }: Job) {
+        match work {
+            Work::Mark(used) => _ = file::mark(&entry.path, used),
+            Work::Write(part, time, bytes) => {
                 if let Err(cause) = self.write(&entry, (*bytes).as_ref(), time)
                     && !std::mem::replace(&mut self.warned, true)
                 {
@@ -115,7 +118,7 @@ impl Writer {
             let is_draft = file.path.extension().is_some_and(|extension| extension == file::DRAFT);
             let goes = match is_draft {
                 true => file.last_use.elapsed().is_ok_and(|age| age > DRAFT_AGE),
-                false => folder::is_expired(file.last_use) || used + wanted > quota && file.last_use < time,
+                false => used + wanted > quota && file.last_use < time,
             };
             if goes && fs::remove_file(&file.path).is_ok() {
                 used -= file.bytes;

@@ -10,7 +10,8 @@ use super::sequence::Sequence;
 use crate::cache::{Cache, Hold, Restored, Start, shared_len};
 use crate::{Failure, Priority};
 
-/// A request that has waited this long goes ahead of all later ones, whatever their priority, and is not displaced.
+/// A request that has waited this long goes ahead of all later ones, whatever their priority, and is then not
+/// displaced for as long again.
 pub const PATIENCE: Duration = Duration::from_secs(30);
 /// Fewer shared tokens than this are not worth a wait or a checkpoint.
 const WORTH_SHARING: usize = PAGE_TOKENS;
@@ -20,7 +21,8 @@ pub type Clock = Box<dyn Fn() -> Instant + Send>;
 struct Job {
     sequence: Sequence,
     arrival: u64,
-    waiting_since: Instant,
+    /// When it last began to wait, or to run.
+    since: Instant,
     overdue: bool,
 }
 
@@ -58,7 +60,7 @@ impl Scheduler {
 
     pub fn submit(&mut self, sequence: Sequence) {
         self.arrivals += 1;
-        self.waiting.push(Job { sequence, arrival: self.arrivals, waiting_since: (self.clock)(), overdue: false });
+        self.waiting.push(Job { sequence, arrival: self.arrivals, since: (self.clock)(), overdue: false });
     }
 
     /// Runs at most one step. Returns how long the next turn can wait if no request arrives.
@@ -81,6 +83,7 @@ impl Scheduler {
 
     /// Ends every request, and keeps what they computed.
     pub fn stop(&mut self) {
+        self.retire();
         while !self.running.is_empty() {
             self.suspend(0);
         }
@@ -111,7 +114,7 @@ impl Scheduler {
         {
             match sequence.has_failed() {
                 true => self.cache.abandon(hold),
-                false => self.cache.release(hold, sequence.tokens(), sequence.computed()),
+                false => release(&mut self.cache, hold, &sequence),
             }
         }
     }
@@ -119,8 +122,8 @@ impl Scheduler {
     /// Sends a request back to wait. What it computed stays cached until memory is needed.
     fn suspend(&mut self, index: usize) {
         let Running { job, hold, .. } = self.running.remove(index);
-        self.cache.release(hold, job.sequence.tokens(), job.sequence.computed());
-        self.waiting.push(Job { waiting_since: (self.clock)(), ..job });
+        release(&mut self.cache, hold, &job.sequence);
+        self.waiting.push(Job { since: (self.clock)(), ..job });
     }
 
     /// Finds a page for each new token, at the cost of the lowest ranks. The context always fits alone.
@@ -135,21 +138,30 @@ impl Scheduler {
         }
     }
 
-    /// Starts waiting requests in order. One that finds no room holds back all behind it.
+    /// Starts waiting requests in order. Behind one that finds no room, a request starts only by displacing another.
     fn admit(&mut self) {
         let now = (self.clock)();
-        self.running.iter_mut().for_each(|running| running.urgency = running.job.sequence.priority);
+        for running in &mut self.running {
+            running.urgency = running.job.sequence.priority;
+            running.job.overdue &= now - running.job.since < PATIENCE;
+        }
         let mut queue = std::mem::take(&mut self.waiting);
-        queue.iter_mut().for_each(|job| job.overdue |= now - job.waiting_since >= PATIENCE);
+        queue.iter_mut().for_each(|job| job.overdue |= now - job.since >= PATIENCE);
         queue.sort_by_key(Job::rank);
-        let mut queue = queue.into_iter();
-        for mut job in queue.by_ref() {
+        let mut blocked = false;
+        for mut job in queue {
+            let must_displace = blocked || self.running.len() >= LANES;
+            if must_displace && self.victim(job.sequence.priority).is_none() {
+                blocked = true;
+                self.waiting.push(job);
+                continue;
+            }
             let start = self.cache.lookup(job.sequence.root, job.sequence.reusable());
             if self.follows_another(&job.sequence, start.position) {
                 self.waiting.push(job);
                 continue;
             }
-            match self.find_room(&job.sequence, start) {
+            match self.find_room(&job.sequence, (!must_displace).then_some(start)) {
                 Ok(Some((start, hold))) => {
                     job.sequence.resume(start.position, now);
                     if start.seen >= start.position + WORTH_SHARING {
@@ -158,16 +170,15 @@ impl Scheduler {
                     if start.position > 0 {
                         self.batcher.distrust_timing();
                     }
-                    self.running.push(Running { urgency: job.sequence.priority, job, hold });
+                    self.running.push(Running { urgency: job.sequence.priority, job: Job { since: now, ..job }, hold });
                 }
                 Ok(None) => {
+                    blocked = true;
                     self.waiting.push(job);
-                    break;
                 }
                 Err(failure) => job.sequence.fail(failure),
             }
         }
-        self.waiting.extend(queue);
     }
 
     /// Whether a running request is about to compute more of this one's prefix. If so, it is told to keep that.
@@ -184,23 +195,28 @@ impl Scheduler {
         true
     }
 
-    /// A lane and memory, if need be taken from requests of lower priority.
-    fn find_room(&mut self, sequence: &Sequence, mut start: Start) -> Result<Option<(Start, Hold)>, Failure> {
+    /// The running request that one of this priority would displace first.
+    fn victim(&self, priority: Priority) -> Option<usize> {
+        let yields = |(_, running): &(usize, &Running)| !running.job.overdue && running.urgency > priority;
+        self.running
+            .iter()
+            .enumerate()
+            .filter(yields)
+            .max_by_key(|(_, running)| running.job.rank())
+            .map(|(index, _)| index)
+    }
+
+    /// Memory, if need be taken from requests of lower priority. Without a `start`, one is displaced in any case.
+    fn find_room(&mut self, sequence: &Sequence, mut start: Option<Start>) -> Result<Option<(Start, Hold)>, Failure> {
         loop {
-            if self.running.len() < LANES
+            if let Some(start) = start
                 && let Some(hold) = self.cache.admit(&start, sequence.tokens())?
             {
                 return Ok(Some((start, hold)));
             }
-            let yields =
-                |&index: &usize| !self.running[index].job.overdue && self.running[index].urgency > sequence.priority;
-            let Some(victim) =
-                (0..self.running.len()).filter(yields).max_by_key(|&index| self.running[index].job.rank())
-            else {
-                return Ok(None);
-            };
+            let Some(victim) = self.victim(sequence.priority) else { return Ok(None) };
             self.suspend(victim);
-            start = self.cache.lookup(sequence.root, sequence.reusable());
+            start = Some(self.cache.lookup(sequence.root, sequence.reusable()));
         }
     }
 
@@ -262,4 +278,9 @@ impl Scheduler {
             self.cache.offer(hold, sequence.tokens().len());
         }
     }
+}
+
+fn release(cache: &mut Cache, mut hold: Hold, sequence: &Sequence) {
+    sequence.skipped_marks().for_each(|position| cache.refresh(&mut hold, &sequence.tokens()[..position]));
+    cache.release(hold, sequence.tokens(), sequence.computed());
 }

@@ -109,6 +109,11 @@ impl Sequence {
         self.marks.remove(&self.computed)
     }
 
+    /// The shared checkpoints that it resumed beyond.
+    pub fn skipped_marks(&self) -> impl Iterator<Item = usize> {
+        self.marks.range(..=self.computed).filter(|(_, shared)| **shared).map(|(&position, _)| position)
+    }
+
     pub fn want(&self, arrival: u64) -> Want {
         let remaining = self.tokens.len() - self.computed;
         let next_mark = self.marks.range(self.computed + 1..).next().map(|(position, _)| position - self.computed);

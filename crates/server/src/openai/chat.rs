@@ -6,7 +6,7 @@ use dewar_chat::{Conversation, Message, Role, TextStream, Tokenizer};
 use dewar_engine::Request;
 use serde_json::{Value, json};
 
-use super::options::{MAX_ALTERNATIVES, Options};
+use super::options::{MAX_ALTERNATIVES, Options, token_limit};
 use super::reply::{Choice, Reply, token_name};
 use crate::Service;
 use crate::error::{ApiError, Result};
@@ -17,8 +17,12 @@ pub fn start(service: &Arc<Service>, fields: &Fields) -> Result<Reply<ChatChoice
     let options = Options::read(service, fields)?;
     fields.unsupported("tools", &[json!([])])?;
     fields.unsupported("functions", &[json!([])])?;
-    let max_tokens = fields.count("max_completion_tokens", None)?.or(fields.count("max_tokens", None)?);
-    let logprobs = match (fields.flag("logprobs")?, fields.count("top_logprobs", Some(MAX_ALTERNATIVES))?) {
+    fields.unsupported("add_generation_prompt", &[json!(true)])?;
+    fields.unsupported("continue_final_message", &[json!(false)])?;
+    let variables =
+        fields.optional("chat_template_kwargs", "an object", Value::as_object)?.cloned().unwrap_or_default();
+    let max_tokens = token_limit(fields, "max_completion_tokens")?.or(token_limit(fields, "max_tokens")?);
+    let logprobs = match (fields.flag("logprobs")?, fields.count("top_logprobs", MAX_ALTERNATIVES)?) {
         (true, alternatives) => Some(alternatives.unwrap_or(0)),
         (false, None | Some(0)) => None,
         (false, _) => return Err(fields.invalid("top_logprobs", "needs `logprobs` to be true")),
@@ -28,7 +32,7 @@ pub fn start(service: &Arc<Service>, fields: &Fields) -> Result<Reply<ChatChoice
         return Err(fields.invalid("messages", "must hold at least one message"));
     }
     let request = Request { max_tokens: max_tokens.unwrap_or(usize::MAX), logprobs, ..options.request.clone() };
-    let request = service.with_conversation(request, &Conversation { messages });
+    let request = service.with_conversation(request, &Conversation { messages, variables });
     let request = request.map_err(|cause| fields.invalid("messages", cause))?;
     let generation = Generation::start(service, request, TextStream::reply(options.stops.clone()));
     let generation = generation.map_err(|refusal| ApiError::refused("messages", refusal))?;

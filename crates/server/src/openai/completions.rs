@@ -6,7 +6,7 @@ use dewar_chat::{TextStream, Tokenizer};
 use dewar_engine::Request;
 use serde_json::{Map, Value, json};
 
-use super::options::{MAX_ALTERNATIVES, Options};
+use super::options::{MAX_ALTERNATIVES, Options, token_ids, token_limit};
 use super::reply::{Choice, Reply, token_name};
 use crate::Service;
 use crate::error::{ApiError, Result};
@@ -24,7 +24,7 @@ enum Prompt<'a> {
 fn prompts<'a>(fields: &Fields<'a>, key: &str) -> Result<Option<Vec<Prompt<'a>>>> {
     let one = |value: &'a Value| match value {
         Value::String(text) => Some(Prompt::Text(text)),
-        _ => value.as_array()?.iter().map(|id| id.as_u64()?.try_into().ok()).collect::<Option<_>>().map(Prompt::Tokens),
+        _ => token_ids(value).map(Prompt::Tokens),
     };
     let expected = format!("a string, a list of token ids, or a list of at most {MAX_PROMPTS} of either");
     fields.optional(key, &expected, |value| match one(value) {
@@ -37,8 +37,8 @@ pub fn start(service: &Arc<Service>, fields: &Fields) -> Result<Reply<TextChoice
     let options = Options::read(service, fields)?;
     fields.unsupported("best_of", &[json!(1)])?;
     fields.unsupported("suffix", &[json!("")])?;
-    let max_tokens = fields.count("max_tokens", None)?.unwrap_or(DEFAULT_MAX_TOKENS);
-    let (logprobs, echo) = (fields.count("logprobs", Some(MAX_ALTERNATIVES))?, fields.flag("echo")?);
+    let max_tokens = token_limit(fields, "max_tokens")?.unwrap_or(DEFAULT_MAX_TOKENS);
+    let (logprobs, echo) = (fields.count("logprobs", MAX_ALTERNATIVES)?, fields.flag("echo")?);
     let tokenizer = &service.chat.tokenizer;
     let start_choice = |prompt| {
         let (prompt, text) = match prompt {
@@ -51,9 +51,11 @@ pub fn start(service: &Arc<Service>, fields: &Fields) -> Result<Reply<TextChoice
             String::from_utf8_lossy(&prompt.iter().flat_map(|&id| tokenizer.bytes(id)).collect::<Vec<_>>()).into_owned()
         };
         let echo_text = echo.then(|| text.map_or_else(decoded, str::to_owned));
+        let unwritten = if text.is_some() { tokenizer.encode("", true).map_or(0, |added| added.len()) } else { 0 };
         let request = Request { prompt, max_tokens, logprobs, score_prompt: echo, ..options.request.clone() };
         let generation = Generation::start(service, request, TextStream::continuation(options.stops.clone()));
-        let choice = TextChoice { echo_text, logprobs: logprobs.is_some(), token_ids: options.token_ids, offset: 0 };
+        let choice =
+            TextChoice { echo_text, unwritten, logprobs: logprobs.is_some(), token_ids: options.token_ids, offset: 0 };
         Ok((generation.map_err(|refusal| ApiError::refused("prompt", refusal))?, choice))
     };
     let choices = fields.required("prompt", prompts)?.into_iter().map(start_choice).collect::<Result<_>>()?;
@@ -63,6 +65,8 @@ pub fn start(service: &Arc<Service>, fields: &Fields) -> Result<Reply<TextChoice
 pub struct TextChoice {
     /// The prompt, until it has been echoed.
     echo_text: Option<String>,
+    /// The prompt's first tokens, which the tokenizer added to its text.
+    unwritten: usize,
     logprobs: bool,
     token_ids: bool,
     /// The characters in the tokens presented so far.
@@ -82,11 +86,14 @@ impl Choice for TextChoice {
         let echoed = if echo_text.is_some() { &piece.prompt[..] } else { &[] };
         let logprobs = self.logprobs.then(|| {
             let (mut names, mut logprobs, mut tops, mut offsets) = (vec![], vec![], vec![], vec![]);
-            for token in echoed.iter().chain(&piece.tokens) {
+            let echoed = echoed.iter().enumerate().map(|(index, token)| (token, index >= self.unwritten));
+            for (token, in_text) in
+                echoed.chain(piece.tokens.iter().map(|token| (token, !tokenizer.is_control(token.id))))
+            {
                 let bytes = tokenizer.bytes(token.id);
                 offsets.push(self.offset);
                 // Every character has exactly one byte that does not continue another.
-                self.offset += bytes.iter().filter(|&&byte| byte & 0xC0 != 0x80).count();
+                self.offset += bytes.iter().filter(|&&byte| in_text && byte & 0xC0 != 0x80).count();
                 names.push(token_name(bytes));
                 logprobs.push(token.score.as_ref().map(|score| score.logprob));
                 // The chosen token is always among them.

@@ -26,9 +26,14 @@ impl Options {
         fields.unsupported("n", &[json!(1)])?;
         fields.unsupported("logit_bias", &[json!({})])?;
         fields.unsupported("response_format", &[json!({"type": "text"})])?;
+        fields.unsupported("min_tokens", &[json!(0)])?;
+        let mut end_tokens = fields.optional("stop_token_ids", "a list of token ids", token_ids)?.unwrap_or_default();
+        if !fields.flag("ignore_eos")? {
+            end_tokens.extend(&service.chat.end_tokens);
+        }
         let request = Request {
             sampling: sampling(fields, service.default_sampling())?,
-            end_tokens: if fields.flag("ignore_eos")? { Vec::new() } else { service.chat.end_tokens.clone() },
+            end_tokens,
             cache_salt: fields.text("cache_salt")?.map(str::to_owned),
             priority: fields
                 .optional("priority", "foreground, normal, background or a whole number", priority)?
@@ -51,6 +56,16 @@ impl Options {
     }
 }
 
+pub fn token_ids(value: &Value) -> Option<Vec<u32>> {
+    value.as_array()?.iter().map(|id| id.as_u64()?.try_into().ok()).collect()
+}
+
+pub fn token_limit(fields: &Fields, key: &str) -> Result<Option<usize>> {
+    fields.optional(key, "a whole number, or -1 for no limit", |value| {
+        if value == -1 { Some(usize::MAX) } else { value.as_u64()?.try_into().ok() }
+    })
+}
+
 /// A name, or as in vLLM a number, where lower is sooner.
 fn priority(value: &Value) -> Option<Priority> {
     match (value.as_str(), value.as_i64()) {
@@ -65,7 +80,10 @@ fn sampling(fields: &Fields, defaults: Sampling) -> Result<Sampling> {
     let top_k = fields.optional("top_k", "a whole number, or 0 or -1 to keep all tokens", |value| {
         value.as_i64().filter(|&count| count >= -1).map(|count| count.max(0) as usize)
     })?;
-    let seed = |value: &Value| value.as_u64().or(value.as_i64().map(i64::cast_unsigned));
+    // As in llama.cpp and vLLM, -1 asks for a fresh seed.
+    let seed = |value: &Value| {
+        value.as_u64().or(value.as_i64().map(|seed| if seed == -1 { defaults.seed } else { seed.cast_unsigned() }))
+    };
     // llama.cpp's clients use the second name.
     let repetition =
         fields.number("repetition_penalty", 0.01..=100.0)?.or(fields.number("repeat_penalty", 0.01..=100.0)?);

@@ -8,7 +8,7 @@ use axum::Json;
 use axum::response::sse::{Event, Sse};
 use axum::response::{IntoResponse, Response};
 use dewar_chat::Tokenizer;
-use futures_util::{StreamExt, stream};
+use futures_util::{StreamExt, future, stream};
 use serde_json::{Value, json};
 
 use super::options::Options;
@@ -46,36 +46,37 @@ impl<C: Choice> Reply<C> {
 
     pub async fn respond(mut self) -> Result<Response> {
         if self.options.stream {
-            let chunks = stream::unfold((self, Some(0)), async |(mut reply, index)| {
-                let (chunks, next) = reply.next_chunks(index?).await;
-                Some((stream::iter(chunks), (reply, next)))
+            let chunks = stream::unfold(Some(self), async |reply| {
+                let mut reply = reply?;
+                let (chunks, more) = reply.next_chunks().await;
+                Some((stream::iter(chunks), more.then_some(reply)))
             });
             let data = chunks.flatten().map(|chunk| chunk.to_string()).chain(stream::iter(["[DONE]".to_owned()]));
             return Ok(Sse::new(data.map(|data| Ok::<_, Infallible>(Event::default().data(data)))).into_response());
         }
         let mut body = self.envelope();
-        for index in 0..self.choices.len() {
-            let piece = self.choices[index].0.whole().await?;
-            self.add_choice(&mut body, index, &piece);
-        }
+        // All at once, so that each meets its stop strings in time.
+        let pieces = future::try_join_all(self.choices.iter_mut().map(|(generation, _)| generation.whole())).await?;
+        pieces.iter().enumerate().for_each(|(index, piece)| _ = self.add_choice(&mut body, index, piece));
         body["usage"] = usage(self.counts());
         body["timings"] = timings(self.counts());
         Ok(Json(body).into_response())
     }
 
-    /// The chunks for the next piece of a choice, and the choice to go on with.
-    async fn next_chunks(&mut self, index: usize) -> (Vec<Value>, Option<usize>) {
-        let piece = match self.choices[index].0.next().await {
-            Ok(piece) => piece,
-            Err(error) => return (vec![error.body()], None),
+    /// The chunks for the next piece of any choice, and whether more will follow.
+    async fn next_chunks(&mut self) -> (Vec<Value>, bool) {
+        let open = self.choices.iter_mut().enumerate().filter(|(_, (generation, _))| !generation.has_ended);
+        let next = open.map(|(index, (generation, _))| Box::pin(async move { (index, generation.next().await) }));
+        let (index, piece) = match future::select_all(next.collect::<Vec<_>>()).await.0 {
+            (index, Ok(piece)) => (index, piece),
+            (_, Err(error)) => return (vec![error.body()], false),
         };
         let mut chunk = self.envelope();
         if !self.add_choice(&mut chunk, index, &piece) {
-            return (Vec::new(), Some(index));
+            return (Vec::new(), true);
         }
-        let next = index + usize::from(piece.ending.is_some());
-        if next < self.choices.len() {
-            return (vec![chunk], Some(next));
+        if self.choices.iter().any(|(generation, _)| !generation.has_ended) {
+            return (vec![chunk], true);
         }
         let mut chunks = vec![chunk];
         if self.options.stream_usage {
@@ -83,7 +84,7 @@ impl<C: Choice> Reply<C> {
             chunks[1]["usage"] = usage(self.counts());
         }
         chunks.iter_mut().for_each(|chunk| chunk["timings"] = timings(self.counts()));
-        (chunks, None)
+        (chunks, false)
     }
 
     fn envelope(&self) -> Value {

@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, SystemTime};
 
 use super::rig::*;
+use crate::Request;
 use crate::disk::{self, DiskOptions, MAX_AGE, MIN_TOKENS};
 
 fn start(options: DiskOptions, recurrent: bool) -> Rig {
@@ -192,4 +193,35 @@ fn a_version_1_file_is_read() {
     let contents = [&b"DEWARKV\n\x01\0\0\0"[..], blake3::keyed_hash(seal.as_bytes(), &page).as_bytes(), &page].concat();
     fs::write(shelf.join(format!("{}.page", &seal.to_hex()[..32])), contents).unwrap();
     assert_eq!(visit(&options, false, &prompt).0, 32);
+}
+
+#[test]
+fn a_long_session_under_a_tight_quota_keeps_its_system_text() {
+    let home = tempfile::tempdir().unwrap();
+    let options =
+        DiskOptions { quota: 1024 + (45 * (PAGE + 44) + 8 * (SLOT + 44)) as u64, ..disk_options(home.path()) };
+    let chat = |history: &[u32], seed| Request { preamble: Some(600), ..request(&[history, &text(seed, 6)], 4) };
+    let mut history = text(1, 600);
+    for _restart in 0..4 {
+        let mut rig = start(options.clone(), true);
+        for turn in 0..6 {
+            let client = rig.ask(chat(&history, turn));
+            assert!(history.len() == 600 || client.cached() == history.len() - 1);
+            history = client.history();
+            rig.turns(1);
+            while !rig.scheduler.cache.is_flushed() {}
+        }
+        rig.stop();
+    }
+    assert_eq!(start(options, true).ask(chat(&history[..600], 50)).cached(), 600);
+}
+
+#[test]
+fn listing_removes_what_has_expired() {
+    let home = tempfile::tempdir().unwrap();
+    let options = disk_options(home.path());
+    visit(&options, false, &text(1, 600));
+    let files = entries(&options);
+    age(&files[0], MAX_AGE + Duration::from_secs(60));
+    assert!(disk::list(&options.folder).unwrap()[0].files == files.len() - 1 && !files[0].exists());
 }

@@ -89,6 +89,20 @@ fn a_request_that_memory_refuses_is_not_starved() {
 }
 
 #[test]
+fn an_overdue_request_does_not_keep_a_higher_priority_from_displacing() {
+    let mut rig = Setup::new(false).start();
+    let busy: Vec<_> = (0..LANES + 1).map(|seed| rig.submit(job(seed as u64, 3, 60, Priority::Background))).collect();
+    rig.turns(3);
+    rig.world().elapsed += PATIENCE;
+    let urgent = rig.submit(job(40, 3, 2, Priority::Foreground));
+    rig.turns(2);
+    assert!(urgent.is_done());
+    // The lane that it leaves goes to the one that has waited longest.
+    rig.turns(1);
+    assert_eq!(busy[LANES].reply().len(), 1);
+}
+
+#[test]
 fn a_client_that_leaves_frees_its_place_in_one_turn() {
     let mut rig = Setup { budget: 4 * PAGE, ..Setup::new(false) }.start();
     let [running, queued, last] = [1, 2, 3].map(|seed| rig.submit(job(seed, 100, 10, Priority::Normal)));
