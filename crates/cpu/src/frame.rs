@@ -41,7 +41,7 @@ pub struct Frame {
     buffers: Vec<Memory>,
     /// The step's rows: all, and the selected ones.
     rows: [usize; 2],
-    /// Among each, the runs of rows that open their sequences.
+    /// Among each, the rows that open their sequences, in runs of at most `OPENING`.
     opening: [Vec<Range<usize>>; 2],
 }
 
@@ -54,8 +54,13 @@ impl Frame {
         (self.rows, self.opening) = Default::default();
         for segment in step.segments {
             for (kind, len) in [segment.tokens.len(), segment.outputs].into_iter().enumerate() {
-                let (first, opening) = (self.rows[kind], OPENING.saturating_sub(segment.end() - len).min(len));
-                self.opening[kind].extend((opening > 0).then_some(first..first + opening));
+                let positions = (segment.tokens.len() - len..segment.tokens.len()).map(|row| segment.position(row));
+                for (row, _) in (self.rows[kind]..).zip(positions).filter(|&(_, position)| position < OPENING) {
+                    match self.opening[kind].last_mut() {
+                        Some(run) if run.end == row && run.len() < OPENING => run.end += 1,
+                        _ => self.opening[kind].push(row..row + 1),
+                    }
+                }
                 self.rows[kind] += len;
             }
         }

@@ -11,7 +11,7 @@ mod stages;
 mod state;
 mod weights;
 
-use dewar_program::{Executor, Fill, Footprint, Logits, Program, Snapshot, StateId, Step, StepError};
+use dewar_program::{Executor, Fill, Footprint, Logits, Program, Segment, Snapshot, StateId, Step, StepError};
 
 pub use dewar_kernels::{Kernels, Tier};
 pub use limits::Limits;
@@ -20,7 +20,7 @@ use frame::Frame;
 use memory::Memory;
 use plan::Plan;
 use pool::Pool;
-use stages::{Context, Scratch, Turns};
+use stages::{Context, Scratch, Stage, Turns};
 use state::State;
 
 /// Raise this with any change that moves a bit of the cached state, or its layout, so that old disk caches miss.
@@ -34,6 +34,8 @@ pub struct Cpu {
     frame: Frame,
     state: State,
     pool: Pool<Scratch>,
+    /// What the last step's trees would have put into the state, stage after stage.
+    kept: Vec<f32>,
 }
 
 impl Cpu {
@@ -47,7 +49,31 @@ impl Cpu {
             state: State::new(plan.page_len, plan.slot_len),
             plan,
             pool: Pool::new(threads),
+            kept: Vec::new(),
         })
+    }
+
+    fn each_stage(
+        &mut self,
+        step: Step,
+        mut visit: impl FnMut(&Stage, &Context, &mut Pool<Scratch>, &mut Vec<f32>),
+    ) -> Result<(), StepError> {
+        let Self { kernels, plan, weights, frame, state, pool, kept } = self;
+        frame.prepare(step)?;
+        state.prepare(step)?;
+        let context = Context {
+            kernels: *kernels,
+            weights: weights.as_mut().expect("the weights are loaded before a step").all(),
+            frame,
+            state,
+            step,
+            tokens: &step.tokens().collect::<Vec<_>>(),
+            selected: &step.selected_rows().collect::<Vec<_>>(),
+            branches: &step.segments.iter().map(Segment::branches).collect::<Vec<_>>(),
+            turns: &plan.ropes.iter().map(|rope| Turns::new(rope, step)).collect::<Vec<_>>(),
+        };
+        plan.stages.iter().for_each(|stage| visit(stage, &context, pool, kept));
+        Ok(())
     }
 
     /// Names all that decides the bits of cached state, besides the program.
@@ -62,31 +88,40 @@ impl Cpu {
         let (plan, weights) = plan::compile(program, kernels);
         let [page, slot] = State::new(plan.page_len, plan.slot_len).sizes();
         let buffers: usize = frame::buffer_sizes(&plan.places, [rows, outputs]).iter().sum();
-        Footprint { weights: weights.size(), scratch: buffers + threads * THREAD_BYTES, page, slot }
+        // Every row of a tree is an output.
+        let kept: usize = plan.stages.iter().flat_map(Stage::state_inputs).map(|var| plan.places[var.0].width).sum();
+        Footprint {
+            weights: weights.size(),
+            scratch: buffers + outputs * kept * size_of::<f32>() + threads * THREAD_BYTES,
+            page,
+            slot,
+        }
     }
 }
 
 impl Executor for Cpu {
     fn run(&mut self, step: Step) -> Result<Logits<'_>, StepError> {
-        let Self { kernels, plan, weights, frame, state, pool } = self;
-        let (tokens, selected): (Vec<_>, Vec<_>) = (step.tokens().collect(), step.selected_rows().collect());
-        frame.prepare(step)?;
-        state.prepare(step)?;
-        let turns: Vec<_> = plan.ropes.iter().map(|rope| Turns::new(rope, step)).collect();
-        let context = Context {
-            kernels: *kernels,
-            weights: weights.as_mut().expect("the weights are loaded before a step").all(),
-            frame,
-            state,
-            step,
-            tokens: &tokens,
-            selected: &selected,
-            turns: &turns,
-        };
-        for stage in &plan.stages {
-            stage.run(&context, pool);
+        let tree_rows: Vec<_> = step.trees().flat_map(|(first, tree)| first..first + tree.tokens.len()).collect();
+        self.kept.clear();
+        self.each_stage(step, |stage, context, pool, kept| {
+            stage.run(context, pool);
+            stage.keep(context, &tree_rows, kept);
+        })?;
+        Ok(self.frame.logits(self.plan.output))
+    }
+
+    fn commit(&mut self, step: Step, tips: &[usize]) -> Result<(), StepError> {
+        let (mut accepted, mut tree_rows) = (Vec::new(), 0);
+        for ((_, tree), &tip) in step.trees().zip(tips) {
+            accepted.extend(tree.path(tip).into_iter().map(|row| tree_rows + row));
+            tree_rows += tree.tokens.len();
         }
-        Ok(frame.logits(plan.output))
+        let mut read = 0;
+        step.with_accepted(tips, |chains| {
+            self.each_stage(chains, |stage, context, pool, kept| {
+                read += stage.replay(context, pool, &kept[read..], tree_rows, &accepted);
+            })
+        })
     }
 
     fn copy(&mut self, from: StateId, to: StateId) -> Result<(), StepError> {

@@ -83,8 +83,6 @@ impl Packer {
                 matrix.release_rows(first * PANEL..matrix.rows().min(end * PANEL));
             });
         });
-        // The system maps pages around those that are read, which brings released neighbours back.
-        self.matrices.iter().for_each(|(matrix, _)| matrix.release_rows(0..matrix.rows()));
         Ok(arena)
     }
 }

@@ -46,9 +46,9 @@ pub struct ModelArgs {
     /// Quantize float weights on loading
     #[arg(long, env = "DEWAR_QUANT", value_enum, default_value_t = Quantize::None)]
     pub quant: Quantize,
-    /// Speculative decoding
-    #[arg(long, env = "DEWAR_DRAFT", value_enum, default_value_t = Off::Off)]
-    pub draft: Off,
+    /// How to guess tokens ahead, which makes replies faster and never changes them
+    #[arg(long, env = "DEWAR_DRAFT", value_enum, default_value_t = Draft::Auto)]
+    pub draft: Draft,
     /// The most memory to use, such as 8GiB [default: the weights, and half of the machine's other memory]
     #[arg(long, env = "DEWAR_MAX_MEMORY", value_name = "SIZE", value_parser = size)]
     pub max_memory: Option<u64>,
@@ -102,8 +102,12 @@ pub enum Quantize {
 }
 
 #[derive(Clone, Copy, ValueEnum)]
-pub enum Off {
+pub enum Draft {
+    /// Whatever pays at the moment
+    Auto,
     Off,
+    /// Always try text from the prompt and from recent replies
+    Lookup,
 }
 
 #[derive(Args)]
@@ -152,9 +156,9 @@ pub struct BenchArgs {
     /// The prompt's length [default: 4096 for the conversations suite, and otherwise 256]
     #[arg(long, env = "DEWAR_PROMPT_TOKENS", value_name = "N", value_parser = from_one_to(1 << 24))]
     pub prompt_tokens: Option<usize>,
-    /// The tokens to decode after the prompt
-    #[arg(long, env = "DEWAR_DECODE_TOKENS", value_name = "N", default_value_t = 64, value_parser = from_one_to(1 << 24))]
-    pub decode_tokens: usize,
+    /// The tokens to decode after the prompt [default: 160 for the drafting suite, and otherwise 64]
+    #[arg(long, env = "DEWAR_DECODE_TOKENS", value_name = "N", value_parser = from_one_to(1 << 24))]
+    pub decode_tokens: Option<usize>,
     /// How often to measure; the medians are reported
     #[arg(long, env = "DEWAR_ROUNDS", value_name = "N", default_value_t = 3, value_parser = from_one_to(1000))]
     pub rounds: usize,
@@ -174,6 +178,8 @@ pub enum Suite {
     Conversations,
     /// Time and memory over 1,000 turns, as cached conversations pile up
     Endurance,
+    /// Agent-like work, with drafting and without
+    Drafting,
 }
 
 #[derive(Args)]

@@ -7,6 +7,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use dewar_chat::Chat;
 use dewar_cpu::{Cpu, Kernels};
 use dewar_engine::disk::DiskOptions;
+use dewar_engine::draft::{Drafting, Lookup};
 use dewar_engine::{Capacity, IdleRelease, MemoryPlan, Native, Options, STEP_OUTPUTS, STEP_ROWS, Shortfall};
 use dewar_formats::{Checkpoint, Quant};
 use dewar_models::Model;
@@ -14,7 +15,7 @@ use dewar_program::reference::{self, Reference};
 use dewar_program::{Executor, Footprint, Program};
 use dewar_server::Service;
 
-use crate::cli::{Device, ModelArgs, Quantize};
+use crate::cli::{Device, Draft, ModelArgs, Quantize};
 use crate::{cache, download, machine};
 
 /// A model whose headers have been checked and whose memory has been planned. Its weights have not been read.
@@ -31,6 +32,7 @@ pub struct Opened {
     /// `None` for the reference executor.
     kernels: Option<Kernels>,
     quant: Option<Quant>,
+    draft: Draft,
     checkpoint: Checkpoint,
 }
 
@@ -68,6 +70,7 @@ impl Opened {
             capacity: Capacity { vocab_size: model.vocab_size, context: plan.context, recurrent: footprint.slot > 0 },
             stored_bytes: checkpoint.stored_bytes(),
             cache_bytes: plan.cache,
+            draft: args.draft,
             disk_quota: args.disk.cache_disk,
             name,
             path,
@@ -84,9 +87,9 @@ impl Opened {
         self.kernels.map_or("reference".into(), |kernels| format!("cpu ({})", kernels.tier().name()))
     }
 
-    /// Leaves room for one sequence of `context` tokens, and no disk cache.
-    pub fn keep_nothing(&mut self, context: usize) {
-        (self.capacity.context, self.disk_quota) = (context, None);
+    /// Leaves room for one sequence of `context` tokens, with no disk cache and no drafting.
+    pub fn strip_down(&mut self, context: usize) {
+        (self.capacity.context, self.disk_quota, self.draft) = (context, None, Draft::Off);
         self.cache_bytes = MemoryPlan::cache_for(self.footprint, context);
     }
 
@@ -104,6 +107,11 @@ impl Opened {
         let (chat, (executor, fingerprint)) = (chat?, weights.with_context(|| path.display().to_string())?);
 
         let mut options = Options::new(self.capacity, self.footprint, self.cache_bytes);
+        options.drafting = match self.draft {
+            Draft::Off => Drafting::default(),
+            Draft::Auto => Drafting::new(vec![Box::<Lookup>::default()]),
+            Draft::Lookup => Drafting::new(vec![Box::<Lookup>::default()]).always(),
+        };
         if let Some((quota, fingerprint)) = disk_quota.zip(fingerprint) {
             options.disk = Some(DiskOptions {
                 folder: cache::folder()?,

@@ -4,6 +4,7 @@
 
 mod cache;
 pub mod disk;
+pub mod draft;
 mod memory_plan;
 mod native;
 mod request;
@@ -14,7 +15,7 @@ use std::sync::mpsc;
 
 pub use memory_plan::{MemoryPlan, Shortfall};
 pub use native::{IdleRelease, Native, Options, STEP_OUTPUTS, STEP_ROWS};
-pub use request::{Capacity, Event, Failure, Finish, Priority, Refusal, Request};
+pub use request::{Capacity, Drafts, Event, Failure, Finish, Priority, Refusal, Request};
 pub use sampling::Sampling;
 pub use score::Score;
 

@@ -43,14 +43,22 @@ pub enum Event {
         elapsed: Duration,
         scores: Vec<Score>,
     },
-    /// `elapsed` counts from the end of the prefill.
+    /// `drafts` and `elapsed` count from the end of the prefill.
     Token {
         id: u32,
         score: Option<Score>,
+        drafts: Drafts,
         elapsed: Duration,
     },
     Finished(Finish),
     Failed(Failure),
+}
+
+/// The guessed tokens that were checked, and those that were right.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Drafts {
+    pub checked: usize,
+    pub accepted: usize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

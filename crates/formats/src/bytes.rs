@@ -50,10 +50,13 @@ impl Bytes {
         assert!(range.end <= self.len());
         #[cfg(unix)]
         if let Backing::Mapped(map) = &*self.backing {
-            let advice = memmap2::UncheckedAdvice::DontNeed;
+            // A read may map the whole huge page around it, so that goes too.
+            const HUGE_PAGE: usize = 2 << 20;
+            let start = (self.range.start + range.start) / HUGE_PAGE * HUGE_PAGE;
+            let end = (self.range.start + range.end).next_multiple_of(HUGE_PAGE).min(map.len());
             // SAFETY: the pages of a read-only shared file map come back with the same contents.
             // A refusal only leaves them resident.
-            let _ = unsafe { map.unchecked_advise_range(advice, self.range.start + range.start, range.len()) };
+            let _ = unsafe { map.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, start, end - start) };
         }
     }
 }

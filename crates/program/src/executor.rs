@@ -34,6 +34,8 @@ pub enum StepError {
 /// segments, or on the thread count.
 pub trait Executor: Send {
     fn run(&mut self, step: Step) -> Result<Logits<'_>, StepError>;
+    /// After `run`, keeps of each tree in the step the path to its tip, as if that had been run as a chain.
+    fn commit(&mut self, step: Step, tips: &[usize]) -> Result<(), StepError>;
 
     /// From a page to a page, or from a slot to a slot.
     fn copy(&mut self, from: StateId, to: StateId) -> Result<(), StepError>;

@@ -12,4 +12,4 @@ mod step;
 pub use executor::{Executor, Fill, Footprint, Snapshot, StateId, StepError};
 pub use op::{Activation, Attention, Conv, DeltaRule, KeySharing, Linear, Norm, Op, Rope, Value};
 pub use program::{Program, Shape};
-pub use step::{Logits, PAGE_TOKENS, PageId, Segment, SlotId, Step};
+pub use step::{Branch, Logits, PAGE_TOKENS, PageId, Segment, SlotId, Step};

@@ -51,9 +51,23 @@ impl States {
         self.values.entry(id).or_insert_with(|| vec![0.0; self.lens[usize::from(matches!(id, StateId::Slot(_)))]])
     }
 
-    fn recurrent(&mut self, op: usize, segment: &Segment) -> &mut [f32] {
+    /// A chain's rows update its slot in turn. A tree's row updates a copy, after its ancestors have.
+    fn scan(
+        &mut self,
+        op: usize,
+        rows: &[(&Segment, Vec<usize>)],
+        update: impl Fn(usize, &mut [f32]) -> Vec<f32>,
+    ) -> Rows {
         let part = self.parts[op].clone();
-        &mut self.whole(StateId::Slot(segment.slot))[part]
+        let output = |(row, (segment, path)): (usize, &(&Segment, Vec<usize>))| {
+            let state = &mut self.whole(StateId::Slot(segment.slot))[part.clone()];
+            if segment.parents.is_none() {
+                return update(row, state);
+            }
+            let mut copy = state.to_vec();
+            path.iter().fold(Vec::new(), |_, &row| update(row, &mut copy))
+        };
+        rows.iter().enumerate().map(output).collect()
     }
 
     /// Where a token's keys and values are.
@@ -85,10 +99,10 @@ impl Executor for Reference {
         for segment in step.segments {
             segment.fresh_state().for_each(|id| states.whole(id).fill(0.0));
         }
-        let rows: Vec<(&Segment, usize)> = step
-            .segments
-            .iter()
-            .flat_map(|segment| (segment.start..segment.end()).map(move |at| (segment, at)))
+        // Each row's segment, and the step's rows from that segment's root to it.
+        let rows: Vec<(&Segment, Vec<usize>)> = (step.placed())
+            .flat_map(|(first, segment)| (0..segment.tokens.len()).map(move |row| (segment, first, segment.path(row))))
+            .map(|(segment, first, path)| (segment, path.into_iter().map(|row| first + row).collect()))
             .collect();
         let last_reader: HashMap<Value, usize> = (program.ops().iter().enumerate())
             .flat_map(|(index, op)| op.inputs().into_iter().map(move |input| (input, index)))
@@ -108,31 +122,27 @@ impl Executor for Reference {
                     of(input).iter().zip(step.positions()).map(|(row, at)| rotated(row, rope, at)).collect()
                 }
                 Op::Attention { queries, keys, values, shape } => {
-                    for (row, &(segment, at)) in rows.iter().enumerate() {
-                        let (page, place) = states.place(index, segment, at);
-                        states.whole(page)[place].copy_from_slice(&[&of(keys)[row][..], &of(values)[row]].concat());
+                    let (keys, values) = (of(keys), of(values));
+                    for (first, segment) in step.placed() {
+                        for (row, at) in (first..).zip(segment.start..segment.end()) {
+                            let (page, place) = states.place(index, segment, at);
+                            states.whole(page)[place].copy_from_slice(&[&keys[row][..], &values[row]].concat());
+                        }
                     }
-                    let attend_row = |(query, &(segment, at)): (&Vec<f32>, &(&Segment, usize))| {
-                        let places = (0..=at).map(|earlier| states.place(index, segment, earlier));
-                        let seen = places.map(|(page, place)| states.values[&page][place].split_at(of(keys)[0].len()));
+                    let attend_row = |(query, (segment, path)): (&Vec<f32>, &(&Segment, Vec<usize>))| {
+                        let places = (0..segment.start).map(|earlier| states.place(index, segment, earlier));
+                        let cached = places.map(|(page, place)| states.values[&page][place].split_at(keys[0].len()));
+                        let seen = cached.chain(path.iter().map(|&row| (&keys[row][..], &values[row][..])));
                         attend(query, &seen.collect::<Vec<_>>(), shape)
                     };
                     of(queries).par_iter().zip(&rows).map(attend_row).collect()
                 }
-                Op::Conv(input, conv) => (of(input).iter().zip(&rows))
-                    .map(|(row, (segment, _))| convolve(row, conv, states.recurrent(index, segment)))
-                    .collect(),
-                Op::DeltaRule { qkv, step, write, rule } => (rows.iter().enumerate())
-                    .map(|(row, (segment, _))| {
-                        delta_rule(
-                            &of(qkv)[row],
-                            &of(step)[row],
-                            &of(write)[row],
-                            rule,
-                            states.recurrent(index, segment),
-                        )
-                    })
-                    .collect(),
+                Op::Conv(input, conv) => {
+                    states.scan(index, &rows, |row, window| convolve(&of(input)[row], conv, window))
+                }
+                Op::DeltaRule { qkv, step, write, rule } => states.scan(index, &rows, |row, state| {
+                    delta_rule(&of(qkv)[row], &of(step)[row], &of(write)[row], rule, state)
+                }),
                 Op::Gate { input, gate, activation } => combine(of(input), of(gate), |x, g| x * activation.apply(g)),
                 Op::Add(a, b) => combine(of(a), of(b), |a, b| a + b),
                 Op::SelectRows(input) => step.selected_rows().map(|row| of(input)[row].clone()).collect(),
@@ -143,6 +153,10 @@ impl Executor for Reference {
         self.logits = results[&program.output()].concat();
         let width = program.shape(program.output()).width;
         Ok(Logits { values: &self.logits, width, stride: width })
+    }
+
+    fn commit(&mut self, step: Step, tips: &[usize]) -> Result<(), StepError> {
+        step.with_accepted(tips, |accepted| self.run(accepted).map(drop))
     }
 
     fn copy(&mut self, from: StateId, to: StateId) -> Result<(), StepError> {

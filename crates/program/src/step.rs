@@ -13,26 +13,61 @@ pub struct PageId(pub usize);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct SlotId(pub usize);
 
-/// Consecutive tokens of one sequence. Running it commits them to its pages and its slot.
+/// Rows of one sequence. A chain is consecutive tokens, and running it writes them to its pages and its slot. A tree
+/// is several possible continuations, and writes nothing until one path of it is committed.
 #[derive(Clone, Copy, Debug)]
 pub struct Segment<'a> {
     pub tokens: &'a [u32],
+    /// For a tree, each row's parent, which is an earlier row. The first row is the root, and its entry is unused.
+    pub parents: Option<&'a [usize]>,
     /// The position of the first token. At zero, the slot starts afresh.
     pub start: usize,
-    /// The sequence's pages in order, covering `0..end()`.
+    /// The sequence's pages in order, covering every row's position.
     pub pages: &'a [PageId],
     pub slot: SlotId,
-    /// How many of the last tokens need logits.
+    /// How many of the last rows need logits.
     pub outputs: usize,
+}
+
+/// A path from a segment's root, whose last `new` rows are consecutive and on no earlier branch.
+pub struct Branch {
+    pub rows: Vec<usize>,
+    pub new: usize,
 }
 
 impl<'a> Segment<'a> {
     pub fn chain(tokens: &'a [u32], start: usize, pages: &'a [PageId], slot: SlotId, outputs: usize) -> Self {
-        Self { tokens, start, pages, slot, outputs }
+        Self { tokens, parents: None, start, pages, slot, outputs }
     }
 
+    /// A tree continues a sequence, so it cannot start at zero. It runs fastest in depth-first order.
+    pub fn tree(tokens: &'a [u32], parents: &'a [usize], start: usize, pages: &'a [PageId], slot: SlotId) -> Self {
+        assert!(start > 0 && parents.len() == tokens.len() && (1..parents.len()).all(|row| parents[row] < row));
+        Self { tokens, parents: Some(parents), start, pages, slot, outputs: tokens.len() }
+    }
+
+    /// The rows from the root to this one.
+    pub fn path(&self, row: usize) -> Vec<usize> {
+        let parent = |&row: &usize| (row > 0).then(|| self.parents.map_or(row - 1, |parents| parents[row]));
+        let mut path: Vec<_> = std::iter::successors(Some(row), parent).collect();
+        path.reverse();
+        path
+    }
+
+    pub fn position(&self, row: usize) -> usize {
+        self.start + if self.parents.is_some() { self.path(row).len() - 1 } else { row }
+    }
+
+    /// Together, their new rows are all the rows. A chain is one branch.
+    pub fn branches(&self) -> Vec<Branch> {
+        let rows: Vec<usize> = (0..self.tokens.len()).collect();
+        let runs = rows.chunk_by(|&row, &next| self.parents.is_none_or(|parents| parents[next] == row));
+        runs.map(|run| Branch { rows: self.path(run[run.len() - 1]), new: run.len() }).collect()
+    }
+
+    /// The end of the positions that running the segment writes.
     pub fn end(&self) -> usize {
-        self.start + self.tokens.len()
+        self.start + if self.parents.is_some() { 0 } else { self.tokens.len() }
     }
 
     /// The pages and the slot that this segment is the first to write. They are cleared, so that nothing of an
@@ -64,7 +99,23 @@ impl<'a> Step<'a> {
     }
 
     pub fn positions(self) -> impl Iterator<Item = usize> {
-        self.segments.iter().flat_map(|segment| segment.start..segment.end())
+        self.segments.iter().flat_map(|segment| (0..segment.tokens.len()).map(|row| segment.position(row)))
+    }
+
+    pub fn trees(self) -> impl Iterator<Item = (usize, &'a Segment<'a>)> {
+        self.placed().filter(|(_, segment)| segment.parents.is_some())
+    }
+
+    /// Calls `run` with the chains that lead to each tree's tip, as a step without outputs.
+    pub fn with_accepted<T>(self, tips: &[usize], run: impl FnOnce(Step) -> T) -> T {
+        let tokens =
+            |((_, tree), &tip): ((_, &Segment), _)| tree.path(tip).into_iter().map(|row| tree.tokens[row]).collect();
+        let accepted: Vec<Vec<u32>> = self.trees().zip(tips).map(tokens).collect();
+        let chains = self
+            .trees()
+            .zip(&accepted)
+            .map(|((_, tree), tokens)| Segment::chain(tokens, tree.start, tree.pages, tree.slot, 0));
+        run(Step { segments: &chains.collect::<Vec<_>>() })
     }
 
     /// The rows that need logits.

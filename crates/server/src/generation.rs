@@ -37,6 +37,8 @@ pub struct Counts {
     pub prompt: usize,
     pub cached: usize,
     pub generated: usize,
+    pub drafted: usize,
+    pub accepted: usize,
     pub prompt_time: Duration,
     pub generation_time: Duration,
 }
@@ -49,6 +51,8 @@ impl std::ops::Add for Counts {
             prompt: self.prompt + other.prompt,
             cached: self.cached + other.cached,
             generated: self.generated + other.generated,
+            drafted: self.drafted + other.drafted,
+            accepted: self.accepted + other.accepted,
             prompt_time: self.prompt_time + other.prompt_time,
             generation_time: self.generation_time + other.generation_time,
         }
@@ -111,7 +115,8 @@ impl Generation {
                 let mut scores = std::iter::once(None).chain(scores.into_iter().map(Some));
                 piece.prompt = self.prompt.drain(..).map(|id| Token { id, score: scores.next().flatten() }).collect();
             }
-            Event::Token { id, score, elapsed } => {
+            Event::Token { id, score, drafts, elapsed } => {
+                (self.counts.drafted, self.counts.accepted) = (drafts.checked, drafts.accepted);
                 self.counts.generated += 1;
                 self.counts.generation_time = elapsed;
                 piece.tokens.push(Token { id, score });

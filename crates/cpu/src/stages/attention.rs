@@ -1,9 +1,10 @@
-//! Attention. The step's keys and values go to their pages first, so every row reads all keys in cache precision.
+//! Attention. A chain's keys and values go to their pages first, so every row reads all keys in cache precision. A
+//! tree's go to copies of the last pages, one branch at a time, so a row sees its ancestors just as a chain's would.
 
 use std::ops::Range;
 
 use dewar_kernels::{Grid, GridMut, MAX_QUERIES, attention_scratch_len, kv_head_len};
-use dewar_program::{Attention, PAGE_TOKENS, Segment};
+use dewar_program::{Attention, Branch, PAGE_TOKENS, Segment};
 
 use super::{Context, Scratch};
 use crate::frame::Var;
@@ -19,10 +20,12 @@ pub struct Attend {
     pub start: usize,
 }
 
-/// Queries of one segment that share a key head, counted row by row and then head by head.
+/// Queries of one branch's new rows that share a key head, counted row by row and then head by head.
 struct Batch<'a> {
     first_row: usize,
     segment: &'a Segment<'a>,
+    branch: &'a Branch,
+    /// Counted from the root.
     queries: Range<usize>,
 }
 
@@ -42,49 +45,83 @@ impl Attend {
 
     pub fn run(&self, context: &Context, pool: &mut Pool<Scratch>) {
         let Attention { heads, kv_heads, .. } = self.shape;
-        pool.run(kv_heads, |kv_head, _| self.store(context, kv_head));
+        self.store(context, pool);
 
         // Large batches read keys once for many queries, but each thread must have one.
-        let size = (context.tokens.len() * heads).div_ceil(pool.threads()).clamp(1, MAX_QUERIES);
+        let (size, group) =
+            ((context.tokens.len() * heads).div_ceil(pool.threads()).clamp(1, MAX_QUERIES), heads / kv_heads);
         let mut batches = Vec::new();
-        for (first_row, segment) in context.step.placed() {
-            let count = segment.tokens.len() * (heads / kv_heads);
-            let batch = |first| Batch { first_row, segment, queries: first..count.min(first + size) };
-            batches.extend((0..count).step_by(size).map(batch));
+        for ((first_row, segment), branches) in context.step.placed().zip(context.branches) {
+            for branch in branches {
+                let end = branch.rows.len() * group;
+                let batch = |first| Batch { first_row, segment, branch, queries: first..end.min(first + size) };
+                batches.extend((end - branch.new * group..end).step_by(size).map(batch));
+            }
         }
         pool.run(kv_heads * batches.len(), |task, scratch| {
             self.attend(context, task / batches.len(), &batches[task % batches.len()], scratch);
         });
     }
 
-    fn store(&self, context: &Context, kv_head: usize) {
-        // SAFETY: earlier stages finished both.
-        let [keys, values] = [self.keys, self.values].map(|var| unsafe { context.frame.read::<f32>(var) });
-        for (first_row, segment) in context.step.placed() {
-            for (row, position) in (first_row..).zip(segment.start..segment.end()) {
-                let page = context.state.page(segment.pages[position / PAGE_TOKENS]);
-                // SAFETY: this task alone has this head, in every page.
-                let head = unsafe { page.write(self.in_page(kv_head)) };
-                let [key, value] = [keys, values].map(|grid| &grid.row(row)[self.columns(kv_head)]);
-                context.kernels.store_kv(key, value, position % PAGE_TOKENS, head);
+    /// Writes the chains' keys and values to their pages.
+    pub fn store(&self, context: &Context, pool: &mut Pool<Scratch>) {
+        pool.run(self.shape.kv_heads, |kv_head, _| {
+            for (first_row, segment) in context.step.placed() {
+                for (row, position) in (first_row..).zip(segment.start..segment.end()) {
+                    let page = context.state.page(segment.pages[position / PAGE_TOKENS]);
+                    // SAFETY: this task alone has this head, in every page.
+                    self.store_row(context, kv_head, row, position, unsafe { page.write(self.in_page(kv_head)) });
+                }
             }
-        }
+        });
+    }
+
+    fn store_row(&self, context: &Context, kv_head: usize, row: usize, position: usize, head: &mut [u16]) {
+        // SAFETY: earlier stages finished both.
+        let [key, value] = [self.keys, self.values].map(|var| unsafe { context.frame.read_row::<f32>(var, row) });
+        context.kernels.store_kv(
+            &key[self.columns(kv_head)],
+            &value[self.columns(kv_head)],
+            position % PAGE_TOKENS,
+            head,
+        );
     }
 
     fn attend(&self, context: &Context, kv_head: usize, batch: &Batch, scratch: &mut Scratch) {
+        let &Batch { first_row, segment, branch, .. } = batch;
         let (dim, group, count) = (self.shape.head_dim, self.shape.heads / self.shape.kv_heads, batch.queries.len());
-        let locate = |query: usize| (batch.first_row + query / group, self.columns(kv_head * group + query % group));
-        let [gathered, results, scratch] = scratch.take([count * dim, count * dim, attention_scratch_len(dim)]);
+        let locate =
+            |query: usize| (first_row + branch.rows[query / group], self.columns(kv_head * group + query % group));
+        // SAFETY: all stores to the pages finished before these tasks began.
+        let stored = |page: usize| unsafe { context.state.page(segment.pages[page]).read(self.in_page(kv_head)) };
+
+        let (head_len, first_copy) = (kv_head_len(dim), segment.start / PAGE_TOKENS);
+        let copied_rows = if segment.parents.is_some() { batch.queries.end.div_ceil(group) } else { 0 };
+        let copies = if copied_rows > 0 { (segment.start + copied_rows).div_ceil(PAGE_TOKENS) - first_copy } else { 0 };
+        let [gathered, results, scratch, copied] =
+            scratch.take([count * dim, count * dim, attention_scratch_len(dim), copies * head_len / 2]);
+        let copied: &mut [u16] = bytemuck::cast_slice_mut(copied);
+        if copies > 0 && !segment.start.is_multiple_of(PAGE_TOKENS) {
+            copied[..head_len].copy_from_slice(stored(first_copy));
+        }
+        for (position, row) in (segment.start..).zip(&branch.rows[..copied_rows]) {
+            let head = &mut copied[(position / PAGE_TOKENS - first_copy) * head_len..][..head_len];
+            self.store_row(context, kv_head, first_row + row, position, head);
+        }
+        let copied = &*copied;
+        let pages = |page: usize| match page.checked_sub(first_copy).filter(|_| copies > 0) {
+            Some(copy) => &copied[copy * head_len..][..head_len],
+            None => stored(page),
+        };
+
         // SAFETY: an earlier stage finished the queries.
         let queries = unsafe { context.frame.read::<f32>(self.queries) };
         let mut visible = [0; MAX_QUERIES];
         for ((query, gathered), visible) in batch.queries.clone().zip(gathered.chunks_mut(dim)).zip(&mut visible) {
             let (row, columns) = locate(query);
             gathered.copy_from_slice(&queries.row(row)[columns]);
-            *visible = batch.segment.start + query / group + 1;
+            *visible = segment.start + query / group + 1;
         }
-        // SAFETY: all stores to the pages finished before these tasks began.
-        let pages = |page: usize| unsafe { context.state.page(batch.segment.pages[page]).read(self.in_page(kv_head)) };
         context.kernels.attend(
             Grid::new(gathered, dim),
             &visible[..count],

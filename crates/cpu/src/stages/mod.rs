@@ -9,7 +9,7 @@ mod recurrent;
 mod rows;
 
 use dewar_kernels::Kernels;
-use dewar_program::Step;
+use dewar_program::{Branch, Step};
 
 pub use attention::Attend;
 pub use project::{Gated, Operand, Product};
@@ -28,6 +28,8 @@ pub struct Context<'a> {
     pub step: Step<'a>,
     pub tokens: &'a [u32],
     pub selected: &'a [usize],
+    /// Each segment's.
+    pub branches: &'a [Vec<Branch>],
     pub turns: &'a [Turns],
 }
 
@@ -72,6 +74,50 @@ impl Stage {
             Self::Convolve(stage) => vec![stage.input, stage.out],
             Self::Delta(stage) => vec![stage.qkv, stage.step, stage.write, stage.out],
         }
+    }
+
+    /// The variables that go into pages or slots.
+    pub fn state_inputs(&self) -> Vec<Var> {
+        match self {
+            Self::Rows(_) | Self::Project(_) | Self::Gated(_) => vec![],
+            Self::Attend(stage) => vec![stage.keys, stage.values],
+            Self::Convolve(stage) => vec![stage.input],
+            Self::Delta(stage) => vec![stage.qkv, stage.step, stage.write],
+        }
+    }
+
+    /// Appends these rows of each state input to `kept`.
+    pub fn keep(&self, context: &Context, rows: &[usize], kept: &mut Vec<f32>) {
+        for var in self.state_inputs() {
+            // SAFETY: no task is running.
+            rows.iter().for_each(|&row| kept.extend_from_slice(unsafe { context.frame.read_row(var, row) }));
+        }
+    }
+
+    /// Updates the state from the `accepted` of the `rows` that `keep` took. Returns how many floats those were.
+    pub fn replay(
+        &self,
+        context: &Context,
+        pool: &mut Pool<Scratch>,
+        kept: &[f32],
+        rows: usize,
+        accepted: &[usize],
+    ) -> usize {
+        let mut read = 0;
+        for var in self.state_inputs() {
+            let width = context.frame.width(var);
+            for (row, kept_row) in accepted.iter().enumerate() {
+                // SAFETY: no task is running.
+                unsafe { context.frame.write_row(var, row) }.copy_from_slice(&kept[read + kept_row * width..][..width]);
+            }
+            read += rows * width;
+        }
+        match self {
+            Self::Rows(_) | Self::Project(_) | Self::Gated(_) => {}
+            Self::Attend(stage) => stage.store(context, pool),
+            Self::Convolve(_) | Self::Delta(_) => self.run(context, pool),
+        }
+        read
     }
 
     pub fn run(&self, context: &Context, pool: &mut Pool<Scratch>) {

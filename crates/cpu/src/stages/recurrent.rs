@@ -1,5 +1,7 @@
 //! Recurrent layers. A task takes some channels or a head through all of the step's tokens, in order.
 
+use std::ops::Range;
+
 use dewar_kernels::{DeltaToken, LANES, delta_state_len};
 use dewar_program::{Activation, Conv, DeltaRule};
 
@@ -8,6 +10,34 @@ use crate::frame::Var;
 use crate::pool::Pool;
 
 const TASK_CHANNELS: usize = 16 * LANES;
+
+/// Calls `update` with each row and the state before it. A chain updates its slot, and a tree's branch a copy of it.
+///
+/// # Safety
+///
+/// Nothing else uses this `part` of any slot meanwhile.
+unsafe fn scan(
+    context: &Context,
+    part: Range<usize>,
+    scratch: &mut Scratch,
+    mut update: impl FnMut(usize, &mut [f32]),
+) {
+    for ((first_row, segment), branches) in context.step.placed().zip(context.branches) {
+        // SAFETY: passed on to the caller.
+        let slot = unsafe { context.state.slot(segment.slot).write::<f32>(part.clone()) };
+        for branch in branches {
+            let state = match segment.parents {
+                None => &mut *slot,
+                Some(_) => {
+                    let [copy] = scratch.take([slot.len()]);
+                    copy.copy_from_slice(slot);
+                    copy
+                }
+            };
+            branch.rows.iter().for_each(|row| update(first_row + row, state));
+        }
+    }
+}
 
 pub struct Convolve {
     pub input: Var,
@@ -37,19 +67,22 @@ impl Convolve {
         let (frame, width) = (context.frame, context.frame.width(self.input));
         // SAFETY: an earlier stage finished the input.
         let input = unsafe { frame.read::<f32>(self.input) };
-        pool.run(width.div_ceil(TASK_CHANNELS), |task, _| {
+        pool.run(width.div_ceil(TASK_CHANNELS), |task, scratch| {
             let channels = task * TASK_CHANNELS..width.min((task + 1) * TASK_CHANNELS);
             let (first, end) = (channels.start * self.length, channels.end.next_multiple_of(LANES) * self.length);
             // SAFETY: this task alone has these channels.
             let mut out = unsafe { frame.write(self.out, 0..input.rows(), channels.clone()) };
-            for (first_row, segment) in context.step.placed() {
-                // SAFETY: the same, in every slot.
-                let window = unsafe { context.state.slot(segment.slot).write(self.start + first..self.start + end) };
-                for row in first_row..first_row + segment.tokens.len() {
-                    let input = &input.row(row)[channels.clone()];
-                    context.kernels.convolve(input, &self.taps[first..end], self.length, window, out.row(row));
-                }
-            }
+            let update = |row, window: &mut [f32]| {
+                context.kernels.convolve(
+                    &input.row(row)[channels.clone()],
+                    &self.taps[first..end],
+                    self.length,
+                    window,
+                    out.row(row),
+                );
+            };
+            // SAFETY: the same, in every slot.
+            unsafe { scan(context, self.start + first..self.start + end, scratch, update) };
         });
     }
 }
@@ -74,26 +107,24 @@ impl Delta {
         // SAFETY: earlier stages finished all three.
         let [qkv, step, write] = [self.qkv, self.step, self.write].map(|var| unsafe { frame.read::<f32>(var) });
         let len = delta_state_len(rule.key_dim, rule.value_dim);
-        pool.run(rule.value_heads, |head, _| {
+        pool.run(rule.value_heads, |head, scratch| {
             let ([query, key, value], start) = (rule.columns(head), self.start + head * len);
             // SAFETY: this task alone has this head.
             let mut out =
                 unsafe { frame.write(self.out, 0..qkv.rows(), head * rule.value_dim..(head + 1) * rule.value_dim) };
-            for (first_row, segment) in context.step.placed() {
-                // SAFETY: the same, in every slot.
-                let state = unsafe { context.state.slot(segment.slot).write(start..start + len) };
-                for row in first_row..first_row + segment.tokens.len() {
-                    let token = DeltaToken {
-                        query: &qkv.row(row)[query..][..rule.key_dim],
-                        key: &qkv.row(row)[key..][..rule.key_dim],
-                        value: &qkv.row(row)[value..][..rule.value_dim],
-                        decay: rule.decay(head, step.row(row)[head]),
-                        strength: Activation::Sigmoid.apply(write.row(row)[head]),
-                        epsilon: DeltaRule::EPSILON,
-                    };
-                    context.kernels.delta_rule(&token, state, out.row(row));
-                }
-            }
+            let update = |row, state: &mut [f32]| {
+                let token = DeltaToken {
+                    query: &qkv.row(row)[query..][..rule.key_dim],
+                    key: &qkv.row(row)[key..][..rule.key_dim],
+                    value: &qkv.row(row)[value..][..rule.value_dim],
+                    decay: rule.decay(head, step.row(row)[head]),
+                    strength: Activation::Sigmoid.apply(write.row(row)[head]),
+                    epsilon: DeltaRule::EPSILON,
+                };
+                context.kernels.delta_rule(&token, state, out.row(row));
+            };
+            // SAFETY: the same, in every slot.
+            unsafe { scan(context, start..start + len, scratch, update) };
         });
     }
 }

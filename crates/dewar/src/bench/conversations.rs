@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use super::server::{Answer, Server};
 use super::{Setting, median};
-use crate::cli::BenchArgs;
+use crate::cli::{BenchArgs, Draft};
 use crate::load::Opened;
 
 const STREAMS: usize = 4;
@@ -71,18 +71,19 @@ pub struct Report {
 
 pub fn run(args: &BenchArgs, opened: &Opened) -> Result<Report> {
     let prompt_tokens = args.prompt_tokens.unwrap_or(4096);
-    let (needed, context) = (prompt_tokens.max(args.decode_tokens) + LATER_TOKENS, opened.capacity.context);
+    let decode_tokens = args.decode_tokens.unwrap_or(64);
+    let (needed, context) = (prompt_tokens.max(decode_tokens) + LATER_TOKENS, opened.capacity.context);
     ensure!(needed <= context, "--prompt-tokens {prompt_tokens} needs a context of {needed}, and there is {context}");
     let mut figures = [Vec::new(), Vec::new()];
     for round in 1..=args.rounds {
         eprintln!("Round {round} of {}", args.rounds);
-        let mut servers = vec![Server::dewar(&args.model, opened)?];
-        servers.extend(args.peer.as_deref().map(|peer| Server::llama(peer, opened, STREAMS, needed)).transpose()?);
+        let mut servers = vec![Server::dewar(&args.model, opened, Draft::Off)?];
+        servers.extend(args.peer.as_deref().map(|peer| Server::llama(peer, opened, STREAMS, needed, &[])).transpose()?);
         let system = text_of_length(&servers[0], prompt_tokens, round as u64)?;
         // Case by case, so that the two servers' figures are close in time.
-        let alone = servers.iter().map(|server| streams(server, 1, args.decode_tokens)).collect::<Result<Vec<_>>>()?;
+        let alone = servers.iter().map(|server| streams(server, 1, decode_tokens)).collect::<Result<Vec<_>>>()?;
         let together =
-            servers.iter().map(|server| streams(server, STREAMS, args.decode_tokens)).collect::<Result<Vec<_>>>()?;
+            servers.iter().map(|server| streams(server, STREAMS, decode_tokens)).collect::<Result<Vec<_>>>()?;
         for (index, server) in servers.iter_mut().enumerate() {
             figures[index].push(converse(server, &system, [alone[index], together[index]])?);
         }

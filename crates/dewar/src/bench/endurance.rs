@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use super::server::Server;
 use super::{Setting, median};
-use crate::cli::BenchArgs;
+use crate::cli::{BenchArgs, Draft};
 use crate::load::Opened;
 use crate::machine;
 
@@ -35,7 +35,7 @@ pub struct Report {
 
 pub fn run(args: &BenchArgs, opened: &Opened) -> Result<Report> {
     ensure!(args.peer.is_none(), "--peer has no part in the endurance suite");
-    let (server, prompt_tokens) = (Server::dewar(&args.model, opened)?, args.prompt_tokens.unwrap_or(256));
+    let (server, prompt_tokens) = (Server::dewar(&args.model, opened, Draft::Off)?, args.prompt_tokens.unwrap_or(256));
     let mut rng = fastrand::Rng::with_seed(0);
     let mut draw = |tokens: &mut [u32]| tokens.fill_with(|| rng.u32(..opened.capacity.vocab_size as u32));
     let (mut prompt, mut tenths) = (vec![0; prompt_tokens], Vec::new());

@@ -1,6 +1,7 @@
 //! `dewar bench`. Each round measures Dewar and the peer in turn, so that both meet the same noise.
 
 mod conversations;
+mod drafting;
 mod endurance;
 mod llama_bench;
 mod server;
@@ -22,6 +23,7 @@ pub fn bench(args: &BenchArgs) -> Result<()> {
     match args.suite {
         Suite::Speed => print(args, &speed::run(args, opened)?, speed_report::Report::print),
         Suite::Conversations => print(args, &conversations::run(args, &opened)?, conversations::Report::print),
+        Suite::Drafting => print(args, &drafting::run(args, &opened)?, drafting::Report::print),
         Suite::Endurance => print(args, &endurance::run(args, &opened)?, endurance::Report::print),
     }
 }

@@ -11,7 +11,7 @@ use clap::ValueEnum;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::cli::ModelArgs;
+use crate::cli::{Draft, ModelArgs};
 use crate::download;
 use crate::load::Opened;
 
@@ -43,21 +43,22 @@ fn flag_value(value: impl ValueEnum) -> String {
 }
 
 impl Server {
-    pub fn dewar(args: &ModelArgs, opened: &Opened) -> Result<Self> {
+    pub fn dewar(args: &ModelArgs, opened: &Opened, draft: Draft) -> Result<Self> {
         Self::start(std::env::current_exe()?, false, |command, home| {
             command.env("DEWAR_HOME", home).args(["serve", "--idle-release", "off", "--model"]).arg(&opened.path);
             command.args(["--threads", &opened.threads.to_string(), "--context", &opened.capacity.context.to_string()]);
             command.args(["--device", &flag_value(args.device), "--quant", &flag_value(args.quant)]);
+            command.args(["--draft", &flag_value(draft)]);
             command.args(["--cache-disk", &args.disk.cache_disk.unwrap_or(0).to_string()]);
             command.args(args.max_memory.map(|bytes| format!("--max-memory={bytes}")));
         })
     }
 
     /// With `streams` slots of `context` tokens each.
-    pub fn llama(folder: &Path, opened: &Opened, streams: usize, context: usize) -> Result<Self> {
+    pub fn llama(folder: &Path, opened: &Opened, streams: usize, context: usize, flags: &[&str]) -> Result<Self> {
         Self::start(super::peer_program(folder, "llama-server", &opened.path)?, true, |command, home| {
             command.arg("-m").arg(&opened.path).arg("--slot-save-path").arg(home);
-            command.args(["-t", &opened.threads.to_string(), "-ngl", "0"]);
+            command.args(["-t", &opened.threads.to_string(), "-ngl", "0"]).args(flags);
             command.args(["-np", &streams.to_string(), "-c", &(streams * context).to_string()]);
         })
     }

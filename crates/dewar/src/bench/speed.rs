@@ -13,7 +13,7 @@ use crate::machine;
 
 pub fn run(args: &BenchArgs, mut opened: Opened) -> Result<Report> {
     let (prompt_tokens, decode_tokens, threads) =
-        (args.prompt_tokens.unwrap_or(256), args.decode_tokens, opened.threads);
+        (args.prompt_tokens.unwrap_or(256), args.decode_tokens.unwrap_or(64), opened.threads);
     let context = opened.capacity.context;
     ensure!(
         prompt_tokens + decode_tokens < context,
@@ -29,7 +29,7 @@ pub fn run(args: &BenchArgs, mut opened: Opened) -> Result<Report> {
         decode_bytes: opened.model.program.decode_bytes(prompt_tokens + decode_tokens / 2),
     };
     // Nothing here is asked twice, so the cache gets room for one request, and the user's disk cache is left alone.
-    opened.keep_nothing(prompt_tokens + decode_tokens + 1);
+    opened.strip_down(prompt_tokens + decode_tokens + 1);
     let service = opened.start(None)?;
 
     // The warm-up does all that a round does, and comes before the limits' own memory is allocated.

@@ -2,6 +2,7 @@
 
 use dewar_cpu::{Cpu, Kernels, Tier};
 use dewar_engine::disk::DiskOptions;
+use dewar_engine::draft::{Drafting, Lookup};
 use dewar_engine::{MemoryPlan, Native, Options, Priority, Request, Sampling};
 use dewar_program::reference::{self, Reference};
 use dewar_program::{Executor, PageId, Segment, SlotId, StateId, Step};
@@ -10,10 +11,6 @@ use fastrand::Rng;
 use crate::support::*;
 
 const MODELS: [&str; 3] = ["llama", "qwen3_5", "qwen3_5-mlx-4bit"];
-
-fn tokens(rng: &mut Rng, len: usize) -> Vec<u32> {
-    (0..len).map(|_| rng.u32(..512)).collect()
-}
 
 #[test]
 fn threads_and_chunks_change_no_bit() {
@@ -130,8 +127,11 @@ fn neighbours_arrival_order_caches_eviction_and_restarts_change_no_bit() {
                 arithmetic: String::new(),
                 warn: |message| panic!("{message}"),
             });
+            let drafting =
+                Drafting::new(if restart % 2 == 1 { vec![Box::<Lookup>::default()] } else { vec![] }).always();
             let cache_bytes = MemoryPlan::cache_for(footprint, 780) * [4, 1, 2][restart % 3];
-            let options = Options { disk, cache_bytes, prefill_rows: rng.usize(7..300), ..options(&model, footprint) };
+            let options =
+                Options { disk, drafting, cache_bytes, prefill_rows: rng.usize(7..300), ..options(&model, footprint) };
             let engine = Native::start(executor, options).unwrap();
             rng.shuffle(&mut cases);
             for (wave, cases) in cases.chunks(rng.usize(2..7)).enumerate() {

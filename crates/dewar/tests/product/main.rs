@@ -5,6 +5,7 @@ mod bad_files;
 #[cfg(unix)]
 mod caches;
 mod command_line;
+mod drafting;
 mod exactness;
 mod families;
 mod support;

@@ -180,3 +180,7 @@ pub fn with(base: &Value, more: Value) -> Value {
     merged.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
     merged
 }
+
+pub fn tokens(rng: &mut fastrand::Rng, len: usize) -> Vec<u32> {
+    (0..len).map(|_| rng.u32(..512)).collect()
+}

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use crate::Priority;
+use crate::draft::DRAFT_ROWS;
 
 /// The most sequences that run at once.
 pub const LANES: usize = 16;
@@ -10,8 +11,8 @@ pub const PREFILL_ROWS: usize = 256;
 /// The most rows of prompts that are being scored, since each needs logits.
 const SCORED_ROWS: usize = 32;
 /// The most rows, and the most rows with logits, in a step.
-pub const STEP_ROWS: usize = PREFILL_ROWS + LANES;
-pub const STEP_OUTPUTS: usize = SCORED_ROWS + LANES;
+pub const STEP_ROWS: usize = PREFILL_ROWS + LANES + DRAFT_ROWS;
+pub const STEP_OUTPUTS: usize = SCORED_ROWS + LANES + DRAFT_ROWS;
 
 /// Prompt rows beside replies of the same priority, and beside replies of a higher one. A step of a few rows costs
 /// little more than reading the weights, so these slow a reply by about the same factor for any model.

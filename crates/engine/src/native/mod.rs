@@ -3,6 +3,7 @@
 mod batch;
 mod scheduler;
 mod sequence;
+mod step;
 #[cfg(test)]
 mod tests;
 
@@ -15,6 +16,7 @@ pub use batch::{STEP_OUTPUTS, STEP_ROWS};
 
 use crate::cache::Cache;
 use crate::disk::{Disk, DiskOptions};
+use crate::draft::Drafting;
 use crate::{Capacity, Engine, Refusal, Request, Sink};
 use scheduler::Scheduler;
 use sequence::Sequence;
@@ -31,6 +33,7 @@ pub struct Options {
     pub cache_bytes: usize,
     /// The most prompt tokens in one step.
     pub prefill_rows: usize,
+    pub drafting: Drafting,
     pub disk: Option<DiskOptions>,
     pub idle_release: Option<IdleRelease>,
 }
@@ -42,9 +45,17 @@ pub struct IdleRelease {
 }
 
 impl Options {
-    /// With no disk cache and no release.
+    /// With no drafters, no disk cache and no release.
     pub fn new(capacity: Capacity, footprint: Footprint, cache_bytes: usize) -> Self {
-        Self { capacity, footprint, cache_bytes, prefill_rows: batch::PREFILL_ROWS, disk: None, idle_release: None }
+        Self {
+            capacity,
+            footprint,
+            cache_bytes,
+            prefill_rows: batch::PREFILL_ROWS,
+            drafting: Drafting::default(),
+            disk: None,
+            idle_release: None,
+        }
     }
 }
 
@@ -61,9 +72,9 @@ pub struct Native {
 
 impl Native {
     pub fn start(executor: Box<dyn Executor>, options: Options) -> std::io::Result<Self> {
-        let Options { capacity, footprint, cache_bytes, prefill_rows, disk, idle_release } = options;
+        let Options { capacity, footprint, cache_bytes, prefill_rows, drafting, disk, idle_release } = options;
         let cache = Cache::new(executor, footprint, cache_bytes, disk.map(Disk::start).transpose()?);
-        let scheduler = Scheduler::new(cache, prefill_rows, idle_release, Box::new(Instant::now));
+        let scheduler = Scheduler::new(cache, prefill_rows, drafting, idle_release, Box::new(Instant::now));
         let (inbox, messages) = mpsc::channel();
         std::thread::Builder::new().name("dewar-engine".into()).spawn(move || run(scheduler, &messages))?;
         Ok(Self { capacity, inbox })

@@ -2,12 +2,14 @@
 
 use std::time::{Duration, Instant};
 
-use dewar_program::{PAGE_TOKENS, Segment, Step};
+use dewar_program::PAGE_TOKENS;
 
 use super::IdleRelease;
-use super::batch::{Batcher, LANES, Want};
+use super::batch::{Batcher, LANES};
 use super::sequence::Sequence;
+use super::step::{Lane, Stepper};
 use crate::cache::{Cache, Hold, Restored, Start, shared_len};
+use crate::draft::Drafting;
 use crate::{Failure, Priority};
 
 /// A request that has waited this long goes ahead of all later ones, whatever their priority, and is then not
@@ -42,7 +44,7 @@ struct Running {
 
 pub struct Scheduler {
     pub cache: Cache,
-    batcher: Batcher,
+    stepper: Stepper,
     clock: Clock,
     waiting: Vec<Job>,
     running: Vec<Running>,
@@ -53,9 +55,15 @@ pub struct Scheduler {
 }
 
 impl Scheduler {
-    pub fn new(cache: Cache, prefill_rows: usize, idle_release: Option<IdleRelease>, clock: Clock) -> Self {
-        let (batcher, last_work) = (Batcher::new(prefill_rows), Some(clock()));
-        Self { cache, batcher, clock, waiting: Vec::new(), running: Vec::new(), arrivals: 0, idle_release, last_work }
+    pub fn new(
+        cache: Cache,
+        prefill_rows: usize,
+        drafting: Drafting,
+        idle_release: Option<IdleRelease>,
+        clock: Clock,
+    ) -> Self {
+        let (stepper, last_work) = (Stepper { batcher: Batcher::new(prefill_rows), drafting }, Some(clock()));
+        Self { cache, stepper, clock, waiting: Vec::new(), running: Vec::new(), arrivals: 0, idle_release, last_work }
     }
 
     pub fn submit(&mut self, sequence: Sequence) {
@@ -76,7 +84,14 @@ impl Scheduler {
         self.grow();
         self.admit();
         self.restore();
-        self.step();
+        let ready = self.running.iter_mut().filter(|running| !running.hold.is_restoring());
+        let lanes = ready.map(|Running { job, hold, urgency }| Lane {
+            sequence: &mut job.sequence,
+            hold,
+            arrival: job.arrival,
+            urgency: *urgency,
+        });
+        self.stepper.step(&mut self.cache, lanes.collect(), &self.clock);
         self.last_work = Some((self.clock)());
         Duration::ZERO
     }
@@ -109,20 +124,16 @@ impl Scheduler {
     /// Lets go of requests that have ended, or whose clients have left.
     fn retire(&mut self) {
         self.waiting.retain(|job| !job.sequence.is_over());
-        for Running { job: Job { sequence, .. }, hold, .. } in
-            self.running.extract_if(.., |running| running.job.sequence.is_over())
-        {
-            match sequence.has_failed() {
-                true => self.cache.abandon(hold),
-                false => release(&mut self.cache, hold, &sequence),
-            }
+        while let Some(index) = self.running.iter().position(|running| running.job.sequence.is_over()) {
+            let ended = self.running.remove(index);
+            self.release(ended);
         }
     }
 
     /// Sends a request back to wait. What it computed stays cached until memory is needed.
     fn suspend(&mut self, index: usize) {
-        let Running { job, hold, .. } = self.running.remove(index);
-        release(&mut self.cache, hold, &job.sequence);
+        let running = self.running.remove(index);
+        let job = self.release(running);
         self.waiting.push(Job { since: (self.clock)(), ..job });
     }
 
@@ -168,7 +179,7 @@ impl Scheduler {
                         job.sequence.mark_shared(start.seen);
                     }
                     if start.position > 0 {
-                        self.batcher.distrust_timing();
+                        self.stepper.batcher.distrust_timing();
                     }
                     self.running.push(Running { urgency: job.sequence.priority, job: Job { since: now, ..job }, hold });
                 }
@@ -231,56 +242,17 @@ impl Scheduler {
         }
     }
 
-    fn step(&mut self) {
-        let mut ready: Vec<_> = self.running.iter_mut().filter(|running| !running.hold.is_restoring()).collect();
-        let want = |running: &&mut Running| Want {
-            priority: running.urgency,
-            ..running.job.sequence.want(running.job.arrival)
-        };
-        let rows = self.batcher.allot(&ready.iter().map(want).collect::<Vec<_>>());
-        let chosen = ready.drain(..).zip(rows.iter().copied()).filter(|&(_, rows)| rows > 0);
-        let mut chosen: Vec<_> = chosen.map(|(running, rows)| (running.job.sequence.chunk(rows), running)).collect();
-        if chosen.is_empty() {
-            return;
+    fn release(&mut self, Running { job, mut hold, .. }: Running) -> Job {
+        let sequence = &job.sequence;
+        if let Some(reply) = sequence.reply(job.arrival) {
+            self.stepper.drafting.finish(reply);
         }
-        let segments = chosen.iter().map(|(chunk, Running { job, hold, .. })| {
-            Segment::chain(
-                &job.sequence.tokens()[chunk.start..chunk.end],
-                chunk.start,
-                &hold.pages,
-                hold.slot,
-                chunk.outputs,
-            )
-        });
-        let began = (self.clock)();
-        let mut logits = match self.cache.executor.run(Step { segments: &segments.collect::<Vec<_>>() }) {
-            Ok(logits) => logits.rows(),
-            Err(error) => {
-                return chosen.iter_mut().for_each(|(_, running)| running.job.sequence.fail(error.clone().into()));
-            }
-        };
-        let now = (self.clock)();
-        self.batcher.observe(rows.iter().sum(), now - began);
-        for (chunk, running) in &mut chosen {
-            running.job.sequence.advance(*chunk, &logits.by_ref().take(chunk.outputs).collect::<Vec<_>>(), now);
+        if sequence.has_failed() {
+            self.cache.abandon(hold);
+        } else {
+            sequence.skipped_marks().for_each(|position| self.cache.refresh(&mut hold, &sequence.tokens()[..position]));
+            self.cache.release(hold, sequence.tokens(), sequence.computed());
         }
-        drop(logits);
-        for (_, Running { job: Job { sequence, .. }, hold, .. }) in chosen {
-            if sequence.has_failed() {
-                continue;
-            }
-            let checkpoint = sequence.take_checkpoint();
-            let computed = &sequence.tokens()[..sequence.computed()];
-            self.cache.publish(hold, computed);
-            if let Some(shared) = checkpoint {
-                self.cache.checkpoint(hold, computed, shared);
-            }
-            self.cache.offer(hold, sequence.tokens().len());
-        }
+        job
     }
-}
-
-fn release(cache: &mut Cache, mut hold: Hold, sequence: &Sequence) {
-    sequence.skipped_marks().for_each(|position| cache.refresh(&mut hold, &sequence.tokens()[..position]));
-    cache.release(hold, sequence.tokens(), sequence.computed());
 }

@@ -5,8 +5,9 @@ use std::time::Instant;
 
 use super::batch::Want;
 use crate::cache::Key;
+use crate::draft::{Reply, Tree};
 use crate::sampling::Sampler;
-use crate::{Capacity, Event, Failure, Finish, Priority, Request, Score, Sink};
+use crate::{Capacity, Drafts, Event, Failure, Finish, Priority, Request, Score, Sink};
 
 /// A long prompt's recurrent state is kept this often.
 pub const CHECKPOINT_EVERY: usize = 2048;
@@ -39,6 +40,7 @@ pub struct Sequence {
     sampler: Sampler,
     /// When the prefill began, and later when it ended.
     since: Option<Instant>,
+    drafts: Drafts,
     failed: bool,
     /// Gone after the last event.
     sink: Option<Box<dyn Sink>>,
@@ -68,6 +70,7 @@ impl Sequence {
             logprobs: request.logprobs,
             prompt_scores: (request.score_prompt && request.logprobs.is_some()).then(Vec::new),
             since: None,
+            drafts: Drafts::default(),
             failed: false,
             sink: Some(sink),
         }
@@ -131,18 +134,60 @@ impl Sequence {
         self.cached.get_or_insert(chunk.start);
         self.computed = chunk.end;
         for (predicted, logits) in (chunk.end + 1 - chunk.outputs..).zip(rows) {
-            // No early exit, so that the loop vectorizes.
-            if !logits.iter().fold(true, |finite, logit| finite & logit.is_finite()) {
-                return self.fail(Failure::NonFinite);
+            if !self.check(logits) {
+                return;
             }
             match (self.tokens.get(predicted), &mut self.prompt_scores) {
                 (Some(&token), Some(scores)) => scores.extend(self.logprobs.map(|top| Score::new(logits, token, top))),
-                _ => self.generate(logits, now),
+                _ => self.generate(logits, now, |_| false),
             }
         }
     }
 
-    fn generate(&mut self, logits: &[f32], now: Instant) {
+    /// What drafters may know, once the reply has begun.
+    pub fn reply(&self, id: u64) -> Option<Reply<'_>> {
+        (self.tokens.len() > self.prompt_len).then(|| Reply {
+            id,
+            salt: self.root.0,
+            tokens: &self.tokens,
+            prompt_len: self.prompt_len,
+        })
+    }
+
+    /// How many guesses in a row could be of use. The last token of a reply is never run.
+    pub fn room_for_guesses(&self) -> usize {
+        if self.computed + 1 == self.tokens.len() { self.limit.saturating_sub(self.tokens.len() + 1) } else { 0 }
+    }
+
+    /// Samples as if there were no guesses, and follows the tree for as long as it has what is sampled. Returns the
+    /// last row that was followed.
+    pub fn verify(&mut self, tree: &Tree, rows: &[&[f32]], now: Instant) -> usize {
+        self.drafts.checked += rows.len() - 1;
+        let mut row = 0;
+        loop {
+            self.computed += 1;
+            if !self.check(rows[row]) {
+                return row;
+            }
+            self.generate(rows[row], now, |token| tree.child(row, token).is_some());
+            match tree.child(row, self.tokens[self.tokens.len() - 1]) {
+                Some(child) if self.sink.is_some() => row = child,
+                _ => return row,
+            }
+        }
+    }
+
+    /// Fails the request unless the logits are finite.
+    fn check(&mut self, logits: &[f32]) -> bool {
+        // No early exit, so that the loop vectorizes.
+        let finite = logits.iter().fold(true, |finite, logit| finite & logit.is_finite());
+        if !finite {
+            self.fail(Failure::NonFinite);
+        }
+        finite
+    }
+
+    fn generate(&mut self, logits: &[f32], now: Instant, was_guessed: impl FnOnce(u32) -> bool) {
         if self.tokens.len() == self.prompt_len {
             let elapsed = now - self.since.replace(now).unwrap_or(now);
             let scores = self.prompt_scores.take().unwrap_or_default();
@@ -151,8 +196,9 @@ impl Sequence {
         if self.tokens.len() < self.limit {
             let id = self.sampler.pick(logits, self.tokens.len());
             self.tokens.push(id);
+            self.drafts.accepted += usize::from(was_guessed(id));
             let score = self.logprobs.map(|top| Score::new(logits, id, top));
-            self.send(Event::Token { id, score, elapsed: now - self.since.unwrap_or(now) });
+            self.send(Event::Token { id, score, drafts: self.drafts, elapsed: now - self.since.unwrap_or(now) });
             if self.end_tokens.contains(&id) {
                 return self.end(Event::Finished(Finish::EndToken));
             }

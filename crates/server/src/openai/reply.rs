@@ -133,8 +133,8 @@ fn timings(counts: Counts) -> Value {
         "prompt_ms": milliseconds(counts.prompt_time),
         "predicted_n": counts.generated,
         "predicted_ms": milliseconds(counts.generation_time),
-        "draft_n": 0,
-        "draft_n_accepted": 0,
+        "draft_n": counts.drafted,
+        "draft_n_accepted": counts.accepted,
     })
 }
 

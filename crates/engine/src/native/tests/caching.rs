@@ -1,6 +1,7 @@
 use fastrand::Rng;
 
 use super::rig::*;
+use crate::draft::Drafting;
 use crate::native::sequence::CHECKPOINT_EVERY;
 use crate::{Priority, Request};
 
@@ -118,7 +119,7 @@ fn a_thousand_turns_leave_memory_flat() {
     }
 }
 
-/// Random traffic over little memory, with cancellations and restarts. Every reply must be the plain one.
+/// Random traffic over little memory, with drafting, cancellations and restarts. Every reply must be the plain one.
 #[test]
 fn no_history_changes_a_reply_or_passes_the_budget() {
     const CONTEXT: usize = 768;
@@ -129,7 +130,9 @@ fn no_history_changes_a_reply_or_passes_the_budget() {
         for _restart in 0..3 {
             let budget = 25 * PAGE + usize::from(recurrent) * 2 * SLOT + rng.usize(..3) * rng.usize(..40 * PAGE);
             let disk = (rng.u8(..4) > 0).then(|| disk_options(folder.path()));
-            let mut rig = Setup { budget, rows: rng.usize(5..300), disk, ..Setup::new(recurrent) }.start();
+            let drafter = Scripted { recurrent, accuracy: 0.8, claimed: None, rng: rng.fork() };
+            let drafting = if rng.u8(..3) == 0 { Drafting::new(vec![Box::new(drafter)]) } else { Drafting::default() };
+            let mut rig = Setup { budget, rows: rng.usize(5..300), drafting, disk, ..Setup::new(recurrent) }.start();
             let mut clients = Vec::new();
             for _ in 0..25 {
                 let base = &known[rng.usize(..known.len())];

@@ -2,5 +2,6 @@
 
 mod caching;
 mod disk;
+mod drafting;
 mod rig;
 mod scheduling;

@@ -7,10 +7,11 @@ use dewar_program::*;
 
 use crate::cache::Cache;
 use crate::disk::{Disk, DiskOptions};
+use crate::draft::{Drafter, Drafting, Guess, Reply};
 use crate::native::IdleRelease;
 use crate::native::scheduler::Scheduler;
 use crate::native::sequence::Sequence;
-use crate::{Capacity, Event, Request, Sink};
+use crate::{Capacity, Drafts, Event, Request, Sink};
 
 const VOCAB: usize = 64;
 /// A token that makes all later logits NaN.
@@ -57,6 +58,7 @@ pub struct World {
     /// The lengths of each step's segments.
     pub steps: Vec<Vec<usize>>,
     pub elapsed: Duration,
+    pub time_per_step: Duration,
     pub time_per_row: Duration,
     pub released: bool,
 }
@@ -68,9 +70,55 @@ impl World {
         self.memory.get_mut(&id).unwrap()
     }
 
-    fn word(&self, id: StateId, index: usize) -> u64 {
-        self.memory[&id].as_chunks().0.get(index).map_or(0, |word| u64::from_le_bytes(*word))
+    /// All keys, and the state, after these rows of a segment.
+    fn read(&self, segment: &Segment, rows: &[usize], recurrent: bool) -> (Vec<u64>, u64) {
+        let words = |id| self.memory[&id].as_chunks().0.iter().map(|word| u64::from_le_bytes(*word));
+        let pages = &segment.pages[..segment.start.div_ceil(PAGE_TOKENS)];
+        let mut keys: Vec<u64> =
+            pages.iter().flat_map(|&page| words(StateId::Page(page))).take(segment.start).collect();
+        let mut state =
+            if recurrent && segment.start > 0 { words(StateId::Slot(segment.slot)).next().unwrap() } else { 0 };
+        for &row in rows {
+            keys.push(key(keys.last().copied().unwrap_or(1), segment.tokens[row]));
+            state = if recurrent { mix(state, segment.tokens[row].into()) } else { 0 };
+        }
+        (keys, state)
     }
+
+    fn write(&mut self, chain: &Segment, slot: usize) {
+        let (keys, state) = self.read(chain, &chain.path(chain.tokens.len() - 1), slot > 0);
+        chain.fresh_state().for_each(|id| self.bytes(id, slot).fill(0));
+        let mut put = |id, index: usize, word: u64| {
+            self.memory.get_mut(&id).unwrap()[index * WORD..][..WORD].copy_from_slice(&word.to_le_bytes())
+        };
+        (chain.start..chain.end())
+            .for_each(|at| put(StateId::Page(chain.pages[at / PAGE_TOKENS]), at % PAGE_TOKENS, keys[at]));
+        if slot > 0 {
+            put(StateId::Slot(chain.slot), 0, state);
+        }
+    }
+}
+
+/// Knows the right reply, and spoils each token of its three runs by chance.
+pub struct Scripted {
+    pub recurrent: bool,
+    pub accuracy: f64,
+    /// The chance that it gives its guesses, if not the true one.
+    pub claimed: Option<f64>,
+    pub rng: fastrand::Rng,
+}
+
+impl Drafter for Scripted {
+    fn guess(&mut self, reply: Reply, depth: usize) -> Vec<Vec<Guess>> {
+        let (right, chance) = (plain_reply(reply.tokens, depth, self.recurrent), self.claimed.unwrap_or(self.accuracy));
+        let mut spoil = |&token: &u32| {
+            let error = if self.rng.f64() < self.accuracy { 0 } else { self.rng.u32(1..POISON) };
+            Guess { token: (token + error) % POISON, chance }
+        };
+        (0..3).map(|_| right.iter().map(&mut spoil).collect()).collect()
+    }
+
+    fn finish(&mut self, _: Reply) {}
 }
 
 /// Its logits depend on every key in a sequence's pages and on its slot, so any mix-up changes the reply.
@@ -85,28 +133,24 @@ impl Executor for Hasher {
         let mut world = self.world.lock().unwrap();
         assert!(!world.released);
         world.steps.push(step.segments.iter().map(|segment| segment.tokens.len()).collect());
-        world.elapsed = world.elapsed + world.time_per_row * step.tokens().count() as u32;
+        world.elapsed = world.elapsed + world.time_per_step + world.time_per_row * step.tokens().count() as u32;
         self.logits.clear();
         for segment in step.segments {
-            segment.fresh_state().for_each(|id| world.bytes(id, self.slot).fill(0));
-            let (slot, page) =
-                (StateId::Slot(segment.slot), |at: usize| StateId::Page(segment.pages[at / PAGE_TOKENS]));
-            for (at, &token) in (segment.start..).zip(segment.tokens) {
-                let previous = at.checked_sub(1).map_or(1, |at| world.word(page(at), at % PAGE_TOKENS));
-                let place = at % PAGE_TOKENS * WORD;
-                world.memory.get_mut(&page(at)).unwrap()[place..][..WORD]
-                    .copy_from_slice(&key(previous, token).to_le_bytes());
-                let mut state = 0;
-                if self.slot > 0 {
-                    state = mix(world.word(slot, 0), token.into());
-                    world.memory.get_mut(&slot).unwrap()[..WORD].copy_from_slice(&state.to_le_bytes());
-                }
-                if segment.end() - at <= segment.outputs {
-                    self.logits.extend(logits((0..=at).map(|at| world.word(page(at), at % PAGE_TOKENS)), state));
-                }
+            for row in segment.tokens.len() - segment.outputs..segment.tokens.len() {
+                let (keys, state) = world.read(segment, &segment.path(row), self.slot > 0);
+                self.logits.extend(logits(keys.into_iter(), state));
+            }
+            if segment.parents.is_none() {
+                world.write(segment, self.slot);
             }
         }
         Ok(Logits { values: &self.logits, width: VOCAB, stride: VOCAB })
+    }
+
+    fn commit(&mut self, step: Step, tips: &[usize]) -> Result<(), StepError> {
+        let mut world = self.world.lock().unwrap();
+        step.with_accepted(tips, |chains| chains.segments.iter().for_each(|chain| world.write(chain, self.slot)));
+        Ok(())
     }
 
     fn copy(&mut self, from: StateId, to: StateId) -> Result<(), StepError> {
@@ -175,6 +219,10 @@ impl Client {
         self.find(|event| if let Event::Prefilled { scores, .. } = event { Some(scores.len()) } else { None })[0]
     }
 
+    pub fn drafts(&self) -> Drafts {
+        self.find(|event| if let Event::Token { drafts, .. } = event { Some(*drafts) } else { None }).pop().unwrap()
+    }
+
     pub fn failure(&self) -> Option<String> {
         self.find(|event| if let Event::Failed(failure) = event { Some(failure.to_string()) } else { None }).pop()
     }
@@ -188,24 +236,32 @@ pub struct Setup {
     pub recurrent: bool,
     pub budget: usize,
     pub rows: usize,
+    pub drafting: Drafting,
     pub disk: Option<DiskOptions>,
     pub idle_release: Option<IdleRelease>,
 }
 
 impl Setup {
     pub fn new(recurrent: bool) -> Self {
-        Self { recurrent, budget: usize::MAX / 2, rows: 256, disk: None, idle_release: None }
+        Self {
+            recurrent,
+            budget: usize::MAX / 2,
+            rows: 256,
+            drafting: Drafting::default(),
+            disk: None,
+            idle_release: None,
+        }
     }
 
     pub fn start(self) -> Rig {
-        let Self { recurrent, budget, rows, disk, idle_release } = self;
+        let Self { recurrent, budget, rows, drafting, disk, idle_release } = self;
         let (world, slot, began) = (Arc::<Mutex<World>>::default(), if recurrent { SLOT } else { 0 }, Instant::now());
         let executor = Box::new(Hasher { world: world.clone(), slot, logits: Vec::new() });
         let footprint = Footprint { weights: 0, scratch: 0, page: PAGE, slot };
         let cache = Cache::new(executor, footprint, budget, disk.map(|options| Disk::start(options).unwrap()));
         let time = world.clone();
         let scheduler =
-            Scheduler::new(cache, rows, idle_release, Box::new(move || began + time.lock().unwrap().elapsed));
+            Scheduler::new(cache, rows, drafting, idle_release, Box::new(move || began + time.lock().unwrap().elapsed));
         Rig { scheduler, world, recurrent }
     }
 }

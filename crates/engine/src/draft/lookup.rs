@@ -1,0 +1,212 @@
+//! Guesses that a reply copies its prompt, itself, or a recent reply with the same salt. It measures, for each reply,
+//! how often a match of each length goes on.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
+
+use super::index::Index;
+use super::{Drafter, Guess, Reply};
+
+const RUNS: usize = 3;
+/// The recent replies that are kept for all salts together, the most that are searched, and the most of each.
+const KEPT_REPLIES: usize = 32;
+const SEARCHED_REPLIES: usize = 8;
+const KEPT_TOKENS: usize = 2048;
+/// A match this long is taken for copying. When it breaks off, its place is remembered.
+const COPYING: usize = 6;
+/// How far past that place the copy is expected to go on, after a changed word or an added line.
+const NEARBY: usize = 24;
+
+/// The shortest match of each class, and the chance that it goes on: anywhere, and near where copying broke off.
+const CLASSES: [(usize, [f64; 2]); 9] = [
+    (0, [0.0, 0.25]),
+    (1, [0.1, 0.5]),
+    (2, [0.2, 0.65]),
+    (3, [0.35, 0.75]),
+    (4, [0.45, 0.8]),
+    (6, [0.6, 0.85]),
+    (9, [0.72, 0.88]),
+    (16, [0.85, 0.9]),
+    (32, [0.93, 0.93]),
+];
+/// How far one outcome moves its class's chance.
+const LEARNING_RATE: f64 = 0.07;
+
+/// A place in one of a reply's sources that may show what comes next.
+#[derive(Clone, Copy)]
+struct Lead {
+    source: usize,
+    position: usize,
+    len: usize,
+    nearby: bool,
+}
+
+#[derive(Default)]
+pub struct Lookup {
+    replies: HashMap<u64, Search>,
+    /// Newest first.
+    recent: VecDeque<([u8; 32], Arc<Index>)>,
+}
+
+struct Search {
+    /// The reply's own tokens are source 0, and other replies follow.
+    own: Index,
+    others: Vec<Arc<Index>>,
+    chances: [[f64; 2]; CLASSES.len()],
+    /// The last guesses, likeliest first.
+    runs: Vec<(Lead, Vec<u32>)>,
+    /// The source and position at which copying was last seen to stand.
+    cursor: Option<(usize, usize)>,
+}
+
+impl Drafter for Lookup {
+    fn guess(&mut self, reply: Reply, depth: usize) -> Vec<Vec<Guess>> {
+        let search = self.replies.entry(reply.id).or_insert_with(|| {
+            let others = self.recent.iter().filter(|(salt, _)| *salt == reply.salt).map(|(_, index)| index.clone());
+            let (others, chances) = (others.take(SEARCHED_REPLIES).collect(), CLASSES.map(|(_, chances)| chances));
+            Search { own: Index::default(), others, chances, runs: Vec::new(), cursor: None }
+        });
+        let new = &reply.tokens[search.own.tokens().len()..];
+        search.learn(new);
+        search.own.extend(new);
+        search.guess(depth)
+    }
+
+    fn finish(&mut self, reply: Reply) {
+        self.replies.remove(&reply.id);
+        let (written, mut index) = (&reply.tokens[reply.prompt_len..], Index::default());
+        index.extend(&written[..written.len().min(KEPT_TOKENS)]);
+        self.recent.push_front((reply.salt, Arc::new(index)));
+        self.recent.truncate(KEPT_REPLIES);
+    }
+}
+
+impl Search {
+    fn source(&self, source: usize) -> &Index {
+        source.checked_sub(1).map_or(&self.own, |other| &self.others[other])
+    }
+
+    /// Where the chance is kept that a lead is right `depth` tokens on, if it was until then.
+    fn class(lead: Lead, depth: usize) -> (usize, usize) {
+        (CLASSES.partition_point(|&(shortest, _)| shortest <= lead.len + depth) - 1, usize::from(lead.nearby))
+    }
+
+    fn chance(&self, lead: Lead, depth: usize) -> f64 {
+        let (class, nearby) = Self::class(lead, depth);
+        self.chances[class][nearby]
+    }
+
+    /// Compares the last guesses with what came, whether or not a step checked them.
+    fn learn(&mut self, new: &[u32]) {
+        let mut furthest = 0;
+        for (rank, (lead, run)) in std::mem::take(&mut self.runs).into_iter().enumerate() {
+            let right = run.iter().zip(new).take_while(|(guess, token)| guess == token).count();
+            // A run is judged only from where the likelier ones were wrong.
+            for depth in furthest..(right + 1).min(run.len()).min(new.len()) {
+                let (class, nearby) = Self::class(lead, depth);
+                let chance = &mut self.chances[class][nearby];
+                *chance += LEARNING_RATE * (f64::from(u8::from(depth < right)) - *chance);
+            }
+            if (rank == 0 || right > furthest) && lead.len + right >= COPYING {
+                self.cursor = Some((lead.source, lead.position + right));
+            }
+            furthest = furthest.max(right);
+        }
+    }
+
+    fn leads(&self) -> Vec<Lead> {
+        let text = self.own.tokens();
+        let lead = |(source, position): (usize, usize)| {
+            let nearby = self
+                .cursor
+                .is_some_and(|cursor| cursor.0 == source && (cursor.1..cursor.1 + NEARBY).contains(&position));
+            Lead { source, position, len: self.source(source).match_len(position, text), nearby }
+        };
+        let found = (0..=self.others.len())
+            .flat_map(|source| self.source(source).places(text).map(move |position| (source, position)));
+        let near = self.cursor.into_iter().flat_map(|(source, at)| {
+            (at..self.source(source).tokens().len().min(at + NEARBY)).map(move |position| (source, position))
+        });
+        // With no match at all, the best guess is that one token took another's place.
+        let is_useful = |lead: &Lead| lead.len > 0 || self.cursor == Some((lead.source, lead.position.wrapping_sub(1)));
+        let mut leads: Vec<_> = near.chain(found).map(lead).filter(is_useful).collect();
+        leads.sort_by(|&a, &b| self.chance(b, 0).total_cmp(&self.chance(a, 0)).then(b.len.cmp(&a.len)));
+        leads
+    }
+
+    fn guess(&mut self, depth: usize) -> Vec<Vec<Guess>> {
+        for lead in self.leads() {
+            let rest = self.source(lead.source).tokens()[lead.position..].iter().copied();
+            // A copy that runs into the end of its own text is a repetition.
+            let run: Vec<u32> =
+                if lead.source == 0 { rest.cycle().take(depth).collect() } else { rest.take(depth).collect() };
+            if !self.runs.iter().any(|(_, known)| known.starts_with(&run)) {
+                self.runs.push((lead, run));
+            }
+            if self.runs.len() == RUNS {
+                break;
+            }
+        }
+        let guesses = |(lead, run): &(Lead, Vec<u32>)| {
+            run.iter().enumerate().map(|(depth, &token)| Guess { token, chance: self.chance(*lead, depth) }).collect()
+        };
+        self.runs.iter().map(guesses).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn reply(salt: u8, tokens: &[u32], prompt_len: usize) -> Reply<'_> {
+        Reply { id: 0, salt: [salt; 32], tokens, prompt_len }
+    }
+
+    /// Writes `text` a token at a time, and returns the places at which the likeliest guess was wrong.
+    fn misses(lookup: &mut Lookup, salt: u8, prompt: &[u32], text: &[u32]) -> Vec<usize> {
+        let all = [prompt, text].concat();
+        let missed = (1..text.len()).filter(|&at| {
+            let runs = lookup.guess(reply(salt, &all[..prompt.len() + at], prompt.len()), 4);
+            runs.first().is_none_or(|run| run[0].token != text[at])
+        });
+        let missed = missed.collect();
+        lookup.finish(reply(salt, &all, prompt.len()));
+        missed
+    }
+
+    /// Lines of four tokens that all start and end alike, so one matching token does not say which line it is.
+    fn file() -> Vec<u32> {
+        (0..30).flat_map(|line| [1, 100 + line, 200 + line, 2]).collect()
+    }
+
+    #[test]
+    fn a_copy_finds_its_place_again_after_a_renamed_word_or_an_added_line() {
+        let (mut renamed, mut longer) = (file(), file());
+        renamed[42] = 999;
+        longer.splice(40..40, [900, 901, 902, 2]);
+        assert_eq!(misses(&mut Lookup::default(), 0, &file(), &renamed), [1, 42]);
+        assert_eq!(misses(&mut Lookup::default(), 0, &file(), &longer), [1, 40, 41, 42, 43]);
+    }
+
+    #[test]
+    fn recent_replies_serve_their_own_salt_alone() {
+        let (mut lookup, text) = (Lookup::default(), (10..50).collect::<Vec<u32>>());
+        assert_eq!([1, 2, 1].map(|salt| misses(&mut lookup, salt, &[0], &text).len()), [39, 39, 0]);
+        assert!(lookup.replies.is_empty());
+    }
+
+    #[test]
+    fn chances_follow_the_reply() {
+        let (mut lookup, mut rng) = (Lookup::default(), fastrand::Rng::with_seed(1));
+        let mut chance_after = |tokens: &[u32]| {
+            let chance = (2..=tokens.len())
+                .filter_map(|len| Some(lookup.guess(reply(0, &tokens[..len], 1), 4).first()?[0].chance))
+                .last();
+            lookup.finish(reply(1, tokens, 1));
+            chance.unwrap()
+        };
+        assert!(chance_after(&[1, 2, 3].repeat(40)) > 0.99);
+        // Long matches abound among two tokens, and foretell nothing.
+        assert!((0.25..0.75).contains(&chance_after(&(0..3000).map(|_| rng.u32(..2)).collect::<Vec<_>>())));
+    }
+}

@@ -1,0 +1,59 @@
+use std::time::Duration;
+
+use super::rig::*;
+use crate::Request;
+use crate::draft::{DRAFT_ROWS, Drafting};
+
+fn scripted(recurrent: bool, accuracy: f64, claimed: Option<f64>) -> Drafting {
+    Drafting::new(vec![Box::new(Scripted { recurrent, accuracy, claimed, rng: fastrand::Rng::with_seed(1) })])
+}
+
+#[test]
+fn right_guesses_save_steps_and_wrong_ones_change_nothing() {
+    for recurrent in [false, true] {
+        // At best: the prompt, five full trees, and the first few probes of the cost model.
+        for (accuracy, steps) in [(1.0, 6..10), (0.7, 15..70), (0.0, 100..101)] {
+            let mut rig =
+                Setup { drafting: scripted(recurrent, accuracy, Some(0.99)), ..Setup::new(recurrent) }.start();
+            rig.world().time_per_step = Duration::from_millis(20);
+            let client = rig.ask(request(&[&text(1, 20)], 100));
+            let (taken, drafts) = (rig.world().steps.len() - usize::from(recurrent), client.drafts());
+            assert!(steps.contains(&taken), "{accuracy}: {taken}");
+            assert_eq!((drafts.accepted, drafts.checked), (100 - taken, rig.rows_run() - 20 - (taken - 1)));
+            // What was accepted is cached like any other token.
+            assert_eq!(rig.ask(request(&[&client.history()], 1)).cached(), 119);
+        }
+    }
+}
+
+#[test]
+fn an_end_token_among_the_guesses_ends_the_reply_there() {
+    let mut rig = Setup { drafting: scripted(true, 1.0, Some(0.99)), ..Setup::new(true) }.start();
+    let plain = plain_reply(&text(1, 20), 30, true);
+    let end = (5..).find(|&at| !plain[..at].contains(&plain[at])).unwrap();
+    let client = rig.submit(Request { end_tokens: vec![plain[end]], ..request(&[&text(1, 20)], 30) });
+    rig.turns(4);
+    assert!(client.is_done() && client.reply() == plain[..=end]);
+    assert_eq!(rig.ask(request(&[&client.history(), &[1]], 5)).cached(), 20 + end);
+}
+
+#[test]
+fn the_rows_follow_what_they_cost() {
+    let mean_rows = |step_ms, row_ms, streams: u64, always| {
+        let drafting = scripted(false, 0.6, None);
+        let mut rig =
+            Setup { drafting: if always { drafting.always() } else { drafting }, ..Setup::new(false) }.start();
+        rig.world().time_per_step = Duration::from_millis(step_ms);
+        rig.world().time_per_row = Duration::from_millis(row_ms);
+        let clients: Vec<_> = (0..streams).map(|seed| rig.submit(request(&[&text(seed, 2)], 200))).collect();
+        clients.iter().for_each(|client| rig.finish(client));
+        let world = rig.world();
+        assert!(world.steps.iter().all(|step| step.iter().sum::<usize>() <= step.len() + DRAFT_ROWS));
+        let later = world.steps[world.steps.len() / 2..].concat();
+        later.iter().sum::<usize>() as f64 / later.len() as f64
+    };
+    let [free, dear, named, crowded, alone] =
+        [(30, 0, 1, false), (0, 30, 1, false), (0, 30, 1, true), (30, 3, 8, false), (30, 3, 1, false)]
+            .map(|(step_ms, row_ms, streams, always)| mean_rows(step_ms, row_ms, streams, always));
+    assert!(free > 5.0 && dear < 1.3 && named > 1.9 && crowded < alone, "{:?}", [free, dear, named, crowded, alone]);
+}
