@@ -133,16 +133,10 @@ mod tests {
     use super::*;
 
     const PROBABILITIES: [f32; 5] = [0.1, 0.4, 0.05, 0.3, 0.15];
-    const PLAIN: Sampling = Sampling {
-        temperature: 1.0,
-        top_k: 0,
-        top_p: 1.0,
-        min_p: 0.0,
-        repetition_penalty: 1.0,
-        presence_penalty: 0.0,
-        frequency_penalty: 0.0,
-        seed: 7,
-    };
+
+    fn plain() -> Sampling {
+        Sampling { temperature: 1.0, seed: 7, ..Sampling::default() }
+    }
 
     /// `weights` are in proportion to the expected frequencies.
     #[track_caller]
@@ -164,24 +158,24 @@ mod tests {
 
     #[test]
     fn draws_follow_the_filtered_distribution() {
-        check_frequencies(PLAIN, PROBABILITIES);
-        check_frequencies(Sampling { temperature: 0.5, ..PLAIN }, PROBABILITIES.map(|p| p * p));
-        check_frequencies(Sampling { top_k: 2, ..PLAIN }, [0.0, 0.4, 0.0, 0.3, 0.0]);
-        check_frequencies(Sampling { top_k: usize::MAX, ..PLAIN }, PROBABILITIES);
-        check_frequencies(Sampling { top_p: 0.8, ..PLAIN }, [0.0, 0.4, 0.0, 0.3, 0.15]);
-        check_frequencies(Sampling { min_p: 0.2, ..PLAIN }, [0.1, 0.4, 0.0, 0.3, 0.15]);
+        check_frequencies(plain(), PROBABILITIES);
+        check_frequencies(Sampling { temperature: 0.5, ..plain() }, PROBABILITIES.map(|p| p * p));
+        check_frequencies(Sampling { top_k: 2, ..plain() }, [0.0, 0.4, 0.0, 0.3, 0.0]);
+        check_frequencies(Sampling { top_k: usize::MAX, ..plain() }, PROBABILITIES);
+        check_frequencies(Sampling { top_p: 0.8, ..plain() }, [0.0, 0.4, 0.0, 0.3, 0.15]);
+        check_frequencies(Sampling { min_p: 0.2, ..plain() }, [0.1, 0.4, 0.0, 0.3, 0.15]);
         // Top-p sees what top-k left: 0.7 of 0.85 is past 0.8.
-        check_frequencies(Sampling { top_k: 3, top_p: 0.8, ..PLAIN }, [0.0, 0.4, 0.0, 0.3, 0.0]);
+        check_frequencies(Sampling { top_k: 3, top_p: 0.8, ..plain() }, [0.0, 0.4, 0.0, 0.3, 0.0]);
     }
 
     #[test]
     fn extreme_settings_leave_the_best_token() {
         for settings in [
-            Sampling { temperature: 0.0, ..PLAIN },
-            Sampling { temperature: 1e-42, ..PLAIN },
-            Sampling { top_p: 0.0, ..PLAIN },
-            Sampling { min_p: 1.0, ..PLAIN },
-            Sampling { top_k: 1, ..PLAIN },
+            Sampling { temperature: 0.0, ..plain() },
+            Sampling { temperature: 1e-42, ..plain() },
+            Sampling { top_p: 0.0, ..plain() },
+            Sampling { min_p: 1.0, ..plain() },
+            Sampling { top_k: 1, ..plain() },
         ] {
             check_frequencies(settings, [0.0, 1.0, 0.0, 0.0, 0.0]);
         }
@@ -205,7 +199,7 @@ mod tests {
     #[test]
     fn a_draw_depends_on_seed_and_position_alone() {
         let draws = |seed, from: usize| -> Vec<u32> {
-            let mut sampler = Sampler::new(Sampling { seed, ..PLAIN }, &[]);
+            let mut sampler = Sampler::new(Sampling { seed, ..plain() }, &[]);
             (from..40).map(|position| sampler.pick(&[0.0; 1000], position)).collect()
         };
         assert_eq!(draws(1, 0)[25..], draws(1, 25));
