@@ -142,7 +142,7 @@ impl Executor for Cpu {
     }
 
     fn release_weights(&mut self) {
-        self.weights = None;
+        (self.weights, self.kept) = (None, Vec::new());
         self.frame = Frame::new(self.plan.places.clone());
     }
 

@@ -44,8 +44,8 @@ struct Lead {
 #[derive(Default)]
 pub struct Lookup {
     replies: HashMap<u64, Search>,
-    /// Newest first.
-    recent: VecDeque<([u8; 32], Arc<Index>)>,
+    /// Each one's salt and id, newest first.
+    recent: VecDeque<([u8; 32], u64, Arc<Index>)>,
 }
 
 struct Search {
@@ -62,7 +62,7 @@ struct Search {
 impl Drafter for Lookup {
     fn guess(&mut self, reply: Reply, depth: usize) -> Vec<Vec<Guess>> {
         let search = self.replies.entry(reply.id).or_insert_with(|| {
-            let others = self.recent.iter().filter(|(salt, _)| *salt == reply.salt).map(|(_, index)| index.clone());
+            let others = self.recent.iter().filter(|(salt, ..)| *salt == reply.salt).map(|(.., index)| index.clone());
             let (others, chances) = (others.take(SEARCHED_REPLIES).collect(), CLASSES.map(|(_, chances)| chances));
             Search { own: Index::default(), others, chances, runs: Vec::new(), cursor: None }
         });
@@ -76,7 +76,9 @@ impl Drafter for Lookup {
         self.replies.remove(&reply.id);
         let (written, mut index) = (&reply.tokens[reply.prompt_len..], Index::default());
         index.extend(&written[..written.len().min(KEPT_TOKENS)]);
-        self.recent.push_front((reply.salt, Arc::new(index)));
+        // A reply that was suspended has been here before.
+        self.recent.retain(|&(salt, id, _)| (salt, id) != (reply.salt, reply.id));
+        self.recent.push_front((reply.salt, reply.id, Arc::new(index)));
         self.recent.truncate(KEPT_REPLIES);
     }
 }

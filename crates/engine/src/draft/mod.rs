@@ -67,9 +67,14 @@ impl Drafting {
         self.drafters.is_empty()
     }
 
-    /// For each reply and its depth, the tree to check. Together they give the most expected tokens for the time
-    /// that they and the step's `certain` rows will take.
-    pub(crate) fn choose(&mut self, replies: &[Option<(Reply, usize)>], certain: usize) -> Vec<Option<Tree>> {
+    /// For each reply and its depth, the tree to check. Together they have at most `most` guesses, and give the
+    /// most expected tokens for the time that they and the step's `certain` rows will take.
+    pub(crate) fn choose(
+        &mut self,
+        replies: &[Option<(Reply, usize)>],
+        certain: usize,
+        most: usize,
+    ) -> Vec<Option<Tree>> {
         let mut gather = |&(reply, depth): &(Reply, usize)| {
             let mut candidates = Candidates::new(reply.tokens[reply.tokens.len() - 1]);
             let runs = self.drafters.iter_mut().flat_map(|drafter| drafter.guess(reply, depth));
@@ -87,7 +92,7 @@ impl Drafting {
         ranked.sort_by(|a, b| b.2.total_cmp(&a.2));
         let mut expected = replies.iter().flatten().count() as f64;
         let (mut count, mut best) = (0, if self.always { 0.0 } else { LEAST_GAIN * expected / self.cost.of(certain) });
-        for (taken, &(_, _, chance)) in (1..=DRAFT_ROWS).zip(&ranked) {
+        for (taken, &(_, _, chance)) in (1..=DRAFT_ROWS.min(most)).zip(&ranked) {
             expected += chance;
             let rate = expected / self.cost.of(certain + taken);
             if rate > best {

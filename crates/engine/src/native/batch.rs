@@ -50,6 +50,10 @@ impl Batcher {
         }
     }
 
+    pub fn timely_rows(&self) -> usize {
+        self.timely_rows
+    }
+
     /// Rows that come deep in a context cost more than those that were last timed.
     pub fn distrust_timing(&mut self) {
         self.timely_rows = self.timely_rows.min(UNTIMED_ROWS);

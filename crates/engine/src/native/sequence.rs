@@ -119,8 +119,7 @@ impl Sequence {
 
     pub fn want(&self, arrival: u64) -> Want {
         let remaining = self.tokens.len() - self.computed;
-        let next_mark = self.marks.range(self.computed + 1..).next().map(|(position, _)| position - self.computed);
-        let unbroken = remaining.min(next_mark.unwrap_or(remaining));
+        let unbroken = self.next_mark().map_or(remaining, |mark| remaining.min(mark - self.computed));
         Want { remaining, unbroken, scoring: self.prompt_scores.is_some(), priority: self.priority, arrival }
     }
 
@@ -154,9 +153,14 @@ impl Sequence {
         })
     }
 
-    /// How many guesses in a row could be of use. The last token of a reply is never run.
+    /// How many guesses in a row could be of use. The last token of a reply is never run, and no mark is passed.
     pub fn room_for_guesses(&self) -> usize {
-        if self.computed + 1 == self.tokens.len() { self.limit.saturating_sub(self.tokens.len() + 1) } else { 0 }
+        let end = self.next_mark().unwrap_or(usize::MAX).min(self.limit - 1);
+        if self.computed + 1 == self.tokens.len() { end.saturating_sub(self.tokens.len()) } else { 0 }
+    }
+
+    fn next_mark(&self) -> Option<usize> {
+        self.marks.range(self.computed + 1..).next().map(|(&position, _)| position)
     }
 
     /// Samples as if there were no guesses, and follows the tree for as long as it has what is sampled. Returns the

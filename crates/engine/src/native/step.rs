@@ -72,14 +72,17 @@ impl Stepper {
         if self.drafting.is_off() {
             return lanes.iter().map(|_| None).collect();
         }
-        let replies = lanes.iter_mut().map(|Lane { sequence, hold, arrival, .. }| {
-            let reply = sequence.reply(*arrival)?;
+        // Guesses slow the whole step, so only the most urgent replies make them.
+        let best =
+            lanes.iter().filter(|lane| lane.sequence.reply(lane.arrival).is_some()).map(|lane| lane.urgency).min();
+        let replies = lanes.iter_mut().map(|Lane { sequence, hold, arrival, urgency }| {
+            let reply = sequence.reply(*arrival).filter(|_| best == Some(*urgency))?;
             let (len, wanted) = (reply.tokens.len(), sequence.room_for_guesses().min(MAX_DEPTH));
             // Without memory for another page, the guesses end with this one.
             cache.grow(hold, len + wanted);
             Some((reply, wanted.min(hold.pages.len() * PAGE_TOKENS - len)))
         });
-        self.drafting.choose(&replies.collect::<Vec<_>>(), certain)
+        self.drafting.choose(&replies.collect::<Vec<_>>(), certain, self.batcher.timely_rows())
     }
 }
 

@@ -1,8 +1,8 @@
 use std::time::Duration;
 
 use super::rig::*;
-use crate::Request;
 use crate::draft::{DRAFT_ROWS, Drafting};
+use crate::{Priority, Request};
 
 fn scripted(recurrent: bool, accuracy: f64, claimed: Option<f64>) -> Drafting {
     Drafting::new(vec![Box::new(Scripted { recurrent, accuracy, claimed, rng: fastrand::Rng::with_seed(1) })])
@@ -56,4 +56,15 @@ fn the_rows_follow_what_they_cost() {
         [(30, 0, 1, false), (0, 30, 1, false), (0, 30, 1, true), (30, 3, 8, false), (30, 3, 1, false)]
             .map(|(step_ms, row_ms, streams, always)| mean_rows(step_ms, row_ms, streams, always));
     assert!(free > 5.0 && dear < 1.3 && named > 1.9 && crowded < alone, "{:?}", [free, dear, named, crowded, alone]);
+}
+
+#[test]
+fn a_reply_makes_no_guesses_beside_a_more_urgent_one() {
+    let mut rig = Setup { drafting: scripted(false, 1.0, Some(0.99)), ..Setup::new(false) }.start();
+    let [urgent, other] = [Priority::Normal, Priority::Background]
+        .map(|priority| rig.submit(Request { priority, ..request(&[&text(priority as u64, 5)], 60) }));
+    rig.finish(&urgent);
+    assert!(urgent.drafts().accepted > 40 && other.drafts().checked == 0);
+    rig.finish(&other);
+    assert!(other.drafts().accepted > 30);
 }
