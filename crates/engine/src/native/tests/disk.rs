@@ -196,7 +196,7 @@ fn a_version_1_file_is_read() {
 }
 
 #[test]
-fn a_long_session_under_a_tight_quota_keeps_its_system_text() {
+fn a_long_conversation_under_a_tight_quota_keeps_its_system_text() {
     let home = tempfile::tempdir().unwrap();
     let options =
         DiskOptions { quota: 1024 + (45 * (PAGE + 44) + 8 * (SLOT + 44)) as u64, ..disk_options(home.path()) };
