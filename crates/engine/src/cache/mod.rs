@@ -15,7 +15,6 @@ use dewar_program::{Executor, Footprint, PAGE_TOKENS, PageId, SlotId, StateId, S
 
 pub use key::Key;
 pub use lookup::Start;
-pub use persist::Restored;
 pub use tree::shared_len;
 
 use crate::disk::{Disk, Use};

@@ -13,23 +13,16 @@ use crate::disk::{MIN_TOKENS, Part, Use};
 /// How much is read between two steps, so that other requests go on meanwhile.
 const RESTORE_BYTES: usize = 128 << 20;
 
-#[derive(PartialEq, Eq)]
-pub enum Restored {
-    Partly,
-    Wholly,
-    /// A file was gone or damaged. The next lookup will not offer it.
-    Missed,
-}
-
 fn parts(key: Key, contents: Contents) -> impl Iterator<Item = (Key, Part, StateId)> {
     let page = contents.page.map(|page| (key, Part::Page, StateId::Page(page)));
     page.into_iter().chain(contents.slot.map(|slot| (key, Part::Slot, StateId::Slot(slot))))
 }
 
 impl Cache {
-    /// Reads more of what a hold is waiting for.
-    pub fn restore(&mut self, hold: &mut Hold, tokens: &[u32]) -> Result<Restored, StepError> {
-        let (Some((position, tail)), Some(disk)) = (hold.restoring, &self.disk) else { return Ok(Restored::Wholly) };
+    /// Reads more of what a hold is waiting for. False if a file was gone or damaged, which the next lookup will not
+    /// offer again.
+    pub fn restore(&mut self, hold: &mut Hold, tokens: &[u32]) -> Result<bool, StepError> {
+        let (Some((position, tail)), Some(disk)) = (hold.restoring, &self.disk) else { return Ok(true) };
         let wanted = position / PAGE_TOKENS;
         let end = wanted.min(hold.whole_pages() + RESTORE_BYTES.div_ceil(self.footprint.page.max(1)));
         let (mut files, mut key) = (Vec::new(), hold.tip());
@@ -45,17 +38,17 @@ impl Cache {
             missed.fetch_or(!disk.read(files[index].0, files[index].1, bytes), Ordering::Relaxed);
         })?;
         if missed.into_inner() {
-            return Ok(Restored::Missed);
+            return Ok(false);
         }
         self.publish(hold, &tokens[..end * PAGE_TOKENS]);
         if end < wanted {
-            return Ok(Restored::Partly);
+            return Ok(true);
         }
         hold.restoring = None;
         if self.is_recurrent() {
             self.checkpoint(hold, &tokens[..position], false);
         }
-        Ok(Restored::Wholly)
+        Ok(true)
     }
 
     /// Queues the hold's nodes for the disk, if its sequence of `len` tokens is long enough.

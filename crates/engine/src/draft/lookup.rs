@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use super::index::Index;
 use super::{Drafter, Guess, Reply};
+use crate::cache::shared_len;
 
 const RUNS: usize = 3;
 /// The recent replies that are kept for all salts together, the most that are searched, and the most of each.
@@ -102,7 +103,7 @@ impl Search {
     fn learn(&mut self, new: &[u32]) {
         let mut furthest = 0;
         for (rank, (lead, run)) in std::mem::take(&mut self.runs).into_iter().enumerate() {
-            let right = run.iter().zip(new).take_while(|(guess, token)| guess == token).count();
+            let right = shared_len(&run, new);
             // A run is judged only from where the likelier ones were wrong.
             for depth in furthest..(right + 1).min(run.len()).min(new.len()) {
                 let (class, nearby) = Self::class(lead, depth);

@@ -8,7 +8,7 @@ use super::IdleRelease;
 use super::batch::{Batcher, LANES};
 use super::sequence::Sequence;
 use super::step::{Lane, Stepper};
-use crate::cache::{Cache, Hold, Restored, Start, shared_len};
+use crate::cache::{Cache, Hold, Start, shared_len};
 use crate::draft::Drafting;
 use crate::{Failure, Priority};
 
@@ -236,8 +236,8 @@ impl Scheduler {
         let Some(index) = self.running.iter().position(|running| running.hold.is_restoring()) else { return };
         let Running { job, hold, .. } = &mut self.running[index];
         match self.cache.restore(hold, job.sequence.tokens()) {
-            Ok(Restored::Missed) => self.suspend(index),
-            Ok(Restored::Partly | Restored::Wholly) => {}
+            Ok(false) => self.suspend(index),
+            Ok(true) => {}
             Err(error) => job.sequence.fail(error.into()),
         }
     }
