@@ -117,10 +117,12 @@ fn clients_that_leave_give_up_their_places() {
     for stream in [true, false] {
         // More than there are lanes, and each would take hours.
         let endless = with(&chat(&["Who?"]), json!({"max_tokens": null, "stream": stream}));
-        let mut connections: Vec<_> = (0..24).map(|_| send_raw(&server, &endless)).collect();
+        let mut connections = vec![send_raw(&server, &endless)];
+        // Read before the others are sent: they may overtake it, and leave it queued with nothing to say.
         if stream {
             connections[0].read_exact(&mut [0; 2000]).unwrap();
         }
+        connections.extend((1..24).map(|_| send_raw(&server, &endless)));
         // It runs only once it has taken a lane from one of them.
         answer(&server, &with(&chat(&["Me first"]), json!({"priority": "foreground"})));
         drop(connections);
