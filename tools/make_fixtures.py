@@ -38,7 +38,10 @@ CASES: dict[str, tuple[tiny.Json, tiny.Pack | None]] = {
     "qwen3_5": (HYBRID, None),
     "qwen3_5-mlx-4bit": (HYBRID, tiny.Pack(4, 32)),
 }
-BLOCK_TYPES = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K"]
+BLOCK_TYPES = [
+    "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K", "Q2_K", "Q3_K",
+    "IQ4_NL", "IQ4_XS", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "MXFP4", "NVFP4",
+]  # fmt: skip
 
 
 def write_blocks(target: Path) -> None:
@@ -49,6 +52,10 @@ def write_blocks(target: Path) -> None:
         weights, size = gguf.GGML_QUANT_SIZES[kind]
         while True:
             blocks = rng.integers(0, 256, (2, 512 // weights * size), dtype=np.uint8)
+            if name == "MXFP4":  # Exponents that real weights have.
+                blocks[:, ::size] = 100 + blocks[:, ::size] % 41
+            if name == "NVFP4":  # Its four scales have no sign, and 0x7F is not a number.
+                blocks.reshape(-1, size)[:, :4] %= 0x7F
             with np.errstate(invalid="ignore"):
                 decoded = gguf.dequantize(blocks, kind)
             if np.isfinite(decoded).all():
