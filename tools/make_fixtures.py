@@ -1,43 +1,29 @@
 """Write the very small models under tests/fixtures, which let `cargo test` run with nothing but Rust.
 
-    make_fixtures.py OUT_DIR
+    make_fixtures.py OUT_DIR [NAME ...]
 
-Expected values come from transformers, mlx-lm and the gguf package.
+Expected values come from transformers, mlx-lm, mlx-vlm and the gguf package. Without names, it writes them all.
 """
 
 from __future__ import annotations
 
+import shutil
 import sys
+import tempfile
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
+import drafts
+import fixture_configs as configs
 import gguf
+import heads
 import make_tiny as tiny
 import numpy as np
 import to_gguf
+import vlm_packs
+from files import Json, read_json
 
-NARROW = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "head_dim": 32}
-HYBRID = tiny.qwen_hybrid(
-    "qwen3_5",
-    "Qwen3_5",
-    hidden_size=64,
-    intermediate_size=64,
-    head_dim=64,
-    num_attention_heads=2,
-    num_key_value_heads=1,
-    num_hidden_layers=2,
-    full_attention_interval=2,
-    layer_types=["linear_attention", "full_attention"],
-    linear_key_head_dim=32,
-    linear_value_head_dim=32,
-    mtp_num_hidden_layers=0,
-)
-HYBRID["vision_config"] |= {"depth": 1, "patch_size": 2}
-CASES: dict[str, tuple[tiny.Json, tiny.Pack | None]] = {
-    "llama": (tiny.LLAMA | NARROW, None),
-    "qwen3": (tiny.QWEN3 | NARROW, None),
-    "qwen3_5": (HYBRID, None),
-    "qwen3_5-mlx-4bit": (HYBRID, tiny.Pack(4, 32)),
-}
 BLOCK_TYPES = [
     "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K", "Q2_K", "Q3_K",
     "IQ4_NL", "IQ4_XS", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "MXFP4", "NVFP4",
@@ -65,17 +51,64 @@ def write_blocks(target: Path) -> None:
     to_gguf.finish(out)
 
 
-def main(out_dir: Path) -> None:
+def write_floats(config: Json, folder: Path) -> None:
+    tiny.make_case(folder, config, None, seed=0)
+    if config["model_type"] in to_gguf.ARCHITECTURES:
+        to_gguf.convert(folder, folder.with_suffix(".gguf"), pre="qwen35")
+    if heads.has_head(config):
+        model, ids = tiny.TransformersOracle(folder, config).model, read_json(folder / "expected.json")["prompt_ids"]
+        drafts.write(folder, drafts.from_head(model, ids))
+
+
+def write_pack(config: Json, pack: tiny.Pack, folder: Path) -> None:
+    tiny.make_case(folder, config, pack, seed=0)
+
+
+def write_vlm_pack(config: Json, convert: Callable[[Path, Path], None], folder: Path) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        source = Path(scratch) / "source"
+        tiny.write_checkpoint(source, config, tiny.case_seed(folder.name, 0))
+        convert(source, folder)
+    tiny.write_expected(folder, vlm_packs.VlmOracle(folder), seed=0)
+
+
+def mixed_2_3_8(path: str, _module: object) -> bool | Json:
+    """Three bits by default, and widths that differ within one expert."""
+    if path.endswith(("switch_mlp.gate_proj", "in_proj_z")):
+        return {"bits": 2, "group_size": 32, "mode": "affine"}
+    if path.endswith(("mlp.gate", "shared_expert_gate", "shared_expert.down_proj", "v_proj", "lm_head")):
+        return {"bits": 8, "group_size": 64, "mode": "affine"}
+    return True
+
+
+WRITERS: dict[str, Callable[[Path], None]] = {
+    "blocks.gguf": write_blocks,
+    "llama": partial(write_floats, configs.LLAMA),
+    "qwen3": partial(write_floats, configs.QWEN3),
+    "qwen3_5": partial(write_floats, configs.QWEN35),
+    "qwen3_5_moe": partial(write_floats, configs.QWEN35_MOE),
+    "qwen4_exp": partial(write_floats, configs.QWEN4_EXP),
+    "nemotron_h": partial(write_floats, configs.NEMOTRON_DENSE),
+    "nemotron_h_moe": partial(write_floats, configs.NEMOTRON_MOE),
+    "flint": partial(write_floats, configs.FLINT),
+    "qwen3_5-mlx-4bit": partial(write_pack, configs.QWEN35, tiny.Pack(4, 32)),
+    "qwen3_5_moe-mlx-mixed": partial(
+        write_pack, configs.QWEN35_MOE_PACK, tiny.Pack(3, 64, mixed_2_3_8, dtype="float16")
+    ),
+    "nemotron_h_moe-mlx-4bit": partial(write_pack, configs.NEMOTRON_MOE_PACK, tiny.Pack(4, 64)),
+    "qwen4_exp-mlx-4bit": partial(write_vlm_pack, configs.QWEN4_EXP_PACK, vlm_packs.as_converted),
+    "flint-mlx-4bit": partial(write_vlm_pack, configs.FLINT_PACK, vlm_packs.as_flint_int4),
+}
+
+
+def main(out_dir: Path, names: list[str]) -> None:
     tiny.quiet_single_thread()
-    tiny.CASES.update(CASES)
-    for name, (_, pack) in CASES.items():
-        folder = tiny.make_case(out_dir, name, seed=0)
-        if pack is None:
-            to_gguf.convert(folder, out_dir / f"{name}.gguf", pre="qwen35")
-    write_blocks(out_dir / "blocks.gguf")
+    for name in names or WRITERS:
+        WRITERS[name](out_dir / name)
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 2:
+    if len(sys.argv) < 2:
         raise SystemExit(__doc__)
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]), sys.argv[2:])

@@ -16,6 +16,7 @@ from typing import Any
 import make_tiny as tiny
 import tokenizers
 import torch
+from files import Json, write_json
 from safetensors.torch import save_file
 from torch.nn.functional import cross_entropy
 from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
@@ -23,7 +24,7 @@ from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
 ROOT = Path(__file__).resolve().parents[1]
 VOCAB_SIZE, BATCH, LENGTH, PEAK_RATE = 1024, 8, 128, 1.5e-3
 END = "<|endoftext|>"
-CONFIG: tiny.Json = tiny.qwen_hybrid(
+CONFIG: Json = tiny.qwen_hybrid(
     "qwen3_5",
     "Qwen3_5",
     vocab_size=VOCAB_SIZE,
@@ -47,7 +48,7 @@ def write_tokenizer(folder: Path, texts: list[str]) -> Any:
     bpe.train_from_iterator(texts, vocab_size=VOCAB_SIZE, special_tokens=[END], show_progress=False)
     bpe.save(str(folder / "tokenizer.json"))
     template = "{% for message in messages %}{{ message.content }}\n{% endfor %}"
-    tiny.write_json(folder / "tokenizer_config.json", {"eos_token": END, "chat_template": template})
+    write_json(folder / "tokenizer_config.json", {"eos_token": END, "chat_template": template})
     return bpe
 
 
@@ -113,7 +114,7 @@ def main() -> None:
     print(f"held out: perplexity {perplexity:.1f}, and the head agrees with the model on {agreement:.0%} of tokens")
     tensors = model.model.state_dict(prefix="model.") | head.state_dict(prefix="mtp.")
     save_file({name: tensor.bfloat16() for name, tensor in tensors.items()}, args.out_dir / "model.safetensors")
-    tiny.write_json(args.out_dir / "config.json", CONFIG)
+    write_json(args.out_dir / "config.json", CONFIG)
 
 
 if __name__ == "__main__":
