@@ -56,8 +56,9 @@ STREAMS: Json = {
     "indexer_budget": 32,
     "indexer_compress_ratio": 4,
 }
+# llama.cpp needs the n-gram embedding to be as wide as the model.
 QWEN4_EXP = hybrid(
-    "qwen4_exp", "Qwen4Exp", hidden_size=32, hc_lowrank=16, ple_layer_ids=[1], ple_embed_dim=64, indexer_head_dim=16,
+    "qwen4_exp", "Qwen4Exp", hidden_size=32, hc_lowrank=16, ple_layer_ids=[1], ple_embed_dim=32, indexer_head_dim=16,
     **STREAMS, **experts(5, 2, 32, 32),
 )  # fmt: skip
 

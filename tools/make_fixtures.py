@@ -23,6 +23,7 @@ import numpy as np
 import to_gguf
 import vlm_packs
 from files import Json, read_json
+from gguf_layouts import FAMILIES
 
 BLOCK_TYPES = [
     "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K", "Q2_K", "Q3_K",
@@ -53,7 +54,7 @@ def write_blocks(target: Path) -> None:
 
 def write_floats(config: Json, folder: Path) -> None:
     tiny.make_case(folder, config, None, seed=0)
-    if config["model_type"] in to_gguf.ARCHITECTURES:
+    if config["model_type"] in FAMILIES:
         to_gguf.convert(folder, folder.with_suffix(".gguf"), pre="qwen35")
     if heads.has_head(config):
         model, ids = tiny.TransformersOracle(folder, config).model, read_json(folder / "expected.json")["prompt_ids"]

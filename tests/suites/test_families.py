@@ -49,18 +49,23 @@ def test_both_executors_agree_with_the_outside_reference(tiny, name):
     assert median < (0.35 if "4bit" in name else 0.1)
 
 
-@pytest.mark.parametrize("case", FLOAT_CASES)
+# conda-forge's llama.cpp does not know qwen4exp yet.
+@pytest.mark.parametrize("case", ["llama", "qwen3", "qwen3_5", "qwen3_5_moe", "nemotron_h", "nemotron_h_moe"])
 def test_llama_cpp_reads_the_gguf_fixtures_the_same_way(case, tmp_path):
     """So the converter and Dewar cannot share a mistake about the format."""
     fixtures = ROOT / "tests" / "fixtures"
     want, widened = expected(fixtures, case), tmp_path / "f32.gguf"
-    run(llama_cpp("llama-quantize"), fixtures / f"{case}.gguf", widened, "F32")
+    file = fixtures / f"{case}.gguf"
+    if case == "nemotron_h_moe":  # Nor does it know this head, and it refuses a file that has one.
+        file = tmp_path / "headless.gguf"
+        tool("to_gguf.py", fixtures / case, file, "--pre", "qwen35", "--no-mtp")
+    run(llama_cpp("llama-quantize"), file, widened, "F32")
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command = [llama_cpp("llama-server"), "-m", widened, "--host", "127.0.0.1", "--port", port, "-c", 512, "-np", 1]
     with started([*command, "-ctk", "f32", "-ctv", "f32", "-fa", "off"], "listening on") as server:
         # Its server refuses replies that are not UTF-8, so only the next token is compared, where that is ASCII.
-        ends = [end for end in range(100, len(want["prompt_ids"])) if want["top1_ids"][end - 1] < 94]
+        ends = [end for end in range(40, len(want["prompt_ids"])) if want["top1_ids"][end - 1] < 94]
         assert len(ends) >= 3
         for end in ends:
             reply = server.post("/completion", prompt=want["prompt_ids"][:end], n_predict=1, n_probs=1, temperature=0)
