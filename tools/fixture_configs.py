@@ -103,3 +103,12 @@ QWEN4_EXP_PACK = hybrid(
     "qwen4_exp", "Qwen4Exp", layers=3, hc_lowrank=64, ple_layer_ids=[2], ple_embed_dim=128, indexer_head_dim=32,
     mtp_num_hidden_layers=0, **STREAMS, **experts(3, 2, 64, 64),
 )  # fmt: skip
+QWEN35_PACK = hybrid("qwen3_5", "Qwen3_5", hidden_size=128, intermediate_size=192, head_dim=64, mtp_num_hidden_layers=0)
+QWEN35_NVFP4 = hybrid("qwen3_5", "Qwen3_5", intermediate_size=160, head_dim=64, mtp_num_hidden_layers=0)
+# The linear layer's matrices end in a partial block of 128 on both sides.
+QWEN35_MOE_FP8 = hybrid(
+    "qwen3_5_moe", "Qwen3_5Moe", hidden_size=160, linear_num_value_heads=6, tie_word_embeddings=True,
+    mtp_num_hidden_layers=0, **experts(3, 2, 32, 32),
+)  # fmt: skip
+NEMOTRON_MOE_NVFP4 = NEMOTRON_MOE_BODY | {"hidden_size": 96}
+LLAMA_EXL3 = tiny.LLAMA | {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}

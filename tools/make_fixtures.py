@@ -15,14 +15,17 @@ from functools import partial
 from pathlib import Path
 
 import drafts
+import exports
 import fixture_configs as configs
 import gguf
 import heads
 import make_tiny as tiny
+import mlx.core as mx
 import numpy as np
 import to_gguf
+import torch
 import vlm_packs
-from files import Json, read_json
+from files import Json, read_json, read_tensors, write_json
 from gguf_layouts import FAMILIES
 
 BLOCK_TYPES = [
@@ -74,6 +77,50 @@ def write_vlm_pack(config: Json, convert: Callable[[Path, Path], None], folder: 
     tiny.write_expected(folder, vlm_packs.VlmOracle(folder), seed=0)
 
 
+def write_export(config: Json, recipe: Callable[[exports.Export], None], folder: Path) -> None:
+    """transformers runs the decoded weights, and the quantized ones then take their place."""
+    seed = tiny.case_seed(folder.name, 0)
+    shutil.rmtree(folder, ignore_errors=True)
+    tiny.write_checkpoint(folder, config, seed)
+    tensors = {name: tensor.clone() for name, tensor in sorted(read_tensors(folder).items())}
+    export = exports.Export(stored=dict(tensors), decoded=dict(tensors))
+    torch.manual_seed(seed)
+    recipe(export)
+    exports.save(folder, config, export.decoded)
+    tiny.write_expected(folder, tiny.TransformersOracle(folder, config), seed=0)
+    exports.save(folder, config | {"quantization_config": export.quantization_config}, export.stored)
+    for name, value in export.other_files.items():
+        write_json(folder / name, value)
+
+
+def write_float_pack(config: Json, pack: tiny.Pack, folder: Path) -> None:
+    """MLX decodes the weights and transformers runs them, since in these modes MLX's embedding returns bf16."""
+    seed = tiny.case_seed(folder.name, 0)
+    shutil.rmtree(folder, ignore_errors=True)
+    tiny.write_pack(folder, config, pack, seed)
+    stored, recipe = tiny.read_mlx_tensors(folder), read_json(folder / "config.json")["quantization"]
+    with tempfile.TemporaryDirectory() as scratch:
+        source = Path(scratch) / "source"
+        tiny.write_checkpoint(source, config, seed)
+        tensors = read_tensors(source)
+        for module in [name.removesuffix(".scales") for name in stored if name.endswith(".scales")]:
+            mode = recipe.get(module, recipe)["mode"]
+            weight = mx.dequantize(stored[f"{module}.weight"], stored[f"{module}.scales"], mode=mode, dtype=mx.float32)
+            name = module.removeprefix("language_model.").replace("model.", "model.language_model.")
+            tensors[f"{name}.weight"] = torch.from_numpy(np.array(weight))
+        exports.save(source, config, tensors)
+        tiny.write_expected(folder, tiny.TransformersOracle(source, config), seed=0)
+
+
+def mixed_floats(path: str, _module: object) -> bool | Json:
+    """nvfp4 by default."""
+    if path.endswith(("embed_tokens", "gate_proj", "in_proj_z", "k_proj")):
+        return {"bits": 4, "group_size": 32, "mode": "mxfp4"}
+    if path.endswith(("lm_head", "down_proj", "in_proj_a", "v_proj")):
+        return {"bits": 8, "group_size": 32, "mode": "mxfp8"}
+    return True
+
+
 def mixed_2_3_8(path: str, _module: object) -> bool | Json:
     """Three bits by default, and widths that differ within one expert."""
     if path.endswith(("switch_mlp.gate_proj", "in_proj_z")):
@@ -85,6 +132,7 @@ def mixed_2_3_8(path: str, _module: object) -> bool | Json:
 
 WRITERS: dict[str, Callable[[Path], None]] = {
     "blocks.gguf": write_blocks,
+    "exl3.safetensors": exports.write_exl3_modules,
     "llama": partial(write_floats, configs.LLAMA),
     "qwen3": partial(write_floats, configs.QWEN3),
     "qwen3_5": partial(write_floats, configs.QWEN35),
@@ -100,6 +148,11 @@ WRITERS: dict[str, Callable[[Path], None]] = {
     "nemotron_h_moe-mlx-4bit": partial(write_pack, configs.NEMOTRON_MOE_PACK, tiny.Pack(4, 64)),
     "qwen4_exp-mlx-4bit": partial(write_vlm_pack, configs.QWEN4_EXP_PACK, vlm_packs.as_converted),
     "flint-mlx-4bit": partial(write_vlm_pack, configs.FLINT_PACK, vlm_packs.as_flint_int4),
+    "qwen3_5-mlx-fp": partial(write_float_pack, configs.QWEN35_PACK, tiny.Pack(4, 16, mixed_floats, mode="nvfp4")),
+    "nemotron_h_moe-modelopt": partial(write_export, configs.NEMOTRON_MOE_NVFP4, exports.as_modelopt),
+    "qwen3_5-ct-nvfp4": partial(write_export, configs.QWEN35_NVFP4, exports.as_compressed_tensors),
+    "qwen3_5_moe-fp8": partial(write_export, configs.QWEN35_MOE_FP8, exports.as_block_fp8),
+    "llama-exl3": partial(write_export, configs.LLAMA_EXL3, exports.as_exl3),
 }
 
 
