@@ -94,7 +94,7 @@ def write_export(config: Json, recipe: Callable[[exports.Export], None], folder:
 
 
 def write_float_pack(config: Json, pack: tiny.Pack, folder: Path) -> None:
-    """MLX decodes the weights and transformers runs them, since in these modes MLX's embedding returns bf16."""
+    """mlx-lm writes the pack, and transformers runs the weights that MLX decodes from it."""
     seed = tiny.case_seed(folder.name, 0)
     shutil.rmtree(folder, ignore_errors=True)
     tiny.write_pack(folder, config, pack, seed)
