@@ -7,16 +7,25 @@ import numpy as np
 import pytest
 from conftest import ROOT, llama_cpp, run, serve, started, tool
 
-FLOAT_CASES = ["llama", "qwen3", "qwen3_5"]
-CASES = [*FLOAT_CASES, "qwen3_5-mlx-4bit-g64"]
+GGUF_CASES = ["llama", "qwen3", "qwen3_5", "qwen3_5_moe", "qwen4_exp", "nemotron_h", "nemotron_h_moe"]
+PACKS = [
+    "qwen3_5-mlx-4bit-g64",
+    "qwen3_5-mlx-8bit-g128",
+    "qwen3_5-mlx-8bit-g128-mtp",
+    "qwen3_5-mlx-mixed-3-5-6",
+    "qwen3_5_moe-mlx-4bit-g64",
+    "nemotron_h-mlx-4bit-g64",
+    "nemotron_h_moe-mlx-4bit-g64",
+]
+CASES = [*GGUF_CASES, "flint", *PACKS]
 
 
-@pytest.fixture(scope="module")
-def tiny(tmp_path_factory):
+@pytest.fixture(scope="module", params=[0, 1], ids="seed{}".format)
+def tiny(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("tiny")
-    for case in CASES:
-        tool("make_tiny.py", folder, "--only", case)
-    for case in FLOAT_CASES:
+    tool("make_tiny.py", folder, "--seed", request.param)
+    assert {path.name for path in folder.iterdir()} == set(CASES)
+    for case in GGUF_CASES:
         tool("to_gguf.py", folder / case, folder / f"{case}.gguf", "--pre", "qwen35")
     return folder
 
@@ -37,7 +46,7 @@ def answer(model, want, device):
     return errors[:-32], errors[-32:], choice["token_ids"]
 
 
-@pytest.mark.parametrize("name", CASES + [f"{case}.gguf" for case in FLOAT_CASES])
+@pytest.mark.parametrize("name", CASES + [f"{case}.gguf" for case in GGUF_CASES])
 def test_both_executors_agree_with_the_outside_reference(tiny, name):
     want = expected(tiny, name)
     prompt_errors, reply_errors, tokens = answer(tiny / name, want, "reference")
@@ -46,11 +55,11 @@ def test_both_executors_agree_with_the_outside_reference(tiny, name):
     assert worst < 2e-3
     median = np.median(answer(tiny / name, want, "cpu")[0])
     print(f"{name}: reference is within {worst:.1e}, and cpu's median error is {median:.1e}")
-    assert median < (0.35 if "4bit" in name else 0.1)
+    assert median < (0.35 if name in PACKS else 0.1)
 
 
 # conda-forge's llama.cpp does not know qwen4exp yet.
-@pytest.mark.parametrize("case", ["llama", "qwen3", "qwen3_5", "qwen3_5_moe", "nemotron_h", "nemotron_h_moe"])
+@pytest.mark.parametrize("case", [case for case in GGUF_CASES if case != "qwen4_exp"])
 def test_llama_cpp_reads_the_gguf_fixtures_the_same_way(case, tmp_path):
     """So the converter and Dewar cannot share a mistake about the format."""
     fixtures = ROOT / "tests" / "fixtures"
