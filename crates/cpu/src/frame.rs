@@ -25,13 +25,15 @@ pub struct Place {
     /// The bytes between rows. Rows of floats have room for whole panels.
     pub stride: usize,
     pub selected: bool,
+    /// Its rows for each of the step's: more than one inside a mixture of experts.
+    pub turns: usize,
 }
 
 /// The bytes in each buffer, for a step's rows: all, and the selected ones.
 pub fn buffer_sizes(places: &[Place], rows: [usize; 2]) -> Vec<usize> {
     let mut sizes = vec![0; places.iter().map(|place| place.buffer + 1).max().unwrap_or(0)];
     for place in places {
-        sizes[place.buffer] = sizes[place.buffer].max(rows[usize::from(place.selected)] * place.stride);
+        sizes[place.buffer] = sizes[place.buffer].max(rows[usize::from(place.selected)] * place.turns * place.stride);
     }
     sizes
 }
@@ -75,7 +77,7 @@ impl Frame {
     }
 
     pub fn rows(&self, var: Var) -> usize {
-        self.rows[usize::from(self.places[var.0].selected)]
+        self.rows[usize::from(self.places[var.0].selected)] * self.places[var.0].turns
     }
 
     pub fn opening(&self, var: Var) -> &[Range<usize>] {

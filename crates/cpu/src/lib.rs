@@ -99,9 +99,14 @@ impl Cpu {
         let buffers: usize = plans.iter().enumerate().flat_map(sizes).sum();
         // Every row of a tree is an output.
         let kept: usize = plan.stages.iter().flat_map(Stage::state_inputs).map(|var| plan.places[var.0].width).sum();
+        let picked =
+            plan.stages.iter().map(|stage| if let Stage::Attend(stage) = stage { stage.picked_size() } else { 0 });
+        let picked = picked.max().unwrap_or(0);
         Footprint {
             weights: weights.size(),
-            scratch: buffers + outputs * kept * size_of::<f32>() + threads * THREAD_BYTES,
+            scratch: buffers
+                + outputs * kept * size_of::<f32>()
+                + threads * (THREAD_BYTES + weights.scratch_size(rows) + picked),
             page,
             slot,
         }

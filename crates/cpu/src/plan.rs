@@ -5,11 +5,14 @@
 
 use std::collections::HashMap;
 
-use dewar_kernels::{BLOCK, Block, Form, Kernels, LANES, Layout, PANEL};
-use dewar_program::{Attention, Linear, Op, Program, Rope, Value};
+use dewar_formats::Matrix;
+use dewar_kernels::{BLOCK, Block, Form, Kernels, LANES, PANEL};
+use dewar_program::{Attention, Experts, Linear, Op, Program, Rope, Value};
 
 use crate::frame::{Place, Var};
-use crate::stages::{Attend, Convolve, Delay, Delta, Gated, Operand, Product, RowOp, Stage, Store};
+use crate::stages::{
+    Attend, Choose, Convolve, Delay, Delta, Inner, LookUp, Mamba, Mixture, Operand, Product, RowOp, Stage, Store,
+};
 use crate::weights::{Packed, Packer};
 
 pub struct Plan {
@@ -43,7 +46,7 @@ fn compile_one(program: &Program, kernels: Kernels, packer: &mut Packer, state: 
     // The program's values are the first variables.
     for index in 0..program.ops().len() {
         let shape = program.shape(Value(index));
-        compiler.new_var(shape.width, None, shape.selected);
+        compiler.new_var(shape.width, None, (shape.selected, 1));
     }
     let numbered: Vec<_> = program.ops().iter().enumerate().map(|(index, op)| (Var(index), op)).collect();
     let (before, after) = numbered.split_at(output.0 + 1);
@@ -88,13 +91,31 @@ impl Compiler<'_> {
             Op::Add(a, b) => RowOp::Add(var(a), var(b)),
             Op::Given(_) => RowOp::Given,
             Op::Join(parts) => RowOp::Join(parts.iter().map(var).collect()),
+            Op::Apply(inputs, function) => RowOp::Apply(inputs.iter().map(var).collect(), function.clone()),
             Op::Blend { input, terms, blend } => RowOp::Blend(var(input), var(terms), blend.clone()),
             Op::SelectRows(input) => RowOp::Select(var(input)),
             Op::Linear(..) => return self.linears(group),
             Op::GatedMlp { input, gate, up, down } => return self.gated_mlp(var(input), [gate, up, down], out),
-            Op::Attention { queries, keys, values, shape } => {
-                let store = self.store(keys, values, shape);
-                return self.plan.stages.push(Stage::Attend(Attend { queries: var(queries), store, out }));
+            Op::Experts { input, logits, experts } => return self.mixture(var(input), var(logits), experts, out),
+            Op::Attention { queries, keys, values, shape, sinks, chosen } => {
+                let (store, chosen) =
+                    (self.store(keys, values, shape), chosen.map(|(chosen, choice)| (var(&chosen), choice)));
+                let attend = Attend { queries: var(queries), store, sinks: sinks.clone(), chosen, out };
+                return self.plan.stages.push(Stage::Attend(attend));
+            }
+            Op::Choose { queries, keys, choice } => {
+                let start = reserve(&mut self.plan.state.page, Choose::page_len(choice));
+                let choose = Choose { queries: var(queries), keys: var(keys), out, choice: *choice, start };
+                return self.plan.stages.push(Stage::Choose(choose));
+            }
+            Op::Scan { input, step, scan } => {
+                let start = reserve(&mut self.plan.state.slot, Mamba::slot_len(scan));
+                let mamba = Mamba { input: var(input), step: var(step), out, scan: scan.clone(), start };
+                return self.plan.stages.push(Stage::Mamba(mamba));
+            }
+            Op::Ngrams(ngrams) => {
+                let start = reserve(&mut self.plan.state.slot, ngrams.history_len().next_multiple_of(LANES));
+                return self.plan.stages.push(Stage::LookUp(LookUp { ngrams: ngrams.clone(), out, start }));
             }
             Op::Store { keys, values, shape } => {
                 let store = self.store(keys, values, shape);
@@ -148,56 +169,84 @@ impl Compiler<'_> {
         let product = |&(out, op): &(Var, &Op)| {
             let Op::Linear(input, linear) = op else { unreachable!("only linear layers are grouped") };
             let weights = self.packer.place(&linear.weight);
-            (out, self.product(var(input), linear, weights))
+            (out, Product { bias: linear.bias.clone(), ..self.product(var(input), weights) })
         };
         let products = group.iter().map(product).collect();
         self.plan.stages.push(Stage::Project(products));
     }
 
     fn gated_mlp(&mut self, input: Var, [gate, up, down]: [&Linear; 3], out: Var) {
-        let [gate_weights, up_weights] = self.packer.interleave([&gate.weight, &up.weight]);
-        let (gate, up) = (self.product(input, gate, gate_weights), self.product(input, up, up_weights));
-        let weights = self.packer.place(&down.weight);
-        let inner = self.new_operand(down.weight.cols(), self.form(&weights), self.plan.places[input.0].selected);
-        self.plan.stages.push(Stage::Gated(Gated { gate, up, out: inner }));
-        self.plan.stages.push(Stage::Project(vec![(out, Product::new(inner, weights, down))]));
+        let (mut inner, product) =
+            self.mlp(input, Some(&gate.weight), [&up.weight, &down.weight], (1, &mut HashMap::new()));
+        inner.gate.iter_mut().for_each(|product| product.bias = gate.bias.clone());
+        inner.up.bias = up.bias.clone();
+        self.plan.stages.push(Stage::Inner(inner));
+        self.plan.stages.push(Stage::Project(vec![(out, Product { bias: down.bias.clone(), ..product })]));
+    }
+
+    fn mixture(&mut self, input: Var, logits: Var, Experts { routing, gates, ups, downs }: &Experts, out: Var) {
+        let mut inners = HashMap::new();
+        let expert = |index: usize| {
+            let gate = gates.as_ref().map(|gates| &gates[index]);
+            self.mlp(input, gate, [&ups[index], &downs[index]], (routing.chosen, &mut inners))
+        };
+        let experts = (0..ups.len()).map(expert).collect();
+        let Place { width, selected, .. } = self.plan.places[out.0];
+        let results = self.new_var(width, None, (selected, routing.chosen));
+        self.plan.stages.push(Stage::Mixture(Mixture { logits, routing: routing.clone(), experts, results, out }));
+    }
+
+    /// The two halves of an MLP. Experts share the `inners` between them, which have `turns` rows for each row.
+    fn mlp(
+        &mut self,
+        input: Var,
+        gate: Option<&Matrix>,
+        [up, down]: [&Matrix; 2],
+        (turns, inners): (usize, &mut HashMap<Option<Form>, Operand>),
+    ) -> (Inner, Product) {
+        let (gate, up) = match gate.map(|gate| self.packer.interleave([gate, up])) {
+            Some([gate, up]) => (Some(gate), up),
+            None => (None, self.packer.place(up)),
+        };
+        let (gate, up, weights) =
+            (gate.map(|gate| self.product(input, gate)), self.product(input, up), self.packer.place(down));
+        let (form, rows) = (self.form(&weights), (self.plan.places[input.0].selected, turns));
+        let out = *inners.entry(form).or_insert_with(|| {
+            let mut var = || self.new_var(down.cols(), form, rows);
+            match form {
+                None => Operand::Floats(var()),
+                Some(form) => Operand::Blocks { blocks: var(), remainder: var(), form },
+            }
+        });
+        (Inner { gate, up, out }, Product { input: out, weights, bias: None })
     }
 
     fn form(&self, weights: &Packed) -> Option<Form> {
-        match weights.panel.layout() {
-            Layout::Float(_) => None,
-            Layout::Codes(codes) => Some(self.kernels.form(codes)),
-        }
+        weights.unit.codes().map(|codes| self.kernels.form(codes))
     }
 
     /// Quantizes the input first if the weights need that, once for each form.
-    fn product(&mut self, input: Var, linear: &Linear, weights: Packed) -> Product {
-        let Some(form) = self.form(&weights) else { return Product::new(Operand::Floats(input), weights, linear) };
+    fn product(&mut self, input: Var, weights: Packed) -> Product {
+        let Some(form) = self.form(&weights) else {
+            return Product { input: Operand::Floats(input), weights, bias: None };
+        };
         if !self.quantized.contains_key(&(input, form)) {
             let Place { width, selected, .. } = self.plan.places[input.0];
-            let [blocks, remainder] = [(); 2].map(|()| self.new_var(width, Some(form), selected));
+            let [blocks, remainder] = [(); 2].map(|()| self.new_var(width, Some(form), (selected, 1)));
             self.push_row_op(blocks, RowOp::Quantize(input, form));
             self.push_row_op(remainder, RowOp::Remainder(input, blocks, form));
             self.quantized.insert((input, form), Operand::Blocks { blocks, remainder, form });
         }
-        Product::new(self.quantized[&(input, form)], weights, linear)
+        Product { input: self.quantized[&(input, form)], weights, bias: None }
     }
 
-    fn new_operand(&mut self, cols: usize, form: Option<Form>, selected: bool) -> Operand {
-        let mut var = || self.new_var(cols, form, selected);
-        match form {
-            None => Operand::Floats(var()),
-            Some(form) => Operand::Blocks { blocks: var(), remainder: var(), form },
-        }
-    }
-
-    fn new_var(&mut self, cols: usize, form: Option<Form>, selected: bool) -> Var {
+    fn new_var(&mut self, cols: usize, form: Option<Form>, (selected, turns): (bool, usize)) -> Var {
         // Spare room in each row keeps rows off the same cache sets, as widths are often powers of two.
         let (width, stride) = match form {
             None => (cols, (cols.next_multiple_of(PANEL) + PANEL) * size_of::<f32>()),
             Some(_) => (cols / BLOCK, (cols / BLOCK + 4).next_multiple_of(4) * size_of::<Block>()),
         };
-        self.plan.places.push(Place { buffer: 0, width, stride, selected });
+        self.plan.places.push(Place { buffer: 0, width, stride, selected, turns });
         Var(self.plan.places.len() - 1)
     }
 }

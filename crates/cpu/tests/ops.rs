@@ -2,8 +2,10 @@
 //!
 //! Inputs are chosen to lose nothing in 8-bit blocks or in f16, so only the order of float sums differs.
 
+use std::sync::Arc;
+
 use dewar_cpu::{Cpu, Kernels, Tier};
-use dewar_formats::{BlockType, Float, Matrix, Scheme};
+use dewar_formats::{BlockType, Checkpoint, Codebook, Float, Matrix, Scheme, Trellis, TrellisCode};
 use dewar_program::reference::Reference;
 use dewar_program::*;
 use fastrand::Rng;
@@ -48,25 +50,48 @@ fn matrices(rng: &mut Rng, rows: usize, cols: usize) -> Vec<Matrix> {
     for float in [Float::F32, Float::F16, Float::Bf16] {
         matrices.push(Matrix::from_floats(float, cols, float.encode(&floats(rng, rows * cols, 0.2))));
     }
-    for kind in [Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q4_K, Q5_K, Q6_K] {
+    for (_, kind) in BlockType::ALL {
         let scheme = kind.scheme();
         if cols.is_multiple_of(scheme.span) {
             let mut bytes = codes(rng, rows * cols / scheme.span * kind.size());
             for block in bytes.chunks_mut(kind.size()) {
-                let factors = Float::F16.encode(&floats(rng, 1 + usize::from(scheme.affine), 0.002));
-                block[if kind == Q6_K { 208 } else { 0 }..][..factors.len()].copy_from_slice(&factors);
+                let factors = match kind {
+                    MXFP4 => vec![rng.u8(118..124)],
+                    NVFP4 => vec![],
+                    _ => Float::F16.encode(&floats(rng, 1 + usize::from(scheme.has_biases()), 0.002)),
+                };
+                let start = if matches!(kind, Q2_K | Q3_K | Q6_K) { block.len() - factors.len() } else { 0 };
+                block[start..][..factors.len()].copy_from_slice(&factors);
             }
             matrices.push(Matrix::from_blocks(kind, cols, bytes));
         }
     }
-    for (bits, span, float) in [(4, 64, Float::Bf16), (5, 32, Float::F16), (6, 128, Float::F32), (8, 32, Float::Bf16)] {
+    for (bits, span, float) in [
+        (2, 128, Float::F16),
+        (3, 64, Float::Bf16),
+        (4, 64, Float::Bf16),
+        (5, 32, Float::F16),
+        (6, 128, Float::F32),
+        (8, 32, Float::Bf16),
+    ] {
         if cols.is_multiple_of(span) {
             let [scales, biases] = [0.002, 0.1].map(|size| float.encode(&floats(rng, rows * cols / span, size)));
-            let scheme = Scheme { bits, affine: true, span, float, sub_span: None };
+            let scheme = Scheme::affine(bits, span, float);
             matrices.push(Matrix::from_affine(scheme, cols, [codes(rng, rows * cols * bits / 8), scales, biases]));
         }
     }
     matrices
+}
+
+fn trellises(rng: &mut Rng, rows: usize, cols: usize) -> [Matrix; 4] {
+    let [inputs, outputs] = [cols, rows].map(|size| size.next_multiple_of(128));
+    [(Codebook::Default, 24), (Codebook::Mcg, 8), (Codebook::Mul1, 20), (Codebook::Mul1, 64)].map(
+        |(codebook, tile_words)| {
+            let tiles = codes(rng, inputs * outputs / 64 * tile_words);
+            let scales = [inputs, outputs].map(|len| Float::F16.encode(&floats(rng, len, 0.3)));
+            Matrix::from_trellis(Trellis::new(TrellisCode { codebook, tile_words }, tiles, scales), rows, cols)
+        },
+    )
 }
 
 /// Runs tokens `0..` in chunks of the given sizes. The pages are scattered.
@@ -125,8 +150,8 @@ fn every_tier_of_this_cpu_is_found() {
 #[test]
 fn linear() {
     let rng = &mut Rng::with_seed(1);
-    for (rows, cols) in [(1, 32), (33, 96), (17, 77), (70, 768)] {
-        for weight in matrices(rng, rows, cols) {
+    for (rows, cols) in [(1, 32), (33, 96), (17, 77), (70, 768), (170, 320)] {
+        for weight in matrices(rng, rows, cols).into_iter().chain(trellises(rng, rows, cols)) {
             let bias = rng.bool().then(|| floats(rng, rows, 0.1));
             check(ROW_COUNTS, |program| Op::Linear(input(program, rng, cols, 1.0), Linear { weight, bias }));
         }
@@ -137,6 +162,83 @@ fn linear() {
 fn embedding() {
     for table in matrices(&mut Rng::with_seed(2), 45, 512) {
         check(&[45], |_| Op::Embed(table));
+    }
+}
+
+/// FP8 and FP4 in each of the layouts that safetensors files have.
+#[test]
+fn small_floats() {
+    let rng = &mut Rng::with_seed(12);
+    for name in ["qwen3_5-mlx-fp", "qwen3_5-ct-nvfp4", "qwen3_5_moe-fp8", "nemotron_h_moe-modelopt"] {
+        let path = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures").join(name);
+        let (file, mut seen) = (Checkpoint::open(&path).unwrap(), std::collections::HashSet::new());
+        let mut modules: Vec<_> =
+            file.names().filter_map(|name| name.rsplit_once('.').filter(|(_, part)| part.contains("scale"))).collect();
+        modules.sort();
+        for (module, _) in modules {
+            let shape = ["weight", "weight_packed"].iter().find_map(|part| file.shape(&format!("{module}.{part}")));
+            let Some(&[rows, stored]) = shape else { continue };
+            let weight = [1, 2, 4, 8]
+                .into_iter()
+                .rev()
+                .find_map(|packing| file.matrix(module, rows, stored * packing).ok())
+                .unwrap();
+            if seen.insert((weight.encoding(), rows, stored)) {
+                check(&[rows.min(45)], |_| Op::Embed(weight.clone()));
+                check(ROW_COUNTS, |program| {
+                    Op::Linear(input(program, rng, weight.cols(), 1.0), Linear { weight, bias: None })
+                });
+            }
+        }
+        assert!(seen.len() >= 2, "{name}");
+    }
+}
+
+/// Inner values that are requantized differ from the reference's, so quantized experts are held to one MLP each.
+#[test]
+fn experts() {
+    let rng = &mut Rng::with_seed(13);
+    for (gated, scoring, normalizes) in [
+        (true, Scoring::Softmax, true),
+        (true, Scoring::Softmax, false),
+        (false, Scoring::Sigmoid { bias: Some(floats(rng, 9, 0.5)) }, true),
+    ] {
+        let routing = Routing { chosen: 3, scoring, normalizes, scale: 2.5 };
+        let mut nine = |rows, cols, floats_only: bool| {
+            let mut all = matrices(rng, rows, cols);
+            all.truncate(if floats_only { 3 } else { all.len() });
+            all.extend(trellises(rng, rows, cols));
+            (0..9).map(|_| all[rng.usize(..all.len())].clone()).collect()
+        };
+        let experts = Arc::new(Experts {
+            routing,
+            gates: gated.then(|| nine(150, 256, false)),
+            ups: nine(150, 256, false),
+            downs: nine(256, 150, true),
+        });
+        check(&[1, 2, 5, 32], |program| Op::Experts {
+            input: input(program, rng, 256, 1.0),
+            logits: input(program, rng, 9, 4.0),
+            experts,
+        });
+    }
+    for down in matrices(rng, 256, 256) {
+        let [gate, up] = [0, 1].map(|_| matrices(rng, 256, 256).remove(3));
+        let routing = Routing { chosen: 1, scoring: Scoring::Softmax, normalizes: true, scale: 1.0 };
+        let experts = Arc::new(Experts {
+            routing,
+            gates: Some(vec![gate.clone(); 3]),
+            ups: vec![up.clone(); 3],
+            downs: vec![down.clone(); 3],
+        });
+        let same_input = |program: &mut Program| input(program, &mut Rng::with_seed(5), 256, 1.0);
+        let routed =
+            program(|program| Op::Experts { input: same_input(program), logits: input(program, rng, 3, 1.0), experts });
+        let [gate, up, down] = [gate, up, down].map(|weight| Linear { weight, bias: None });
+        let single = program(|program| Op::GatedMlp { input: same_input(program), gate, up, down });
+        let [routed, single] =
+            [routed, single].map(|program| run(&mut Cpu::new(&program, Kernels::best(), 2).unwrap(), &[20]));
+        assert_eq!(routed, single);
     }
 }
 
@@ -200,8 +302,11 @@ fn activations_round_to_the_nearest_step_and_the_first_six_keep_more() {
 fn row_wise_ops() {
     let rng = &mut Rng::with_seed(7);
     for (width, group) in [(1, 1), (45, 15), (64, 64), (100, 50)] {
-        let norm = Norm { gain: floats(rng, group, 2.0), epsilon: 0.01 };
-        check(&[3, 1], |program| Op::Norm(input(program, rng, width, 1.0), norm));
+        for gains in [group, width] {
+            let norm = Norm { group, gain: floats(rng, gains, 2.0), epsilon: 0.01 };
+            check(&[3, 1], |program| Op::Norm(input(program, rng, width, 1.0), norm));
+        }
+        check(&[3, 1], |program| Op::Apply(vec![input(program, rng, width, 2.0)], Function::SquaredRelu));
         check(&[3, 1], |program| Op::Add(input(program, rng, width, 1.0), input(program, rng, width, 1.0)));
         for (activation, size) in [(Activation::Sigmoid, 8.0), (Activation::Silu, 8.0), (Activation::Silu, 512.0)] {
             check(&[9], |program| Op::Gate {
@@ -212,7 +317,7 @@ fn row_wise_ops() {
         }
     }
     for (head_dim, pairs) in [(6, 3), (64, 32), (80, 21)] {
-        let rope = Rope { head_dim, frequencies: floats(rng, pairs, 1.0) };
+        let rope = Rope { head_dim, frequencies: floats(rng, pairs, 1.0), lag: pairs % 4 };
         check(&[1, 40], |program| Op::Rope(input(program, rng, 3 * head_dim, 1.0), rope));
     }
 }
@@ -229,7 +334,41 @@ fn attention() {
         check(&chunks, |program| {
             let [queries, keys, values] =
                 [heads, kv_heads, kv_heads].map(|heads| input(program, rng, heads * head_dim, 2.0));
-            Op::Attention { queries, keys, values, shape: Attention { heads, kv_heads, head_dim, mask } }
+            let (shape, sinks) =
+                (Attention { heads, kv_heads, head_dim, mask }, (head_dim < 64).then(|| floats(rng, heads, 6.0)));
+            Op::Attention { queries, keys, values, shape, sinks, chosen: None }
+        });
+    }
+}
+
+#[test]
+fn sparse_attention() {
+    let rng = &mut Rng::with_seed(14);
+    for (block, budget, skipped) in [(4, 70, 0), (4, 3, 1), (16, 2, 0), (1, 5, 0)] {
+        let (choice, shape) = (
+            Choice { dim: 20, block, budget, skipped },
+            Attention { heads: 4, kv_heads: 2, head_dim: 40, mask: Mask::default() },
+        );
+        check(&[1, 2, 29, 32, 3, 188, 1, 1, 100, 7], |program| {
+            let [queries, keys] = [60, 20].map(|width| input(program, rng, width, 1.0));
+            let chosen = Some((program.push(Op::Choose { queries, keys, choice }), choice));
+            let [queries, keys, values] = [160, 80, 80].map(|width| input(program, rng, width, 2.0));
+            Op::Attention { queries, keys, values, shape, sinks: None, chosen }
+        });
+    }
+}
+
+#[test]
+fn mamba() {
+    let rng = &mut Rng::with_seed(15);
+    for (head_dim, state_dim) in [(80, 128), (7, 13)] {
+        let (rate, [step_bias, skip]) =
+            ((0..6).map(|_| -rng.f32()).collect(), [2.0, 1.0].map(|size| floats(rng, 6, size)));
+        let scan = Scan { heads: 6, head_dim, groups: 2, state_dim, rate, step_bias, step_limits: [0.1, 2.0], skip };
+        check(ROW_COUNTS, |program| Op::Scan {
+            input: input(program, rng, 6 * head_dim + 4 * state_dim, 2.0),
+            step: input(program, rng, 6, 2.0),
+            scan,
         });
     }
 }
@@ -238,7 +377,8 @@ fn attention() {
 fn convolution() {
     let rng = &mut Rng::with_seed(9);
     for (channels, length) in [(5, 1), (32, 2), (533, 4)] {
-        let conv = Conv { taps: floats(rng, channels * length, 1.0), length };
+        let bias = (length != 2).then(|| floats(rng, channels, 1.0));
+        let conv = Conv { taps: floats(rng, channels * length, 1.0), length, bias, silu: length != 1 };
         check(ROW_COUNTS, |program| Op::Conv(input(program, rng, channels, 2.0), conv));
     }
 }
@@ -274,12 +414,7 @@ fn a_nan_value_reaches_later_rows_and_no_earlier_one() {
     let program = program(|program| {
         let [queries, keys] = [0, 1].map(|_| input(program, rng, 32, 1.0));
         let values = program.push(Op::Embed(Matrix::from_floats(Float::F32, 32, Float::F32.encode(&table))));
-        Op::Attention {
-            queries,
-            keys,
-            values,
-            shape: Attention { heads: 1, kv_heads: 1, head_dim: 32, mask: Mask::default() },
-        }
+        Op::attention([queries, keys, values], Attention { heads: 1, kv_heads: 1, head_dim: 32, mask: Mask::default() })
     });
     for kernels in Kernels::available() {
         let found = run(&mut Cpu::new(&program, kernels, 1).unwrap(), &[6]);
@@ -292,12 +427,7 @@ fn a_nan_value_reaches_later_rows_and_no_earlier_one() {
 fn a_snapshot_stays_as_it_was_and_a_reused_page_keeps_nothing() {
     let program = program(|program| {
         let [queries, keys, values] = [0, 1, 2].map(|seed| input(program, &mut Rng::with_seed(seed), 32, 1.0));
-        Op::Attention {
-            queries,
-            keys,
-            values,
-            shape: Attention { heads: 1, kv_heads: 1, head_dim: 32, mask: Mask::default() },
-        }
+        Op::attention([queries, keys, values], Attention { heads: 1, kv_heads: 1, head_dim: 32, mask: Mask::default() })
     });
     let (start, page) = (|| Cpu::new(&program, Kernels::best(), 1).unwrap(), StateId::Page(PageId(0)));
     let bytes = |snapshot: &Snapshot| (**snapshot).as_ref().to_vec();

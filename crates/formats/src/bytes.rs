@@ -4,13 +4,16 @@ use std::fs::File;
 use std::ops::{Deref, Range};
 use std::path::Path;
 use std::sync::Arc;
+use std::time::UNIX_EPOCH;
 
-use memmap2::Mmap;
+use memmap2::{Mmap, MmapMut, MmapOptions};
 
-use crate::{Error, Result};
+use crate::{Error, Preview, Result};
 
 enum Backing {
-    Mapped(Mmap),
+    /// With when the file was written, in nanoseconds.
+    Mapped(Mmap, u128),
+    Padded(MmapMut),
     Owned(Vec<u8>),
 }
 
@@ -36,7 +39,34 @@ impl Bytes {
             return Err(Error::new(path, "the file is empty"));
         }
         reject_stand_in(path, &map)?;
-        Ok(Self { range: 0..map.len(), backing: Arc::new(Backing::Mapped(map)) })
+        let written = file.metadata().and_then(|found| found.modified()).unwrap_or(UNIX_EPOCH);
+        let written = written.duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos();
+        Ok(Self { range: 0..map.len(), backing: Arc::new(Backing::Mapped(map, written)) })
+    }
+
+    /// The zeros after the head take no memory.
+    pub fn padded(Preview { path, size, head }: &Preview) -> Result<Self> {
+        if *size == 0 {
+            return Err(Error::new(path, "the file is empty"));
+        }
+        reject_stand_in(path, head)?;
+        let map = MmapOptions::new().len(usize::try_from(*size).unwrap_or(usize::MAX)).no_reserve_swap().map_anon();
+        let mut map =
+            map.map_err(|cause| Error::new(path, format!("a file of {size} bytes cannot be mapped: {cause}")))?;
+        map.iter_mut().zip(head).for_each(|(byte, known)| *byte = *known);
+        Ok(Self { range: 0..map.len(), backing: Arc::new(Backing::Padded(map)) })
+    }
+
+    pub fn written(&self) -> u128 {
+        if let Backing::Mapped(_, written) = *self.backing { written } else { 0 }
+    }
+
+    /// A refusal only leaves the system reading ahead.
+    pub fn expect_lookups(&self) {
+        #[cfg(unix)]
+        if let Backing::Mapped(map, _) = &*self.backing {
+            let _ = map.advise_range(memmap2::Advice::Random, self.range.start, self.range.len());
+        }
     }
 
     /// `len` bytes from `start`, if they are all there.
@@ -49,7 +79,7 @@ impl Bytes {
     pub fn release(&self, range: Range<usize>) {
         assert!(range.end <= self.len());
         #[cfg(unix)]
-        if let Backing::Mapped(map) = &*self.backing {
+        if let Backing::Mapped(map, _) = &*self.backing {
             // A read may map the whole huge page around it, so that goes too.
             const HUGE_PAGE: usize = 2 << 20;
             let start = (self.range.start + range.start) / HUGE_PAGE * HUGE_PAGE;
@@ -72,7 +102,8 @@ impl Deref for Bytes {
 
     fn deref(&self) -> &[u8] {
         match &*self.backing {
-            Backing::Mapped(map) => &map[self.range.clone()],
+            Backing::Mapped(map, _) => &map[self.range.clone()],
+            Backing::Padded(map) => &map[self.range.clone()],
             Backing::Owned(bytes) => &bytes[self.range.clone()],
         }
     }

@@ -3,8 +3,10 @@
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
+use crate::module::Module;
+use crate::preview::Files;
 use crate::tensor::{Dtype, Tensor};
-use crate::{Error, Matrix, Result, Settings, folder, gguf};
+use crate::{Error, Matrix, Preview, Result, Settings, folder, gguf};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Container {
@@ -17,28 +19,39 @@ pub struct Checkpoint {
     container: Container,
     settings: Settings,
     tensors: HashMap<String, Tensor>,
+    is_preview: bool,
 }
 
 impl Checkpoint {
     /// Opens a folder or a GGUF file. Only the headers are read.
     pub fn open(path: &Path) -> Result<Self> {
-        let config = path.join("config.json");
+        Self::preview(path, &[])
+    }
+
+    /// As `open`, but the previewed files need not exist. The result tells shapes and sizes, and cannot be run.
+    pub fn preview(path: &Path, previews: &[Preview]) -> Result<Self> {
+        let (config, files) = (path.join("config.json"), Files(previews));
         let (container, (settings, listed)) = if !path.is_dir() {
-            (Container::Gguf, gguf::read(path)?)
+            (Container::Gguf, gguf::read(path, files)?)
         } else if config.exists() {
             let settings = Settings::read(&config)?;
             reject_other_quantization(&settings)?;
-            (Container::Folder, (settings, folder::read_tensors(path)?))
+            (Container::Folder, (settings, folder::read_tensors(path, files)?))
         } else {
             let hint = folder::files_ending(path, "gguf")?.first().map(|file| format!("; try {}", file.display()));
             return Err(Error::new(path, format!("the folder has no config.json{}", hint.unwrap_or_default())));
         };
-        Self::new(path, container, settings, listed)
+        Ok(Self { is_preview: !previews.is_empty(), ..Self::new(path, container, settings, listed)? })
     }
 
     /// Opens a lone safetensors file, which has no settings.
     pub fn open_tensors(path: &Path) -> Result<Self> {
-        Self::new(path, Container::Folder, Settings::new(path, Default::default()), folder::read_file(path)?)
+        Self::new(
+            path,
+            Container::Folder,
+            Settings::new(path, Default::default()),
+            folder::read_file(path, Files::default())?,
+        )
     }
 
     fn new(path: &Path, container: Container, settings: Settings, listed: Vec<Tensor>) -> Result<Self> {
@@ -48,7 +61,7 @@ impl Checkpoint {
                 return Err(Error::new(&twin.file, format!("tensor `{}` is stored twice", twin.name)));
             }
         }
-        Ok(Self { path: path.to_owned(), container, settings, tensors })
+        Ok(Self { path: path.to_owned(), container, settings, tensors, is_preview: false })
     }
 
     pub fn path(&self) -> &Path {
@@ -70,7 +83,9 @@ impl Checkpoint {
     }
 
     pub fn is_quantized(&self) -> bool {
-        self.tensors.values().any(|tensor| matches!(tensor.dtype, Dtype::Blocks(_) | Dtype::U32))
+        self.tensors
+            .values()
+            .any(|tensor| !matches!(tensor.dtype, Dtype::Float(_) | Dtype::I64 | Dtype::Unsupported(_)))
     }
 
     pub fn names(&self) -> impl Iterator<Item = &str> {
@@ -82,8 +97,12 @@ impl Checkpoint {
         self.tensors.get(name).map(|tensor| tensor.shape.as_slice())
     }
 
-    fn tensor(&self, name: &str) -> Result<&Tensor> {
-        self.tensors.get(name).ok_or_else(|| Error::new(&self.path, format!("tensor `{name}` is missing")))
+    pub(crate) fn find(&self, name: &str) -> Option<&Tensor> {
+        self.tensors.get(name)
+    }
+
+    pub(crate) fn tensor(&self, name: &str) -> Result<&Tensor> {
+        self.find(name).ok_or_else(|| Error::new(&self.path, format!("tensor `{name}` is missing")))
     }
 
     /// A small float tensor, widened and flattened.
@@ -91,28 +110,47 @@ impl Checkpoint {
         self.tensor(name)?.floats(shape)
     }
 
-    /// A matrix that is stored under this very name.
-    pub fn bare_matrix(&self, name: &str, rows: usize, cols: usize) -> Result<Matrix> {
-        self.tensor(name)?.matrix(rows, cols)
+    /// A small tensor of 64-bit integers. `None` if there is none, or this is a preview.
+    pub fn integers(&self, name: &str, len: usize) -> Result<Option<Vec<u64>>> {
+        let Some(tensor) = self.find(name) else { return Ok(None) };
+        tensor.expect_type(&[Dtype::I64])?;
+        tensor.expect_shape(&[len])?;
+        Ok((!self.is_preview).then(|| tensor.data.as_chunks().0.iter().copied().map(u64::from_le_bytes).collect()))
     }
 
-    /// `module.weight`, with its scales and biases where it has them.
+    /// Whether there are weights for `module`, in any format.
+    pub fn has_module(&self, module: &str) -> bool {
+        ["", ".weight", ".weight_packed", ".trellis"].iter().any(|part| self.find(&format!("{module}{part}")).is_some())
+    }
+
+    /// A module's weights, in whatever format they are.
     pub fn matrix(&self, module: &str, rows: usize, cols: usize) -> Result<Matrix> {
-        let weight = self.tensor(&format!("{module}.weight"))?;
-        match self.tensors.get(&format!("{module}.scales")) {
-            Some(scales) => weight.affine_matrix(scales, self.tensor(&format!("{module}.biases"))?, rows, cols),
-            None => weight.matrix(rows, cols),
-        }
+        Ok(self.stack(module, 1, rows, cols)?.remove(0))
+    }
+
+    /// `count` matrices that are stored as one module, as experts often are.
+    pub fn stack(&self, module: &str, count: usize, rows: usize, cols: usize) -> Result<Vec<Matrix>> {
+        let whole = Module { checkpoint: self, name: module, count, rows, cols }.read()?;
+        let matrices = if count == 1 { vec![whole] } else { whole.split(count) };
+        let Some(factors) = self.find(&format!("{module}.scale")) else { return Ok(matrices) };
+        let scaled = matrices.into_iter().zip(factors.floats(&[count])?).map(|(matrix, factor)| matrix.scaled(factor));
+        scaled.collect::<Option<_>>().ok_or_else(|| factors.error("is supported only beside NVFP4 weights"))
     }
 }
 
+/// Tensors tell the formats apart. This only names the cause better, and catches what they do not show.
 fn reject_other_quantization(config: &Settings) -> Result<()> {
+    const KNOWN: [&str; 8] = ["affine", "mxfp4", "mxfp8", "nvfp4", "modelopt", "compressed-tensors", "fp8", "exl3"];
     for key in ["quantization", "quantization_config"] {
         let Some(recipe) = config.section(key)? else { continue };
-        if let Some(method) = recipe.text("quant_method")?.or(recipe.text("mode")?).filter(|&name| name != "affine") {
+        if let Some(method) = recipe.text("quant_method")?.or(recipe.text("mode")?).filter(|name| !KNOWN.contains(name))
+        {
             return Err(config.error(format!(
-                "the quantization `{method}` is not supported; use float weights, an MLX affine pack or a GGUF file"
+                "the quantization `{method}` is not supported; use float weights, GGUF, an MLX pack, NVFP4, FP8 or EXL3"
             )));
+        }
+        if recipe.get("transform_config").and_then(|found| found.as_object()).is_some_and(|found| !found.is_empty()) {
+            return Err(config.error("a quantization with a `transform_config` is not supported"));
         }
     }
     Ok(())

@@ -2,7 +2,7 @@
 
 use half::{bf16, f16};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Float {
     F32,
     F16,

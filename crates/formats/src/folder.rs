@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use safetensors::{SafeTensorError, SafeTensors};
 
-use crate::bytes::Bytes;
+use crate::preview::Files;
 use crate::tensor::{Dtype, Tensor};
 use crate::{Error, Float, Result, Settings};
 
@@ -16,30 +16,34 @@ pub fn files_ending(folder: &Path, extension: &str) -> Result<Vec<PathBuf>> {
     let entries = folder.read_dir().map_err(|cause| Error::new(folder, cause))?;
     let visible = entries.flatten().filter(|entry| !entry.file_name().as_encoded_bytes().starts_with(b"."));
     let mut files: Vec<_> = visible.map(|entry| entry.path()).collect();
-    files.retain(|path| path.extension().is_some_and(|found| found.eq_ignore_ascii_case(extension)));
+    files.retain(|path| has_extension(path, extension));
     files.sort();
     Ok(files)
+}
+
+pub fn has_extension(path: &Path, extension: &str) -> bool {
+    path.extension().is_some_and(|found| found.eq_ignore_ascii_case(extension))
 }
 
 /// Where a folder may keep an MTP head apart from its model.
 pub const HEAD_FILES: [&str; 2] = ["mtp.safetensors", "model-mtp.safetensors"];
 
-pub fn read_tensors(folder: &Path) -> Result<Vec<Tensor>> {
+pub fn read_tensors(folder: &Path, files: Files) -> Result<Vec<Tensor>> {
     let mut tensors = Vec::new();
-    for file in weight_files(folder)? {
-        match read_file(&file) {
+    for file in weight_files(folder, files)? {
+        match read_file(&file, files) {
             // The model runs without its head, and whoever wants that will meet the error again.
-            Err(_) if HEAD_FILES.iter().any(|name| file.ends_with(name)) && file.exists() => {}
+            Err(_) if HEAD_FILES.iter().any(|name| file.ends_with(name)) && files.exists(&file) => {}
             read => tensors.extend(read?),
         }
     }
     Ok(tensors)
 }
 
-fn weight_files(folder: &Path) -> Result<Vec<PathBuf>> {
+fn weight_files(folder: &Path, known: Files) -> Result<Vec<PathBuf>> {
     // A single file comes first, as in transformers: converters leave stale indexes beside it.
     let single = folder.join("model.safetensors");
-    if single.exists() {
+    if known.exists(&single) {
         return Ok(vec![single]);
     }
     let index = Settings::read_optional(&folder.join("model.safetensors.index.json"))?;
@@ -49,7 +53,12 @@ fn weight_files(folder: &Path) -> Result<Vec<PathBuf>> {
     })?;
     let files = match shards {
         Some(shards) => shards.into_iter().map(|name| folder.join(name)).collect(),
-        None => files_ending(folder, "safetensors")?,
+        None => {
+            let previewed = known.0.iter().map(|preview| preview.path.clone());
+            let previewed =
+                previewed.filter(|path| path.parent() == Some(folder) && has_extension(path, "safetensors"));
+            Vec::from_iter(previewed.chain(files_ending(folder, "safetensors")?).collect::<BTreeSet<_>>())
+        }
     };
     if files.is_empty() {
         return Err(Error::new(folder, "the folder has no weights: expected model.safetensors, or shards of it"));
@@ -57,8 +66,8 @@ fn weight_files(folder: &Path) -> Result<Vec<PathBuf>> {
     Ok(files)
 }
 
-pub fn read_file(path: &Path) -> Result<Vec<Tensor>> {
-    let bytes = Bytes::map(path)?;
+pub fn read_file(path: &Path, files: Files) -> Result<Vec<Tensor>> {
+    let bytes = files.map(path)?;
     let (header_len, header) = SafeTensors::read_metadata(&bytes).map_err(|cause| match cause {
         SafeTensorError::MetadataIncompleteBuffer | SafeTensorError::InvalidHeaderLength => {
             Error::new(path, "the file is cut short or damaged: its size is not what its header says")
@@ -71,7 +80,11 @@ pub fn read_file(path: &Path) -> Result<Vec<Tensor>> {
             safetensors::Dtype::F32 => Dtype::Float(Float::F32),
             safetensors::Dtype::F16 => Dtype::Float(Float::F16),
             safetensors::Dtype::BF16 => Dtype::Float(Float::Bf16),
+            safetensors::Dtype::F8_E4M3 => Dtype::Fp8,
+            safetensors::Dtype::U8 => Dtype::U8,
+            safetensors::Dtype::I16 => Dtype::I16,
             safetensors::Dtype::U32 => Dtype::U32,
+            safetensors::Dtype::I64 => Dtype::I64,
             other => Dtype::Unsupported(other.to_string()),
         };
         let (start, end) = info.data_offsets;

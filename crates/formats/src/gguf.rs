@@ -6,6 +6,7 @@ use std::sync::Arc;
 use serde_json::{Map, Value};
 
 use crate::bytes::Bytes;
+use crate::preview::Files;
 use crate::tensor::{Dtype, Tensor};
 use crate::{BlockType, Error, Float, Result, Settings};
 
@@ -18,11 +19,55 @@ const ARRAY: u32 = 9;
 
 type Parsed<T> = std::result::Result<T, String>;
 
-pub fn read(path: &Path) -> Result<(Settings, Vec<Tensor>)> {
-    parse(path.into(), &Bytes::map(path)?).map_err(|cause| Error::new(path, cause))
+const CUT_SHORT: &str = "the file is cut short inside its header";
+
+/// `path` may be any part of a split file. The first has the settings.
+pub fn read(path: &Path, files: Files) -> Result<(Settings, Vec<Tensor>)> {
+    let (settings, tensors) = read_part(path, files)?;
+    let Some(count @ 2..) = settings.integer("split.count")? else { return Ok((settings, tensors)) };
+    let ending = |part: i64| format!("-{:05}-of-{count:05}.gguf", part.saturating_add(1));
+    let own = ending(settings.required("split.no", Settings::integer)?);
+    let stem = path.file_name().and_then(|name| name.to_str()?.strip_suffix(&own));
+    let stem = stem.ok_or_else(|| settings.error(format!("this part of a split GGUF must keep its ending, {own}")))?;
+    let part = |index: i64| {
+        let path = path.with_file_name(format!("{stem}{}", ending(index)));
+        if !files.exists(&path) {
+            return Err(Error::new(&path, format!("this part is missing; all {count} must be in one folder")));
+        }
+        let (settings, tensors) = read_part(&path, files)?;
+        match [settings.integer("split.no")?, settings.integer("split.count")?] == [Some(index), Some(count)] {
+            true => Ok((settings, tensors)),
+            false => Err(settings.error("this is not the part that its name says")),
+        }
+    };
+    let (settings, mut tensors) = part(0)?;
+    for index in 1..count {
+        tensors.extend(part(index)?.1);
+    }
+    Ok((settings, tensors))
 }
 
-fn parse(file: Arc<Path>, bytes: &Bytes) -> Parsed<(Settings, Vec<Tensor>)> {
+fn read_part(path: &Path, files: Files) -> Result<(Settings, Vec<Tensor>)> {
+    let (bytes, file): (_, Arc<Path>) = (files.map(path)?, path.into());
+    let Header { metadata, listed, len, alignment } = parse(&bytes).map_err(|cause| Error::new(path, cause))?;
+    let tensors = listed.into_iter().map(|listing| listing.locate(&file, &bytes, len.next_multiple_of(alignment)));
+    let tensors = tensors.collect::<Parsed<_>>().map_err(|cause| Error::new(path, cause))?;
+    bytes.release(0..len);
+    Ok((Settings::new(path, metadata), tensors))
+}
+
+pub fn ends_in_header(start: &[u8]) -> bool {
+    start.len() < 4 || parse(start).is_err_and(|cause| cause == CUT_SHORT)
+}
+
+struct Header {
+    metadata: Map<String, Value>,
+    listed: Vec<Listing>,
+    len: usize,
+    alignment: usize,
+}
+
+fn parse(bytes: &[u8]) -> Parsed<Header> {
     let mut cursor = Cursor { rest: bytes, values_left: MAX_VALUES };
     if cursor.fixed() != Ok(*b"GGUF") {
         return Err("not a GGUF file; give a .gguf file, or a folder with config.json and safetensors".into());
@@ -38,17 +83,10 @@ fn parse(file: Arc<Path>, bytes: &Bytes) -> Parsed<(Settings, Vec<Tensor>)> {
         let (key, kind) = (cursor.text()?, cursor.u32()?);
         metadata.insert(key, if kind == ARRAY { cursor.array()? } else { cursor.scalar(kind)? });
     }
-    if metadata.get("split.count").and_then(Value::as_u64).is_some_and(|parts| parts > 1) {
-        return Err("this is one part of a split GGUF; join the parts with `llama-gguf-split --merge`".into());
-    }
     let alignment = metadata.get("general.alignment").map_or(Some(32), Value::as_u64);
     let alignment = alignment.filter(|&value| value > 0 && value <= 1 << 30).ok_or("`general.alignment` is invalid")?;
     let listed = (0..tensor_count).map(|_| cursor.listing()).collect::<Parsed<Vec<_>>>()?;
-    let header_len = bytes.len() - cursor.rest.len();
-    let data_start = header_len.next_multiple_of(alignment as usize);
-    let tensors = listed.into_iter().map(|listing| listing.locate(&file, bytes, data_start)).collect::<Parsed<_>>()?;
-    bytes.release(0..header_len);
-    Ok((Settings::new(&file, metadata), tensors))
+    Ok(Header { metadata, listed, len: bytes.len() - cursor.rest.len(), alignment: alignment as usize })
 }
 
 struct Listing {
@@ -68,7 +106,7 @@ impl Listing {
                 self.shape.last().filter(|cols| cols.is_multiple_of(span))?;
                 (count / span).checked_mul(kind.size())
             }
-            Dtype::U32 | Dtype::Unsupported(_) => Some(0),
+            _ => Some(0),
         }
     }
 
@@ -85,33 +123,22 @@ impl Listing {
 }
 
 fn dtype(id: u32) -> Dtype {
-    let unsupported = match id {
-        0 => return Dtype::Float(Float::F32),
-        1 => return Dtype::Float(Float::F16),
-        30 => return Dtype::Float(Float::Bf16),
-        2 => return Dtype::Blocks(BlockType::Q4_0),
-        3 => return Dtype::Blocks(BlockType::Q4_1),
-        6 => return Dtype::Blocks(BlockType::Q5_0),
-        7 => return Dtype::Blocks(BlockType::Q5_1),
-        8 => return Dtype::Blocks(BlockType::Q8_0),
-        12 => return Dtype::Blocks(BlockType::Q4_K),
-        13 => return Dtype::Blocks(BlockType::Q5_K),
-        14 => return Dtype::Blocks(BlockType::Q6_K),
-        10 => "Q2_K",
-        11 => "Q3_K",
-        16 => "IQ2_XXS",
-        17 => "IQ2_XS",
-        18 => "IQ3_XXS",
-        19 => "IQ1_S",
-        20 => "IQ4_NL",
-        21 => "IQ3_S",
-        22 => "IQ2_S",
-        23 => "IQ4_XS",
-        29 => "IQ1_M",
-        39 => "MXFP4",
-        _ => return Dtype::Unsupported(format!("number {id}")),
-    };
-    Dtype::Unsupported(unsupported.into())
+    let unsupported = |name: &str| Dtype::Unsupported(name.into());
+    match id {
+        0 => Dtype::Float(Float::F32),
+        1 => Dtype::Float(Float::F16),
+        30 => Dtype::Float(Float::Bf16),
+        19 => unsupported("IQ1_S"),
+        29 => unsupported("IQ1_M"),
+        34 => unsupported("TQ1_0"),
+        35 => unsupported("TQ2_0"),
+        41 => unsupported("Q1_0"),
+        42 => unsupported("Q2_0"),
+        _ => match BlockType::ALL.into_iter().find(|&(known, _)| known == id) {
+            Some((_, kind)) => Dtype::Blocks(kind),
+            None => unsupported(&format!("number {id}")),
+        },
+    }
 }
 
 struct Cursor<'a> {
@@ -121,7 +148,7 @@ struct Cursor<'a> {
 
 impl Cursor<'_> {
     fn take(&mut self, len: usize) -> Parsed<&[u8]> {
-        Ok(self.rest.split_off(..len).ok_or("the file is cut short inside its header")?)
+        Ok(self.rest.split_off(..len).ok_or(CUT_SHORT)?)
     }
 
     fn fixed<const N: usize>(&mut self) -> Parsed<[u8; N]> {

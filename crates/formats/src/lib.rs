@@ -1,4 +1,4 @@
-//! Model files as validated named tensors: safetensors folders, MLX packs and GGUF.
+//! Model files as validated named tensors: safetensors folders, in floats or quantized, and GGUF.
 //!
 //! Internal to Dewar: this API may change in any release.
 
@@ -9,21 +9,27 @@ mod float;
 mod folder;
 mod gguf;
 mod matrix;
+mod module;
+mod preview;
 mod quantize;
 mod scheme;
 mod settings;
+mod storage;
 mod tensor;
+mod trellis;
 
 use std::path::{Path, PathBuf};
 
-pub use blocks::BlockType;
+pub use blocks::{BlockType, GridType};
 pub use checkpoint::{Checkpoint, Container};
 pub use float::Float;
 pub use folder::HEAD_FILES;
-pub use matrix::{Encoding, Matrix};
+pub use matrix::{Encoding, Matrix, MatrixId};
+pub use preview::Preview;
 pub use quantize::Quant;
-pub use scheme::{QuantRow, Scheme};
+pub use scheme::{Levels, QuantRow, Scheme, Subs};
 pub use settings::{Settings, read_text};
+pub use trellis::{Codebook, ROTATED, Trellis, TrellisCode};
 
 /// A file that cannot be used, and why.
 #[derive(Debug, thiserror::Error)]

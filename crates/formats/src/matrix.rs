@@ -4,42 +4,37 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use crate::bytes::Bytes;
-use crate::{BlockType, Float, Quant, QuantRow, Scheme};
+use crate::storage::{Factors, Storage};
+use crate::{BlockType, Float, GridType, Quant, QuantRow, ROTATED, Scheme, Trellis, TrellisCode};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Encoding {
     Float(Float),
     Quantized(Scheme),
+    Trellis(TrellisCode),
 }
 
-#[derive(Clone)]
-enum Storage {
-    Float(Float),
-    Blocks(BlockType),
-    /// MLX's layout: each row is one little-endian stream of codes.
-    Affine {
-        scheme: Scheme,
-        scales: Bytes,
-        biases: Bytes,
-    },
-    QuantizedOnLoad(Float, Quant),
-}
+/// Equal for two matrices that are the same view of the same bytes, as a tied embedding and head are. It means
+/// nothing once they are dropped.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct MatrixId(Range<usize>, usize, Encoding, Option<Arc<[usize]>>);
 
 /// A row-major `[outputs, inputs]` matrix. Clones share the stored bytes.
 #[derive(Clone)]
 pub struct Matrix {
     cols: usize,
     data: Bytes,
-    row_bytes: usize,
     storage: Storage,
-    /// The stored row behind each row, when they differ.
+    /// Which rows of its tensor `data` holds.
+    part: Range<usize>,
+    /// The row of `data` behind each row, when they differ.
     order: Option<Arc<[usize]>>,
 }
 
 impl Matrix {
     fn new(cols: usize, data: Bytes, row_bytes: usize, storage: Storage) -> Self {
         assert!(row_bytes > 0 && data.len().is_multiple_of(row_bytes), "the bytes are whole rows");
-        Self { cols, data, row_bytes, storage, order: None }
+        Self { cols, part: 0..data.len() / row_bytes, data, storage, order: None }
     }
 
     pub fn from_floats(float: Float, cols: usize, data: impl Into<Bytes>) -> Self {
@@ -49,52 +44,98 @@ impl Matrix {
     pub fn from_blocks(kind: BlockType, cols: usize, data: impl Into<Bytes>) -> Self {
         let span = kind.scheme().span;
         assert!(cols.is_multiple_of(span));
-        Self::new(cols, data.into(), cols / span * kind.size(), Storage::Blocks(kind))
+        Self::new(cols, data.into(), cols / span * kind.size(), Storage::Blocks(kind, 1.0))
     }
 
     /// `parts` are the codes, the scales and the biases.
     pub fn from_affine(scheme: Scheme, cols: usize, parts: [impl Into<Bytes>; 3]) -> Self {
-        assert!(scheme.affine && scheme.sub_span.is_none() && cols.is_multiple_of(scheme.span));
+        assert_eq!(scheme, Scheme::affine(scheme.bits, scheme.span, scheme.float));
         let [codes, scales, biases] = parts.map(Into::into);
-        Self::new(cols, codes, cols * scheme.bits / 8, Storage::Affine { scheme, scales, biases })
+        Self::from_stream(scheme, cols, codes, Factors::Affine([scales, biases]))
+    }
+
+    pub(crate) fn from_stream(scheme: Scheme, cols: usize, codes: Bytes, factors: Factors) -> Self {
+        assert!(cols.is_multiple_of(scheme.span));
+        Self::new(cols, codes, cols * scheme.bits / 8, Storage::Stream(scheme, factors))
+    }
+
+    /// Leaves out the padding beyond `rows` and `cols`.
+    pub fn from_trellis(trellis: Trellis, rows: usize, cols: usize) -> Self {
+        Self { cols, data: trellis.tiles.clone(), storage: Storage::Trellis(trellis), part: 0..rows, order: None }
+    }
+
+    /// `None` unless it is in GGUF's NVFP4, which keeps this factor apart.
+    pub(crate) fn scaled(self, factor: f32) -> Option<Self> {
+        let storage = Storage::Blocks(BlockType::NVFP4, factor);
+        matches!(self.storage, Storage::Blocks(BlockType::NVFP4, _)).then_some(Self { storage, ..self })
     }
 
     pub fn rows(&self) -> usize {
-        self.order.as_ref().map_or(self.data.len() / self.row_bytes, |order| order.len())
+        self.order.as_ref().map_or(self.part.len(), |order| order.len())
     }
 
     pub fn cols(&self) -> usize {
         self.cols
     }
 
+    fn row_bytes(&self) -> usize {
+        self.data.len() / self.part.len()
+    }
+
     pub fn encoding(&self) -> Encoding {
-        match self.storage {
-            Storage::Float(float) => Encoding::Float(float),
-            Storage::Blocks(kind) => Encoding::Quantized(kind.scheme()),
-            Storage::Affine { scheme, .. } => Encoding::Quantized(scheme),
-            Storage::QuantizedOnLoad(_, quant) => Encoding::Quantized(quant.scheme()),
-        }
+        self.storage.encoding()
+    }
+
+    /// Such rows are much smaller as stored than in their scheme, so executors keep them as they are.
+    pub fn grid_type(&self) -> Option<GridType> {
+        if let Storage::Blocks(BlockType::Grid(grid), _) = self.storage { Some(grid) } else { None }
+    }
+
+    /// The trellis, and its group of outputs that holds the `ROTATED` rows from `row`, which starts such a run.
+    pub fn trellis_group(&self, row: usize) -> (&Trellis, usize) {
+        let Storage::Trellis(trellis) = &self.storage else { panic!("the matrix is no trellis") };
+        (trellis, self.stored_index(row) / ROTATED)
     }
 
     /// The bytes that the weights take in their encoding.
     pub fn size(&self) -> usize {
-        let row = match &self.storage {
-            Storage::Float(_) | Storage::Blocks(_) => self.row_bytes,
-            Storage::Affine { scheme, .. } => self.row_bytes + 2 * self.cols / scheme.span * scheme.float.size(),
-            Storage::QuantizedOnLoad(_, quant) => self.cols / quant.scheme().span * quant.block_type().size(),
-        };
-        self.rows() * row
+        if let Storage::QuantizedOnLoad(_, quant) = self.storage {
+            return self.rows() * (self.cols / quant.scheme().span * quant.block_type().size());
+        }
+        let tables: usize = self.storage.tables(self.part.clone(), self.cols).iter().map(|(_, part)| part.len()).sum();
+        self.rows() * ((self.data.len() + tables) / self.part.len())
     }
 
-    /// Whether both are the same view of the same bytes, as a tied embedding and head are.
-    pub fn is_same(&self, other: &Self) -> bool {
-        std::ptr::eq::<[u8]>(&*self.data, &*other.data)
-            && (self.cols, self.encoding(), &self.order) == (other.cols, other.encoding(), &other.order)
+    pub fn id(&self) -> MatrixId {
+        let start = self.data.as_ptr() as usize;
+        MatrixId(start..start + self.data.len(), self.cols, self.encoding(), self.order.clone())
     }
 
     /// The given rows, in the given order.
     pub fn select_rows(&self, rows: impl IntoIterator<Item = usize>) -> Self {
-        Self { order: Some(rows.into_iter().map(|row| self.stored_index(row)).collect()), ..self.clone() }
+        let order: Arc<[usize]> = rows.into_iter().map(|row| self.stored_index(row)).collect();
+        let keeps_groups =
+            |run: &[usize]| run[0].is_multiple_of(ROTATED) && run.windows(2).all(|two| two[1] == two[0] + 1);
+        if matches!(self.storage, Storage::Trellis(_)) && !order.chunks(ROTATED).all(keeps_groups) {
+            // A rotation cannot be cut. Published shapes never ask for that, so the cost in memory is borne.
+            let weights = Self { order: None, ..self.clone() }.decode_rows(0..self.part.len());
+            let floats = order.iter().flat_map(|&row| Float::F32.encode(&weights[row]));
+            return Self::from_floats(Float::F32, self.cols, floats.collect::<Vec<_>>());
+        }
+        Self { order: Some(order), ..self.clone() }
+    }
+
+    /// Cuts a stack of matrices apart.
+    pub fn split(&self, count: usize) -> Vec<Self> {
+        let rows = self.rows() / count;
+        let piece = |first: usize| {
+            if self.order.is_some() || matches!(self.storage, Storage::Trellis(_)) {
+                return self.select_rows(first..first + rows);
+            }
+            let data = self.data.slice(first * self.row_bytes(), rows * self.row_bytes()).expect("they are its rows");
+            Self { data, part: self.part.start + first..self.part.start + first + rows, ..self.clone() }
+        };
+        (0..count).map(|index| piece(index * rows)).collect()
     }
 
     /// Quantizes float weights as they are read. Other matrices, and rows that are not whole blocks, stay as stored.
@@ -111,30 +152,14 @@ impl Matrix {
         self.order.as_ref().map_or(row, |order| order[row])
     }
 
-    /// A row as the file has it. For a float encoding, these are its values.
+    /// A row as the file has it. For a float encoding, these are its values. A trellis has no rows of its own.
     pub fn stored_row(&self, row: usize) -> &[u8] {
-        &self.data[self.stored_index(row) * self.row_bytes..][..self.row_bytes]
+        &self.data[self.stored_index(row) * self.row_bytes()..][..self.row_bytes()]
     }
 
     /// Takes a row of a quantized matrix apart.
     pub fn unpack_row(&self, row: usize, out: &mut QuantRow) {
-        let stored = self.stored_row(row);
-        match &self.storage {
-            Storage::Float(_) => panic!("a float matrix has no codes"),
-            Storage::Blocks(kind) => kind.unpack(stored, out),
-            Storage::Affine { scheme, scales, biases } => {
-                let len = out.scales.len();
-                let start = self.stored_index(row) * len;
-                out.scales.copy_from_slice(&scales[start..][..len]);
-                out.biases.copy_from_slice(&biases[start..][..len]);
-                unpack_bit_stream(stored, scheme.bits, &mut out.codes);
-            }
-            Storage::QuantizedOnLoad(float, quant) => {
-                let mut weights = vec![0.0; self.cols];
-                float.decode(stored, &mut weights);
-                quant.quantize(&weights, out);
-            }
-        }
+        self.storage.unpack(self.stored_row(row), self.part.start + self.stored_index(row), out);
     }
 
     pub fn decode_row(&self, row: usize, out: &mut [f32]) {
@@ -145,56 +170,81 @@ impl Matrix {
                 self.unpack_row(row, &mut parts);
                 parts.decode(scheme, out);
             }
+            Encoding::Trellis(_) => out.copy_from_slice(&self.decode_rows(row..row + 1)[0]),
         }
+    }
+
+    /// For a trellis, `ROTATED` rows cost no more than one.
+    pub fn decode_rows(&self, rows: Range<usize>) -> Vec<Vec<f32>> {
+        let mut latest = (usize::MAX, Vec::new());
+        let decode = |row: usize| {
+            let (mut weights, stored) = (vec![0.0; self.cols], self.stored_index(row));
+            if let Storage::Trellis(trellis) = &self.storage {
+                if latest.0 != stored / ROTATED {
+                    latest = (stored / ROTATED, trellis.decode_group(stored / ROTATED));
+                }
+                weights.copy_from_slice(&latest.1[stored % ROTATED][..self.cols]);
+            } else {
+                self.decode_row(row, &mut weights);
+            }
+            weights
+        };
+        rows.map(decode).collect()
+    }
+
+    fn hash_form(&self) -> blake3::Hasher {
+        let mut hasher = blake3::Hasher::new();
+        hasher.update(format!("{} {} {}\n", self.storage.describe(), self.rows(), self.cols).as_bytes());
+        for &row in self.order.iter().flat_map(|order| order.iter()) {
+            hasher.update(&(row as u64).to_le_bytes());
+        }
+        hasher
     }
 
     /// A hash of the weights as they will run. Disk caches are keyed by it, so its recipe must stay as it is.
     pub fn digest(&self) -> [u8; 32] {
         const BATCH_BYTES: usize = 4 << 20;
-        let form = match &self.storage {
-            Storage::Float(float) => float.name().into(),
-            Storage::Blocks(kind) => format!("{kind:?}"),
-            Storage::Affine { scheme, .. } => format!("affine {} {} {}", scheme.bits, scheme.span, scheme.float.name()),
-            Storage::QuantizedOnLoad(float, quant) => format!("{} as {:?}", float.name(), quant.block_type()),
-        };
-        let mut hasher = blake3::Hasher::new();
-        hasher.update(format!("{form} {} {}\n", self.rows(), self.cols).as_bytes());
-        self.order
-            .iter()
-            .flat_map(|order| order.iter())
-            .for_each(|&row| _ = hasher.update(&(row as u64).to_le_bytes()));
-        let factors =
-            if let Storage::Affine { scales, biases, .. } = &self.storage { vec![scales, biases] } else { vec![] };
-        for part in [&self.data].into_iter().chain(factors) {
+        let (mut hasher, tables) = (self.hash_form(), self.storage.tables(self.part.clone(), self.cols));
+        for (bytes, part) in [(&self.data, 0..self.data.len())].into_iter().chain(tables) {
             // Hashed apart, since BLAKE3 is fastest on input that starts at zero.
             let mut contents = blake3::Hasher::new();
-            for (index, batch) in part.chunks(BATCH_BYTES).enumerate() {
-                contents.update(batch);
-                part.release(index * BATCH_BYTES..index * BATCH_BYTES + batch.len());
+            for start in part.clone().step_by(BATCH_BYTES) {
+                let batch = start..part.end.min(start + BATCH_BYTES);
+                contents.update(&bytes[batch.clone()]);
+                bytes.release(batch);
             }
             hasher.update(contents.finalize().as_bytes());
         }
         hasher.finalize().into()
     }
 
+    /// Stands in for the digest of a table that is too large to read: a few of its rows, and when its file was written.
+    pub fn stamp(&self) -> [u8; 32] {
+        const SAMPLES: usize = 16;
+        let mut hasher = self.hash_form();
+        hasher.update(&self.data.written().to_le_bytes());
+        for row in (0..self.rows()).step_by(self.rows().div_ceil(SAMPLES)) {
+            hasher.update(&Float::F32.encode(&self.decode_rows(row..row + 1)[0]));
+        }
+        hasher.finalize().into()
+    }
+
+    /// Says that single rows will be looked up in the file, so that reading ahead of one is a waste.
+    pub fn expect_lookups(&self) {
+        self.data.expect_lookups();
+        self.storage.tables(self.part.clone(), self.cols).iter().for_each(|(table, _)| table.expect_lookups());
+    }
+
     /// Says that `rows` have been copied, so that their part of the file need not stay resident.
     pub fn release_rows(&self, rows: Range<usize>) {
         let stored = rows.map(|row| self.stored_index(row));
         let (Some(first), Some(last)) = (stored.clone().min(), stored.max()) else { return };
-        self.data.release(first * self.row_bytes..(last + 1) * self.row_bytes);
-        if let Storage::Affine { scheme, scales, biases } = &self.storage {
-            let len = self.cols / scheme.span * scheme.float.size();
-            scales.release(first * len..(last + 1) * len);
-            biases.release(first * len..(last + 1) * len);
+        self.data.release(match self.storage {
+            Storage::Trellis(_) => 0..self.data.len(),
+            _ => first * self.row_bytes()..(last + 1) * self.row_bytes(),
+        });
+        for (table, part) in self.storage.tables(self.part.start + first..self.part.start + last + 1, self.cols) {
+            table.release(part);
         }
-    }
-}
-
-/// Eight codes fill `bits` bytes, whatever the width.
-fn unpack_bit_stream(stream: &[u8], bits: usize, codes: &mut [u8]) {
-    let mask = (1u64 << bits) - 1;
-    for (bytes, codes) in stream.chunks_exact(bits).zip(codes.as_chunks_mut::<8>().0) {
-        let word = bytes.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte));
-        *codes = std::array::from_fn(|i| (word >> (i * bits) & mask) as u8);
     }
 }

@@ -27,6 +27,22 @@ pub fn read_text(path: &Path) -> Result<String> {
     text.ok_or_else(|| Error::new(path, "the text is not UTF-8; save it as UTF-8"))
 }
 
+/// Python writes a bare `Infinity`, which is not JSON. It becomes a null of the same length.
+fn without_infinities(text: &str) -> String {
+    let mut in_string = false;
+    let mut mend = |piece: &str| {
+        let mended = if in_string {
+            piece.into()
+        } else {
+            piece.replace("-Infinity", "null     ").replace("Infinity", "null    ")
+        };
+        let backslashes = piece.bytes().rev().skip(1).take_while(|&byte| byte == b'\\').count();
+        in_string = !in_string || backslashes % 2 == 1;
+        mended
+    };
+    text.split_inclusive('"').map(&mut mend).collect()
+}
+
 /// A null counts as a missing key.
 #[derive(Clone)]
 pub struct Settings {
@@ -40,7 +56,8 @@ impl Settings {
     }
 
     pub fn read(file: &Path) -> Result<Self> {
-        let values = serde_json::from_str(&read_text(file)?);
+        let text = read_text(file)?;
+        let values = serde_json::from_str(&text).or_else(|_| serde_json::from_str(&without_infinities(&text)));
         Ok(Self::new(file, values.map_err(|cause| Error::new(file, format!("not a valid JSON object: {cause}")))?))
     }
 

@@ -4,14 +4,18 @@ use std::path::Path;
 use std::sync::Arc;
 
 use crate::bytes::Bytes;
-use crate::{BlockType, Error, Float, Matrix, Result, Scheme};
+use crate::{BlockType, Error, Float, Matrix, Result};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Dtype {
     Float(Float),
     Blocks(BlockType),
-    /// The words that MLX packs its codes in.
+    /// E4M3
+    Fp8,
+    U8,
+    I16,
     U32,
+    I64,
     /// An error only if a model asks for the tensor.
     Unsupported(String),
 }
@@ -27,29 +31,35 @@ pub struct Tensor {
 }
 
 impl Tensor {
-    fn error(&self, cause: String) -> Error {
+    pub fn error(&self, cause: impl std::fmt::Display) -> Error {
         Error::new(&self.file, format!("tensor `{}` {cause}", self.name))
     }
 
     fn wrong_type(&self) -> Error {
         let name = match &self.dtype {
             Dtype::Unsupported(name) => name.clone(),
-            Dtype::Blocks(kind) => format!("{kind:?}"),
+            Dtype::Blocks(kind) => kind.name(),
             Dtype::Float(float) => float.name().into(),
-            Dtype::U32 => "U32".into(),
+            Dtype::Fp8 => "F8_E4M3".into(),
+            integer => format!("{integer:?}"),
         };
         self.error(format!("has the type {name}, which Dewar cannot run here"))
     }
 
+    pub fn expect_type(&self, types: &[Dtype]) -> Result<()> {
+        if types.contains(&self.dtype) { Ok(()) } else { Err(self.wrong_type()) }
+    }
+
     /// Dimensions of one are ignored: the same convolution is `[C, 1, 4]`, `[C, 4, 1]` or `[C, 4]`.
-    fn expect_shape(&self, shape: &[usize]) -> Result<()> {
-        if self.shape.iter().filter(|&&dim| dim != 1).eq(shape.iter().filter(|&&dim| dim != 1)) {
+    pub fn expect_shape(&self, shape: &[usize]) -> Result<()> {
+        let shape: Vec<_> = shape.iter().filter(|&&dim| dim != 1).collect();
+        if self.shape.iter().filter(|&&dim| dim != 1).eq(shape.iter().copied()) {
             return Ok(());
         }
         Err(self.error(format!("has the shape {:?}, but the model's settings call for {shape:?}", self.shape)))
     }
 
-    fn float_type(&self) -> Result<Float> {
+    pub fn float_type(&self) -> Result<Float> {
         match self.dtype {
             Dtype::Float(float) => Ok(float),
             _ => Err(self.wrong_type()),
@@ -65,41 +75,22 @@ impl Tensor {
         Ok(values)
     }
 
-    pub fn matrix(&self, rows: usize, cols: usize) -> Result<Matrix> {
+    pub fn scalar(&self) -> Result<f32> {
+        Ok(self.floats(&[1])?[0])
+    }
+
+    /// The rows of a stack of matrices, in floats or in GGUF's blocks.
+    pub fn matrix(&self, shape @ [_, _, cols]: [usize; 3]) -> Result<Matrix> {
         match self.dtype {
             Dtype::Float(float) => {
-                self.expect_shape(&[rows, cols])?;
+                self.expect_shape(&shape)?;
                 Ok(Matrix::from_floats(float, cols, self.data.clone()))
             }
             Dtype::Blocks(kind) if cols.is_multiple_of(kind.scheme().span) => {
-                self.expect_shape(&[rows, cols])?;
+                self.expect_shape(&shape)?;
                 Ok(Matrix::from_blocks(kind, cols, self.data.clone()))
             }
             _ => Err(self.wrong_type()),
         }
-    }
-
-    /// An MLX module. With the input width known, the shapes fix its bits and group size.
-    pub fn affine_matrix(&self, scales: &Self, biases: &Self, rows: usize, cols: usize) -> Result<Matrix> {
-        if self.dtype != Dtype::U32 {
-            return Err(self.wrong_type());
-        }
-        let float = scales.float_type()?;
-        if biases.float_type()? != float {
-            return Err(biases.wrong_type());
-        }
-        let last = |tensor: &Self| tensor.shape.last().copied().unwrap_or(0).max(1);
-        let (bits, span) = (last(self).saturating_mul(32) / cols, cols / last(scales));
-        if ![4, 5, 6, 8].contains(&bits) || ![32, 64, 128].contains(&span) || !cols.is_multiple_of(span) {
-            return Err(self.error(format!(
-                "has {bits}-bit codes in groups of {span} for {cols} inputs; \
-                 Dewar runs 4, 5, 6 and 8 bits in groups of 32, 64 and 128"
-            )));
-        }
-        self.expect_shape(&[rows, cols * bits / 32])?;
-        scales.expect_shape(&[rows, cols / span])?;
-        biases.expect_shape(&[rows, cols / span])?;
-        let scheme = Scheme { bits, affine: true, span, float, sub_span: None };
-        Ok(Matrix::from_affine(scheme, cols, [self, scales, biases].map(|tensor| tensor.data.clone())))
     }
 }

@@ -1,6 +1,6 @@
 use std::path::{Path, PathBuf};
 
-use dewar_formats::{Checkpoint, Encoding, Float, Matrix, Quant, Scheme, read_text};
+use dewar_formats::{BlockType, Checkpoint, Encoding, Float, Matrix, Preview, Quant, Scheme, Settings, read_text};
 
 fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures").join(name)
@@ -15,16 +15,16 @@ fn decoded(matrix: &Matrix) -> Vec<f32> {
 #[test]
 fn block_types_decode_as_the_gguf_package_does() {
     let file = Checkpoint::open(&fixture("blocks.gguf")).unwrap();
-    for name in ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K"] {
+    for name in BlockType::ALL.map(|(_, kind)| kind.name()) {
         let expected = file.floats(&format!("{name}.decoded"), &[2, 512]).unwrap();
-        assert_eq!(decoded(&file.matrix(name, 2, 512).unwrap()), expected, "{name}");
+        assert_eq!(decoded(&file.matrix(&name, 2, 512).unwrap()), expected, "{name}");
     }
 }
 
 #[test]
 fn affine_codes_are_one_little_endian_bit_stream() {
     let mut rng = fastrand::Rng::with_seed(1);
-    for bits in [4, 5, 6, 8] {
+    for bits in [2, 3, 4, 5, 6, 8] {
         let stream: Vec<u8> = (0..2 * 128 * bits / 8).map(|_| rng.u8(..)).collect();
         let (scales, biases) = ([0.5, -2.0, 1.0, -0.25], [1.0, 3.0, -8.0, 0.0]);
         let weight = |index: usize| {
@@ -33,11 +33,12 @@ fn affine_codes_are_one_little_endian_bit_stream() {
             scales[index / 64] * code as f32 + biases[index / 64]
         };
         let expected: Vec<f32> = (0..256).map(weight).collect();
-        let scheme = Scheme { bits, affine: true, span: 64, float: Float::Bf16, sub_span: None };
+        let scheme = Scheme::affine(bits, 64, Float::Bf16);
         let parts = [stream, Float::Bf16.encode(&scales), Float::Bf16.encode(&biases)];
         let matrix = Matrix::from_affine(scheme, 128, parts);
         assert_eq!(decoded(&matrix), expected);
         assert_eq!(decoded(&matrix.select_rows([1, 0])), [&expected[128..], &expected[..128]].concat());
+        assert_eq!(decoded(&matrix.split(2)[1]), expected[128..]);
     }
 }
 
@@ -83,4 +84,59 @@ fn text_reads_the_same_however_it_was_saved() {
     }
     std::fs::write(&path, b"caf\xE9").unwrap();
     assert!(read_text(&path).unwrap_err().to_string().contains("not UTF-8"));
+}
+
+#[test]
+fn exl3_decodes_as_a_second_decoder_does() {
+    let file = Checkpoint::open_tensors(&fixture("exl3.safetensors")).unwrap();
+    let modules: Vec<_> = file.names().filter_map(|name| name.strip_suffix(".trellis")).collect();
+    assert!(modules.len() >= 10);
+    for module in modules {
+        let (matrix, expected) =
+            (file.matrix(module, 128, 256).unwrap(), file.floats(&format!("{module}.decoded"), &[4, 256]).unwrap());
+        let largest = expected.iter().fold(0.0, |top: f32, weight| top.max(weight.abs()));
+        let reversed = matrix.select_rows([3, 2, 1, 0]).decode_rows(0..4).into_iter().rev().flatten().collect();
+        for found in [matrix.decode_rows(0..4).concat(), reversed] {
+            assert!(
+                found.iter().zip(&expected).all(|(found, expected)| (found - expected).abs() < 1e-5 * largest),
+                "{module}"
+            );
+        }
+    }
+}
+
+#[test]
+fn a_preview_needs_the_header_and_no_more() {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::copy(fixture("llama/config.json"), folder.path().join("config.json")).unwrap();
+    for (source, name, model) in
+        [("llama.gguf", "a.gguf", "a.gguf"), ("llama/model.safetensors", "model.safetensors", "")]
+    {
+        let whole = std::fs::read(fixture(source)).unwrap();
+        let preview = |len: usize| Preview {
+            path: folder.path().join(name),
+            size: whole.len() as u64,
+            head: whole[..len].into(),
+        };
+        let enough = (0..whole.len()).step_by(97).find(|&len| preview(len).holds_header()).unwrap();
+        let (previewed, real) = (
+            Checkpoint::preview(&folder.path().join(model), &[preview(enough)]).unwrap(),
+            Checkpoint::open(&fixture(source.trim_end_matches("/model.safetensors"))).unwrap(),
+        );
+        assert!(enough.abs_diff(whole.len() - real.stored_bytes()) < 200);
+        assert!(
+            previewed.stored_bytes() == real.stored_bytes()
+                && real.names().all(|name| real.shape(name) == previewed.shape(name))
+        );
+    }
+}
+
+#[test]
+fn pythons_infinity_reads_as_null_outside_strings() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("config.json");
+    std::fs::write(&path, r#"{"a": "\"Infinity\\", "limit": [-Infinity, 1, Infinity], "b": "Infinity"}"#).unwrap();
+    let settings = Settings::read(&path).unwrap();
+    assert_eq!([settings.text("a").unwrap(), settings.text("b").unwrap()], [Some("\"Infinity\\"), Some("Infinity")]);
+    assert_eq!(settings.get("limit").unwrap().to_string(), "[null,1,null]");
 }

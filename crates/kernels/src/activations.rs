@@ -14,7 +14,8 @@ pub struct Block {
     pub(crate) scale: f32,
     /// The sum of the block's values, which a weight's bias multiplies.
     pub(crate) total: f32,
-    /// Where each group's integer sum starts, to take out the codes' zero point.
+    /// Where each group's integer sum starts, to take out the codes' zero point. Affine codes have none, so if they
+    /// come in two groups, these are the bits of each group's `total`.
     pub(crate) starts: [i32; 2],
 }
 
@@ -23,6 +24,7 @@ pub struct Block {
 pub struct Form {
     zero: i32,
     two_groups: bool,
+    two_totals: bool,
 }
 
 impl Kernels {
@@ -30,7 +32,9 @@ impl Kernels {
         fn centre<I: Isa>(_: I, bits: usize) -> i32 {
             if bits == 8 && I::CENTRES_BYTES { 128 } else { 0 }
         }
-        Form { zero: codes.zero() - with_isa!(self, |isa| centre(isa, codes.bits)), two_groups: codes.group() < BLOCK }
+        let (zero, two_groups) =
+            (codes.zero() - with_isa!(self, |isa| centre(isa, codes.factor_bits())), codes.group() < BLOCK);
+        Form { zero, two_groups, two_totals: two_groups && codes.is_affine() }
     }
 
     pub fn quantize(self, values: &[f32], form: Form, out: &mut [Block]) {
@@ -65,5 +69,8 @@ fn quantize_block<I: Isa>(isa: I, values: &[f32; BLOCK], form: Form, block: &mut
     let sum = sums[0] + sums[1];
     block.scale = largest * (1.0 / 127.0);
     block.total = block.scale * sum as f32;
-    block.starts = [-form.zero * if form.two_groups { sums[0] } else { sum }, -form.zero * sums[1]];
+    block.starts = match form.two_totals {
+        true => [(block.scale * sums[0] as f32).to_bits() as i32, (block.scale * sums[1] as f32).to_bits() as i32],
+        false => [-form.zero * if form.two_groups { sums[0] } else { sum }, -form.zero * sums[1]],
+    };
 }

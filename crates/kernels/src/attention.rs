@@ -31,6 +31,21 @@ pub const fn attention_scratch_len(dim: usize) -> usize {
     TILE_QUERIES * (SPAN + dim.next_multiple_of(WIDE))
 }
 
+/// Copies a run of tokens from one head of a page to another, from position `at` on.
+pub fn copy_kv(dim: usize, (from, tokens): (&[u16], Range<usize>), to: &mut [u16], at: usize) {
+    let ((keys, values), (new_keys, new_values)) =
+        (from.split_at(dim * KEYS_PER_PAGE), to.split_at_mut(dim * KEYS_PER_PAGE));
+    let lines = keys.as_chunks::<KEYS_PER_PAGE>().0.iter().zip(new_keys.as_chunks_mut::<KEYS_PER_PAGE>().0);
+    match tokens.len() {
+        // The usual run, which a known length makes one move.
+        4 => lines.for_each(|(line, new)| new[at..at + 4].copy_from_slice(&line[tokens.start..tokens.start + 4])),
+        len => lines.for_each(|(line, new)| new[at..at + len].copy_from_slice(&line[tokens.clone()])),
+    }
+    for (group, new) in values.chunks(KEYS_PER_PAGE * WIDE).zip(new_values.chunks_mut(KEYS_PER_PAGE * WIDE)) {
+        new[at * WIDE..][..tokens.len() * WIDE].copy_from_slice(&group[tokens.start * WIDE..tokens.end * WIDE]);
+    }
+}
+
 impl Kernels {
     /// Writes a token's key and value into one head of a page. What f16 cannot hold is clamped.
     pub fn store_kv(self, key: &[f32], value: &[f32], token: usize, head: &mut [u16]) {
@@ -49,17 +64,19 @@ impl Kernels {
         })
     }
 
-    /// Attention of several queries over one key head. Query `i` sees the tokens `visible[i]` of `pages`.
+    /// Attention of several queries over one key head. Query `i` sees the tokens `visible[i]` of `pages`, and
+    /// `sinks[i]` is one more logit without a value, or minus infinity.
     pub fn attend<'a>(
         self,
         queries: Grid<f32>,
         visible: &[Range<usize>],
+        sinks: &[f32],
         pages: &dyn Fn(usize) -> &'a [u16],
         scratch: &mut [f32],
         out: GridMut<f32>,
     ) {
         assert!(visible.len() <= MAX_QUERIES && queries.rows() == visible.len() && out.rows() == visible.len());
-        with_isa!(self, |isa| attend(isa, Job { queries, visible, pages, dim: out.cols() }, scratch, out))
+        with_isa!(self, |isa| attend(isa, Job { queries, visible, sinks, pages, dim: out.cols() }, scratch, out))
     }
 }
 
@@ -74,6 +91,7 @@ fn narrow<I: Isa>(isa: I, values: I::Floats) -> [u16; LANES] {
 struct Job<'a, 'b> {
     queries: Grid<'b, f32>,
     visible: &'b [Range<usize>],
+    sinks: &'b [f32],
     pages: &'b dyn Fn(usize) -> &'a [u16],
     dim: usize,
 }
@@ -90,7 +108,10 @@ fn attend<I: Isa>(isa: I, job: Job, scratch: &mut [f32], mut out: GridMut<f32>) 
     let tile = TILE_QUERIES.min(I::TILE_SUMS);
     let (scores, partial) = scratch[..attention_scratch_len(job.dim)].split_at_mut(TILE_QUERIES * SPAN);
     let mut merged = [Softmax { top: f32::NEG_INFINITY, total: 0.0 }; MAX_QUERIES];
-    (0..count).for_each(|query| out.row(query).fill(0.0));
+    for query in 0..count {
+        merged[query] = Softmax { top: job.sinks[query], total: f32::from(job.sinks[query] > f32::NEG_INFINITY) };
+        out.row(query).fill(0.0);
+    }
     let earliest = job.visible.iter().map(|seen| seen.start).min().unwrap_or(0);
     for start in (earliest / SPAN * SPAN..job.visible.iter().map(|seen| seen.end).max().unwrap_or(0)).step_by(SPAN) {
         for first in (0..count).step_by(tile) {

@@ -31,10 +31,43 @@ impl Kernels {
         vectorized!(self, |isa| map_into!(isa, out, |input, gate| isa.mul(input, times_sigmoid(isa, gate, gate))))
     }
 
-    /// Norms each run of `gain.len()` values.
-    pub fn rms_norm(self, input: &[f32], gain: &[f32], epsilon: f32, out: &mut [f32]) {
+    /// Adds `weight * input` to `sums`.
+    pub fn add_weighted(self, input: &[f32], weight: f32, sums: &mut [f32]) {
         vectorized!(self, |isa| {
-            for (x, out) in input.chunks_exact(gain.len()).zip(out.chunks_exact_mut(gain.len())) {
+            for start in (0..sums.len()).step_by(LANES) {
+                let sum = isa.mul_add(load_at(isa, input, start), isa.splat(weight), load_at(isa, sums, start));
+                store_at(isa, sum, sums, start);
+            }
+        })
+    }
+
+    pub fn squared_relu(self, input: &[f32], out: &mut [f32]) {
+        vectorized!(self, |isa| map_into!(isa, out, |input| isa.mul(isa.max(isa.splat(0.0), input), input)))
+    }
+
+    /// For each key, the sum over the query's heads of their positive products with it.
+    pub fn score_keys(self, query: &[f32], keys: &[f32], scores: &mut [f32]) {
+        let dim = keys.len() / scores.len();
+        vectorized!(self, |isa| {
+            for (key, score) in keys.chunks_exact(dim).zip(scores) {
+                *score = 0.0;
+                for head in query.chunks_exact(dim) {
+                    let mut sums = isa.splat(0.0);
+                    for start in (0..dim).step_by(LANES) {
+                        sums = isa.mul_add(load_at(isa, head, start), load_at(isa, key, start), sums);
+                    }
+                    *score += isa.reduce_sum(sums).max(0.0);
+                }
+            }
+        })
+    }
+
+    /// Norms each run of `group` values. The gains repeat if they are fewer than the values.
+    pub fn rms_norm(self, input: &[f32], group: usize, gains: &[f32], epsilon: f32, out: &mut [f32]) {
+        vectorized!(self, |isa| {
+            for ((x, out), gain) in
+                input.chunks_exact(group).zip(out.chunks_exact_mut(group)).zip(gains.chunks_exact(group).cycle())
+            {
                 let scale = isa.splat(1.0 / libm::sqrtf(sum_of_squares(isa, x) / x.len() as f32 + epsilon));
                 map_into!(isa, out, |x, gain| isa.mul(isa.mul(x, scale), gain));
             }

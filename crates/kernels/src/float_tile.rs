@@ -1,8 +1,8 @@
-//! The tile for float weights: f32 activations, and one multiply-add for each column in order.
+//! The tiles for float weights: f32 activations, and one multiply-add for each column in order.
 
 use crate::isa::Isa;
 use crate::multiply::{Ahead, Tile, Weights, load_floats};
-use crate::{BLOCK, Float, Layout, PANEL};
+use crate::{BLOCK, Float, LANES, Layout, PANEL};
 
 /// `FLOAT` is a `Float` as a number.
 #[derive(Clone, Copy)]
@@ -34,6 +34,52 @@ impl<const FLOAT: u8> Tile for FloatTile<FLOAT> {
                         let input = unsafe { *rows[r].get_unchecked(column) };
                         products[r][v] = isa.mul_add(weight, isa.splat(input), products[r][v]);
                     }
+                }
+            }
+        }
+        products
+    }
+}
+
+/// Each span's sum is scaled, and added in column order.
+#[derive(Clone, Copy)]
+pub struct Fp8Tile;
+
+impl Tile for Fp8Tile {
+    type Input = f32;
+
+    #[inline(always)]
+    fn run<I: Isa, const V: usize, const R: usize>(
+        isa: I,
+        Weights { panel, bytes, first_vector }: Weights,
+        rows: [&[f32]; R],
+        mut ahead: Ahead,
+    ) -> [[I::Floats; V]; R] {
+        let Layout::Fp8 { span, float } = panel.layout else { panic!("the tile takes FP8") };
+        assert!(bytes.len() == panel.size && first_vector + V <= 2 && rows.iter().all(|row| row.len() >= panel.cols));
+        let (mut products, size) = ([[isa.splat(0.0); V]; R], PANEL * (float.size() + span));
+        for (first, stored) in (0..panel.cols).step_by(span).zip(bytes.chunks_exact(size)) {
+            let mut sums = [[isa.splat(0.0); V]; R];
+            let columns = stored[PANEL * float.size()..].as_chunks::<LANES>().0.as_chunks::<2>().0;
+            for (first, columns) in (first..).step_by(BLOCK).zip(columns.chunks(BLOCK)) {
+                ahead.fetch(isa, columns.as_ptr().cast(), (BLOCK + 4) * PANEL);
+                for (column, weights) in (first..).zip(columns) {
+                    for v in 0..V {
+                        let weight = isa.load_fp8(&weights[(first_vector + v) & 1]);
+                        for r in 0..R {
+                            // SAFETY: each row was checked to have all the columns, which are whole spans.
+                            let input = unsafe { *rows[r].get_unchecked(column) };
+                            sums[r][v] = isa.mul_add(weight, isa.splat(input), sums[r][v]);
+                        }
+                    }
+                }
+            }
+            for v in 0..V {
+                // SAFETY: a span starts with two vectors of scales.
+                let scale =
+                    isa.mul(unsafe { load_floats(isa, float, stored.as_ptr(), first_vector + v) }, isa.splat(256.0));
+                for r in 0..R {
+                    products[r][v] = isa.mul_add(sums[r][v], scale, products[r][v]);
                 }
             }
         }

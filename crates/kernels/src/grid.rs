@@ -7,24 +7,36 @@ use core::ops::Range;
 pub struct Grid<'a, T> {
     values: &'a [T],
     stride: usize,
+    /// The row of `values` behind each row, when they differ.
+    picks: Option<&'a [usize]>,
 }
 
 impl<'a, T> Grid<'a, T> {
     pub fn new(values: &'a [T], stride: usize) -> Self {
         assert!(stride > 0 && values.len().is_multiple_of(stride));
-        Self { values, stride }
+        Self { values, stride, picks: None }
+    }
+
+    /// The given rows, in the given order.
+    pub fn pick(&self, rows: &'a [usize]) -> Self {
+        assert!(self.picks.is_none());
+        Self { picks: Some(rows), ..*self }
     }
 
     pub fn rows(&self) -> usize {
-        self.values.len() / self.stride
+        self.picks.map_or(self.values.len() / self.stride, <[usize]>::len)
     }
 
     pub fn sub(&self, rows: Range<usize>) -> Self {
-        Self { values: &self.values[rows.start * self.stride..rows.end * self.stride], stride: self.stride }
+        match self.picks {
+            Some(picks) => Self { picks: Some(&picks[rows]), ..*self },
+            None => Self { values: &self.values[rows.start * self.stride..rows.end * self.stride], ..*self },
+        }
     }
 
+    #[inline(always)]
     pub fn row(&self, row: usize) -> &'a [T] {
-        &self.values[row * self.stride..][..self.stride]
+        &self.values[self.picks.map_or(row, |picks| picks[row]) * self.stride..][..self.stride]
     }
 }
 

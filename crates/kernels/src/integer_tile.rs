@@ -1,13 +1,55 @@
 //! The tile for quantized weights. Each group of columns gives an exact integer sum, which is scaled and added to
 //! the output in column order.
 
+use crate::codes::fields;
 use crate::isa::Isa;
-use crate::layout::{LINE, fields};
+use crate::layout::LINE;
 use crate::multiply::{Ahead, Tile, Weights, load_floats};
-use crate::{BLOCK, Block, Codes, LANES, Layout};
+use crate::{BLOCK, Block, Codes, Float, LANES, Layout, Levels, Subs};
+
+/// What each tile has compiled in: the bits, the kind of levels, the sub-factors, and the span if it has only one,
+/// whose scales are then f16.
+const KINDS: [(usize, Levels, Subs, Option<usize>); 18] = [
+    (4, Levels::Centred, Subs::None, Some(32)),
+    (5, Levels::Centred, Subs::None, Some(32)),
+    (8, Levels::Centred, Subs::None, Some(32)),
+    (3, Levels::Centred, Subs::Halves, Some(256)),
+    (6, Levels::Centred, Subs::Halves, Some(256)),
+    (2, Levels::Affine, Subs::NibbleHalves, Some(256)),
+    (4, Levels::Affine, Subs::Whole, Some(256)),
+    (5, Levels::Affine, Subs::Whole, Some(256)),
+    (2, Levels::Affine, Subs::None, None),
+    (3, Levels::Affine, Subs::None, None),
+    (4, Levels::Affine, Subs::None, None),
+    (5, Levels::Affine, Subs::None, None),
+    (6, Levels::Affine, Subs::None, None),
+    (8, Levels::Affine, Subs::None, None),
+    (4, ANY_TABLE, Subs::None, None),
+    (4, ANY_TABLE, Subs::Whole, None),
+    (4, ANY_TABLE, Subs::Halves, None),
+    (4, ANY_TABLE, Subs::Fp8Halves, None),
+];
+const ANY_TABLE: Levels = Levels::Table(&[0; 16]);
+
+/// `stored`, with all that the kind fixes taken from there.
+#[inline(always)]
+fn as_kind((bits, levels, subs, span): (usize, Levels, Subs, Option<usize>), stored: Codes) -> Codes {
+    let levels = match (levels, stored.levels) {
+        (Levels::Table(any), stored) => Levels::Table(if let Levels::Table(table) = stored { table } else { any }),
+        _ => levels,
+    };
+    match span {
+        Some(span) => Codes { bits, levels, span, float: Float::F16, subs },
+        None => Codes { bits, levels, subs, ..stored },
+    }
+}
+
+pub fn kind_of(codes: Codes) -> Option<usize> {
+    KINDS.iter().position(|&kind| as_kind(kind, codes) == codes)
+}
 
 #[derive(Clone, Copy)]
-pub struct IntegerTile<const BITS: usize, const AFFINE: bool, const SUBS: bool>;
+pub struct IntegerTile<const KIND: usize>;
 
 /// Repeats `body` for each listed value. A plain loop this large is not always unrolled, and then its sums leave
 /// their registers.
@@ -18,7 +60,7 @@ macro_rules! unrolled {
     })*};
 }
 
-impl<const BITS: usize, const AFFINE: bool, const SUBS: bool> Tile for IntegerTile<BITS, AFFINE, SUBS> {
+impl<const KIND: usize> Tile for IntegerTile<KIND> {
     type Input = Block;
 
     #[inline(always)]
@@ -29,11 +71,14 @@ impl<const BITS: usize, const AFFINE: bool, const SUBS: bool> Tile for IntegerTi
         mut ahead: Ahead,
     ) -> [[I::Floats; V]; R] {
         let Layout::Codes(stored) = panel.layout else { panic!("an integer tile takes codes") };
-        let codes =
-            Codes::fixed(BITS, AFFINE, SUBS).unwrap_or(Codes { bits: BITS, affine: AFFINE, sub_span: None, ..stored });
+        let codes = as_kind(const { KINDS[KIND] }, stored);
         assert!(codes == stored && bytes.len() == panel.size && first_vector + V <= 2);
         assert!(rows.iter().all(|row| row.len() >= panel.cols / BLOCK));
         let first_vector = if V == 2 { 0 } else { first_vector };
+
+        let levels = if let Levels::Table(table) = codes.levels { *table } else { [0; 16] };
+        let table = isa
+            .load_table(&(u128::from_ne_bytes(bytemuck::cast(levels)) ^ u128::from_ne_bytes([0x80; 16])).to_ne_bytes());
 
         let mut products = [[isa.splat(0.0); V]; R];
         let mut column = 0;
@@ -41,12 +86,12 @@ impl<const BITS: usize, const AFFINE: bool, const SUBS: bool> Tile for IntegerTi
             for in_span in 0..codes.span / BLOCK {
                 // SAFETY: each row was checked to have a block for each of the panel's.
                 let inputs = core::array::from_fn(|r| unsafe { rows[r].get_unchecked(column) });
-                let block = WeightBlock { codes, span, start: codes.block_start(in_span), first_vector };
+                let block = WeightBlock { codes, table, span, start: codes.block_start(in_span), first_vector };
                 let size = codes.block_start(1) - if in_span == 0 { 0 } else { codes.block_start(0) };
                 ahead.fetch(isa, span.as_ptr().wrapping_add(codes.block_start(in_span + 1) - size), size);
                 unrolled!(group in [0, 1] {
                     if group < BLOCK / codes.group() {
-                        block.add_group::<I, BITS, V, R>(isa, group, inputs, &mut products);
+                        block.add_group::<V, R>(isa, group, inputs, &mut products);
                     }
                 });
                 column += 1;
@@ -58,16 +103,18 @@ impl<const BITS: usize, const AFFINE: bool, const SUBS: bool> Tile for IntegerTi
 
 /// `start` is that of a block in `span`, which is a whole span of `codes`.
 #[derive(Clone, Copy)]
-struct WeightBlock<'a> {
+struct WeightBlock<'a, I: Isa> {
     codes: Codes,
+    /// The levels raised by 128, if there is a table.
+    table: I::Codes,
     span: &'a [u8],
     start: usize,
     first_vector: usize,
 }
 
-impl WeightBlock<'_> {
+impl<I: Isa> WeightBlock<'_, I> {
     #[inline(always)]
-    fn add_group<I: Isa, const BITS: usize, const V: usize, const R: usize>(
+    fn add_group<const V: usize, const R: usize>(
         self,
         isa: I,
         group: usize,
@@ -76,19 +123,20 @@ impl WeightBlock<'_> {
     ) {
         let steps = self.codes.group() / 4;
         let mut sums = [[isa.start_sums(0); V]; R];
+        let (bits, has_totals) = (self.codes.factor_bits(), matches!(self.codes.subs, Subs::NibbleHalves));
         for r in 0..R {
-            sums[r] = [isa.start_sums(inputs[r].starts[group]); V];
+            sums[r] = [isa.start_sums(if has_totals { 0 } else { inputs[r].starts[group] }); V];
         }
         unrolled!(count in [0, 1, 2, 3, 4, 5, 6, 7] {
             if count < steps {
                 let step = group * steps + count;
-                let mut codes = [self.step_codes::<I, BITS>(isa, step, 0); V];
+                let mut codes = [self.step_codes(isa, step, 0); V];
                 for v in 1..V {
-                    codes[v] = self.step_codes::<I, BITS>(isa, step, v);
+                    codes[v] = self.step_codes(isa, step, v);
                 }
                 for r in 0..R {
                     for v in 0..V {
-                        sums[r][v] = isa.dot::<BITS>(sums[r][v], codes[v], inputs[r].fours[step], count);
+                        sums[r][v] = isa.dot(bits, sums[r][v], codes[v], inputs[r].fours[step], count);
                     }
                 }
             }
@@ -96,16 +144,18 @@ impl WeightBlock<'_> {
         let (mut scales, mut biases) = ([isa.splat(0.0); V], [isa.splat(0.0); V]);
         for v in 0..V {
             scales[v] = self.factor(isa, 0, group, v);
-            if self.codes.affine {
-                biases[v] = self.factor(isa, 1, 1, v);
+            if self.codes.is_affine() {
+                biases[v] = self.factor(isa, 1, group, v);
             }
         }
         for r in 0..R {
             for v in 0..V {
                 let scale = isa.mul(scales[v], isa.splat(inputs[r].scale));
-                products[r][v] = isa.mul_add(isa.finish_sums::<BITS>(sums[r][v]), scale, products[r][v]);
-                if self.codes.affine {
-                    products[r][v] = isa.mul_add(biases[v], isa.splat(inputs[r].total), products[r][v]);
+                products[r][v] = isa.mul_add(isa.finish_sums(sums[r][v]), scale, products[r][v]);
+                if self.codes.is_affine() {
+                    let total =
+                        if has_totals { f32::from_bits(inputs[r].starts[group] as u32) } else { inputs[r].total };
+                    products[r][v] = isa.mul_add(biases[v], isa.splat(total), products[r][v]);
                 }
             }
         }
@@ -113,30 +163,43 @@ impl WeightBlock<'_> {
 
     /// The codes of the four columns at `step`.
     #[inline(always)]
-    fn step_codes<I: Isa, const BITS: usize>(self, isa: I, step: usize, v: usize) -> I::Codes {
-        // SAFETY: a block starts with `BITS` lines for each of two vectors, and bytes need no alignment.
-        let lines = unsafe { &*self.span.as_ptr().add(self.start).cast::<[[[u8; LINE]; 2]; BITS]>() };
-        let ((low, high), vector) = (fields(BITS, step), (self.first_vector + v) & 1);
-        let codes = isa.field(isa.load_codes(&lines[low.line][vector]), low.width, low.at, low.shift);
-        match high {
-            Some(high) => {
-                isa.or(codes, isa.field(isa.load_codes(&lines[high.line][vector]), high.width, high.at, high.shift))
-            }
-            None => codes,
+    fn step_codes(self, isa: I, step: usize, v: usize) -> I::Codes {
+        let (low, high) = fields(self.codes.bits, step);
+        let codes = isa.field(self.line(isa, low.line, v), low.width, low.at, low.shift);
+        match (high, self.codes.levels) {
+            (Some(high), _) => isa.or(codes, isa.field(self.line(isa, high.line, v), high.width, high.at, high.shift)),
+            (None, Levels::Table(_)) => isa.look_up(self.table, codes),
+            (None, _) => codes,
         }
     }
 
-    /// The span's scales (`part` 0) or biases (1), times one half of the block's sub-factors if it has any.
     #[inline(always)]
-    fn factor<I: Isa>(self, isa: I, part: usize, sub_part: usize, v: usize) -> I::Floats {
+    fn line(self, isa: I, line: usize, v: usize) -> I::Codes {
+        // SAFETY: a block starts with a line of each of two vectors for each bit, and bytes need no alignment.
+        isa.load_codes(unsafe {
+            &*self.span.as_ptr().add(self.start + (2 * line + self.first_vector + v) * LINE).cast()
+        })
+    }
+
+    /// A group's scales (`part` 0) or biases (1): those of the span, times the block's sub-factors.
+    #[inline(always)]
+    fn factor(self, isa: I, part: usize, group: usize, v: usize) -> I::Floats {
         let (span, vector) = (self.span.as_ptr(), self.first_vector + v);
         // SAFETY: a span starts with two vectors of each part that its codes have.
         let outer = unsafe { load_floats(isa, self.codes.float, span, 2 * part + vector) };
-        if self.codes.sub_span.is_none() {
-            return outer;
-        }
+        let byte = match self.codes.subs {
+            Subs::None => return outer,
+            Subs::Whole => part,
+            _ => group,
+        };
         // SAFETY: such a block ends with four vectors of sub-factors.
-        let subs = unsafe { &*span.add(self.start + self.codes.lines_size() + (2 * sub_part + vector) * LANES).cast() };
-        isa.mul(outer, isa.load_i8(subs))
+        let subs: &[u8; LANES] =
+            unsafe { &*span.add(self.start + self.codes.lines_size() + (2 * byte + vector) * LANES).cast() };
+        match self.codes.subs {
+            Subs::Fp8Halves => isa.mul(isa.mul(outer, isa.splat(256.0)), isa.load_fp8(subs)),
+            Subs::NibbleHalves if part == 0 => isa.mul(outer, isa.load_nibbles(subs, 0)),
+            Subs::NibbleHalves => isa.mul(isa.sub(isa.splat(0.0), outer), isa.load_nibbles(subs, 4)),
+            _ => isa.mul(outer, isa.load_i8(bytemuck::cast_ref(subs))),
+        }
     }
 }

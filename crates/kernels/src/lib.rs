@@ -40,6 +40,7 @@ macro_rules! vectorized {
 
 mod activations;
 mod attention;
+mod codes;
 mod elementwise;
 mod float_tile;
 mod grid;
@@ -50,14 +51,17 @@ mod limits;
 mod math;
 mod multiply;
 mod recurrent;
+mod trellis;
 
 pub use activations::{Block, Form};
-pub use attention::{KEYS_PER_PAGE, MAX_QUERIES, attention_scratch_len, kv_head_len};
+pub use attention::{KEYS_PER_PAGE, MAX_QUERIES, attention_scratch_len, copy_kv, kv_head_len};
+pub use codes::{Codes, Levels, RowParts, Subs};
 pub use grid::{Grid, GridMut};
-pub use layout::{BLOCK, Codes, Float, Layout, PANEL, Panel, RowParts};
+pub use layout::{BLOCK, Float, Layout, PANEL, Panel};
 pub use limits::READ_STREAMS;
 pub use multiply::Input;
-pub use recurrent::{DeltaToken, delta_state_len};
+pub use recurrent::{DeltaToken, ScanToken, delta_state_len, scan_state_len};
+pub use trellis::{Codebook, ROTATED, TrellisGroup};
 
 /// The floats in a vector.
 pub const LANES: usize = 16;

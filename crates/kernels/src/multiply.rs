@@ -3,7 +3,7 @@
 
 use core::ops::Range;
 
-use crate::float_tile::FloatTile;
+use crate::float_tile::{FloatTile, Fp8Tile};
 use crate::integer_tile::IntegerTile;
 use crate::isa::Isa;
 use crate::layout::LINE;
@@ -85,18 +85,17 @@ fn choose_tile<I: Isa>(isa: I, weights: Weights, input: Input, out: GridMut<f32>
             Float::F16 => sweep::<I, FloatTile<{ Float::F16 as u8 }>>(isa, weights, input, out),
             Float::Bf16 => sweep::<I, FloatTile<{ Float::Bf16 as u8 }>>(isa, weights, input, out),
         },
+        (Layout::Fp8 { .. }, Input::Floats(input)) => sweep::<I, Fp8Tile>(isa, weights, input, out),
         (Layout::Codes(codes), Input::Blocks(input)) => {
             macro_rules! tiles {
-                ($(($bits:literal, $affine:literal, $subs:literal))*) => {
-                    match (codes.bits, codes.affine, codes.sub_span.is_some()) {
-                        $(($bits, $affine, $subs) => sweep::<I, IntegerTile<$bits, $affine, $subs>>(isa, weights, input, out),)*
+                ($($kind:literal)*) => {
+                    match weights.panel.kind {
+                        $(Some($kind) => sweep::<I, IntegerTile<$kind>>(isa, weights, input, out),)*
                         _ => panic!("no tile takes {codes:?}"),
                     }
                 };
             }
-            tiles!((4, false, false)(5, false, false)(8, false, false)(6, false, true)(4, true, false)(5, true, false)(
-                6, true, false
-            )(8, true, false)(4, true, true)(5, true, true))
+            tiles!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17)
         }
         _ => panic!("float weights take floats, and quantized weights take blocks"),
     }

@@ -22,14 +22,37 @@ pub struct DeltaToken<'a> {
     pub epsilon: f32,
 }
 
+/// The floats in one head's Mamba-2 state, which is `[vector of columns, state column, lane]`.
+pub const fn scan_state_len(head_dim: usize, state_dim: usize) -> usize {
+    head_dim.next_multiple_of(LANES) * state_dim
+}
+
+/// One Mamba-2 head's inputs for one token.
+pub struct ScanToken<'a> {
+    pub input: &'a [f32],
+    pub write: &'a [f32],
+    pub read: &'a [f32],
+    pub decay: f32,
+    pub step: f32,
+    pub skip: f32,
+}
+
 impl Kernels {
-    /// A causal convolution of `length` taps, then SiLU. `taps` and `window`, which holds the latest inputs, are
-    /// both `[vector of channels, tap, lane]`.
-    pub fn convolve(self, input: &[f32], taps: &[f32], length: usize, window: &mut [f32], out: &mut [f32]) {
+    /// A causal convolution of `length` taps. `taps` and `window`, which holds the latest inputs, are both
+    /// `[vector of channels, tap, lane]`. `bias` may be empty.
+    pub fn convolve(
+        self,
+        input: &[f32],
+        (taps, length): (&[f32], usize),
+        bias: &[f32],
+        silu: bool,
+        window: &mut [f32],
+        out: &mut [f32],
+    ) {
         let (taps, window) = (taps.as_chunks().0, window.as_chunks_mut().0);
         vectorized!(self, |isa| {
             for (vector, (taps, window)) in taps.chunks_exact(length).zip(window.chunks_exact_mut(length)).enumerate() {
-                let mut sum = isa.splat(0.0);
+                let mut sum = if bias.is_empty() { isa.splat(0.0) } else { load_at(isa, bias, vector * LANES) };
                 for tap in 0..length {
                     let x = match window.get(tap + 1) {
                         Some(later) => isa.load(later),
@@ -38,9 +61,15 @@ impl Kernels {
                     isa.store(x, &mut window[tap]);
                     sum = isa.mul_add(x, isa.load(&taps[tap]), sum);
                 }
-                store_at(isa, times_sigmoid(isa, sum, sum), out, vector * LANES);
+                store_at(isa, if silu { times_sigmoid(isa, sum, sum) } else { sum }, out, vector * LANES);
             }
         })
+    }
+
+    /// The Mamba-2 update for one head.
+    pub fn scan(self, token: &ScanToken, state: &mut [f32], out: &mut [f32]) {
+        assert_eq!(state.len(), scan_state_len(token.input.len(), token.write.len()));
+        vectorized!(self, |isa| scan(isa, token, state, out))
     }
 
     /// The gated delta rule for one head.
@@ -81,5 +110,35 @@ fn delta_rule<I: Isa>(isa: I, token: &DeltaToken, state: &mut [f32], out: &mut [
         for v in 0..STRIP {
             store_at(isa, isa.mul(read[v], isa.splat(query_scale)), out, (strip * STRIP + v) * LANES);
         }
+    }
+}
+
+#[inline(always)]
+fn scan<I: Isa>(isa: I, token: &ScanToken, state: &mut [f32], out: &mut [f32]) {
+    /// Running sums, so that no addition waits for the one before.
+    const SUMS: usize = 8;
+    let (decay, (writes, last_writes), (reads, last_reads)) =
+        (isa.splat(token.decay), token.write.as_chunks::<SUMS>(), token.read.as_chunks::<SUMS>());
+    for (vector, cells) in state.as_chunks_mut::<LANES>().0.chunks_exact_mut(token.write.len()).enumerate() {
+        let input = load_at(isa, token.input, vector * LANES);
+        let (change, mut sums) = (isa.mul(input, isa.splat(token.step)), [isa.splat(0.0); SUMS]);
+        let (cells, last_cells) = cells.as_chunks_mut::<SUMS>();
+        for ((cells, writes), reads) in cells.iter_mut().zip(writes).zip(reads) {
+            for i in 0..SUMS {
+                let cell = isa.mul_add(change, isa.splat(writes[i]), isa.mul(isa.load(&cells[i]), decay));
+                isa.store(cell, &mut cells[i]);
+                sums[i] = isa.mul_add(cell, isa.splat(reads[i]), sums[i]);
+            }
+        }
+        let mut sum = isa.mul(input, isa.splat(token.skip));
+        for ((stored, &write), &read) in last_cells.iter_mut().zip(last_writes).zip(last_reads) {
+            let cell = isa.mul_add(change, isa.splat(write), isa.mul(isa.load(stored), decay));
+            isa.store(cell, stored);
+            sum = isa.mul_add(cell, isa.splat(read), sum);
+        }
+        for part in sums {
+            sum = isa.add(sum, part);
+        }
+        store_at(isa, sum, out, vector * LANES);
     }
 }

@@ -1,16 +1,24 @@
-//! The pre-norm stack that the families share: in each layer a mixer, then a gated MLP.
+//! The pre-norm stack that the families share: in each layer a mixer, then an MLP or experts.
 
-use dewar_formats::Result;
-use dewar_program::{Attention, Linear, Mask, Norm, Op, Program, Rope, Value};
+use dewar_formats::{Matrix, Result};
+use dewar_program::{Attention, Choice, Function, Linear, Mask, Norm, Op, Program, Rope, Value};
 
 use crate::{Config, Model, Taps, Weights, rope};
 
+/// Gets the weights under a layer's `mlp`, and the normed input.
+pub type FeedForward<'a> = fn(&mut Decoder<'a>, &Weights, Value) -> Result<Value>;
+
+/// A program in the making. A family may change the settings from layer to layer.
 pub struct Decoder<'a> {
-    config: &'a Config,
+    pub config: &'a Config,
     pub program: Program,
     pub hidden: usize,
     pub attention: Attention,
-    pub rope: Rope,
+    pub rope: Option<Rope>,
+    /// What the next attention takes, beyond its shape.
+    pub sinks: Option<Vec<f32>>,
+    pub chosen: Option<(Value, Choice)>,
+    pub feed_forward: FeedForward<'a>,
     pub epsilon: f32,
     /// What to add to a stored norm gain: 1 where the checkpoint centres gains on zero.
     pub gain_offset: f32,
@@ -20,6 +28,11 @@ pub struct Decoder<'a> {
 
 impl<'a> Decoder<'a> {
     pub fn new(config: &'a Config, root: &Weights) -> Result<Self> {
+        let decoder = Self::without_positions(config)?;
+        Ok(Self { rope: Some(rope::read(config, root, decoder.attention.head_dim)?), ..decoder })
+    }
+
+    pub fn without_positions(config: &'a Config) -> Result<Self> {
         let hidden = config.size("hidden_size")?;
         let (heads, kv_heads) = config.shared_heads("num_attention_heads", "num_key_value_heads")?;
         let head_dim = config.settings.dimension("head_dim")?.unwrap_or(hidden / heads);
@@ -31,7 +44,10 @@ impl<'a> Decoder<'a> {
             program: Program::default(),
             hidden,
             attention: Attention { heads, kv_heads, head_dim, mask: Mask::default() },
-            rope: rope::read(config, root, head_dim)?,
+            rope: None,
+            sinks: None,
+            chosen: None,
+            feed_forward: Self::mlp,
             epsilon: config.settings.positive("rms_norm_eps")?.unwrap_or(1e-6) as f32,
             gain_offset: 0.0,
             repairs: Vec::new(),
@@ -46,10 +62,8 @@ impl<'a> Decoder<'a> {
         outer: &Weights,
         mixer: impl Fn(&mut Self, usize, &Weights, Value) -> Result<Value>,
     ) -> Result<Model> {
-        let (config, hidden) = (self.config, self.hidden);
-        let (vocab_size, layers) = (config.size("vocab_size")?, config.size("num_hidden_layers")?);
-        let embedding = body.precise().matrix("embed_tokens", vocab_size, hidden)?;
-        let mut stream = self.program.push(Op::Embed(embedding.clone()));
+        let (layers, (embedding, mut stream)) =
+            (self.config.size("num_hidden_layers")?, self.embed(body, "embed_tokens")?);
         let mut outputs = Vec::new();
         for index in 0..layers {
             let layer = body.at(&format!("layers.{index}"));
@@ -57,14 +71,30 @@ impl<'a> Decoder<'a> {
                 self.layer(stream, &layer, index + 1 == layers, |this, input| mixer(this, index, &layer, input))?;
             outputs.push(stream);
         }
-        let normed = self.norm(stream, body, "norm", hidden)?;
-        let head = match config.tied_head {
+        let normed = self.norm(stream, body, "norm", self.hidden)?;
+        self.finish(outer, embedding, outputs, [normed; 2])
+    }
+
+    pub fn embed(&mut self, body: &Weights, module: &str) -> Result<(Matrix, Value)> {
+        let embedding = body.precise().table(module, self.config.size("vocab_size")?, self.hidden)?;
+        Ok((embedding.clone(), self.program.push(Op::Embed(embedding))))
+    }
+
+    /// Adds the output layer, which reads `normed`. An MTP head reads `state`.
+    pub fn finish(
+        mut self,
+        outer: &Weights,
+        embedding: Matrix,
+        layers: Vec<Value>,
+        [normed, state]: [Value; 2],
+    ) -> Result<Model> {
+        let (vocab_size, context) = (embedding.rows(), self.config.size("max_position_embeddings")?);
+        let head = match self.config.tied_head {
             true => Linear { weight: embedding.clone(), bias: None },
-            false => outer.precise().linear("lm_head", vocab_size, hidden)?,
+            false => outer.precise().linear("lm_head", vocab_size, self.hidden)?,
         };
         self.program.push(Op::Linear(normed, head.clone()));
-        let taps = Taps { embedding, head, layers: outputs, normed };
-        Ok(Model { program: self.program, vocab_size, context: config.size("max_position_embeddings")?, taps })
+        Ok(Model { program: self.program, vocab_size, context, taps: Taps { embedding, head, layers, state } })
     }
 
     pub fn layer(
@@ -82,16 +112,40 @@ impl<'a> Decoder<'a> {
             stream = self.program.push(Op::SelectRows(stream));
         }
         let normed = self.norm(stream, layer, "post_attention_layernorm", self.hidden)?;
-        let update = self.mlp(normed, &layer.at("mlp"))?;
+        let update = (self.feed_forward)(self, &layer.at("mlp"), normed)?;
         Ok(self.program.push(Op::Add(stream, update)))
     }
 
     pub fn norm(&mut self, input: Value, weights: &Weights, module: &str, width: usize) -> Result<Value> {
-        let mut gain = weights.floats(&format!("{module}.weight"), &[width])?;
+        self.norm_with(input, weights, module, &[width], width)
+    }
+
+    /// Norms each of a row's equal parts, with gains of its own.
+    pub fn norm_in_parts(&mut self, input: Value, weights: &Weights, module: &str, parts: usize) -> Result<Value> {
+        let width = self.program.shape(input).width;
+        let is_flat = weights.shape(&format!("{module}.weight")).is_none_or(|shape| shape.len() == 1);
+        self.norm_with(
+            input,
+            weights,
+            module,
+            &if is_flat { [1, width] } else { [parts, width / parts] },
+            width / parts,
+        )
+    }
+
+    fn norm_with(
+        &mut self,
+        input: Value,
+        weights: &Weights,
+        module: &str,
+        shape: &[usize],
+        group: usize,
+    ) -> Result<Value> {
+        let mut gain = weights.floats(&format!("{module}.weight"), shape)?;
         let is_unshifted = self.repairs.iter().any(|&(name, least)| name == module && mean(&gain) < least);
         let offset = if is_unshifted { 1.0 } else { self.gain_offset };
         gain.iter_mut().for_each(|gain| *gain += offset);
-        Ok(self.program.push(Op::Norm(input, Norm { gain, epsilon: self.epsilon })))
+        Ok(self.program.push(Op::Norm(input, Norm { group, gain, epsilon: self.epsilon })))
     }
 
     pub fn linear(&mut self, input: Value, weights: &Weights, module: &str, outputs: usize) -> Result<Value> {
@@ -104,14 +158,34 @@ impl<'a> Decoder<'a> {
         (self.attention.heads * self.attention.head_dim, self.attention.kv_heads * self.attention.head_dim)
     }
 
-    /// RoPE, then attention.
-    pub fn attend(&mut self, queries: Value, keys: Value, values: Value) -> Value {
-        let [queries, keys] = [queries, keys].map(|value| self.program.push(Op::Rope(value, self.rope.clone())));
-        self.program.push(Op::Attention { queries, keys, values, shape: self.attention })
+    pub fn apply(&mut self, inputs: &[Value], function: Function) -> Value {
+        self.program.push(Op::Apply(inputs.to_vec(), function))
     }
 
-    pub fn mlp(&mut self, input: Value, mlp: &Weights) -> Result<Value> {
-        let inner = self.config.size("intermediate_size")?;
+    /// After RoPE, if the layer has it.
+    pub fn turned(&mut self, value: Value) -> Value {
+        self.rope.clone().map_or(value, |rope| self.program.push(Op::Rope(value, rope)))
+    }
+
+    /// RoPE, then attention.
+    pub fn attend(&mut self, queries: Value, keys: Value, values: Value) -> Value {
+        let ([queries, keys], shape) = ([queries, keys].map(|value| self.turned(value)), self.attention);
+        self.program.push(Op::Attention {
+            queries,
+            keys,
+            values,
+            shape,
+            sinks: self.sinks.take(),
+            chosen: self.chosen.take(),
+        })
+    }
+
+    pub fn mlp(&mut self, mlp: &Weights, input: Value) -> Result<Value> {
+        self.gated_mlp(mlp, input, "intermediate_size")
+    }
+
+    pub fn gated_mlp(&mut self, mlp: &Weights, input: Value, size_key: &str) -> Result<Value> {
+        let inner = self.config.size(size_key)?;
         let gate = mlp.linear("gate_proj", inner, self.hidden)?;
         let up = mlp.linear("up_proj", inner, self.hidden)?;
         let down = mlp.linear("down_proj", self.hidden, inner)?;

@@ -13,7 +13,12 @@ pub fn build(config: &Config, root: &Weights) -> Result<Model> {
         let (query_width, kv_width) = decoder.attention_widths();
         let mut turned = |module, width| -> Result<_> {
             let stored = attn.linear(module, width, decoder.hidden)?;
-            let linear = if attn.is_gguf() { separate_pairs(&stored, &decoder.rope) } else { stored };
+            let linear = decoder
+                .rope
+                .as_ref()
+                .filter(|_| attn.is_gguf())
+                .map(|rope| separate_pairs(&stored, rope))
+                .unwrap_or(stored);
             Ok(decoder.program.push(Op::Linear(input, linear)))
         };
         let (queries, keys) = (turned("q_proj", query_width)?, turned("k_proj", kv_width)?);

@@ -45,5 +45,5 @@ pub fn read(config: &Config, root: &Weights, head_dim: usize) -> Result<Rope> {
         let divisors = root.floats(DIVISORS, &[dims / 2])?;
         frequencies.iter_mut().zip(divisors).for_each(|(frequency, divisor)| *frequency /= f64::from(divisor));
     }
-    Ok(Rope { head_dim, frequencies: frequencies.into_iter().map(|frequency| frequency as f32).collect() })
+    Ok(Rope { head_dim, frequencies: frequencies.into_iter().map(|frequency| frequency as f32).collect(), lag: 0 })
 }

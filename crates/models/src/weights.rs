@@ -1,6 +1,6 @@
 //! Tensors by their published names, scoped by prefix, with their shapes checked.
 
-use dewar_formats::{Checkpoint, Container, Matrix, Quant, Result};
+use dewar_formats::{Checkpoint, Container, Encoding, Error, Matrix, Quant, Result};
 use dewar_program::Linear;
 
 use crate::gguf;
@@ -26,6 +26,11 @@ impl<'a> Weights<'a> {
         Self { quant: self.quant.map(|_| Quant::Bits8), ..self.clone() }
     }
 
+    /// For routers, whose small errors change the experts, and for tables that stay in their file.
+    pub fn exact(&self) -> Self {
+        Self { quant: None, ..self.clone() }
+    }
+
     pub fn is_gguf(&self) -> bool {
         self.checkpoint.container() == Container::Gguf
     }
@@ -43,23 +48,52 @@ impl<'a> Weights<'a> {
         self.shape(name).is_some()
     }
 
+    pub fn has_module(&self, module: &str) -> bool {
+        self.checkpoint.has_module(&self.stored_name(module))
+    }
+
+    /// Whether any tensor's stored name starts with this scope.
+    pub fn has_scope(&self, scope: &str) -> bool {
+        let prefix = self.at(scope).prefix;
+        self.checkpoint.names().any(|name| name.starts_with(&prefix))
+    }
+
     pub fn floats(&self, name: &str, shape: &[usize]) -> Result<Vec<f32>> {
         self.checkpoint.floats(&self.stored_name(name), shape)
     }
 
+    pub fn integers(&self, name: &str, len: usize) -> Result<Option<Vec<u64>>> {
+        self.checkpoint.integers(&self.stored_name(name), len)
+    }
+
+    /// `-exp(A_log)`, which is what GGUF stores.
+    pub fn decay_rates(&self, heads: usize) -> Result<Vec<f32>> {
+        let stored = self.floats("A_log", &[heads])?;
+        Ok(if self.is_gguf() { stored } else { stored.iter().map(|&log| -libm::expf(log)).collect() })
+    }
+
     pub fn matrix(&self, module: &str, rows: usize, cols: usize) -> Result<Matrix> {
-        let matrix = self.checkpoint.matrix(&self.stored_name(module), rows, cols)?;
+        Ok(self.stack(module, 1, rows, cols)?.remove(0))
+    }
+
+    pub fn stack(&self, module: &str, count: usize, rows: usize, cols: usize) -> Result<Vec<Matrix>> {
+        let matrices = self.checkpoint.stack(&self.stored_name(module), count, rows, cols)?;
         Ok(match self.quant {
-            Some(quant) => matrix.quantized(quant),
-            None => matrix,
+            Some(quant) => matrices.into_iter().map(|matrix| matrix.quantized(quant)).collect(),
+            None => matrices,
         })
     }
 
-    /// A table of rows, which may be stored with no `.weight` after its name.
+    /// A matrix whose rows are looked up. One without `.weight` after its name stays as stored.
     pub fn table(&self, module: &str, rows: usize, cols: usize) -> Result<Matrix> {
-        match self.has(module) {
-            true => self.checkpoint.bare_matrix(&self.stored_name(module), rows, cols),
-            false => self.matrix(module, rows, cols),
+        let table =
+            if self.has(module) { self.exact().matrix(module, rows, cols)? } else { self.matrix(module, rows, cols)? };
+        match table.encoding() {
+            Encoding::Trellis(_) => Err(Error::new(
+                self.checkpoint.path(),
+                format!("the table `{}` cannot be in EXL3", self.stored_name(module)),
+            )),
+            _ => Ok(table),
         }
     }
 

@@ -1,14 +1,18 @@
 //! A hash of all that a program computes with. Disk caches are keyed by it, so an op's recipe must stay as it is.
 
-use dewar_formats::Matrix;
+use std::collections::HashMap;
+
+use dewar_formats::{Matrix, MatrixId};
 use rayon::prelude::*;
 
-use crate::{Activation, Attention, KeySharing, Linear, Mask, Op, Program};
+use crate::{
+    Activation, Attention, Conv, Experts, Function, KeySharing, Linear, Mask, Ngrams, Op, Program, Routing, Scoring,
+};
 
 impl Program {
-    /// Reads every weight.
+    /// Reads every weight that is held in memory.
     pub fn fingerprint(&self) -> [u8; 32] {
-        let digests: Vec<_> = self.matrices().into_par_iter().map(|matrix| (matrix, matrix.digest())).collect();
+        let digests = self.matrices().into_par_iter().map(|matrix| (matrix.id(), matrix.digest())).collect();
         let mut recipe = Recipe { hasher: blake3::Hasher::new(), digests };
         for op in self.ops().iter().chain(self.passes().iter().flat_map(Self::ops)) {
             recipe.op(op).sizes(&op.inputs().iter().map(|input| input.0).collect::<Vec<_>>());
@@ -17,26 +21,53 @@ impl Program {
     }
 }
 
-struct Recipe<'a> {
+struct Recipe {
     hasher: blake3::Hasher,
-    digests: Vec<(&'a Matrix, [u8; 32])>,
+    digests: HashMap<MatrixId, [u8; 32]>,
 }
 
-impl Recipe<'_> {
+impl Recipe {
     fn op(&mut self, op: &Op) -> &mut Self {
         match op {
             Op::Embed(table) => self.name("embed").matrix(table),
-            Op::Norm(_, norm) => self.name("norm").floats(&norm.gain).floats(&[norm.epsilon]),
+            Op::Norm(_, norm) => self
+                .name("norm")
+                .floats(&norm.gain)
+                .floats(&[norm.epsilon])
+                .unusual("group", (norm.group != norm.gain.len()).then_some(&[norm.group as f32])),
             Op::Linear(_, linear) => self.name("linear").linear(linear),
             Op::GatedMlp { gate, up, down, .. } => self.name("gated mlp").linear(gate).linear(up).linear(down),
-            Op::Rope(_, rope) => self.name("rope").sizes(&[rope.head_dim]).floats(&rope.frequencies),
-            Op::Attention { shape, .. } => self.name("attention").attention(shape),
+            Op::Rope(_, rope) => self
+                .name("rope")
+                .sizes(&[rope.head_dim])
+                .floats(&rope.frequencies)
+                .unusual("lag", (rope.lag > 0).then_some(&[rope.lag as f32])),
+            Op::Attention { shape, sinks, .. } => {
+                self.name("attention").attention(shape).unusual("sinks", sinks.as_deref())
+            }
+            Op::Choose { choice, .. } => {
+                self.name("choose").sizes(&[choice.dim, choice.block, choice.budget, choice.skipped])
+            }
+            Op::Experts { experts, .. } => self.experts(experts),
+            Op::Ngrams(ngrams) => self.ngrams(ngrams),
+            Op::Apply(_, function) => self.function(function),
+            Op::Scan { scan, .. } => self
+                .name("scan")
+                .sizes(&[scan.heads, scan.head_dim, scan.groups, scan.state_dim])
+                .floats(&scan.rate)
+                .floats(&scan.step_bias)
+                .floats(&scan.step_limits)
+                .floats(&scan.skip),
             Op::Store { shape, .. } => self.name("store").attention(shape),
             Op::Given(width) => self.name("given").sizes(&[*width]),
             Op::Blend { blend, .. } => self.name("blend").sizes(&[blend.length]).floats(&blend.taps),
             Op::Previous(_) => self.name("previous"),
             Op::Join(_) => self.name("join"),
-            Op::Conv(_, conv) => self.name("conv").sizes(&[conv.length]).floats(&conv.taps),
+            Op::Conv(_, Conv { taps, length, bias, silu }) => self
+                .name(if *silu { "conv" } else { "plain conv" })
+                .sizes(&[*length])
+                .floats(taps)
+                .unusual("bias", bias.as_deref()),
             Op::DeltaRule { rule, .. } => self
                 .name(match rule.sharing {
                     KeySharing::Grouped => "grouped delta rule",
@@ -70,8 +101,48 @@ impl Recipe<'_> {
     }
 
     fn matrix(&mut self, matrix: &Matrix) -> &mut Self {
-        let &(_, digest) = self.digests.iter().find(|(known, _)| known.is_same(matrix)).expect("all were hashed");
+        let digest = self.digests[&matrix.id()];
         self.field(&digest)
+    }
+
+    /// A part that most ops of its kind lack, and which then leaves no trace.
+    fn unusual(&mut self, name: &str, values: Option<&[f32]>) -> &mut Self {
+        match values {
+            Some(values) => self.name(name).floats(values),
+            None => self,
+        }
+    }
+
+    fn experts(&mut self, Experts { routing, gates, ups, downs }: &Experts) -> &mut Self {
+        let Routing { chosen, scoring, normalizes, scale } = routing;
+        match scoring {
+            Scoring::Softmax => self.name("softmax experts"),
+            Scoring::Sigmoid { bias } => self.name("sigmoid experts").unusual("bias", bias.as_deref()),
+        };
+        self.sizes(&[*chosen, (*normalizes).into(), ups.len(), gates.is_some().into()]).floats(&[*scale]);
+        gates.iter().flatten().chain(ups).chain(downs).fold(self, Self::matrix)
+    }
+
+    fn ngrams(&mut self, Ngrams { shards, multipliers, heads, end_token }: &Ngrams) -> &mut Self {
+        self.name("ngrams").field(bytemuck::cast_slice(multipliers)).sizes(&[*end_token as usize]);
+        self.sizes(&heads.iter().flat_map(|rows| [rows.start, rows.end]).collect::<Vec<_>>());
+        self.field(shards.iter().map(|(_, shard)| shard.stamp()).collect::<Vec<_>>().as_flattened())
+    }
+
+    fn function(&mut self, function: &Function) -> &mut Self {
+        match *function {
+            Function::Activate { before, activation: Activation::Sigmoid, after } => {
+                self.name("sigmoid").floats(&[before, after])
+            }
+            Function::Activate { before, activation: Activation::Silu, after } => {
+                self.name("silu").floats(&[before, after])
+            }
+            Function::SquaredRelu => self.name("squared relu"),
+            Function::Columns(ref columns) => self.name("columns").sizes(&[columns.start, columns.end]),
+            Function::Mean { parts } => self.name("mean").sizes(&[parts]),
+            Function::Spread => self.name("spread"),
+            Function::Agreement { parts } => self.name("agreement").sizes(&[parts]),
+        }
     }
 
     fn attention(&mut self, &Attention { heads, kv_heads, head_dim, mask }: &Attention) -> &mut Self {

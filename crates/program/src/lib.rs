@@ -12,6 +12,9 @@ mod step;
 
 pub use attach::DraftStyle;
 pub use executor::{Executor, Fill, Footprint, Snapshot, StateId, StepError};
-pub use op::{Activation, Attention, Blend, Conv, DeltaRule, KeySharing, Linear, Mask, Norm, Op, Rope, Value};
+pub use op::{
+    Activation, Attention, Blend, Choice, Conv, DeltaRule, Experts, Function, KeySharing, Linear, Mask, Ngrams, Norm,
+    Op, Rope, Routing, Scan, Scoring, Value,
+};
 pub use program::{PASS_OUTPUTS, Program, Shape};
 pub use step::{Branch, Logits, PAGE_TOKENS, PageId, Segment, SlotId, Step};

@@ -1,8 +1,10 @@
 //! A list of ops whose shapes agree.
 
-use dewar_formats::Matrix;
+use std::collections::HashSet;
 
-use crate::{Linear, Op, Value};
+use dewar_formats::{Encoding, Matrix};
+
+use crate::{Choice, Linear, Op, PAGE_TOKENS, Value};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Shape {
@@ -57,28 +59,20 @@ impl Program {
         &self.passes
     }
 
-    /// Every matrix, once: a tied head is the embedding.
+    /// Every matrix that is held in memory, once: a tied head is the embedding.
     pub fn matrices(&self) -> Vec<&Matrix> {
-        let mut found: Vec<&Matrix> = Vec::new();
-        for op in self.ops.iter().chain(self.passes.iter().flat_map(Self::ops)) {
-            let table = if let Op::Embed(table) = op { Some(table) } else { None };
-            for matrix in op.matrices().into_iter().chain(table) {
-                if !found.iter().any(|known| known.is_same(matrix)) {
-                    found.push(matrix);
-                }
-            }
-        }
-        found
+        let (ops, mut known) = (self.ops.iter().chain(self.passes.iter().flat_map(Self::ops)), HashSet::new());
+        let all = ops.flat_map(|op| if let Op::Embed(table) = op { vec![table] } else { op.matrices() });
+        all.filter(|matrix| known.insert(matrix.id())).collect()
     }
 
     /// The multiply-adds of the linear layers and of attention, to read a prompt and predict one token.
     pub fn prefill_macs(&self, tokens: usize) -> usize {
         let macs = |(op, shape): (&Op, &Shape)| match op {
-            Op::Attention { shape, .. } => shape.heads * shape.head_dim * tokens * (tokens + 1),
-            _ => {
-                let weights: usize = op.matrices().iter().map(|matrix| matrix.rows() * matrix.cols()).sum();
-                weights * if shape.selected { 1 } else { tokens }
+            Op::Attention { shape, .. } => {
+                2 * shape.heads * shape.head_dim * (0..tokens).map(|at| keys_seen(op, at)).sum::<usize>()
             }
+            _ => op.for_one_row(|matrix| matrix.rows() * matrix.cols()) * if shape.selected { 1 } else { tokens },
         };
         self.ops.iter().zip(&self.shapes).map(macs).sum()
     }
@@ -86,11 +80,17 @@ impl Program {
     /// The bytes of weights, and of f16 keys and values, that must be read to decode a token after `context` others.
     pub fn decode_bytes(&self, context: usize) -> usize {
         let bytes = |op: &Op| match op {
-            Op::Attention { shape, .. } => 4 * shape.kv_heads * shape.head_dim * (context + 1),
-            _ => op.matrices().iter().map(|matrix| matrix.size()).sum(),
+            Op::Attention { shape, .. } => 4 * shape.kv_heads * shape.head_dim * keys_seen(op, context),
+            _ => op.for_one_row(Matrix::size),
         };
         self.ops.iter().map(bytes).sum()
     }
+}
+
+fn keys_seen(op: &Op, position: usize) -> usize {
+    let Op::Attention { shape, chosen, .. } = op else { return 0 };
+    let most = chosen.map_or(usize::MAX, |(_, Choice { block, budget, .. })| block * (budget + 1));
+    shape.mask.visible(position, position + 1).len().min(most)
 }
 
 fn output_width(op: &Op, inputs: &[usize]) -> usize {
@@ -100,8 +100,35 @@ fn output_width(op: &Op, inputs: &[usize]) -> usize {
         linear.weight.rows()
     };
     match op {
-        Op::Embed(table) => return table.cols(),
+        Op::Embed(table) => {
+            assert!(!matches!(table.encoding(), Encoding::Trellis(_)), "a trellis has no rows to look up");
+            return table.cols();
+        }
         Op::Given(width) => return *width,
+        Op::Ngrams(ngrams) => return ngrams.width(),
+        Op::Apply(_, function) => return function.width(inputs),
+        Op::Choose { choice, .. } => {
+            assert!(
+                inputs[0].is_multiple_of(choice.dim)
+                    && inputs[1] == choice.dim
+                    && PAGE_TOKENS.is_multiple_of(choice.block)
+            );
+            return choice.budget;
+        }
+        Op::Experts { experts, .. } => {
+            let inner = experts.ups[0].rows();
+            let all_are = |matrices: &[Matrix], shape| {
+                matrices.len() == inputs[1] && matrices.iter().all(|matrix| (matrix.rows(), matrix.cols()) == shape)
+            };
+            assert!(experts.gates.iter().chain([&experts.ups]).all(|matrices| all_are(matrices, (inner, inputs[0]))));
+            assert!(all_are(&experts.downs, (inputs[0], inner)) && (1..=inputs[1]).contains(&experts.routing.chosen));
+        }
+        Op::Scan { scan, .. } => {
+            assert_eq!(inputs, [scan.heads * scan.head_dim + 2 * scan.groups * scan.state_dim, scan.heads]);
+            assert!([&scan.rate, &scan.step_bias, &scan.skip].iter().all(|values| values.len() == scan.heads));
+            assert!(scan.heads.is_multiple_of(scan.groups) && scan.step_limits[0] <= scan.step_limits[1]);
+            return scan.heads * scan.head_dim;
+        }
         Op::Join(_) => return inputs.iter().sum(),
         Op::Store { shape, .. } => {
             assert_eq!(inputs, [shape.kv_heads * shape.head_dim; 2]);
@@ -122,11 +149,15 @@ fn output_width(op: &Op, inputs: &[usize]) -> usize {
             assert!(heads.is_multiple_of(rule.key_heads) && rule.rate.len() == heads && rule.step_bias.len() == heads);
             return values;
         }
-        Op::Attention { shape, .. } => {
-            assert_eq!(inputs, [shape.heads, shape.kv_heads, shape.kv_heads].map(|heads| heads * shape.head_dim));
+        Op::Attention { shape, sinks, chosen, .. } => {
+            assert!(sinks.as_ref().is_none_or(|sinks| sinks.len() == shape.heads));
+            assert!(chosen.is_none_or(|(_, choice)| inputs[3] == choice.budget));
+            assert_eq!(inputs[..3], [shape.heads, shape.kv_heads, shape.kv_heads].map(|heads| heads * shape.head_dim));
             assert!(shape.heads.is_multiple_of(shape.kv_heads));
         }
-        Op::Norm(_, norm) => assert!(inputs[0].is_multiple_of(norm.gain.len())),
+        Op::Norm(_, norm) => {
+            assert!(inputs[0].is_multiple_of(norm.gain.len()) && norm.gain.len().is_multiple_of(norm.group))
+        }
         Op::Rope(_, rope) => {
             assert!(inputs[0].is_multiple_of(rope.head_dim) && 2 * rope.frequencies.len() <= rope.head_dim);
         }

@@ -3,8 +3,8 @@
 
 use std::ops::Range;
 
-use dewar_kernels::{Grid, GridMut, MAX_QUERIES, attention_scratch_len, kv_head_len};
-use dewar_program::{Attention, Branch, PAGE_TOKENS, Segment};
+use dewar_kernels::{Grid, GridMut, MAX_QUERIES, attention_scratch_len, copy_kv, kv_head_len};
+use dewar_program::{Attention, Branch, Choice, PAGE_TOKENS, Segment};
 
 use super::{Context, Scratch};
 use crate::frame::Var;
@@ -22,6 +22,8 @@ pub struct Store {
 pub struct Attend {
     pub queries: Var,
     pub store: Store,
+    pub sinks: Option<Vec<f32>>,
+    pub chosen: Option<(Var, Choice)>,
     pub out: Var,
 }
 
@@ -74,6 +76,12 @@ impl Store {
 }
 
 impl Attend {
+    /// The most bytes that a thread needs for a row's chosen keys and values.
+    pub fn picked_size(&self) -> usize {
+        let keys = self.chosen.map_or(0, |(_, choice)| (choice.budget + 1) * choice.block);
+        keys.div_ceil(PAGE_TOKENS) * kv_head_len(self.store.shape.head_dim) * size_of::<u16>()
+    }
+
     pub fn run(&self, context: &Context, pool: &mut Pool<Scratch>) {
         let Attention { heads, kv_heads, .. } = self.store.shape;
         self.store.run(context, pool);
@@ -84,9 +92,17 @@ impl Attend {
         let mut batches = Vec::new();
         for ((first_row, segment), branches) in context.step.placed().zip(context.branches) {
             for branch in branches {
-                let end = branch.rows.len() * group;
-                let batch = |first| Batch { first_row, segment, branch, queries: first..end.min(first + size) };
-                batches.extend((end - branch.new * group..end).step_by(size).map(batch));
+                // A row that has chosen its keys shares them with no other.
+                let (first_new, rows) = (branch.rows.len() - branch.new, branch.rows.len());
+                let sparse = (first_new..rows).find(|row| {
+                    self.chosen.is_some_and(|(_, choice)| choice.candidates(segment.start + row).is_some())
+                });
+                let sparse = sparse.unwrap_or(rows);
+                for rows in std::iter::once(first_new..sparse).chain((sparse..rows).map(|row| row..row + 1)) {
+                    let end = rows.end * group;
+                    let batch = |first| Batch { first_row, segment, branch, queries: first..end.min(first + size) };
+                    batches.extend((rows.start * group..end).step_by(size).map(batch));
+                }
             }
         }
         pool.run(kv_heads * batches.len(), |task, scratch| {
@@ -107,8 +123,19 @@ impl Attend {
         let seen = |query: usize| shape.mask.visible(segment.start + query / group, segment.start + branch.rows.len());
         let copied_rows = if segment.parents.is_some() { seen(batch.queries.end - 1).end - segment.start } else { 0 };
         let copies = if copied_rows > 0 { (segment.start + copied_rows).div_ceil(PAGE_TOKENS) - first_copy } else { 0 };
-        let [gathered, results, scratch, copied] =
-            scratch.take([count * dim, count * dim, attention_scratch_len(dim), copies * head_len / 2]);
+        let runs: Option<Vec<_>> = self.chosen.and_then(|(chosen, choice)| {
+            // SAFETY: an earlier stage finished the choice.
+            let chosen = unsafe { context.frame.read_row(chosen, locate(batch.queries.start).0) };
+            Some(choice.visible(segment.start + batch.queries.start / group, chosen)?.collect())
+        });
+        let picked_keys: usize = runs.iter().flatten().map(Range::len).sum();
+        let [gathered, results, scratch, copied, picked] = scratch.rows.take([
+            count * dim,
+            count * dim,
+            attention_scratch_len(dim),
+            copies * head_len / 2,
+            picked_keys.div_ceil(PAGE_TOKENS) * head_len / 2,
+        ]);
         let copied: &mut [u16] = bytemuck::cast_slice_mut(copied);
         if copies > 0 && !segment.start.is_multiple_of(PAGE_TOKENS) {
             copied[..head_len].copy_from_slice(stored(first_copy));
@@ -122,18 +149,22 @@ impl Attend {
             Some(copy) => &copied[copy * head_len..][..head_len],
             None => stored(page),
         };
+        let picked = pick(dim, runs.iter().flatten(), &pages, bytemuck::cast_slice_mut(picked));
+        let pages = |page: usize| if runs.is_some() { &picked[page * head_len..][..head_len] } else { pages(page) };
 
         // SAFETY: an earlier stage finished the queries.
         let queries = unsafe { context.frame.read::<f32>(self.queries) };
-        let mut visible = [const { 0..0 }; MAX_QUERIES];
-        for ((query, gathered), visible) in batch.queries.clone().zip(gathered.chunks_mut(dim)).zip(&mut visible) {
+        let (mut visible, mut sinks) = ([const { 0..0 }; MAX_QUERIES], [f32::NEG_INFINITY; MAX_QUERIES]);
+        for (index, (query, gathered)) in batch.queries.clone().zip(gathered.chunks_mut(dim)).enumerate() {
             let (row, columns) = locate(query);
             gathered.copy_from_slice(&queries.row(row)[columns]);
-            *visible = seen(query);
+            visible[index] = if runs.is_some() { 0..picked_keys } else { seen(query) };
+            sinks[index] = self.sinks.as_ref().map_or(sinks[index], |sinks| sinks[kv_head * group + query % group]);
         }
         context.kernels.attend(
             Grid::new(gathered, dim),
             &visible[..count],
+            &sinks[..count],
             &pages,
             scratch,
             GridMut::new(results, dim),
@@ -144,4 +175,24 @@ impl Attend {
             unsafe { context.frame.write(self.out, row..row + 1, columns) }.row(0).copy_from_slice(result);
         }
     }
+}
+
+/// Copies runs of positions into pages of their own, one after another.
+fn pick<'a, 'b>(
+    dim: usize,
+    runs: impl Iterator<Item = &'b Range<usize>>,
+    pages: &dyn Fn(usize) -> &'b [u16],
+    out: &'a mut [u16],
+) -> &'a [u16] {
+    let (head_len, mut done) = (kv_head_len(dim), 0);
+    for mut run in runs.cloned() {
+        while !run.is_empty() {
+            let (from, at) = (run.start % PAGE_TOKENS, done % PAGE_TOKENS);
+            let count = run.len().min(PAGE_TOKENS - from.max(at));
+            let to = &mut out[done / PAGE_TOKENS * head_len..][..head_len];
+            copy_kv(dim, (pages(run.start / PAGE_TOKENS), from..from + count), to, at);
+            (run.start, done) = (run.start + count, done + count);
+        }
+    }
+    out
 }

@@ -4,6 +4,8 @@
 //! ops reads what it writes, each task within its own rows.
 
 mod attention;
+mod choose;
+mod experts;
 mod project;
 mod recurrent;
 mod rows;
@@ -12,8 +14,10 @@ use dewar_kernels::Kernels;
 use dewar_program::{Branch, Step};
 
 pub use attention::{Attend, Store};
-pub use project::{Gated, Operand, Product};
-pub use recurrent::{Convolve, Delay, Delta};
+pub use choose::Choose;
+pub use experts::Mixture;
+pub use project::{Inner, Operand, Product};
+pub use recurrent::{Convolve, Delay, Delta, LookUp, Mamba};
 pub use rows::{RowOp, Turns};
 
 use crate::frame::{Frame, Var};
@@ -35,9 +39,16 @@ pub struct Context<'a> {
 
 /// A thread's working memory.
 #[derive(Default)]
-pub struct Scratch(Vec<f32>);
+pub struct Scratch {
+    rows: Space,
+    /// For weights that are decoded as they are used.
+    weights: Space,
+}
 
-impl Scratch {
+#[derive(Default)]
+struct Space(Vec<f32>);
+
+impl Space {
     /// Slices of the given lengths, each on a cache line's edge. They hold leftovers.
     fn take<const N: usize>(&mut self, lens: [usize; N]) -> [&mut [f32]; N] {
         const LINE: usize = 16;
@@ -55,12 +66,16 @@ impl Scratch {
 pub enum Stage {
     Rows(Vec<(Var, RowOp)>),
     Project(Vec<(Var, Product)>),
-    Gated(Gated),
+    Inner(Inner),
+    Mixture(Mixture),
+    Choose(Choose),
     Attend(Attend),
     Store(Store),
     Delay(Delay),
     Convolve(Convolve),
     Delta(Delta),
+    Mamba(Mamba),
+    LookUp(LookUp),
 }
 
 impl Stage {
@@ -71,19 +86,28 @@ impl Stage {
             Self::Project(products) => {
                 products.iter().flat_map(|(out, product)| product.input.vars().into_iter().chain([*out])).collect()
             }
-            Self::Gated(stage) => [stage.gate.input, stage.up.input, stage.out].map(Operand::vars).concat(),
-            Self::Attend(stage) => vec![stage.queries, stage.store.keys, stage.store.values, stage.out],
+            Self::Inner(stage) => stage.vars(),
+            Self::Mixture(stage) => stage.vars(),
+            Self::Choose(stage) => vec![stage.queries, stage.keys, stage.out],
+            Self::Attend(stage) => {
+                let chosen = stage.chosen.map(|(chosen, _)| chosen);
+                [stage.queries, stage.store.keys, stage.store.values, stage.out].into_iter().chain(chosen).collect()
+            }
             Self::Store(stage) => vec![stage.keys, stage.values],
             Self::Delay(stage) => vec![stage.input, stage.out],
             Self::Convolve(stage) => vec![stage.input, stage.out],
             Self::Delta(stage) => vec![stage.qkv, stage.step, stage.write, stage.out],
+            Self::Mamba(stage) => vec![stage.input, stage.step, stage.out],
+            Self::LookUp(stage) => vec![stage.out],
         }
     }
 
     /// The variables that go into pages or slots.
     pub fn state_inputs(&self) -> Vec<Var> {
         match self {
-            Self::Rows(_) | Self::Project(_) | Self::Gated(_) => vec![],
+            Self::Rows(_) | Self::Project(_) | Self::Inner(_) | Self::Mixture(_) | Self::LookUp(_) => vec![],
+            Self::Choose(stage) => vec![stage.keys],
+            Self::Mamba(stage) => vec![stage.input, stage.step],
             Self::Attend(Attend { store, .. }) | Self::Store(store) => vec![store.keys, store.values],
             Self::Convolve(Convolve { input, .. }) | Self::Delay(Delay { input, .. }) => vec![*input],
             Self::Delta(stage) => vec![stage.qkv, stage.step, stage.write],
@@ -117,9 +141,12 @@ impl Stage {
             read += rows * width;
         }
         match self {
-            Self::Rows(_) | Self::Project(_) | Self::Gated(_) => {}
+            Self::Rows(_) | Self::Project(_) | Self::Inner(_) | Self::Mixture(_) => {}
+            Self::Choose(stage) => stage.store(context),
             Self::Attend(stage) => stage.store.run(context, pool),
-            Self::Store(_) | Self::Delay(_) | Self::Convolve(_) | Self::Delta(_) => self.run(context, pool),
+            Self::Store(_) | Self::Delay(_) | Self::Convolve(_) | Self::Delta(_) | Self::Mamba(_) | Self::LookUp(_) => {
+                self.run(context, pool)
+            }
         }
         read
     }
@@ -128,7 +155,11 @@ impl Stage {
         match self {
             Self::Rows(ops) => rows::run(ops, context, pool),
             Self::Project(products) => project::run(products, context, pool),
-            Self::Gated(stage) => stage.run(context, pool),
+            Self::Inner(stage) => stage.run(context, pool),
+            Self::Mixture(stage) => stage.run(context, pool),
+            Self::Choose(stage) => stage.run(context, pool),
+            Self::Mamba(stage) => stage.run(context, pool),
+            Self::LookUp(stage) => stage.run(context, pool),
             Self::Attend(stage) => stage.run(context, pool),
             Self::Store(stage) => stage.run(context, pool),
             Self::Delay(stage) => stage.run(context, pool),

@@ -1,9 +1,10 @@
 //! Recurrent layers. A task takes some channels or a head through all of the step's tokens, in order.
 
 use std::ops::Range;
+use std::sync::Arc;
 
-use dewar_kernels::{DeltaToken, LANES, delta_state_len};
-use dewar_program::{Activation, Conv, DeltaRule};
+use dewar_kernels::{DeltaToken, LANES, ScanToken, delta_state_len, scan_state_len};
+use dewar_program::{Activation, Conv, DeltaRule, Ngrams, Scan};
 
 use super::{Context, Scratch};
 use crate::frame::Var;
@@ -29,7 +30,7 @@ unsafe fn scan(
             let state = match segment.parents {
                 None => &mut *slot,
                 Some(_) => {
-                    let [copy] = scratch.take([slot.len()]);
+                    let [copy] = scratch.rows.take([slot.len()]);
                     copy.copy_from_slice(slot);
                     copy
                 }
@@ -69,6 +70,9 @@ pub struct Convolve {
     /// `[vector of channels, tap, lane]`, as the window in a slot is.
     taps: Vec<f32>,
     length: usize,
+    /// Empty if there is none.
+    bias: Vec<f32>,
+    silu: bool,
     start: usize,
 }
 
@@ -84,7 +88,15 @@ impl Convolve {
             let (channel, tap) = (index / conv.length, index % conv.length);
             taps[(channel / LANES * conv.length + tap) * LANES + channel % LANES] = weight;
         }
-        Self { input, out, taps, length: conv.length, start }
+        Self {
+            input,
+            out,
+            taps,
+            length: conv.length,
+            bias: conv.bias.clone().unwrap_or_default(),
+            silu: conv.silu,
+            start,
+        }
     }
 
     pub fn run(&self, context: &Context, pool: &mut Pool<Scratch>) {
@@ -99,8 +111,9 @@ impl Convolve {
             let update = |row, window: &mut [f32]| {
                 context.kernels.convolve(
                     &input.row(row)[channels.clone()],
-                    &self.taps[first..end],
-                    self.length,
+                    (&self.taps[first..end], self.length),
+                    self.bias.get(channels.clone()).unwrap_or_default(),
+                    self.silu,
                     window,
                     out.row(row),
                 );
@@ -149,6 +162,65 @@ impl Delta {
             };
             // SAFETY: the same, in every slot.
             unsafe { scan(context, start..start + len, scratch, update) };
+        });
+    }
+}
+
+pub struct Mamba {
+    pub input: Var,
+    pub step: Var,
+    pub out: Var,
+    pub scan: Scan,
+    /// Where this layer starts in a slot.
+    pub start: usize,
+}
+
+impl Mamba {
+    pub fn slot_len(scan: &Scan) -> usize {
+        scan.heads * scan_state_len(scan.head_dim, scan.state_dim)
+    }
+
+    pub fn run(&self, context: &Context, pool: &mut Pool<Scratch>) {
+        let (frame, &Scan { heads, head_dim, state_dim, .. }) = (context.frame, &self.scan);
+        // SAFETY: earlier stages finished both.
+        let [inputs, steps] = [self.input, self.step].map(|var| unsafe { frame.read::<f32>(var) });
+        let len = scan_state_len(head_dim, state_dim);
+        pool.run(heads, |head, scratch| {
+            let ([own, write, read], start) = (self.scan.columns(head), self.start + head * len);
+            // SAFETY: this task alone has this head.
+            let mut out = unsafe { frame.write(self.out, 0..inputs.rows(), own..own + head_dim) };
+            let update = |row, state: &mut [f32]| {
+                let (all, (step, decay)) = (inputs.row(row), self.scan.pace(head, steps.row(row)[head]));
+                let (input, write, read) =
+                    (&all[own..][..head_dim], &all[write..][..state_dim], &all[read..][..state_dim]);
+                context.kernels.scan(
+                    &ScanToken { input, write, read, decay, step, skip: self.scan.skip[head] },
+                    state,
+                    out.row(row),
+                );
+            };
+            // SAFETY: the same, in every slot.
+            unsafe { scan(context, start..start + len, scratch, update) };
+        });
+    }
+}
+
+/// Looks up n-grams. A slot holds the latest tokens.
+pub struct LookUp {
+    pub ngrams: Arc<Ngrams>,
+    pub out: Var,
+    pub start: usize,
+}
+
+impl LookUp {
+    pub fn run(&self, context: &Context, pool: &mut Pool<Scratch>) {
+        pool.run(1, |_, scratch| {
+            let update = |row: usize, history: &mut [f32]| {
+                // SAFETY: this is the only task.
+                self.ngrams.look_up(context.tokens[row], history, unsafe { context.frame.write_row(self.out, row) });
+            };
+            // SAFETY: the same.
+            unsafe { scan(context, self.start..self.start + self.ngrams.history_len(), scratch, update) };
         });
     }
 }

@@ -1,7 +1,7 @@
 //! Ops that work within a row. A row passes through all of a stage's ops while it is in cache.
 
 use dewar_kernels::Form;
-use dewar_program::{Activation, Blend, Norm, Rope, Step};
+use dewar_program::{Activation, Blend, Function, Norm, Rope, Step};
 
 use super::{Context, Scratch};
 use crate::frame::Var;
@@ -20,6 +20,7 @@ pub enum RowOp {
     Gate(Var, Var, Activation),
     Add(Var, Var),
     Join(Vec<Var>),
+    Apply(Vec<Var>, Function),
     Blend(Var, Var, Blend),
     Select(Var),
     Quantize(Var, Form),
@@ -49,7 +50,7 @@ impl RowOp {
     pub fn inputs(&self) -> Vec<Var> {
         match *self {
             Self::Embed(_) | Self::Given => vec![],
-            Self::Join(ref parts) => parts.clone(),
+            Self::Join(ref parts) | Self::Apply(ref parts, _) => parts.clone(),
             Self::Norm(input, _) | Self::Rope { input, .. } | Self::Select(input) | Self::Quantize(input, _) => {
                 vec![input]
             }
@@ -70,7 +71,7 @@ impl RowOp {
         let out = || unsafe { frame.write_row::<f32>(var, row) };
         match self {
             Self::Embed(table) => table.decode_row(context.weights, context.tokens[row] as usize, out()),
-            Self::Norm(input, norm) => kernels.rms_norm(read(input, row), &norm.gain, norm.epsilon, out()),
+            Self::Norm(input, norm) => kernels.rms_norm(read(input, row), norm.group, &norm.gain, norm.epsilon, out()),
             Self::Rope { input, head_dim, turns } => {
                 let Turns { pairs, sin, cos } = &context.turns[*turns];
                 let here = row * pairs..(row + 1) * pairs;
@@ -81,6 +82,10 @@ impl RowOp {
             }
             Self::Gate(input, gate, Activation::Silu) => kernels.silu_gate(read(input, row), read(gate, row), out()),
             Self::Add(a, b) => kernels.add(read(a, row), read(b, row), out()),
+            Self::Apply(inputs, Function::SquaredRelu) => kernels.squared_relu(read(&inputs[0], row), out()),
+            Self::Apply(inputs, function) => {
+                function.apply(read(&inputs[0], row), inputs.get(1).map_or(&[], |second| read(second, row)), out());
+            }
             Self::Given => context.step.given(row, out()),
             Self::Join(parts) => {
                 let mut rest = out();

@@ -107,9 +107,10 @@ fn files_saved_on_windows_give_the_same_answer() {
 /// Any outcome but a panic will do.
 #[test]
 fn a_mutated_gguf_header_never_panics() {
-    let rounds: u64 = 400;
+    let rounds: u64 = 1000;
     let folder = tempfile::tempdir().unwrap();
-    let originals = ["llama.gguf", "qwen3_5.gguf"].map(|name| fs::read(fixture(name)).unwrap());
+    let originals = ["llama", "qwen3_5", "qwen3_5_moe", "qwen4_exp", "nemotron_h_moe"]
+        .map(|name| fs::read(fixture(&format!("{name}.gguf"))).unwrap());
     let attempt = |path: &Path| -> anyhow::Result<()> {
         let checkpoint = Checkpoint::open(path)?;
         let model = dewar_models::load(&checkpoint, None)?;
@@ -120,10 +121,10 @@ fn a_mutated_gguf_header_never_panics() {
     };
     let refused = (0..rounds).filter(|&seed| {
         let mut rng = fastrand::Rng::with_seed(seed);
-        let mut bytes = originals[rng.usize(..2)].clone();
+        let mut bytes = originals[rng.usize(..originals.len())].clone();
         // The settings come first, and the tensor list after the vocabulary.
         let tensor_list = bytes.windows(20).position(|window| window == b"tokenizer.ggml.bos_t").unwrap();
-        let at = [rng.usize(..1200), rng.usize(..tensor_list), tensor_list + rng.usize(..2500)][rng.usize(..3)];
+        let at = [rng.usize(..2000), rng.usize(..tensor_list), tensor_list + rng.usize(..2500)][rng.usize(..3)];
         bytes[at] = [0, 1, 0xFF, rng.u8(..), bytes[at].wrapping_add(1)][rng.usize(..5)];
         let path = folder.path().join("mutant.gguf");
         fs::write(&path, bytes).unwrap();

@@ -32,7 +32,7 @@ fn cache(home: &TempDir, args: &[&str]) -> Value {
 
 #[test]
 fn only_what_differs_is_read_again_in_memory_and_after_a_restart() {
-    for model in ["llama", "qwen3_5"].map(fixture) {
+    for model in ["llama", "qwen3_5", "qwen3_5_moe", "qwen4_exp", "nemotron_h_moe", "flint"].map(fixture) {
         let home = tempfile::tempdir().unwrap();
         let bodies = [chat(&["Who?"]), chat(&["Who?", "Not what it wrote", "Why?"]), chat(&["Another matter"])];
         let cold = bodies.each_ref().map(|body| answer(&Server::start(&model, &["--cache-disk", "off"]), body));

@@ -15,6 +15,7 @@ use serde_json::{Value, json};
 use crate::support::*;
 
 const TARGET: &str = "qwen3_5-mtp";
+const HEADED: [&str; 4] = [TARGET, "qwen3_5_moe", "qwen4_exp", "nemotron_h_moe"];
 const PACK: &str = "qwen3_5-mtp-mlx";
 const PAGES: [PageId; 8] = [PageId(3), PageId(0), PageId(7), PageId(1), PageId(2), PageId(4), PageId(5), PageId(6)];
 const SLOT: SlotId = SlotId(1);
@@ -116,8 +117,10 @@ fn with_head(name: &str, file: &str, change: impl FnMut(&mut Tensor)) -> tempfil
 
 #[test]
 fn the_head_agrees_with_the_outside_references_in_each_layout() {
-    for name in [TARGET, "qwen3_5-mtp.gguf", PACK] {
-        assert!(head_error(&attached(&fixture(name), None).0, name) < 2e-3, "{name}");
+    let others = HEADED.into_iter().flat_map(|name| [name.into(), format!("{name}.gguf")]);
+    for name in others.chain([PACK.into()]) {
+        let error = head_error(&attached(&fixture(&name), None).0, &name);
+        assert!(error < 2e-3, "{name}: {error}");
     }
     let old_pack = with_head(PACK, "model.safetensors", |tensor| {
         if ["q_norm", "k_norm", "mtp.norm", "post_attention_layernorm"].iter().any(|name| tensor.0.contains(name)) {
@@ -142,9 +145,9 @@ fn the_head_agrees_with_the_outside_references_in_each_layout() {
 
 #[test]
 fn drafters_guess_what_the_outside_references_do() {
-    let tokens = list::<u32>(&expected(TARGET)["prompt_ids"]);
-    for name in [TARGET, "dflash", "dflash2"] {
-        let (model, style) = attached(&fixture(TARGET), (name != TARGET).then(|| fixture(name)).as_deref());
+    for (target, name) in HEADED.map(|name| (name, name)).into_iter().chain([(TARGET, "dflash"), (TARGET, "dflash2")]) {
+        let tokens = list::<u32>(&expected(target)["prompt_ids"]);
+        let (model, style) = attached(&fixture(target), (name != target).then(|| fixture(name)).as_deref());
         for (mut executor, tolerance) in executors(&model) {
             let mut done = 0;
             for want in list::<Value>(&read_json(&fixture(name).join("drafts.json"))) {

@@ -10,12 +10,26 @@ use fastrand::Rng;
 
 use crate::support::*;
 
-const MODELS: [&str; 3] = ["llama", "qwen3_5", "qwen3_5-mlx-4bit"];
+const FIRST_MODELS: [&str; 3] = ["llama", "qwen3_5", "qwen3_5-mlx-4bit"];
+/// With those, every family and every kind of kernel.
+const LATER_MODELS: [&str; 7] = [
+    "qwen3_5_moe-mlx-mixed",
+    "qwen4_exp-mlx-4bit",
+    "nemotron_h",
+    "nemotron_h_moe-modelopt",
+    "flint-mlx-4bit",
+    "llama-exl3",
+    "qwen3",
+];
+
+fn names() -> impl Iterator<Item = &'static str> {
+    FIRST_MODELS.into_iter().chain(LATER_MODELS)
+}
 
 #[test]
 fn threads_and_chunks_change_no_bit() {
     let mut rng = Rng::with_seed(1);
-    for model in MODELS.map(load) {
+    for model in names().map(load) {
         for kernels in Kernels::available() {
             let sampling = Sampling {
                 temperature: 0.8,
@@ -48,7 +62,7 @@ fn threads_and_chunks_change_no_bit() {
 #[test]
 fn other_segments_in_a_step_change_no_bit() {
     let mut rng = Rng::with_seed(2);
-    for model in MODELS.map(load) {
+    for model in names().map(load) {
         let mut cpu = Cpu::new(&model.program, Kernels::best(), 2).unwrap();
         let sequences = [70, 33, 100].map(|len| tokens(&mut rng, len));
         let pages = [0, 1, 2].map(|index| [0, 3, 6, 9].map(|page| PageId(page + index)));
@@ -106,7 +120,7 @@ fn conversations(rng: &mut Rng, fresh: impl Fn() -> Native) -> Vec<(Request, Ans
 #[test]
 fn neighbours_arrival_order_caches_eviction_and_restarts_change_no_bit() {
     for (seed, (name, on_cpu)) in
-        (0..).zip([("llama", true), ("qwen3_5", true), ("qwen3_5-mlx-4bit", true), ("qwen3_5", false)])
+        (0..).zip(names().map(|name| (name, true)).chain([("qwen3_5", false), ("qwen4_exp", false)]))
     {
         let (mut rng, model, folder) = (Rng::with_seed(seed), load(name), tempfile::tempdir().unwrap());
         let fresh = || if on_cpu { cpu_engine(&model, Kernels::best(), 1, 256) } else { reference_engine(&model) };
@@ -159,7 +173,7 @@ fn neighbours_arrival_order_caches_eviction_and_restarts_change_no_bit() {
 #[test]
 fn cached_bits_change_only_with_the_arithmetic_version() {
     let short = |bytes: &[u8]| blake3::hash(bytes).to_hex()[..12].to_owned();
-    let models = MODELS.map(load);
+    let models = FIRST_MODELS.map(load);
     assert_eq!(
         models.each_ref().map(|model| short(&model.program.fingerprint())),
         ["2deed949585f", "47c55a174614", "29cf0d8cb9e6"]

@@ -7,7 +7,33 @@ use dewar_formats::{Checkpoint, Quant};
 
 use crate::support::*;
 
-const MODELS: [&str; 7] = ["llama", "llama.gguf", "qwen3", "qwen3.gguf", "qwen3_5", "qwen3_5.gguf", "qwen3_5-mlx-4bit"];
+const MODELS: [&str; 25] = [
+    "llama",
+    "llama.gguf",
+    "llama-exl3",
+    "qwen3",
+    "qwen3.gguf",
+    "qwen3_5",
+    "qwen3_5.gguf",
+    "qwen3_5-mlx-4bit",
+    "qwen3_5-mlx-fp",
+    "qwen3_5-ct-nvfp4",
+    "qwen3_5_moe",
+    "qwen3_5_moe.gguf",
+    "qwen3_5_moe-mlx-mixed",
+    "qwen3_5_moe-fp8",
+    "qwen4_exp",
+    "qwen4_exp.gguf",
+    "qwen4_exp-mlx-4bit",
+    "nemotron_h",
+    "nemotron_h.gguf",
+    "nemotron_h_moe",
+    "nemotron_h_moe.gguf",
+    "nemotron_h_moe-mlx-4bit",
+    "nemotron_h_moe-modelopt",
+    "flint",
+    "flint-mlx-4bit",
+];
 
 /// The prompt's log-probability errors in rising order, and the greedy continuation.
 fn errors(name: &str, engine: &Native) -> (Vec<f32>, Answer) {
@@ -42,7 +68,7 @@ fn every_cpu_tier_is_close_to_the_outside_references() {
         let model = load(name);
         for kernels in Kernels::available() {
             let (errors, _) = errors(name, &cpu_engine(&model, kernels, 2, 64));
-            let (median, bound) = (errors[errors.len() / 2], if name.contains("4bit") { 0.35 } else { 0.01 });
+            let (median, bound) = (errors[errors.len() / 2], if name.contains('-') { 0.35 } else { 0.01 });
             assert!(median < bound, "{name} on {:?}: {median}", kernels.tier());
         }
     }

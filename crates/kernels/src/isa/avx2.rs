@@ -87,6 +87,14 @@ pub fn sum_of_bytes(signed: __m128i) -> i32 {
     _mm_cvtsi128_si32(_mm_add_epi32(sums, _mm_unpackhi_epi64(sums, sums))) - 16 * 128
 }
 
+#[inline]
+#[target_feature(enable = "avx2")]
+pub fn fp8_in_f16(bytes: &[u8; LANES]) -> __m256i {
+    // SAFETY: the load is as large as the array.
+    let wide = _mm256_cvtepi8_epi16(unsafe { _mm_loadu_si128(bytes.as_ptr().cast()) });
+    _mm256_and_si256(_mm256_slli_epi16::<7>(wide), _mm256_set1_epi16(0xBF80_u16 as i16))
+}
+
 impl Isa for Avx2 {
     type Floats = Floats;
     type Codes = Ints;
@@ -121,6 +129,15 @@ impl Isa for Avx2 {
         }
         fn load_i8(values: &[i8; LANES]) -> Floats {
             halves!(h => _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(values[8 * h..].as_ptr().cast()))))
+        }
+        fn load_fp8(bytes: &[u8; LANES]) -> Floats {
+            let bits = fp8_in_f16(bytes);
+            [_mm256_cvtph_ps(_mm256_castsi256_si128(bits)), _mm256_cvtph_ps(_mm256_extracti128_si256::<1>(bits))]
+        }
+        fn load_nibbles(bytes: &[u8; LANES], at: u32) -> Floats {
+            let wide = halves!(h => _mm256_cvtepu8_epi32(_mm_loadl_epi64(bytes[8 * h..].as_ptr().cast())));
+            let moved = halves!(h => _mm256_srl_epi32(wide[h], _mm_cvtsi32_si128(at as i32)));
+            halves!(h => _mm256_cvtepi32_ps(_mm256_and_si256(moved[h], _mm256_set1_epi32(15))))
         }
         fn store(values: Floats, out: &mut [f32; LANES]) {
             halves!(h => _mm256_storeu_ps(out[8 * h..].as_mut_ptr(), values[h]));
@@ -162,13 +179,15 @@ impl Isa for Avx2 {
             halves!(h => _mm256_and_si256(moved[h], _mm256_set1_epi8(field_mask(width, to) as i8)))
         }
         fn or(a: Ints, b: Ints) -> Ints { halves!(h => _mm256_or_si256(a[h], b[h])) }
+        fn load_table(table: &[u8; 16]) -> Ints { [_mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast())); 2] }
+        fn look_up(table: Ints, codes: Ints) -> Ints { halves!(h => _mm256_shuffle_epi8(table[h], codes[h])) }
 
         fn start_sums(start: i32) -> Sums {
             Sums { narrow: [_mm256_setzero_si256(); 2], wide: [_mm256_set1_epi32(start); 2] }
         }
-        fn dot<const BITS: usize>(sums: Sums, codes: Ints, four: i32, step: usize) -> Sums {
+        fn dot(bits: usize, sums: Sums, codes: Ints, four: i32, step: usize) -> Sums {
             let four = _mm256_set1_epi32(four);
-            let products = if BITS == 8 {
+            let products = if bits == 8 {
                 // Whole bytes would saturate, so they are centred and hand their signs to the activations.
                 let signed = halves!(h => _mm256_xor_si256(codes[h], _mm256_set1_epi8(i8::MIN)));
                 halves!(h => _mm256_maddubs_epi16(_mm256_abs_epi8(signed[h]), _mm256_sign_epi8(four, signed[h])))
@@ -176,14 +195,14 @@ impl Isa for Avx2 {
                 halves!(h => _mm256_maddubs_epi16(codes[h], four))
             };
             let narrow = halves!(h => _mm256_add_epi16(sums.narrow[h], products[h]));
-            if (step + 1).is_multiple_of(narrow_steps(BITS)) {
+            if (step + 1).is_multiple_of(narrow_steps(bits)) {
                 let wide = halves!(h => _mm256_add_epi32(sums.wide[h], _mm256_madd_epi16(narrow[h], _mm256_set1_epi16(1))));
                 Sums { narrow: [_mm256_setzero_si256(); 2], wide: halves!(h => pinned(wide[h])) }
             } else {
                 Sums { narrow: halves!(h => pinned(narrow[h])), wide: sums.wide }
             }
         }
-        fn finish_sums<const BITS: usize>(sums: Sums) -> Floats {
+        fn finish_sums(sums: Sums) -> Floats {
             let rest = halves!(h => _mm256_madd_epi16(sums.narrow[h], _mm256_set1_epi16(1)));
             halves!(h => _mm256_cvtepi32_ps(_mm256_add_epi32(sums.wide[h], rest[h])))
         }

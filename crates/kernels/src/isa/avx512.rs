@@ -56,6 +56,11 @@ impl Isa for Avx512 {
         fn load_i8(values: &[i8; LANES]) -> __m512 {
             _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(values.as_ptr().cast())))
         }
+        fn load_fp8(bytes: &[u8; LANES]) -> __m512 { _mm512_cvtph_ps(super::avx2::fp8_in_f16(bytes)) }
+        fn load_nibbles(bytes: &[u8; LANES], at: u32) -> __m512 {
+            let wide = _mm512_cvtepu8_epi32(_mm_loadu_si128(bytes.as_ptr().cast()));
+            _mm512_cvtepi32_ps(_mm512_and_si512(_mm512_srl_epi32(wide, _mm_cvtsi32_si128(at as i32)), _mm512_set1_epi32(15)))
+        }
         fn store(values: __m512, out: &mut [f32; LANES]) { _mm512_storeu_ps(out.as_mut_ptr(), values) }
         fn store_f16(values: __m512, out: &mut [u16; LANES]) {
             _mm256_storeu_si256(out.as_mut_ptr().cast(), _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(values))
@@ -90,12 +95,14 @@ impl Isa for Avx512 {
             _mm512_and_si512(moved, _mm512_set1_epi8(field_mask(width, to) as i8))
         }
         fn or(a: __m512i, b: __m512i) -> __m512i { _mm512_or_si512(a, b) }
+        fn load_table(table: &[u8; 16]) -> __m512i { _mm512_broadcast_i32x4(_mm_loadu_si128(table.as_ptr().cast())) }
+        fn look_up(table: __m512i, codes: __m512i) -> __m512i { _mm512_shuffle_epi8(table, codes) }
 
         fn start_sums(start: i32) -> __m512i { _mm512_set1_epi32(start) }
-        fn dot<const BITS: usize>(sums: __m512i, codes: __m512i, four: i32, _step: usize) -> __m512i {
+        fn dot(_bits: usize, sums: __m512i, codes: __m512i, four: i32, _step: usize) -> __m512i {
             _mm512_dpbusd_epi32(sums, codes, _mm512_set1_epi32(four))
         }
-        fn finish_sums<const BITS: usize>(sums: __m512i) -> __m512 { _mm512_cvtepi32_ps(sums) }
+        fn finish_sums(sums: __m512i) -> __m512 { _mm512_cvtepi32_ps(sums) }
     }
 
     fn peak_loop(self, rounds: u64) -> u64 {

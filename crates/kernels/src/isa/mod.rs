@@ -3,9 +3,9 @@
 /// Defines methods whose bodies are intrinsics of the implementing instruction set.
 #[cfg(target_arch = "x86_64")]
 macro_rules! intrinsics {
-    ($(fn $name:ident $(<const $param:ident: usize>)? ($($arg:ident: $type:ty),*) $(-> $result:ty)? $body:block)*) => {$(
+    ($(fn $name:ident($($arg:ident: $type:ty),*) $(-> $result:ty)? $body:block)*) => {$(
         #[inline(always)]
-        fn $name $(<const $param: usize>)? (self, $($arg: $type),*) $(-> $result)? {
+        fn $name(self, $($arg: $type),*) $(-> $result)? {
             // SAFETY: `self` exists only where the CPU has the instructions, and each load or store goes through a
             // reference to an array of its full size.
             unsafe { $body }
@@ -72,6 +72,10 @@ pub trait Isa: Copy {
     fn load_f16(self, bits: &[u16; LANES]) -> Self::Floats;
     fn load_bf16(self, bits: &[u16; LANES]) -> Self::Floats;
     fn load_i8(self, values: &[i8; LANES]) -> Self::Floats;
+    /// E4M3, as a 256th of its value.
+    fn load_fp8(self, bytes: &[u8; LANES]) -> Self::Floats;
+    /// The four bits at bit `at` of each byte.
+    fn load_nibbles(self, bytes: &[u8; LANES], at: u32) -> Self::Floats;
     fn store(self, values: Self::Floats, out: &mut [f32; LANES]);
     fn store_f16(self, values: Self::Floats, out: &mut [u16; LANES]);
     /// Rounds values within `-127..=127` to the nearest integer, ties to even, and returns the integers' sum.
@@ -96,12 +100,15 @@ pub trait Isa: Copy {
     /// In each byte, moves the field of `width` bits at bit `from` to bit `to`, and clears the rest.
     fn field(self, codes: Self::Codes, width: u32, from: u32, to: u32) -> Self::Codes;
     fn or(self, a: Self::Codes, b: Self::Codes) -> Self::Codes;
+    fn load_table(self, table: &[u8; 16]) -> Self::Codes;
+    /// Replaces each byte, which is under 16, by its entry in a loaded table.
+    fn look_up(self, table: Self::Codes, codes: Self::Codes) -> Self::Codes;
 
     fn start_sums(self, start: i32) -> Self::Sums;
-    /// Adds to each sum the products of its four codes with four activations. `step` counts the calls since
+    /// Adds to each sum the products of its four codes of `bits` bits with four activations. `step` counts the calls since
     /// `start_sums`, which are at most eight.
-    fn dot<const BITS: usize>(self, sums: Self::Sums, codes: Self::Codes, four: i32, step: usize) -> Self::Sums;
-    fn finish_sums<const BITS: usize>(self, sums: Self::Sums) -> Self::Floats;
+    fn dot(self, bits: usize, sums: Self::Sums, codes: Self::Codes, four: i32, step: usize) -> Self::Sums;
+    fn finish_sums(self, sums: Self::Sums) -> Self::Floats;
 
     /// Runs the fastest 8-bit multiply-add loop there is, and returns the multiply-adds done.
     fn peak_loop(self, rounds: u64) -> u64;

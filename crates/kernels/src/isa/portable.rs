@@ -108,6 +108,16 @@ impl Isa for Portable {
     }
 
     #[inline(always)]
+    fn load_fp8(self, bytes: &[u8; LANES]) -> Floats {
+        from_fn(|lane| widen_f16(crate::layout::fp8_in_f16(bytes[lane])))
+    }
+
+    #[inline(always)]
+    fn load_nibbles(self, bytes: &[u8; LANES], at: u32) -> Floats {
+        from_fn(|lane| (bytes[lane] >> at & 15).into())
+    }
+
+    #[inline(always)]
     fn store(self, values: Floats, out: &mut Floats) {
         *out = values;
     }
@@ -150,12 +160,24 @@ impl Isa for Portable {
     }
 
     #[inline(always)]
+    fn load_table(self, table: &[u8; 16]) -> Self::Codes {
+        table.map(u32::from)
+    }
+
+    #[inline(always)]
+    fn look_up(self, table: Self::Codes, codes: Self::Codes) -> Self::Codes {
+        from_fn(|lane| {
+            (0..4).fold(0, |four, byte| four | table[(codes[lane] >> (8 * byte) & 15) as usize] << (8 * byte))
+        })
+    }
+
+    #[inline(always)]
     fn start_sums(self, start: i32) -> Self::Sums {
         [start; LANES]
     }
 
     #[inline(always)]
-    fn dot<const BITS: usize>(self, mut sums: Self::Sums, codes: Self::Codes, four: i32, _: usize) -> Self::Sums {
+    fn dot(self, _: usize, mut sums: Self::Sums, codes: Self::Codes, four: i32, _: usize) -> Self::Sums {
         for (index, activation) in four.to_le_bytes().into_iter().enumerate() {
             for lane in 0..LANES {
                 let product = ((codes[lane] >> (8 * index) & 0xFF) as i32).wrapping_mul((activation as i8).into());
@@ -166,13 +188,13 @@ impl Isa for Portable {
     }
 
     #[inline(always)]
-    fn finish_sums<const BITS: usize>(self, sums: Self::Sums) -> Floats {
+    fn finish_sums(self, sums: Self::Sums) -> Floats {
         from_fn(|lane| sums[lane] as f32)
     }
 
     fn peak_loop(self, rounds: u64) -> u64 {
         let codes = black_box([0x0102_0304; LANES]);
-        black_box((0..rounds).fold([0; LANES], |sums, round| self.dot::<8>(sums, codes, round as i32, 0)));
+        black_box((0..rounds).fold([0; LANES], |sums, round| self.dot(8, sums, codes, round as i32, 0)));
         rounds * 4 * LANES as u64
     }
 }

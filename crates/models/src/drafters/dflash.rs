@@ -43,6 +43,8 @@ pub fn attach(model: &mut Model, drafter: &Checkpoint, quant: Option<Quant>) -> 
     let taps =
         taps.ok_or_else(|| outer.error(format!("`target_layer_ids` must name some of the model's {depth} layers")))?;
 
+    same_size(drafter, "width of a layer's output", hidden, model.program.shape(taps[0]).width)?;
+
     let second_version = root.has("candidate_selector.hidden_projection.weight");
     let conv = second_version.then(|| Ok((size("conv_kernel_size")?, size("conv_group_size")?))).transpose()?;
     if conv.is_some_and(|(_, group)| !hidden.is_multiple_of(group)) {
@@ -61,7 +63,7 @@ pub fn attach(model: &mut Model, drafter: &Checkpoint, quant: Option<Quant>) -> 
                 let attended = normed_attention(decoder, &attn, input, queries)?;
                 decoder.linear(attended, &attn, "o_proj", hidden)
             })?;
-        let mlp = |decoder: &mut Decoder, input| decoder.mlp(input, &layer.at("mlp"));
+        let mlp = |decoder: &mut Decoder, input| decoder.mlp(&layer.at("mlp"), input);
         stream = sublayer(&mut decoder, stream, &layer, ["post_attention_layernorm", "mlp_conv"], conv, mlp)?;
     }
     let stream = decoder.program.push(Op::SelectRows(stream));
@@ -111,7 +113,7 @@ fn context(mut decoder: Decoder, root: &Weights, taps: usize, layers: usize) -> 
         let (keys, values) =
             (decoder.linear(input, &attn, "k_proj", width)?, decoder.linear(input, &attn, "v_proj", width)?);
         let keys = decoder.norm(keys, &attn, "k_norm", shape.head_dim)?;
-        let keys = decoder.program.push(Op::Rope(keys, decoder.rope.clone()));
+        let keys = decoder.turned(keys);
         decoder.program.push(Op::Store { keys, values, shape });
     }
     Ok(decoder.program)

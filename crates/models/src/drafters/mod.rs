@@ -2,7 +2,7 @@
 //! were.
 
 mod dflash;
-mod mtp;
+pub(crate) mod mtp;
 
 use dewar_formats::{Checkpoint, Quant, Result};
 use dewar_program::DraftStyle;
@@ -21,7 +21,9 @@ pub enum Kind {
 }
 
 pub fn kind(drafter: &Checkpoint) -> Kind {
-    let has_layers = drafter.names().any(|name| name.contains("model.layers.0.") || name.starts_with("blk.0."));
+    let has_layers = drafter.names().any(|name| {
+        ["model.layers.0.", "backbone.layers.0."].iter().any(|layer| name.contains(layer)) || name.starts_with("blk.0.")
+    });
     match drafter.shape("hidden_norm.weight").is_some() || drafter.settings().get("dflash_config").is_some() {
         true => Kind::Dflash,
         false if has_head(drafter) && !has_layers => Kind::Head,

@@ -2,9 +2,21 @@
 //!
 //! Functions such as `exp` come from `libm`, because the system's may change under a cache that is on disk.
 
-use std::ops::Range;
+mod attention;
+mod experts;
+mod function;
+mod ngrams;
+mod recurrent;
+
+use std::sync::Arc;
 
 use dewar_formats::Matrix;
+
+pub use attention::{Attention, Choice, Mask, Rope};
+pub use experts::{Experts, Routing, Scoring};
+pub use function::Function;
+pub use ngrams::Ngrams;
+pub use recurrent::{Conv, DeltaRule, KeySharing, Scan};
 
 /// The result of the op with this index.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -16,55 +28,12 @@ pub struct Linear {
     pub bias: Option<Vec<f32>>,
 }
 
-/// RMS norm over each run of `gain.len()` columns, so a short gain norms head by head.
+/// RMS norm over each run of `group` columns. The gains repeat if they are fewer than the columns.
 #[derive(Clone)]
 pub struct Norm {
+    pub group: usize,
     pub gain: Vec<f32>,
     pub epsilon: f32,
-}
-
-/// In each head, turns column `i` with column `i + frequencies.len()`. Later columns pass through.
-#[derive(Clone, PartialEq)]
-pub struct Rope {
-    pub head_dim: usize,
-    /// Radians for each position.
-    pub frequencies: Vec<f32>,
-}
-
-impl Rope {
-    /// The sine and cosine of each pair's angle. The angle is an f32 product, as it is in training.
-    pub fn turns(&self, position: usize) -> impl Iterator<Item = (f32, f32)> {
-        self.frequencies.iter().map(move |frequency| libm::sincosf(position as f32 * frequency))
-    }
-}
-
-/// Softmax attention, scaled by `1 / sqrt(head_dim)`. Consecutive query heads share a key head.
-#[derive(Clone, Copy, Debug)]
-pub struct Attention {
-    pub heads: usize,
-    pub kv_heads: usize,
-    pub head_dim: usize,
-    pub mask: Mask,
-}
-
-/// Which positions a query sees. The default is all up to its own.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Mask {
-    /// No query sees this many positions at the start.
-    pub skipped: usize,
-    /// A query sees only keys that are nearer than this.
-    pub window: Option<usize>,
-    /// A query sees the rest of its segment too, which must then be a tree of one branch.
-    pub looks_ahead: bool,
-}
-
-impl Mask {
-    /// For a query at `position`, in a segment whose rows end before `end`.
-    pub fn visible(self, position: usize, end: usize) -> Range<usize> {
-        let window = self.window.unwrap_or(usize::MAX);
-        let end = if self.looks_ahead { end.min(position.saturating_add(window)) } else { position + 1 };
-        (position + 1).saturating_sub(window).max(self.skipped)..end
-    }
 }
 
 /// A causal depthwise convolution that starts afresh in each segment. Each row adds terms of its own to the taps,
@@ -89,57 +58,6 @@ impl Blend {
                 out.iter_mut().zip(taps).zip(input).for_each(|((out, tap), input)| *out += (tap + term) * input);
             }
         }
-    }
-}
-
-/// A causal depthwise convolution, then SiLU.
-#[derive(Clone)]
-pub struct Conv {
-    /// `[channel, tap]`. The last tap meets the current token.
-    pub taps: Vec<f32>,
-    pub length: usize,
-}
-
-/// Which key head a value head uses.
-#[derive(Clone, Copy, Debug)]
-pub enum KeySharing {
-    /// Neighbours share one.
-    Grouped,
-    /// The key heads repeat in order.
-    Tiled,
-}
-
-/// The gated delta rule. Its input holds all query heads, then all key heads, then all value heads.
-#[derive(Clone)]
-pub struct DeltaRule {
-    pub key_heads: usize,
-    pub key_dim: usize,
-    pub value_heads: usize,
-    pub value_dim: usize,
-    pub sharing: KeySharing,
-    /// For each value head, negative: the state decays by `exp(rate * softplus(step + step_bias))`.
-    pub rate: Vec<f32>,
-    pub step_bias: Vec<f32>,
-}
-
-impl DeltaRule {
-    /// Added to the sum of squares that queries and keys are divided by.
-    pub const EPSILON: f32 = 1e-6;
-
-    /// Where a value head's query, key and value start in the input.
-    pub fn columns(&self, head: usize) -> [usize; 3] {
-        let key_head = match self.sharing {
-            KeySharing::Grouped => head / (self.value_heads / self.key_heads),
-            KeySharing::Tiled => head % self.key_heads,
-        };
-        let keys = self.key_heads * self.key_dim;
-        [key_head * self.key_dim, keys + key_head * self.key_dim, 2 * keys + head * self.value_dim]
-    }
-
-    pub fn decay(&self, head: usize, step: f32) -> f32 {
-        let step = step + self.step_bias[head];
-        let softplus = step.max(0.0) + libm::log1pf(libm::expf(-step.abs()));
-        libm::expf(self.rate[head] * softplus)
     }
 }
 
@@ -175,12 +93,28 @@ pub enum Op {
         up: Linear,
         down: Linear,
     },
+    /// `logits` are the router's.
+    Experts {
+        input: Value,
+        logits: Value,
+        experts: Arc<Experts>,
+    },
     Rope(Value, Rope),
     Attention {
         queries: Value,
         keys: Value,
         values: Value,
         shape: Attention,
+        /// For each head, one more logit in the softmax, which has no value.
+        sinks: Option<Vec<f32>>,
+        /// The result of a `Choose`, which takes the mask's place where it chose.
+        chosen: Option<(Value, Choice)>,
+    },
+    /// The numbers of each row's best blocks, or zeros where it sees them all.
+    Choose {
+        queries: Value,
+        keys: Value,
+        choice: Choice,
     },
     /// Writes keys and values as `Attention` does, and yields rows of no width.
     Store {
@@ -203,6 +137,14 @@ pub enum Op {
         write: Value,
         rule: DeltaRule,
     },
+    /// `step` has a column for each head.
+    Scan {
+        input: Value,
+        step: Value,
+        scan: Scan,
+    },
+    Ngrams(Arc<Ngrams>),
+    Apply(Vec<Value>, Function),
     /// `input * activation(gate)`
     Gate {
         input: Value,
@@ -220,7 +162,7 @@ pub enum Op {
 macro_rules! inputs {
     ($op:expr) => {
         match $op {
-            Op::Embed(_) | Op::Given(_) => vec![],
+            Op::Embed(_) | Op::Given(_) | Op::Ngrams(_) => vec![],
             Op::Norm(input, _)
             | Op::Linear(input, _)
             | Op::GatedMlp { input, .. }
@@ -230,16 +172,27 @@ macro_rules! inputs {
             | Op::SelectRows(input) => vec![input],
             Op::Gate { input: a, gate: b, .. }
             | Op::Add(a, b)
+            | Op::Experts { input: a, logits: b, .. }
+            | Op::Choose { queries: a, keys: b, .. }
+            | Op::Scan { input: a, step: b, .. }
             | Op::Store { keys: a, values: b, .. }
             | Op::Blend { input: a, terms: b, .. } => vec![a, b],
+            Op::Attention { queries, keys, values, chosen: Some((chosen, _)), .. } => {
+                vec![queries, keys, values, chosen]
+            }
             Op::Attention { queries, keys, values, .. } => vec![queries, keys, values],
             Op::DeltaRule { qkv, step, write, .. } => vec![qkv, step, write],
-            Op::Join(parts) => parts.into_iter().collect(),
+            Op::Join(parts) | Op::Apply(parts, _) => parts.into_iter().collect(),
         }
     };
 }
 
 impl Op {
+    /// Without sinks or a choice.
+    pub fn attention([queries, keys, values]: [Value; 3], shape: Attention) -> Self {
+        Self::Attention { queries, keys, values, shape, sinks: None, chosen: None }
+    }
+
     pub fn inputs(&self) -> Vec<Value> {
         inputs!(self).into_iter().copied().collect()
     }
@@ -253,7 +206,14 @@ impl Op {
     pub fn has_state(&self) -> bool {
         matches!(
             self,
-            Self::Attention { .. } | Self::Store { .. } | Self::Conv(..) | Self::DeltaRule { .. } | Self::Previous(_)
+            Self::Attention { .. }
+                | Self::Store { .. }
+                | Self::Conv(..)
+                | Self::DeltaRule { .. }
+                | Self::Previous(_)
+                | Self::Choose { .. }
+                | Self::Scan { .. }
+                | Self::Ngrams(_)
         )
     }
 
@@ -262,7 +222,16 @@ impl Op {
         match self {
             Self::Linear(_, linear) => vec![&linear.weight],
             Self::GatedMlp { gate, up, down, .. } => vec![&gate.weight, &up.weight, &down.weight],
+            Self::Experts { experts, .. } => {
+                experts.gates.iter().flatten().chain(&experts.ups).chain(&experts.downs).collect()
+            }
             _ => vec![],
         }
+    }
+
+    /// The sum of `measure` over the matrices that one row meets, on average.
+    pub fn for_one_row(&self, measure: impl Fn(&Matrix) -> usize) -> usize {
+        let all = self.matrices().into_iter().map(measure).sum();
+        if let Self::Experts { experts, .. } = self { all / experts.ups.len() * experts.routing.chosen } else { all }
     }
 }

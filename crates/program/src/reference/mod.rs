@@ -1,15 +1,17 @@
 //! The plain f32 executor, with an f32 cache. It is the yardstick for the others, so it is written to be read.
 
+mod maths;
+
 use std::collections::HashMap;
 use std::ops::Range;
 
-use dewar_formats::Matrix;
 use rayon::prelude::*;
 
 use crate::{
-    Activation, Attention, Conv, DeltaRule, Executor, Fill, Footprint, Linear, Logits, Norm, Op, PAGE_TOKENS, Program,
-    Rope, Segment, Snapshot, StateId, Step, StepError, Value,
+    Activation, Executor, Fill, Footprint, Logits, Op, PAGE_TOKENS, Program, Segment, Snapshot, StateId, Step,
+    StepError, Value,
 };
+use maths::{attend, choose, combine, convolve, decoded_row, delta_rule, mamba, mix, normed, project, rotated};
 
 /// Raise this with any change that moves a bit of the cached state, so that old disk caches miss.
 pub const ARITHMETIC: &str = "reference, f32 cache, arithmetic 1";
@@ -22,7 +24,8 @@ pub struct Reference {
     logits: Vec<f32>,
 }
 
-/// A page holds each attention op's `[token, keys then values]`, and a slot each recurrent op's state.
+/// A page holds an entry for each token of each op that looks back, such as keys and then values, and a slot
+/// each recurrent op's state.
 struct States {
     /// Each op's part of a page or a slot: for the program, and then for each of its passes.
     parts: Vec<Vec<Range<usize>>>,
@@ -38,6 +41,9 @@ fn lay_out(program: &Program, ops: &[Op], mut lens: [usize; 2]) -> (Vec<Range<us
             Op::Attention { shape, .. } | Op::Store { shape, .. } => {
                 (&mut lens[0], PAGE_TOKENS * 2 * shape.kv_heads * shape.head_dim)
             }
+            Op::Choose { choice, .. } => (&mut lens[0], PAGE_TOKENS * choice.dim),
+            Op::Scan { scan, .. } => (&mut lens[1], scan.heads * scan.head_dim * scan.state_dim),
+            Op::Ngrams(ngrams) => (&mut lens[1], ngrams.history_len()),
             Op::Conv(_, conv) => (&mut lens[1], conv.taps.len()),
             Op::DeltaRule { rule, .. } => (&mut lens[1], rule.value_heads * rule.value_dim * rule.key_dim),
             Op::Previous(input) => (&mut lens[1], program.shape(*input).width),
@@ -79,15 +85,31 @@ impl States {
         rows.iter().enumerate().map(output).collect()
     }
 
-    /// Writes the chains' keys and values to their pages.
-    fn store(&mut self, part: &Range<usize>, step: Step, keys: &Rows, values: &Rows) {
+    /// Writes the chains' entries to their pages.
+    fn store(&mut self, part: &Range<usize>, step: Step, entries: &Rows) {
         for (first, segment) in step.placed() {
             for (row, at) in (first..).zip(segment.start..segment.end()) {
                 let (page, place) = place(part, segment, at);
-                self.whole(page)[place].copy_from_slice(&[&keys[row][..], &values[row]].concat());
+                self.whole(page)[place].copy_from_slice(&entries[row]);
             }
         }
     }
+
+    /// The entry of each position: from the pages, then of the row's ancestors and itself, then of the rows after it.
+    fn recall<'a>(
+        &'a self,
+        part: &Range<usize>,
+        (segment, path): &(&Segment, Vec<usize>),
+        entries: &'a Rows,
+    ) -> Vec<&'a [f32]> {
+        let places = (0..segment.start).map(|earlier| place(part, segment, earlier));
+        let own = path.iter().copied().chain(path[path.len() - 1] + 1..path[0] + segment.tokens.len());
+        places.map(|(page, place)| &self.values[&page][place]).chain(own.map(|row| &entries[row][..])).collect()
+    }
+}
+
+fn joined(parts: &[&Rows]) -> Rows {
+    (0..parts[0].len()).map(|row| parts.iter().flat_map(|part| &part[row]).copied().collect()).collect()
 }
 
 /// Where a token's keys and values are.
@@ -121,6 +143,7 @@ impl Reference {
             .flat_map(|(first, segment)| (0..segment.tokens.len()).map(move |row| (segment, first, segment.path(row))))
             .map(|(segment, first, path)| (segment, path.into_iter().map(|row| first + row).collect()))
             .collect();
+        let (tokens, positions): (Vec<_>, Vec<_>) = step.tokens().zip(step.positions()).unzip();
         let last_reader: HashMap<Value, usize> = (program.ops().iter().enumerate())
             .flat_map(|(index, op)| op.inputs().into_iter().map(move |input| (input, index)))
             .chain([(program.output(), usize::MAX)])
@@ -146,20 +169,30 @@ impl Reference {
                 Op::Rope(input, rope) => {
                     of(input).iter().zip(step.positions()).map(|(row, at)| rotated(row, rope, at)).collect()
                 }
-                Op::Attention { queries, keys, values, shape } => {
-                    let (keys, values) = (of(keys), of(values));
-                    states.store(&part, step, keys, values);
-                    let attend_row = |(query, (segment, path)): (&Vec<f32>, &(&Segment, Vec<usize>))| {
-                        let places = (0..segment.start).map(|earlier| place(&part, segment, earlier));
-                        let cached = places.map(|(page, place)| states.values[&page][place].split_at(keys[0].len()));
-                        let own = path.iter().copied().chain(path[path.len() - 1] + 1..path[0] + segment.tokens.len());
-                        let all: Vec<_> = cached.chain(own.map(|row| (&keys[row][..], &values[row][..]))).collect();
-                        attend(query, &all[shape.mask.visible(segment.start + path.len() - 1, all.len())], shape)
+                Op::Experts { input, logits, experts } => mix(of(input), of(logits), experts),
+                Op::Attention { queries, keys, values, shape, sinks, chosen } => {
+                    let entries = joined(&[of(keys), of(values)]);
+                    states.store(&part, step, &entries);
+                    let attend_row = |(row, query): (usize, &Vec<f32>)| {
+                        let (all, position) = (states.recall(&part, &rows[row], &entries), positions[row]);
+                        let sparse = chosen.and_then(|(chosen, choice)| choice.visible(position, &of(&chosen)[row]));
+                        let runs =
+                            sparse.map_or_else(|| vec![shape.mask.visible(position, all.len())], Iterator::collect);
+                        let seen: Vec<_> =
+                            runs.into_iter().flatten().map(|at| all[at].split_at(all[at].len() / 2)).collect();
+                        attend(query, &seen, shape, sinks.as_deref())
                     };
-                    of(queries).par_iter().zip(&rows).map(attend_row).collect()
+                    of(queries).par_iter().enumerate().map(attend_row).collect()
+                }
+                Op::Choose { queries, keys, choice } => {
+                    states.store(&part, step, of(keys));
+                    each_row(choice.budget, &|row, out| {
+                        let keys = &states.recall(&part, &rows[row], of(keys))[..=positions[row]];
+                        out.copy_from_slice(&choose(&of(queries)[row], keys, *choice));
+                    })
                 }
                 Op::Store { keys, values, .. } => {
-                    states.store(&part, step, of(keys), of(values));
+                    states.store(&part, step, &joined(&[of(keys), of(values)]));
                     Vec::new()
                 }
                 Op::Conv(input, conv) => {
@@ -176,9 +209,22 @@ impl Reference {
                 Op::DeltaRule { qkv, step, write, rule } => states.scan(part, &rows, |row, state| {
                     delta_rule(&of(qkv)[row], &of(step)[row], &of(write)[row], rule, state)
                 }),
-                Op::Join(parts) => (0..of(&parts[0]).len())
-                    .map(|row| parts.iter().flat_map(|part| &of(part)[row]).copied().collect())
-                    .collect(),
+                Op::Scan { input, step, scan } => {
+                    states.scan(part, &rows, |row, state| mamba(&of(input)[row], &of(step)[row], scan, state))
+                }
+                Op::Ngrams(ngrams) => states.scan(part, &rows, |row, history| {
+                    let mut out = vec![0.0; ngrams.width()];
+                    ngrams.look_up(tokens[row], history, &mut out);
+                    out
+                }),
+                Op::Apply(inputs, function) => {
+                    let mut result = vec![vec![0.0; program.shape(Value(index)).width]; of(&inputs[0]).len()];
+                    for (row, out) in result.iter_mut().enumerate() {
+                        function.apply(&of(&inputs[0])[row], inputs.get(1).map_or(&[], |second| &of(second)[row]), out);
+                    }
+                    result
+                }
+                Op::Join(parts) => joined(&parts.iter().map(of).collect::<Vec<_>>()),
                 Op::Gate { input, gate, activation } => combine(of(input), of(gate), |x, g| x * activation.apply(g)),
                 Op::Add(a, b) => combine(of(a), of(b), |a, b| a + b),
                 Op::SelectRows(input) => step.selected_rows().map(|row| of(input)[row].clone()).collect(),
@@ -232,109 +278,4 @@ impl Executor for Reference {
         self.program = program.clone();
         Ok(())
     }
-}
-
-/// Sixteen running sums, which the compiler can vectorize.
-fn dot(a: &[f32], b: &[f32]) -> f32 {
-    let ((a, a_tail), (b, b_tail)) = (a.as_chunks::<16>(), b.as_chunks::<16>());
-    let mut sums = [0.0; 16];
-    for (a, b) in a.iter().zip(b) {
-        for lane in 0..16 {
-            sums[lane] += a[lane] * b[lane];
-        }
-    }
-    sums.iter().sum::<f32>() + a_tail.iter().zip(b_tail).map(|(a, b)| a * b).sum::<f32>()
-}
-
-fn decoded_row(matrix: &Matrix, row: usize) -> Vec<f32> {
-    let mut weights = vec![0.0; matrix.cols()];
-    matrix.decode_row(row, &mut weights);
-    weights
-}
-
-fn combine(a: &Rows, b: &Rows, pair: impl Fn(f32, f32) -> f32) -> Rows {
-    a.iter().zip(b).map(|(a, b)| a.iter().zip(b).map(|(&a, &b)| pair(a, b)).collect()).collect()
-}
-
-fn project(rows: &Rows, linear: &Linear) -> Rows {
-    if rows.is_empty() {
-        return Vec::new();
-    }
-    let column = |output: usize| {
-        let weights = decoded_row(&linear.weight, output);
-        let bias = linear.bias.as_ref().map_or(0.0, |bias| bias[output]);
-        rows.iter().map(|row| dot(row, &weights) + bias).collect()
-    };
-    let columns: Rows = (0..linear.weight.rows()).into_par_iter().map(column).collect();
-    (0..rows.len()).map(|row| columns.iter().map(|column| column[row]).collect()).collect()
-}
-
-fn normed(row: &[f32], norm: &Norm) -> Vec<f32> {
-    let mut out = Vec::with_capacity(row.len());
-    for group in row.chunks(norm.gain.len()) {
-        let rms = (dot(group, group) / group.len() as f32 + norm.epsilon).sqrt();
-        out.extend(group.iter().zip(&norm.gain).map(|(x, gain)| x / rms * gain));
-    }
-    out
-}
-
-fn rotated(row: &[f32], rope: &Rope, position: usize) -> Vec<f32> {
-    let mut out = row.to_vec();
-    let half = rope.frequencies.len();
-    for (i, (sin, cos)) in rope.turns(position).enumerate() {
-        for head in out.chunks_mut(rope.head_dim) {
-            (head[i], head[i + half]) = (head[i] * cos - head[i + half] * sin, head[i + half] * cos + head[i] * sin);
-        }
-    }
-    out
-}
-
-fn attend(queries: &[f32], seen: &[(&[f32], &[f32])], shape: &Attention) -> Vec<f32> {
-    let dim = shape.head_dim;
-    let mut out = vec![0.0; queries.len()];
-    for (head, (query, out)) in queries.chunks(dim).zip(out.chunks_mut(dim)).enumerate() {
-        let first = head / (shape.heads / shape.kv_heads) * dim;
-        let scores: Vec<f32> = seen.iter().map(|(k, _)| dot(query, &k[first..][..dim]) / (dim as f32).sqrt()).collect();
-        let top = scores.iter().copied().fold(f32::NEG_INFINITY, f32::max);
-        let weights: Vec<f32> = scores.iter().map(|score| libm::expf(score - top)).collect();
-        let total: f32 = weights.iter().sum();
-        for (weight, (_, values)) in weights.iter().zip(seen) {
-            out.iter_mut().zip(&values[first..]).for_each(|(out, value)| *out += weight / total * value);
-        }
-    }
-    out
-}
-
-/// `window` holds each channel's latest inputs, oldest first.
-fn convolve(row: &[f32], conv: &Conv, window: &mut [f32]) -> Vec<f32> {
-    let channels = row.iter().zip(window.chunks_mut(conv.length)).zip(conv.taps.chunks(conv.length));
-    channels
-        .map(|((&input, window), taps)| {
-            window.rotate_left(1);
-            window[conv.length - 1] = input;
-            Activation::Silu.apply(dot(window, taps))
-        })
-        .collect()
-}
-
-/// `state` is `[head, value column, key column]`.
-fn delta_rule(qkv: &[f32], step: &[f32], write: &[f32], rule: &DeltaRule, state: &mut [f32]) -> Vec<f32> {
-    let unit = |first: usize| -> Vec<f32> {
-        let vector = &qkv[first..][..rule.key_dim];
-        let length = (dot(vector, vector) + DeltaRule::EPSILON).sqrt();
-        vector.iter().map(|x| x / length).collect()
-    };
-    let mut out = Vec::new();
-    for (head, state) in state.chunks_mut(rule.value_dim * rule.key_dim).enumerate() {
-        let [query_at, key_at, value_at] = rule.columns(head);
-        let (query, key) = (unit(query_at), unit(key_at));
-        let (decay, strength) = (rule.decay(head, step[head]), Activation::Sigmoid.apply(write[head]));
-        for (memory, value) in state.chunks_mut(rule.key_dim).zip(&qkv[value_at..]) {
-            memory.iter_mut().for_each(|cell| *cell *= decay);
-            let change = strength * (value - dot(memory, &key));
-            memory.iter_mut().zip(&key).for_each(|(cell, key)| *cell += key * change);
-            out.push(dot(memory, &query) / (rule.key_dim as f32).sqrt());
-        }
-    }
-    out
 }

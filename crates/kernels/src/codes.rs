@@ -1,0 +1,212 @@
+//! Quantized weights within a panel: `scale * sub_scale * level(code) + bias * sub_bias`.
+//!
+//! For each span, a panel holds the scales, the biases, and then the span's blocks. A block is its lines of codes,
+//! `[line, vector]`, and then one line of sub-factors if there are any: each output's first byte, then its second.
+
+use crate::layout::LINE;
+use crate::{BLOCK, Float, PANEL};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Codes {
+    pub bits: usize,
+    pub levels: Levels,
+    /// The columns that share a scale and a bias.
+    pub span: usize,
+    pub float: Float,
+    pub subs: Subs,
+}
+
+/// What a code stands for. Only `Affine` codes have a bias.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Levels {
+    /// The code itself.
+    Affine,
+    /// The code less `2^(bits - 1)`.
+    Centred,
+    Table(&'static [i8; 16]),
+}
+
+/// What an output's two bytes of sub-factors mean.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Subs {
+    None,
+    /// A signed sub-scale and a signed sub-bias.
+    Whole,
+    /// A signed sub-scale for each half of the block.
+    Halves,
+    /// An E4M3 sub-scale for each half.
+    Fp8Halves,
+    /// For each half, a sub-scale in the low nibble and a negated sub-bias in the high one.
+    NibbleHalves,
+}
+
+/// One output's quantized weights, with scales and biases as little-endian bytes. Unused parts are empty.
+pub struct RowParts<'a> {
+    pub codes: &'a [u8],
+    pub scales: &'a [u8],
+    pub biases: &'a [u8],
+    pub subs: &'a [[u8; 2]],
+}
+
+impl Codes {
+    #[inline(always)]
+    pub(crate) fn is_affine(self) -> bool {
+        matches!(self.levels, Levels::Affine)
+    }
+
+    /// The width of the unsigned numbers that are multiplied: codes, or a table's levels raised by 128.
+    #[inline(always)]
+    pub(crate) fn factor_bits(self) -> usize {
+        if matches!(self.levels, Levels::Table(_)) { 8 } else { self.bits }
+    }
+
+    /// The one of those numbers that stands for zero.
+    pub(crate) fn zero(self) -> i32 {
+        if self.is_affine() { 0 } else { 1 << (self.factor_bits() - 1) }
+    }
+
+    /// The columns in one integer sum.
+    #[inline(always)]
+    pub(crate) fn group(self) -> usize {
+        if matches!(self.subs, Subs::None | Subs::Whole) { BLOCK } else { BLOCK / 2 }
+    }
+
+    #[inline(always)]
+    pub(crate) fn lines_size(self) -> usize {
+        2 * self.bits * LINE
+    }
+
+    /// Where a block starts in its span.
+    #[inline(always)]
+    pub(crate) fn block_start(self, block: usize) -> usize {
+        let block_size = self.lines_size() + if matches!(self.subs, Subs::None) { 0 } else { LINE };
+        (1 + usize::from(self.is_affine())) * PANEL * self.float.size() + block * block_size
+    }
+
+    #[inline(always)]
+    pub fn span_size(self) -> usize {
+        self.block_start(self.span / BLOCK)
+    }
+
+    /// Writes one output's part of a block, given its word in each line.
+    #[inline(always)]
+    pub fn put_block<const BITS: usize>(
+        self,
+        span: &mut [u8],
+        block: usize,
+        lane: usize,
+        words: [u32; BITS],
+        subs: [u8; 2],
+    ) {
+        let (lines, rest) = span[self.block_start(block)..].split_at_mut(2 * BITS * LINE);
+        for line in 0..BITS {
+            lines.as_chunks_mut().0[line * PANEL + lane % PANEL] = words[line].to_le_bytes();
+        }
+        if !matches!(self.subs, Subs::None) {
+            let pairs = &mut rest[..2 * PANEL];
+            (pairs[lane % PANEL], pairs[PANEL + lane % PANEL]) = (subs[0], subs[1]);
+        }
+    }
+
+    /// Writes one output's scale (`part` 0) or bias (1), which is the `index`th of `factors`.
+    #[inline(always)]
+    pub fn put_factor(self, span: &mut [u8], part: usize, lane: usize, factors: &[u8], index: usize) {
+        match self.float {
+            Float::F32 => span.as_chunks_mut::<4>().0[part * PANEL + lane] = factors.as_chunks().0[index],
+            _ => span.as_chunks_mut::<2>().0[part * PANEL + lane] = factors.as_chunks().0[index],
+        }
+    }
+
+    pub(crate) fn pack(self, lane: usize, row: &RowParts, panel: &mut [u8]) {
+        match self.bits {
+            2 => self.pack_spans::<2>(lane, row, panel),
+            3 => self.pack_spans::<3>(lane, row, panel),
+            4 => self.pack_spans::<4>(lane, row, panel),
+            5 => self.pack_spans::<5>(lane, row, panel),
+            6 => self.pack_spans::<6>(lane, row, panel),
+            _ => self.pack_spans::<8>(lane, row, panel),
+        }
+    }
+
+    fn pack_spans<const BITS: usize>(self, lane: usize, row: &RowParts, panel: &mut [u8]) {
+        let blocks = self.span / BLOCK;
+        for (index, span) in panel.chunks_exact_mut(self.span_size()).enumerate() {
+            self.put_factor(span, 0, lane, row.scales, index);
+            if self.is_affine() {
+                self.put_factor(span, 1, lane, row.biases, index);
+            }
+            for block in 0..blocks {
+                let at = index * blocks + block;
+                let words = code_words::<BITS>(&row.codes.as_chunks().0[at]);
+                self.put_block(span, block, lane, words, row.subs.get(at).copied().unwrap_or_default());
+            }
+        }
+    }
+
+    pub(crate) fn decode_span(self, span: &[u8], lane: usize, out: &mut [f32]) {
+        for (group, weights) in out.chunks_exact_mut(self.group()).enumerate() {
+            let first = group * self.group();
+            let block = &span[self.block_start(first / BLOCK)..];
+            let (sub, half) = (|part: usize| block[self.lines_size() + part * PANEL + lane], group % 2);
+            let (sub_scale, sub_bias) = match self.subs {
+                Subs::None => (1.0, 1.0),
+                Subs::Whole => (f32::from(sub(0) as i8), f32::from(sub(1) as i8)),
+                Subs::Halves => (f32::from(sub(half) as i8), 0.0),
+                Subs::Fp8Halves => (crate::layout::widen_fp8(sub(half)), 0.0),
+                Subs::NibbleHalves => (f32::from(sub(half) & 15), -f32::from(sub(half) >> 4)),
+            };
+            let scale = self.float.read(span, lane) * sub_scale;
+            let bias = if self.is_affine() { self.float.read(span, PANEL + lane) * sub_bias } else { 0.0 };
+            for (column, weight) in (first % BLOCK..).zip(weights) {
+                let read = |Field { line, width, at, shift }| {
+                    (i32::from(block[4 * (line * PANEL + lane) + column % 4]) >> at & ((1 << width) - 1)) << shift
+                };
+                let (low, high) = fields(self.bits, column / 4);
+                let code = read(low) | high.map_or(0, read);
+                let level = if let Levels::Table(table) = self.levels {
+                    table[code as usize].into()
+                } else {
+                    code - self.zero()
+                };
+                *weight = scale * level as f32 + bias;
+            }
+        }
+    }
+}
+
+/// Where `width` of a code's bits, from bit `shift` up, lie in a block: in line `line`, at bit `at` of their byte.
+#[derive(Clone, Copy)]
+pub(crate) struct Field {
+    pub line: usize,
+    pub width: u32,
+    pub at: u32,
+    pub shift: u32,
+}
+
+/// A block has eight steps of four columns, in `bits` lines a vector. Codes of 3, 5 and 6 bits keep their low bits as
+/// 2-bit or 4-bit codes do, and the rest in further lines.
+#[inline(always)]
+pub(crate) fn fields(bits: usize, step: usize) -> (Field, Option<Field>) {
+    #[inline(always)]
+    fn plane(first_line: usize, width: usize, step: usize) -> Field {
+        let (width_bits, shift) = (width as u32, first_line as u32);
+        Field { line: first_line + step * width / 8, width: width_bits, at: (step * width % 8) as u32, shift }
+    }
+    let low = 1 << bits.ilog2();
+    (plane(0, low, step), if low < bits { Some(plane(low, bits - low, step)) } else { None })
+}
+
+/// One output's four bytes in each of a block's lines.
+fn code_words<const BITS: usize>(codes: &[u8; BLOCK]) -> [u32; BITS] {
+    let mut words = [0; BITS];
+    for step in 0..BLOCK / 4 {
+        let four = u32::from_le_bytes(codes.as_chunks().0[step]);
+        let mut place = |Field { line, width, at, shift }| {
+            words[line] |= (four >> shift & (0x0101_0101 * ((1 << width) - 1))) << at;
+        };
+        let (low, high) = fields(BITS, step);
+        place(low);
+        high.into_iter().for_each(place);
+    }
+    words
+}

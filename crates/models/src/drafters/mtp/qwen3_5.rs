@@ -1,0 +1,67 @@
+//! The head of the Qwen3.5 family: one layer of gated attention, dense or with experts as its model is.
+
+use dewar_formats::Result;
+use dewar_program::{Op, Value};
+
+use super::{Head, prefix};
+use crate::decoder::{Decoder, FeedForward, mean};
+use crate::drafters::same_size;
+use crate::{Config, Weights, qwen3_5, qwen3_5_moe};
+
+const INPUT_NORMS: [&str; 2] = ["pre_fc_norm_embedding", "pre_fc_norm_hidden"];
+const LAYER_NORMS: [(&str, &str); 4] =
+    [("", "input_layernorm"), ("", "post_attention_layernorm"), ("self_attn.", "q_norm"), ("self_attn.", "k_norm")];
+/// Published heads' input gains average under -0.5 as trained, and over 0.25 once the one is added.
+const LEAST_SHIFTED_MEAN: f32 = 0.15;
+/// Old oQ packs left the one out of some gains, whose mean then lies this far below that of the model's own.
+const REPAIR_MARGIN: f32 = 0.4;
+
+pub fn dense<'a>(head: &Head<'a>) -> Result<(Decoder<'a>, [Value; 2])> {
+    build(head, Decoder::mlp)
+}
+
+pub fn with_experts<'a>(head: &Head<'a>) -> Result<(Decoder<'a>, [Value; 2])> {
+    build(head, qwen3_5_moe::mixture)
+}
+
+fn build<'a>(head: &Head<'a>, feed_forward: FeedForward<'a>) -> Result<(Decoder<'a>, [Value; 2])> {
+    let (Head { config, root, source, .. }, outer, layer) = (head, head.outer(), head.layer("model", 0));
+    let mut decoder = Decoder::new(config, root)?;
+    let hidden = decoder.hidden;
+    if let Some(&[width]) = outer.shape("norm.weight") {
+        same_size(source, "width", width, hidden)?;
+    }
+    let input_gain = mean(&outer.floats("pre_fc_norm_embedding.weight", &[hidden])?);
+    let is_official = head.is_own && qwen3_5::gain_offset(config, root)? == 1.0;
+    if is_official || !outer.is_gguf() && input_gain < LEAST_SHIFTED_MEAN {
+        decoder.gain_offset = 1.0;
+    } else if prefix(source).is_some_and(|prefix| !prefix.is_empty()) {
+        decoder.repairs = repairs(config, root, head.model.taps.layers.len())?;
+    }
+    decoder.feed_forward = feed_forward;
+
+    let parts = head.inputs(&mut decoder).into_iter().zip(INPUT_NORMS);
+    let parts = parts.map(|(part, norm)| decoder.norm(part, &outer, norm, hidden)).collect::<Result<_>>()?;
+    let joined = decoder.program.push(Op::Join(parts));
+    let stream = decoder.linear(joined, &outer.precise(), "fc", hidden)?;
+    let attend = |decoder: &mut Decoder, input| qwen3_5::gated_attention(decoder, &layer.at("self_attn"), input);
+    let stream = decoder.layer(stream, &layer, true, attend)?;
+    let state = decoder.norm(stream, &outer, "norm", hidden)?;
+    Ok((decoder, [state; 2]))
+}
+
+/// Each norm of the head, with the least mean gain that it can have once the one is added.
+fn repairs(config: &Config, root: &Weights, layers: usize) -> Result<Vec<(&'static str, f32)>> {
+    let (body, offset) = (qwen3_5::scopes(root).0, qwen3_5::gain_offset(config, root)?);
+    let least = |names: &mut dyn Iterator<Item = String>| -> Result<f32> {
+        let gains = names.filter_map(|name| Some(body.floats(&name, body.shape(&name)?)));
+        let means = gains.map(|gains| Ok(mean(&gains?))).collect::<Result<Vec<_>>>()?;
+        Ok(mean(&means) + offset - REPAIR_MARGIN)
+    };
+    let mut repairs = INPUT_NORMS.map(|norm| (norm, 0.0)).to_vec();
+    repairs.push(("norm", least(&mut ["norm.weight".into()].into_iter())?));
+    for (scope, norm) in LAYER_NORMS {
+        repairs.push((norm, least(&mut (0..layers).map(|layer| format!("layers.{layer}.{scope}{norm}.weight")))?));
+    }
+    Ok(repairs)
+}

@@ -1,0 +1,34 @@
+//! Flash-Next's head, which reads the streams before the final mixer. Each is normed apart, as in transformers,
+//! exllamav3 and llama.cpp; mlx-vlm norms them as one.
+
+use dewar_formats::Result;
+use dewar_program::{Function, Op, Value};
+
+use super::Head;
+use crate::decoder::Decoder;
+use crate::qwen4_exp::{gain_offset, layer, mix};
+
+pub fn build<'a>(head: &Head<'a>) -> Result<(Decoder<'a>, [Value; 2])> {
+    let (mut decoder, outer) = (Decoder::new(head.config, &head.root)?, head.outer().precise());
+    decoder.gain_offset = if head.is_own { gain_offset(&head.root) } else { f32::from(!outer.is_gguf()) };
+    let (hidden, count) = (decoder.hidden, head.config.size("hc_count")?);
+    let [embedded, before] = head.inputs(&mut decoder);
+    let embedded = decoder.norm(embedded, &outer, "pre_fc_norm_embedding", hidden)?;
+    let before = decoder.norm_in_parts(before, &outer, "pre_fc_norm_hidden", count)?;
+    // GGUF joins the two projections into one.
+    let projected = (!outer.is_gguf()).then(|| decoder.linear(embedded, &outer, "fc_embedding", hidden)).transpose()?;
+    let stream = |index: usize| {
+        let state = decoder.apply(&[before], Function::Columns(index * hidden..(index + 1) * hidden));
+        let Some(projected) = projected else {
+            let joined = decoder.program.push(Op::Join(vec![embedded, state]));
+            return decoder.linear(joined, &outer, "fc", hidden);
+        };
+        let state = decoder.linear(state, &outer, "fc_hidden", hidden)?;
+        Ok(decoder.program.push(Op::Add(projected, state)))
+    };
+    let streams = (0..count).map(stream).collect::<Result<_>>()?;
+    let streams = decoder.program.push(Op::Join(streams));
+    let streams = layer(&mut decoder, &head.layer("model", 0), streams, true, true)?;
+    let mixed = mix(&mut decoder, &outer.at("hyper_connection_mixer"), streams, false)?.0;
+    Ok((decoder, [mixed, streams]))
+}

@@ -1,0 +1,66 @@
+//! Routed experts, in each of the ways that files store them.
+
+use std::sync::Arc;
+
+use dewar_formats::{Matrix, Result};
+use dewar_program::{Experts, Op, Routing, Scoring, Value};
+
+use crate::decoder::Decoder;
+use crate::{Config, Weights};
+
+/// The router's logits, and how they choose among `config[count_key]` experts.
+pub fn router(
+    decoder: &mut Decoder,
+    mixture: &Weights,
+    input: Value,
+    count_key: &str,
+    scoring: Scoring,
+) -> Result<(Value, Routing)> {
+    let Config { settings, .. } = decoder.config;
+    let (count, chosen) = (decoder.config.size(count_key)?, decoder.config.size("num_experts_per_tok")?);
+    if chosen > count {
+        return Err(settings.error(format!("`num_experts_per_tok` ({chosen}) is more than `{count_key}` ({count})")));
+    }
+    if settings.integer("n_group")?.is_some_and(|groups| groups > 1)
+        && settings.get("topk_group") != settings.get("n_group")
+    {
+        return Err(settings.error("choosing among groups of experts (`n_group`) is not supported"));
+    }
+    let normalizes = settings.flag("norm_topk_prob")?.unwrap_or(true);
+    let scale = settings.positive("routed_scaling_factor")?.unwrap_or(1.0) as f32;
+    Ok((decoder.linear(input, &mixture.exact(), "gate", count)?, Routing { chosen, scoring, normalizes, scale }))
+}
+
+pub fn routed(
+    decoder: &mut Decoder,
+    mixture: &Weights,
+    input: Value,
+    (logits, routing): (Value, Routing),
+    gated: bool,
+) -> Result<Value> {
+    let [count, width] = [logits, input].map(|value| decoder.program.shape(value).width);
+    let inner = decoder.config.size("moe_intermediate_size")?;
+    let read = |name: &str, mlx_name: &str, rows, cols| -> Result<Vec<Matrix>> {
+        let stacks = [format!("experts.{name}"), format!("switch_mlp.{name}"), format!("switch_mlp.{mlx_name}")];
+        match stacks.iter().find(|stack| mixture.has_module(stack) || mixture.is_gguf()) {
+            Some(stack) => mixture.stack(stack, count, rows, cols),
+            None => (0..count).map(|expert| mixture.matrix(&format!("experts.{expert}.{name}"), rows, cols)).collect(),
+        }
+    };
+    let (gates, ups) = if gated && mixture.has_module("experts.gate_up_proj") {
+        let halves = |both: Matrix| <[Matrix; 2]>::try_from(both.split(2)).ok().expect("there are two").into();
+        let (gates, ups): (Vec<_>, Vec<_>) = mixture
+            .stack("experts.gate_up_proj", count, 2 * inner, width)?
+            .into_iter()
+            .map::<(_, _), _>(halves)
+            .unzip();
+        (Some(gates), ups)
+    } else {
+        (
+            gated.then(|| read("gate_proj", "gate_proj", inner, width)).transpose()?,
+            read("up_proj", "fc1", inner, width)?,
+        )
+    };
+    let experts = Experts { routing, gates, ups, downs: read("down_proj", "fc2", width, inner)? };
+    Ok(decoder.program.push(Op::Experts { input, logits, experts: Arc::new(experts) }))
+}

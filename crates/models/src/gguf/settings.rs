@@ -1,0 +1,155 @@
+//! GGUF's metadata, under the names that `config.json` gives the same settings.
+
+use dewar_formats::{Checkpoint, Result, Settings};
+use serde_json::{Map, Value, json};
+
+use crate::Config;
+
+const SIZES: &[(&str, &str)] = &[
+    ("hidden_size", "embedding_length"),
+    ("intermediate_size", "feed_forward_length"),
+    ("max_position_embeddings", "context_length"),
+    ("num_attention_heads", "attention.head_count"),
+    ("num_key_value_heads", "attention.head_count_kv"),
+    ("head_dim", "attention.key_length"),
+    ("rotary_dim", "rope.dimension_count"),
+    ("full_attention_interval", "full_attention_interval"),
+    ("linear_conv_kernel_dim", "ssm.conv_kernel"),
+    ("linear_key_head_dim", "ssm.state_size"),
+    ("linear_num_key_heads", "ssm.group_count"),
+    ("linear_num_value_heads", "ssm.time_step_rank"),
+    ("conv_kernel", "ssm.conv_kernel"),
+    ("ssm_state_size", "ssm.state_size"),
+    ("n_groups", "ssm.group_count"),
+    ("mamba_num_heads", "ssm.time_step_rank"),
+    ("num_experts", "expert_count"),
+    ("n_routed_experts", "expert_count"),
+    ("num_experts_per_tok", "expert_used_count"),
+    ("moe_intermediate_size", "expert_feed_forward_length"),
+    ("shared_expert_intermediate_size", "expert_shared_feed_forward_length"),
+    ("moe_shared_expert_intermediate_size", "expert_shared_feed_forward_length"),
+    ("moe_latent_size", "moe_latent_size"),
+    ("hc_count", "hyper_connection.count"),
+    ("hc_lowrank", "hyper_connection.low_rank"),
+    ("indexer_n_heads", "attention.indexer.head_count"),
+    ("indexer_head_dim", "attention.indexer.key_length"),
+    ("indexer_budget", "attention.indexer.top_k"),
+    ("indexer_compress_ratio", "attention.compress_ratios"),
+    ("ngram_size", "ple.ngram_size"),
+    ("heads_per_ngram", "ple.heads_per_ngram"),
+    ("ple_conv_kernel_size", "ple.conv_kernel"),
+];
+
+/// These are checked by the family that reads them.
+const COPIED: &[(&str, &str)] = &[
+    ("norm_topk_prob", "expert_weights_norm"),
+    ("routed_scaling_factor", "expert_weights_scale"),
+    ("n_group", "expert_group_count"),
+    ("topk_group", "expert_group_used_count"),
+    ("eos_token_id", "ple.eos_token_id"),
+    ("layer_multipliers", "ple.layer_multipliers"),
+    ("ngram_heads_offsets", "ple.head_offsets"),
+    ("ngram_heads_vocab_sizes", "ple.head_vocab_sizes"),
+];
+
+/// A size may be given for each layer, with zeros for the layers that have no use for it.
+fn size(metadata: &Settings, key: &str) -> Result<Option<usize>> {
+    let sizes = match metadata.get(key) {
+        Some(Value::Array(sizes)) => sizes.as_slice(),
+        // Files say that they have no experts, for one, in this way.
+        Some(zero) if zero == 0 && ["expert", "latent", "ssm", "rope"].iter().any(|part| key.contains(part)) => {
+            return Ok(None);
+        }
+        _ => return metadata.dimension(key),
+    };
+    let used = sizes.iter().find(|&size| size != 0);
+    if sizes.iter().any(|size| size != 0 && Some(size) != used) {
+        return Err(metadata.error(format!("`{key}` differs from layer to layer, which is not supported")));
+    }
+    Settings::new(metadata.file(), Map::from_iter([(key.into(), json!(used))])).dimension(key)
+}
+
+/// Nemotron-H's blocks, told apart by which sizes they have.
+fn block_types(
+    metadata: &Settings,
+    [heads, widths]: [String; 2],
+    has_experts: bool,
+    layers: usize,
+) -> Vec<&'static str> {
+    let has = |key: &str, layer: usize| metadata.get(key).is_some_and(|sizes| sizes.get(layer).unwrap_or(sizes) != 0);
+    let kind = |layer| match (has(&widths, layer), has(&heads, layer)) {
+        (true, _) if has_experts => "moe",
+        (true, _) => "mlp",
+        (false, true) => "attention",
+        (false, false) => "mamba",
+    };
+    (0..layers).map(kind).collect()
+}
+
+pub fn config(checkpoint: &Checkpoint, architecture: &str) -> Result<Config> {
+    let metadata = checkpoint.settings();
+    let key = |name: &str| format!("{architecture}.{name}");
+    let has_experts = size(metadata, &key("expert_count"))?.is_some();
+    if has_experts && ["llama", "qwen3", "qwen35"].contains(&architecture) {
+        return Err(
+            metadata.error(format!("mixtures of experts are not supported in the architecture `{architecture}`"))
+        );
+    }
+    let mut values = Map::new();
+    for (published, stored) in SIZES {
+        values.insert((*published).into(), json!(size(metadata, &key(stored))?));
+    }
+    values.extend(COPIED.iter().map(|&(published, stored)| (published.into(), json!(metadata.get(&key(stored))))));
+    // The block count includes the drafting head's blocks.
+    let blocks = metadata.required(&key("block_count"), Settings::dimension)? as i64;
+    let layers = blocks.saturating_sub(metadata.integer(&key("nextn_predict_layers"))?.unwrap_or(0));
+    let value_heads = size(metadata, &key("ssm.time_step_rank"))?;
+    let value_dim = size(metadata, &key("ssm.inner_size"))?.zip(value_heads).map(|(width, heads)| width / heads);
+    let layer_types = metadata.optional(&key("attention.recurrent_layers"), "a list of flags", |flags| {
+        let name = |flag: &Value| Some(if flag.as_bool()? { "linear_attention" } else { "full_attention" });
+        flags.as_array()?.iter().map(name).collect::<Option<Vec<_>>>()
+    })?;
+    let embedding = checkpoint.shape("token_embd.weight").and_then(|shape| shape.first());
+    let vocab_size = embedding.ok_or_else(|| metadata.error("tensor `token_embd.weight` is missing"))?;
+    let factor = metadata.number(&key("rope.scaling.factor"))?.or(metadata.number(&key("rope.scale_linear"))?);
+    let factor = factor.filter(|&factor| factor != 0.0);
+    let sizes = ["attention.head_count_kv", "feed_forward_length"].map(key);
+    let block_types = block_types(metadata, sizes, has_experts, layers.clamp(0, blocks) as usize);
+    let ngram_layers =
+        metadata.numbers(&key("ple.layers"))?.map(|ids| ids.iter().map(|id| id + 1.0).collect::<Vec<_>>());
+    let ngram_sizes = [
+        size(metadata, &key("ple.ngram_size"))?,
+        size(metadata, &key("ple.heads_per_ngram"))?,
+        size(metadata, &key("embedding_length_per_layer_input"))?,
+    ];
+    let ngram_width = if let [Some(longest), Some(heads), Some(dim)] = ngram_sizes {
+        Some((longest - 1) * heads * dim)
+    } else {
+        None
+    };
+    let epsilon = metadata.positive(&key("attention.layer_norm_epsilon"))?;
+    let epsilon = metadata
+        .required(&key("attention.layer_norm_rms_epsilon"), Settings::positive)
+        .or_else(|missing| epsilon.ok_or(missing))?;
+    let derived = [
+        ("layers_block_type", json!(block_types)),
+        ("mamba_head_dim", json!(value_dim)),
+        // Only Flash-Next reads this, and its GGUF has no other gate.
+        ("output_gate_type", json!("sigmoid")),
+        ("ple_layer_ids", json!(ngram_layers)),
+        ("ple_embed_dim", json!(ngram_width)),
+        ("num_hidden_layers", json!(layers)),
+        ("vocab_size", json!(vocab_size)),
+        ("linear_value_head_dim", json!(value_dim)),
+        ("layer_types", json!(layer_types)),
+        ("rms_norm_eps", json!(epsilon)),
+        ("rope_theta", json!(metadata.positive(&key("rope.freq_base"))?)),
+        (
+            "rope_scaling",
+            json!({"type": metadata.text(&key("rope.scaling.type"))?.or(factor.map(|_| "linear")), "factor": factor}),
+        ),
+    ];
+    values.extend(derived.map(|(name, value)| (name.to_owned(), value)));
+    let tied_head = checkpoint.shape("output.weight").is_none();
+    Ok(Config { settings: Settings::new(metadata.file(), values), tied_head, turns_whole_heads: false })
+}

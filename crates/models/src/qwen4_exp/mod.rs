@@ -1,0 +1,128 @@
+//! Qwen3.8-Flash-Next: Qwen3.5 MoE with several residual streams, sparse attention and n-gram embeddings.
+
+mod ngrams;
+
+use dewar_formats::Result;
+use dewar_program::{Activation, Choice, Conv, Function, Op, PAGE_TOKENS, Rope, Value};
+
+use crate::decoder::Decoder;
+use crate::weights::select_outputs;
+use crate::{Config, Model, Weights, qwen3_5, qwen3_5_moe};
+
+pub fn build(config: &Config, root: &Weights) -> Result<Model> {
+    let ((body, outer), attends) = (qwen3_5::scopes(root), qwen3_5::attention_layers(config)?);
+    let mut decoder = Decoder::new(config, root)?;
+    decoder.gain_offset = gain_offset(root);
+    let with_ngrams = config.settings.numbers("ple_layer_ids")?.unwrap_or_default();
+    let (embedding, embedded) = decoder.embed(&body, "embed_tokens")?;
+    let mut streams = decoder.program.push(Op::Join(vec![embedded; config.size("hc_count")?]));
+    let mut outputs = Vec::new();
+    for (index, &has_attention) in attends.iter().enumerate() {
+        let weights = body.at(&format!("layers.{index}"));
+        if let Some(table) = with_ngrams.iter().position(|&id| id == (index + 1) as f64) {
+            streams = ngrams::inject(&mut decoder, root, &weights.at("ple"), table, streams)?;
+        }
+        streams = layer(&mut decoder, &weights, streams, has_attention, index + 1 == attends.len())?;
+        outputs.push(streams);
+    }
+    let mixed = mix(&mut decoder, &body.at("hyper_connection_mixer"), streams, false)?.0;
+    decoder.finish(&outer, embedding, outputs, [mixed, streams])
+}
+
+/// GGUF adds the one to each gain. So does the MLX layout that merges the two projections of the normed streams.
+pub fn gain_offset(root: &Weights) -> f32 {
+    let is_apart = qwen3_5::scopes(root).0.has_module("layers.0.attn_hyper_connection.block_inject_weight");
+    if is_apart && !root.is_gguf() { 1.0 } else { 0.0 }
+}
+
+pub fn layer(decoder: &mut Decoder, layer: &Weights, streams: Value, attends: bool, is_last: bool) -> Result<Value> {
+    let mut streams = sublayer(decoder, &layer.at("attn_hyper_connection"), streams, |decoder, input| match attends {
+        true => {
+            decoder.chosen = Some(choose_blocks(decoder, &layer.at("self_attn.indexer"), input)?);
+            qwen3_5::gated_attention(decoder, &layer.at("self_attn"), input)
+        }
+        false => {
+            let is_sigmoid = decoder.config.settings.text("output_gate_type")? == Some("sigmoid");
+            qwen3_5::delta_net(
+                decoder,
+                &layer.at("linear_attn"),
+                input,
+                if is_sigmoid { Activation::Sigmoid } else { Activation::Silu },
+            )
+        }
+    })?;
+    if is_last {
+        streams = decoder.program.push(Op::SelectRows(streams));
+    }
+    let mixture = |decoder: &mut Decoder, input| qwen3_5_moe::mixture(decoder, &layer.at("mlp"), input);
+    sublayer(decoder, &layer.at("mlp_hyper_connection"), streams, mixture)
+}
+
+fn sublayer(
+    decoder: &mut Decoder,
+    connection: &Weights,
+    streams: Value,
+    inner: impl FnOnce(&mut Decoder, Value) -> Result<Value>,
+) -> Result<Value> {
+    let (input, shares) = mix(decoder, connection, streams, true)?;
+    let output = inner(decoder, input)?;
+    let update = decoder.apply(&[output, shares.expect("they were asked for")], Function::Spread);
+    Ok(decoder.program.push(Op::Add(streams, update)))
+}
+
+/// A sublayer's input, and if it `injects`, each stream's share of its output.
+pub fn mix(
+    decoder: &mut Decoder,
+    connection: &Weights,
+    streams: Value,
+    injects: bool,
+) -> Result<(Value, Option<Value>)> {
+    let (connection, count, rank) =
+        (connection.precise(), decoder.config.size("hc_count")?, decoder.config.size("hc_lowrank")?);
+    let (normed, width) = (decoder.norm_in_parts(streams, &connection, "hc_norm", count)?, count * decoder.hidden);
+    let (low, shares) = if injects && !connection.has_module("block_inject_weight") && !connection.is_gguf() {
+        let both = connection.linear("input_mix_weight_down", rank + count, width)?;
+        let [low, shares] = [0..rank, rank..rank + count]
+            .map(|rows| decoder.program.push(Op::Linear(normed, select_outputs(&both, rows))));
+        (low, Some(shares))
+    } else {
+        let low = decoder.linear(normed, &connection, "input_mix_weight_down", rank)?;
+        (low, injects.then(|| decoder.linear(normed, &connection, "block_inject_weight", count)).transpose()?)
+    };
+    let before = 1.0 / count as f32;
+    let shares = shares.map(|shares| {
+        decoder.apply(&[shares], Function::Activate { before, activation: Activation::Sigmoid, after: 2.0 })
+    });
+    let low = decoder.apply(&[low], Function::Activate { before, activation: Activation::Silu, after: 1.0 });
+    let gate = decoder.linear(low, &connection, "input_mix_weight_up", width)?;
+    let gated = decoder.program.push(Op::Gate { input: normed, gate, activation: Activation::Sigmoid });
+    Ok((decoder.apply(&[gated], Function::Mean { parts: count }), shares))
+}
+
+fn choose_blocks(decoder: &mut Decoder, indexer: &Weights, input: Value) -> Result<(Value, Choice)> {
+    let (config, indexer) = (decoder.config, indexer.precise());
+    let (dim, block) = (config.size("indexer_head_dim")?, config.size("indexer_compress_ratio")?);
+    let (width, budget) = (config.size("indexer_n_heads")? * dim, config.size("indexer_budget")? / block);
+    let frequencies = decoder.rope.clone().map(|rope| rope.frequencies).unwrap_or_default();
+    if !PAGE_TOKENS.is_multiple_of(block) || budget == 0 || 2 * frequencies.len() > dim {
+        return Err(config
+            .settings
+            .error(format!("an indexer of {budget} blocks of {block} tokens, with keys of {dim}, is not supported")));
+    }
+    let [queries, keys] = if indexer.is_gguf() {
+        [decoder.linear(input, &indexer, "q_proj", width)?, decoder.linear(input, &indexer, "k_proj", dim)?]
+    } else {
+        let both = indexer.linear("index_qk_proj", width + dim, decoder.hidden)?;
+        [0..width, width..width + dim].map(|rows| decoder.program.push(Op::Linear(input, select_outputs(&both, rows))))
+    };
+    // Every token gets the mean of the latest keys, turned to the first of them. Only those that end a block are kept.
+    let mean = Conv { silu: false, ..Conv::new(vec![1.0 / block as f32; dim * block], block) };
+    let keys = decoder.program.push(Op::Conv(keys, mean));
+    let mut turned = |value, norm, lag| -> Result<Value> {
+        let normed = decoder.norm(value, &indexer, norm, dim)?;
+        Ok(decoder.program.push(Op::Rope(normed, Rope { head_dim: dim, frequencies: frequencies.clone(), lag })))
+    };
+    let (queries, keys) = (turned(queries, "q_layernorm", 0)?, turned(keys, "k_layernorm", block - 1)?);
+    let choice = Choice { dim, block, budget, skipped: decoder.attention.mask.skipped };
+    Ok((decoder.program.push(Op::Choose { queries, keys, choice }), choice))
+}

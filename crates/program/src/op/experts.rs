@@ -1,0 +1,85 @@
+//! Mixtures of experts.
+
+use dewar_formats::Matrix;
+
+use crate::Activation;
+
+/// Each expert is `down(silu(gate(x)) * up(x))`, or without gates `down(relu(up(x))^2)`. A row's chosen experts are
+/// weighted, and added in the order of their numbers.
+pub struct Experts {
+    pub routing: Routing,
+    pub gates: Option<Vec<Matrix>>,
+    pub ups: Vec<Matrix>,
+    pub downs: Vec<Matrix>,
+}
+
+/// From the router's logits to a few experts and their weights.
+#[derive(Clone)]
+pub struct Routing {
+    pub chosen: usize,
+    pub scoring: Scoring,
+    /// Whether the chosen scores are made to sum to one, before all are multiplied by `scale`.
+    pub normalizes: bool,
+    pub scale: f32,
+}
+
+#[derive(Clone)]
+pub enum Scoring {
+    Softmax,
+    /// The bias counts only in choosing.
+    Sigmoid {
+        bias: Option<Vec<f32>>,
+    },
+}
+
+impl Routing {
+    /// In the order of the experts' numbers.
+    pub fn route(&self, logits: &[f32]) -> Vec<(usize, f32)> {
+        let sigmoid = |expert: usize| Activation::Sigmoid.apply(logits[expert]);
+        let experts = match &self.scoring {
+            Scoring::Sigmoid { bias: Some(bias) } => {
+                best_of((0..logits.len()).map(|expert| sigmoid(expert) + bias[expert]), self.chosen)
+            }
+            _ => best_of(logits.iter().copied(), self.chosen),
+        };
+        let top = experts.iter().map(|&expert| logits[expert]).fold(f32::NEG_INFINITY, f32::max);
+        let is_softmax = matches!(self.scoring, Scoring::Softmax);
+        let score = |expert: usize| if is_softmax { libm::expf(logits[expert] - top) } else { sigmoid(expert) };
+        let mut routes: Vec<_> = experts.into_iter().map(|expert| (expert, score(expert))).collect();
+        let total = match (self.normalizes, is_softmax) {
+            (true, _) => routes.iter().map(|(_, score)| score).sum::<f32>() + 1e-20,
+            (false, true) => (0..logits.len()).map(score).sum(),
+            (false, false) => 1.0,
+        };
+        routes.iter_mut().for_each(|(_, score)| *score = *score / total * self.scale);
+        routes
+    }
+}
+
+/// The places of the `count` largest scores, in order of place. Of equal scores the earlier wins.
+pub(super) fn best_of(scores: impl Iterator<Item = f32>, count: usize) -> Vec<usize> {
+    // Integers that sort as the scores do, largest first, with the place in the low half.
+    let key = |(place, score): (usize, f32)| {
+        let bits = (score + 0.0).to_bits();
+        u64::from(if bits >> 31 == 0 { !bits & !(1 << 31) } else { bits }) << 32 | place as u64
+    };
+    let mut keys: Vec<u64> = scores.enumerate().map(key).collect();
+    keys.select_nth_unstable(count - 1);
+    let mut places: Vec<usize> = keys[..count].iter().map(|&key| key as u32 as usize).collect();
+    places.sort_unstable();
+    places
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_largest_scores_win_and_ties_go_to_the_earlier() {
+        let scores = [-3.0, 2.0, -0.0, 0.0, -1.0, 2.0, 7.5, f32::NEG_INFINITY];
+        let expected: [&[usize]; 4] = [&[1, 6], &[1, 2, 5, 6], &[1, 2, 3, 4, 5, 6], &[0, 1, 2, 3, 4, 5, 6]];
+        for expected in expected {
+            assert_eq!(best_of(scores.into_iter(), expected.len()), expected);
+        }
+    }
+}

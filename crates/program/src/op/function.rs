@@ -1,0 +1,72 @@
+//! Small functions of one row, or of the same row of two values.
+
+use std::ops::Range;
+
+use crate::Activation;
+
+#[derive(Clone, Debug)]
+pub enum Function {
+    /// `after * activation(before * x)`
+    Activate {
+        before: f32,
+        activation: Activation,
+        after: f32,
+    },
+    /// `relu(x)^2`
+    SquaredRelu,
+    Columns(Range<usize>),
+    /// The mean of a row's equal parts.
+    Mean {
+        parts: usize,
+    },
+    /// The first input once for each column of the second, times that column.
+    Spread,
+    /// For each of two rows' equal parts, `sigmoid(sign(d) * sqrt(|d|))`, where `d` is their dot product over the
+    /// root of their width.
+    Agreement {
+        parts: usize,
+    },
+}
+
+impl Function {
+    pub(crate) fn width(&self, inputs: &[usize]) -> usize {
+        match (self, inputs) {
+            (Self::Activate { .. } | Self::SquaredRelu, &[width]) => width,
+            (Self::Columns(columns), &[width]) if columns.end <= width => columns.len(),
+            (&Self::Mean { parts }, &[width]) if width.is_multiple_of(parts) => width / parts,
+            (Self::Spread, &[width, parts]) => width * parts,
+            (&Self::Agreement { parts }, &[a, b]) if a == b && a.is_multiple_of(parts) => parts,
+            _ => panic!("{self:?} cannot take the widths {inputs:?}"),
+        }
+    }
+
+    /// `second` is empty for a function of one row.
+    pub fn apply(&self, first: &[f32], second: &[f32], out: &mut [f32]) {
+        match *self {
+            Self::Activate { before, activation, after } => {
+                out.iter_mut().zip(first).for_each(|(out, x)| *out = after * activation.apply(before * x));
+            }
+            Self::SquaredRelu => out.iter_mut().zip(first).for_each(|(out, x)| *out = x.max(0.0) * x),
+            Self::Columns(ref columns) => out.copy_from_slice(&first[columns.clone()]),
+            Self::Mean { parts } => {
+                out.fill(0.0);
+                for part in first.chunks(out.len()) {
+                    out.iter_mut().zip(part).for_each(|(out, x)| *out += x / parts as f32);
+                }
+            }
+            Self::Spread => {
+                for (out, weight) in out.chunks_mut(first.len()).zip(second) {
+                    out.iter_mut().zip(first).for_each(|(out, x)| *out = x * weight);
+                }
+            }
+            Self::Agreement { parts } => {
+                let width = first.len() / parts;
+                for (out, (a, b)) in out.iter_mut().zip(first.chunks(width).zip(second.chunks(width))) {
+                    let d = a.iter().zip(b).map(|(a, b)| a * b).sum::<f32>() / (width as f32).sqrt();
+                    *out =
+                        Activation::Sigmoid.apply(if d == 0.0 { 0.0 } else { d.abs().max(1e-6).sqrt() * d.signum() });
+                }
+            }
+        }
+    }
+}
