@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from conftest import ROOT, llama_cpp, run, serve, started, tool
 
-GGUF_CASES = ["llama", "qwen3", "qwen3_5", "qwen3_5_moe", "qwen4_exp", "nemotron_h", "nemotron_h_moe"]
+GGUF_CASES = ["llama", "qwen3", "qwen3_5", "qwen3_5_moe", "qwen4_exp", "nemotron_h", "nemotron_h_moe", "flint"]
 PACKS = [
     "qwen3_5-mlx-4bit-g64",
     "qwen3_5-mlx-8bit-g128",
@@ -17,7 +17,7 @@ PACKS = [
     "nemotron_h-mlx-4bit-g64",
     "nemotron_h_moe-mlx-4bit-g64",
 ]
-CASES = [*GGUF_CASES, "flint", *PACKS]
+CASES = [*GGUF_CASES, *PACKS]
 
 
 @pytest.fixture(scope="module", params=[0, 1], ids="seed{}".format)
@@ -58,8 +58,8 @@ def test_both_executors_agree_with_the_outside_reference(tiny, name):
     assert median < (0.35 if name in PACKS else 0.1)
 
 
-# conda-forge's llama.cpp does not know qwen4exp yet.
-@pytest.mark.parametrize("case", [case for case in GGUF_CASES if case != "qwen4_exp"])
+# conda-forge's llama.cpp knows neither of those left out.
+@pytest.mark.parametrize("case", [case for case in GGUF_CASES if case not in ("qwen4_exp", "flint")])
 def test_llama_cpp_reads_the_gguf_fixtures_the_same_way(case, tmp_path):
     """So the converter and Dewar cannot share a mistake about the format."""
     fixtures = ROOT / "tests" / "fixtures"

@@ -2,7 +2,7 @@
 
 from types import ModuleType
 
-from gguf_layouts import llama, nemotron, qwen4, qwen35
+from gguf_layouts import flint, llama, nemotron, qwen4, qwen35
 
 FAMILIES: dict[str, ModuleType] = {
     "llama": llama,
@@ -11,4 +11,5 @@ FAMILIES: dict[str, ModuleType] = {
     "qwen3_5_moe": qwen35,
     "qwen4_exp": qwen4,
     "nemotron_h": nemotron,
+    "flint": flint,
 }

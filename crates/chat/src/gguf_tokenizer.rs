@@ -24,21 +24,33 @@ struct Recipe {
     adds_start_token: bool,
 }
 
-/// The three split patterns differ in what a letter is, and in how many digits go together.
+const CONTRACTION: &str = "(?i:'s|'t|'re|'ve|'m|'ll|'d)";
+const SPACES: &str = r"\s*[\r\n]+|\s+(?!\S)|\s+";
+
+/// Llama 3's and Qwen's patterns differ in what a letter is, and in how many digits go together.
 fn split_pattern(letters: &str, digits: &str) -> String {
     format!(
-        r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?[{letters}]+|\p{{N}}{digits}| ?[^\s{letters}\p{{N}}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+        r"{CONTRACTION}|[^\r\n\p{{L}}\p{{N}}]?[{letters}]+|\p{{N}}{digits}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{SPACES}"
     )
+}
+
+/// A word that ends where its capitals do, and then `ending`.
+fn cased_word(ending: &str) -> String {
+    let (lead, upper, lower) =
+        (r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]");
+    format!("{lead}{upper}*{lower}+{ending}|{lead}{upper}+{lower}*{ending}")
 }
 
 fn byte_level_recipe(name: &str) -> Option<Recipe> {
     let bytes =
         |split| json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": split});
     let sequence = |first, split| json!({"type": "Sequence", "pretokenizers": [first, bytes(split)]});
-    let pattern = |letters, digits| {
-        let pattern = json!({"Regex": split_pattern(letters, digits)});
-        sequence(json!({"type": "Split", "pattern": pattern, "behavior": "Isolated", "invert": false}), false)
+    let splits = |patterns: &[&str]| {
+        let split =
+            |pattern| json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false});
+        json!({"type": "Sequence", "pretokenizers": patterns.iter().map(split).chain([bytes(false)]).collect::<Value>()})
     };
+    let pattern = |letters, digits| splits(&[&split_pattern(letters, digits)]);
     let plain = |pre_tokenizer| Recipe { pre_tokenizer, decoder: bytes(true), ..Recipe::default() };
     let composed = |pre_tokenizer| Recipe { normalizer: json!({"type": "NFC"}), ..plain(pre_tokenizer) };
     Some(match name {
@@ -49,6 +61,15 @@ fn byte_level_recipe(name: &str) -> Option<Recipe> {
         }
         "qwen2" | "deepseek-r1-qwen" => composed(pattern(r"\p{L}", "")),
         "qwen35" => composed(pattern(r"\p{L}\p{M}", "")),
+        // Nemotron-H's files have either name. llama.cpp splits `pixtral` as Llama 3, unlike its publisher.
+        "tekken" | "pixtral" => {
+            let words = format!(r"{}|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{SPACES}", cased_word(""));
+            Recipe { ignore_merges: true, adds_start_token: true, ..plain(splits(&[&words])) }
+        }
+        "flint" => {
+            let words = format!(r"{}| ?[\p{{P}}\p{{S}}]+[\r\n]*|{SPACES}", cased_word(&format!("{CONTRACTION}?")));
+            plain(splits(&[r"\p{N}{1,3}", "[\u{4E00}-\u{9FA5}\u{3040}-\u{30FF}]+", &words]))
+        }
         _ => return None,
     })
 }
@@ -121,4 +142,29 @@ pub fn build(metadata: &Settings) -> Result<Tokenizer> {
         Tokenizer::new(inner)
     };
     assemble().map_err(|cause| metadata.error(format!("the tokenizer is damaged: {cause}")))
+}
+
+#[cfg(test)]
+mod tests {
+    use tokenizers::{OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer};
+
+    use super::*;
+
+    #[test]
+    fn cased_pre_tokenizers_split_at_capitals() {
+        let text = "parseHTTPReply isn't 12345 灯台x);\n/a";
+        for (name, expected) in [
+            ("tekken", "parse|HTTPReply| isn|'t| |1|2|3|4|5| 灯台x|);\n/|a"),
+            ("flint", "parse|HTTPReply| isn't| |123|45| |灯台|x|);\n|/a"),
+        ] {
+            let splitter: PreTokenizerWrapper = from_value(byte_level_recipe(name).unwrap().pre_tokenizer).unwrap();
+            let mut pieces = PreTokenizedString::from(text);
+            splitter.pre_tokenize(&mut pieces).unwrap();
+            let pieces = pieces.get_splits(OffsetReferential::Original, OffsetType::Byte);
+            assert_eq!(
+                pieces.iter().map(|&(_, (start, end), _)| &text[start..end]).collect::<Vec<_>>().join("|"),
+                expected
+            );
+        }
+    }
 }

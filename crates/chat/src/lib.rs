@@ -107,6 +107,10 @@ impl Chat {
         let id = |name| gguf_tokenizer::special_id(metadata, name);
         let (bos, eos) = (id("bos")?, id("eos")?);
         let named = END_MARKERS.iter().filter_map(|text| tokenizer.id(text));
+        // Flint's turns end where the next one starts.
+        let is_flint = metadata.text("general.architecture")? == Some("flint");
+        let named = named
+            .chain(["<|user|>", "<|observation|>"].iter().filter(|_| is_flint).filter_map(|text| tokenizer.id(text)));
         let end_tokens = [eos, id("eot")?, id("eom")?].into_iter().flatten().chain(named).collect();
         let specials = [bos, eos].map(|id| id.map(|id| String::from_utf8_lossy(&tokenizer.bytes(id)).into_owned()));
         let compile = |source| Template::new(metadata.file(), source, specials.each_ref().map(Option::as_deref));

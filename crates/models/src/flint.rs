@@ -41,6 +41,8 @@ pub fn build(config: &Config, root: &Weights) -> Result<Model> {
 fn mixture(decoder: &mut Decoder, mlp: &Weights, input: Value) -> Result<Value> {
     let bias =
         ["expert_bias", "gate.expert_bias", "gate.e_score_correction_bias"].into_iter().find(|name| mlp.has(name));
+    // A file may hold a bias that its config says not to use.
+    let bias = bias.filter(|_| decoder.config.settings.get("router_expert_bias").is_none_or(|used| used != false));
     let bias = bias.map(|name| mlp.floats(name, &[decoder.config.size("num_experts")?])).transpose()?;
     let router = experts::router(decoder, mlp, input, "num_experts", Scoring::Sigmoid { bias })?;
     let routed = experts::routed(decoder, mlp, input, router, true)?;

@@ -76,7 +76,7 @@ const FAMILIES: &[Family] = &[
         build: nemotron_h::build,
         head: Some(mtp::nemotron_h::build),
     },
-    Family { model_types: &["flint"], gguf_architectures: &[], build: flint::build, head: None },
+    Family { model_types: &["flint"], gguf_architectures: &["flint"], build: flint::build, head: None },
 ];
 
 /// Checks the settings and every tensor's shape. Large weights are not read.
@@ -93,7 +93,7 @@ fn identify(checkpoint: &Checkpoint) -> Result<(&'static Family, Config)> {
         if is_gguf { family.gguf_architectures } else { family.model_types }
     };
     let Some(family) = FAMILIES.iter().find(|family| names(family).contains(&name)) else {
-        let known: Vec<_> = FAMILIES.iter().filter_map(|family| names(family).first().copied()).collect();
+        let known: Vec<_> = FAMILIES.iter().map(|family| names(family)[0]).collect();
         return Err(settings.error(format!("unknown architecture `{name}`; Dewar runs {}", known.join(", "))));
     };
     let config = if is_gguf { gguf::config(checkpoint, name)? } else { Config::from_folder(settings)? };

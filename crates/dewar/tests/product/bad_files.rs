@@ -84,6 +84,32 @@ fn damaged_folders() {
 }
 
 #[test]
+fn settings_that_the_later_families_cannot_run() {
+    for (name, change, cause) in [
+        ("qwen3_5_moe", json!({"num_experts_per_tok": 900}), "`num_experts_per_tok` (900) is more"),
+        ("qwen3_5_moe", json!({"num_experts": 2_000_000}), "mlp.gate.weight` has the shape"),
+        ("qwen3_5_moe-fp8", json!({"moe_intermediate_size": 0}), "`moe_intermediate_size`"),
+        ("qwen4_exp", json!({"indexer_compress_ratio": 5}), "blocks of 5 tokens"),
+        ("qwen4_exp", json!({"ngram_size": 1}), "`ngram_size` (1)"),
+        ("qwen4_exp", json!({"hc_count": 2_000_000}), "has the shape"),
+        ("nemotron_h", json!({"hybrid_override_pattern": "M?"}), "`?` is no known kind"),
+        ("nemotron_h", json!({"time_step_limit": [2, 1]}), "`time_step_limit`"),
+        ("nemotron_h_moe", json!({"n_group": 2}), "`n_group`"),
+        ("flint", json!({"layer_types": []}), "layer 0 no known type"),
+        ("llama-exl3", json!({"intermediate_size": 1000}), "trellis` has the shape"),
+    ] {
+        let folder = copy_of(name);
+        let path = folder.path().join("config.json");
+        fs::write(&path, fs::read_to_string(&path).unwrap().replace("Infinity", "null")).unwrap();
+        edit_json(&path, |config| {
+            let text = if config.get("text_config").is_some() { &mut config["text_config"] } else { config };
+            *text = with(text, change);
+        });
+        check(folder.path(), &["modèle copié", cause]);
+    }
+}
+
+#[test]
 fn files_saved_on_windows_give_the_same_answer() {
     let (home, folder) = (tempfile::tempdir().unwrap(), copy_of("qwen3_5"));
     let answer = || {
@@ -109,7 +135,7 @@ fn files_saved_on_windows_give_the_same_answer() {
 fn a_mutated_gguf_header_never_panics() {
     let rounds: u64 = 1000;
     let folder = tempfile::tempdir().unwrap();
-    let originals = ["llama", "qwen3_5", "qwen3_5_moe", "qwen4_exp", "nemotron_h_moe"]
+    let originals = ["llama", "qwen3_5", "qwen3_5_moe", "qwen4_exp", "nemotron_h_moe", "flint"]
         .map(|name| fs::read(fixture(&format!("{name}.gguf"))).unwrap());
     let attempt = |path: &Path| -> anyhow::Result<()> {
         let checkpoint = Checkpoint::open(path)?;

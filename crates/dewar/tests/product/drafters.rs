@@ -5,14 +5,14 @@ use std::path::Path;
 
 use dewar_cpu::{Cpu, Kernels};
 use dewar_engine::draft::{Ask, Drafter, Neural, Reply};
-use dewar_formats::{Checkpoint, Float};
+use dewar_formats::Checkpoint;
 use dewar_models::{Model, drafters};
 use dewar_program::reference::Reference;
 use dewar_program::{DraftStyle, Executor, PageId, Segment, SlotId, Step};
-use safetensors::tensor::{Dtype, SafeTensors, TensorView};
 use serde_json::{Value, json};
 
 use crate::support::*;
+use crate::tensors::*;
 
 const TARGET: &str = "qwen3_5-mtp";
 const HEADED: [&str; 4] = [TARGET, "qwen3_5_moe", "qwen4_exp", "nemotron_h_moe"];
@@ -71,34 +71,6 @@ fn head_error(model: &Model, reference: &str) -> f32 {
         (logprob(row, tokens[at + 1]) - wanted).abs()
     };
     (1..).zip(wanted).map(error).max_by(f32::total_cmp).unwrap()
-}
-
-type Tensor = (String, Dtype, Vec<usize>, Vec<u8>);
-
-/// Takes all tensors out of a folder.
-fn take_tensors(folder: &Path) -> Vec<Tensor> {
-    let mut tensors = Vec::new();
-    for path in folder.read_dir().unwrap().map(|entry| entry.unwrap().path()) {
-        if path.extension().unwrap() == "safetensors" {
-            let bytes = std::fs::read(&path).unwrap();
-            let file = SafeTensors::deserialize(&bytes).unwrap();
-            tensors.extend(file.iter().map(|(name, t)| (name.into(), t.dtype(), t.shape().into(), t.data().into())));
-            std::fs::remove_file(path).unwrap();
-        }
-    }
-    tensors
-}
-
-fn save(file: &Path, tensors: &[Tensor]) {
-    let views =
-        tensors.iter().map(|(name, dtype, shape, data)| (name, TensorView::new(*dtype, shape.clone(), data).unwrap()));
-    safetensors::serialize_to_file(views, None, file).unwrap();
-}
-
-fn add_to(tensor: &mut Tensor, offset: f32) {
-    let mut values = vec![0.0; tensor.3.len() / 2];
-    Float::Bf16.decode(&tensor.3, &mut values);
-    tensor.3 = Float::Bf16.encode(&values.iter().map(|value| value + offset).collect::<Vec<_>>());
 }
 
 /// A copy of a fixture, with each of its head's tensors changed and then saved in `file`.

@@ -4,10 +4,12 @@ use dewar_chat::Chat;
 use dewar_cpu::Kernels;
 use dewar_engine::{Native, Request};
 use dewar_formats::{Checkpoint, Quant};
+use dewar_program::Op;
 
 use crate::support::*;
+use crate::tensors::*;
 
-const MODELS: [&str; 25] = [
+const MODELS: [&str; 26] = [
     "llama",
     "llama.gguf",
     "llama-exl3",
@@ -32,6 +34,7 @@ const MODELS: [&str; 25] = [
     "nemotron_h_moe-mlx-4bit",
     "nemotron_h_moe-modelopt",
     "flint",
+    "flint.gguf",
     "flint-mlx-4bit",
 ];
 
@@ -101,4 +104,33 @@ fn folders_and_gguf_files_tokenize_as_transformers_does() {
             assert_eq!(bytes, text.as_bytes());
         }
     }
+}
+
+/// In this layout gains have their one, two projections are merged, and the hash constants are left to the config.
+#[test]
+fn flash_next_runs_in_the_layout_of_mlx_lm() {
+    let folder = copy_of("qwen4_exp");
+    std::fs::remove_file(folder.path().join("model.safetensors.index.json")).unwrap();
+    let (injections, mut tensors): (Vec<_>, Vec<_>) =
+        take_tensors(folder.path()).into_iter().partition(|tensor| tensor.0.contains("block_inject"));
+    tensors.retain(|tensor| tensor.1 != safetensors::Dtype::I64 && !tensor.0.starts_with("mtp."));
+    for tensor in &mut tensors {
+        if let Some(rows) =
+            injections.iter().find(|rows| rows.0.replace("block_inject_weight", "input_mix_weight_down") == tensor.0)
+        {
+            tensor.2[0] += rows.2[0];
+            tensor.3.extend(&rows.3);
+        }
+        if tensor.0.contains("norm") && !tensor.0.contains("linear_attn.norm") {
+            add_to(tensor, 1.0);
+        }
+        tensor.0 = tensor.0.replace("language_model.", "").replace("shard_", "");
+    }
+    save(&folder.path().join("model.safetensors"), &tensors);
+    let model = dewar_models::load(&Checkpoint::open(folder.path()).unwrap(), None).unwrap();
+    assert!(errors("qwen4_exp", &reference_engine(&model)).0.pop().unwrap() < 2e-3);
+    assert!(
+        model.program.ops().iter().any(|op| matches!(op, Op::Ngrams(ngrams)
+        if model.program.matrices().iter().all(|held| ngrams.shards.iter().all(|(_, shard)| shard.id() != held.id()))))
+    );
 }

@@ -15,3 +15,4 @@ mod launchers;
 mod models;
 mod steering;
 mod support;
+mod tensors;

@@ -29,6 +29,7 @@ const SIZES: &[(&str, &str)] = &[
     ("shared_expert_intermediate_size", "expert_shared_feed_forward_length"),
     ("moe_shared_expert_intermediate_size", "expert_shared_feed_forward_length"),
     ("moe_latent_size", "moe_latent_size"),
+    ("sliding_window", "attention.sliding_window"),
     ("hc_count", "hyper_connection.count"),
     ("hc_lowrank", "hyper_connection.low_rank"),
     ("indexer_n_heads", "attention.indexer.head_count"),
@@ -57,7 +58,9 @@ fn size(metadata: &Settings, key: &str) -> Result<Option<usize>> {
     let sizes = match metadata.get(key) {
         Some(Value::Array(sizes)) => sizes.as_slice(),
         // Files say that they have no experts, for one, in this way.
-        Some(zero) if zero == 0 && ["expert", "latent", "ssm", "rope"].iter().any(|part| key.contains(part)) => {
+        Some(zero)
+            if zero == 0 && ["expert", "latent", "ssm", "rope", "window"].iter().any(|part| key.contains(part)) =>
+        {
             return Ok(None);
         }
         _ => return metadata.dimension(key),
@@ -105,10 +108,20 @@ pub fn config(checkpoint: &Checkpoint, architecture: &str) -> Result<Config> {
     let layers = blocks.saturating_sub(metadata.integer(&key("nextn_predict_layers"))?.unwrap_or(0));
     let value_heads = size(metadata, &key("ssm.time_step_rank"))?;
     let value_dim = size(metadata, &key("ssm.inner_size"))?.zip(value_heads).map(|(width, heads)| width / heads);
-    let layer_types = metadata.optional(&key("attention.recurrent_layers"), "a list of flags", |flags| {
-        let name = |flag: &Value| Some(if flag.as_bool()? { "linear_attention" } else { "full_attention" });
-        flags.as_array()?.iter().map(name).collect::<Option<Vec<_>>>()
-    })?;
+    let flags = |name: &str| -> Result<Option<Vec<bool>>> {
+        metadata.optional(&key(name), "a list of flags", |flags| flags.as_array()?.iter().map(Value::as_bool).collect())
+    };
+    let (marked, kind) = match architecture {
+        "flint" => (flags("attention.sliding_window_pattern")?, "sliding_attention"),
+        _ => (flags("attention.recurrent_layers")?, "linear_attention"),
+    };
+    if architecture == "flint" && flags("attention.rope_pattern")? != marked {
+        return Err(metadata.error("RoPE must be in the sliding layers, and in no others"));
+    }
+    let layer_types =
+        marked.map(|marked| marked.into_iter().map(|is| if is { kind } else { "full_attention" }).collect::<Vec<_>>());
+    let dense_layers =
+        metadata.integer(&key("leading_dense_block_count"))?.map(|count| Vec::from_iter(0..count.min(blocks)));
     let embedding = checkpoint.shape("token_embd.weight").and_then(|shape| shape.first());
     let vocab_size = embedding.ok_or_else(|| metadata.error("tensor `token_embd.weight` is missing"))?;
     let factor = metadata.number(&key("rope.scaling.factor"))?.or(metadata.number(&key("rope.scale_linear"))?);
@@ -133,6 +146,7 @@ pub fn config(checkpoint: &Checkpoint, architecture: &str) -> Result<Config> {
         .or_else(|missing| epsilon.ok_or(missing))?;
     let derived = [
         ("layers_block_type", json!(block_types)),
+        ("mlp_only_layers", json!(dense_layers)),
         ("mamba_head_dim", json!(value_dim)),
         // Only Flash-Next reads this, and its GGUF has no other gate.
         ("output_gate_type", json!("sigmoid")),
