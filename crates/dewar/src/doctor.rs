@@ -34,6 +34,8 @@ struct Machine {
 struct Fit {
     name: String,
     drafters: Vec<String>,
+    /// What is not on this machine yet.
+    download_bytes: u64,
     context: usize,
     own_context: usize,
     weight_bytes: usize,
@@ -61,6 +63,7 @@ impl Fit {
         Self {
             name: opened.name.clone(),
             drafters: opened.drafters.names(),
+            download_bytes: opened.missing_bytes.unwrap_or(0),
             context: opened.capacity.context,
             own_context: opened.model.context,
             weight_bytes: footprint.weights,
@@ -75,7 +78,7 @@ impl Fit {
 }
 
 pub fn doctor(args: &DoctorArgs) -> Result<()> {
-    let opened = args.model.model.as_ref().map(|_| Opened::new(&args.model)).transpose()?;
+    let opened = args.model.model.as_ref().map(|_| Opened::preview(&args.model)).transpose()?;
     let (kernels, threads) = (Kernels::best(), machine::threads(args.model.threads));
     let mut limits = Limits::new(kernels, threads)?;
     let machine = Machine {
@@ -103,6 +106,9 @@ impl Report {
             "Model     {}\nContext   {} tokens, of the model's own {}",
             fit.name, fit.context, fit.own_context
         )?;
+        if fit.download_bytes > 0 {
+            writeln!(out, "Download  {}, which `dewar pull` fetches", HumanBytes(fit.download_bytes))?;
+        }
         let [limit, weights, scratch, caches, other] =
             [fit.limit_bytes, fit.weight_bytes, fit.scratch_bytes, fit.cache_bytes, fit.other_bytes].map(size);
         writeln!(

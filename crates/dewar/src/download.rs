@@ -1,10 +1,11 @@
-//! Finds a model's files, downloading them if need be.
+//! The store and the hub as the environment names them, and what a download shows.
 
-use std::io::{IsTerminal, Write};
+use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
-use dewar_hub::{CATALOG, Client, Progress, Repo, Source, Store};
+use dewar_hub::{Client, Progress, Repo, Store};
 use indicatif::{HumanBytes, ProgressBar, ProgressFinish, ProgressStyle};
 
 fn variable(name: &str) -> Option<String> {
@@ -17,14 +18,6 @@ pub fn home() -> Result<PathBuf> {
     chosen.or_else(|| Some(dirs::cache_dir()?.join("dewar"))).context("there is no cache folder; set DEWAR_HOME")
 }
 
-/// The name that replies would carry. Nothing is downloaded.
-pub fn name(model: &Path) -> Result<String> {
-    Ok(match Source::parse(model)? {
-        Source::Local(path) => local_name(&path),
-        Source::Hub(repo) => repo.to_string(),
-    })
-}
-
 pub fn store() -> Result<Store> {
     // Where Hugging Face's own library looks, on every system.
     let under = |name, rest: &str| variable(name).map(|folder| Path::new(&folder).join(rest));
@@ -32,9 +25,9 @@ pub fn store() -> Result<Store> {
     Ok(Store::new(home()?.join("models"), shared.or(dirs::home_dir().map(|home| home.join(".cache/huggingface/hub")))))
 }
 
-/// `dewar pull`
-pub fn pull(model: &Path) -> Result<()> {
-    Ok(writeln!(std::io::stdout(), "{}", locate(Some(model), None)?.1.display())?)
+pub fn client() -> Client {
+    let endpoint = variable("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into());
+    Client::new(&endpoint, variable("HF_TOKEN"))
 }
 
 /// The hub's commit, if this is a model in the store.
@@ -43,38 +36,11 @@ pub fn revision(path: &Path) -> Option<String> {
     Some(commit.to_string_lossy().into())
 }
 
-/// The name that replies carry, and the folder or file. Nothing is downloaded if there is a flag that forbids it.
-pub fn locate(model: Option<&Path>, forbidding_flag: Option<&str>) -> Result<(String, PathBuf)> {
-    let model = model.unwrap_or_else(|| {
-        let (alias, repo) = CATALOG[0];
-        eprintln!("No --model was given, so this is {alias} ({repo}).");
-        Path::new(alias)
-    });
-    match Source::parse(model)? {
-        Source::Local(path) => Ok((local_name(&path), path)),
-        Source::Hub(repo) => {
-            if let Some(flag) = forbidding_flag {
-                let missing =
-                    || format!("{flag} forbids downloading {repo}; first run `dewar pull {}`", model.display());
-                let path = store()?.find_offline(&repo)?.with_context(missing)?;
-                if revision(&path).is_none() {
-                    eprintln!("Using {}, which cannot be checked against the hub.", path.display());
-                }
-                return Ok((repo.to_string(), path));
-            }
-            let endpoint = variable("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into());
-            let client = Client::new(&endpoint, variable("HF_TOKEN"));
-            let fetched = store()?.fetch(&repo, &client, &mut Bars::new(&repo));
-            Ok((repo.to_string(), fetched.with_context(|| format!("cannot download {repo}"))?))
-        }
-    }
-}
-
-/// The last part alone, since the rest of a path is nobody else's business.
-fn local_name(path: &Path) -> String {
-    let named = if path.file_name().is_some() { path.to_owned() } else { path.canonicalize().unwrap_or_default() };
-    let name = if named.is_dir() { named.file_name() } else { named.file_stem() };
-    name.unwrap_or_default().to_string_lossy().into_owned()
+/// Turns on a terminal until it is dropped.
+pub fn spinner(message: String) -> ProgressBar {
+    let spinner = ProgressBar::new_spinner().with_message(message).with_finish(ProgressFinish::AndClear);
+    spinner.enable_steady_tick(Duration::from_millis(100));
+    spinner
 }
 
 pub struct Bars<'a> {

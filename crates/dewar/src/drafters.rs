@@ -2,16 +2,16 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use dewar_chat::Chat;
 use dewar_engine::draft::{Drafter, Drafting, Lookup, Neural};
-use dewar_formats::{Checkpoint, HEAD_FILES, Quant};
+use dewar_formats::{Checkpoint, Quant};
 use dewar_models::Model;
 use dewar_models::drafters::{self, Kind};
 use dewar_program::DraftStyle;
 
-use crate::cli::{Draft, ModelArgs};
-use crate::download;
+use crate::cli::Draft;
+use crate::files::Files;
 
 pub struct Drafters {
     draft: Draft,
@@ -19,60 +19,61 @@ pub struct Drafters {
 }
 
 struct Attached {
-    /// For messages.
     name: String,
-    /// `None` for a head among the model's own tensors.
     file: Option<PathBuf>,
+    is_named: bool,
     style: DraftStyle,
 }
 
+/// A drafter with weights.
+pub struct Candidate {
+    /// For messages.
+    pub name: String,
+    /// `None` for a head among the model's own tensors.
+    files: Option<Files>,
+    /// By `--draft` or by the catalog. The other kind is the model's own head.
+    pub is_named: bool,
+}
+
+/// What to try, in order.
+pub fn candidates(draft: &Draft, model: &Files, own: &Checkpoint, named: Option<&Files>) -> Result<Vec<Candidate>> {
+    let named = named.map(|files| Candidate { name: files.name.clone(), files: Some(files.clone()), is_named: true });
+    let head = if drafters::has_head(own) { Some(None) } else { model.head().map(Some) };
+    let head = head.filter(|_| matches!(draft, Draft::Auto | Draft::Mtp));
+    let name = &model.name;
+    ensure!(
+        *draft != Draft::Mtp || head.is_some(),
+        "--draft mtp needs an MTP head, and {name} has none; try --draft auto"
+    );
+    let head = head.map(|files| Candidate { name: format!("the MTP head of {name}"), files, is_named: false });
+    Ok(named.into_iter().chain(head).collect())
+}
+
 impl Drafters {
-    /// Adds the drafter's passes, if it has any, to the program of the model called `name`.
+    /// Adds the candidate's passes to the model's program.
     pub fn attach(
-        args @ ModelArgs { draft, .. }: &ModelArgs,
-        name: &str,
-        model: &mut Model,
-        own: &Checkpoint,
+        draft: &Draft,
+        candidate: Option<&Candidate>,
+        (model, own): (&mut Model, &Checkpoint),
         quant: Option<Quant>,
+        notes: &mut Vec<String>,
     ) -> Result<Self> {
-        let sidecar = HEAD_FILES.iter().map(|file| own.path().join(file)).find(|file| file.is_file());
-        let head = if drafters::has_head(own) { Some(None) } else { sidecar.map(Some) };
-        let (drafter, file) = match (draft, head) {
-            (Draft::Off | Draft::Lookup, _) | (Draft::Auto, None) => {
-                return Ok(Self { draft: draft.clone(), attached: None });
-            }
-            (Draft::Auto | Draft::Mtp, head) => {
-                let missing = || format!("--draft mtp needs an MTP head, and {name} has none; try --draft auto");
-                (format!("the MTP head of {name}"), head.with_context(missing)?)
-            }
-            (Draft::Model(given), _) => {
-                let (drafter, path) =
-                    download::locate(Some(given), args.flag_against_downloads()).context("--draft")?;
-                (drafter, Some(path))
-            }
-        };
-        let attached = match attach(model, own, file.as_deref(), quant, true) {
-            Ok(style) => Some(Attached { name: drafter, file, style }),
-            Err(cause) if *draft == Draft::Auto => {
-                eprintln!("warning: {drafter} is left out: {cause:#}");
-                None
-            }
-            Err(cause) if *draft == Draft::Mtp => return Err(cause.context(format!("{drafter} cannot be used"))),
-            Err(cause) => return Err(cause.context(format!("{drafter} cannot draft for {name}"))),
-        };
-        Ok(Self { draft: draft.clone(), attached })
-    }
-
-    pub fn lookup_alone() -> Self {
-        Self { draft: Draft::Auto, attached: None }
-    }
-
-    pub fn is_attached(&self) -> bool {
-        self.attached.is_some()
+        let attached = candidate.map(|Candidate { name, files, is_named }| -> Result<_> {
+            let style = attach(model, own, files.as_ref(), quant, Some(notes))?;
+            let file = files.as_ref().map(|files| files.path.clone());
+            Ok(Attached { name: name.clone(), file, is_named: *is_named, style })
+        });
+        Ok(Self { draft: draft.clone(), attached: attached.transpose()? })
     }
 
     pub fn attach_again(&self, model: &mut Model, own: &Checkpoint, quant: Option<Quant>) -> Result<()> {
-        self.attached.as_ref().map_or(Ok(()), |_| attach(model, own, self.file(), quant, false).map(drop))
+        let files = self.file().map(Files::local);
+        self.attached.as_ref().map_or(Ok(()), |_| attach(model, own, files.as_ref(), quant, None).map(drop))
+    }
+
+    /// That of a drafter which is no part of the model.
+    pub fn named_file(&self) -> Option<&Path> {
+        self.attached.as_ref().filter(|attached| attached.is_named)?.file.as_deref()
     }
 
     pub fn file(&self) -> Option<&Path> {
@@ -101,20 +102,20 @@ impl Drafters {
     }
 }
 
+/// The vocabularies are compared only the first time, which is when there is a place for `notes`.
 fn attach(
     model: &mut Model,
     own: &Checkpoint,
-    file: Option<&Path>,
+    files: Option<&Files>,
     quant: Option<Quant>,
-    check_tokens: bool,
+    notes: Option<&mut Vec<String>>,
 ) -> Result<DraftStyle> {
-    let Some(file) = file else { return Ok(drafters::attach_head(model, own, own, quant)?) };
-    let is_lone = file.is_file() && file.extension().is_some_and(|found| found.eq_ignore_ascii_case("safetensors"));
-    let drafter = if is_lone { Checkpoint::open_tensors(file)? } else { Checkpoint::open(file)? };
+    let Some(files) = files else { return Ok(drafters::attach_head(model, own, own, quant)?) };
+    let (drafter, file, is_lone) = (files.open_drafter()?, &files.path, files.is_lone_tensors());
     let kind = drafters::kind(&drafter);
     ensure!(!is_lone || kind == Kind::Head, "{} is no MTP head; for another drafter, give its folder", file.display());
     let style = drafters::attach(model, own, &drafter, quant)?;
-    if check_tokens && kind == Kind::Model {
+    if let Some(notes) = notes.filter(|_| kind == Kind::Model) {
         let (ours, theirs) = (Chat::load(own)?.tokenizer, Chat::load(&drafter)?.tokenizer);
         // One file may name the ids that only pad a vocabulary, and another leave them out.
         let differs = |&id: &u32| {
@@ -125,7 +126,7 @@ fn attach(
         // Sizes of one family differ in a few control tokens.
         ensure!(differing <= model.vocab_size / 1000, "their vocabularies differ in {differing} tokens");
         if drafter.stored_bytes() > own.stored_bytes() {
-            eprintln!("warning: {} is larger than the model, so drafting with it will be slower", file.display());
+            notes.push(format!("warning: {} is larger than the model, so drafting with it will be slower", files.name));
         }
     }
     Ok(style)

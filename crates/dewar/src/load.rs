@@ -15,8 +15,10 @@ use dewar_program::reference::{self, Reference};
 use dewar_program::{Executor, Footprint, Program};
 use dewar_server::{About, Service, Summary};
 
+use crate::choice::{self, Room};
 use crate::cli::{Device, Draft, ModelArgs, Quantize};
-use crate::drafters::Drafters;
+use crate::drafters::{self, Drafters};
+use crate::files::Files;
 use crate::{cache, download, machine};
 
 /// A model whose headers have been checked and whose memory has been planned. Its weights have not been read.
@@ -36,21 +38,27 @@ pub struct Opened {
     quant: Option<Quant>,
     pub drafters: Drafters,
     checkpoint: Checkpoint,
+    /// What is left to download, if the model or its drafter is still on the hub.
+    pub missing_bytes: Option<u64>,
+    /// For the user, once it is clear that this plan is the one.
+    pub notes: Vec<String>,
 }
 
 impl Opened {
-    pub fn new(args: &ModelArgs) -> Result<Self> {
-        let (name, path) = download::locate(args.model.as_deref(), args.flag_against_downloads())?;
-        let checkpoint = Checkpoint::open(&path)?;
+    /// `named` is the drafter that `--draft` or the catalog names.
+    pub fn plan(args: &ModelArgs, files: &Files, named: Option<&Files>) -> Result<Self> {
+        let (name, checkpoint) = (&files.name, files.open()?);
         let quant = match args.quant {
             Quantize::None => None,
             Quantize::Bits8 => Some(Quant::Bits8),
             Quantize::Bits4 => Some(Quant::Bits4),
         };
         let mut model = dewar_models::load(&checkpoint, quant)?;
-        let drafters = Drafters::attach(args, &name, &mut model, &checkpoint, quant)?;
+        let mut notes: Vec<_> = [files].into_iter().chain(named).filter_map(Files::caveat).collect();
         if quant.is_some() && checkpoint.is_quantized() {
-            eprintln!("{name} is already quantized, and --quant changes only weights that are stored as floats.");
+            notes.push(format!(
+                "{name} is already quantized, and --quant changes only weights that are stored as floats."
+            ));
         }
         if let Some(context) = args.context {
             ensure!(
@@ -61,35 +69,50 @@ impl Opened {
         }
         let threads = machine::threads(args.threads);
         let kernels = (args.device != Device::Reference).then(Kernels::best);
-        let footprint = match kernels {
-            Some(kernels) => Cpu::footprint(&model.program, kernels, threads, STEP_ROWS, STEP_OUTPUTS),
-            None => Reference::footprint(&model.program, STEP_ROWS, STEP_OUTPUTS),
+        let mut candidates = drafters::candidates(&args.draft, files, &checkpoint, named)?.into_iter();
+        let (drafters, footprint, plan) = loop {
+            let candidate = candidates.next();
+            let attached =
+                Drafters::attach(&args.draft, candidate.as_ref(), (&mut model, &checkpoint), quant, &mut notes);
+            let (footprint, plan) = plan_memory(args, &model, kernels, threads);
+            let Some(candidate) = candidate else { break (attached?, footprint, plan) };
+            // A drafter may take gigabytes, which a context that has been cut needs more.
+            let fits =
+                plan.is_ok_and(|plan| !candidate.is_named || choice::is_roomy(args, plan.context, model.context));
+            let drafter = candidate.name;
+            notes.push(match (attached, &args.draft) {
+                (Ok(drafters), draft) if fits || *draft != Draft::Auto => break (drafters, footprint, plan),
+                (Ok(_), _) => format!("warning: {drafter} is left out, since there is no memory for it"),
+                (Err(cause), Draft::Auto) => format!("warning: {drafter} is left out: {cause:#}"),
+                (Err(cause), Draft::Mtp) => return Err(cause.context(format!("{drafter} cannot be used"))),
+                (Err(cause), _) => return Err(cause.context(format!("{drafter} cannot draft for {name}"))),
+            });
+            model = dewar_models::load(&checkpoint, quant)?;
         };
-        let limit = args.max_memory.map(|bytes| bytes.min(isize::MAX as u64) as usize);
-        let plan =
-            MemoryPlan::new(footprint, (model.vocab_size, model.context), args.context, limit, machine::memory());
-        if plan.is_err() && args.draft == Draft::Auto && drafters.is_attached() {
-            let opened = Self::new(&ModelArgs { draft: Draft::Lookup, ..args.clone() })?;
-            eprintln!("warning: the MTP head of {name} is left out, since there is no memory for it");
-            return Ok(Self { drafters: Drafters::lookup_alone(), ..opened });
-        }
-        let plan = plan.map_err(|shortfall| too_little_memory(&name, shortfall, limit.is_some()))?;
+        let plan = plan.map_err(|shortfall| too_little_memory(args, name, shortfall))?;
+        let used = [files].into_iter().chain(named.filter(|_| drafters.named_file().is_some()));
         Ok(Self {
             capacity: Capacity { vocab_size: model.vocab_size, context: plan.context, recurrent: footprint.slot > 0 },
             stored_bytes: checkpoint.stored_bytes(),
             cache_bytes: plan.cache,
             memory_limit: plan.limit,
+            missing_bytes: used.filter(|files| files.is_remote()).map(Files::missing_bytes).reduce(u64::saturating_add),
             drafters,
             disk_quota: args.disk.cache_disk,
-            name,
-            path,
+            name: name.clone(),
+            path: files.path.clone(),
             model,
             threads,
             footprint,
             kernels,
             quant,
             checkpoint,
+            notes,
         })
+    }
+
+    pub fn check_chat(&self) -> Result<()> {
+        Ok(Chat::load(&self.checkpoint).map(drop)?)
     }
 
     pub fn has_float_weights(&self) -> bool {
@@ -129,6 +152,7 @@ impl Opened {
 
     pub fn start(self, idle_release: Option<Duration>) -> Result<Service> {
         let Self { name, path, model, threads, kernels, quant, checkpoint, disk_quota, drafters, .. } = self;
+        assert!(self.missing_bytes.is_none(), "a preview has zeros for weights");
         rayon::ThreadPoolBuilder::new().num_threads(threads).build_global().context("cannot start --threads")?;
         let weights = || -> Result<(Box<dyn Executor>, _)> {
             let fingerprint = (disk_quota.is_some() || idle_release.is_some()).then(|| model.program.fingerprint());
@@ -175,12 +199,36 @@ fn reload(path: &Path, drafters: &Drafters, quant: Option<Quant>, fingerprint: [
     Ok(model.program)
 }
 
-fn too_little_memory(name: &str, Shortfall { needed, limit, context, fits }: Shortfall, chosen: bool) -> anyhow::Error {
+fn plan_memory(
+    args: &ModelArgs,
+    model: &Model,
+    kernels: Option<Kernels>,
+    threads: usize,
+) -> (Footprint, Result<MemoryPlan, Shortfall>) {
+    let footprint = match kernels {
+        Some(kernels) => Cpu::footprint(&model.program, kernels, threads, STEP_ROWS, STEP_OUTPUTS),
+        None => Reference::footprint(&model.program, STEP_ROWS, STEP_OUTPUTS),
+    };
+    let shape = (model.vocab_size, model.context);
+    (footprint, MemoryPlan::new(footprint, shape, args.context, args.memory.limit(), machine::memory()))
+}
+
+fn too_little_memory(
+    args: &ModelArgs,
+    name: &str,
+    Shortfall { needed, limit, context, fits }: Shortfall,
+) -> anyhow::Error {
     let (needed, limit) = (needed.div_ceil(1 << 20), limit >> 20);
-    let source = if chosen { "--max-memory allows" } else { "this machine has" };
-    let smaller = if fits > 0 { format!("--context {fits}") } else { "a smaller model or --quant".into() };
+    let source = if args.memory.limit().is_some() { "--max-memory allows" } else { "this machine has" };
+    let smaller = Room::new(args).best().filter(|entry| entry.name != name);
+    let remedies = match (smaller.map(|entry| format!("a model that fits, such as {}", entry.alias)), fits) {
+        (Some(model), 0) => format!("{model}, or --quant"),
+        (None, 0) => "a smaller model or --quant".into(),
+        (Some(model), _) => format!("--context {fits}, or {model}"),
+        (None, _) => format!("--context {fits}"),
+    };
     anyhow!(
         "{name} needs {needed} MiB for a context of {context} tokens, and {source} {limit} MiB; \
-         try {smaller}, or --max-memory {needed}MiB"
+         try {remedies}, or --max-memory {needed}MiB"
     )
 }

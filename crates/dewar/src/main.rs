@@ -2,16 +2,21 @@
 
 mod bench;
 mod cache;
+mod catalog;
+mod choice;
 mod cli;
 mod client;
 mod doctor;
 mod download;
 mod drafters;
 mod exposure;
+mod files;
 mod launch;
 mod load;
 mod machine;
 mod models;
+mod prepare;
+mod pull;
 mod run;
 mod serve;
 mod status;
@@ -34,8 +39,8 @@ fn main() -> ExitCode {
         Command::Hermes(args) => launch::launch(&launch::HERMES, &args),
         Command::Aider(args) => launch::launch(&launch::AIDER, &args),
         Command::Goose(args) => launch::launch(&launch::GOOSE, &args),
-        Command::Pull(args) => download::pull(&args.model).map(success),
-        Command::List(args) => models::list(args.json).map(success),
+        Command::Pull(args) => pull::pull(&args).map(success),
+        Command::List(args) => models::list(&args).map(success),
         Command::Rm(args) => models::remove(&args).map(success),
         Command::Doctor(args) => doctor::doctor(&args).map(success),
         Command::Status(args) => status::status(&args).map(success),

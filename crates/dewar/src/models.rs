@@ -4,35 +4,50 @@ use std::io::{self, Write};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
-use dewar_hub::{CATALOG, Source, Stored};
+use dewar_hub::{CATALOG, Entry, Source, Stored};
 use indicatif::HumanBytes;
 use serde_json::json;
 
-use crate::cli::{NameArgs, RmArgs};
-use crate::download;
+use crate::cli::{ListArgs, NameArgs, RmArgs};
+use crate::{catalog, download};
 
 fn alias(model: &Stored) -> Option<&'static str> {
-    CATALOG.iter().find(|(_, name)| *name == model.name).map(|&(alias, _)| alias)
+    Entry::named(&model.name).map(|entry| entry.alias)
 }
 
-pub fn list(as_json: bool) -> Result<()> {
+fn drafter_remark(model: &Stored) -> Option<String> {
+    let entry = CATALOG.iter().find(|entry| entry.drafter == Some(&model.name))?;
+    Some(format!("the drafter of {}", entry.alias))
+}
+
+pub fn list(args: &ListArgs) -> Result<()> {
     let (models, mut out) = (download::store()?.list(), io::stdout().lock());
-    if as_json {
+    let catalog = args.catalog.then(|| catalog::rows(args)).transpose()?;
+    if args.json {
         let describe = |model: &Stored| {
             json!({
                 "name": model.name, "alias": alias(model), "commit": model.commit, "bytes": model.bytes,
                 "path": model.path.as_deref().ok().map(Path::to_string_lossy), "problem": model.path.as_ref().err(),
             })
         };
-        return Ok(writeln!(out, "{:#}", json!({"models": models.iter().map(describe).collect::<Vec<_>>()}))?);
+        let mut report = json!({"models": models.iter().map(describe).collect::<Vec<_>>()});
+        if let Some(rows) = catalog {
+            report["catalog"] = json!(rows);
+        }
+        return Ok(writeln!(out, "{report:#}")?);
+    }
+    if let Some(rows) = catalog {
+        return Ok(catalog::print(&rows, &mut out)?);
     }
     if models.is_empty() {
-        writeln!(out, "No model has been downloaded. `dewar pull {}` fetches one.", CATALOG[0].0)?;
+        writeln!(out, "No model has been downloaded. `dewar pull smol` fetches one.")?;
+        writeln!(out, "`dewar list --catalog` shows others.")?;
     }
     let width = models.iter().map(|model| model.name.len()).max().unwrap_or(0);
     for model in &models {
         let (size, commit) = (HumanBytes(model.bytes).to_string(), model.commit.as_deref().unwrap_or(""));
-        let remark = model.path.as_ref().err().map(String::as_str).or(alias(model)).unwrap_or("");
+        let remark = model.path.as_ref().err().cloned().or(alias(model).map(Into::into));
+        let remark = remark.or_else(|| drafter_remark(model)).unwrap_or_default();
         let line = format!("{:width$}  {size:>10}  {commit:10.10}  {remark}", model.name);
         writeln!(out, "{}", line.trim_end())?;
     }

@@ -8,14 +8,18 @@ use ureq::Body;
 use ureq::http::Response;
 use ureq::tls::{RootCerts, TlsConfig};
 
-use crate::name::is_plain;
+use crate::name::{is_plain, is_plain_path};
 use crate::{Error, Repo, Result};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
 const SILENCE_TIMEOUT: Duration = Duration::from_secs(120);
+/// A page lists up to a thousand files.
+const MOST_PAGES: usize = 200;
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize)]
 pub(crate) struct RemoteFile {
+    #[serde(default, rename = "type")]
+    pub kind: String,
     pub path: String,
     #[serde(default)]
     pub size: u64,
@@ -28,6 +32,7 @@ pub(crate) struct Lfs {
     pub oid: String,
 }
 
+#[derive(Clone)]
 pub struct Client {
     agent: ureq::Agent,
     endpoint: String,
@@ -49,7 +54,7 @@ impl Client {
         Self { agent: config.build().into(), endpoint: endpoint.trim_end_matches('/').into(), token }
     }
 
-    /// The commit that the revision names now, and the files at the top of it.
+    /// The commit that the revision names now, and all of its files.
     pub(crate) fn list(&self, repo: &Repo) -> Result<(String, Vec<RemoteFile>)> {
         #[derive(Deserialize)]
         struct Revision {
@@ -57,33 +62,47 @@ impl Client {
         }
         let api = format!("{}/api/models/{}", self.endpoint, repo.id);
         let url = format!("{api}/revision/{}", repo.revision.as_deref().unwrap_or("main").replace('/', "%2F"));
-        let Revision { sha } = self.json(&url)?;
+        let (Revision { sha }, _) = self.json(&url)?;
         if !is_plain(&sha) {
             return Err(Error::Hub { url, cause: "the reply names no commit".into() });
         }
-        let mut files: Vec<RemoteFile> = self.json(&format!("{api}/tree/{sha}"))?;
-        files.retain(|file| is_plain(&file.path));
-        Ok((sha, files))
+        let tree = format!("{api}/tree/{sha}");
+        let (mut files, mut url) = (Vec::new(), format!("{tree}?recursive=true"));
+        for _ in 0..MOST_PAGES {
+            let (page, next): (Vec<RemoteFile>, _) = self.json(&url)?;
+            files.extend(page.into_iter().filter(|file| file.kind != "directory" && is_plain_path(&file.path)));
+            url = match next {
+                None => return Ok((sha, files)),
+                Some(next) if next.starts_with(&format!("{}/", self.endpoint)) => next,
+                // A mirror passes on its source's links. Only their cursor is taken, so the token stays here.
+                Some(next) => format!("{tree}?{}", next.split_once('?').unwrap_or_default().1),
+            };
+        }
+        Err(Error::Hub { url: tree, cause: "the list of files does not end".into() })
     }
 
     pub(crate) fn file_url(&self, repo: &Repo, commit: &str, file: &RemoteFile) -> String {
         format!("{}/{}/resolve/{commit}/{}", self.endpoint, repo.id, file.path)
     }
 
-    fn json<T: DeserializeOwned>(&self, url: &str) -> Result<T> {
-        let body = self.get(url, 0)?.body_mut().read_to_vec().map_err(|cause| Error::network(url, cause))?;
-        serde_json::from_slice(&body)
-            .map_err(|cause| Error::Hub { url: url.into(), cause: format!("the reply is not the hub's: {cause}") })
+    /// The reply, and its link to a next page.
+    fn json<T: DeserializeOwned>(&self, url: &str) -> Result<(T, Option<String>)> {
+        let mut response = self.get(url, 0, None)?;
+        let body = response.body_mut().read_to_vec().map_err(|cause| Error::network(url, cause))?;
+        let reply = serde_json::from_slice(&body)
+            .map_err(|cause| Error::Hub { url: url.into(), cause: format!("the reply is not the hub's: {cause}") })?;
+        Ok((reply, response.headers().get_all("link").iter().find_map(|links| next_link(links.to_str().ok()?))))
     }
 
-    /// Asks for the bytes from `start` on. A server may send them all instead.
-    pub(crate) fn get(&self, url: &str, start: u64) -> Result<Response<Body>> {
+    /// Asks for the bytes from `start` to `end`. A server may send them all instead.
+    pub(crate) fn get(&self, url: &str, start: u64, end: Option<u64>) -> Result<Response<Body>> {
         let mut request = self.agent.get(url);
         if let Some(token) = &self.token {
             request = request.header("Authorization", format!("Bearer {token}"));
         }
-        if start > 0 {
-            request = request.header("Range", format!("bytes={start}-"));
+        if start > 0 || end.is_some() {
+            let last = end.map_or(String::new(), |end| (end - 1).to_string());
+            request = request.header("Range", format!("bytes={start}-{last}"));
         }
         let response = request.call().map_err(|cause| Error::network(url, cause))?;
         let status = response.status();
@@ -96,6 +115,13 @@ impl Client {
         };
         Err(Error::Hub { url: url.into(), cause: format!("{meaning} ({status})") })
     }
+}
+
+/// From a header such as `<URL>; rel="prev", <URL>; rel="next"`.
+fn next_link(links: &str) -> Option<String> {
+    let is_next = |field: &str| field.trim().replace('"', "").eq_ignore_ascii_case("rel=next");
+    let mut links = links.split('<').filter_map(|link| link.split_once('>'));
+    links.find(|(_, fields)| fields.split([';', ',']).any(is_next)).map(|(url, _)| url.into())
 }
 
 impl Error {

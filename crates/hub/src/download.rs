@@ -11,8 +11,8 @@ use crate::client::RemoteFile;
 use crate::{Client, Error, Result};
 
 /// How many tries in a row may bring no new byte.
-const FRUITLESS_TRIES: u32 = 3;
-const RETRY_PAUSE: Duration = Duration::from_millis(300);
+pub const FRUITLESS_TRIES: u32 = 3;
+pub const RETRY_PAUSE: Duration = Duration::from_millis(300);
 const BUFFER: usize = 1 << 18;
 
 pub trait Progress {
@@ -21,6 +21,14 @@ pub trait Progress {
     fn reach(&mut self, bytes: u64);
     /// Another process is downloading the same model.
     fn wait(&mut self);
+}
+
+pub struct Silent;
+
+impl Progress for Silent {
+    fn begin(&mut self, _: &str, _: u64) {}
+    fn reach(&mut self, _: u64) {}
+    fn wait(&mut self) {}
 }
 
 pub fn download(
@@ -51,11 +59,15 @@ pub fn download(
     if part.publish(remote, target)? { Ok(()) } else { Err(Error::Hub { url: url.into(), cause }) }
 }
 
+pub fn has_size(path: &Path, size: u64) -> bool {
+    path.metadata().is_ok_and(|found| found.len() == size)
+}
+
 /// Copies a file that is on this machine already, with the same checks. Returns whether that worked.
 pub fn adopt(source: &Path, remote: &RemoteFile, target: &Path, progress: &mut dyn Progress) -> bool {
     let path = target.with_added_extension("part");
     // A download that can be resumed is worth more than a copy that may be damaged.
-    if path.exists() {
+    if path.exists() || !has_size(source, remote.size) {
         return false;
     }
     progress.begin(&format!("{}, from Hugging Face's cache", remote.path), remote.size);
@@ -107,7 +119,7 @@ impl<'a> Part<'a> {
     }
 
     fn extend(&mut self, client: &Client, url: &str, size: u64, progress: &mut dyn Progress) -> Result<()> {
-        let response = client.get(url, self.len)?;
+        let response = client.get(url, self.len, None)?;
         if response.status() != 206 {
             self.restart().map_err(|cause| Error::file(self.path, cause))?;
         }

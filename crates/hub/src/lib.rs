@@ -2,8 +2,10 @@
 //!
 //! Internal to Dewar: this API may change in any release.
 
+mod catalog;
 mod client;
 mod download;
+mod head;
 mod name;
 mod selection;
 mod shared_cache;
@@ -11,10 +13,12 @@ mod store;
 
 use std::path::{Path, PathBuf};
 
+pub use catalog::{CATALOG, Entry, Needs};
 pub use client::Client;
-pub use download::Progress;
-pub use name::{CATALOG, Repo, Source};
-pub use store::{Store, Stored};
+pub use download::{Progress, Silent};
+pub use head::Head;
+pub use name::{Repo, Source};
+pub use store::{Offer, Store, Stored};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

@@ -2,20 +2,13 @@
 
 use std::path::{Path, PathBuf};
 
-use crate::{Error, Result};
-
-/// Aliases, and the repositories that they stand for.
-pub const CATALOG: &[(&str, &str)] = &[
-    ("smol", "HuggingFaceTB/SmolLM2-1.7B-Instruct"),
-    ("smol:360m", "HuggingFaceTB/SmolLM2-360M-Instruct"),
-    ("smol:135m", "HuggingFaceTB/SmolLM2-135M-Instruct"),
-];
+use crate::{CATALOG, Entry, Error, Result};
 
 /// `owner/repo[:variant][@revision]`
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Repo {
     pub id: String,
-    /// Picks one of the repository's GGUF files.
+    /// Picks one of the repository's GGUF models.
     pub variant: Option<String>,
     pub revision: Option<String>,
 }
@@ -32,6 +25,23 @@ pub(crate) fn is_plain(part: &str) -> bool {
         && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
 }
 
+/// Plain parts, joined by slashes.
+pub(crate) fn is_plain_path(path: &str) -> bool {
+    path.split('/').all(is_plain)
+}
+
+fn split(text: &str, mark: char) -> (&str, Option<&str>) {
+    text.split_once(mark).map_or((text, None), |(before, after)| (before, Some(after)))
+}
+
+impl Repo {
+    pub(crate) fn unchecked(name: &str) -> Self {
+        let (named, revision) = split(name, '@');
+        let (id, variant) = split(named, ':');
+        Self { id: id.into(), variant: variant.map(Into::into), revision: revision.map(Into::into) }
+    }
+}
+
 impl Source {
     /// A path that exists wins. What only looks like a path is never looked up on the hub.
     pub fn parse(name: &Path) -> Result<Self> {
@@ -39,34 +49,37 @@ impl Source {
             return Ok(Self::Local(name.to_owned()));
         }
         let text = name.to_string_lossy();
-        let split = |text: &str, mark| match text.split_once(mark) {
-            Some((before, after)) => (before.to_owned(), Some(after.to_owned())),
-            None => (text.to_owned(), None),
-        };
         let (named, revision) = split(&text, '@');
-        let alias = CATALOG.iter().find(|(alias, _)| alias.eq_ignore_ascii_case(&named));
-        let (id, variant) = split(alias.map_or(&named, |(_, id)| id), ':');
-        let ends_with = |ending| id.to_ascii_lowercase().ends_with(ending);
-        let is_file = ends_with(".gguf") || ends_with(".safetensors") && !id.contains('/');
-        if !id.contains('/') && !is_file {
-            let aliases: Vec<_> = CATALOG.iter().map(|(alias, _)| *alias).collect();
+        if let Some(Entry { name: pinned, .. }) = CATALOG.iter().find(|entry| entry.alias.eq_ignore_ascii_case(named))
+            && revision.is_none_or(is_plain_path)
+        {
+            let pinned = Repo::unchecked(pinned);
+            return Ok(Self::Hub(Repo { revision: revision.map(Into::into).or(pinned.revision), ..pinned }));
+        }
+        let repo = Repo::unchecked(&text);
+        let ends_with = |ending| repo.id.to_ascii_lowercase().ends_with(ending);
+        let is_file = ends_with(".gguf") || ends_with(".safetensors") && !repo.id.contains('/');
+        if !repo.id.contains('/') && !is_file {
+            // Its relatives if it has any, and otherwise one of each family.
+            let aliases = || CATALOG.iter().map(|entry| entry.alias);
+            let mut like: Vec<_> = aliases().filter(|alias| split(alias, ':').0 == repo.id).collect();
+            if like.is_empty() {
+                like.extend(aliases().filter(|alias| !alias.contains(':')));
+            }
             return Err(Error::Name(format!(
                 "unknown model `{text}`; give {}, an owner/repo on the hub, a folder or a .gguf file",
-                aliases.join(", ")
+                like.join(", ")
             )));
         }
-        let is_repo = id.split_once('/').is_some_and(|(owner, repo)| {
-            is_plain(owner) && is_plain(repo) && (alias.is_some() || !Path::new(owner).is_dir())
-        });
-        let is_revision = |revision: &str| revision.split('/').all(is_plain);
+        let is_repo = |(owner, repo)| is_plain(owner) && is_plain(repo) && !Path::new(owner).is_dir();
         if is_file
-            || !is_repo
-            || !variant.as_deref().is_none_or(is_plain)
-            || !revision.as_deref().is_none_or(is_revision)
+            || !repo.id.split_once('/').is_some_and(is_repo)
+            || !repo.variant.as_deref().is_none_or(is_plain)
+            || !revision.is_none_or(is_plain_path)
         {
             return Err(Error::file(name, "no such file or folder"));
         }
-        Ok(Self::Hub(Repo { id, variant, revision }))
+        Ok(Self::Hub(repo))
     }
 }
 
@@ -97,7 +110,11 @@ mod tests {
         check("smol:135M@v2", "hub HuggingFaceTB/SmolLM2-135M-Instruct@v2");
         check("owner/repo:Q4_K_M@refs/pr/1", "hub owner/repo:Q4_K_M@refs/pr/1");
         check("src", "local src");
-        check("smol:7b", "unknown model `smol:7b`");
+        check("4B", "hub nace-ai/Qwen3.5-4B-MLX-4bit-KQuant@9f7d327");
+        check("4b@main", "hub nace-ai/Qwen3.5-4B-MLX-4bit-KQuant@main");
+        check("35b:16gb", "hub unsloth/Qwen3.6-35B-A3B-GGUF:UD-IQ2_XXS");
+        check("smol:7b", "unknown model `smol:7b`; give smol, smol:360m, smol:135m, an owner");
+        check("smol@../c", "unknown model");
         for path in ["a.gguf", "models/a.gguf", "/no/such", "./gone", "src/gone", "a/../b", "a/b@../c", "a/b:x/y"] {
             check(path, &format!("{path}: no such file or folder"));
         }

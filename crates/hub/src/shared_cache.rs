@@ -5,7 +5,10 @@ use std::path::{Path, PathBuf};
 use crate::Repo;
 use crate::client::RemoteFile;
 use crate::name::is_plain;
-use crate::selection::select;
+use crate::selection::{Selection, select};
+
+/// The cache is made of links, which could form a loop.
+const DEEPEST: usize = 4;
 
 fn repo_folder(cache: &Path, repo: &Repo) -> PathBuf {
     cache.join(format!("models--{}", repo.id.replace('/', "--")))
@@ -19,11 +22,28 @@ pub fn snapshot(cache: &Path, repo: &Repo, commit: &str) -> PathBuf {
 pub fn find(cache: &Path, repo: &Repo) -> Option<PathBuf> {
     let revision = repo.revision.as_deref().unwrap_or("main");
     let named = std::fs::read_to_string(repo_folder(cache, repo).join("refs").join(revision)).ok();
-    let folder =
-        snapshot(cache, repo, Some(named.as_deref().unwrap_or(revision).trim()).filter(|commit| is_plain(commit))?);
-    let file =
-        |entry: std::fs::DirEntry| Some(RemoteFile { path: entry.file_name().into_string().ok()?, size: 0, lfs: None });
-    let files: Vec<_> = folder.read_dir().ok()?.flatten().filter_map(file).collect();
-    let gguf = select(repo, &files).ok()?.into_iter().find(|file| file.path.ends_with(".gguf"));
-    Some(gguf.map_or(folder.clone(), |file| folder.join(file.path)))
+    let commit = Some(named.as_deref().unwrap_or(revision).trim()).filter(|commit| is_plain(commit))?;
+    let folder = whole_hash(cache, repo, commit).unwrap_or_else(|| snapshot(cache, repo, commit));
+    Some(match select(repo, &files(&folder, "", DEEPEST)).ok()? {
+        Selection::Gguf(parts) => folder.join(&parts[0].path),
+        Selection::Folder { .. } => folder,
+    })
+}
+
+/// The snapshot of a commit that is named by its first digits, as the catalog's are.
+fn whole_hash(cache: &Path, repo: &Repo, start: &str) -> Option<PathBuf> {
+    let mut snapshots = repo_folder(cache, repo).join("snapshots").read_dir().ok()?.flatten();
+    let found = snapshots.find(|entry| start.len() >= 7 && entry.file_name().to_string_lossy().starts_with(start));
+    found.map(|entry| entry.path())
+}
+
+fn files(folder: &Path, prefix: &str, depth: usize) -> Vec<RemoteFile> {
+    let list = |entry: std::fs::DirEntry| {
+        let path = format!("{prefix}{}", entry.file_name().to_string_lossy());
+        match entry.path().is_dir() && depth > 0 {
+            true => files(&entry.path(), &format!("{path}/"), depth - 1),
+            false => vec![RemoteFile { path, ..RemoteFile::default() }],
+        }
+    };
+    folder.read_dir().into_iter().flatten().flatten().flat_map(list).collect()
 }

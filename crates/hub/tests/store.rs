@@ -5,13 +5,17 @@ use std::net::TcpListener;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
-use dewar_hub::{Client, Progress, Repo, Store};
+use dewar_hub::{Client, Offer, Repo, Silent, Store};
 use serde_json::json;
 use sha2::{Digest, Sha256};
 use tempfile::TempDir;
 
-const FILES: [&str; 6] =
-    ["README.md", "config.json", "model.safetensors", "m-BF16.gguf", "m-F16.gguf", "../model.safetensors"];
+const PARTS: [&str; 2] = ["UD-Q4_K_XL/m-UD-Q4_K_XL-00001-of-00002.gguf", "UD-Q4_K_XL/m-UD-Q4_K_XL-00002-of-00002.gguf"];
+/// The listing's two pages.
+const FILES: [[&str; 4]; 2] = [
+    ["README.md", "config.json", "m-BF16.gguf", PARTS[0]],
+    ["model.safetensors", "m-F16.gguf", "../model.safetensors", PARTS[1]],
+];
 const SIZE: usize = 100_000;
 
 fn contents(name: &str) -> Vec<u8> {
@@ -24,31 +28,54 @@ struct Behaviour {
     cut_at: Option<usize>,
     ignore_ranges: bool,
     corrupt: bool,
-    /// Each request's path and first byte.
+    /// The size that the listing gives for the weights, in place of the true one.
+    claimed_size: Option<u64>,
+    /// Where the link to the listing's second page leads.
+    linked_host: String,
+    requests: usize,
+    /// Each file that was asked for, and the first byte. A listing is there as `tree`.
     log: Vec<(String, usize)>,
 }
 
 impl Behaviour {
-    fn answer(&mut self, path: &str, start: usize) -> Vec<u8> {
-        self.log.push((path.into(), start));
-        let listing = FILES.map(|name| {
-            let oid: String = Sha256::digest(contents(name)).iter().map(|byte| format!("{byte:02x}")).collect();
-            json!({"type": "file", "path": name, "size": SIZE, "lfs": {"oid": oid}})
-        });
-        let start = if self.ignore_ranges { 0 } else { start };
-        let (status, mut body) = match (path, path.strip_prefix("/owner/repo/resolve/c0ffee/")) {
-            ("/api/models/owner/repo/revision/main", _) => (200, json!({"sha": "c0ffee"}).to_string().into()),
-            ("/api/models/owner/repo/tree/c0ffee", _) => (200, json!(listing).to_string().into()),
-            (_, Some(name)) => (if start > 0 { 206 } else { 200 }, contents(name).split_off(start)),
+    fn answer(&mut self, path: &str, range: Option<(usize, usize)>) -> Vec<u8> {
+        const TREE: &str = "/api/models/owner/repo/tree/c0ffee";
+        self.requests += 1;
+        let file = path.strip_prefix("/owner/repo/resolve/c0ffee/");
+        let logged = file.or(path.ends_with("recursive=true").then_some("tree"));
+        self.log.extend(logged.map(|name| (name.into(), range.unwrap_or_default().0)));
+        let page = |index: usize| {
+            let describe = |name: &str| {
+                let oid: String = Sha256::digest(contents(name)).iter().map(|byte| format!("{byte:02x}")).collect();
+                let size = self.claimed_size.filter(|_| name == "model.safetensors").unwrap_or(SIZE as u64);
+                json!({"type": "file", "path": name, "size": size, "lfs": {"oid": oid}})
+            };
+            json!(FILES[index].map(describe)).to_string().into_bytes()
+        };
+        let (range, mut link) = (range.filter(|_| !self.ignore_ranges), String::new());
+        let (start, end) = range.unwrap_or((0, SIZE));
+        let (status, mut body) = match (path.strip_prefix(TREE), file) {
+            _ if path == "/api/models/owner/repo/revision/main" => (200, json!({"sha": "c0ffee"}).to_string().into()),
+            (Some("?recursive=true"), _) => {
+                link = format!("Link: <{}{TREE}?recursive=true&cursor=2>; rel=\"next\"\r\n", self.linked_host);
+                (200, page(0))
+            }
+            (Some("?recursive=true&cursor=2"), _) => (200, page(1)),
+            (_, Some(name)) => (if range.is_some() { 206 } else { 200 }, contents(name)[start..end.min(SIZE)].into()),
             _ => (404, Vec::new()),
         };
-        let head = format!("HTTP/1.1 {status} X\r\nConnection: close\r\nContent-Length: {}\r\n\r\n", body.len());
-        if path.ends_with("model.safetensors") {
+        let head = format!("HTTP/1.1 {status} X\r\n{link}Connection: close\r\nContent-Length: {}\r\n\r\n", body.len());
+        if path.ends_with("model.safetensors") || path.ends_with(PARTS[1]) {
             body[0] ^= u8::from(self.corrupt);
             body.truncate(self.cut_at.unwrap_or(SIZE) - start);
         }
         [head.into_bytes(), body].concat()
     }
+}
+
+fn range(line: &str) -> Option<(usize, usize)> {
+    let (first, last) = line.strip_prefix("range: bytes=")?.split_once('-')?;
+    Some((first.parse().ok()?, last.parse().map_or(SIZE, |last: usize| last + 1)))
 }
 
 struct Hub {
@@ -62,14 +89,6 @@ fn named(id: &str, variant: Option<&str>) -> Repo {
     Repo { id: id.into(), variant: variant.map(Into::into), revision: None }
 }
 
-struct Silent;
-
-impl Progress for Silent {
-    fn begin(&mut self, _: &str, _: u64) {}
-    fn reach(&mut self, _: u64) {}
-    fn wait(&mut self) {}
-}
-
 impl Hub {
     fn start(behaviour: Behaviour) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
@@ -79,9 +98,8 @@ impl Hub {
             for mut stream in listener.incoming().flatten() {
                 let lines = BufReader::new(&stream).lines().map_while(Result::ok);
                 let head: Vec<String> = lines.take_while(|line| !line.is_empty()).collect();
-                let start =
-                    head.iter().find_map(|line| line.strip_prefix("range: bytes=")?.strip_suffix('-')?.parse().ok());
-                let answer = shared.lock().unwrap().answer(head[0].split(' ').nth(1).unwrap(), start.unwrap_or(0));
+                let (path, range) = (head[0].split(' ').nth(1).unwrap(), head.iter().find_map(|line| range(line)));
+                let answer = shared.lock().unwrap().answer(path, range);
                 let _ = stream.write_all(&answer);
             }
         });
@@ -92,9 +110,14 @@ impl Hub {
         Store::new(self.home.path().into(), Some(self.shared.path().into()))
     }
 
+    fn offer(&self, repo: &Repo) -> dewar_hub::Result<Offer> {
+        self.store().offer(repo, &Client::new(&self.url, Some("token".into())))
+    }
+
     fn fetch(&self, id: &str, variant: Option<&str>) -> Result<PathBuf, String> {
-        let fetched = self.store().fetch(&named(id, variant), &Client::new(&self.url, None), &mut Silent);
-        fetched.map_err(|error| error.to_string())
+        let repo = named(id, variant);
+        let download = || self.offer(&repo)?.download(&mut Silent);
+        self.store().find(&repo).and_then(|found| found.map_or_else(download, Ok)).map_err(|error| error.to_string())
     }
 
     /// Starts to behave otherwise, and returns the requests so far.
@@ -117,7 +140,7 @@ fn a_model_is_downloaded_once_even_by_two_callers() {
     let hub = Hub::start(Behaviour::default());
     std::thread::scope(|scope| (0..2).for_each(|_| _ = scope.spawn(|| hub.check_whole())));
     let log = hub.switch_to(Behaviour::default());
-    assert_eq!(log.iter().filter(|(path, _)| path.contains("resolve")).count(), 2);
+    assert_eq!(log.iter().filter(|(path, _)| path == "model.safetensors").count(), 1);
     hub.check_whole();
     assert_eq!(hub.switch_to(Behaviour::default()), []);
 }
@@ -129,10 +152,7 @@ fn an_interrupted_download_resumes() {
         assert!(hub.fetch("owner/repo", None).unwrap_err().contains("cannot reach"));
         hub.switch_to(Behaviour { ignore_ranges, ..Behaviour::default() });
         hub.check_whole();
-        assert_eq!(
-            hub.switch_to(Behaviour::default())[2..],
-            [("/owner/repo/resolve/c0ffee/model.safetensors".into(), 60_000)]
-        );
+        assert_eq!(hub.switch_to(Behaviour::default())[1..], [("model.safetensors".into(), 60_000)]);
     }
 }
 
@@ -148,7 +168,7 @@ fn a_corrupt_download_is_discarded() {
 fn a_variant_picks_its_own_file_or_none() {
     let hub = Hub::start(Behaviour::default());
     assert!(hub.fetch("owner/repo", Some("f16")).unwrap().ends_with("m-F16.gguf"));
-    assert!(hub.fetch("owner/repo", Some("Q4_0")).unwrap_err().contains("m-BF16.gguf, m-F16.gguf"));
+    assert!(hub.fetch("owner/repo", Some("Q4_0")).unwrap_err().contains("m-BF16.gguf, m-F16.gguf, m-UD-Q4_K_XL.gguf"));
     assert!(hub.fetch("owner/other", None).unwrap_err().contains("no such model"));
 }
 
@@ -159,7 +179,7 @@ fn a_version_1_store_opens_and_a_later_one_is_left_alone() {
     std::fs::create_dir_all(repo.join("abc")).unwrap();
     std::fs::write(repo.join("abc/m.gguf"), "four").unwrap();
     std::fs::write(repo.join("main+q4_0.json"), r#"{"version": 1, "commit": "abc", "files": {"m.gguf": 4}}"#).unwrap();
-    std::fs::write(repo.join("main.json"), r#"{"version": 2}"#).unwrap();
+    std::fs::write(repo.join("main.json"), r#"{"version": 3}"#).unwrap();
     assert_eq!(hub.fetch("owner/repo", Some("Q4_0")), Ok(repo.join("abc/m.gguf")));
     assert!(hub.fetch("owner/repo", None).unwrap_err().contains("newer Dewar"));
     assert_eq!(hub.switch_to(Behaviour::default()), []);
@@ -183,7 +203,7 @@ fn removing_a_name_spares_what_others_need() {
     assert_eq!(store.remove_unfinished(&named("owner/repo", None), &mut Silent).unwrap(), 60_000);
     assert_eq!((listed(), files.each_ref().map(|file| file.exists())), (vec![whole("m-f16")], [true, true, false]));
 
-    for unknown in [r#"{"version": 2}"#, "damaged"] {
+    for unknown in [r#"{"version": 3}"#, "damaged"] {
         std::fs::write(hub.home.path().join("owner/repo/next.json"), unknown).unwrap();
         assert!(remove(Some("m-f16")).is_err() && files[0].exists() && users_own.exists());
         assert_eq!(listed(), [whole("m-f16"), ("owner/repo@next".into(), 0, false)]);
@@ -203,5 +223,73 @@ fn the_shared_cache_saves_a_download_if_its_file_checks_out() {
     assert_eq!(hub.store().find_offline(&named("owner/repo", None)).unwrap(), Some(snapshot));
 
     hub.check_whole();
-    assert_eq!(hub.switch_to(Behaviour::default())[2..], [("/owner/repo/resolve/c0ffee/config.json".into(), 0)]);
+    assert_eq!(hub.switch_to(Behaviour::default())[1..], [("config.json".into(), 0)]);
+}
+
+#[test]
+fn the_shared_cache_is_searched_by_a_short_hash_and_in_its_subfolders() {
+    let hub = Hub::start(Behaviour::default());
+    let snapshot = hub.shared.path().join("models--owner--repo/snapshots/c0ffee123456");
+    std::fs::create_dir_all(snapshot.join("UD-Q4_K_XL")).unwrap();
+    let pinned = Repo { revision: Some("c0ffee1".into()), ..named("owner/repo", Some("Q4_K_XL")) };
+    for (part, expected) in [(PARTS[1], None), (PARTS[0], Some(snapshot.join(PARTS[0])))] {
+        std::fs::write(snapshot.join(part), "").unwrap();
+        assert_eq!(hub.store().find_offline(&pinned).unwrap(), expected);
+    }
+}
+
+#[test]
+fn a_split_model_in_a_subfolder_is_resumed_listed_and_removed() {
+    let hub = Hub::start(Behaviour { cut_at: Some(60_000), ..Behaviour::default() });
+    let (store, repo, size) = (hub.store(), hub.home.path().join("owner/repo"), SIZE as u64);
+    let split = named("owner/repo", Some("Q4_K_XL"));
+    let listed = || store.list().into_iter().map(|one| (one.bytes, one.path.ok())).collect::<Vec<_>>();
+    hub.fetch("owner/repo", Some("Q4_K_XL")).unwrap_err();
+    assert_eq!(listed(), [(size + 60_000, None)]);
+    assert_eq!(hub.offer(&split).unwrap().missing_bytes(), 40_000);
+
+    hub.switch_to(Behaviour::default());
+    assert_eq!(hub.fetch("owner/repo", Some("Q4_K_XL")), Ok(repo.join("c0ffee").join(PARTS[0])));
+    assert_eq!(hub.switch_to(Behaviour::default())[1..], [(PARTS[1].into(), 60_000)]);
+    assert_eq!(listed(), [(2 * size, Some(repo.join("c0ffee").join(PARTS[0])))]);
+
+    // Only what the first release would misread has the new version.
+    hub.fetch("owner/repo", Some("F16")).unwrap();
+    for (manifest, version) in [("main+q4_k_xl.json", 2), ("main+f16.json", 1)] {
+        assert!(std::fs::read_to_string(repo.join(manifest)).unwrap().contains(&format!("\"version\": {version},")));
+    }
+    assert_eq!(store.remove(&split, &mut Silent).unwrap(), Some(2 * size));
+    assert_eq!(repo.join("c0ffee").read_dir().unwrap().count(), 1);
+}
+
+#[test]
+fn a_link_to_another_host_is_not_followed() {
+    let other = Hub::start(Behaviour::default());
+    let hub = Hub::start(Behaviour { linked_host: other.url.clone(), ..Behaviour::default() });
+    hub.check_whole();
+    assert_eq!(other.behaviour.lock().unwrap().requests, 0);
+    hub.switch_to(Behaviour { linked_host: hub.url.clone(), ..Behaviour::default() });
+    assert!(hub.fetch("owner/repo", Some("F16")).is_ok());
+}
+
+#[test]
+fn an_offer_reads_as_much_of_the_weights_as_is_wanted_and_leaves_nothing() {
+    for ignore_ranges in [false, true] {
+        let hub = Hub::start(Behaviour { ignore_ranges, ..Behaviour::default() });
+        let (offer, whole) = (hub.offer(&named("owner/repo", None)).unwrap(), contents("model.safetensors"));
+        assert!(std::fs::read(offer.path().join("config.json")).unwrap() == contents("config.json"));
+        assert!(offer.heads(|_| true).unwrap()[0].bytes == whole[..1 << 16]);
+        assert!(offer.heads(|head| head.bytes.len() > 70_000).unwrap()[0].bytes == whole);
+        drop(offer);
+        assert_eq!(hub.home.path().read_dir().unwrap().count(), 0);
+    }
+}
+
+#[test]
+fn a_model_that_the_disk_has_no_room_for_is_known_beforehand() {
+    let hub = Hub::start(Behaviour::default());
+    let check = || hub.offer(&named("owner/repo", None)).unwrap().check_space();
+    check().unwrap();
+    hub.switch_to(Behaviour { claimed_size: Some(1 << 60), ..Behaviour::default() });
+    assert!(check().unwrap_err().to_string().contains("needs 1099511627776 MiB"));
 }

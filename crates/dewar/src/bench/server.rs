@@ -51,7 +51,7 @@ impl Server {
             command.args(["--device", &flag_value(args.device), "--quant", &flag_value(args.quant)]);
             command.arg("--draft").arg(draft.as_flag_value());
             command.args(["--cache-disk", &args.disk.cache_disk.unwrap_or(0).to_string()]);
-            command.args(args.max_memory.map(|bytes| format!("--max-memory={bytes}")));
+            command.args(args.memory.max_memory.map(|bytes| format!("--max-memory={bytes}")));
         })
     }
 

@@ -40,9 +40,9 @@ pub enum Command {
     Aider(LaunchArgs),
     /// Run goose on a model on this machine
     Goose(LaunchArgs),
-    /// Download a model, and print where it is
-    Pull(NameArgs),
-    /// List the models that have been downloaded
+    /// Check a model, download it, and print where it is
+    Pull(PullArgs),
+    /// List the models that have been downloaded, or the catalog
     List(ListArgs),
     /// Remove a model that has been downloaded
     Rm(RmArgs),
@@ -56,9 +56,10 @@ pub enum Command {
     Cache(CacheArgs),
 }
 
-#[derive(Args, Clone)]
+#[derive(Args, Clone, Default)]
 pub struct ModelArgs {
-    /// An alias (smol, smol:360m, smol:135m), owner/repo[:variant][@revision], a folder or a .gguf file [default: smol]
+    /// An alias from `dewar list --catalog`, owner/repo[:variant][@revision], a folder or a .gguf file [default: the
+    /// best alias that fits]
     #[arg(long, short, env = "DEWAR_MODEL")]
     pub model: Option<PathBuf>,
     /// The most tokens in a prompt and its reply [default: the model's own limit]
@@ -78,9 +79,8 @@ pub struct ModelArgs {
     #[arg(long, env = "DEWAR_DRAFT", value_name = "auto|off|lookup|mtp|MODEL", default_value = "auto",
           value_parser = PathBufValueParser::new().map(Draft::from))]
     pub draft: Draft,
-    /// The most memory to use, such as 8GiB [default: the weights, and half of the machine's other memory]
-    #[arg(long, env = "DEWAR_MAX_MEMORY", value_name = "SIZE", value_parser = size)]
-    pub max_memory: Option<u64>,
+    #[command(flatten)]
+    pub memory: MemoryArgs,
     /// Refuse whatever would listen beyond this machine or send a request off it, downloads included
     #[arg(long, env = "DEWAR_PRIVATE", value_parser = BoolishValueParser::new())]
     pub private: bool,
@@ -97,16 +97,30 @@ impl ModelArgs {
     }
 }
 
-#[derive(Args, Clone)]
+#[derive(Args, Clone, Copy, Default)]
+pub struct MemoryArgs {
+    /// The most memory to use, such as 8GiB [default: the weights, and half of the machine's other memory]
+    #[arg(long, env = "DEWAR_MAX_MEMORY", value_name = "SIZE", value_parser = size)]
+    pub max_memory: Option<u64>,
+}
+
+impl MemoryArgs {
+    pub fn limit(self) -> Option<usize> {
+        self.max_memory.map(|bytes| bytes.min(isize::MAX as u64) as usize)
+    }
+}
+
+#[derive(Args, Clone, Default)]
 pub struct DiskArgs {
     /// The most disk space for kept prompts; off writes nothing
     #[arg(long, env = "DEWAR_CACHE_DISK", value_name = "SIZE|off", default_value = "10GiB", value_parser = size_or_off)]
     pub cache_disk: OrOff<u64>,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, ValueEnum)]
 pub enum Device {
     /// The fastest one available
+    #[default]
     Auto,
     /// Vector kernels for this CPU
     Cpu,
@@ -114,9 +128,10 @@ pub enum Device {
     Reference,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
+#[derive(Clone, Copy, Default, ValueEnum)]
 pub enum Quantize {
     /// Run the weights as stored
+    #[default]
     None,
     #[value(name = "8bit")]
     Bits8,
@@ -124,8 +139,9 @@ pub enum Quantize {
     Bits4,
 }
 
-#[derive(Clone, PartialEq)]
+#[derive(Clone, Default, PartialEq)]
 pub enum Draft {
+    #[default]
     Auto,
     Off,
     Lookup,
@@ -210,7 +226,26 @@ pub struct StatusArgs {
 }
 
 #[derive(Args)]
+pub struct PullArgs {
+    #[command(flatten)]
+    pub name: NameArgs,
+    /// Download it without checking that it loads, and fits the memory and the disk
+    #[arg(long)]
+    pub force: bool,
+    /// Leave out the drafter that the catalog has for it
+    #[arg(long, env = "DEWAR_NO_DRAFTER", value_parser = BoolishValueParser::new())]
+    pub no_drafter: bool,
+    #[command(flatten)]
+    pub memory: MemoryArgs,
+}
+
+#[derive(Args)]
 pub struct ListArgs {
+    /// List the models that have an alias, and which of them fit
+    #[arg(long)]
+    pub catalog: bool,
+    #[command(flatten)]
+    pub memory: MemoryArgs,
     /// Print the report as JSON
     #[arg(long, env = "DEWAR_JSON", value_parser = BoolishValueParser::new())]
     pub json: bool,

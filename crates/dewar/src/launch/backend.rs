@@ -11,7 +11,7 @@ use super::setup::Target;
 use crate::cli::{DEFAULT_PORT, LaunchArgs};
 use crate::client::{self, Found};
 use crate::load::Opened;
-use crate::{download, exposure, serve};
+use crate::{exposure, files, serve};
 
 const ASK_EVERY: Duration = Duration::from_millis(250);
 
@@ -72,7 +72,7 @@ pub fn find(args: &LaunchArgs) -> Result<Option<Target>> {
     };
     let model = &models["data"][0];
     let (name, context) = model["id"].as_str().zip(model["max_model_len"].as_u64()).with_context(foreign)?;
-    if let Some(wanted) = args.model.model.as_deref().map(download::name).transpose()? {
+    if let Some(wanted) = args.model.model.as_deref().map(files::name).transpose()? {
         ensure!(
             wanted == name,
             "the Dewar on port {port} serves {name}, not {wanted}; drop --model, or try another --port"

@@ -31,7 +31,7 @@ pub fn launch(agent: &Agent, args: &LaunchArgs) -> Result<ExitCode> {
             Some(running) => running,
             None => {
                 ensure!(args.port != Some(0), "--print needs a --port other than 0");
-                let opened = Opened::new(&args.model)?;
+                let opened = Opened::preview(&args.model)?;
                 eprintln!("No Dewar runs there yet: start `dewar serve` with the same options.");
                 Target::new(args, args.port.unwrap_or(DEFAULT_PORT), &opened.name, opened.capacity.context)
             }

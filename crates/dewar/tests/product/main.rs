@@ -5,6 +5,7 @@ mod api;
 mod bad_files;
 #[cfg(unix)]
 mod caches;
+mod catalog;
 mod command_line;
 mod drafters;
 mod drafting;
@@ -12,7 +13,9 @@ mod exactness;
 mod families;
 mod judging;
 mod launchers;
+mod mock_hub;
 mod models;
+mod pulling;
 mod steering;
 mod support;
 mod tensors;

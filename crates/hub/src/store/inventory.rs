@@ -34,13 +34,19 @@ fn understood(folder: &Path, id: &str) -> Result<Vec<Manifest>> {
     manifests(folder, id).into_iter().map(|(_, manifest)| manifest).collect()
 }
 
+/// The files in a folder and below it. A link may lead out of the store, so none is followed.
+fn files_below(folder: &Path) -> Vec<(String, PathBuf)> {
+    let inner = entries(folder, true).into_iter().filter(|(_, path)| !path.is_symlink());
+    inner.flat_map(|(_, path)| files_below(&path)).chain(entries(folder, false)).collect()
+}
+
 /// Parts of files, and all that belongs to a commit which no name has.
 fn unfinished(folder: &Path, manifests: &[Manifest]) -> Vec<PathBuf> {
     let mut found = Vec::new();
     for (commit, snapshot) in entries(folder, true) {
         let is_abandoned = commit.bytes().all(|digit| digit.is_ascii_hexdigit())
             && manifests.iter().all(|manifest| manifest.commit != commit);
-        let files = entries(&snapshot, false).into_iter().filter(|(name, _)| is_abandoned || name.ends_with(".part"));
+        let files = files_below(&snapshot).into_iter().filter(|(name, _)| is_abandoned || name.ends_with(".part"));
         found.extend(files.map(|(_, path)| path));
     }
     found
@@ -51,12 +57,12 @@ fn size_of_all(files: &[PathBuf]) -> u64 {
 }
 
 /// Returns the bytes freed.
-fn delete(files: &[PathBuf]) -> Result<u64> {
+fn delete(repo_folder: &Path, files: &[PathBuf]) -> Result<u64> {
     let bytes = size_of_all(files);
     for file in files.iter().filter(|file| file.exists()) {
         fs::remove_file(file).map_err(|cause| Error::file(file, cause))?;
-        // This fails until the folder is empty.
-        let _ = file.parent().map(fs::remove_dir);
+        // This fails until a folder is empty.
+        let _ = file.ancestors().skip(1).take_while(|folder| *folder != repo_folder).try_for_each(fs::remove_dir);
     }
     Ok(bytes)
 }
@@ -110,13 +116,13 @@ impl Store {
         let is_needed =
             |name: &String| others.iter().any(|other| other.commit == commit && other.files.contains_key(name));
         let own = files.keys().filter(|name| !is_needed(name)).map(|name| folder.join(&commit).join(name));
-        delete(&own.collect::<Vec<_>>()).map(Some)
+        delete(&folder, &own.collect::<Vec<_>>()).map(Some)
     }
 
     /// For all of the repository's names. Returns the bytes freed.
     pub fn remove_unfinished(&self, repo: &Repo, progress: &mut dyn Progress) -> Result<u64> {
         let (folder, _) = self.places(repo);
         let _lock = folder.is_dir().then(|| lock(&folder.join("lock"), progress)).transpose()?;
-        delete(&unfinished(&folder, &understood(&folder, &repo.id)?))
+        delete(&folder, &unfinished(&folder, &understood(&folder, &repo.id)?))
     }
 }

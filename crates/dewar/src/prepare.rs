@@ -1,0 +1,78 @@
+//! The order of things: a model is planned from its headers, and only then are its weights downloaded.
+
+use anyhow::{Result, anyhow};
+use dewar_hub::Entry;
+
+use crate::choice;
+use crate::cli::{Draft, ModelArgs};
+use crate::files::Files;
+use crate::load::Opened;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Weights {
+    Download,
+    /// The plan is all that is wanted.
+    Leave,
+}
+
+impl Opened {
+    pub fn new(args: &ModelArgs) -> Result<Self> {
+        prepare(args, Weights::Download)
+    }
+
+    /// The same plan as `new` would make. It cannot be started.
+    pub fn preview(args: &ModelArgs) -> Result<Self> {
+        prepare(args, Weights::Leave)
+    }
+}
+
+fn prepare(args: &ModelArgs, weights: Weights) -> Result<Opened> {
+    let open = |files: Files| with_files(args, &files, weights);
+    let opened = match &args.model {
+        Some(model) => open(Files::locate(model, args.flag_against_downloads())?)?,
+        None => choice::open_best(args, open)?,
+    };
+    opened.notes.iter().for_each(|note| eprintln!("{note}"));
+    Ok(opened)
+}
+
+fn with_files(args: &ModelArgs, model: &Files, weights: Weights) -> Result<Opened> {
+    let (flag, mut notes) = (args.flag_against_downloads(), Vec::new());
+    let mut or_without = |drafter: Result<Files>| match drafter {
+        Err(cause) if args.draft == Draft::Auto => {
+            notes.push(format!("warning: the drafter of {} is left out: {cause:#}", model.name));
+            Ok(None)
+        }
+        drafter => drafter.map(Some).map_err(|cause| cause.context("--draft")),
+    };
+    let drafter = match &args.draft {
+        Draft::Model(given) => Some(Files::locate(given, flag)),
+        Draft::Auto => Entry::named(&model.name).and_then(Entry::drafter_repo).map(|repo| Files::of(&repo, flag)),
+        _ => None,
+    };
+    let drafter = drafter.map_or(Ok(None), &mut or_without)?;
+    let mut opened = check(args, model, drafter.as_ref())?;
+    if weights == Weights::Download && opened.missing_bytes.is_some() {
+        let model = model.download()?;
+        let wanted = drafter.filter(|_| opened.drafters.named_file().is_some());
+        // The second plan will not meet a drafter that the first one left out.
+        let about_drafter = std::mem::take(&mut opened.notes);
+        let drafter = wanted.map_or(Ok(None), |drafter| or_without(drafter.download()))?;
+        opened = Opened::plan(args, &model, drafter.as_ref())?;
+        notes.extend(about_drafter.into_iter().filter(|note| !opened.notes.contains(note)));
+    }
+    opened.notes.splice(..0, notes);
+    Ok(opened)
+}
+
+/// Plans a model that may still be on the hub. Its tokenizer and template are then tried too.
+pub fn check(args: &ModelArgs, model: &Files, drafter: Option<&Files>) -> Result<Opened> {
+    if !model.is_remote() && !drafter.is_some_and(Files::is_remote) {
+        return Opened::plan(args, model, drafter);
+    }
+    let reword = |message| drafter.into_iter().chain([model]).fold(message, |message, files| files.reword(message));
+    let checked = Opened::plan(args, model, drafter).and_then(|opened| opened.check_chat().map(|()| opened));
+    let mut opened = checked.map_err(|cause| anyhow!(reword(format!("{cause:#}"))))?;
+    opened.notes = opened.notes.into_iter().map(reword).collect();
+    Ok(opened)
+}

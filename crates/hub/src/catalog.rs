@@ -1,0 +1,105 @@
+//! The models that have a short name.
+
+use crate::Repo;
+
+pub struct Entry {
+    pub alias: &'static str,
+    /// `owner/repo[:variant][@revision]`
+    pub name: &'static str,
+    pub drafter: Option<&'static str>,
+    /// `None` where no size has been reported.
+    pub needs: Option<Needs>,
+    /// Whether Dewar has run these very weights.
+    pub was_run: bool,
+}
+
+/// In bytes, and rough: enough to choose an entry before the hub is asked about it.
+#[derive(Clone, Copy)]
+pub struct Needs {
+    /// With the drafter.
+    pub download: u64,
+    /// The part of that which is held in memory.
+    pub resident: u64,
+    pub cache_per_token: u64,
+    /// The model's own, where that is shorter than an agent wants.
+    pub short_context: Option<u64>,
+}
+
+const MB: u64 = 1_000_000;
+
+const QWEN_4B_DRAFTER: &str = "z-lab/Qwen3.5-4B-DFlash@9a1996c";
+const QWEN_9B_DRAFTER: &str = "z-lab/Qwen3.5-9B-DFlash@5fc3b3d";
+const QWEN_27B_DRAFTER: &str = "nace-ai/Qwen3.8-27B-DFlash2-Kapitsa@4f95046";
+const QWEN_35B_DRAFTER: &str = "incoai/Qwen3.6-35B-A3B-DFlash2@51ef7b6";
+
+/// The best comes first.
+pub const CATALOG: &[Entry] = &[
+    // Its n-gram table stays on disk.
+    entry("flash-next", "nace-ai/Qwen3.8-Flash-Next-MLX-4bit@5d423f9").sized(105_860, 31).mapping(32_000),
+    entry("35b", "nace-ai/Qwen3.6-35B-A3B-MLX-4bit-KQuant@f99516b").drafted(QWEN_35B_DRAFTER).sized(22_070, 22),
+    entry("35b:bf16", "mlx-community/Qwen3.6-35B-A3B-bf16").drafted(QWEN_35B_DRAFTER),
+    entry("35b:8bit", "mlx-community/Qwen3.6-35B-A3B-8bit").drafted(QWEN_35B_DRAFTER),
+    entry("35b:6bit", "mlx-community/Qwen3.6-35B-A3B-6bit").drafted(QWEN_35B_DRAFTER),
+    entry("35b:5bit", "mlx-community/Qwen3.6-35B-A3B-5bit").drafted(QWEN_35B_DRAFTER),
+    entry("35b:16gb", "unsloth/Qwen3.6-35B-A3B-GGUF:UD-IQ2_XXS").drafted(QWEN_35B_DRAFTER),
+    entry("27b", "lmstudio-community/Qwen3.8-27B-MLX-4bit@6067b15").drafted(QWEN_27B_DRAFTER).sized(20_170, 68),
+    entry("27b:bf16", "mlx-community/Qwen3.8-27B-bf16").drafted(QWEN_27B_DRAFTER),
+    entry("27b:8bit", "lmstudio-community/Qwen3.8-27B-MLX-8bit").drafted(QWEN_27B_DRAFTER),
+    entry("27b:6bit", "lmstudio-community/Qwen3.8-27B-MLX-6bit").drafted(QWEN_27B_DRAFTER),
+    entry("27b:5bit", "lmstudio-community/Qwen3.8-27B-MLX-5bit").drafted(QWEN_27B_DRAFTER),
+    entry("flint", "RecursiveSI/flint-int4@3b93f90").sized(22_580, 28),
+    entry("flint:16gb", "unsloth/flint-GGUF"),
+    entry("lightning", "nvidia/NVIDIA-Nemotron-3.5-Lightning-30B-A3B-NVFP4@bee7596").sized(22_930, 6),
+    entry("9b", "nace-ai/Qwen3.5-9B-MLX-4bit-KQuant@867adaa").drafted(QWEN_9B_DRAFTER).sized(9_050, 36),
+    entry("4b", "nace-ai/Qwen3.5-4B-MLX-4bit-KQuant@9f7d327").drafted(QWEN_4B_DRAFTER).sized(4_570, 36),
+    entry("4b:bf16", "mlx-community/Qwen3.5-4B-bf16").drafted(QWEN_4B_DRAFTER),
+    entry("4b:8bit", "lmstudio-community/Qwen3.5-4B-MLX-8bit").drafted(QWEN_4B_DRAFTER),
+    entry("4b:6bit", "mlx-community/Qwen3.5-4B-6bit").drafted(QWEN_4B_DRAFTER),
+    entry("nano-9b", "nvidia/NVIDIA-Nemotron-Nano-9B-v2-NVFP4").sized(7_850, 16),
+    entry("nano-4b", "nvidia/NVIDIA-Nemotron-3-Nano-4B-FP8@3fe6dab").sized(5_290, 16),
+    entry("nano-4b:bf16", "nvidia/NVIDIA-Nemotron-3-Nano-4B-BF16"),
+    entry("smol", "HuggingFaceTB/SmolLM2-1.7B-Instruct").sized(3_425, 192).context(8192).run(),
+    entry("smol:360m", "HuggingFaceTB/SmolLM2-360M-Instruct").sized(726, 40).context(8192).run(),
+    entry("smol:135m", "HuggingFaceTB/SmolLM2-135M-Instruct").sized(271, 23).context(8192).run(),
+];
+
+const fn entry(alias: &'static str, name: &'static str) -> Entry {
+    Entry { alias, name, drafter: None, needs: None, was_run: false }
+}
+
+impl Entry {
+    /// The entry with just this repository, variant and revision. The store keeps a variant in lower case.
+    pub fn named(name: &str) -> Option<&'static Self> {
+        CATALOG.iter().find(|entry| entry.name.eq_ignore_ascii_case(name))
+    }
+
+    pub fn repo(&self) -> Repo {
+        Repo::unchecked(self.name)
+    }
+
+    pub fn drafter_repo(&self) -> Option<Repo> {
+        self.drafter.map(Repo::unchecked)
+    }
+
+    const fn drafted(self, drafter: &'static str) -> Self {
+        Self { drafter: Some(drafter), ..self }
+    }
+
+    const fn sized(self, megabytes: u64, kib_per_token: u64) -> Self {
+        let (download, cache_per_token) = (megabytes * MB, kib_per_token << 10);
+        Self { needs: Some(Needs { download, resident: download, cache_per_token, short_context: None }), ..self }
+    }
+
+    const fn mapping(self, megabytes: u64) -> Self {
+        let needs = self.needs.expect("it has a size");
+        Self { needs: Some(Needs { resident: needs.download - megabytes * MB, ..needs }), ..self }
+    }
+
+    const fn context(self, tokens: u64) -> Self {
+        Self { needs: Some(Needs { short_context: Some(tokens), ..self.needs.expect("it has a size") }), ..self }
+    }
+
+    const fn run(self) -> Self {
+        Self { was_run: true, ..self }
+    }
+}
