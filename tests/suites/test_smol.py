@@ -11,7 +11,6 @@ import tokenizers
 from conftest import DEWAR, GGUF_TYPES, TARGET, llama_cpp, run, serve
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
-WINDOWS = 3
 
 
 @pytest.mark.parametrize(
@@ -58,17 +57,21 @@ def test_the_openai_client_works(smol):
             client.chat.completions.create(**ask | {"temperature": -1})
 
 
-@pytest.mark.parametrize("kind", ["BF16", "Q8_0", "Q4_0", "Q4_K_M"])
-def test_cpu_is_close_to_the_reference_and_as_good_as_llama_cpp(smol, kind, tmp_path):
+@pytest.mark.parametrize(
+    ("kind", "windows", "size"), [(kind, 3, 512) for kind in ["BF16", "Q8_0", "Q4_0", "Q4_K_M"]] + [("Q4_0", 1, 2048)]
+)
+def test_cpu_is_close_to_the_reference_and_as_good_as_llama_cpp(smol, kind, windows, size, tmp_path):
     # Prose with code in it, from Python's language reference.
-    text = tmp_path / "text.txt"
-    text.write_text("\n".join(topics[name] for name in ["execmodel", "function", "exceptions"]), encoding="utf-8")
-    found = json.loads(run(TARGET / "release/examples/fidelity", smol[kind], text, WINDOWS).stdout)
-    peer = run(llama_cpp("llama-perplexity"), "-m", smol[kind], "-f", text, "-c", 512, "--chunks", WINDOWS, "-t", 2)
+    text, names = tmp_path / "text.txt", ["execmodel", "function", "exceptions", "specialnames"]
+    text.write_text("\n".join(topics[name] for name in names), encoding="utf-8")
+    found = json.loads(run(TARGET / "release/examples/fidelity", smol[kind], text, windows, size).stdout)
+    peer = run(llama_cpp("llama-perplexity"), "-m", smol[kind], "-f", text, "-c", size, "--chunks", windows, "-t", 2)
     peer_perplexity = float(re.search(r"Final estimate: PPL = ([\d.]+)", peer.stdout + peer.stderr)[1])
-    print(f"{kind}: {found}, llama.cpp's perplexity {peer_perplexity}")
-    assert found["kl_divergence"] < 5e-3
-    assert found["cpu_perplexity"] < 1.01 * peer_perplexity
+    print(f"{kind} at {size}: {found}, llama.cpp's perplexity {peer_perplexity}")
+    for cache in ["8bit", "f16"]:
+        assert found[cache]["kl_divergence"] < 5e-3
+        assert found[cache]["perplexity"] < 1.01 * peer_perplexity
+    assert found["8bit"]["kl_divergence"] - found["f16"]["kl_divergence"] < 1e-3
     assert found["same_bits_with_other_threads_and_chunks"]
 
 

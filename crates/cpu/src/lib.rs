@@ -15,7 +15,7 @@ use dewar_program::{
     Executor, Fill, Footprint, Logits, PASS_OUTPUTS, Program, Segment, Snapshot, StateId, Step, StepError,
 };
 
-pub use dewar_kernels::{Kernels, Tier};
+pub use dewar_kernels::{Cells, Kernels, Tier};
 pub use limits::Limits;
 
 use frame::Frame;
@@ -83,7 +83,8 @@ impl Cpu {
 
     /// Names all that decides the bits of cached state, besides the program.
     pub fn arithmetic(kernels: Kernels) -> String {
-        format!("cpu ({}), f16 cache, arithmetic {ARITHMETIC}", kernels.tier().name())
+        let cells = if kernels.cells == Cells::F16 { "f16" } else { "8-bit" };
+        format!("cpu ({}), {cells} cache, arithmetic {ARITHMETIC}", kernels.tier().name())
     }
 
     /// For steps of at most `rows` rows and `outputs` outputs.

@@ -23,7 +23,7 @@ pub struct Plan {
     pub state: StateLens,
 }
 
-/// The f16 values in a KV page, and the floats in a recurrent slot.
+/// The 16-bit words in a KV page, and the floats in a recurrent slot.
 #[derive(Clone, Copy, Default)]
 pub struct StateLens {
     pub page: usize,
@@ -144,8 +144,9 @@ impl Compiler<'_> {
     }
 
     fn store(&mut self, keys: &Value, values: &Value, &shape: &Attention) -> Store {
-        let start = reserve(&mut self.plan.state.page, Store::page_len(&shape));
-        Store { keys: var(keys), values: var(values), shape, start }
+        let cells = self.kernels.cells;
+        let start = reserve(&mut self.plan.state.page, shape.kv_heads * cells.head_len(shape.head_dim));
+        Store { keys: var(keys), values: var(values), shape, cells, start }
     }
 
     fn push_row_op(&mut self, out: Var, op: RowOp) {

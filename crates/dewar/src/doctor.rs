@@ -59,7 +59,7 @@ impl Fit {
         let (program, footprint) = (&opened.model.program, opened.footprint);
         let share = if opened.has_float_weights() { FLOAT_PREFILL_SHARE } else { PREFILL_SHARE };
         let prompts = share * machine.int8_peak / program.prefill_macs(PROMPT_TOKENS) as f64;
-        let tokens = DECODE_SHARE * machine.read_bandwidth / program.decode_bytes(PROMPT_TOKENS) as f64;
+        let tokens = DECODE_SHARE * machine.read_bandwidth / opened.decode_bytes(PROMPT_TOKENS) as f64;
         Self {
             name: opened.name.clone(),
             drafters: opened.drafters.names(),

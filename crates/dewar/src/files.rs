@@ -142,16 +142,6 @@ impl Files {
         if let Some(head) = self.head().filter(|_| !self.path.join("config.json").exists()) {
             return head.open_drafter();
         }
-        Ok(match self.previews().iter().find(|file| file.path == self.path) {
-            _ if !self.is_lone_tensors() => self.open()?,
-            None => Checkpoint::open_tensors(&self.path)?,
-            Some(Preview { path, size, head }) => {
-                // Only a folder can be previewed, so the file's name becomes that of one with no settings.
-                let folder = path.with_extension("");
-                std::fs::create_dir_all(&folder).and_then(|()| std::fs::write(folder.join("config.json"), "{}"))?;
-                let only = Preview { path: folder.join("model.safetensors"), size: *size, head: head.clone() };
-                Checkpoint::preview(&folder, &[only])?
-            }
-        })
+        Ok(if self.is_lone_tensors() { Checkpoint::preview_tensors(&self.path, self.previews()) } else { self.open() }?)
     }
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use dewar_chat::Chat;
-use dewar_cpu::{Cpu, Kernels};
+use dewar_cpu::{Cells, Cpu, Kernels};
 use dewar_engine::disk::DiskOptions;
 use dewar_engine::{Capacity, IdleRelease, MemoryPlan, Native, Options, STEP_OUTPUTS, STEP_ROWS, Shortfall};
 use dewar_formats::{Checkpoint, Quant};
@@ -16,7 +16,7 @@ use dewar_program::{Executor, Footprint, Program};
 use dewar_server::{About, Service, Summary};
 
 use crate::choice::{self, Room};
-use crate::cli::{Device, Draft, ModelArgs, Quantize};
+use crate::cli::{Device, Draft, KvCache, ModelArgs, Quantize};
 use crate::drafters::{self, Drafters};
 use crate::files::Files;
 use crate::{cache, download, machine};
@@ -68,7 +68,12 @@ impl Opened {
             );
         }
         let threads = machine::threads(args.threads);
-        let kernels = (args.device != Device::Reference).then(Kernels::best);
+        let cells = match args.kv_cache {
+            KvCache::Auto if quant.is_some() || checkpoint.is_quantized() => Cells::Bytes,
+            KvCache::Bits8 => Cells::Bytes,
+            KvCache::Auto | KvCache::F16 => Cells::F16,
+        };
+        let kernels = (args.device != Device::Reference).then(|| Kernels::best().with_cells(cells));
         let mut candidates = drafters::candidates(&args.draft, files, &checkpoint, named)?.into_iter();
         let (drafters, footprint, plan) = loop {
             let candidate = candidates.next();
@@ -119,6 +124,12 @@ impl Opened {
         self.quant.is_none() && !self.checkpoint.is_quantized()
     }
 
+    /// The bytes of weights, keys and values that must be read to decode a token after `context` others.
+    pub fn decode_bytes(&self, context: usize) -> usize {
+        let cell_size = self.kernels.map_or(4, |kernels| if kernels.cells == Cells::F16 { 2 } else { 1 });
+        self.model.program.decode_bytes(context, cell_size)
+    }
+
     pub fn device_name(&self) -> String {
         self.kernels.map_or("reference".into(), |kernels| format!("cpu ({})", kernels.tier().name()))
     }
@@ -154,6 +165,7 @@ impl Opened {
         let Self { name, path, model, threads, kernels, quant, checkpoint, disk_quota, drafters, .. } = self;
         assert!(self.missing_bytes.is_none(), "a preview has zeros for weights");
         rayon::ThreadPoolBuilder::new().num_threads(threads).build_global().context("cannot start --threads")?;
+        let least_prefill_rows = model.program.rows_for_all_experts();
         let weights = || -> Result<(Box<dyn Executor>, _)> {
             let fingerprint = (disk_quota.is_some() || idle_release.is_some()).then(|| model.program.fingerprint());
             Ok(match kernels {
@@ -165,7 +177,7 @@ impl Opened {
         let (chat, (executor, fingerprint)) = (chat?, weights.with_context(|| path.display().to_string())?);
 
         let mut options = Options::new(self.capacity, self.footprint, self.cache_bytes);
-        options.drafting = drafters.drafting();
+        (options.drafting, options.least_prefill_rows) = (drafters.drafting(), least_prefill_rows);
         if let Some((quota, fingerprint)) = disk_quota.zip(fingerprint) {
             options.disk = Some(DiskOptions {
                 folder: cache::folder()?,

@@ -8,7 +8,7 @@ pub fn cpu_name() -> String {
 }
 
 pub fn threads(chosen: Option<usize>) -> usize {
-    chosen.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from))
+    chosen.unwrap_or_else(crate::cores::default_threads)
 }
 
 /// All the memory that this process may use. What others hold just now does not count, since that passes.

@@ -6,6 +6,7 @@ mod catalog;
 mod choice;
 mod cli;
 mod client;
+mod cores;
 mod doctor;
 mod download;
 mod drafters;

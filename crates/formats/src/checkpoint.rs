@@ -46,11 +46,15 @@ impl Checkpoint {
 
     /// Opens a lone safetensors file, which has no settings.
     pub fn open_tensors(path: &Path) -> Result<Self> {
+        Self::preview_tensors(path, &[])
+    }
+
+    pub fn preview_tensors(path: &Path, previews: &[Preview]) -> Result<Self> {
         Self::new(
             path,
             Container::Folder,
             Settings::new(path, Default::default()),
-            folder::read_file(path, Files::default())?,
+            folder::read_file(path, Files(previews))?,
         )
     }
 

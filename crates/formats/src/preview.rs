@@ -30,7 +30,7 @@ impl Preview {
 }
 
 /// The disk, with some previews laid over it.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 pub struct Files<'a>(pub &'a [Preview]);
 
 impl<'a> Files<'a> {

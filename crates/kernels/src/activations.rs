@@ -19,12 +19,24 @@ pub struct Block {
     pub(crate) starts: [i32; 2],
 }
 
+impl Block {
+    pub(crate) const ZERO: Self = Self { fours: [0; BLOCK / 4], scale: 0.0, total: 0.0, starts: [0; 2] };
+}
+
 /// What blocks must hold for one kind of weights. Weights of equal form can share their input.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Form {
     zero: i32,
     two_groups: bool,
     two_totals: bool,
+}
+
+impl Form {
+    /// For bytes that are raised by 128.
+    #[inline(always)]
+    pub(crate) fn of_bytes<I: Isa>() -> Self {
+        Self { zero: if I::CENTRES_BYTES { 0 } else { 128 }, two_groups: false, two_totals: false }
+    }
 }
 
 impl Kernels {
@@ -40,8 +52,8 @@ impl Kernels {
     pub fn quantize(self, values: &[f32], form: Form, out: &mut [Block]) {
         assert_eq!(values.len(), out.len() * BLOCK);
         vectorized!(self, |isa| {
-            for (values, block) in values.as_chunks().0.iter().zip(out) {
-                quantize_block(isa, values, form, block);
+            for (values, block) in values.as_chunks::<BLOCK>().0.iter().zip(out) {
+                quantize_block(isa, [load_at(isa, values, 0), load_at(isa, values, LANES)], form, block);
             }
         })
     }
@@ -52,15 +64,15 @@ impl Kernels {
         vectorized!(self, |isa| {
             for ((values, block), out) in values.as_chunks::<BLOCK>().0.iter().zip(blocks).zip(out) {
                 let kept: &[i8; BLOCK] = bytemuck::cast_ref(&block.fours);
-                quantize_block(isa, &core::array::from_fn(|i| values[i] - block.scale * f32::from(kept[i])), form, out);
+                let lost: [f32; BLOCK] = core::array::from_fn(|i| values[i] - block.scale * f32::from(kept[i]));
+                quantize_block(isa, [load_at(isa, &lost, 0), load_at(isa, &lost, LANES)], form, out);
             }
         })
     }
 }
 
 #[inline(always)]
-fn quantize_block<I: Isa>(isa: I, values: &[f32; BLOCK], form: Form, block: &mut Block) {
-    let (a, b) = (load_at(isa, values, 0), load_at(isa, values, LANES));
+pub(crate) fn quantize_block<I: Isa>(isa: I, [a, b]: [I::Floats; 2], form: Form, block: &mut Block) {
     let largest = isa.reduce_max(isa.max(isa.max(a, b), isa.sub(isa.splat(0.0), isa.min(a, b))));
     // The floor keeps the inverse finite. A block below it is as good as zero.
     let inverse = isa.splat(127.0 / largest.max(1e-30));

@@ -2,7 +2,7 @@
 //! the output in column order.
 
 use crate::codes::fields;
-use crate::isa::Isa;
+use crate::isa::{Isa, add_products, in_turn};
 use crate::layout::LINE;
 use crate::multiply::{Ahead, Tile, Weights, load_floats};
 use crate::{BLOCK, Block, Codes, Float, LANES, Layout, Levels, Subs};
@@ -50,15 +50,6 @@ pub fn kind_of(codes: Codes) -> Option<usize> {
 
 #[derive(Clone, Copy)]
 pub struct IntegerTile<const KIND: usize>;
-
-/// Repeats `body` for each listed value. A plain loop this large is not always unrolled, and then its sums leave
-/// their registers.
-macro_rules! unrolled {
-    ($name:ident in [$($value:literal),*] $body:block) => {$({
-        let $name: usize = $value;
-        $body
-    })*};
-}
 
 impl<const KIND: usize> Tile for IntegerTile<KIND> {
     type Input = Block;
@@ -121,26 +112,21 @@ impl<I: Isa> WeightBlock<'_, I> {
         inputs: [&Block; R],
         products: &mut [[I::Floats; V]; R],
     ) {
-        let steps = self.codes.group() / 4;
-        let mut sums = [[isa.start_sums(0); V]; R];
         let (bits, has_totals) = (self.codes.factor_bits(), matches!(self.codes.subs, Subs::NibbleHalves));
+        let (steps, mut starts) = (self.codes.group() / 4, [0; R]);
         for r in 0..R {
-            sums[r] = [isa.start_sums(if has_totals { 0 } else { inputs[r].starts[group] }); V];
+            starts[r] =
+                if self.codes.is_affine() && (bits < 8 || !I::CENTRES_BYTES) { 0 } else { inputs[r].starts[group] };
         }
-        unrolled!(count in [0, 1, 2, 3, 4, 5, 6, 7] {
-            if count < steps {
-                let step = group * steps + count;
-                let mut codes = [self.step_codes(isa, step, 0); V];
-                for v in 1..V {
-                    codes[v] = self.step_codes(isa, step, v);
-                }
-                for r in 0..R {
-                    for v in 0..V {
-                        sums[r][v] = isa.dot(bits, sums[r][v], codes[v], inputs[r].fours[step], count);
-                    }
-                }
-            }
-        });
+        let sums: [[_; V]; R] = add_products(
+            isa,
+            bits,
+            group * steps..(group + 1) * steps,
+            inputs,
+            starts,
+            #[inline(always)]
+            |step, v| self.step_codes(isa, step, v),
+        );
         let (mut scales, mut biases) = ([isa.splat(0.0); V], [isa.splat(0.0); V]);
         for v in 0..V {
             scales[v] = self.factor(isa, 0, group, v);
@@ -149,12 +135,17 @@ impl<I: Isa> WeightBlock<'_, I> {
             }
         }
         for r in 0..R {
+            let scale = isa.splat(in_turn(&inputs[r].scale));
             for v in 0..V {
-                let scale = isa.mul(scales[v], isa.splat(inputs[r].scale));
-                products[r][v] = isa.mul_add(isa.finish_sums(sums[r][v]), scale, products[r][v]);
-                if self.codes.is_affine() {
-                    let total =
-                        if has_totals { f32::from_bits(inputs[r].starts[group] as u32) } else { inputs[r].total };
+                products[r][v] = isa.mul_add(isa.finish_sums(sums[r][v]), isa.mul(scales[v], scale), products[r][v]);
+            }
+            if self.codes.is_affine() {
+                let total = if has_totals {
+                    f32::from_bits(in_turn(&inputs[r].starts[group]) as u32)
+                } else {
+                    in_turn(&inputs[r].total)
+                };
+                for v in 0..V {
                     products[r][v] = isa.mul_add(biases[v], isa.splat(total), products[r][v]);
                 }
             }

@@ -11,12 +11,20 @@
 /// Calls a generic function with this tier's instruction set. The function enters the set where it needs to.
 macro_rules! with_isa {
     ($kernels:expr, |$isa:ident| $body:expr) => {
-        match $kernels.0 {
+        match $kernels.isa {
             $crate::isa::Any::Portable($isa) => $body,
             #[cfg(target_arch = "x86_64")]
             $crate::isa::Any::Avx2($isa) => $body,
             #[cfg(target_arch = "x86_64")]
             $crate::isa::Any::Avx512($isa) => $body,
+            #[cfg(target_arch = "x86_64")]
+            $crate::isa::Any::AvxVnni($isa) => $body,
+            #[cfg(target_arch = "aarch64")]
+            $crate::isa::Any::Neon($isa) => $body,
+            #[cfg(target_arch = "aarch64")]
+            $crate::isa::Any::NeonDotprod($isa) => $body,
+            #[cfg(target_arch = "aarch64")]
+            $crate::isa::Any::NeonI8mm($isa) => $body,
         }
     };
 }
@@ -38,6 +46,15 @@ macro_rules! vectorized {
     };
 }
 
+/// Repeats `body` for each listed value. A plain loop this large is not always unrolled, and then its sums leave
+/// their registers.
+macro_rules! unrolled {
+    ($name:ident in [$($value:literal),*] $body:block) => {$({
+        let $name: usize = $value;
+        $body
+    })*};
+}
+
 mod activations;
 mod attention;
 mod codes;
@@ -54,7 +71,7 @@ mod recurrent;
 mod trellis;
 
 pub use activations::{Block, Form};
-pub use attention::{KEYS_PER_PAGE, MAX_QUERIES, attention_scratch_len, copy_kv, kv_head_len};
+pub use attention::{Cells, KEYS_PER_PAGE, MAX_QUERIES, attention_scratch_len};
 pub use codes::{Codes, Levels, RowParts, Subs};
 pub use grid::{Grid, GridMut};
 pub use layout::{BLOCK, Float, Layout, PANEL, Panel};
@@ -71,29 +88,42 @@ pub const LANES: usize = 16;
 pub enum Tier {
     Portable,
     Avx2,
+    AvxVnni,
     Avx512Vnni,
+    Neon,
+    NeonDotprod,
+    NeonI8mm,
 }
 
 impl Tier {
-    pub const ALL: [Self; 3] = [Self::Portable, Self::Avx2, Self::Avx512Vnni];
+    pub const ALL: [Self; 7] =
+        [Self::Portable, Self::Avx2, Self::AvxVnni, Self::Avx512Vnni, Self::Neon, Self::NeonDotprod, Self::NeonI8mm];
 
     pub const fn name(self) -> &'static str {
         match self {
             Self::Portable => "portable",
             Self::Avx2 => "AVX2",
             Self::Avx512Vnni => "AVX-512 VNNI",
+            Self::AvxVnni => "AVX-VNNI",
+            Self::Neon => "NEON",
+            Self::NeonDotprod => "NEON dotprod",
+            Self::NeonI8mm => "NEON i8mm",
         }
     }
 }
 
 /// Holding one proves that the CPU can run its tier.
 #[derive(Clone, Copy)]
-pub struct Kernels(isa::Any);
+pub struct Kernels {
+    isa: isa::Any,
+    /// How attention keeps keys and values.
+    pub cells: Cells,
+}
 
 impl Kernels {
     /// `None` if this CPU lacks the tier.
     pub fn new(tier: Tier) -> Option<Self> {
-        isa::Any::detect(tier).map(Self)
+        isa::Any::detect(tier).map(|isa| Self { isa, cells: Cells::F16 })
     }
 
     /// Every tier that this CPU can run, slowest first.
@@ -103,6 +133,10 @@ impl Kernels {
 
     pub fn best() -> Self {
         Self::available().last().expect("the portable tier runs everywhere")
+    }
+
+    pub fn with_cells(self, cells: Cells) -> Self {
+        Self { cells, ..self }
     }
 
     pub fn tier(self) -> Tier {

@@ -10,7 +10,7 @@ use crate::layout::LINE;
 use crate::{BLOCK, Block, Float, Grid, GridMut, Kernels, LANES, Layout, PANEL, Panel};
 
 /// How far ahead of itself a panel's only tile fetches.
-const STREAM_LEAD: usize = 8192;
+const STREAM_LEAD: usize = 12_288;
 
 #[derive(Clone, Copy)]
 pub enum Input<'a> {
@@ -23,7 +23,7 @@ pub enum Input<'a> {
 /// What to ask memory for while a tile works.
 #[derive(Clone, Copy)]
 pub(crate) enum Ahead {
-    /// This tile alone reads the panel, so it fetches just ahead of itself and keeps nothing in cache.
+    /// This tile alone reads the panel, so it fetches just ahead of itself.
     Stream,
     /// Several tiles read the panel. They share out fetching the next one, `lines` for each block of columns.
     Share { next: *const u8, lines: usize },
@@ -36,7 +36,7 @@ impl Ahead {
         match self {
             Self::Stream => {
                 for offset in (0..size).step_by(LINE) {
-                    isa.prefetch_once(block.wrapping_add(STREAM_LEAD + offset));
+                    isa.prefetch(block.wrapping_add(STREAM_LEAD + offset));
                 }
             }
             Self::Share { next, lines } => {

@@ -66,6 +66,14 @@ impl Program {
         all.filter(|matrix| known.insert(matrix.id())).collect()
     }
 
+    /// The rows that a prompt's step needs for each expert to have several. With fewer, the step mostly waits for weights.
+    pub fn rows_for_all_experts(&self) -> usize {
+        let rows = |op: &Op| {
+            if let Op::Experts { experts, .. } = op { 8 * experts.ups.len() / experts.routing.chosen } else { 0 }
+        };
+        self.ops.iter().map(rows).max().unwrap_or(0)
+    }
+
     /// The multiply-adds of the linear layers and of attention, to read a prompt and predict one token.
     pub fn prefill_macs(&self, tokens: usize) -> usize {
         let macs = |(op, shape): (&Op, &Shape)| match op {
@@ -77,10 +85,11 @@ impl Program {
         self.ops.iter().zip(&self.shapes).map(macs).sum()
     }
 
-    /// The bytes of weights, and of f16 keys and values, that must be read to decode a token after `context` others.
-    pub fn decode_bytes(&self, context: usize) -> usize {
+    /// The bytes of weights, and of keys and values of `cell_size` each, that must be read to decode a token after
+    /// `context` others.
+    pub fn decode_bytes(&self, context: usize, cell_size: usize) -> usize {
         let bytes = |op: &Op| match op {
-            Op::Attention { shape, .. } => 4 * shape.kv_heads * shape.head_dim * keys_seen(op, context),
+            Op::Attention { shape, .. } => 2 * cell_size * shape.kv_heads * shape.head_dim * keys_seen(op, context),
             _ => op.for_one_row(Matrix::size),
         };
         self.ops.iter().map(bytes).sum()

@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use dewar_kernels::{Grid, GridMut, MAX_QUERIES, attention_scratch_len, copy_kv, kv_head_len};
+use dewar_kernels::{Cells, Grid, GridMut, MAX_QUERIES, attention_scratch_len};
 use dewar_program::{Attention, Branch, Choice, PAGE_TOKENS, Segment};
 
 use super::{Context, Scratch};
@@ -15,6 +15,7 @@ pub struct Store {
     pub keys: Var,
     pub values: Var,
     pub shape: Attention,
+    pub cells: Cells,
     /// Where this layer starts in a page.
     pub start: usize,
 }
@@ -37,12 +38,12 @@ struct Batch<'a> {
 }
 
 impl Store {
-    pub fn page_len(shape: &Attention) -> usize {
-        shape.kv_heads * kv_head_len(shape.head_dim)
+    pub fn head_len(&self) -> usize {
+        self.cells.head_len(self.shape.head_dim)
     }
 
     fn in_page(&self, kv_head: usize) -> Range<usize> {
-        let len = kv_head_len(self.shape.head_dim);
+        let len = self.head_len();
         self.start + kv_head * len..self.start + (kv_head + 1) * len
     }
 
@@ -79,7 +80,7 @@ impl Attend {
     /// The most bytes that a thread needs for a row's chosen keys and values.
     pub fn picked_size(&self) -> usize {
         let keys = self.chosen.map_or(0, |(_, choice)| (choice.budget + 1) * choice.block);
-        keys.div_ceil(PAGE_TOKENS) * kv_head_len(self.store.shape.head_dim) * size_of::<u16>()
+        keys.div_ceil(PAGE_TOKENS) * self.store.head_len() * size_of::<u16>()
     }
 
     pub fn run(&self, context: &Context, pool: &mut Pool<Scratch>) {
@@ -119,7 +120,7 @@ impl Attend {
         // SAFETY: all stores to the pages finished before these tasks began.
         let stored = |page: usize| unsafe { context.state.page(segment.pages[page]).read(store.in_page(kv_head)) };
 
-        let (head_len, first_copy) = (kv_head_len(dim), segment.start / PAGE_TOKENS);
+        let (head_len, first_copy) = (store.head_len(), segment.start / PAGE_TOKENS);
         let seen = |query: usize| shape.mask.visible(segment.start + query / group, segment.start + branch.rows.len());
         let copied_rows = if segment.parents.is_some() { seen(batch.queries.end - 1).end - segment.start } else { 0 };
         let copies = if copied_rows > 0 { (segment.start + copied_rows).div_ceil(PAGE_TOKENS) - first_copy } else { 0 };
@@ -136,6 +137,10 @@ impl Attend {
             copies * head_len / 2,
             picked_keys.div_ceil(PAGE_TOKENS) * head_len / 2,
         ]);
+        // A scale that was never written still meets a weight of zero, so leftovers that read as NaN must go.
+        [&mut *copied, &mut *picked]
+            .into_iter()
+            .for_each(|pages| pages.rchunks_mut(head_len / 2).take(1).for_each(|last| last.fill(0.0)));
         let copied: &mut [u16] = bytemuck::cast_slice_mut(copied);
         if copies > 0 && !segment.start.is_multiple_of(PAGE_TOKENS) {
             copied[..head_len].copy_from_slice(stored(first_copy));
@@ -149,7 +154,7 @@ impl Attend {
             Some(copy) => &copied[copy * head_len..][..head_len],
             None => stored(page),
         };
-        let picked = pick(dim, runs.iter().flatten(), &pages, bytemuck::cast_slice_mut(picked));
+        let picked = pick(store, runs.iter().flatten(), &pages, bytemuck::cast_slice_mut(picked));
         let pages = |page: usize| if runs.is_some() { &picked[page * head_len..][..head_len] } else { pages(page) };
 
         // SAFETY: an earlier stage finished the queries.
@@ -179,18 +184,18 @@ impl Attend {
 
 /// Copies runs of positions into pages of their own, one after another.
 fn pick<'a, 'b>(
-    dim: usize,
+    store: &Store,
     runs: impl Iterator<Item = &'b Range<usize>>,
     pages: &dyn Fn(usize) -> &'b [u16],
     out: &'a mut [u16],
 ) -> &'a [u16] {
-    let (head_len, mut done) = (kv_head_len(dim), 0);
+    let (head_len, mut done) = (store.head_len(), 0);
     for mut run in runs.cloned() {
         while !run.is_empty() {
             let (from, at) = (run.start % PAGE_TOKENS, done % PAGE_TOKENS);
             let count = run.len().min(PAGE_TOKENS - from.max(at));
             let to = &mut out[done / PAGE_TOKENS * head_len..][..head_len];
-            copy_kv(dim, (pages(run.start / PAGE_TOKENS), from..from + count), to, at);
+            store.cells.copy(store.shape.head_dim, (pages(run.start / PAGE_TOKENS), from..from + count), to, at);
             (run.start, done) = (run.start + count, done + count);
         }
     }

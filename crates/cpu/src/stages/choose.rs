@@ -13,12 +13,12 @@ pub struct Choose {
     pub keys: Var,
     pub out: Var,
     pub choice: Choice,
-    /// Where this layer starts in a page, in f16 values.
+    /// Where this layer starts in a page, in 16-bit words.
     pub start: usize,
 }
 
 impl Choose {
-    /// In f16 values, and whole cache lines.
+    /// In 16-bit words, and whole cache lines.
     pub fn page_len(choice: &Choice) -> usize {
         (2 * PAGE_TOKENS / choice.block * choice.dim).next_multiple_of(32)
     }

@@ -3,6 +3,7 @@
 mod conversations;
 mod drafting;
 mod endurance;
+mod latency;
 mod llama_bench;
 mod server;
 mod speed;
@@ -25,6 +26,7 @@ pub fn bench(args: &BenchArgs) -> Result<()> {
         Suite::Speed => print(args, &speed::run(args, opened)?, speed_report::Report::print),
         Suite::Conversations => print(args, &conversations::run(args, &opened)?, conversations::Report::print),
         Suite::Drafting => print(args, &drafting::run(args, &opened)?, drafting::Report::print),
+        Suite::Latency => print(args, &latency::run(args, opened)?, latency::Report::print),
         Suite::Endurance => print(args, &endurance::run(args, &opened)?, endurance::Report::print),
     }
 }
@@ -75,9 +77,9 @@ fn median(values: impl Iterator<Item = f64>) -> Option<f64> {
     Some((values.get(values.len() / 2)? + values[(values.len() - 1) / 2]) / 2.0)
 }
 
-fn peer_program(folder: &Path, name: &str, model: &Path) -> Result<PathBuf> {
+fn peer_program(flag: &str, folder: &Path, name: &str, model: &Path) -> Result<PathBuf> {
     let program = folder.join(format!("{name}{}", std::env::consts::EXE_SUFFIX));
-    ensure!(program.is_file(), "--peer {} holds no {name}", folder.display());
-    ensure!(model.is_file(), "--peer needs a GGUF file as --model, and {} is a folder", model.display());
+    ensure!(program.is_file(), "{flag} {} holds no {name}", folder.display());
+    ensure!(model.is_file(), "{flag} needs a GGUF file as --model, and {} is a folder", model.display());
     Ok(program)
 }

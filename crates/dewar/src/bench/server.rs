@@ -49,7 +49,7 @@ impl Server {
             command.env("DEWAR_HOME", home).args(["serve", "--idle-release", "off", "--model"]).arg(&opened.path);
             command.args(["--threads", &opened.threads.to_string(), "--context", &opened.capacity.context.to_string()]);
             command.args(["--device", &flag_value(args.device), "--quant", &flag_value(args.quant)]);
-            command.arg("--draft").arg(draft.as_flag_value());
+            command.args(["--kv-cache", &flag_value(args.kv_cache)]).arg("--draft").arg(draft.as_flag_value());
             command.args(["--cache-disk", &args.disk.cache_disk.unwrap_or(0).to_string()]);
             command.args(args.memory.max_memory.map(|bytes| format!("--max-memory={bytes}")));
         })
@@ -57,7 +57,7 @@ impl Server {
 
     /// With `streams` slots of `context` tokens each.
     pub fn llama(folder: &Path, opened: &Opened, streams: usize, context: usize, flags: &[&str]) -> Result<Self> {
-        Self::start(super::peer_program(folder, "llama-server", &opened.path)?, true, |command, home| {
+        Self::start(super::peer_program("--peer", folder, "llama-server", &opened.path)?, true, |command, home| {
             command.arg("-m").arg(&opened.path).arg("--slot-save-path").arg(home);
             command.args(["-t", &opened.threads.to_string(), "-ngl", "0"]).args(flags);
             command.args(["-np", &streams.to_string(), "-c", &(streams * context).to_string()]);

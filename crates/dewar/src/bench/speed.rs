@@ -1,5 +1,7 @@
 //! The speed suite: one request's prefill and decode, in this process, beside the machine's limits.
 
+use std::path::Path;
+
 use anyhow::{Result, bail, ensure};
 use dewar_cpu::{Kernels, Limits};
 use dewar_engine::{Engine, Event, Request};
@@ -19,14 +21,17 @@ pub fn run(args: &BenchArgs, mut opened: Opened) -> Result<Report> {
         prompt_tokens + decode_tokens < context,
         "--prompt-tokens {prompt_tokens} and --decode-tokens {decode_tokens} do not fit the context of {context}"
     );
-    let peer = args.peer.as_deref().map(|folder| LlamaBench::new(folder, &opened.path, threads)).transpose()?;
+    let open = |flag, folder: Option<&Path>| {
+        folder.map(|folder| LlamaBench::new(flag, folder, &opened.path, threads)).transpose()
+    };
+    let (peer, ik) = (open("--peer", args.peer.as_deref())?, open("--peer-ik", args.peer_ik.as_deref())?);
     let work = Work {
         setting: Setting::new(&opened),
         prompt_tokens,
         decode_tokens,
         file_bytes: opened.stored_bytes,
         prefill_macs: opened.model.program.prefill_macs(prompt_tokens),
-        decode_bytes: opened.model.program.decode_bytes(prompt_tokens + decode_tokens / 2),
+        decode_bytes: opened.decode_bytes(prompt_tokens + decode_tokens / 2),
     };
     // Nothing here is asked twice, so the cache gets room for one request, and the user's disk cache is left alone.
     opened.strip_down(prompt_tokens + decode_tokens + 1);
@@ -44,6 +49,7 @@ pub fn run(args: &BenchArgs, mut opened: Opened) -> Result<Report> {
             dewar: measure(&*service.engine, &work, round)?,
             read_bandwidth: limits.read_bandwidth(),
             peer: peer.as_ref().map(|peer| peer.measure(&work)).transpose()?,
+            ik: ik.as_ref().map(|ik| ik.measure_ik(&work)).transpose()?,
         });
     }
     Ok(Report::new(work, peak_memory, rounds))

@@ -30,6 +30,7 @@ pub struct Speeds {
 pub struct Round {
     pub dewar: Speeds,
     pub peer: Option<Speeds>,
+    pub ik: Option<Speeds>,
     /// Multiply-adds a second.
     pub int8_peak: f64,
     /// Bytes a second.
@@ -42,6 +43,8 @@ struct Phase {
     share_of_limit: f64,
     peer_tokens_per_second: Option<f64>,
     over_peer: Option<f64>,
+    ik_tokens_per_second: Option<f64>,
+    over_ik: Option<f64>,
 }
 
 #[derive(Serialize)]
@@ -64,7 +67,10 @@ impl Report {
         let phase = |speed: fn(Speeds) -> f64, most_tokens_per_second: f64| {
             let ours = median(rounds.iter().map(|round| speed(round.dewar))).unwrap_or_default();
             let theirs = median(rounds.iter().filter_map(|round| round.peer.map(speed)));
+            let iks = median(rounds.iter().filter_map(|round| round.ik.map(speed)));
             Phase {
+                ik_tokens_per_second: iks,
+                over_ik: iks.map(|theirs| ours / theirs),
                 tokens_per_second: ours,
                 share_of_limit: ours / most_tokens_per_second,
                 peer_tokens_per_second: theirs,
@@ -87,6 +93,9 @@ impl Report {
             write!(out, "{name:7} {tokens:5} tokens {:8.1} tok/s", phase.tokens_per_second)?;
             if let Some((theirs, ratio)) = phase.peer_tokens_per_second.zip(phase.over_peer) {
                 write!(out, "   {ratio:.2}x llama.cpp ({theirs:6.1} tok/s)")?;
+            }
+            if let Some((theirs, ratio)) = phase.ik_tokens_per_second.zip(phase.over_ik) {
+                write!(out, "   {ratio:.2}x ik_llama.cpp ({theirs:6.1} tok/s)")?;
             }
             writeln!(out, "   {:3.0}% of the {limit}", 100.0 * phase.share_of_limit)?;
         }

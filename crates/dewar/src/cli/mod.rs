@@ -65,7 +65,7 @@ pub struct ModelArgs {
     /// The most tokens in a prompt and its reply [default: the model's own limit]
     #[arg(long, env = "DEWAR_CONTEXT", value_name = "N", value_parser = from_one_to(1 << 24))]
     pub context: Option<usize>,
-    /// Threads to compute with [default: the cores that this process may use]
+    /// Threads to compute with [default: the performance cores that this process may use]
     #[arg(long, env = "DEWAR_THREADS", value_name = "N", value_parser = from_one_to(1024))]
     pub threads: Option<usize>,
     /// Where the model runs
@@ -74,6 +74,9 @@ pub struct ModelArgs {
     /// Quantize float weights on loading
     #[arg(long, env = "DEWAR_QUANT", value_enum, default_value_t = Quantize::None)]
     pub quant: Quantize,
+    /// How precisely the CPU keeps keys and values
+    #[arg(long, env = "DEWAR_KV_CACHE", value_enum, default_value_t = KvCache::Auto)]
+    pub kv_cache: KvCache,
     /// What guesses tokens ahead, which makes replies faster and never changes them: whatever pays, nothing, text that
     /// was seen before, the model's MTP head, or a drafter that is named like --model
     #[arg(long, env = "DEWAR_DRAFT", value_name = "auto|off|lookup|mtp|MODEL", default_value = "auto",
@@ -137,6 +140,17 @@ pub enum Quantize {
     Bits8,
     #[value(name = "4bit")]
     Bits4,
+}
+
+#[derive(Clone, Copy, Default, ValueEnum)]
+pub enum KvCache {
+    /// 8bit if the weights are quantized, and otherwise f16
+    #[default]
+    Auto,
+    /// Half the memory, and faster in long contexts
+    #[value(name = "8bit")]
+    Bits8,
+    F16,
 }
 
 #[derive(Clone, Default, PartialEq)]
@@ -329,6 +343,9 @@ pub struct BenchArgs {
     /// The folder of llama.cpp's programs, to run in turn with Dewar on the same GGUF file
     #[arg(long, env = "DEWAR_PEER", value_name = "DIR")]
     pub peer: Option<PathBuf>,
+    /// The folder of ik_llama.cpp's programs, as a second peer in the speed suite
+    #[arg(long, env = "DEWAR_PEER_IK", value_name = "DIR")]
+    pub peer_ik: Option<PathBuf>,
     /// A smaller GGUF model that the peer may draft with, in the drafting suite
     #[arg(long, env = "DEWAR_PEER_DRAFT", value_name = "FILE", requires = "peer")]
     pub peer_draft: Option<PathBuf>,
@@ -347,6 +364,8 @@ pub enum Suite {
     Endurance,
     /// Agent-like work, with drafting and without
     Drafting,
+    /// Steps of a few rows, and the time from starting a server to its first token
+    Latency,
 }
 
 #[derive(Args)]

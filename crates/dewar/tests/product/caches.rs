@@ -65,8 +65,9 @@ fn anything_that_changes_the_bits_misses_and_dewar_cache_shows_and_clears_it_all
     };
     assert!(!reused(&["--cache-disk", "off"]) && home.path().read_dir().unwrap().count() == 0);
     assert_eq!(
-        [&[][..], &["--threads", "1"], &["--quant", "8bit"], &["--device", "reference"]].map(reused),
-        [false, true, false, false]
+        [&[][..], &["--threads", "1"], &["--quant", "8bit"], &["--device", "reference"], &["--kv-cache", "8bit"]]
+            .map(reused),
+        [false, true, false, false, false]
     );
     edit_json(&folder.path().join("config.json"), |config| config["rope_theta"] = json!(400_000));
     assert!(!reused(&[]));
@@ -77,7 +78,7 @@ fn anything_that_changes_the_bits_misses_and_dewar_cache_shows_and_clears_it_all
     assert!(!reused(&[]));
 
     let report = cache(&home, &[]);
-    assert!(report["models"].as_array().unwrap().len() == 5 && report["bytes"].as_u64().unwrap() > 0);
+    assert!(report["models"].as_array().unwrap().len() == 6 && report["bytes"].as_u64().unwrap() > 0);
     assert!(report["models"][0]["kept_until"].as_str().unwrap() > report["models"][0]["last_use"].as_str().unwrap());
     assert_eq!(cache(&home, &["clear"])["removed_bytes"], report["bytes"]);
     assert!(cache(&home, &[])["bytes"] == 0 && !reused(&[]));

@@ -87,3 +87,15 @@ fn the_conversations_suite_reuses_a_system_text_and_leaves_nothing_behind() {
     assert!((0.95..1.0).contains(&report["dewar"]["system_reused"].as_f64().unwrap()), "{report}");
     assert_eq!(home.path().read_dir().unwrap().count(), 0);
 }
+
+#[test]
+fn the_latency_suite_times_each_row_count_and_a_start() {
+    let mut command = dewar(&tempfile::tempdir().unwrap());
+    command
+        .args(["bench", "--suite=latency", "--json", "--rounds=1", "--prompt-tokens=300", "-m"])
+        .arg(fixture("qwen3_5_moe-mlx-mixed"));
+    let report: Value = serde_json::from_slice(&command.output().unwrap().stdout).unwrap();
+    let steps = report["steps"].as_array().unwrap();
+    assert_eq!(steps.iter().map(|step| step["rows"].as_u64().unwrap()).collect::<Vec<_>>(), [1, 2, 4, 8, 16]);
+    assert!(steps[0]["over_one_row"] == 1.0 && report["start_seconds"].as_f64().unwrap() > 0.0);
+}

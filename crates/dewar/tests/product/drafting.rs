@@ -10,8 +10,6 @@ use serde_json::json;
 
 use crate::support::*;
 
-const MODELS: [&str; 3] = ["llama", "qwen3_5", "qwen3_5-mlx-4bit"];
-
 fn logits(executor: &mut dyn Executor, segments: &[Segment]) -> Vec<Vec<f32>> {
     executor.run(Step { segments }).unwrap().rows().map(<[f32]>::to_vec).collect()
 }
@@ -51,10 +49,10 @@ fn check_trees(rng: &mut Rng, start: impl Fn() -> Box<dyn Executor>, first_lens:
 #[test]
 fn a_row_of_a_tree_equals_a_chain_to_it() {
     let mut rng = Rng::with_seed(1);
-    for program in MODELS.map(|name| load(name).program) {
+    for (name, program) in each_kind().map(|name| (name, load(name).program)) {
         let reference = |program: &Program| Box::new(Reference::new(program.clone()));
         check_trees(&mut rng, || reference(&program), [1, 26], 3);
-        for kernels in Kernels::available() {
+        for kernels in Kernels::available().map(|kernels| as_served(kernels, name)) {
             // They cross the opening tokens, the edges of pages, and a span of keys.
             check_trees(&mut rng, || Box::new(Cpu::new(&program, kernels, 2).unwrap()), [2, 246], 6);
         }
@@ -81,7 +79,7 @@ impl Drafter for Scripted {
 #[test]
 fn a_drafter_that_is_right_wrong_or_partly_right_changes_no_bit() {
     let mut rng = Rng::with_seed(2);
-    for model in MODELS.map(load) {
+    for (model, kernels) in each_kind().map(|name| (load(name), as_served(Kernels::best(), name))) {
         for temperature in [0.0, 0.9] {
             let sampling = Sampling {
                 temperature,
@@ -98,11 +96,11 @@ fn a_drafter_that_is_right_wrong_or_partly_right_changes_no_bit() {
                 logprobs: Some(3),
                 ..Request::default()
             };
-            let plain = ask(&cpu_engine(&model, Kernels::best(), 2, 256), request.clone());
+            let plain = ask(&cpu_engine(&model, kernels, 2, 256), request.clone());
             for accuracy in [0.0, 0.6, 1.0] {
                 let drafting =
                     Drafting::new(vec![Box::new(Scripted(plain.tokens.clone(), accuracy, rng.fork()))]).always();
-                let executor = Box::new(Cpu::new(&model.program, Kernels::best(), 2).unwrap());
+                let executor = Box::new(Cpu::new(&model.program, kernels, 2).unwrap());
                 let engine =
                     Native::start(executor, Options { drafting, ..options(&model, cpu_footprint(&model)) }).unwrap();
                 assert!(ask(&engine, request.clone()) == plain, "{accuracy} at {temperature}");

@@ -1,6 +1,6 @@
 //! Speed never changes the answer.
 
-use dewar_cpu::{Cpu, Kernels, Tier};
+use dewar_cpu::{Cells, Cpu, Kernels, Tier};
 use dewar_engine::disk::DiskOptions;
 use dewar_engine::draft::{Drafting, Lookup};
 use dewar_engine::{MemoryPlan, Native, Options, Priority, Request, Sampling};
@@ -10,27 +10,11 @@ use fastrand::Rng;
 
 use crate::support::*;
 
-const FIRST_MODELS: [&str; 3] = ["llama", "qwen3_5", "qwen3_5-mlx-4bit"];
-/// With those, every family and every kind of kernel.
-const LATER_MODELS: [&str; 7] = [
-    "qwen3_5_moe-mlx-mixed",
-    "qwen4_exp-mlx-4bit",
-    "nemotron_h",
-    "nemotron_h_moe-modelopt",
-    "flint-mlx-4bit",
-    "llama-exl3",
-    "qwen3",
-];
-
-fn names() -> impl Iterator<Item = &'static str> {
-    FIRST_MODELS.into_iter().chain(LATER_MODELS)
-}
-
 #[test]
 fn threads_and_chunks_change_no_bit() {
     let mut rng = Rng::with_seed(1);
-    for model in names().map(load) {
-        for kernels in Kernels::available() {
+    for (name, model) in each_kind().map(|name| (name, load(name))) {
+        for kernels in Kernels::available().map(|kernels| as_served(kernels, name)) {
             let sampling = Sampling {
                 temperature: 0.8,
                 top_p: 0.9,
@@ -62,8 +46,8 @@ fn threads_and_chunks_change_no_bit() {
 #[test]
 fn other_segments_in_a_step_change_no_bit() {
     let mut rng = Rng::with_seed(2);
-    for model in names().map(load) {
-        let mut cpu = Cpu::new(&model.program, Kernels::best(), 2).unwrap();
+    for name in each_kind() {
+        let mut cpu = Cpu::new(&load(name).program, as_served(Kernels::best(), name), 2).unwrap();
         let sequences = [70, 33, 100].map(|len| tokens(&mut rng, len));
         let pages = [0, 1, 2].map(|index| [0, 3, 6, 9].map(|page| PageId(page + index)));
         let segment = |index: usize, start: usize, len: usize| {
@@ -120,16 +104,17 @@ fn conversations(rng: &mut Rng, fresh: impl Fn() -> Native) -> Vec<(Request, Ans
 #[test]
 fn neighbours_arrival_order_caches_eviction_and_restarts_change_no_bit() {
     for (seed, (name, on_cpu)) in
-        (0..).zip(names().map(|name| (name, true)).chain([("qwen3_5", false), ("qwen4_exp", false)]))
+        (0..).zip(each_kind().map(|name| (name, true)).chain([("qwen3_5", false), ("qwen4_exp", false)]))
     {
         let (mut rng, model, folder) = (Rng::with_seed(seed), load(name), tempfile::tempdir().unwrap());
-        let fresh = || if on_cpu { cpu_engine(&model, Kernels::best(), 1, 256) } else { reference_engine(&model) };
+        let kernels = as_served(Kernels::best(), name);
+        let fresh = || if on_cpu { cpu_engine(&model, kernels, 1, 256) } else { reference_engine(&model) };
         let (mut cases, mut reused_at_start) = (conversations(&mut rng, fresh), 0);
         for restart in 0..if on_cpu { 8 } else { 2 } {
             let (executor, footprint): (Box<dyn Executor>, _) = match on_cpu {
                 true => (
-                    Box::new(Cpu::new(&model.program, Kernels::best(), rng.usize(1..4)).unwrap()),
-                    cpu_footprint(&model),
+                    Box::new(Cpu::new(&model.program, kernels, rng.usize(1..4)).unwrap()),
+                    Cpu::footprint(&model.program, kernels, 1, 1, 1),
                 ),
                 false => (Box::new(Reference::new(model.program.clone())), Reference::footprint(&model.program, 1, 1)),
             };
@@ -197,5 +182,10 @@ fn cached_bits_change_only_with_the_arithmetic_version() {
         // The vector tiers do the same sums in the same order.
         let expected = if kernels.tier() == Tier::Portable { "f03d19734e17" } else { "7555952b29b0" };
         assert_eq!(state(&|model| Box::new(Cpu::new(&model.program, kernels, 1).unwrap())), expected);
+        let expected = if kernels.tier() == Tier::Portable { "efae689d8b77" } else { "8982bf5b20c3" };
+        assert_eq!(
+            state(&|model| Box::new(Cpu::new(&model.program, kernels.with_cells(Cells::Bytes), 1).unwrap())),
+            expected
+        );
     }
 }

@@ -80,10 +80,10 @@ fn every_cpu_tier_is_close_to_the_outside_references() {
 #[test]
 fn quantizing_on_load_shrinks_the_weights_and_keeps_the_model() {
     let checkpoint = Checkpoint::open(&fixture("llama")).unwrap();
-    let stored = load("llama").program.decode_bytes(0) as f32;
+    let stored = load("llama").program.decode_bytes(0, 2) as f32;
     for (quant, share, bound) in [(Quant::Bits8, 0.54, 0.1), (Quant::Bits4, 0.37, 1.0)] {
         let model = dewar_models::load(&checkpoint, Some(quant)).unwrap();
-        assert!(model.program.decode_bytes(0) as f32 <= share * stored);
+        assert!(model.program.decode_bytes(0, 2) as f32 <= share * stored);
         let (errors, _) = errors("llama", &cpu_engine(&model, Kernels::best(), 2, 64));
         assert!(errors[errors.len() / 2] < bound, "{quant:?}: {}", errors[errors.len() / 2]);
     }

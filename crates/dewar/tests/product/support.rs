@@ -2,7 +2,7 @@ use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 
-use dewar_cpu::{Cpu, Kernels};
+use dewar_cpu::{Cells, Cpu, Kernels};
 use dewar_engine::{Capacity, Engine, Event, Native, Options, Request, Score};
 use dewar_formats::Checkpoint;
 use dewar_models::Model;
@@ -41,6 +41,27 @@ pub fn copy_of(name: &str) -> TempDir {
         std::fs::copy(entry.path(), folder.path().join(entry.file_name())).unwrap();
     }
     folder
+}
+
+pub const FIRST_MODELS: [&str; 3] = ["llama", "qwen3_5", "qwen3_5-mlx-4bit"];
+/// With those, every family and every kind of kernel.
+const LATER_MODELS: [&str; 7] = [
+    "qwen3_5_moe-mlx-mixed",
+    "qwen4_exp-mlx-4bit",
+    "nemotron_h",
+    "nemotron_h_moe-modelopt",
+    "flint-mlx-4bit",
+    "llama-exl3",
+    "qwen3",
+];
+
+/// With the cache that `serve` would give the model.
+pub fn as_served(kernels: Kernels, name: &str) -> Kernels {
+    kernels.with_cells(if name.contains('-') { Cells::Bytes } else { Cells::F16 })
+}
+
+pub fn each_kind() -> impl Iterator<Item = &'static str> {
+    FIRST_MODELS.into_iter().chain(LATER_MODELS)
 }
 
 pub fn load(name: &str) -> Model {

@@ -34,14 +34,15 @@ pub struct Want {
 }
 
 pub struct Batcher {
+    least_rows: usize,
     most_rows: usize,
     /// The prompt rows that fit in `STEP_TIME`.
     timely_rows: usize,
 }
 
 impl Batcher {
-    pub fn new(most_rows: usize) -> Self {
-        Self { most_rows, timely_rows: UNTIMED_ROWS }
+    pub fn new([least_rows, most_rows]: [usize; 2]) -> Self {
+        Self { least_rows, most_rows, timely_rows: UNTIMED_ROWS }
     }
 
     pub fn observe(&mut self, rows: usize, elapsed: Duration) {
@@ -73,7 +74,8 @@ impl Batcher {
             Some(best_reply) if best_reply == best_prompt => ROWS_BESIDE_EQUALS,
             _ => usize::MAX,
         };
-        let (mut left, mut scored_left) = (self.most_rows.min(self.timely_rows).min(beside), SCORED_ROWS);
+        let (mut left, mut scored_left) =
+            (self.most_rows.min(self.timely_rows.max(self.least_rows)).min(beside), SCORED_ROWS);
         for (index, most) in
             [(oldest, left.div_ceil(4))].into_iter().chain(prompts.into_iter().map(|index| (index, usize::MAX)))
         {
@@ -86,5 +88,20 @@ impl Batcher {
             left -= more;
         }
         rows
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn slow_steps_shrink_a_prompts_rows_only_to_the_least() {
+        let want = Want { remaining: 1000, unbroken: 1000, scoring: false, priority: Priority::Normal, arrival: 0 };
+        for (least, expected) in [(0, 25), (128, 128), (400, 256)] {
+            let mut batcher = Batcher::new([least, 256]);
+            batcher.observe(100, 4 * STEP_TIME);
+            assert_eq!(batcher.allot(&[want]), [expected]);
+        }
     }
 }

@@ -36,6 +36,8 @@ pub struct Options {
     pub cache_bytes: usize,
     /// The most prompt tokens in one step.
     pub prefill_rows: usize,
+    /// A slow step is never a reason to go below this many.
+    pub least_prefill_rows: usize,
     pub drafting: Drafting,
     pub disk: Option<DiskOptions>,
     pub idle_release: Option<IdleRelease>,
@@ -55,6 +57,7 @@ impl Options {
             footprint,
             cache_bytes,
             prefill_rows: batch::PREFILL_ROWS,
+            least_prefill_rows: 0,
             drafting: Drafting::default(),
             disk: None,
             idle_release: None,
@@ -77,11 +80,26 @@ pub struct Native {
 
 impl Native {
     pub fn start(executor: Box<dyn Executor>, options: Options) -> std::io::Result<Self> {
-        let Options { capacity, footprint, cache_bytes, prefill_rows, drafting, disk, idle_release } = options;
+        let Options {
+            capacity,
+            footprint,
+            cache_bytes,
+            prefill_rows,
+            least_prefill_rows,
+            drafting,
+            disk,
+            idle_release,
+        } = options;
         let cache = Cache::new(executor, footprint, cache_bytes, disk.map(Disk::start).transpose()?);
         let (clock, (inbox, messages)) = (AwakeClock::start()?, mpsc::channel());
         let time = clock.clone();
-        let scheduler = Scheduler::new(cache, prefill_rows, drafting, idle_release, Box::new(move || time.now()));
+        let scheduler = Scheduler::new(
+            cache,
+            [least_prefill_rows, prefill_rows],
+            drafting,
+            idle_release,
+            Box::new(move || time.now()),
+        );
         let load = Arc::new(Mutex::new(scheduler.load()));
         let monitor = Monitor { clock, load: load.clone() };
         std::thread::Builder::new().name("dewar-engine".into()).spawn(move || run(scheduler, &messages, &monitor))?;

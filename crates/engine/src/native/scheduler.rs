@@ -61,7 +61,7 @@ pub struct Scheduler {
 impl Scheduler {
     pub fn new(
         cache: Cache,
-        prefill_rows: usize,
+        prefill_rows: [usize; 2],
         drafting: Drafting,
         idle_release: Option<IdleRelease>,
         clock: Clock,

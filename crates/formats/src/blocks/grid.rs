@@ -94,7 +94,11 @@ impl GridType {
     /// Gives `put` the index, the four words and the sub-factors of each 32 columns of a block. Returns its scale.
     #[inline(always)]
     pub fn expand(self, block: &[u8], mut put: impl FnMut(usize, [u32; 4], [u8; 2])) -> f32 {
-        use std::array::from_fn;
+        /// Written out, since a closure that is called four times is not always inlined.
+        macro_rules! four {
+            (|$index:ident| $word:expr) => { four!($index, $word, 0 1 2 3) };
+            ($index:ident, $word:expr, $($value:literal)*) => { [$({ let $index: usize = $value; $word }),*] };
+        }
         let (scale, body) = block[..self.size()].split_at(2);
         let byte = |at: usize| usize::from(body[at]);
         let word = |at: usize| u32::from_le_bytes(*body[at..].first_chunk().expect("it is inside the block"));
@@ -104,28 +108,26 @@ impl GridType {
             let (words, subs) = match self {
                 Self::IQ2_XXS => {
                     let rest = word(8 * run + 4);
-                    (from_fn(|i| IQ2_XXS[byte(8 * run + i)] | even_signs(rest, i)), [odd(rest as usize >> 28), 0])
+                    (four!(|i| IQ2_XXS[byte(8 * run + i)] | even_signs(rest, i)), [odd(rest as usize >> 28), 0])
                 }
                 Self::IQ2_XS => {
                     let pair = |i: usize| byte(8 * run + 2 * i) | byte(8 * run + 2 * i + 1) << 8;
                     let subs = byte(64 + run);
-                    (from_fn(|i| IQ2_XS[pair(i) & 511] | EVEN_SIGNS[pair(i) >> 9]), [odd(subs), odd(subs >> 4)])
+                    (four!(|i| IQ2_XS[pair(i) & 511] | EVEN_SIGNS[pair(i) >> 9]), [odd(subs), odd(subs >> 4)])
                 }
                 Self::IQ2_S => {
                     let index = |i: usize| byte(4 * run + i) | (byte(64 + run) >> (2 * i) & 3) << 8;
                     let subs = byte(72 + run);
-                    (from_fn(|i| IQ2_S[index(i)] | SIGNS[byte(32 + 4 * run + i)]), [odd(subs), odd(subs >> 4)])
+                    (four!(|i| IQ2_S[index(i)] | SIGNS[byte(32 + 4 * run + i)]), [odd(subs), odd(subs >> 4)])
                 }
                 Self::IQ3_XXS => {
-                    let (rest, four) = (word(64 + 4 * run), |i: usize| IQ3_XXS[byte(8 * run + i)]);
-                    (
-                        from_fn(|i| four(2 * i) | four(2 * i + 1) << 4 | even_signs(rest, i)),
-                        [odd(rest as usize >> 28), 0],
-                    )
+                    let (rest, half) = (word(64 + 4 * run), |i: usize| IQ3_XXS[byte(8 * run + i)]);
+                    (four!(|i| half(2 * i) | half(2 * i + 1) << 4 | even_signs(rest, i)), [odd(rest as usize >> 28), 0])
                 }
                 Self::IQ3_S => {
-                    let four = |i: usize| IQ3_S[byte(8 * run + i) | (byte(64 + run) >> i & 1) << 8];
-                    let words = from_fn(|i| four(2 * i) | four(2 * i + 1) << 4 | SIGNS[byte(72 + 4 * run + i)]);
+                    let high = byte(64 + run);
+                    let half = |i: usize| IQ3_S[byte(8 * run + i) | high << (8 - i) & 256];
+                    let words = four!(|i| half(2 * i) | half(2 * i + 1) << 4 | SIGNS[byte(72 + 4 * run + i)]);
                     (words, [odd(byte(104 + run / 2) >> (run % 2 * 4)), 0])
                 }
             };

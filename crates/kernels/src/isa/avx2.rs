@@ -1,4 +1,4 @@
-//! AVX2 with FMA and F16C: two registers a vector, and `vpmaddubsw` for the integer sums.
+//! AVX2 with FMA and F16C: two registers a vector, and `vpmaddubsw` or AVX-VNNI for the integer sums.
 
 use core::arch::asm;
 use core::arch::x86_64::*;
@@ -7,18 +7,24 @@ use super::{Isa, field_mask};
 use crate::{LANES, Tier};
 
 #[derive(Clone, Copy)]
-pub struct Avx2(());
+pub struct Avx2<const VNNI: bool>(());
 
 cpufeatures::new!(features, "avx2", "fma", "f16c");
+cpufeatures::new!(vnni, "avxvnni");
 
-impl Avx2 {
+impl<const VNNI: bool> Avx2<VNNI> {
     pub fn detect() -> Option<Self> {
-        features::get().then_some(Self(()))
+        (features::get() && (!VNNI || vnni::get())).then_some(Self(()))
     }
 }
 
 #[target_feature(enable = "avx2,fma,f16c")]
 fn enabled<R>(body: impl FnOnce() -> R) -> R {
+    body()
+}
+
+#[target_feature(enable = "avx2,fma,f16c,avxvnni")]
+fn with_vnni<R>(body: impl FnOnce() -> R) -> R {
     body()
 }
 
@@ -95,23 +101,23 @@ pub fn fp8_in_f16(bytes: &[u8; LANES]) -> __m256i {
     _mm256_and_si256(_mm256_slli_epi16::<7>(wide), _mm256_set1_epi16(0xBF80_u16 as i16))
 }
 
-impl Isa for Avx2 {
+impl<const VNNI: bool> Isa for Avx2<VNNI> {
     type Floats = Floats;
     type Codes = Ints;
     type Sums = Sums;
 
     const TILE_SUMS: usize = 4;
     const TILE_ROWS: usize = 4;
-    const CENTRES_BYTES: bool = true;
+    const CENTRES_BYTES: bool = !VNNI;
 
     fn tier(self) -> Tier {
-        Tier::Avx2
+        if VNNI { Tier::AvxVnni } else { Tier::Avx2 }
     }
 
     #[inline(always)]
     fn enter<R>(self, body: impl FnOnce() -> R) -> R {
         // SAFETY: `detect` found these features.
-        unsafe { enabled(body) }
+        unsafe { if VNNI { with_vnni(body) } else { enabled(body) } }
     }
 
     intrinsics! {
@@ -187,6 +193,9 @@ impl Isa for Avx2 {
         }
         fn dot(bits: usize, sums: Sums, codes: Ints, four: i32, step: usize) -> Sums {
             let four = _mm256_set1_epi32(four);
+            if VNNI {
+                return Sums { wide: halves!(h => pinned(_mm256_dpbusd_avx_epi32(sums.wide[h], codes[h], four))), ..sums };
+            }
             let products = if bits == 8 {
                 // Whole bytes would saturate, so they are centred and hand their signs to the activations.
                 let signed = halves!(h => _mm256_xor_si256(codes[h], _mm256_set1_epi8(i8::MIN)));
@@ -209,21 +218,28 @@ impl Isa for Avx2 {
     }
 
     fn peak_loop(self, rounds: u64) -> u64 {
-        // SAFETY: `detect` found AVX2. The loop touches no memory, and only registers that a C call may change.
+        macro_rules! repeat {
+            ($($instruction:literal),*) => {
+                asm!(
+                    "2:",
+                    ".irp n, 0,1,2,3,4,5,6,7,8,9,10,11",
+                    $($instruction,)*
+                    ".endr",
+                    "dec rax",
+                    "jnz 2b",
+                    "vzeroupper",
+                    inout("rax") rounds.max(1) => _,
+                    clobber_abi("sysv64"),
+                    options(nomem, nostack),
+                )
+            };
+        }
+        // SAFETY: `detect` found the instructions. The loop touches no memory, and only registers that a C call may change.
         unsafe {
-            asm!(
-                "2:",
-                ".irp n, 0,1,2,3,4,5,6,7,8,9,10,11",
-                "vpmaddubsw ymm12, ymm14, ymm15",
-                "vpaddw ymm\\n, ymm\\n, ymm12",
-                ".endr",
-                "dec rax",
-                "jnz 2b",
-                "vzeroupper",
-                inout("rax") rounds.max(1) => _,
-                clobber_abi("sysv64"),
-                options(nomem, nostack),
-            );
+            match VNNI {
+                true => repeat!("{{vex}} vpdpbusd ymm\\n, ymm14, ymm15"),
+                false => repeat!("vpmaddubsw ymm12, ymm14, ymm15", "vpaddw ymm\\n, ymm\\n, ymm12"),
+            }
         }
         rounds.max(1) * 12 * 32
     }

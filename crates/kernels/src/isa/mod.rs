@@ -1,7 +1,7 @@
 //! What a kernel may ask of an instruction set.
 
 /// Defines methods whose bodies are intrinsics of the implementing instruction set.
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 macro_rules! intrinsics {
     ($(fn $name:ident($($arg:ident: $type:ty),*) $(-> $result:ty)? $body:block)*) => {$(
         #[inline(always)]
@@ -17,17 +17,29 @@ macro_rules! intrinsics {
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod portable;
 
-use crate::{LANES, Tier};
+use core::ops::Range;
+
+use crate::{Block, LANES, Tier};
 
 #[derive(Clone, Copy)]
 pub enum Any {
     Portable(portable::Portable),
     #[cfg(target_arch = "x86_64")]
-    Avx2(avx2::Avx2),
+    Avx2(avx2::Avx2<false>),
+    #[cfg(target_arch = "x86_64")]
+    AvxVnni(avx2::Avx2<true>),
     #[cfg(target_arch = "x86_64")]
     Avx512(avx512::Avx512),
+    #[cfg(target_arch = "aarch64")]
+    Neon(neon::Neon<false, false>),
+    #[cfg(target_arch = "aarch64")]
+    NeonDotprod(neon::Neon<true, false>),
+    #[cfg(target_arch = "aarch64")]
+    NeonI8mm(neon::Neon<true, true>),
 }
 
 impl Any {
@@ -38,7 +50,14 @@ impl Any {
             Tier::Avx2 => avx2::Avx2::detect().map(Self::Avx2),
             #[cfg(target_arch = "x86_64")]
             Tier::Avx512Vnni => avx512::Avx512::detect().map(Self::Avx512),
-            #[cfg(not(target_arch = "x86_64"))]
+            #[cfg(target_arch = "x86_64")]
+            Tier::AvxVnni => avx2::Avx2::detect().map(Self::AvxVnni),
+            #[cfg(target_arch = "aarch64")]
+            Tier::Neon => neon::Neon::detect().map(Self::Neon),
+            #[cfg(target_arch = "aarch64")]
+            Tier::NeonDotprod => neon::Neon::detect().map(Self::NeonDotprod),
+            #[cfg(target_arch = "aarch64")]
+            Tier::NeonI8mm => neon::Neon::detect().map(Self::NeonI8mm),
             _ => None,
         }
     }
@@ -58,6 +77,8 @@ pub trait Isa: Copy {
     const TILE_ROWS: usize;
     /// Whether 8-bit codes are multiplied as `code - 128`.
     const CENTRES_BYTES: bool;
+    /// Whether `dot_pairs` is faster than four calls of `dot`.
+    const PAIRS_ROWS: bool = false;
 
     fn tier(self) -> Tier;
     /// Runs `body` in a function compiled for this instruction set.
@@ -108,10 +129,86 @@ pub trait Isa: Copy {
     /// Adds to each sum the products of its four codes of `bits` bits with four activations. `step` counts the calls since
     /// `start_sums`, which are at most eight.
     fn dot(self, bits: usize, sums: Self::Sums, codes: Self::Codes, four: i32, step: usize) -> Self::Sums;
+    /// `dot` for two rows and two steps at once. The sums are in an order of the instruction set's own.
+    #[inline(always)]
+    fn dot_pairs(
+        self,
+        _bits: usize,
+        _sums: [Self::Sums; 2],
+        _codes: [Self::Codes; 2],
+        _eights: [[i32; 2]; 2],
+    ) -> [Self::Sums; 2] {
+        unreachable!("rows are paired only where `PAIRS_ROWS` says so")
+    }
+    /// Puts two rows' sums into that order, or back.
+    #[inline(always)]
+    fn transpose_pairs(self, sums: [Self::Sums; 2]) -> [Self::Sums; 2] {
+        sums
+    }
     fn finish_sums(self, sums: Self::Sums) -> Self::Floats;
 
     /// Runs the fastest 8-bit multiply-add loop there is, and returns the multiply-adds done.
     fn peak_loop(self, rounds: u64) -> u64;
+}
+
+/// The integer sums of `R` rows with `V` vectors of outputs, over four or eight `steps` of a block. `codes` gets a
+/// step and a vector.
+#[inline(always)]
+pub fn add_products<I: Isa, const V: usize, const R: usize>(
+    isa: I,
+    bits: usize,
+    steps: Range<usize>,
+    rows: [&Block; R],
+    starts: [i32; R],
+    codes: impl Fn(usize, usize) -> I::Codes,
+) -> [[I::Sums; V]; R] {
+    let (mut sums, pairs) = ([[isa.start_sums(0); V]; R], if I::PAIRS_ROWS { R / 2 } else { 0 });
+    for r in 0..R {
+        sums[r] = [isa.start_sums(starts[r]); V];
+    }
+    transpose(isa, pairs, &mut sums);
+    let mut before = [codes(steps.start, 0); V];
+    unrolled!(count in [0, 1, 2, 3, 4, 5, 6, 7] {
+        if count < steps.len() {
+            let (step, mut now) = (steps.start + count, before);
+            for v in 0..V {
+                now[v] = codes(step, v);
+            }
+            for r in 2 * pairs..R {
+                let four = in_turn(&rows[r].fours[step]);
+                for v in 0..V {
+                    sums[r][v] = isa.dot(bits, sums[r][v], now[v], four, count);
+                }
+            }
+            for r in 0..pairs * (count % 2) {
+                let (a, b) = (&rows[2 * r].fours, &rows[2 * r + 1].fours);
+                for v in 0..V {
+                    let (pair, eights) = ([sums[2 * r][v], sums[2 * r + 1][v]], [[a[step - 1], a[step]], [b[step - 1], b[step]]]);
+                    [sums[2 * r][v], sums[2 * r + 1][v]] = isa.dot_pairs(bits, pair, [before[v], now[v]], eights);
+                }
+            }
+            before = now;
+        }
+    });
+    let _ = before;
+    transpose(isa, pairs, &mut sums);
+    sums
+}
+
+/// Reads a value just where the code does. Left free, the compiler reads whole blocks early, and spills the sums.
+#[inline(always)]
+pub fn in_turn<T: Copy>(value: &T) -> T {
+    // SAFETY: a reference is valid to read.
+    unsafe { core::ptr::read_volatile(value) }
+}
+
+#[inline(always)]
+fn transpose<I: Isa, const V: usize, const R: usize>(isa: I, pairs: usize, sums: &mut [[I::Sums; V]; R]) {
+    for r in 0..pairs {
+        for v in 0..V {
+            [sums[2 * r][v], sums[2 * r + 1][v]] = isa.transpose_pairs([sums[2 * r][v], sums[2 * r + 1][v]]);
+        }
+    }
 }
 
 /// The byte mask of a field of `width` bits at bit `at`.

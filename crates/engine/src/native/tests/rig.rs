@@ -283,8 +283,13 @@ impl Setup {
         let footprint = Footprint { weights: 0, scratch: 0, page: PAGE, slot };
         let cache = Cache::new(executor, footprint, budget, disk.map(|options| Disk::start(options).unwrap()));
         let time = world.clone();
-        let scheduler =
-            Scheduler::new(cache, rows, drafting, idle_release, Box::new(move || began + time.lock().unwrap().elapsed));
+        let scheduler = Scheduler::new(
+            cache,
+            [0, rows],
+            drafting,
+            idle_release,
+            Box::new(move || began + time.lock().unwrap().elapsed),
+        );
         Rig { scheduler, world, recurrent }
     }
 }

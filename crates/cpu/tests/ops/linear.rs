@@ -1,0 +1,159 @@
+use std::sync::Arc;
+
+use dewar_cpu::{Cpu, Kernels};
+use dewar_formats::{Checkpoint, Float, Matrix};
+use dewar_program::*;
+use fastrand::Rng;
+
+use crate::support::*;
+
+#[test]
+fn linear() {
+    let rng = &mut Rng::with_seed(1);
+    for (rows, cols) in [(1, 32), (33, 96), (17, 77), (70, 768), (170, 320)] {
+        for weight in matrices(rng, rows, cols).into_iter().chain(trellises(rng, rows, cols)) {
+            let bias = rng.bool().then(|| floats(rng, rows, 0.1));
+            check(ROW_COUNTS, |program| Op::Linear(input(program, rng, cols, 1.0), Linear { weight, bias }));
+        }
+    }
+}
+
+#[test]
+fn embedding() {
+    for table in matrices(&mut Rng::with_seed(2), 45, 512) {
+        check(&[45], |_| Op::Embed(table));
+    }
+}
+
+/// FP8 and FP4 in each of the layouts that safetensors files have.
+#[test]
+fn small_floats() {
+    let rng = &mut Rng::with_seed(12);
+    for name in ["qwen3_5-mlx-fp", "qwen3_5-ct-nvfp4", "qwen3_5_moe-fp8", "nemotron_h_moe-modelopt"] {
+        let path = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures").join(name);
+        let (file, mut seen) = (Checkpoint::open(&path).unwrap(), std::collections::HashSet::new());
+        let mut modules: Vec<_> =
+            file.names().filter_map(|name| name.rsplit_once('.').filter(|(_, part)| part.contains("scale"))).collect();
+        modules.sort();
+        for (module, _) in modules {
+            let shape = ["weight", "weight_packed"].iter().find_map(|part| file.shape(&format!("{module}.{part}")));
+            let Some(&[rows, stored]) = shape else { continue };
+            let weight = [1, 2, 4, 8]
+                .into_iter()
+                .rev()
+                .find_map(|packing| file.matrix(module, rows, stored * packing).ok())
+                .unwrap();
+            if seen.insert((weight.encoding(), rows, stored)) {
+                check(&[rows.min(45)], |_| Op::Embed(weight.clone()));
+                check(ROW_COUNTS, |program| {
+                    Op::Linear(input(program, rng, weight.cols(), 1.0), Linear { weight, bias: None })
+                });
+            }
+        }
+        assert!(seen.len() >= 2, "{name}");
+    }
+}
+
+/// Inner values that are requantized differ from the reference's, so quantized experts are held to one MLP each.
+#[test]
+fn experts() {
+    let rng = &mut Rng::with_seed(13);
+    for (gated, scoring, normalizes) in [
+        (true, Scoring::Softmax, true),
+        (true, Scoring::Softmax, false),
+        (false, Scoring::Sigmoid { bias: Some(floats(rng, 9, 0.5)) }, true),
+    ] {
+        let routing = Routing { chosen: 3, scoring, normalizes, scale: 2.5 };
+        let mut nine = |rows, cols, floats_only: bool| {
+            let mut all = matrices(rng, rows, cols);
+            all.truncate(if floats_only { 3 } else { all.len() });
+            all.extend(trellises(rng, rows, cols));
+            (0..9).map(|_| all[rng.usize(..all.len())].clone()).collect()
+        };
+        let experts = Arc::new(Experts {
+            routing,
+            gates: gated.then(|| nine(150, 256, false)),
+            ups: nine(150, 256, false),
+            downs: nine(256, 150, true),
+        });
+        check(&[1, 2, 5, 32], |program| Op::Experts {
+            input: input(program, rng, 256, 1.0),
+            logits: input(program, rng, 9, 4.0),
+            experts,
+        });
+    }
+    for down in matrices(rng, 256, 256) {
+        let [gate, up] = [0, 1].map(|_| matrices(rng, 256, 256).remove(3));
+        let routing = Routing { chosen: 1, scoring: Scoring::Softmax, normalizes: true, scale: 1.0 };
+        let experts = Arc::new(Experts {
+            routing,
+            gates: Some(vec![gate.clone(); 3]),
+            ups: vec![up.clone(); 3],
+            downs: vec![down.clone(); 3],
+        });
+        let same_input = |program: &mut Program| input(program, &mut Rng::with_seed(5), 256, 1.0);
+        let routed =
+            program(|program| Op::Experts { input: same_input(program), logits: input(program, rng, 3, 1.0), experts });
+        let [gate, up, down] = [gate, up, down].map(|weight| Linear { weight, bias: None });
+        let single = program(|program| Op::GatedMlp { input: same_input(program), gate, up, down });
+        let [routed, single] =
+            [routed, single].map(|program| run(&mut Cpu::new(&program, Kernels::best(), 2).unwrap(), &[20]));
+        assert_eq!(routed, single);
+    }
+}
+
+#[test]
+fn gated_mlp_with_float_weights() {
+    let rng = &mut Rng::with_seed(3);
+    let mut linear =
+        |rows, cols| Linear { weight: matrices(rng, rows, cols).remove(2), bias: Some(floats(rng, rows, 0.1)) };
+    let (gate, up, down) = (linear(75, 50), linear(75, 50), linear(41, 75));
+    check(ROW_COUNTS, |program| Op::GatedMlp { input: input(program, rng, 50, 4.0), gate, up, down });
+}
+
+/// The inner values are requantized, so the yardstick is the separate ops, each of which is checked here.
+#[test]
+fn gated_mlp_equals_its_separate_ops() {
+    let rng = &mut Rng::with_seed(4);
+    let [gates, mut ups, mut downs] = [256, 256, 40].map(|rows| matrices(rng, rows, 256));
+    rng.shuffle(&mut ups);
+    rng.shuffle(&mut downs);
+    for ((gate, up), down) in gates.into_iter().zip(ups).zip(downs) {
+        let [gate, up, down] = [gate, up, down].map(|weight| Linear { weight, bias: None });
+        let separate = program(|program| {
+            let input = input(program, &mut Rng::with_seed(5), 256, 1.0);
+            let [gate, input] = [&gate, &up].map(|linear| program.push(Op::Linear(input, linear.clone())));
+            Op::Linear(program.push(Op::Gate { input, gate, activation: Activation::Silu }), down.clone())
+        });
+        let fused =
+            program(|program| Op::GatedMlp { input: input(program, &mut Rng::with_seed(5), 256, 1.0), gate, up, down });
+        for kernels in tiers() {
+            let [fused, separate] =
+                [&fused, &separate].map(|program| run(&mut Cpu::new(program, kernels, 2).unwrap(), &[9]));
+            assert_eq!(fused, separate);
+        }
+    }
+}
+
+#[test]
+fn activations_round_to_the_nearest_step_and_the_first_six_keep_more() {
+    let values = floats(&mut Rng::with_seed(6), 9 * 64, 3.0);
+    let identity: Vec<f32> = (0..64 * 64).map(|index| f32::from(index / 64 == index % 64)).collect();
+    let weight =
+        Matrix::from_floats(Float::F32, 64, Float::F32.encode(&identity)).quantized(dewar_formats::Quant::Bits8);
+    let program = program(|program| {
+        let table = Matrix::from_floats(Float::F32, 64, Float::F32.encode(&values));
+        Op::Linear(program.push(Op::Embed(table)), Linear { weight, bias: None })
+    });
+    for kernels in tiers() {
+        let found = run(&mut Cpu::new(&program, kernels, 1).unwrap(), &[4, 5]);
+        for (block, (found, values)) in found.chunks(32).zip(values.chunks(32)).enumerate() {
+            let step = values.iter().fold(0.0, |top: f32, value| top.max(value.abs())) / 127.0;
+            for (found, value) in found.iter().zip(values) {
+                let (expected, bound) =
+                    if block / 2 < 6 { (*value, step / 400.0) } else { ((value / step).round() * step, 1e-5) };
+                assert!((found - expected).abs() < bound);
+            }
+        }
+    }
+}

@@ -1,0 +1,136 @@
+use dewar_cpu::{Cpu, Kernels};
+use dewar_formats::{BlockType, Codebook, Float, Matrix, Scheme, Trellis, TrellisCode};
+use dewar_program::reference::Reference;
+use dewar_program::*;
+use fastrand::Rng;
+
+/// Emulation is slow, so `DEWAR_TEST_TIER` narrows them to the one that it names.
+pub fn tiers() -> impl Iterator<Item = Kernels> {
+    Kernels::available()
+        .filter(|kernels| std::env::var("DEWAR_TEST_TIER").ok().is_none_or(|name| name == kernels.tier().name()))
+}
+
+pub const TOKENS: usize = 600;
+
+pub fn floats(rng: &mut Rng, len: usize, size: f32) -> Vec<f32> {
+    (0..len).map(|_| (rng.f32() * 2.0 - 1.0) * size).collect()
+}
+
+/// A random row for each token. Each block of 32 is whole numbers up to 127, times a power of two.
+pub fn input(program: &mut Program, rng: &mut Rng, width: usize, size: f32) -> Value {
+    let mut values = Vec::new();
+    for _ in 0..TOKENS {
+        for first in (0..width).step_by(32) {
+            let (len, scale) = (32.min(width - first), size / (128 << rng.u32(0..3)) as f32);
+            // Some blocks are all extremes, which overflow a careless integer sum.
+            let extreme = [None, None, None, Some(127), Some(-127)][rng.usize(..5)];
+            let mut block: Vec<i8> = (0..len).map(|_| extreme.unwrap_or(rng.i8(-127..=127))).collect();
+            block[rng.usize(..len)] = extreme.unwrap_or(-127);
+            values.extend(block.into_iter().map(|value| f32::from(value) * scale));
+        }
+    }
+    program.push(Op::Embed(Matrix::from_floats(Float::F32, width, Float::F32.encode(&values))))
+}
+
+/// Random bytes, with runs of the largest and smallest codes.
+pub fn codes(rng: &mut Rng, len: usize) -> Vec<u8> {
+    let mut bytes: Vec<u8> = (0..len).map(|_| rng.u8(..)).collect();
+    for run in bytes.chunks_mut(150) {
+        if let Some(byte) = [None, None, None, Some(0), Some(0x7F), Some(0x80), Some(0xFF)][rng.usize(..7)] {
+            run.fill(byte);
+        }
+    }
+    bytes
+}
+
+/// A matrix in every encoding whose blocks divide `cols`.
+pub fn matrices(rng: &mut Rng, rows: usize, cols: usize) -> Vec<Matrix> {
+    use BlockType::*;
+    let mut matrices = Vec::new();
+    for float in [Float::F32, Float::F16, Float::Bf16] {
+        matrices.push(Matrix::from_floats(float, cols, float.encode(&floats(rng, rows * cols, 0.2))));
+    }
+    for (_, kind) in BlockType::ALL {
+        let scheme = kind.scheme();
+        if cols.is_multiple_of(scheme.span) {
+            let mut bytes = codes(rng, rows * cols / scheme.span * kind.size());
+            for block in bytes.chunks_mut(kind.size()) {
+                let factors = match kind {
+                    MXFP4 => vec![rng.u8(118..124)],
+                    NVFP4 => vec![],
+                    _ => Float::F16.encode(&floats(rng, 1 + usize::from(scheme.has_biases()), 0.002)),
+                };
+                let start = if matches!(kind, Q2_K | Q3_K | Q6_K) { block.len() - factors.len() } else { 0 };
+                block[start..][..factors.len()].copy_from_slice(&factors);
+            }
+            matrices.push(Matrix::from_blocks(kind, cols, bytes));
+        }
+    }
+    for (bits, span, float) in [
+        (2, 128, Float::F16),
+        (3, 64, Float::Bf16),
+        (4, 64, Float::Bf16),
+        (5, 32, Float::F16),
+        (6, 128, Float::F32),
+        (8, 32, Float::Bf16),
+    ] {
+        if cols.is_multiple_of(span) {
+            let [scales, biases] = [0.002, 0.1].map(|size| float.encode(&floats(rng, rows * cols / span, size)));
+            let scheme = Scheme::affine(bits, span, float);
+            matrices.push(Matrix::from_affine(scheme, cols, [codes(rng, rows * cols * bits / 8), scales, biases]));
+        }
+    }
+    matrices
+}
+
+pub fn trellises(rng: &mut Rng, rows: usize, cols: usize) -> [Matrix; 4] {
+    let [inputs, outputs] = [cols, rows].map(|size| size.next_multiple_of(128));
+    [(Codebook::Default, 24), (Codebook::Mcg, 8), (Codebook::Mul1, 20), (Codebook::Mul1, 64)].map(
+        |(codebook, tile_words)| {
+            let tiles = codes(rng, inputs * outputs / 64 * tile_words);
+            let scales = [inputs, outputs].map(|len| Float::F16.encode(&floats(rng, len, 0.3)));
+            Matrix::from_trellis(Trellis::new(TrellisCode { codebook, tile_words }, tiles, scales), rows, cols)
+        },
+    )
+}
+
+/// Runs tokens `0..` in chunks of the given sizes. The pages are scattered.
+pub fn run(executor: &mut dyn Executor, chunks: &[usize]) -> Vec<f32> {
+    let tokens: Vec<u32> = (0..TOKENS as u32).collect();
+    let pages: Vec<_> = (0..TOKENS.div_ceil(PAGE_TOKENS)).map(|page| PageId(page * 7 % 23)).collect();
+    let (mut start, mut results) = (0, Vec::new());
+    for &len in chunks {
+        let segment = Segment::chain(&tokens[start..start + len], start, &pages, SlotId(1), len);
+        results.extend(executor.run(Step { segments: &[segment] }).unwrap().rows().flatten());
+        start += len;
+    }
+    results
+}
+
+pub fn program(build: impl FnOnce(&mut Program) -> Op) -> Program {
+    let mut program = Program::default();
+    let op = build(&mut program);
+    let result = program.push(op);
+    program.push(Op::SelectRows(result));
+    program
+}
+
+/// Close to the reference, and the same to the bit in one step as in chunks.
+#[track_caller]
+pub fn check(chunks: &[usize], build: impl FnOnce(&mut Program) -> Op) {
+    let (program, whole) = (program(build), [chunks.iter().sum()]);
+    let expected = run(&mut Reference::new(program.clone()), &whole);
+    let tolerance = 5e-6 * expected.iter().fold(1e-20, |top: f32, value| top.max(value.abs()));
+    for kernels in tiers() {
+        let (mut cpu, tier) = (Cpu::new(&program, kernels, 2).unwrap(), kernels.tier());
+        let found = run(&mut cpu, chunks);
+        assert_eq!(found.len(), expected.len());
+        for (index, (found, expected)) in found.iter().zip(&expected).enumerate() {
+            assert!((found - expected).abs() <= tolerance, "{tier:?}, value {index}: {found} is not {expected}");
+        }
+        assert!(run(&mut cpu, &whole) == found, "{tier:?} depends on the chunks");
+    }
+}
+
+/// Every tile height, and several tiles.
+pub const ROW_COUNTS: &[usize] = &[1, 2, 3, 4, 5, 6, 7, 16];

@@ -1,0 +1,23 @@
+use dewar_cpu::{Kernels, Tier};
+
+#[test]
+fn every_tier_of_this_cpu_is_found() {
+    let mut expected = vec![Tier::Portable];
+    #[cfg(target_arch = "x86_64")]
+    {
+        expected.extend(is_x86_feature_detected!("avx2").then_some(Tier::Avx2));
+        expected.extend(is_x86_feature_detected!("avxvnni").then_some(Tier::AvxVnni));
+        expected.extend(is_x86_feature_detected!("avx512vnni").then_some(Tier::Avx512Vnni));
+    }
+    #[cfg(target_arch = "aarch64")]
+    {
+        expected.push(Tier::Neon);
+        expected.extend(std::arch::is_aarch64_feature_detected!("dotprod").then_some(Tier::NeonDotprod));
+        expected.extend(std::arch::is_aarch64_feature_detected!("i8mm").then_some(Tier::NeonI8mm));
+    }
+    assert_eq!(Kernels::available().map(Kernels::tier).collect::<Vec<_>>(), expected);
+    if let Ok(name) = std::env::var("DEWAR_TEST_TIER") {
+        assert_eq!(Kernels::best().tier().name(), name);
+    }
+    assert!(Kernels::available().all(|kernels| kernels.peak_loop(10) >= 640));
+}

@@ -1,0 +1,222 @@
+//! Keys and values in 8 bits, multiplied as integers.
+//!
+//! A head's part of a page holds, for each 32 dimensions, its keys' scales and a slab of them. Then come the values'
+//! scales, one for each token, and a slab of values for each 32 dimensions. Queries are quantized as activations are,
+//! and so are a page's weights, once the values' scales are folded in.
+
+use core::ops::Range;
+
+use super::{Job, KEYS_PER_PAGE, SPAN, Softmax, Span, TILE_QUERIES, weigh};
+use crate::activations::quantize_block;
+use crate::isa::{Isa, add_products};
+use crate::layout::LINE;
+use crate::math::load_at;
+use crate::{BLOCK, Block, Form, LANES};
+
+/// 32 by 32 codes, raised by 128, as `[step, vector, lane, byte]`. A key's lanes are tokens, and a value's dimensions.
+type Slab = [[Line; 2]; 8];
+type Line = [u8; LINE];
+const SLAB_LINES: usize = 16;
+/// A line of bf16 scales, and a slab.
+const KEY_LINES: usize = 1 + SLAB_LINES;
+
+pub const fn head_len(dim: usize) -> usize {
+    (dim.div_ceil(BLOCK) * (KEY_LINES + SLAB_LINES) + 1) * LINE / size_of::<u16>()
+}
+
+/// The least bf16 that is no less than a positive number, as its bits and its value.
+#[inline(always)]
+fn round_up(scale: f32) -> (u16, f32) {
+    let bits = (scale.max(1e-30).min(1e38).to_bits() + 0xFFFF) >> 16;
+    (bits as u16, f32::from_bits(bits << 16))
+}
+
+#[inline(always)]
+fn largest<I: Isa>(isa: I, values: &[f32]) -> f32 {
+    let mut tops = isa.splat(0.0);
+    for start in (0..values.len()).step_by(LANES) {
+        let vector = load_at(isa, values, start);
+        tops = isa.max(isa.max(vector, isa.sub(isa.splat(0.0), vector)), tops);
+    }
+    isa.reduce_max(tops)
+}
+
+#[inline(always)]
+fn codes<I: Isa>(isa: I, values: &[f32], start: usize, scale: f32) -> [u8; BLOCK] {
+    let mut signed = [[0; LANES]; 2];
+    for half in 0..2 {
+        let scaled = isa.div(load_at(isa, values, start + half * LANES), isa.splat(scale));
+        isa.store_i8(isa.min(isa.max(scaled, isa.splat(-127.0)), isa.splat(127.0)), &mut signed[half]);
+    }
+    let mut raised: [u8; BLOCK] = bytemuck::cast(signed);
+    for code in &mut raised {
+        *code ^= 0x80;
+    }
+    raised
+}
+
+#[inline(always)]
+pub fn store<I: Isa>(isa: I, key: &[f32], value: &[f32], token: usize, head: &mut [u16]) {
+    const NAN: u16 = 0x7FC0;
+    let lines: &mut [Line] = bytemuck::cast_slice_mut(head);
+    let (keys, values) = lines.split_at_mut(key.len().div_ceil(BLOCK) * KEY_LINES);
+    let (value_bits, value_scale) = round_up(largest(isa, value) / 127.0);
+    values[0].as_chunks_mut().0[token] = value_bits.to_le_bytes();
+    for (group, (keys, values)) in keys.chunks_mut(KEY_LINES).zip(values[1..].chunks_mut(SLAB_LINES)).enumerate() {
+        let columns = group * BLOCK..key.len().min((group + 1) * BLOCK);
+        let (bits, scale) = round_up(largest(isa, &key[columns.clone()]) / 127.0);
+        // Earlier tokens weigh this value by zero, so it must be finite. Its key, which they mask, carries any NaN.
+        let mut is_finite = true;
+        for (key, value) in key[columns.clone()].iter().zip(&value[columns.clone()]) {
+            is_finite &= key.is_finite() & value.is_finite();
+        }
+        keys[0].as_chunks_mut().0[token] = (if is_finite { bits } else { NAN }).to_le_bytes();
+        let fours = keys[1..].as_flattened_mut().as_chunks_mut::<4>().0;
+        for (step, four) in codes(isa, key, columns.start, scale).as_chunks().0.iter().enumerate() {
+            fours[step * KEYS_PER_PAGE + token] = *four;
+        }
+        let fours = &mut values.as_flattened_mut().as_chunks_mut::<4>().0[token / 4 * BLOCK..][..BLOCK];
+        for (four, code) in fours.iter_mut().zip(codes(isa, value, columns.start, value_scale)) {
+            four[token % 4] = code;
+        }
+    }
+}
+
+pub fn copy(dim: usize, (from, tokens): (&[u16], Range<usize>), to: &mut [u16], at: usize) {
+    /// Runs of four tokens are the usual ones, and a known length makes each one move.
+    #[inline(always)]
+    fn copy_run<const SIZE: usize>(from: &[u8], tokens: &Range<usize>, to: &mut [u8], at: usize) {
+        match tokens.len() {
+            4 => to[SIZE * at..][..SIZE * 4].copy_from_slice(&from[SIZE * tokens.start..][..SIZE * 4]),
+            len => to[SIZE * at..][..SIZE * len].copy_from_slice(&from[SIZE * tokens.start..][..SIZE * len]),
+        }
+    }
+    let split = dim.div_ceil(BLOCK) * KEY_LINES * LINE;
+    let ((keys, values), (new_keys, new_values)) = (
+        bytemuck::cast_slice::<_, u8>(from).split_at(split),
+        bytemuck::cast_slice_mut::<_, u8>(to).split_at_mut(split),
+    );
+    for (keys, new) in keys.chunks(KEY_LINES * LINE).zip(new_keys.chunks_mut(KEY_LINES * LINE)) {
+        copy_run::<2>(keys, &tokens, new, at);
+        let steps = keys[LINE..].chunks(2 * LINE).zip(new[LINE..].chunks_mut(2 * LINE));
+        steps.for_each(|(step, new)| copy_run::<4>(step, &tokens, new, at));
+    }
+    copy_run::<2>(values, &tokens, new_values, at);
+    for (slab, new) in values[LINE..].chunks(SLAB_LINES * LINE).zip(new_values[LINE..].chunks_mut(SLAB_LINES * LINE)) {
+        if [tokens.start, tokens.end, at].iter().all(|place| place.is_multiple_of(4)) {
+            copy_run::<BLOCK>(slab, &tokens, new, at);
+            continue;
+        }
+        let place = |token: usize, dimension: usize| (token / 4 * BLOCK + dimension) * 4 + token % 4;
+        for (token, at) in tokens.clone().zip(at..) {
+            (0..BLOCK).for_each(|dimension| new[place(at, dimension)] = slab[place(token, dimension)]);
+        }
+    }
+}
+
+/// Each query's blocks, scaled for the softmax.
+#[inline(always)]
+pub fn quantize_queries<I: Isa>(isa: I, job: Job, out: &mut [Block]) {
+    for (query, blocks) in out.chunks_exact_mut(job.dim.div_ceil(BLOCK)).take(job.visible.len()).enumerate() {
+        for (group, block) in blocks.iter_mut().enumerate() {
+            let (query, start) = (&job.queries.row(query)[..job.dim], group * BLOCK);
+            let halves = [load_at(isa, query, start), load_at(isa, query, start + LANES)];
+            quantize_block(isa, halves, Form::of_bytes::<I>(), block);
+            block.scale /= libm::sqrtf(job.dim as f32);
+        }
+    }
+}
+
+/// Each block's products with a slab, before any scale. As many lines are fetched from `ahead`.
+#[inline(always)]
+fn multiply<I: Isa, const R: usize>(
+    isa: I,
+    slab: &[Line],
+    blocks: [&Block; R],
+    ahead: Option<*const Line>,
+) -> [[I::Sums; 2]; R] {
+    let slab: &Slab = bytemuck::cast_ref(slab.first_chunk::<SLAB_LINES>().expect("a slab is whole"));
+    if let Some(ahead) = ahead {
+        for line in 0..KEY_LINES {
+            isa.prefetch(ahead.wrapping_add(line).cast());
+        }
+    }
+    let mut starts = [0; R];
+    for r in 0..R {
+        starts[r] = blocks[r].starts[0];
+    }
+    add_products(
+        isa,
+        8,
+        0..8,
+        blocks,
+        starts,
+        #[inline(always)]
+        |step, v| isa.load_codes(&slab[step][v]),
+    )
+}
+
+#[inline(always)]
+fn load_scales<I: Isa>(isa: I, line: &Line) -> [I::Floats; 2] {
+    let halves: [[u16; LANES]; 2] = bytemuck::cast(*line);
+    [isa.load_bf16(&halves[0]), isa.load_bf16(&halves[1])]
+}
+
+/// The softmax of `R` queries over a span, with the weighted values in `partial`.
+#[inline(always)]
+pub fn attend_span<I: Isa, const R: usize>(
+    isa: I,
+    job: Job,
+    span: &Span<R>,
+    queries: &[Block],
+    scores: &mut [f32],
+    partial: &mut [f32],
+) -> [Option<Softmax>; TILE_QUERIES] {
+    let (groups, page_count) = (job.dim.div_ceil(BLOCK), span.keys.div_ceil(KEYS_PER_PAGE));
+    let lines = |page: usize| -> &[Line] { bytemuck::cast_slice(span.pages[page]) };
+    let queries: [&[Block]; R] = core::array::from_fn(|r| &queries[(span.first + r) * groups..][..groups]);
+    let vectors = &mut scores.as_chunks_mut::<LANES>().0.as_chunks_mut::<{ SPAN / LANES }>().0[..R];
+    for page in 0..page_count {
+        let (keys, values) = lines(page).split_at(groups * KEY_LINES);
+        for (group, keys) in keys.chunks_exact(KEY_LINES).enumerate() {
+            let blocks = core::array::from_fn(|r| &queries[r][group]);
+            let ahead = span.fetches.then(|| values.as_ptr().wrapping_add(group * SLAB_LINES));
+            let (sums, scales) = (multiply::<I, R>(isa, &keys[1..], blocks, ahead), load_scales(isa, &keys[0]));
+            for r in 0..R {
+                for v in 0..2 {
+                    let score = &mut vectors[r][(2 * page + v) % (SPAN / LANES)];
+                    let so_far = if group == 0 { isa.splat(0.0) } else { isa.load(score) };
+                    let scale = isa.mul(scales[v], isa.splat(blocks[r].scale));
+                    isa.store(isa.mul_add(isa.finish_sums(sums[r][v]), scale, so_far), score);
+                }
+            }
+        }
+    }
+
+    let (mut parts, mut weights) = ([None; TILE_QUERIES], [[Block::ZERO; R]; SPAN / KEYS_PER_PAGE]);
+    for r in (0..R).filter(|&r| !span.seen[r].is_empty()) {
+        parts[r] = Some(weigh(isa, vectors[r][..2 * page_count].as_flattened_mut(), span.seen[r].clone()));
+        for page in 0..page_count {
+            let (scales, pair) = (load_scales(isa, &lines(page)[groups * KEY_LINES]), &vectors[r][2 * page..][..2]);
+            let scaled = [isa.mul(isa.load(&pair[0]), scales[0]), isa.mul(isa.load(&pair[1]), scales[1])];
+            quantize_block(isa, scaled, Form::of_bytes::<I>(), &mut weights[page][r]);
+        }
+    }
+
+    let partial = &mut partial.as_chunks_mut::<LANES>().0[..R * 2 * groups];
+    for page in 0..page_count {
+        let next = span.pages.get(SPAN / KEYS_PER_PAGE + page).filter(|next| span.fetches && !next.is_empty());
+        for (group, values) in lines(page)[groups * KEY_LINES + 1..].chunks_exact(SLAB_LINES).enumerate() {
+            let ahead = next.map(|next| next.as_ptr().cast::<Line>().wrapping_add(group * KEY_LINES));
+            let sums = multiply::<I, R>(isa, values, weights[page].each_ref(), ahead);
+            for r in 0..R {
+                for v in 0..2 {
+                    let sum = &mut partial[(r * groups + group) * 2 + v];
+                    let so_far = if page == 0 { isa.splat(0.0) } else { isa.load(sum) };
+                    isa.store(isa.mul_add(isa.finish_sums(sums[r][v]), isa.splat(weights[page][r].scale), so_far), sum);
+                }
+            }
+        }
+    }
+    parts
+}

@@ -1,0 +1,134 @@
+//! Keys and values in f16, multiplied as f32.
+
+use core::ops::Range;
+
+use super::{Job, KEYS_PER_PAGE, SPAN, Softmax, Span, TILE_QUERIES, weigh};
+use crate::LANES;
+use crate::isa::Isa;
+use crate::math::{load_at, store_at};
+
+const F16_MAX: f32 = 65504.0;
+
+/// One cache line: a dimension of 32 keys, or 32 dimensions of a value.
+type Line = [[u16; LANES]; 2];
+const WIDE: usize = 2 * LANES;
+
+/// The f16 values that one head takes in a page: keys as `[dimension, token]`, then values as
+/// `[group of 32 dimensions, token, dimension]`. Both products then run without a sum across lanes.
+pub const fn head_len(dim: usize) -> usize {
+    (dim + dim.next_multiple_of(WIDE)) * KEYS_PER_PAGE
+}
+
+/// What f16 cannot hold is clamped.
+#[inline(always)]
+pub fn store<I: Isa>(isa: I, key: &[f32], value: &[f32], token: usize, head: &mut [u16]) {
+    let dim = key.len();
+    let (keys, values) = head.split_at_mut(dim * KEYS_PER_PAGE);
+    for start in (0..dim.next_multiple_of(WIDE)).step_by(LANES) {
+        // Earlier tokens weigh this value by zero, so it must be finite. Its key, which they mask, carries any NaN.
+        let value = load_at(isa, value, start);
+        let key = isa.mul_add(value, isa.splat(0.0), load_at(isa, key, start));
+        let lines = keys.as_chunks_mut::<KEYS_PER_PAGE>().0.iter_mut().skip(start);
+        lines.zip(narrow(isa, key)).for_each(|(line, bits)| line[token] = bits);
+        let at = (start / WIDE * KEYS_PER_PAGE + token) * WIDE + start % WIDE;
+        values[at..][..LANES].copy_from_slice(&narrow(isa, isa.max(value, isa.splat(-F16_MAX))));
+    }
+}
+
+#[inline(always)]
+fn narrow<I: Isa>(isa: I, values: I::Floats) -> [u16; LANES] {
+    let mut bits = [0; LANES];
+    isa.store_f16(isa.min(isa.splat(F16_MAX), isa.max(isa.splat(-F16_MAX), values)), &mut bits);
+    bits
+}
+
+pub fn copy(dim: usize, (from, tokens): (&[u16], Range<usize>), to: &mut [u16], at: usize) {
+    let ((keys, values), (new_keys, new_values)) =
+        (from.split_at(dim * KEYS_PER_PAGE), to.split_at_mut(dim * KEYS_PER_PAGE));
+    let lines = keys.as_chunks::<KEYS_PER_PAGE>().0.iter().zip(new_keys.as_chunks_mut::<KEYS_PER_PAGE>().0);
+    match tokens.len() {
+        // The usual run, which a known length makes one move.
+        4 => lines.for_each(|(line, new)| new[at..at + 4].copy_from_slice(&line[tokens.start..tokens.start + 4])),
+        len => lines.for_each(|(line, new)| new[at..at + len].copy_from_slice(&line[tokens.clone()])),
+    }
+    for (group, new) in values.chunks(KEYS_PER_PAGE * WIDE).zip(new_values.chunks_mut(KEYS_PER_PAGE * WIDE)) {
+        new[at * WIDE..][..tokens.len() * WIDE].copy_from_slice(&group[tokens.start * WIDE..tokens.end * WIDE]);
+    }
+}
+
+/// The softmax of `R` queries over a span, with the weighted values in `partial`.
+#[inline(always)]
+pub fn attend_span<I: Isa, const R: usize>(
+    isa: I,
+    job: Job,
+    span: &Span<R>,
+    scores: &mut [f32],
+    partial: &mut [f32],
+) -> [Option<Softmax>; TILE_QUERIES] {
+    let (dim, padded, &Span { first, keys, ref seen, .. }) = (job.dim, job.dim.next_multiple_of(WIDE), span);
+    let page_count = keys.div_ceil(KEYS_PER_PAGE);
+    let lines = |page: usize| -> &[Line] { bytemuck::cast_slice(span.pages[page]) };
+
+    let queries: [&[f32]; R] = core::array::from_fn(|r| job.queries.row(first + r));
+    let scale = isa.splat(1.0 / libm::sqrtf(dim as f32));
+    for page in 0..page_count {
+        let next = if page + 1 < page_count { lines(page + 1) } else { &lines(0)[dim..] };
+        let sums = accumulate(isa, [[isa.splat(0.0); 2]; R], queries, &lines(page)[..dim], next.as_ptr());
+        for r in 0..R {
+            for half in 0..2 {
+                store_at(isa, isa.mul(sums[r][half], scale), scores, r * SPAN + page * WIDE + half * LANES);
+            }
+        }
+    }
+
+    let mut parts = [None; TILE_QUERIES];
+    for r in 0..R {
+        if !seen[r].is_empty() {
+            parts[r] = Some(weigh(isa, &mut scores[r * SPAN..][..page_count * WIDE], seen[r].clone()));
+        }
+    }
+
+    partial[..R * padded].fill(0.0);
+    for page in 0..page_count {
+        let next = if page + 1 < page_count { &lines(page + 1)[dim..] } else { lines(page + 1) };
+        let weights: [&[f32]; R] = core::array::from_fn(|r| &scores[r * SPAN + page * WIDE..]);
+        let tokens = KEYS_PER_PAGE.min(keys - page * KEYS_PER_PAGE);
+        for (group, values) in lines(page)[dim..].chunks_exact(KEYS_PER_PAGE).enumerate() {
+            let mut sums = [[isa.splat(0.0); 2]; R];
+            for r in 0..R {
+                for half in 0..2 {
+                    sums[r][half] = load_at(isa, partial, r * padded + group * WIDE + half * LANES);
+                }
+            }
+            let sums = accumulate(isa, sums, weights, &values[..tokens], next.as_ptr().wrapping_add(group * WIDE));
+            for r in 0..R {
+                for half in 0..2 {
+                    store_at(isa, sums[r][half], partial, r * padded + group * WIDE + half * LANES);
+                }
+            }
+        }
+    }
+    parts
+}
+
+/// Adds `factors[r][i] * lines[i]` to `sums[r]` for each line in order, and fetches as many lines from `next`.
+#[inline(always)]
+fn accumulate<I: Isa, const R: usize>(
+    isa: I,
+    mut sums: [[I::Floats; 2]; R],
+    factors: [&[f32]; R],
+    lines: &[Line],
+    next: *const Line,
+) -> [[I::Floats; 2]; R] {
+    assert!(factors.iter().all(|factors| factors.len() >= lines.len()));
+    for (index, line) in lines.iter().enumerate() {
+        isa.prefetch(next.wrapping_add(index).cast());
+        let halves = [isa.load_f16(&line[0]), isa.load_f16(&line[1])];
+        for r in 0..R {
+            // SAFETY: there is a factor for each line, as checked above.
+            let factor = isa.splat(unsafe { *factors[r].get_unchecked(index) });
+            sums[r] = [isa.mul_add(factor, halves[0], sums[r][0]), isa.mul_add(factor, halves[1], sums[r][1])];
+        }
+    }
+    sums
+}
