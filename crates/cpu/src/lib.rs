@@ -7,6 +7,7 @@ mod limits;
 mod memory;
 mod plan;
 mod pool;
+mod second;
 mod stages;
 mod state;
 mod weights;
@@ -17,6 +18,7 @@ use dewar_program::{
 
 pub use dewar_kernels::{Cells, Kernels, Tier};
 pub use limits::Limits;
+pub use second::SecondCpu;
 
 use frame::Frame;
 use memory::Memory;
@@ -135,11 +137,7 @@ impl Executor for Cpu {
     }
 
     fn commit(&mut self, step: Step, tips: &[usize]) -> Result<(), StepError> {
-        let (mut accepted, mut tree_rows) = (Vec::new(), 0);
-        for ((_, tree), &tip) in step.trees().zip(tips) {
-            accepted.extend(tree.path(tip).into_iter().map(|row| tree_rows + row));
-            tree_rows += tree.tokens.len();
-        }
+        let (accepted, tree_rows) = (step.accepted_rows(tips), step.trees().map(|(_, tree)| tree.tokens.len()).sum());
         let mut read = 0;
         step.with_accepted(tips, |chains| {
             self.each_stage(0, chains, |stage, context, pool, kept| {

@@ -103,7 +103,7 @@ fn best_at_hand(args: &ModelArgs, except: Option<&Entry>) -> Option<(&'static En
     for entry in CATALOG.iter().filter(|entry| except.is_none_or(|except| except.alias != entry.alias)) {
         let Ok(Some(files)) = Files::at_hand(&entry.repo()) else { continue };
         match Opened::plan(&alone, &files, None) {
-            Ok(opened) if is_roomy(args, opened.capacity.context, opened.model.context) => return Some((entry, files)),
+            Ok(opened) if is_roomy(args, opened.context(), opened.model.context) => return Some((entry, files)),
             Ok(_) => cramped = cramped.or(Some((entry, files))),
             Err(cause) => eprintln!("warning: {} is stored, but cannot be used: {cause:#}", entry.alias),
         }

@@ -4,12 +4,14 @@ use std::io::{self, Write};
 
 use anyhow::Result;
 use dewar_cpu::{Kernels, Limits};
+use dewar_gpu::Adapter;
 use indicatif::HumanBytes;
 use serde::Serialize;
 
 use crate::cli::DoctorArgs;
 use crate::load::Opened;
 use crate::machine;
+use crate::placement::{Placement, Target};
 
 /// The shares of the machine's limits that `dewar bench` has measured. Float weights read a prompt in f32.
 const DECODE_SHARE: f64 = 0.7;
@@ -24,6 +26,8 @@ struct Machine {
     kernels: &'static str,
     threads: usize,
     memory_bytes: usize,
+    /// Without software renderers.
+    gpus: Vec<String>,
     /// Bytes a second.
     read_bandwidth: f64,
     /// Multiply-adds a second.
@@ -33,6 +37,7 @@ struct Machine {
 #[derive(Serialize)]
 struct Fit {
     name: String,
+    device: String,
     drafters: Vec<String>,
     /// What is not on this machine yet.
     download_bytes: u64,
@@ -43,7 +48,7 @@ struct Fit {
     cache_bytes: usize,
     other_bytes: usize,
     limit_bytes: usize,
-    /// Tokens a second, without drafting. The reference device has no estimate.
+    /// Tokens a second, without drafting. Only the CPU has an estimate.
     estimated_prefill: Option<f64>,
     estimated_decode: Option<f64>,
 }
@@ -56,23 +61,25 @@ struct Report {
 
 impl Fit {
     fn new(opened: &Opened, machine: &Machine) -> Self {
-        let (program, footprint) = (&opened.model.program, opened.footprint);
+        let (program, Placement { target, footprint, plan, .. }) = (&opened.model.program, &opened.placement);
+        let is_on_cpu = matches!(target, Target::Cpu(_));
         let share = if opened.has_float_weights() { FLOAT_PREFILL_SHARE } else { PREFILL_SHARE };
         let prompts = share * machine.int8_peak / program.prefill_macs(PROMPT_TOKENS) as f64;
         let tokens = DECODE_SHARE * machine.read_bandwidth / opened.decode_bytes(PROMPT_TOKENS) as f64;
         Self {
             name: opened.name.clone(),
+            device: target.name(),
             drafters: opened.drafters.names(),
             download_bytes: opened.missing_bytes.unwrap_or(0),
-            context: opened.capacity.context,
+            context: opened.context(),
             own_context: opened.model.context,
             weight_bytes: footprint.weights,
             scratch_bytes: footprint.scratch,
-            cache_bytes: opened.cache_bytes,
-            other_bytes: opened.memory_limit - footprint.weights - footprint.scratch - opened.cache_bytes,
-            limit_bytes: opened.memory_limit,
-            estimated_prefill: opened.kernels.map(|_| prompts * PROMPT_TOKENS as f64),
-            estimated_decode: opened.kernels.map(|_| tokens),
+            cache_bytes: plan.cache,
+            other_bytes: plan.limit - footprint.weights - footprint.scratch - plan.cache,
+            limit_bytes: plan.limit,
+            estimated_prefill: is_on_cpu.then_some(prompts * PROMPT_TOKENS as f64),
+            estimated_decode: is_on_cpu.then_some(tokens),
         }
     }
 }
@@ -86,6 +93,7 @@ pub fn doctor(args: &DoctorArgs) -> Result<()> {
         kernels: kernels.tier().name(),
         threads,
         memory_bytes: machine::memory(),
+        gpus: Adapter::all().iter().filter(|adapter| !adapter.is_software()).map(Adapter::name).collect(),
         read_bandwidth: limits.read_bandwidth(),
         int8_peak: limits.int8_peak(),
     };
@@ -98,13 +106,14 @@ impl Report {
     fn print(&self, out: &mut impl Write) -> io::Result<()> {
         let (Machine { cpu, kernels, threads, .. }, size) = (&self.machine, |bytes: usize| HumanBytes(bytes as u64));
         writeln!(out, "Machine   {cpu}, {kernels} kernels, {threads} threads, {}", size(self.machine.memory_bytes))?;
+        self.machine.gpus.iter().try_for_each(|name| writeln!(out, "GPU       {name}"))?;
         let [bandwidth, peak] = [self.machine.read_bandwidth, self.machine.int8_peak].map(|rate| rate / 1e9);
         writeln!(out, "Measured  reads {bandwidth:.1} GB/s, and does {peak:.0} billion 8-bit multiply-adds a second")?;
         let Some(fit) = &self.model else { return writeln!(out, "With --model, this also shows how a model fits.") };
         writeln!(
             out,
-            "Model     {}\nContext   {} tokens, of the model's own {}",
-            fit.name, fit.context, fit.own_context
+            "Model     {}\nDevice    {}\nContext   {} tokens, of the model's own {}",
+            fit.name, fit.device, fit.context, fit.own_context
         )?;
         if fit.download_bytes > 0 {
             writeln!(out, "Download  {}, which `dewar pull` fetches", HumanBytes(fit.download_bytes))?;

@@ -21,7 +21,7 @@ pub fn run(args: &RunArgs) -> Result<()> {
     };
     let opened = Opened::new(&args.model)?;
     ensure!(prompt.as_ref().is_none_or(|prompt| !prompt.trim().is_empty()), "the prompt is empty");
-    let speaker = Speaker { service: opened.start(None)?, args, interrupted: Arc::default() };
+    let speaker = Speaker { service: opened.start(None)?.service, args, interrupted: Arc::default() };
     match prompt {
         Some(content) => {
             let messages = vec![Message::new(Role::User, content)];

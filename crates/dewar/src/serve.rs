@@ -41,10 +41,10 @@ async fn run(args: ServeArgs) -> Result<()> {
 
     let loaded = app.clone();
     let loading = tokio::task::spawn_blocking(move || -> Result<()> {
-        let opened = Opened::new(&args.model)?;
-        let banner = format!("{}\n{}", exposure::in_lines(&summary), opened.announcement(address));
-        let about = opened.about(summary);
-        loaded.load(opened.start(args.idle_release)?, about);
+        let started = Opened::new(&args.model)?.start(args.idle_release)?;
+        let banner = format!("{}\n{}", exposure::in_lines(&summary), started.announcement(address));
+        let about = started.about(summary);
+        loaded.load(started.service, about);
         eprintln!("{banner}");
         Ok(())
     });

@@ -28,6 +28,8 @@ pub type Fill<'a> = dyn Fn(usize, &mut [u8]) + Sync + 'a;
 pub enum StepError {
     #[error("out of memory: {0} more bytes could not be allocated; lower --max-memory")]
     OutOfMemory(usize),
+    #[error("the GPU failed: {0}")]
+    Device(String),
 }
 
 /// A row's results depend on its own sequence's tokens alone: never on how they were split into steps, on the other

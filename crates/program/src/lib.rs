@@ -8,6 +8,7 @@ mod fingerprint;
 mod op;
 mod program;
 pub mod reference;
+mod split;
 mod step;
 
 pub use attach::DraftStyle;
@@ -17,4 +18,5 @@ pub use op::{
     Op, Rope, Routing, Scan, Scoring, Value,
 };
 pub use program::{PASS_OUTPUTS, Program, Shape};
+pub use split::{ByteMatrix, SIGN_HASH, SecondDevice, SplitShape, StagedBlock, rotate};
 pub use step::{Branch, Logits, PAGE_TOKENS, PageId, Segment, SlotId, Step};

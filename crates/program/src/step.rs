@@ -108,6 +108,16 @@ impl<'a> Step<'a> {
         self.placed().filter(|(_, segment)| segment.parents.is_some())
     }
 
+    /// The rows that lead to each tree's tip, counted among the rows of trees.
+    pub fn accepted_rows(self, tips: &[usize]) -> Vec<usize> {
+        let (mut accepted, mut first) = (Vec::new(), 0);
+        for ((_, tree), &tip) in self.trees().zip(tips) {
+            accepted.extend(tree.path(tip).into_iter().map(|row| first + row));
+            first += tree.tokens.len();
+        }
+        accepted
+    }
+
     /// Calls `run` with the chains that lead to each tree's tip, as a step without outputs.
     pub fn with_accepted<T>(self, tips: &[usize], run: impl FnOnce(Step) -> T) -> T {
         let tokens =

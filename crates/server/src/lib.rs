@@ -32,4 +32,4 @@ pub use connections::{listen, serve};
 pub use gate::{Access, SERVER_NAME, host_name, origin_name};
 pub use routes::router;
 pub use service::Service;
-pub use status::{About, Summary};
+pub use status::{About, FfnSplit, Summary, Whereabouts};

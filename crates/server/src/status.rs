@@ -19,17 +19,37 @@ pub struct Summary {
     pub keeps: Vec<String>,
 }
 
+/// Where the model runs just now.
+#[derive(Clone, Default)]
+pub struct Whereabouts {
+    pub device: &'static str,
+    pub kernels: Option<String>,
+    pub weight_bytes: usize,
+    pub memory_limit: usize,
+    pub ffn_split: Option<FfnSplit>,
+}
+
+/// Its fields have the names that Splash gives them under `ane_ffn`.
+#[derive(Clone, Serialize)]
+pub struct FfnSplit {
+    pub state: &'static str,
+    pub share: f64,
+    pub minimum_rows: usize,
+    pub reason: String,
+    pub split_commands: usize,
+    pub evaluations: usize,
+    pub ane_ms: f64,
+    pub reruns: usize,
+}
+
 /// What only the program that made the service knows about it.
 pub struct About {
     pub summary: Summary,
     /// The hub's commit, for a model that came from there.
     pub revision: Option<String>,
     pub drafters: Vec<String>,
-    pub device: &'static str,
-    pub kernels: Option<&'static str>,
     pub threads: usize,
-    pub weight_bytes: usize,
-    pub memory_limit: usize,
+    pub whereabouts: Box<dyn Fn() -> Whereabouts + Send + Sync>,
     pub resident_bytes: fn() -> Option<usize>,
 }
 
@@ -40,11 +60,8 @@ impl Default for About {
             summary: Summary::default(),
             revision: None,
             drafters: Vec::new(),
-            device: "unknown",
-            kernels: None,
             threads: 0,
-            weight_bytes: 0,
-            memory_limit: 0,
+            whereabouts: Box::new(|| Whereabouts { device: "unknown", ..Whereabouts::default() }),
             resident_bytes: || None,
         }
     }
@@ -52,7 +69,7 @@ impl Default for About {
 
 pub async fn status(State(app): State<Arc<App>>) -> Result<Json<Value>> {
     let (service, (_, about)) = (app.loaded()?, app.model.get().expect("it is loaded"));
-    let (load, list) = (service.engine.load(), app.totals.list());
+    let (load, list, place) = (service.engine.load(), app.totals.list(), (about.whereabouts)());
     let total = |name| list.iter().find(|total| total.0 == name).expect("a known name").2;
     let ratio = |part: f64, whole| Some(part / total(whole)).filter(|ratio| ratio.is_finite());
     let as_json = |value: f64| if value.fract() == 0.0 { json!(value as u64) } else { json!(value) };
@@ -64,10 +81,11 @@ pub async fn status(State(app): State<Arc<App>>) -> Result<Json<Value>> {
         "engine_restarts": load.restarts,
         "model": {"name": service.name, "revision": about.revision, "context": service.context(),
             "drafters": about.drafters},
-        "device": {"name": about.device, "kernels": about.kernels, "threads": about.threads},
+        "device": {"name": place.device, "kernels": place.kernels, "threads": about.threads},
+        "ffn_split": place.ffn_split,
         "memory": {
-            "resident_bytes": (about.resident_bytes)(), "limit_bytes": about.memory_limit,
-            "weight_bytes": if load.has_released_weights { 0 } else { about.weight_bytes },
+            "resident_bytes": (about.resident_bytes)(), "limit_bytes": place.memory_limit,
+            "weight_bytes": if load.has_released_weights { 0 } else { place.weight_bytes },
         },
         "queue": {
             "requests": app.queued(), "size": app.config.queue_size, "running": load.running, "waiting": load.waiting,

@@ -1,10 +1,37 @@
 //! Each op on each tier that this CPU has, against the reference executor.
-//!
-//! Inputs are chosen to lose nothing in 8-bit blocks or in f16, so only the order of float sums differs.
 
-mod attention;
-mod linear;
-mod recurrent;
-mod rows;
-mod support;
+mod eight_bits;
 mod tiers;
+
+#[path = "../../../../tests/ops/attention.rs"]
+mod attention;
+#[path = "../../../../tests/ops/linear.rs"]
+mod linear;
+#[path = "../../../../tests/ops/recurrent.rs"]
+mod recurrent;
+#[path = "../../../../tests/ops/rows.rs"]
+mod rows;
+#[path = "../../../../tests/ops/support.rs"]
+mod support;
+
+use dewar_cpu::{Cpu, Kernels};
+use dewar_program::{Executor, Program};
+
+/// Emulation is slow, so `DEWAR_TEST_TIER` narrows them to the one that it names.
+fn tiers() -> impl Iterator<Item = Kernels> {
+    Kernels::available()
+        .filter(|kernels| std::env::var("DEWAR_TEST_TIER").ok().is_none_or(|name| name == kernels.tier().name()))
+}
+
+fn on(program: &Program, kernels: Kernels) -> (String, Box<dyn Executor>) {
+    (kernels.tier().name().into(), Box::new(Cpu::new(program, kernels, 2).unwrap()))
+}
+
+fn executors(program: &Program) -> Vec<(String, Box<dyn Executor>)> {
+    tiers().map(|kernels| on(program, kernels)).collect()
+}
+
+/// As a part of the largest result.
+fn tolerance(_executor: &str, _: &Program) -> f32 {
+    5e-6
+}

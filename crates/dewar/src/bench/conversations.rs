@@ -72,7 +72,7 @@ pub struct Report {
 pub fn run(args: &BenchArgs, opened: &Opened) -> Result<Report> {
     let prompt_tokens = args.prompt_tokens.unwrap_or(4096);
     let decode_tokens = args.decode_tokens.unwrap_or(64);
-    let (needed, context) = (prompt_tokens.max(decode_tokens) + LATER_TOKENS, opened.capacity.context);
+    let (needed, context) = (prompt_tokens.max(decode_tokens) + LATER_TOKENS, opened.context());
     ensure!(needed <= context, "--prompt-tokens {prompt_tokens} needs a context of {needed}, and there is {context}");
     let mut figures = [Vec::new(), Vec::new()];
     for round in 1..=args.rounds {

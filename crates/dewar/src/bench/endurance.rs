@@ -37,7 +37,7 @@ pub fn run(args: &BenchArgs, opened: &Opened) -> Result<Report> {
     ensure!(args.peer.is_none(), "--peer has no part in the endurance suite");
     let (server, prompt_tokens) = (Server::dewar(&args.model, opened, Draft::Off)?, args.prompt_tokens.unwrap_or(256));
     let mut rng = fastrand::Rng::with_seed(0);
-    let mut draw = |tokens: &mut [u32]| tokens.fill_with(|| rng.u32(..opened.capacity.vocab_size as u32));
+    let mut draw = |tokens: &mut [u32]| tokens.fill_with(|| rng.u32(..opened.model.vocab_size as u32));
     let (mut prompt, mut tenths) = (vec![0; prompt_tokens], Vec::new());
     draw(&mut prompt);
     for tenth in 1..=10 {

@@ -3,15 +3,15 @@
 use std::io::{self, Write};
 use std::time::Instant;
 
-use anyhow::{Context, Result, ensure};
-use dewar_cpu::Cpu;
-use dewar_program::{Executor, PAGE_TOKENS, PageId, Segment, SlotId, Step};
+use anyhow::{Result, ensure};
+use dewar_program::{PAGE_TOKENS, PageId, Segment, SlotId, Step};
 use serde::Serialize;
 
 use super::server::Server;
 use super::{Setting, median};
 use crate::cli::{BenchArgs, Draft};
 use crate::load::Opened;
+use crate::start;
 
 const ROWS: [usize; 5] = [1, 2, 4, 8, 16];
 /// How often each is timed in a round.
@@ -37,9 +37,9 @@ pub struct Report {
 pub fn run(args: &BenchArgs, mut opened: Opened) -> Result<Report> {
     let prompt_tokens = args.prompt_tokens.unwrap_or(256);
     let context = prompt_tokens + ROWS[ROWS.len() - 1];
-    ensure!(context <= opened.capacity.context, "--prompt-tokens {prompt_tokens} does not fit the context");
+    ensure!(context <= opened.context(), "--prompt-tokens {prompt_tokens} does not fit the context");
     let steps = time_steps(&opened, prompt_tokens, args.rounds)?;
-    opened.capacity.context = opened.capacity.context.min(4096);
+    opened.placement.plan.context = opened.context().min(4096);
     let to_first_token = |start: &dyn Fn() -> Result<Server>| -> Result<f64> {
         let began = Instant::now();
         let server = start()?;
@@ -50,7 +50,7 @@ pub fn run(args: &BenchArgs, mut opened: Opened) -> Result<Report> {
     for _ in 0..args.rounds {
         ours.push(to_first_token(&|| Server::dewar(&args.model, &opened, Draft::Off))?);
         if let Some(peer) = &args.peer {
-            theirs.push(to_first_token(&|| Server::llama(peer, &opened, 1, opened.capacity.context, &[]))?);
+            theirs.push(to_first_token(&|| Server::llama(peer, &opened, 1, opened.context(), &[]))?);
         }
     }
     let [start_seconds, peer_start_seconds] = [ours, theirs].map(|times| median(times.into_iter()));
@@ -59,19 +59,19 @@ pub fn run(args: &BenchArgs, mut opened: Opened) -> Result<Report> {
 
 /// The rows are a run of guesses after the prompt, and each gets logits.
 fn time_steps(opened: &Opened, prompt_tokens: usize, rounds: usize) -> Result<Vec<Rows>> {
-    let kernels = opened.kernels.context("the latency suite needs --device cpu")?;
-    let (mut cpu, mut rng) = (Cpu::new(&opened.model.program, kernels, opened.threads)?, fastrand::Rng::with_seed(0));
+    let mut executor = start::executor(&opened.model.program, &opened.placement, opened.threads)?;
+    let mut rng = fastrand::Rng::with_seed(0);
     let mut tokens = |count| -> Vec<u32> { (0..count).map(|_| rng.u32(..opened.model.vocab_size as u32)).collect() };
     let pages: Vec<_> = (0..prompt_tokens / PAGE_TOKENS + 2).map(PageId).collect();
     for (index, chunk) in tokens(prompt_tokens).chunks(256).enumerate() {
-        cpu.run(Step { segments: &[Segment::chain(chunk, 256 * index, &pages, SlotId(0), 0)] })?;
+        executor.run(Step { segments: &[Segment::chain(chunk, 256 * index, &pages, SlotId(0), 0)] })?;
     }
     let mut times = ROWS.map(|_| Vec::new());
     for _ in 0..rounds * STEPS {
         for (rows, times) in ROWS.into_iter().zip(&mut times) {
             let (guesses, parents): (_, Vec<_>) = (tokens(rows), (0..rows).map(|row| row.saturating_sub(1)).collect());
             let began = Instant::now();
-            cpu.run(Step { segments: &[Segment::tree(&guesses, &parents, prompt_tokens, &pages, SlotId(0))] })?;
+            executor.run(Step { segments: &[Segment::tree(&guesses, &parents, prompt_tokens, &pages, SlotId(0))] })?;
             times.push(began.elapsed().as_secs_f64());
         }
     }

@@ -59,7 +59,7 @@ impl Setting {
         Self {
             model: opened.name.clone(),
             cpu: machine::cpu_name(),
-            device: opened.device_name(),
+            device: opened.placement.target.name(),
             threads: opened.threads,
         }
     }

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::ValueEnum;
+use dewar_gpu::Share;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -47,9 +48,18 @@ impl Server {
         Self::start(std::env::current_exe()?, false, |command, home| {
             command.env_remove("DEWAR_API_KEY").env_remove("DEWAR_REQUEST_TIMEOUT").env_remove("DEWAR_QUEUE_SIZE");
             command.env("DEWAR_HOME", home).args(["serve", "--idle-release", "off", "--model"]).arg(&opened.path);
-            command.args(["--threads", &opened.threads.to_string(), "--context", &opened.capacity.context.to_string()]);
+            command.args(["--threads", &opened.threads.to_string(), "--context", &opened.context().to_string()]);
             command.args(["--device", &flag_value(args.device), "--quant", &flag_value(args.quant)]);
             command.args(["--kv-cache", &flag_value(args.kv_cache)]).arg("--draft").arg(draft.as_flag_value());
+            let split = args
+                .ffn_split
+                .map(|share| if let Share::Fixed(share) = share { share.to_string() } else { "auto".into() });
+            command.args([
+                "--gpu-method",
+                &flag_value(args.gpu_method),
+                "--ffn-split",
+                split.as_deref().unwrap_or("off"),
+            ]);
             command.args(["--cache-disk", &args.disk.cache_disk.unwrap_or(0).to_string()]);
             command.args(args.memory.max_memory.map(|bytes| format!("--max-memory={bytes}")));
         })

@@ -5,18 +5,20 @@ use std::path::Path;
 use anyhow::{Result, bail, ensure};
 use dewar_cpu::{Kernels, Limits};
 use dewar_engine::{Engine, Event, Request};
+use dewar_gpu::Needs;
 
 use super::Setting;
 use super::llama_bench::LlamaBench;
-use super::speed_report::{Report, Round, Speeds, Work};
+use super::speed_report::{GpuWork, Report, Round, Speeds, Work};
 use crate::cli::BenchArgs;
 use crate::load::Opened;
 use crate::machine;
+use crate::placement::Target;
 
 pub fn run(args: &BenchArgs, mut opened: Opened) -> Result<Report> {
     let (prompt_tokens, decode_tokens, threads) =
         (args.prompt_tokens.unwrap_or(256), args.decode_tokens.unwrap_or(64), opened.threads);
-    let context = opened.capacity.context;
+    let context = opened.context();
     ensure!(
         prompt_tokens + decode_tokens < context,
         "--prompt-tokens {prompt_tokens} and --decode-tokens {decode_tokens} do not fit the context of {context}"
@@ -32,10 +34,11 @@ pub fn run(args: &BenchArgs, mut opened: Opened) -> Result<Report> {
         file_bytes: opened.stored_bytes,
         prefill_macs: opened.model.program.prefill_macs(prompt_tokens),
         decode_bytes: opened.decode_bytes(prompt_tokens + decode_tokens / 2),
+        gpu: on_gpu(&opened, prompt_tokens + decode_tokens / 2),
     };
     // Nothing here is asked twice, so the cache gets room for one request, and the user's disk cache is left alone.
     opened.strip_down(prompt_tokens + decode_tokens + 1);
-    let service = opened.start(None)?;
+    let service = opened.start(None)?.service;
 
     // The warm-up does all that a round does, and comes before the limits' own memory is allocated.
     measure(&*service.engine, &work, 0)?;
@@ -53,6 +56,17 @@ pub fn run(args: &BenchArgs, mut opened: Opened) -> Result<Report> {
         });
     }
     Ok(Report::new(work, peak_memory, rounds))
+}
+
+fn on_gpu(opened: &Opened, context: usize) -> Option<GpuWork> {
+    let (program, Target::Gpu(device, limits)) = (&opened.model.program, &opened.placement.target) else { return None };
+    let (needs, cached) =
+        (Needs::of(program, device.traits, *limits), opened.decode_bytes(context) - program.decode_bytes(context, 0));
+    Some(GpuWork {
+        dispatches: needs.dispatches,
+        least_dispatches: needs.least_dispatches,
+        bytes_read: needs.weight_bytes_read + cached,
+    })
 }
 
 /// Random tokens, as the peer uses. Each round has a salt of its own, so nothing is reused.

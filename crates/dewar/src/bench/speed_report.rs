@@ -17,6 +17,15 @@ pub struct Work {
     pub prefill_macs: usize,
     /// The bytes that each decoded token must read.
     pub decode_bytes: usize,
+    pub gpu: Option<GpuWork>,
+}
+
+/// What a GPU is given to do for each decoded token.
+#[derive(Serialize)]
+pub struct GpuWork {
+    pub dispatches: usize,
+    pub least_dispatches: usize,
+    pub bytes_read: usize,
 }
 
 /// Tokens a second.
@@ -40,7 +49,8 @@ pub struct Round {
 #[derive(Serialize)]
 struct Phase {
     tokens_per_second: f64,
-    share_of_limit: f64,
+    /// The limits are the CPU's, so a GPU has none.
+    share_of_limit: Option<f64>,
     peer_tokens_per_second: Option<f64>,
     over_peer: Option<f64>,
     ik_tokens_per_second: Option<f64>,
@@ -72,7 +82,7 @@ impl Report {
                 ik_tokens_per_second: iks,
                 over_ik: iks.map(|theirs| ours / theirs),
                 tokens_per_second: ours,
-                share_of_limit: ours / most_tokens_per_second,
+                share_of_limit: work.gpu.is_none().then_some(ours / most_tokens_per_second),
                 peer_tokens_per_second: theirs,
                 over_peer: theirs.map(|theirs| ours / theirs),
             }
@@ -97,7 +107,13 @@ impl Report {
             if let Some((theirs, ratio)) = phase.ik_tokens_per_second.zip(phase.over_ik) {
                 write!(out, "   {ratio:.2}x ik_llama.cpp ({theirs:6.1} tok/s)")?;
             }
-            writeln!(out, "   {:3.0}% of the {limit}", 100.0 * phase.share_of_limit)?;
+            let share = phase.share_of_limit.map(|share| format!("   {:3.0}% of the {limit}", 100.0 * share));
+            writeln!(out, "{}", share.unwrap_or_default())?;
+        }
+        if let Some(GpuWork { dispatches, least_dispatches, bytes_read }) = self.work.gpu {
+            let [read, least] = [bytes_read, self.work.decode_bytes].map(|bytes| bytes as f64 / 1e6);
+            writeln!(out, "A token takes {dispatches} dispatches, of at least {least_dispatches}")?;
+            writeln!(out, "A token reads {read:.1} MB of weights and cache, of at least {least:.1} MB")?;
         }
         match self.peak_memory_bytes {
             Some(peak) => writeln!(

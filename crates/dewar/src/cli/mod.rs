@@ -71,6 +71,13 @@ pub struct ModelArgs {
     /// Where the model runs
     #[arg(long, env = "DEWAR_DEVICE", value_enum, default_value_t = Device::Auto)]
     pub device: Device,
+    /// How a GPU multiplies by weights
+    #[arg(long, env = "DEWAR_GPU_METHOD", value_enum, default_value_t = GpuMethod::Auto)]
+    pub gpu_method: GpuMethod,
+    /// Give the CPU a share of a GPU's feed-forward work on prompts, such as 0.3; auto measures it. This changes answers
+    /// a little, and they no longer repeat bit for bit
+    #[arg(long, env = "DEWAR_FFN_SPLIT", value_name = "auto|off|SHARE", default_value = "off", value_parser = share_or_off)]
+    pub ffn_split: OrOff<dewar_gpu::Share>,
     /// Quantize float weights on loading
     #[arg(long, env = "DEWAR_QUANT", value_enum, default_value_t = Quantize::None)]
     pub quant: Quantize,
@@ -122,13 +129,26 @@ pub struct DiskArgs {
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, ValueEnum)]
 pub enum Device {
-    /// The fastest one available
+    /// A real GPU that holds the model, or else the CPU
     #[default]
     Auto,
     /// Vector kernels for this CPU
     Cpu,
+    /// A GPU, through Metal, Vulkan or DirectX 12
+    Gpu,
     /// Plain f32: slow, and the yardstick for the others
     Reference,
+}
+
+#[derive(Clone, Copy, Default, ValueEnum)]
+pub enum GpuMethod {
+    /// integer, unless only cooperative passes the check at start
+    #[default]
+    Auto,
+    /// Exact sums of 8-bit blocks
+    Integer,
+    /// Cooperative matrices, where the GPU has them
+    Cooperative,
 }
 
 #[derive(Clone, Copy, Default, ValueEnum)]

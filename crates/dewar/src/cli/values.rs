@@ -4,6 +4,7 @@ use std::ffi::OsStr;
 use std::time::Duration;
 
 use clap::builder::{RangedU64ValueParser, TypedValueParser};
+use dewar_gpu::Share;
 
 /// `None` is `off`. Under its own name, clap would take it for a flag that was left out.
 pub type OrOff<T> = Option<T>;
@@ -29,6 +30,15 @@ pub fn duration_or_off(text: &str) -> Result<OrOff<Duration>, &'static str> {
 
 pub fn timeout(text: &str) -> Result<OrOff<Duration>, &'static str> {
     duration_or_off(text).map(|limit| limit.filter(|limit| !limit.is_zero()))
+}
+
+pub fn share_or_off(text: &str) -> Result<OrOff<Share>, &'static str> {
+    match (text, text.parse()) {
+        ("off", _) | (_, Ok(0.0)) => Ok(None),
+        ("auto", _) => Ok(Some(Share::Auto)),
+        (_, Ok(share @ 0.0..1.0)) => Ok(Some(Share::Fixed(share))),
+        _ => Err("must be auto, off, or a share below 1 such as 0.3"),
+    }
 }
 
 pub fn temperature(text: &str) -> Result<f32, &'static str> {

@@ -38,10 +38,10 @@ impl Backend {
         let server = dewar_server::serve(listener, app.clone());
         std::thread::Builder::new().name("dewar-server".into()).spawn(move || runtime.block_on(server))?;
 
-        let opened = Opened::new(&args.model)?;
-        let target = Target::new(args, address.port(), &opened.name, opened.capacity.context);
-        let (about, line) = (opened.about(summary), opened.announcement(address));
-        app.load(opened.start(None)?, about);
+        let started = Opened::new(&args.model)?.start(None)?;
+        let target = Target::new(args, address.port(), &started.service.name, started.service.context());
+        let (about, line) = (started.about(summary), started.announcement(address));
+        app.load(started.service, about);
         eprintln!("{line}, until the agent ends");
         Ok(Self { target, own: Some(app) })
     }

@@ -33,7 +33,7 @@ pub fn launch(agent: &Agent, args: &LaunchArgs) -> Result<ExitCode> {
                 ensure!(args.port != Some(0), "--print needs a --port other than 0");
                 let opened = Opened::preview(&args.model)?;
                 eprintln!("No Dewar runs there yet: start `dewar serve` with the same options.");
-                Target::new(args, args.port.unwrap_or(DEFAULT_PORT), &opened.name, opened.capacity.context)
+                Target::new(args, args.port.unwrap_or(DEFAULT_PORT), &opened.name, opened.context())
             }
         };
         writeln!(std::io::stdout(), "{}", set_up(&target)?.as_shell_command(agent.program))?;

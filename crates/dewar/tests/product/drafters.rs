@@ -117,6 +117,10 @@ fn the_head_agrees_with_the_outside_references_in_each_layout() {
 
 #[test]
 fn drafters_guess_what_the_outside_references_do() {
+    check_guesses(executors);
+}
+
+pub fn check_guesses(executors: impl Fn(&Model) -> Vec<(Box<dyn Executor>, f32)>) {
     for (target, name) in HEADED.map(|name| (name, name)).into_iter().chain([(TARGET, "dflash"), (TARGET, "dflash2")]) {
         let tokens = list::<u32>(&expected(target)["prompt_ids"]);
         let (model, style) = attached(&fixture(target), (name != target).then(|| fixture(name)).as_deref());

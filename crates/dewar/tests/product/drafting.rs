@@ -15,7 +15,7 @@ fn logits(executor: &mut dyn Executor, segments: &[Segment]) -> Vec<Vec<f32>> {
 }
 
 /// Two sequences grow by random paths of random trees. Each row must equal the last row of a chain to it.
-fn check_trees(rng: &mut Rng, start: impl Fn() -> Box<dyn Executor>, first_lens: [usize; 2], steps: usize) {
+pub fn check_trees(rng: &mut Rng, start: impl Fn() -> Box<dyn Executor>, first_lens: [usize; 2], steps: usize) {
     let (mut executor, mut plain) = (start(), start());
     let pages: [Vec<_>; 2] = [0, 1].map(|index| (0..16).map(|page| PageId(2 * page + index)).collect());
     let mut sequences = first_lens.map(|len| tokens(rng, len));

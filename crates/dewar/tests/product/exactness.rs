@@ -3,9 +3,9 @@
 use dewar_cpu::{Cells, Cpu, Kernels, Tier};
 use dewar_engine::disk::DiskOptions;
 use dewar_engine::draft::{Drafting, Lookup};
-use dewar_engine::{MemoryPlan, Native, Options, Priority, Request, Sampling};
+use dewar_engine::{MemoryPlan, Native, Options, PREFILL_ROWS, Priority, Request, Sampling};
 use dewar_program::reference::{self, Reference};
-use dewar_program::{Executor, PageId, Segment, SlotId, StateId, Step};
+use dewar_program::{Executor, Footprint, PageId, Program, Segment, SlotId, StateId, Step};
 use fastrand::Rng;
 
 use crate::support::*;
@@ -103,54 +103,70 @@ fn conversations(rng: &mut Rng, fresh: impl Fn() -> Native) -> Vec<(Request, Ans
 
 #[test]
 fn neighbours_arrival_order_caches_eviction_and_restarts_change_no_bit() {
-    for (seed, (name, on_cpu)) in
-        (0..).zip(each_kind().map(|name| (name, true)).chain([("qwen3_5", false), ("qwen4_exp", false)]))
-    {
-        let (mut rng, model, folder) = (Rng::with_seed(seed), load(name), tempfile::tempdir().unwrap());
+    for (seed, name) in (0..).zip(each_kind()) {
         let kernels = as_served(Kernels::best(), name);
-        let fresh = || if on_cpu { cpu_engine(&model, kernels, 1, 256) } else { reference_engine(&model) };
-        let (mut cases, mut reused_at_start) = (conversations(&mut rng, fresh), 0);
-        for restart in 0..if on_cpu { 8 } else { 2 } {
-            let (executor, footprint): (Box<dyn Executor>, _) = match on_cpu {
-                true => (
-                    Box::new(Cpu::new(&model.program, kernels, rng.usize(1..4)).unwrap()),
-                    Cpu::footprint(&model.program, kernels, 1, 1, 1),
-                ),
-                false => (Box::new(Reference::new(model.program.clone())), Reference::footprint(&model.program, 1, 1)),
+        check_everything(seed, name, 8, |program, threads| {
+            (Box::new(Cpu::new(program, kernels, threads).unwrap()), Cpu::footprint(program, kernels, 1, 1, 1))
+        });
+    }
+    for (seed, name) in (10..).zip(["qwen3_5", "qwen4_exp"]) {
+        check_everything(seed, name, 2, |program, _| {
+            (Box::new(Reference::new(program.clone())), Reference::footprint(program, 1, 1))
+        });
+    }
+}
+
+/// `start` is given a count of threads.
+pub fn check_everything(
+    seed: u64,
+    name: &str,
+    restarts: usize,
+    start: impl Fn(&Program, usize) -> (Box<dyn Executor>, Footprint),
+) {
+    let (mut rng, model, folder) = (Rng::with_seed(seed), load(name), tempfile::tempdir().unwrap());
+    let fresh = || {
+        let (executor, footprint) = start(&model.program, 1);
+        Native::start(executor, options(&model, footprint)).unwrap()
+    };
+    let (mut cases, mut reused_at_start) = (conversations(&mut rng, fresh), 0);
+    for restart in 0..restarts {
+        let (executor, footprint) = start(&model.program, rng.usize(1..4));
+        let disk = (restart % 4 != 3).then(|| DiskOptions {
+            folder: folder.path().into(),
+            quota: 1 << 30,
+            model: name.into(),
+            fingerprint: model.program.fingerprint(),
+            arithmetic: String::new(),
+            warn: |message| panic!("{message}"),
+        });
+        let drafting = Drafting::new(if restart % 2 == 1 { vec![Box::<Lookup>::default()] } else { vec![] }).always();
+        let cache_bytes = MemoryPlan::cache_for(footprint, 780) * [4, 1, 2][restart % 3];
+        let options = Options {
+            disk,
+            drafting,
+            cache_bytes,
+            prefill_rows: rng.usize(7..=PREFILL_ROWS),
+            ..options(&model, footprint)
+        };
+        let engine = Native::start(executor, options).unwrap();
+        rng.shuffle(&mut cases);
+        for (wave, cases) in cases.chunks(rng.usize(2..7)).enumerate() {
+            let mut submit = |request: &Request| {
+                let priority = [Priority::Foreground, Priority::Normal, Priority::Background][rng.usize(..3)];
+                let landmarks = vec![rng.usize(..request.prompt.len())];
+                dewar_engine::events(&engine, Request { priority, landmarks, ..request.clone() }).unwrap()
             };
-            let disk = (restart % 4 != 3).then(|| DiskOptions {
-                folder: folder.path().into(),
-                quota: 1 << 30,
-                model: name.into(),
-                fingerprint: model.program.fingerprint(),
-                arithmetic: String::new(),
-                warn: |message| panic!("{message}"),
-            });
-            let drafting =
-                Drafting::new(if restart % 2 == 1 { vec![Box::<Lookup>::default()] } else { vec![] }).always();
-            let cache_bytes = MemoryPlan::cache_for(footprint, 780) * [4, 1, 2][restart % 3];
-            let options =
-                Options { disk, drafting, cache_bytes, prefill_rows: rng.usize(7..300), ..options(&model, footprint) };
-            let engine = Native::start(executor, options).unwrap();
-            rng.shuffle(&mut cases);
-            for (wave, cases) in cases.chunks(rng.usize(2..7)).enumerate() {
-                let mut submit = |request: &Request| {
-                    let priority = [Priority::Foreground, Priority::Normal, Priority::Background][rng.usize(..3)];
-                    let landmarks = vec![rng.usize(..request.prompt.len())];
-                    dewar_engine::events(&engine, Request { priority, landmarks, ..request.clone() }).unwrap()
-                };
-                // One more is cancelled at once.
-                drop(submit(&cases[0].0));
-                let running: Vec<_> = cases.iter().map(|(request, _)| submit(request)).collect();
-                for (events, (_, expected)) in running.into_iter().zip(cases) {
-                    let (answer, reused) = gather(events);
-                    assert!(answer == *expected, "{name}, restart {restart}, wave {wave}");
-                    reused_at_start += if wave == 0 && restart > 0 { reused } else { 0 };
-                }
+            // One more is cancelled at once.
+            drop(submit(&cases[0].0));
+            let running: Vec<_> = cases.iter().map(|(request, _)| submit(request)).collect();
+            for (events, (_, expected)) in running.into_iter().zip(cases) {
+                let (answer, reused) = gather(events);
+                assert!(answer == *expected, "{name}, restart {restart}, wave {wave}");
+                reused_at_start += if wave == 0 && restart > 0 { reused } else { 0 };
             }
         }
-        assert!(reused_at_start > 500, "{name}: {reused_at_start}");
     }
+    assert!(reused_at_start > 500, "{name}: {reused_at_start}");
 }
 
 /// Disk caches outlive releases. If a hash of state changes here, raise that executor's `ARITHMETIC` as well. A
@@ -182,7 +198,7 @@ fn cached_bits_change_only_with_the_arithmetic_version() {
         // The vector tiers do the same sums in the same order.
         let expected = if kernels.tier() == Tier::Portable { "f03d19734e17" } else { "7555952b29b0" };
         assert_eq!(state(&|model| Box::new(Cpu::new(&model.program, kernels, 1).unwrap())), expected);
-        let expected = if kernels.tier() == Tier::Portable { "efae689d8b77" } else { "8982bf5b20c3" };
+        let expected = if kernels.tier() == Tier::Portable { "766db0be13fd" } else { "c9f39be4337f" };
         assert_eq!(
             state(&|model| Box::new(Cpu::new(&model.program, kernels.with_cells(Cells::Bytes), 1).unwrap())),
             expected

@@ -9,7 +9,7 @@ use dewar_program::Op;
 use crate::support::*;
 use crate::tensors::*;
 
-const MODELS: [&str; 26] = [
+pub const MODELS: [&str; 26] = [
     "llama",
     "llama.gguf",
     "llama-exl3",
@@ -39,7 +39,7 @@ const MODELS: [&str; 26] = [
 ];
 
 /// The prompt's log-probability errors in rising order, and the greedy continuation.
-fn errors(name: &str, engine: &Native) -> (Vec<f32>, Answer) {
+pub fn errors(name: &str, engine: &Native) -> (Vec<f32>, Answer) {
     let expected = expected(name);
     let prompt = list(&expected["prompt_ids"]);
     let answer =

@@ -11,6 +11,7 @@ mod drafters;
 mod drafting;
 mod exactness;
 mod families;
+mod gpu;
 mod judging;
 mod launchers;
 mod mock_hub;

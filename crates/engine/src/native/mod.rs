@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 
 use dewar_program::{Executor, Footprint, Program};
 
-pub use batch::{STEP_OUTPUTS, STEP_ROWS};
+pub use batch::{PREFILL_ROWS, STEP_OUTPUTS, STEP_ROWS};
 
 use crate::cache::Cache;
 use crate::disk::{Disk, DiskOptions};
@@ -56,7 +56,7 @@ impl Options {
             capacity,
             footprint,
             cache_bytes,
-            prefill_rows: batch::PREFILL_ROWS,
+            prefill_rows: PREFILL_ROWS,
             least_prefill_rows: 0,
             drafting: Drafting::default(),
             disk: None,

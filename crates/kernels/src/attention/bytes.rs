@@ -3,6 +3,8 @@
 //! A head's part of a page holds, for each 32 dimensions, its keys' scales and a slab of them. Then come the values'
 //! scales, one for each token, and a slab of values for each 32 dimensions. Queries are quantized as activations are,
 //! and so are a page's weights, once the values' scales are folded in.
+//!
+//! A few dimensions of a key are often far larger than the rest, so keys and queries are both rotated to spread them.
 
 use core::ops::Range;
 
@@ -27,8 +29,25 @@ pub const fn head_len(dim: usize) -> usize {
 /// The least bf16 that is no less than a positive number, as its bits and its value.
 #[inline(always)]
 fn round_up(scale: f32) -> (u16, f32) {
-    let bits = (scale.max(1e-30).min(1e38).to_bits() + 0xFFFF) >> 16;
+    // A NaN takes the floor too.
+    let bits = (if scale >= 1e-30 { scale.min(1e38) } else { 1e-30 }.to_bits() + 0xFFFF) >> 16;
     (bits as u16, f32::from_bits(bits << 16))
+}
+
+/// The Hadamard transform of a block. It multiplies the product of two blocks by `BLOCK`.
+#[inline(always)]
+fn rotated<I: Isa>(isa: I, values: &[f32], start: usize) -> [f32; BLOCK] {
+    let mut halves = [[0.0; LANES]; 2];
+    for half in 0..2 {
+        isa.store(load_at(isa, values, start + half * LANES), &mut halves[half]);
+    }
+    for _ in 0..BLOCK.ilog2() {
+        let before: [[f32; 2]; LANES] = bytemuck::cast(halves);
+        for (at, [a, b]) in before.into_iter().enumerate() {
+            (halves[0][at], halves[1][at]) = (a + b, a - b);
+        }
+    }
+    bytemuck::cast(halves)
 }
 
 #[inline(always)]
@@ -64,15 +83,16 @@ pub fn store<I: Isa>(isa: I, key: &[f32], value: &[f32], token: usize, head: &mu
     values[0].as_chunks_mut().0[token] = value_bits.to_le_bytes();
     for (group, (keys, values)) in keys.chunks_mut(KEY_LINES).zip(values[1..].chunks_mut(SLAB_LINES)).enumerate() {
         let columns = group * BLOCK..key.len().min((group + 1) * BLOCK);
-        let (bits, scale) = round_up(largest(isa, &key[columns.clone()]) / 127.0);
+        let key = &rotated(isa, key, columns.start);
+        let (bits, scale) = round_up(largest(isa, key) / 127.0);
         // Earlier tokens weigh this value by zero, so it must be finite. Its key, which they mask, carries any NaN.
         let mut is_finite = true;
-        for (key, value) in key[columns.clone()].iter().zip(&value[columns.clone()]) {
+        for (key, value) in key.iter().zip(&value[columns.clone()]) {
             is_finite &= key.is_finite() & value.is_finite();
         }
         keys[0].as_chunks_mut().0[token] = (if is_finite { bits } else { NAN }).to_le_bytes();
         let fours = keys[1..].as_flattened_mut().as_chunks_mut::<4>().0;
-        for (step, four) in codes(isa, key, columns.start, scale).as_chunks().0.iter().enumerate() {
+        for (step, four) in codes(isa, key, 0, scale).as_chunks().0.iter().enumerate() {
             fours[step * KEYS_PER_PAGE + token] = *four;
         }
         let fours = &mut values.as_flattened_mut().as_chunks_mut::<4>().0[token / 4 * BLOCK..][..BLOCK];
@@ -119,10 +139,10 @@ pub fn copy(dim: usize, (from, tokens): (&[u16], Range<usize>), to: &mut [u16], 
 pub fn quantize_queries<I: Isa>(isa: I, job: Job, out: &mut [Block]) {
     for (query, blocks) in out.chunks_exact_mut(job.dim.div_ceil(BLOCK)).take(job.visible.len()).enumerate() {
         for (group, block) in blocks.iter_mut().enumerate() {
-            let (query, start) = (&job.queries.row(query)[..job.dim], group * BLOCK);
-            let halves = [load_at(isa, query, start), load_at(isa, query, start + LANES)];
+            let query = &rotated(isa, &job.queries.row(query)[..job.dim], group * BLOCK);
+            let halves = [load_at(isa, query, 0), load_at(isa, query, LANES)];
             quantize_block(isa, halves, Form::of_bytes::<I>(), block);
-            block.scale /= libm::sqrtf(job.dim as f32);
+            block.scale /= BLOCK as f32 * libm::sqrtf(job.dim as f32);
         }
     }
 }

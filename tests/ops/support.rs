@@ -1,16 +1,14 @@
-use dewar_cpu::{Cpu, Kernels};
+//! Inputs are chosen to lose nothing in 8-bit blocks or in f16, so only the order of float sums differs.
+
 use dewar_formats::{BlockType, Codebook, Float, Matrix, Scheme, Trellis, TrellisCode};
 use dewar_program::reference::Reference;
 use dewar_program::*;
 use fastrand::Rng;
 
-/// Emulation is slow, so `DEWAR_TEST_TIER` narrows them to the one that it names.
-pub fn tiers() -> impl Iterator<Item = Kernels> {
-    Kernels::available()
-        .filter(|kernels| std::env::var("DEWAR_TEST_TIER").ok().is_none_or(|name| name == kernels.tier().name()))
-}
+use crate::{executors, tolerance};
 
 pub const TOKENS: usize = 600;
+pub const LONGEST: usize = 2200;
 
 pub fn floats(rng: &mut Rng, len: usize, size: f32) -> Vec<f32> {
     (0..len).map(|_| (rng.f32() * 2.0 - 1.0) * size).collect()
@@ -96,8 +94,8 @@ pub fn trellises(rng: &mut Rng, rows: usize, cols: usize) -> [Matrix; 4] {
 
 /// Runs tokens `0..` in chunks of the given sizes. The pages are scattered.
 pub fn run(executor: &mut dyn Executor, chunks: &[usize]) -> Vec<f32> {
-    let tokens: Vec<u32> = (0..TOKENS as u32).collect();
-    let pages: Vec<_> = (0..TOKENS.div_ceil(PAGE_TOKENS)).map(|page| PageId(page * 7 % 23)).collect();
+    let tokens: Vec<u32> = (0..TOKENS as u32).cycle().take(LONGEST).collect();
+    let pages: Vec<_> = (0..LONGEST.div_ceil(PAGE_TOKENS)).map(|page| PageId(page * 7 % 71)).collect();
     let (mut start, mut results) = (0, Vec::new());
     for &len in chunks {
         let segment = Segment::chain(&tokens[start..start + len], start, &pages, SlotId(1), len);
@@ -120,15 +118,14 @@ pub fn program(build: impl FnOnce(&mut Program) -> Op) -> Program {
 pub fn check(chunks: &[usize], build: impl FnOnce(&mut Program) -> Op) {
     let (program, whole) = (program(build), [chunks.iter().sum()]);
     let expected = run(&mut Reference::new(program.clone()), &whole);
-    let tolerance = 5e-6 * expected.iter().fold(1e-20, |top: f32, value| top.max(value.abs()));
-    for kernels in tiers() {
-        let (mut cpu, tier) = (Cpu::new(&program, kernels, 2).unwrap(), kernels.tier());
-        let found = run(&mut cpu, chunks);
+    let largest = expected.iter().fold(1e-20, |top: f32, value| top.max(value.abs()));
+    for (name, mut executor) in executors(&program) {
+        let (found, tolerance) = (run(&mut *executor, chunks), largest * tolerance(&name, &program));
         assert_eq!(found.len(), expected.len());
         for (index, (found, expected)) in found.iter().zip(&expected).enumerate() {
-            assert!((found - expected).abs() <= tolerance, "{tier:?}, value {index}: {found} is not {expected}");
+            assert!((found - expected).abs() <= tolerance, "{name}, value {index}: {found} is not {expected}");
         }
-        assert!(run(&mut cpu, &whole) == found, "{tier:?} depends on the chunks");
+        assert!(run(&mut *executor, &whole) == found, "{name} depends on the chunks");
     }
 }
 

@@ -26,3 +26,33 @@ fn row_wise_ops() {
         check(&[1, 40], |program| Op::Rope(input(program, rng, 3 * head_dim, 1.0), rope));
     }
 }
+
+#[test]
+fn functions_of_a_row() {
+    let rng = &mut Rng::with_seed(18);
+    let activate = Function::Activate { before: 0.5, activation: Activation::Sigmoid, after: 2.0 };
+    let cases: [(_, &[usize]); 5] = [
+        (activate, &[1500]),
+        (Function::Columns(3..1400), &[1500]),
+        (Function::Mean { parts: 3 }, &[1500]),
+        (Function::Spread, &[500, 3]),
+        (Function::Agreement { parts: 3 }, &[150, 150]),
+    ];
+    for (function, widths) in cases {
+        check(&[3, 1], |program| {
+            Op::Apply(widths.iter().map(|&width| input(program, rng, width, 1.0)).collect(), function)
+        });
+    }
+    check(&[3, 1], |program| {
+        let parts = [700, 5, 900].map(|width| input(program, rng, width, 1.0));
+        let joined = program.push(Op::Join(parts.to_vec()));
+        Op::Add(joined, joined)
+    });
+    check(&[3, 1, 2], |program| Op::Previous(input(program, rng, 70, 1.0)));
+    let blend = Blend { taps: floats(rng, 3 * 40, 1.0), length: 3 };
+    check(&[5], |program| Op::Blend {
+        input: input(program, rng, 40, 1.0),
+        terms: input(program, rng, 12, 1.0),
+        blend,
+    });
+}

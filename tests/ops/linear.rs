@@ -1,10 +1,10 @@
 use std::sync::Arc;
 
-use dewar_cpu::{Cpu, Kernels};
-use dewar_formats::{Checkpoint, Float, Matrix};
+use dewar_formats::Checkpoint;
 use dewar_program::*;
 use fastrand::Rng;
 
+use crate::executors;
 use crate::support::*;
 
 #[test]
@@ -15,6 +15,14 @@ fn linear() {
             let bias = rng.bool().then(|| floats(rng, rows, 0.1));
             check(ROW_COUNTS, |program| Op::Linear(input(program, rng, cols, 1.0), Linear { weight, bias }));
         }
+    }
+}
+
+#[test]
+fn long_rows() {
+    let rng = &mut Rng::with_seed(19);
+    for weight in matrices(rng, 20, 1280).into_iter().step_by(7) {
+        check(ROW_COUNTS, |program| Op::Linear(input(program, rng, 1280, 1.0), Linear { weight, bias: None }));
     }
 }
 
@@ -96,9 +104,7 @@ fn experts() {
             program(|program| Op::Experts { input: same_input(program), logits: input(program, rng, 3, 1.0), experts });
         let [gate, up, down] = [gate, up, down].map(|weight| Linear { weight, bias: None });
         let single = program(|program| Op::GatedMlp { input: same_input(program), gate, up, down });
-        let [routed, single] =
-            [routed, single].map(|program| run(&mut Cpu::new(&program, Kernels::best(), 2).unwrap(), &[20]));
-        assert_eq!(routed, single);
+        assert_same(&routed, &single, 20);
     }
 }
 
@@ -127,33 +133,12 @@ fn gated_mlp_equals_its_separate_ops() {
         });
         let fused =
             program(|program| Op::GatedMlp { input: input(program, &mut Rng::with_seed(5), 256, 1.0), gate, up, down });
-        for kernels in tiers() {
-            let [fused, separate] =
-                [&fused, &separate].map(|program| run(&mut Cpu::new(program, kernels, 2).unwrap(), &[9]));
-            assert_eq!(fused, separate);
-        }
+        assert_same(&fused, &separate, 9);
     }
 }
 
-#[test]
-fn activations_round_to_the_nearest_step_and_the_first_six_keep_more() {
-    let values = floats(&mut Rng::with_seed(6), 9 * 64, 3.0);
-    let identity: Vec<f32> = (0..64 * 64).map(|index| f32::from(index / 64 == index % 64)).collect();
-    let weight =
-        Matrix::from_floats(Float::F32, 64, Float::F32.encode(&identity)).quantized(dewar_formats::Quant::Bits8);
-    let program = program(|program| {
-        let table = Matrix::from_floats(Float::F32, 64, Float::F32.encode(&values));
-        Op::Linear(program.push(Op::Embed(table)), Linear { weight, bias: None })
-    });
-    for kernels in tiers() {
-        let found = run(&mut Cpu::new(&program, kernels, 1).unwrap(), &[4, 5]);
-        for (block, (found, values)) in found.chunks(32).zip(values.chunks(32)).enumerate() {
-            let step = values.iter().fold(0.0, |top: f32, value| top.max(value.abs())) / 127.0;
-            for (found, value) in found.iter().zip(values) {
-                let (expected, bound) =
-                    if block / 2 < 6 { (*value, step / 400.0) } else { ((value / step).round() * step, 1e-5) };
-                assert!((found - expected).abs() < bound);
-            }
-        }
+fn assert_same(a: &Program, b: &Program, rows: usize) {
+    for ((name, mut a), (_, mut b)) in executors(a).into_iter().zip(executors(b)) {
+        assert_eq!(run(&mut *a, &[rows]), run(&mut *b, &[rows]), "{name}");
     }
 }

@@ -1,9 +1,8 @@
-use dewar_cpu::{Cells, Cpu, Kernels};
 use dewar_formats::{Float, Matrix};
-use dewar_program::reference::Reference;
 use dewar_program::*;
 use fastrand::Rng;
 
+use crate::executors;
 use crate::support::*;
 
 #[test]
@@ -42,8 +41,22 @@ fn sparse_attention() {
     }
 }
 
+/// Keys beyond 2,048 come round to the first of a GPU's splits again.
+#[test]
+fn attention_over_many_keys() {
+    let rng = &mut Rng::with_seed(17);
+    let shape = Attention { heads: 2, kv_heads: 1, head_dim: 8, mask: Mask::default() };
+    check(&[590, 590, 590, 400, 9, 1], |program| {
+        Op::attention([16, 8, 8].map(|width| input(program, rng, width, 2.0)), shape)
+    });
+}
+
 #[test]
 fn a_nan_value_reaches_later_rows_and_no_earlier_one() {
+    check_nan(executors);
+}
+
+pub fn check_nan(start: impl Fn(&Program) -> Vec<(String, Box<dyn Executor>)>) {
     let rng = &mut Rng::with_seed(11);
     let mut table = floats(rng, 6 * 32, 1.0);
     table[3 * 32 + 5] = f32::NAN;
@@ -52,10 +65,10 @@ fn a_nan_value_reaches_later_rows_and_no_earlier_one() {
         let values = program.push(Op::Embed(Matrix::from_floats(Float::F32, 32, Float::F32.encode(&table))));
         Op::attention([queries, keys, values], Attention { heads: 1, kv_heads: 1, head_dim: 32, mask: Mask::default() })
     });
-    for kernels in tiers().flat_map(|kernels| [Cells::F16, Cells::Bytes].map(|cells| kernels.with_cells(cells))) {
-        let found = run(&mut Cpu::new(&program, kernels, 1).unwrap(), &[6]);
+    for (name, mut executor) in start(&program) {
+        let found = run(&mut *executor, &[6]);
         let spoiled: Vec<_> = found.chunks(32).map(|row| row.iter().any(|value| value.is_nan())).collect();
-        assert_eq!(spoiled, [false, false, false, true, true, true]);
+        assert_eq!(spoiled, [false, false, false, true, true, true], "{name}");
     }
 }
 
@@ -65,68 +78,14 @@ fn a_snapshot_stays_as_it_was_and_a_reused_page_keeps_nothing() {
         let [queries, keys, values] = [0, 1, 2].map(|seed| input(program, &mut Rng::with_seed(seed), 32, 1.0));
         Op::attention([queries, keys, values], Attention { heads: 1, kv_heads: 1, head_dim: 32, mask: Mask::default() })
     });
-    let (start, page) = (|| Cpu::new(&program, Kernels::best(), 1).unwrap(), StateId::Page(PageId(0)));
+    let (start, page) = (|| executors(&program).pop().unwrap().1, StateId::Page(PageId(0)));
     let bytes = |snapshot: &Snapshot| (**snapshot).as_ref().to_vec();
     let (mut used, mut fresh) = (start(), start());
-    run(&mut used, &[30]);
+    run(&mut *used, &[30]);
     let snapshot = used.export(page);
     let before = bytes(&snapshot);
-    run(&mut used, &[2]);
-    run(&mut fresh, &[2]);
+    run(&mut *used, &[2]);
+    run(&mut *fresh, &[2]);
     assert!(bytes(&snapshot) == before && bytes(&used.export(page)) != before);
     assert!(bytes(&used.export(page)) == bytes(&fresh.export(page)));
-}
-
-/// Rounding errors have no bias, so against the reference they stay small both at worst and on average.
-#[test]
-fn attention_in_eight_bits() {
-    let rng = &mut Rng::with_seed(16);
-    let chunks = [1, 2, 29, 32, 3, 188, 1, 1, 50, 7];
-    for (heads, kv_heads, head_dim, window, sparse) in [
-        (2, 2, 64, None, None),
-        (6, 2, 7, None, None),
-        (7, 1, 80, Some(260), None),
-        (2, 1, 32, Some(1), None),
-        (4, 1, 40, None, Some((4, 0))),
-        (2, 1, 64, None, Some((4, 1))),
-        (2, 1, 32, None, Some((8, 0))),
-    ] {
-        let program = program(|program| {
-            let chosen = sparse.map(|(block, skipped)| {
-                let ([queries, keys], choice) = (
-                    [96, 32].map(|width| input(program, rng, width, 1.0)),
-                    Choice { dim: 32, block, budget: 11, skipped },
-                );
-                (program.push(Op::Choose { queries, keys, choice }), choice)
-            });
-            let [queries, keys, values] = [heads, kv_heads, kv_heads].map(|heads| {
-                let values = floats(rng, TOKENS * heads * head_dim, 2.0);
-                program.push(Op::Embed(Matrix::from_floats(Float::F32, heads * head_dim, Float::F32.encode(&values))))
-            });
-            let shape = Attention { heads, kv_heads, head_dim, mask: Mask { window, ..Mask::default() } };
-            Op::Attention {
-                queries,
-                keys,
-                values,
-                shape,
-                sinks: (head_dim == 80).then(|| floats(rng, heads, 3.0)),
-                chosen,
-            }
-        });
-        let whole = [chunks.iter().sum()];
-        let expected = run(&mut Reference::new(program.clone()), &whole);
-        let size = |values: &mut dyn Iterator<Item = f32>| values.map(|value| value * value).sum::<f32>().sqrt();
-        for kernels in tiers() {
-            let mut cpu = Cpu::new(&program, kernels.with_cells(Cells::Bytes), 2).unwrap();
-            let found = run(&mut cpu, &chunks);
-            let errors = || found.iter().zip(&expected).map(|(found, expected)| (found - expected).abs());
-            let relative = size(&mut errors()) / size(&mut expected.iter().copied());
-            assert!(
-                relative < 0.015 && errors().all(|error| error < 0.04),
-                "{:?}, {head_dim}: {relative}",
-                kernels.tier()
-            );
-            assert!(run(&mut cpu, &whole) == found, "{:?} depends on the chunks", kernels.tier());
-        }
-    }
 }

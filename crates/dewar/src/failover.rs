@@ -1,0 +1,166 @@
+//! An engine that can be replaced, once, when its device fails.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use dewar_engine::{Capacity, Engine, Event, Failure, Load, Refusal, Request, Sink};
+
+/// Starts the engine that takes over, after being told why. `None` if it could not.
+pub type Replace = Box<dyn FnOnce(String) -> Option<Box<dyn Engine>> + Send>;
+
+/// Says why the first engine's device can serve no more.
+pub type Trouble = Box<dyn Fn() -> Option<String> + Send>;
+
+struct Inner {
+    /// `None` while it is being replaced, and if that failed.
+    engine: Option<Arc<dyn Engine>>,
+    capacity: Capacity,
+    watched: Option<(Trouble, Option<Replace>)>,
+    /// `Some` while the engine is being replaced.
+    waiting: Option<Vec<(Request, Box<dyn Sink>)>>,
+}
+
+pub struct Failover(Arc<Mutex<Inner>>);
+
+fn lock(inner: &Mutex<Inner>) -> MutexGuard<'_, Inner> {
+    inner.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Failover {
+    /// Without a replacement, trouble only shows as an engine that has stopped.
+    pub fn new(engine: Box<dyn Engine>, trouble: Trouble, replace: Option<Replace>) -> Self {
+        let (capacity, watched) = (engine.capacity(), Some((trouble, replace)));
+        Self(Arc::new(Mutex::new(Inner { engine: Some(engine.into()), capacity, watched, waiting: None })))
+    }
+
+    /// Loading takes long, so it happens on a thread of its own while requests wait.
+    fn checked(&self) -> MutexGuard<'_, Inner> {
+        let mut inner = lock(&self.0);
+        let Some((trouble, replace @ Some(_))) = &mut inner.watched else { return inner };
+        let Some((why, replace)) = trouble().and_then(|why| Some((why, replace.take()?))) else { return inner };
+        let (failed, shared) = (inner.engine.take(), self.0.clone());
+        (inner.watched, inner.waiting) = (None, Some(Vec::new()));
+        std::thread::spawn(move || {
+            failed.into_iter().for_each(|engine| engine.stop());
+            let engine = replace(why).map(Arc::<dyn Engine>::from);
+            let mut inner = lock(&shared);
+            // The server may have been stopped meanwhile.
+            let Some(waiting) = inner.waiting.take() else { return };
+            for (request, mut sink) in waiting {
+                match engine.as_ref().filter(|engine| engine.capacity().check(&request).is_ok()) {
+                    Some(engine) => _ = engine.submit(request, sink),
+                    None => sink.send(Event::Failed(Failure::Stopped)),
+                }
+            }
+            inner.capacity = engine.as_ref().map_or(inner.capacity, |engine| engine.capacity());
+            inner.engine = engine;
+        });
+        inner
+    }
+}
+
+impl Engine for Failover {
+    fn capacity(&self) -> Capacity {
+        lock(&self.0).capacity
+    }
+
+    fn load(&self) -> Load {
+        let inner = self.checked();
+        let is_lost = inner.watched.as_ref().is_some_and(|(trouble, replace)| replace.is_none() && trouble().is_some());
+        match (inner.engine.as_ref().map(|engine| engine.load()), &inner.waiting) {
+            (Some(load), _) => Load { has_stopped: load.has_stopped || is_lost, ..load },
+            (None, Some(waiting)) => Load { waiting: waiting.len(), ..Load::default() },
+            (None, None) => Load { has_stopped: true, ..Load::default() },
+        }
+    }
+
+    fn submit(&self, request: Request, mut sink: Box<dyn Sink>) -> Result<(), Refusal> {
+        let Inner { engine, capacity, waiting, .. } = &mut *self.checked();
+        capacity.check(&request)?;
+        match (engine, waiting) {
+            (Some(engine), _) => return engine.submit(request, sink),
+            (None, Some(waiting)) => waiting.push((request, sink)),
+            (None, None) => sink.send(Event::Failed(Failure::Stopped)),
+        }
+        Ok(())
+    }
+
+    fn stop(&self) {
+        let mut inner = lock(&self.0);
+        let (engine, waiting) = (inner.engine.clone(), inner.waiting.take());
+        inner.watched = None;
+        drop(inner);
+        waiting.into_iter().flatten().for_each(|(_, mut sink)| sink.send(Event::Failed(Failure::Stopped)));
+        engine.into_iter().for_each(|engine| engine.stop());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::{AtomicBool, Ordering};
+    use std::sync::mpsc;
+
+    use dewar_engine::events;
+
+    use super::*;
+
+    /// Fails each request with its own name.
+    struct Named(&'static str, usize);
+
+    impl Engine for Named {
+        fn capacity(&self) -> Capacity {
+            Capacity { vocab_size: 10, context: self.1, recurrent: false }
+        }
+
+        fn load(&self) -> Load {
+            Load::default()
+        }
+
+        fn submit(&self, _: Request, mut sink: Box<dyn Sink>) -> Result<(), Refusal> {
+            sink.send(Event::Failed(Failure::Reload(self.0.into())));
+            Ok(())
+        }
+
+        fn stop(&self) {}
+    }
+
+    fn start(replace: Option<Replace>) -> (Failover, Arc<AtomicBool>) {
+        let (is_lost, seen) = [Arc::new(AtomicBool::new(false))].map(|flag| (flag.clone(), flag))[0].clone();
+        let trouble = move || seen.load(Ordering::Relaxed).then(|| "lost".into());
+        (Failover::new(Box::new(Named("first", 100)), Box::new(trouble), replace), is_lost)
+    }
+
+    fn ask(engine: &Failover, len: usize) -> impl FnOnce() -> &'static str + use<> {
+        let mut events = events(engine, Request { prompt: vec![1; len], ..Request::default() }).unwrap();
+        move || match events.next() {
+            Some(Event::Failed(Failure::Reload(name))) => name.leak(),
+            Some(Event::Failed(Failure::Stopped)) => "nobody",
+            _ => panic!("no engine says that"),
+        }
+    }
+
+    #[test]
+    fn requests_wait_for_the_replacement_and_those_too_long_for_it_fail() {
+        let (go_on, gate) = mpsc::channel::<()>();
+        let (engine, is_lost) = start(Some(Box::new(move |why| {
+            assert!(why == "lost" && gate.recv().is_err());
+            Some(Box::new(Named("second", 50)))
+        })));
+        assert_eq!(ask(&engine, 5)(), "first");
+        is_lost.store(true, Ordering::Relaxed);
+        let (short, long) = (ask(&engine, 5), ask(&engine, 70));
+        assert_eq!((engine.load().waiting, engine.load().has_stopped), (2, false));
+        drop(go_on);
+        assert_eq!([short(), long(), ask(&engine, 5)()], ["second", "nobody", "second"]);
+        assert_eq!((engine.capacity().context, engine.load().has_stopped), (50, false));
+    }
+
+    #[test]
+    fn with_nothing_to_take_over_the_engine_counts_as_stopped() {
+        for (replace, answerer) in [(None, "first"), (Some(Box::new(|_| None) as Replace), "nobody")] {
+            let (engine, is_lost) = start(replace);
+            assert!(!engine.load().has_stopped);
+            is_lost.store(true, Ordering::Relaxed);
+            assert_eq!((ask(&engine, 5)(), engine.load().has_stopped), (answerer, true));
+        }
+    }
+}

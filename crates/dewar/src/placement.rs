@@ -1,0 +1,198 @@
+//! Where a model runs, and how it fits there.
+
+use std::sync::{Arc, OnceLock};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use dewar_cpu::{Cells, Cpu, Kernels};
+use dewar_engine::{MemoryPlan, STEP_OUTPUTS, STEP_ROWS, Shortfall};
+use dewar_gpu::{Adapter, Limits, Method, Needs};
+use dewar_models::Model;
+use dewar_program::reference::Reference;
+use dewar_program::{Footprint, Op, SplitShape};
+
+use crate::cli::{Device, GpuMethod, KvCache, ModelArgs};
+use crate::{choice, machine};
+
+/// A GPU's two pools take this part more than the pages and slots in them, so that they seldom need moving.
+pub const POOL_SLACK: usize = 8;
+
+#[derive(Clone)]
+pub enum Target {
+    Reference,
+    Cpu(Kernels),
+    Gpu(Arc<dewar_gpu::Device>, Limits),
+}
+
+impl Target {
+    pub fn kind(&self) -> &'static str {
+        match self {
+            Self::Reference => "reference",
+            Self::Cpu(_) => "cpu",
+            Self::Gpu(..) => "gpu",
+        }
+    }
+
+    pub fn kernels(&self) -> Option<String> {
+        match self {
+            Self::Reference => None,
+            Self::Cpu(kernels) => Some(kernels.tier().name().into()),
+            Self::Gpu(device, _) => Some(format!("{}, {}", device.name, device.traits.method.name())),
+        }
+    }
+
+    pub fn name(&self) -> String {
+        self.kernels().map_or(self.kind().into(), |kernels| format!("{} ({kernels})", self.kind()))
+    }
+
+    /// The bytes of one cached key or value.
+    pub fn cell_size(&self) -> usize {
+        match self {
+            Self::Reference => 4,
+            Self::Cpu(kernels) if kernels.cells == Cells::Bytes => 1,
+            _ => 2,
+        }
+    }
+}
+
+#[derive(Clone)]
+pub struct Placement {
+    pub target: Target,
+    pub footprint: Footprint,
+    pub plan: MemoryPlan,
+    /// Why a split that was asked for is not planned.
+    pub no_split: &'static str,
+}
+
+pub struct Placed {
+    pub chosen: Placement,
+    /// Under `--device auto`, where to go on if the GPU fails.
+    pub fallback: Option<Placement>,
+}
+
+/// A GPU that has passed its check.
+struct Found {
+    device: Arc<dewar_gpu::Device>,
+    own_memory: Option<usize>,
+}
+
+/// Several plans may be tried in a process, all with the same options, and the GPU is opened for the first.
+fn gpu(args: &ModelArgs) -> Result<Option<&'static Found>> {
+    static FOUND: OnceLock<Result<Option<Found>, String>> = OnceLock::new();
+    let find = || match (open_gpu(args), args.device) {
+        (Err(cause), Device::Auto) => {
+            eprintln!("warning: {cause:#}; going on with the CPU");
+            Ok(None)
+        }
+        (found, _) => found.map_err(|cause| format!("{cause:#}; try --device cpu")),
+    };
+    FOUND.get_or_init(find).as_ref().map(Option::as_ref).map_err(|message| anyhow!("{message}"))
+}
+
+fn open_gpu(args: &ModelArgs) -> Result<Option<Found>> {
+    let is_asked_for = args.device == Device::Gpu;
+    let Some(adapter) = Adapter::all().into_iter().find(|adapter| is_asked_for || !adapter.is_software()) else {
+        ensure!(!is_asked_for, "--device gpu found no GPU with a Vulkan, Metal or DirectX 12 driver");
+        return Ok(None);
+    };
+    let open = |method| {
+        let device = Arc::new(dewar_gpu::Device::open(&adapter, method)?);
+        dewar_gpu::check_against_reference(&device).map(|()| device)
+    };
+    let device = match args.gpu_method {
+        GpuMethod::Integer => open(Method::Integer),
+        GpuMethod::Cooperative => open(Method::Cooperative),
+        GpuMethod::Auto => open(Method::Integer).or_else(|cause| open(Method::Cooperative).map_err(|_| cause)),
+    };
+    let device = device.with_context(|| format!("{} cannot be used", adapter.name()))?;
+    Ok(Some(Found { device, own_memory: adapter.own_memory() }))
+}
+
+/// The outer error is for a device that cannot be had at all.
+pub fn place(
+    args: &ModelArgs,
+    model: &Model,
+    is_quantized: bool,
+    notes: &mut Vec<String>,
+) -> Result<Result<Placed, Shortfall>> {
+    let on_host = on_host(args, model, is_quantized);
+    let found = if matches!(args.device, Device::Auto | Device::Gpu) { gpu(args)? } else { None };
+    let alone = |placement: Result<Placement, _>| Ok(placement.map(|chosen| Placed { chosen, fallback: None }));
+    let Some(found) = found else { return alone(on_host) };
+    let on_gpu = on_gpu(args, model, found);
+    if args.device == Device::Gpu {
+        return alone(on_gpu?);
+    }
+    let host_context = on_host.as_ref().map_or(0, |host| host.plan.context);
+    match on_gpu {
+        Ok(Ok(chosen)) if choice::is_roomy(args, chosen.plan.context, model.context.min(host_context)) => {
+            Ok(Ok(Placed { chosen, fallback: on_host.ok() }))
+        }
+        other => {
+            let why = other.err().map_or("it has too little memory for this model".into(), |cause| cause.to_string());
+            notes.push(format!("{} is not used, since {why}.", found.device.name));
+            alone(on_host)
+        }
+    }
+}
+
+fn on_host(args: &ModelArgs, model: &Model, is_quantized: bool) -> Result<Placement, Shortfall> {
+    let cells = match args.kv_cache {
+        KvCache::Auto if is_quantized => Cells::Bytes,
+        KvCache::Bits8 => Cells::Bytes,
+        KvCache::Auto | KvCache::F16 => Cells::F16,
+    };
+    let (program, kernels, threads) =
+        (&model.program, Kernels::best().with_cells(cells), machine::threads(args.threads));
+    let (target, footprint) = match args.device {
+        Device::Reference => (Target::Reference, Reference::footprint(program, STEP_ROWS, STEP_OUTPUTS)),
+        _ => (Target::Cpu(kernels), Cpu::footprint(program, kernels, threads, STEP_ROWS, STEP_OUTPUTS)),
+    };
+    let shape = (model.vocab_size, model.context);
+    let plan = MemoryPlan::new(footprint, shape, args.context, args.memory.limit(), machine::memory())?;
+    Ok(Placement { target, footprint, plan, no_split: "the model does not run on a GPU" })
+}
+
+fn on_gpu(args: &ModelArgs, model: &Model, found: &Found) -> Result<Result<Placement, Shortfall>> {
+    if model.program.ops().iter().any(|op| matches!(op, Op::Experts { experts, .. } if experts.routing.chosen > 128)) {
+        bail!("a GPU routes a token to at most 128 experts");
+    }
+    let shape = SplitShape::of(&model.program);
+    let most_units = shape.ok().filter(|_| args.ffn_split.is_some()).map_or(0, |shape| shape.inner / shape.unit - 1);
+    let with_units = |units: usize| {
+        let (context, split_channels) =
+            (args.context.unwrap_or(model.context), shape.map_or(0, |shape| units * shape.unit));
+        // Guesses may reach a little beyond the context.
+        let limits = Limits { rows: STEP_ROWS, outputs: STEP_OUTPUTS, context: context + STEP_OUTPUTS, split_channels };
+        let needs = Needs::of(&model.program, found.device.traits, limits);
+        let plan = plan_on_gpu(args, model, &needs, found.own_memory)?;
+        let no_split = shape.err().unwrap_or("the context needs its memory");
+        Ok(Placement { target: Target::Gpu(found.device.clone(), limits), footprint: needs.footprint, plan, no_split })
+    };
+    // The split's buffers yield to a context that was chosen.
+    Ok((1..=most_units).rev().find_map(|units| with_units(units).ok()).map_or_else(|| with_units(0), Ok))
+}
+
+/// A card's memory is all for the taking, less what its driver and a desktop need. Shared memory is planned as the
+/// CPU's is, within the two thirds that a Mac lets its GPU hold.
+fn plan_on_gpu(
+    args: &ModelArgs,
+    model: &Model,
+    needs: &Needs,
+    own_memory: Option<usize>,
+) -> Result<MemoryPlan, Shortfall> {
+    let with_slack = |bytes: usize| bytes + bytes.div_ceil(POOL_SLACK);
+    let Footprint { page, slot, .. } = needs.footprint;
+    let padded = Footprint { page: with_slack(page), slot: with_slack(slot), ..needs.footprint };
+    let usable = own_memory.map(|bytes| bytes.saturating_sub((bytes / 10).max(512 << 20)));
+    let plan = |limit| {
+        MemoryPlan::new(padded, (model.vocab_size, model.context), args.context, limit, machine::memory() / 3 * 2)
+    };
+    let mut found = plan(args.memory.limit().or(usable))?;
+    let most = with_slack(needs.most_cache.min(1 << 60));
+    if found.cache > most {
+        found = plan(Some(found.limit - found.cache + most))?;
+    }
+    let cache =
+        (found.cache / (POOL_SLACK + 1) * POOL_SLACK).max(MemoryPlan::cache_for(needs.footprint, found.context));
+    Ok(MemoryPlan { cache, ..found })
+}

@@ -1,0 +1,94 @@
+//! A model that answers, and what is known of where it runs.
+
+use std::net::SocketAddr;
+use std::sync::{Arc, Mutex};
+
+use anyhow::{Context, Result};
+use dewar_chat::Chat;
+use dewar_engine::Engine;
+use dewar_formats::Checkpoint;
+use dewar_gpu::SplitWatch;
+use dewar_program::Program;
+use dewar_server::{About, Service, Summary, Whereabouts};
+
+use crate::failover::{Failover, Replace};
+use crate::placement::{Placed, Placement, Target};
+use crate::start::{Running, Starter};
+use crate::{download, ffn_split, machine};
+
+pub struct Started {
+    pub service: Service,
+    starter: Arc<Starter>,
+    /// It changes if the CPU takes over from a GPU.
+    current: Arc<Mutex<(Placement, SplitWatch)>>,
+}
+
+fn warn_of_move(why: impl std::fmt::Display) {
+    eprintln!("warning: {why:#}; going on with the CPU");
+}
+
+impl Started {
+    pub fn new(starter: Arc<Starter>, (program, checkpoint): (Program, Checkpoint), placed: Placed) -> Result<Self> {
+        let Placed { chosen, mut fallback } = placed;
+        let start = || {
+            starter.start(&program, chosen).or_else(|cause| {
+                let Some(cpu) = fallback.take() else { return Err(cause) };
+                warn_of_move(cause);
+                starter.start(&program, cpu)
+            })
+        };
+        let (chat, running) = rayon::join(move || Chat::load(&checkpoint), start);
+        let (chat, running) = (chat?, running.with_context(|| starter.path.display().to_string())?);
+        let Running { engine, placement, split } = running;
+        let device = if let Target::Gpu(device, _) = &placement.target { Some(device.clone()) } else { None };
+        let (mut engine, current): (Box<dyn Engine>, _) = (Box::new(engine), Arc::new(Mutex::new((placement, split))));
+        if let Some(device) = device {
+            let replace = fallback.map(|cpu| replacement(starter.clone(), cpu, current.clone()));
+            // With nowhere else to go, memory that ran out is no reason to give up.
+            let can_move = replace.is_some();
+            let trouble = move || device.trouble().filter(|_| can_move || device.check().is_err());
+            engine = Box::new(Failover::new(engine, Box::new(trouble), replace));
+        }
+        Ok(Self { service: Service::new(starter.name.clone(), chat, engine), starter, current })
+    }
+
+    pub fn announcement(&self, address: SocketAddr) -> String {
+        let device = self.current.lock().expect("no holder panics").0.target.name();
+        let (Starter { name, threads, .. }, context) = (&*self.starter, self.service.context());
+        format!(
+            "Serving {name} at http://{address} on {device} with {threads} threads, and a context of {context} tokens"
+        )
+    }
+
+    pub fn about(&self, summary: Summary) -> About {
+        let current = self.current.clone();
+        let whereabouts = move || {
+            let (Placement { target, footprint, plan, .. }, split) = &*current.lock().expect("no holder panics");
+            Whereabouts {
+                device: target.kind(),
+                kernels: target.kernels(),
+                weight_bytes: footprint.weights,
+                memory_limit: plan.limit,
+                ffn_split: Some(ffn_split::status(&split.get())),
+            }
+        };
+        About {
+            summary,
+            revision: download::revision(&self.starter.path),
+            drafters: self.starter.drafters.names(),
+            threads: self.starter.threads,
+            whereabouts: Box::new(whereabouts),
+            resident_bytes: || machine::resident_memory(std::process::id()).map(|bytes| bytes as usize),
+        }
+    }
+}
+
+fn replacement(starter: Arc<Starter>, cpu: Placement, current: Arc<Mutex<(Placement, SplitWatch)>>) -> Replace {
+    Box::new(move |why| {
+        warn_of_move(why);
+        let running = starter.reload().and_then(|program| starter.start(&program, cpu));
+        let Running { engine, placement, split } = running.inspect_err(|cause| eprintln!("error: {cause:#}")).ok()?;
+        *current.lock().expect("no holder panics") = (placement, split);
+        Some(Box::new(engine))
+    })
+}

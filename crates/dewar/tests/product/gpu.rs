@@ -1,0 +1,95 @@
+//! The GPU executor. Most of these need a GPU or software Vulkan, and so run only with `--ignored`.
+
+use std::sync::{Arc, LazyLock};
+
+use dewar_engine::{Native, STEP_OUTPUTS, STEP_ROWS};
+use dewar_gpu::{Adapter, Device, Gpu, Limits, Method, Needs};
+use dewar_program::{Executor, Footprint, Program};
+use fastrand::Rng;
+
+use crate::support::*;
+use crate::{drafters, drafting, exactness, families};
+
+const LIMITS: Limits = Limits { rows: STEP_ROWS, outputs: STEP_OUTPUTS, context: 1024, split_channels: 0 };
+
+static DEVICES: LazyLock<Vec<Arc<Device>>> = LazyLock::new(|| {
+    let adapter = Adapter::all().into_iter().next().expect("these tests need a GPU or software Vulkan");
+    let methods =
+        [Method::Integer].into_iter().chain(adapter.has_cooperative_matrices().then_some(Method::Cooperative));
+    methods.map(|method| Arc::new(Device::open(&adapter, method).unwrap())).collect()
+});
+
+fn start(program: &Program, device: &Arc<Device>) -> (Box<dyn Executor>, Footprint) {
+    (
+        Box::new(Gpu::new(program, device.clone(), LIMITS, 1 << 30).unwrap()),
+        Needs::of(program, device.traits, LIMITS).footprint,
+    )
+}
+
+/// A GGUF file's tensors are those of its folder, so one of them is enough.
+#[test]
+#[ignore = "needs a GPU"]
+fn each_family_and_format_is_close_to_the_outside_references() {
+    for name in families::MODELS.into_iter().filter(|name| !name.ends_with(".gguf") || *name == "qwen3_5.gguf") {
+        let model = load(name);
+        for device in &*DEVICES {
+            let (executor, footprint) = start(&model.program, device);
+            let (errors, _) = families::errors(name, &Native::start(executor, options(&model, footprint)).unwrap());
+            let (median, bound) = (errors[errors.len() / 2], if name.contains('-') { 0.35 } else { 0.01 });
+            assert!(median < bound, "{name} with {}: {median}", device.traits.method.name());
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_row_of_a_tree_equals_a_chain_to_it() {
+    let mut rng = Rng::with_seed(1);
+    for program in each_kind().map(|name| load(name).program) {
+        for device in &*DEVICES {
+            drafting::check_trees(&mut rng, || start(&program, device).0, [2, 60], 2);
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn neighbours_drafting_caches_eviction_and_restarts_change_no_bit() {
+    let names = ["qwen4_exp-mlx-4bit", "qwen3_5-mlx-4bit", "nemotron_h_moe-modelopt", "flint-mlx-4bit"];
+    for (seed, (name, device)) in (0..).zip(names.into_iter().zip(DEVICES.iter().cycle())) {
+        exactness::check_everything(seed, name, 3, |program, _| start(program, device));
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn drafters_guess_what_the_outside_references_do() {
+    drafters::check_guesses(|model| vec![(start(&model.program, &DEVICES[0]).0, 0.03)]);
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn without_a_driver_the_gpu_is_refused_and_a_split_says_that_it_is_off() {
+    let home = tempfile::tempdir().unwrap();
+    let run = |flags: &[&str]| {
+        let mut command = dewar(&home);
+        command.env("VK_DRIVER_FILES", home.path().join("none.json")).args([
+            "run",
+            "--max-tokens",
+            "1",
+            "Hi",
+            "--model",
+        ]);
+        command.arg(fixture("llama")).args(flags);
+        command
+    };
+    let message = failure(&mut run(&["--device", "gpu"]), 1);
+    assert!(message.contains("found no GPU") && message.contains("--device cpu"), "{message}");
+    assert!(failure(&mut run(&["--ffn-split", "1.5"]), 2).contains("a share below 1"));
+    let output = run(&["--ffn-split", "auto"]).output().unwrap();
+    let said = String::from_utf8(output.stderr).unwrap();
+    assert!(
+        output.status.success() && said.contains("--ffn-split is off, since the model does not run on a GPU"),
+        "{said}"
+    );
+}

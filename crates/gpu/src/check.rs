@@ -1,0 +1,97 @@
+//! What a GPU must pass before it serves. Drivers differ in what they get wrong, and in what they reorder.
+
+use std::sync::Arc;
+
+use dewar_formats::{Float, Matrix, Quant};
+use dewar_program::reference::Reference;
+use dewar_program::*;
+use fastrand::Rng;
+
+use crate::{Device, Gpu, Limits};
+
+/// Each height of tile, and two runs of keys.
+const CHUNKS: [usize; 7] = [1, 3, 12, 47, 1, 1, 2];
+const TOKENS: usize = 67;
+const PAGES: [PageId; 3] = [PageId(0), PageId(1), PageId(2)];
+
+/// The logits of each chunk's last `outputs` rows.
+fn run(
+    executor: &mut dyn Executor,
+    tokens: &[u32],
+    chunks: &[usize],
+    outputs: usize,
+) -> Result<Vec<Vec<f32>>, StepError> {
+    let (mut start, mut rows) = (0, Vec::new());
+    for &len in chunks {
+        let segment = Segment::chain(&tokens[start..start + len], start, &PAGES, SlotId(0), outputs.min(len));
+        rows.extend(executor.run(Step { segments: &[segment] })?.rows().map(<[f32]>::to_vec));
+        start += len;
+    }
+    Ok(rows)
+}
+
+/// A layer of each common kind, with random weights.
+fn small_model() -> Program {
+    const WIDTH: usize = 64;
+    let (mut program, mut rng) = (Program::default(), Rng::with_seed(0));
+    let mut floats = |len: usize| -> Vec<f32> { (0..len).map(|_| rng.f32() * 0.4 - 0.2).collect() };
+    let mut matrix = |rows: usize| Matrix::from_floats(Float::F16, WIDTH, Float::F16.encode(&floats(rows * WIDTH)));
+    let embedded = program.push(Op::Embed(matrix(TOKENS)));
+    let input = program.push(Op::Norm(embedded, Norm { group: WIDTH, gain: vec![1.0; WIDTH], epsilon: 1e-6 }));
+    let mut project = |weight| program.push(Op::Linear(input, Linear { weight, bias: None }));
+    let [queries, keys, values, qkv] = [64, 32, 32, 96].map(|rows| project(matrix(rows).quantized(Quant::Bits4)));
+    let [step, write] = [2, 2].map(|rows| project(matrix(rows)));
+
+    let keys = program.push(Op::Rope(keys, Rope { head_dim: 32, frequencies: vec![1.0, 0.1], lag: 0 }));
+    let shape = Attention { heads: 2, kv_heads: 1, head_dim: 32, mask: Mask::default() };
+    let attended = program.push(Op::attention([queries, keys, values], shape));
+    let qkv = program.push(Op::Conv(qkv, Conv::new([0.3, 0.7].repeat(96), 2)));
+    let (rate, step_bias, sharing) = (vec![-0.5; 2], vec![0.0; 2], KeySharing::Grouped);
+    let rule = DeltaRule { key_heads: 1, key_dim: 16, value_heads: 2, value_dim: 32, sharing, rate, step_bias };
+    let recalled = program.push(Op::DeltaRule { qkv, step, write, rule });
+    let parts = program.push(Op::Join(vec![queries, attended, recalled]));
+    program.push(Op::SelectRows(parts));
+    program
+}
+
+/// Runs a small model here and on the reference executor.
+pub fn check_against_reference(device: &Arc<Device>) -> Result<(), StepError> {
+    let (program, tokens): (_, Vec<_>) = (small_model(), (0..TOKENS as u32).collect());
+    let mut gpu = Gpu::new(
+        &program,
+        device.clone(),
+        Limits { rows: TOKENS, outputs: TOKENS, context: TOKENS, split_channels: 0 },
+        0,
+    )?;
+    gpu.warm_up()?;
+    let found = run(&mut gpu, &tokens, &CHUNKS, TOKENS)?;
+    let expected = run(&mut Reference::new(program), &tokens, &[TOKENS], TOKENS)?;
+    // Each op's columns are judged apart. 8-bit activations cost them about one part in a hundred.
+    for (name, first) in [("a linear layer", 0), ("attention", 64), ("the delta rule", 128)] {
+        let pairs = || found.iter().zip(&expected).flat_map(|(a, b)| a[first..first + 64].iter().zip(&b[first..]));
+        let error = pairs().map(|(a, b)| (a - b) * (a - b)).sum::<f32>() / pairs().map(|(_, b)| b * b).sum::<f32>();
+        if error.is_nan() || error.sqrt() > 0.03 {
+            let percent = 100.0 * error.sqrt();
+            return Err(StepError::Device(format!("{name} is {percent:.0}% off the reference executor's result")));
+        }
+    }
+    check_row_counts(&mut gpu, TOKENS, TOKENS)
+}
+
+/// Runs the same tokens in steps of several sizes, which must change no bit. A driver compiles each model's shaders
+/// anew, so this is for the executor that will serve. It must have no state yet, and is left with none.
+pub fn check_row_counts(executor: &mut dyn Executor, vocab_size: usize, context: usize) -> Result<(), StepError> {
+    let mut left = context.min(TOKENS);
+    let (count, mut rng) = (left, Rng::with_seed(1));
+    let mut chunks: Vec<_> =
+        CHUNKS.iter().map_while(|&len| left.checked_sub(len).map(|rest| (left = rest, len).1)).collect();
+    chunks.extend((left > 0).then_some(left));
+    let tokens: Vec<_> = (0..count).map(|_| rng.u32(..vocab_size as u32)).collect();
+    let [whole, parts] = [&[count][..], &chunks].map(|chunks| run(executor, &tokens, chunks, count));
+    PAGES.map(StateId::Page).into_iter().chain([StateId::Slot(SlotId(0))]).for_each(|id| executor.discard(id));
+    let differs = |(a, b): (&f32, &f32)| a != b && !(a.is_nan() && b.is_nan());
+    if whole?.iter().flatten().zip(parts?.iter().flatten()).any(differs) {
+        return Err(StepError::Device("its results for a row depend on the rows beside it".into()));
+    }
+    Ok(())
+}

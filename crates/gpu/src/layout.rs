@@ -1,0 +1,182 @@
+//! How weights lie on the device: in panels of sixteen outputs, so that neighbouring threads read neighbouring bytes.
+//!
+//! A panel is a row of spans, and a span its scales, its biases and its blocks of 32 columns. A block holds each
+//! output's words as `[quad, output]` as far as they fill quads, the rest as `[word, output]`, and then its sub-factors.
+
+use dewar_formats::{Codebook, Encoding, Float, Levels, Matrix, QuantRow, ROTATED, Scheme, Subs};
+
+use crate::shader::{Shader, files};
+
+pub const LANES: usize = 16;
+pub const BLOCK: usize = 32;
+/// Four words, which a thread loads at once.
+const QUAD: usize = 16;
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Layout {
+    encoding: Encoding,
+    pub blocks: usize,
+}
+
+impl Layout {
+    pub fn of(matrix: &Matrix) -> Self {
+        let cols = matrix.cols();
+        let (encoding, padded) = match matrix.encoding() {
+            // Only FP8 can have spans that cut a block.
+            Encoding::Quantized(Scheme { span, .. }) if !span.is_multiple_of(BLOCK) && span != cols => {
+                (Encoding::Float(Float::F32), cols)
+            }
+            encoding @ Encoding::Trellis(_) => (encoding, cols.next_multiple_of(ROTATED)),
+            encoding => (encoding, cols),
+        };
+        Self { encoding, blocks: padded.div_ceil(BLOCK) }
+    }
+
+    pub fn is_trellis(self) -> bool {
+        matches!(self.encoding, Encoding::Trellis(_))
+    }
+
+    pub fn is_integer(self) -> bool {
+        matches!(self.encoding, Encoding::Quantized(scheme) if scheme.levels != Levels::Fp8)
+    }
+
+    pub fn panels(self, rows: usize) -> usize {
+        rows.next_multiple_of(if self.is_trellis() { ROTATED } else { LANES }) / LANES
+    }
+
+    /// The bytes before a span's blocks, those in a block, and the blocks in a span.
+    fn geometry(self) -> [usize; 3] {
+        match self.encoding {
+            Encoding::Float(float) => [0, LANES * BLOCK * float.size(), 1],
+            Encoding::Trellis(code) => [0, 2 * 4 * code.tile_words, 1],
+            Encoding::Quantized(scheme) => [
+                LANES * scheme.float.size() * (1 + usize::from(scheme.has_biases())),
+                LANES * (4 * scheme.bits + if scheme.subs == Subs::None { 0 } else { 2 }),
+                scheme.span.div_ceil(BLOCK),
+            ],
+        }
+    }
+
+    pub fn panel_size(self) -> usize {
+        let [header, block, span_blocks] = self.geometry();
+        self.blocks / span_blocks * header + self.blocks * block
+    }
+
+    /// One that can `load_block`, once its first parameter is `blocks`.
+    pub fn shader(self) -> Shader {
+        let [header, block, span_blocks] = self.geometry();
+        let float = match self.encoding {
+            Encoding::Float(float) | Encoding::Quantized(Scheme { float, .. }) => float,
+            Encoding::Trellis(_) => Float::F16,
+        };
+        let shader = Shader::new(files!("weights"))
+            .with("HEADER_QUADS", header / QUAD)
+            .with("BLOCK_QUADS", block / QUAD)
+            .with("SPAN_BLOCKS", span_blocks)
+            .with("IS_F32", float == Float::F32)
+            .with("IS_BF16", float == Float::Bf16);
+        match self.encoding {
+            Encoding::Quantized(scheme) if self.is_integer() => with_codes(shader, scheme),
+            Encoding::Quantized(_) => shader.and(files!("float_sums", "floats")).with("BITS", 8),
+            Encoding::Float(float) => shader.and(files!("float_sums", "floats")).with("BITS", 8 * float.size()),
+            Encoding::Trellis(code) => {
+                let (multiplier, increment) = match code.codebook {
+                    Codebook::Default => (89_226_354, 64_248_484),
+                    Codebook::Mcg => (0xCBAC_1FED, 0),
+                    Codebook::Mul1 => (0x83DC_D12D, 0),
+                };
+                (shader.and(files!("float_sums", "trellis")).with("MULTIPLIER", multiplier))
+                    .with("INCREMENT", increment)
+                    .with("SUMS_BYTES", code.codebook == Codebook::Mul1)
+            }
+        }
+    }
+
+    /// Fills a panel, which starts as zeros.
+    pub fn pack(self, matrix: &Matrix, panel: usize, out: &mut [u8]) {
+        let ([_, block_size, _], first) = (self.geometry(), panel * LANES);
+        let rows = first..matrix.rows().min(first + LANES);
+        match self.encoding {
+            Encoding::Trellis(_) => {
+                let (trellis, group) = matrix.trellis_group(first / ROTATED * ROTATED);
+                for (run, tile) in out.chunks_mut(block_size / 2).enumerate() {
+                    tile.copy_from_slice(
+                        &trellis.tiles(group, run)[first % ROTATED / LANES * tile.len()..][..tile.len()],
+                    );
+                }
+            }
+            Encoding::Float(float) if matrix.encoding() != self.encoding => {
+                let decoded = matrix.decode_rows(rows).into_iter().enumerate();
+                decoded.for_each(|(lane, row)| put_quads(&float.encode(&row), lane, out));
+            }
+            Encoding::Float(_) => rows.enumerate().for_each(|(lane, row)| put_quads(matrix.stored_row(row), lane, out)),
+            Encoding::Quantized(scheme) => {
+                let mut parts = QuantRow::new(scheme, matrix.cols());
+                for (lane, row) in rows.enumerate() {
+                    matrix.unpack_row(row, &mut parts);
+                    self.put_codes(scheme, &parts, lane, out);
+                }
+            }
+        }
+    }
+
+    fn put_codes(self, scheme: Scheme, parts: &QuantRow, lane: usize, out: &mut [u8]) {
+        let ([header, block_size, span_blocks], size) = (self.geometry(), scheme.float.size());
+        let (mut codes, mut subs) = (parts.codes.chunks(BLOCK), parts.subs.iter());
+        for (index, span) in out.chunks_mut(header + span_blocks * block_size).enumerate() {
+            let (factors, blocks) = span.split_at_mut(header);
+            for (out, values) in factors.chunks_mut(LANES * size).zip([&parts.scales, &parts.biases]) {
+                out[lane * size..][..size].copy_from_slice(&values[index * size..][..size]);
+            }
+            for (block, codes) in blocks.chunks_mut(block_size).zip(&mut codes) {
+                let (words, in_quads) = (code_words(scheme.bits, codes), scheme.bits / 4 * 4);
+                put_quads(words[..in_quads].as_flattened(), lane, block);
+                for (index, word) in words.into_iter().enumerate().take(scheme.bits).skip(in_quads) {
+                    block.as_chunks_mut().0[index * LANES + lane] = word;
+                }
+                if let Some(pair) = subs.next() {
+                    block[4 * scheme.bits * LANES..].as_chunks_mut().0[lane] = *pair;
+                }
+            }
+        }
+    }
+}
+
+fn put_quads(bytes: &[u8], lane: usize, out: &mut [u8]) {
+    for (quad, out) in bytes.chunks(QUAD).zip(out.chunks_mut(LANES * QUAD)) {
+        out[lane * QUAD..][..quad.len()].copy_from_slice(quad);
+    }
+}
+
+/// Each four codes lie in the four bytes of a word, so that one shift and one mask bring them out.
+fn code_words(bits: usize, codes: &[u8]) -> [[u8; 4]; 8] {
+    let (mut words, mut padded, low) = ([0; 8], [0; BLOCK], 1 << bits.ilog2());
+    padded[..codes.len()].copy_from_slice(codes);
+    for (step, four) in padded.as_chunks().0.iter().enumerate() {
+        for (first, width) in [(0, low), (low, bits - low)].into_iter().filter(|&(_, width)| width > 0) {
+            let field = u32::from_le_bytes(*four) >> first & (0x0101_0101 * ((1 << width) - 1));
+            words[first + step * width / 8] |= field << (step * width % 8);
+        }
+    }
+    words.map(u32::to_le_bytes)
+}
+
+fn with_codes(shader: Shader, scheme: Scheme) -> Shader {
+    let kinds = [
+        ("WHOLE", Subs::Whole),
+        ("HALVES", Subs::Halves),
+        ("FP8_HALVES", Subs::Fp8Halves),
+        ("NIBBLE_HALVES", Subs::NibbleHalves),
+    ];
+    let table = if let Levels::Table(table) = scheme.levels { *table } else { [0; 16] };
+    // The loaded integer that stands for a level of zero. Whole bytes are loaded less 128.
+    let zero = if scheme.levels == Levels::Centred { (1 << (scheme.bits - 1)) as f32 } else { 0.0 };
+    (kinds.iter().fold(shader, |shader, &(name, kind)| shader.with(name, kind as usize)))
+        .and(files!("codes"))
+        .with("BITS", scheme.bits)
+        .with("SUBS", scheme.subs as usize)
+        .with("HAS_BIASES", scheme.has_biases())
+        .with("HAS_TABLE", matches!(scheme.levels, Levels::Table(_)))
+        .with("TABLE", bytemuck::cast::<_, [u32; 4]>(table))
+        .with("ZERO", zero - if scheme.bits == 8 { 128.0 } else { 0.0 })
+}

@@ -1,0 +1,103 @@
+//! Compiled plans on the device: their weights, pipelines and bindings. None is made anew for a step.
+
+use std::collections::HashSet;
+use std::sync::OnceLock;
+
+use dewar_program::StepError;
+use rayon::prelude::*;
+use wgpu::{BindGroup, Buffer, CommandEncoder, ComputePipeline};
+
+use crate::Device;
+use crate::plan::{Compiled, Dispatch, Plan};
+use crate::state::State;
+use crate::tables::Counts;
+
+pub struct Ready {
+    dispatch: Dispatch,
+    pipelines: Vec<OnceLock<ComputePipeline>>,
+    params: Buffer,
+    bindings: Option<BindGroup>,
+}
+
+pub struct Loaded {
+    /// Without their dispatches, which are in `lists`.
+    pub plans: Vec<Plan>,
+    /// For each plan, those of a step and those of a commit.
+    lists: Vec<[Vec<Ready>; 2]>,
+    /// As `Splitting::extras`.
+    pub split_lists: Vec<[Vec<Ready>; 2]>,
+    banks: Vec<Buffer>,
+    pub values: Buffer,
+    pub tables: Buffer,
+    pub output: Buffer,
+    /// That of the state which is bound.
+    generation: Option<u64>,
+}
+
+impl Loaded {
+    pub fn new(device: &Device, compiled: Compiled, output_size: usize) -> Result<Self, StepError> {
+        let Compiled { mut plans, banks, .. } = compiled;
+        let values = device.storage(4 * plans.iter().map(|plan| plan.len).max().unwrap_or(0))?;
+        let (mut lists, mut split_lists) = (Vec::new(), Vec::new());
+        for Plan { dispatches, commit, splitting, starts, .. } in &mut plans {
+            let ready = |mut dispatch: Dispatch| {
+                let words = std::mem::take(&mut dispatch.params).resolve(starts);
+                let params = device.storage(4 * words.len())?;
+                device.queue.write_buffer(&params, 0, bytemuck::cast_slice(&words));
+                let pipelines = dispatch.launches.iter().map(|_| OnceLock::new()).collect();
+                Ok(Ready { dispatch, pipelines, params, bindings: None })
+            };
+            let all = |list: &mut Vec<Dispatch>| list.drain(..).map(ready).collect::<Result<Vec<_>, StepError>>();
+            lists.push([all(dispatches)?, all(commit)?]);
+            for [restage, add] in splitting.iter_mut().flat_map(|splitting| &mut splitting.extras) {
+                split_lists.push([all(restage)?, all(add)?]);
+            }
+        }
+        let (tables, output) = (device.storage(1 << 16)?, device.staging(output_size)?);
+        Ok(Self { plans, lists, split_lists, banks: banks.upload(device)?, values, tables, output, generation: None })
+    }
+
+    /// Otherwise each is made when a step first needs it.
+    pub fn make_pipelines(&self, device: &Device) {
+        let all = self.lists.iter().chain(&self.split_lists).flatten().flatten();
+        let shaders: HashSet<_> = all.flat_map(|ready| &ready.dispatch.launches).map(|launch| &launch.shader).collect();
+        shaders.into_par_iter().for_each(|shader| _ = device.pipeline(shader));
+    }
+
+    /// Uploads a step's tables. The bindings are made again only if those or the state have outgrown their buffers.
+    pub fn begin(&mut self, device: &Device, state: &State, tables: &[u32]) -> Result<(), StepError> {
+        if size_of_val(tables) as u64 > self.tables.size() {
+            (self.tables, self.generation) = (device.storage(2 * size_of_val(tables))?, None);
+        }
+        device.queue.write_buffer(&self.tables, 0, bytemuck::cast_slice(tables));
+        if self.generation.replace(state.generation) != Some(state.generation) {
+            for Ready { dispatch, params, bindings, .. } in
+                self.lists.iter_mut().chain(&mut self.split_lists).flatten().flatten()
+            {
+                let (bank, state) =
+                    (dispatch.bank.map(|bank| &self.banks[bank]), dispatch.state.map(|part| state.buffer(part)));
+                *bindings = Some(device.bind([Some(params), Some(&self.tables), Some(&self.values), bank, state]));
+            }
+        }
+        Ok(())
+    }
+
+    pub fn list(&self, plan: usize, is_commit: bool) -> &[Ready] {
+        &self.lists[plan][usize::from(is_commit)]
+    }
+}
+
+/// wgpu puts a barrier between dispatches that share a written buffer, as all of these do.
+pub fn encode(device: &Device, encoder: &mut CommandEncoder, list: &[Ready], counts: Counts) {
+    let mut pass = encoder.begin_compute_pass(&Default::default());
+    for Ready { dispatch, pipelines, bindings, .. } in list {
+        for (launch, pipeline) in dispatch.launches.iter().zip(pipelines) {
+            let [x, y, z] = (launch.grid)(counts).map(|count| count as u32);
+            if x > 0 && y > 0 && z > 0 {
+                pass.set_pipeline(pipeline.get_or_init(|| device.pipeline(&launch.shader)));
+                pass.set_bind_group(0, bindings.as_ref().expect("`begin` comes first"), &[]);
+                pass.dispatch_workgroups(x, y, z);
+            }
+        }
+    }
+}

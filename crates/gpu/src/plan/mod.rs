@@ -1,0 +1,264 @@
+//! Compiles a program into dispatches.
+
+mod attention;
+mod experts;
+mod products;
+mod recurrent;
+mod rows;
+mod split;
+mod vars;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use dewar_program::{Ngrams, Op, Program, Rope, SplitShape, Value};
+
+pub use attention::{FEW_ROWS, KEYS_IN_A_RUN, MOST_SPLITS};
+pub use split::Splitting;
+pub use vars::{Params, Var};
+
+use crate::layout::BLOCK;
+use crate::shader::Shader;
+use crate::tables::Counts;
+use crate::weights::Banks;
+use crate::{Limits, Traits};
+use products::Factor;
+use rows::{Chain, Form};
+use vars::{Block, Rows};
+
+pub const PAGES: usize = 0;
+pub const SLOTS: usize = 1;
+
+/// One op's share of each page, or of each slot.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Part {
+    pub kind: usize,
+    pub index: usize,
+}
+
+/// A shader, and its workgroups in a step. It does not run in a step where there are none.
+pub struct Launch {
+    pub shader: Shader,
+    pub grid: Box<dyn Fn(Counts) -> [usize; 3] + Send + Sync>,
+}
+
+impl Launch {
+    fn new(shader: Shader, grid: impl Fn(Counts) -> [usize; 3] + Send + Sync + 'static) -> Self {
+        Self { shader, grid: Box::new(grid) }
+    }
+}
+
+/// Its launches are for different steps, such as those with few rows and those with many.
+#[derive(Default)]
+pub struct Dispatch {
+    pub launches: Vec<Launch>,
+    pub params: Params,
+    pub bank: Option<usize>,
+    pub state: Option<Part>,
+    /// The bytes of weights that it reads for a step of one row, on average.
+    pub weight_bytes: usize,
+}
+
+/// Rows that come from the host.
+pub enum Feed {
+    Given,
+    /// With where its history starts, in the part of a slot that the host keeps.
+    Ngrams(Arc<Ngrams>, usize),
+}
+
+pub struct Plan {
+    pub dispatches: Vec<Dispatch>,
+    /// These put a tree's accepted rows into the state.
+    pub commit: Vec<Dispatch>,
+    pub feeds: Vec<(Feed, Var)>,
+    pub ropes: Vec<Rope>,
+    pub output: Var,
+    pub splitting: Option<Splitting>,
+    /// Where each block of values starts, and the words for all.
+    pub starts: Vec<usize>,
+    pub len: usize,
+}
+
+impl Plan {
+    pub fn all_dispatches(&self) -> impl Iterator<Item = &Dispatch> {
+        let for_split = self.splitting.iter().flat_map(|splitting| splitting.extras.iter().flatten().flatten());
+        self.dispatches.iter().chain(&self.commit).chain(for_split)
+    }
+}
+
+/// The bytes of each part of a page and of a slot, and the floats of a slot that the host keeps.
+#[derive(Clone, Default)]
+pub struct StateSizes {
+    pub parts: [Vec<usize>; 2],
+    pub history: usize,
+}
+
+impl StateSizes {
+    /// Of a whole page, or a whole slot.
+    pub fn size(&self, kind: usize) -> usize {
+        self.parts[kind].iter().sum::<usize>() + if kind == SLOTS { 4 * self.history } else { 0 }
+    }
+}
+
+pub struct Compiled {
+    /// The program's own, and then each pass's.
+    pub plans: Vec<Plan>,
+    pub banks: Banks,
+    pub state: StateSizes,
+}
+
+pub fn compile(program: &Program, traits: Traits, limits: Limits) -> Compiled {
+    let mut banks = Banks::default();
+    let (plan, [before_drafter, state]) = Compiler::new(traits, limits, &mut banks, None).run(program);
+    let passes = (program.passes().iter())
+        .map(|pass| Compiler::new(traits, limits, &mut banks, Some(before_drafter.clone())).run(pass).0);
+    Compiled { plans: [plan].into_iter().chain(passes).collect(), banks, state }
+}
+
+struct Compiler<'a> {
+    traits: Traits,
+    limits: Limits,
+    banks: &'a mut Banks,
+    /// A pass is never committed.
+    is_pass: bool,
+    state: StateSizes,
+    blocks: Vec<Block>,
+    dispatches: Vec<Dispatch>,
+    commit: Vec<Dispatch>,
+    feeds: Vec<(Feed, Var)>,
+    ropes: Vec<Rope>,
+    splitting: Option<Splitting>,
+    /// The row-wise instructions that are not yet a dispatch.
+    chain: Option<Chain>,
+    /// Inputs as linear layers take them.
+    operands: HashMap<(Var, Form), Var>,
+}
+
+impl<'a> Compiler<'a> {
+    /// A pass's state follows that which was laid out `before` its drafter's.
+    fn new(traits: Traits, limits: Limits, banks: &'a mut Banks, before: Option<StateSizes>) -> Self {
+        Self {
+            traits,
+            limits,
+            banks,
+            is_pass: before.is_some(),
+            state: before.unwrap_or_default(),
+            blocks: Vec::new(),
+            dispatches: Vec::new(),
+            commit: Vec::new(),
+            feeds: Vec::new(),
+            ropes: Vec::new(),
+            splitting: None,
+            chain: None,
+            operands: HashMap::new(),
+        }
+    }
+
+    /// Also gives the state as far as the output, and all of it.
+    fn run(mut self, program: &Program) -> (Plan, [StateSizes; 2]) {
+        let (mut vars, mut before_drafter) = (HashMap::<Value, Var>::new(), StateSizes::default());
+        if self.limits.split_channels > 0 && !self.is_pass {
+            self.prepare_split(SplitShape::of(program).expect("room is left only for a model that can be split"));
+        }
+        for (index, op) in program.ops().iter().enumerate() {
+            if let (Op::Linear(input, _), false) = (op, vars.contains_key(&Value(index))) {
+                let later = (index..).zip(&program.ops()[index..]).filter_map(|(index, op)| match op {
+                    Op::Linear(same, linear) if same == input => Some((Value(index), Factor::of(linear))),
+                    _ => None,
+                });
+                let (values, factors): (Vec<_>, Vec<_>) = later.unzip();
+                vars.extend(values.into_iter().zip(self.products(vars[input], &factors, None)));
+            } else if !matches!(op, Op::Linear(..)) {
+                let inputs: Vec<Var> = op.inputs().iter().map(|input| vars[input]).collect();
+                vars.insert(Value(index), self.op(op, &inputs, program.shape(Value(index)).width));
+            }
+            if Value(index) == program.output() {
+                before_drafter = self.state.clone();
+            }
+        }
+        let output = vars[&program.output()];
+        let output = if output.offset == 0 { output } else { self.join(&[output]) };
+        self.end_chain();
+
+        let (Self { mut blocks, dispatches, commit, feeds, ropes, state, splitting, .. }, mut kept) =
+            (self, vec![output.id]);
+        for (index, dispatch) in dispatches.iter().enumerate() {
+            dispatch.params.ids().for_each(|id| blocks[id].use_in(index));
+        }
+        feeds.iter().for_each(|(_, var)| blocks[var.id].use_in(0));
+        for Var { id, .. } in splitting.iter().flat_map(|splitting| [splitting.staged, splitting.result]) {
+            blocks[id].use_in(0);
+            kept.push(id);
+        }
+        kept.extend(commit.iter().flat_map(|dispatch| dispatch.params.ids()));
+        kept.into_iter().for_each(|id| blocks[id].use_in(dispatches.len()));
+        let (starts, len) = vars::lay_out(&blocks);
+        (Plan { dispatches, commit, feeds, ropes, output, splitting, starts, len }, [before_drafter, state])
+    }
+
+    fn op(&mut self, op: &Op, inputs: &[Var], width: usize) -> Var {
+        match op {
+            Op::Linear(..) => unreachable!("those with one input are compiled together"),
+            Op::Embed(table) => self.embed(table),
+            Op::Given(_) => self.feed(Feed::Given, width),
+            Op::Ngrams(ngrams) => {
+                self.state.history += ngrams.history_len();
+                self.feed(Feed::Ngrams(ngrams.clone(), self.state.history - ngrams.history_len()), width)
+            }
+            Op::GatedMlp { gate, up, down, .. } => self.gated_mlp(inputs[0], [gate, up, down]),
+            Op::Experts { experts, .. } => self.experts(inputs[0], inputs[1], experts),
+            Op::Attention { shape, sinks, chosen, .. } => {
+                self.attention(inputs, *shape, sinks.as_deref(), chosen.map(|(_, choice)| choice))
+            }
+            Op::Choose { choice, .. } => self.choose(inputs[0], inputs[1], *choice),
+            Op::Store { shape, .. } => {
+                self.store(inputs[0], Some(inputs[1]), shape.kv_heads);
+                inputs[0].columns(0..0)
+            }
+            Op::Conv(_, conv) => self.convolve(inputs[0], conv),
+            Op::Previous(_) => self.previous(inputs[0]),
+            Op::DeltaRule { rule, .. } => self.delta_rule(inputs, rule),
+            Op::Scan { scan, .. } => self.scan(inputs, scan),
+            Op::Norm(_, norm) => self.norm(inputs[0], norm),
+            Op::Rope(_, rope) => self.rope(inputs[0], rope),
+            Op::Blend { blend, .. } => self.blend(inputs[0], inputs[1], blend),
+            Op::Apply(_, function) => self.apply(inputs, function, width),
+            Op::Gate { activation, .. } => self.gate(inputs[0], inputs[1], *activation),
+            Op::Add(..) => self.add(inputs[0], inputs[1]),
+            Op::Join(_) => self.join(inputs),
+            Op::SelectRows(_) => self.select(inputs[0]),
+        }
+    }
+
+    fn most_rows(&self, rows: Rows) -> usize {
+        rows.count([self.limits.rows, self.limits.outputs])
+    }
+
+    /// Its rows are padded to whole blocks.
+    fn var(&mut self, rows: Rows, width: usize) -> Var {
+        let stride = width.next_multiple_of(BLOCK);
+        Var { width, stride, rows, ..self.room(self.most_rows(rows) * stride) }
+    }
+
+    /// Words that a shader lays out itself.
+    fn room(&mut self, len: usize) -> Var {
+        self.blocks.push(Block { len: len.next_multiple_of(BLOCK), life: None });
+        Var { id: self.blocks.len() - 1, offset: 0, width: 0, stride: 0, rows: Rows::ALL }
+    }
+
+    fn feed(&mut self, feed: Feed, width: usize) -> Var {
+        let var = self.var(Rows::ALL, width);
+        self.feeds.push((feed, var));
+        var
+    }
+
+    fn part(&mut self, kind: usize, words: usize) -> Part {
+        self.state.parts[kind].push(4 * words);
+        Part { kind, index: self.state.parts[kind].len() - 1 }
+    }
+
+    fn dispatch(&mut self, dispatch: Dispatch) {
+        self.end_chain();
+        self.dispatches.push(dispatch);
+    }
+}

@@ -1,0 +1,243 @@
+//! Linear layers and embeddings. Matrices with one input and one layout are one dispatch.
+
+use std::ops::Range;
+
+use dewar_formats::{Matrix, ROTATED};
+use dewar_program::Linear;
+
+use super::experts::Route;
+use super::rows::{Code, Form, Instruction, numbers};
+use super::{Compiler, Dispatch, Launch, Rows, Var};
+use crate::Method;
+use crate::layout::{BLOCK, LANES, Layout};
+use crate::shader::{Shader, files};
+use crate::weights::Bank;
+
+/// The rows of a tile for many. It has four panels.
+const TALL: usize = 32;
+
+/// Which side of a matrix is a feed-forward block's channels, if the trailing ones may be given away.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Cut {
+    None,
+    Outputs,
+    Inputs,
+}
+
+/// A matrix, or one for each expert.
+#[derive(Clone, Copy)]
+pub struct Factor<'a> {
+    pub matrices: &'a [Matrix],
+    pub bias: Option<&'a [f32]>,
+    pub cut: Cut,
+}
+
+impl<'a> Factor<'a> {
+    pub fn of(linear: &'a Linear) -> Self {
+        Self { matrices: std::slice::from_ref(&linear.weight), bias: linear.bias.as_deref(), cut: Cut::None }
+    }
+
+    fn layouts(&self) -> impl Iterator<Item = Layout> {
+        self.matrices.iter().map(Layout::of)
+    }
+
+    fn stacks_with(&self, other: &Self) -> bool {
+        self.layouts().eq(other.layouts()) && !self.layouts().any(Layout::is_trellis)
+    }
+}
+
+/// A tile's height, and the counts of a step's rows that it is for.
+#[derive(Clone)]
+pub struct Tile {
+    pub height: usize,
+    pub rows: Range<usize>,
+}
+
+impl Compiler<'_> {
+    /// For a matrix that one in `rarity` of a step's rows meets.
+    pub(super) fn tiles(&self, rarity: usize) -> Vec<Tile> {
+        let heights: &[usize] = if self.traits.method == Method::Integer { &[1, 4, 16, TALL] } else { &[8, TALL] };
+        let mut first = 1;
+        let tile = |&height: &usize| {
+            let most = match height {
+                1 => 1,
+                TALL => 1 << 30,
+                _ => height.max(height * rarity * 2 / 3),
+            };
+            Tile { height, rows: std::mem::replace(&mut first, most + 1)..most + 1 }
+        };
+        heights.iter().map(tile).collect()
+    }
+
+    /// Prepares an input early, so that this joins the row-wise ops before it.
+    pub(super) fn operand_for(&mut self, input: Var, layout: Layout) -> Var {
+        self.operand(input, self.form(layout))
+    }
+
+    fn form(&self, layout: Layout) -> Form {
+        match self.traits.method {
+            Method::Cooperative => Form::Halves,
+            Method::Integer if layout.is_integer() => Form::Blocks,
+            Method::Integer => Form::Floats,
+        }
+    }
+
+    pub(super) fn products(&mut self, input: Var, factors: &[Factor], route: Option<&Route>) -> Vec<Var> {
+        for layout in factors.iter().flat_map(Factor::layouts).filter(|layout| !layout.is_trellis()) {
+            self.operand_for(input, layout);
+        }
+        let (mut outs, rows) = (vec![None; factors.len()], route.map_or(input.rows, |route| route.routes.rows));
+        while let Some(first) = outs.iter().position(Option::is_none) {
+            let joins = |&index: &usize| index == first || factors[first].stacks_with(&factors[index]);
+            let members: Vec<usize> = (first..factors.len()).filter(joins).collect();
+            let width = |index: usize| factors[index].matrices[0].rows();
+            let out = self.var(rows, members.iter().map(|&index| width(index).next_multiple_of(LANES)).sum());
+            self.stack(input, &members.iter().map(|&index| factors[index]).collect::<Vec<_>>(), route, out);
+            let mut column = 0;
+            for index in members {
+                outs[index] = Some(out.columns(column..column + width(index)));
+                column += width(index).next_multiple_of(LANES);
+            }
+        }
+        let outs = outs.into_iter().flatten().zip(factors);
+        outs.map(|(out, factor)| factor.bias.map_or(out, |bias| self.bias(out, bias))).collect()
+    }
+
+    /// Multiplies by matrices that lie one after another, for each run of experts with one layout.
+    fn stack(&mut self, input: Var, factors: &[Factor], route: Option<&Route>, out: Var) {
+        let (layouts, mut first): (Vec<_>, _) = (factors[0].layouts().collect(), 0);
+        for run in layouts.chunk_by(PartialEq::eq) {
+            let (layout, experts) = (run[0], first..first + run.len());
+            first = experts.end;
+            if !layout.is_trellis() {
+                let operand = self.operand_for(input, layout);
+                self.multiply(operand, factors, route, experts, out);
+                continue;
+            }
+            let matrices = &factors[0].matrices[experts.clone()];
+            let rotation = |from: Var, to: Var, are_inputs: bool| {
+                let (route_of, count) = route.map_or((from, 0), |route| (route.routes, experts.len()));
+                let more =
+                    numbers([from.width, are_inputs.into(), to.rows.times / from.rows.times, experts.start, count]);
+                let scales: Vec<u8> = matrices.iter().flat_map(|matrix| trellis_scales(matrix, are_inputs)).collect();
+                let scales = scales.as_chunks().0.iter().map(|word| u32::from_le_bytes(*word));
+                Instruction::new(Code::Rotate, to, &[from, route_of], more.words(scales))
+            };
+            let widths = [layout.blocks * BLOCK, matrices[0].rows().next_multiple_of(ROTATED)];
+            let [rotated, raw] = widths.map(|width| self.var(out.rows, width));
+            self.push(rotation(input, rotated, true));
+            let operand = self.operand_for(rotated, layout);
+            self.multiply(operand, factors, route, experts.clone(), raw);
+            self.push(rotation(raw, out, false));
+        }
+    }
+
+    /// In one bank: whole tiles, and no more than a grid can be wide.
+    fn most_panels(&self, layout: Layout) -> usize {
+        (self.traits.largest_buffer / layout.panel_size()).clamp(4, 65_535) / 4 * 4
+    }
+
+    fn multiply(&mut self, input: Var, factors: &[Factor], route: Option<&Route>, experts: Range<usize>, out: Var) {
+        let of = |experts: Range<usize>| -> Vec<Matrix> {
+            experts.flat_map(|expert| factors.iter().map(move |factor| factor.matrices[expert].clone())).collect()
+        };
+        let layout = Layout::of(&factors[0].matrices[experts.start]);
+        let height: usize = factors.iter().map(|factor| layout.panels(factor.matrices[0].rows())).sum();
+        let is_whole = input.width == self.form(layout).words(layout.blocks) && input.offset.is_multiple_of(4);
+        assert!(is_whole, "the input has exactly the blocks that the shader reads");
+
+        // A bank is some of a matrix's panels, or some of the experts.
+        let most_panels = self.most_panels(layout);
+        let shader = (layout.shader().with("CUTS_INPUTS", factors[0].cut == Cut::Inputs))
+            .with("CUTS_OUTPUTS", factors[0].cut == Cut::Outputs)
+            .with("CHANNELS", if factors[0].cut == Cut::Outputs { factors[0].matrices[0].rows() } else { 1 });
+        let banks: Vec<_> = match route {
+            None => cut(0..height, most_panels).map(|panels| (0..1, panels)).collect(),
+            Some(_) => cut(experts, (most_panels / height).max(1)).map(|experts| (experts, 0..height)).collect(),
+        };
+        for (experts, panels) in banks {
+            let out = out.columns(panels.start * LANES..panels.end * LANES);
+            let bank = Bank {
+                layout,
+                matrices: of(experts.clone()),
+                panels: panels.start..panels.start + panels.len() * experts.len(),
+            };
+            let mut params = numbers([layout.blocks]).view(input).view(out).numbers([
+                panels.start * LANES,
+                panels.len(),
+                out.rows.selected.into(),
+            ]);
+            let mut weight_bytes = bank.size();
+            if let Some(&Route { jobs, order, experts: all, .. }) = route {
+                params = params.view(jobs).view(order).numbers([
+                    experts.start,
+                    experts.len(),
+                    out.rows.times / input.rows.times,
+                ]);
+                weight_bytes = weight_bytes / all * out.rows.times;
+            }
+            let launches = self.launches(shader.clone(), layout, panels.len(), out.rows, route);
+            let bank = Some(self.banks.place(bank));
+            self.dispatch(Dispatch { launches, params, bank, state: None, weight_bytes });
+        }
+    }
+
+    fn launches(
+        &self,
+        shader: Shader,
+        layout: Layout,
+        panels: usize,
+        rows: Rows,
+        route: Option<&Route>,
+    ) -> Vec<Launch> {
+        let (shader, experts) =
+            (shader.and(files!("product")).with("IS_ROUTED", route.is_some()), route.map(|route| route.experts));
+        let parts = if layout.blocks < 32 { 4 } else { 16 };
+        let launch = |tile: Tile| {
+            let shader = shader.clone().with("HEIGHT", tile.height);
+            let shader = match (self.traits.method, tile.height) {
+                (Method::Cooperative, _) => {
+                    shader.and(files!("cooperative")).with("THREADS", 4 * self.traits.subgroup_width)
+                }
+                (Method::Integer, TALL) => shader.and(files!("many_rows")).with("PARTS", parts),
+                (Method::Integer, _) => shader.and(files!("few_rows")).with("PARTS", parts),
+            };
+            Launch::new(shader, move |counts| {
+                let count = rows.count(counts.rows);
+                let jobs =
+                    experts.map_or(count.div_ceil(tile.height), |experts| count.min(experts + count / tile.height));
+                let across = if tile.height == TALL { panels.div_ceil(4) } else { panels };
+                [across, jobs, tile.rows.contains(&(count / rows.times)).into()]
+            })
+        };
+        self.tiles(experts.map_or(1, |experts| experts / rows.times)).into_iter().map(launch).collect()
+    }
+
+    pub(super) fn embed(&mut self, table: &Matrix) -> Var {
+        let (layout, out) = (Layout::of(table), self.var(Rows::ALL, table.cols()));
+        for panels in cut(0..layout.panels(table.rows()), self.most_panels(layout)) {
+            let shader = layout.shader().and(files!("scalars", "embed"));
+            let dispatch = Dispatch {
+                launches: vec![Launch::new(shader, move |counts| [layout.blocks.div_ceil(64), counts.rows[0], 1])],
+                params: numbers([layout.blocks]).view(out).numbers([panels.start * LANES, panels.len() * LANES]),
+                bank: Some(self.banks.place(Bank { layout, matrices: vec![table.clone()], panels })),
+                ..Dispatch::default()
+            };
+            self.dispatch(dispatch);
+        }
+        out
+    }
+}
+
+fn cut(range: Range<usize>, most: usize) -> impl Iterator<Item = Range<usize>> {
+    range.clone().step_by(most).map(move |start| start..range.end.min(start + most))
+}
+
+/// In f16, padded to whole rotations.
+fn trellis_scales(matrix: &Matrix, of_inputs: bool) -> Vec<u8> {
+    if of_inputs {
+        return matrix.trellis_group(0).0.input_scales()[..2 * matrix.cols().next_multiple_of(ROTATED)].to_vec();
+    }
+    let groups = (0..matrix.rows()).step_by(ROTATED).map(|row| matrix.trellis_group(row));
+    groups.flat_map(|(trellis, group)| trellis.output_scales(group)).copied().collect()
+}

@@ -1,0 +1,87 @@
+//! Feed-forward blocks, with what it takes to give their trailing channels to a second device.
+
+use std::ops::Range;
+
+use dewar_program::{Activation, Linear, SIGN_HASH, SplitShape};
+
+use super::products::{Cut, Factor};
+use super::rows::{Chain, Code, Instruction, numbers};
+use super::{Compiler, Dispatch, Launch, Params, Rows, Var};
+use crate::layout::LANES;
+use crate::shader::files;
+
+/// A block that can be split. Its dispatches take only the channels that the step's tables say lead.
+pub struct Layer {
+    pub dispatches: Range<usize>,
+    pub input: Var,
+    pub output: Var,
+}
+
+pub struct Splitting {
+    pub shape: SplitShape,
+    pub layers: Vec<Layer>,
+    /// For each layer: the dispatches that stage its trailing weights, and the one that adds the second device's result.
+    pub extras: Vec<[Vec<Dispatch>; 2]>,
+    pub staged: Var,
+    pub result: Var,
+}
+
+impl Compiler<'_> {
+    pub(super) fn prepare_split(&mut self, shape: SplitShape) {
+        let (staged, result) =
+            (self.room(shape.staged_size(self.limits.split_channels) / 4), self.var(Rows::ALL, shape.hidden));
+        self.splitting = Some(Splitting { shape, layers: Vec::new(), extras: Vec::new(), staged, result });
+    }
+
+    pub(super) fn gated_mlp(&mut self, input: Var, [gate, up, down]: [&Linear; 3]) -> Var {
+        let Some(&Splitting { shape, staged, result, .. }) = self.splitting.as_ref().filter(|_| !input.rows.selected)
+        else {
+            let both = self.products(input, &[gate, up].map(Factor::of), None);
+            let inner = self.gate(both[1], both[0], Activation::Silu);
+            return self.products(inner, &[Factor::of(down)], None)[0];
+        };
+        // The layer's dispatches must stand alone, to be timed and to be run again.
+        self.end_chain();
+        self.operands.clear();
+        let (first, cut) = (self.dispatches.len(), |linear, cut| Factor { cut, ..Factor::of(linear) });
+        let both = self.products(input, &[gate, up].map(|linear| cut(linear, Cut::Outputs)), None);
+        let inner = self.gate(both[1], both[0], Activation::Silu);
+        let output = self.products(inner, &[cut(down, Cut::Inputs)], None)[0];
+
+        let dispatches = first..self.dispatches.len();
+        self.blocks[input.id].use_in(dispatches.end - 1);
+        let mut restage = Vec::new();
+        for bank in self.dispatches[first..].iter().filter_map(|dispatch| dispatch.bank) {
+            let (held, mut start) = (&self.banks.all[bank], 0);
+            for matrix in &held.matrices {
+                for (which, _) in
+                    [gate, up, down].iter().enumerate().filter(|(_, linear)| linear.weight.id() == matrix.id())
+                {
+                    let is_down = which == 2;
+                    let shader = (held.layout.shader().and(files!("scalars", "restage")).with("IS_DOWN", is_down))
+                        .with("GROUP", if is_down { shape.unit } else { shape.hidden_group() })
+                        .with("HIDDEN", shape.hidden)
+                        .with("INNER", shape.inner)
+                        .with("SIGN_HASH", SIGN_HASH as usize);
+                    // Rows before the bank wrap round to beyond it.
+                    let rows = [
+                        (start as u32).wrapping_sub((held.panels.start * LANES) as u32),
+                        (held.panels.len() * LANES) as u32,
+                    ];
+                    let launch = Launch::new(shader, move |counts| {
+                        [if is_down { shape.hidden } else { counts.split_channels }, 1, 1]
+                    });
+                    let params = numbers([held.layout.blocks]).view(staged).numbers([which]).words(rows);
+                    restage.push(Dispatch { launches: vec![launch], params, bank: Some(bank), ..Dispatch::default() });
+                }
+                start += matrix.rows();
+            }
+        }
+        let add =
+            Chain(vec![Instruction::new(Code::Add, output, &[output, result], Params::default())]).into_dispatch();
+        let splitting = self.splitting.as_mut().expect("it was found above");
+        splitting.layers.push(Layer { dispatches, input, output });
+        splitting.extras.push([restage, vec![add]]);
+        output
+    }
+}

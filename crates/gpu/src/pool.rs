@@ -1,0 +1,101 @@
+//! All pages, or all slots: a buffer for each op's part of them.
+
+use std::collections::HashMap;
+
+use dewar_program::StepError;
+use wgpu::Buffer;
+
+use crate::Device;
+
+pub struct Pool {
+    /// The bytes of each part of one entry.
+    sizes: Vec<usize>,
+    pub buffers: Vec<Buffer>,
+    /// The places at the start, which no id gets.
+    reserved: usize,
+    places: HashMap<usize, usize>,
+    free: Vec<usize>,
+}
+
+impl Pool {
+    pub fn new(device: &Device, sizes: Vec<usize>, reserved: usize) -> Result<Self, StepError> {
+        let buffers = sizes.iter().map(|size| device.storage(size * reserved)).collect::<Result<_, _>>()?;
+        Ok(Self { sizes, buffers, reserved, places: HashMap::new(), free: Vec::new() })
+    }
+
+    /// The most entries that buffers of `largest` bytes can hold.
+    pub fn most_entries(sizes: &[usize], reserved: usize, largest: usize) -> usize {
+        sizes.iter().map(|size| (largest / size).saturating_sub(reserved)).min().unwrap_or(usize::MAX)
+    }
+
+    pub fn most(&self, device: &Device) -> usize {
+        Self::most_entries(&self.sizes, self.reserved, device.traits.largest_buffer)
+    }
+
+    pub fn entry_size(&self) -> usize {
+        self.sizes.iter().sum()
+    }
+
+    pub fn used(&self) -> usize {
+        self.places.len()
+    }
+
+    pub fn capacity(&self) -> usize {
+        self.places.len() + self.free.len()
+    }
+
+    pub fn place(&self, id: usize) -> Option<usize> {
+        self.places.get(&id).copied()
+    }
+
+    /// There must be room.
+    pub fn admit(&mut self, id: usize) {
+        self.places.entry(id).or_insert_with(|| self.free.pop().expect("room was made"));
+    }
+
+    pub fn discard(&mut self, id: usize) {
+        self.free.extend(self.places.remove(&id));
+    }
+
+    /// Each part's buffer, and the offset and size of an id's bytes in it.
+    pub fn parts(&self, id: usize) -> impl Iterator<Item = (&Buffer, u64, u64)> {
+        let place = self.place(id).expect("an id is written before it is read");
+        self.buffers.iter().zip(&self.sizes).map(move |(buffer, &size)| (buffer, (place * size) as u64, size as u64))
+    }
+
+    /// Moves the entries to new buffers, one at a time, so that it takes little more memory than the larger of the
+    /// two sets. Places change only if they must to fit. If memory runs out, no entry is lost.
+    pub fn resize(&mut self, device: &Device, capacity: usize) -> Result<(), StepError> {
+        assert!(capacity >= self.used());
+        let (end, kept) = (self.reserved + capacity, self.reserved + capacity.min(self.capacity()));
+        let (mut holes, mut moves): (Vec<_>, _) =
+            (self.free.iter().copied().filter(|&place| place < kept).collect(), Vec::new());
+        for (&id, &place) in self.places.iter().filter(|&(_, &place)| place >= end) {
+            moves.push((id, place, holes.pop().expect("the entries fit")));
+        }
+        let mut outcome = Ok(());
+        for (buffer, &size) in self.buffers.iter_mut().zip(&self.sizes) {
+            let (bytes, mut encoder) = (|places: usize| (places * size) as u64, device.encoder());
+            let new = match device.storage(end * size) {
+                Ok(new) => new,
+                // Buffers that have grown so far merely have room to spare.
+                Err(cause) if moves.is_empty() => {
+                    outcome = Err(cause);
+                    break;
+                }
+                Err(cause) => return Err(device.fail(cause)),
+            };
+            encoder.copy_buffer_to_buffer(buffer, 0, &new, 0, bytes(kept));
+            moves.iter().for_each(|&(_, from, to)| {
+                encoder.copy_buffer_to_buffer(buffer, bytes(from), &new, bytes(to), bytes(1))
+            });
+            device.submit(encoder)?;
+            device.finish()?;
+            // Bind groups may still refer to it, and would keep its memory.
+            std::mem::replace(buffer, new).destroy();
+        }
+        self.places.extend(moves.into_iter().map(|(id, _, to)| (id, to)));
+        self.free = (kept..if outcome.is_ok() { end } else { kept }).rev().chain(holes).collect();
+        outcome
+    }
+}

@@ -1,0 +1,79 @@
+// Sparse attention's choice for one row: the best blocks in order of place, with ties going to the earlier.
+
+const THREADS = 128u;
+
+var<workgroup> queries: array<vec4<f32>, HEADS * 2u * EIGHTS>;
+var<workgroup> reaching: array<atomic<u32>, 32>;
+// The scores of each thread that pass the bar, and those that equal it.
+var<workgroup> counts: array<vec2<u32>, THREADS>;
+
+fn score(home: u32) -> f32 {
+    var sums = array<vec4<f32>, HEADS>();
+    for (var eight = 0u; eight < EIGHTS; eight++) {
+        let key = key_eight(home, 0u, eight);
+        for (var head = 0u; head < HEADS; head++) {
+            let at = (head * EIGHTS + eight) * 2u;
+            sums[head] = fma(queries[at + 1u], key.high, fma(queries[at], key.low, sums[head]));
+        }
+    }
+    var total = 0.0;
+    for (var head = 0u; head < HEADS; head++) { total += max(sum_of(sums[head]), 0.0); }
+    return total;
+}
+
+@compute @workgroup_size(THREADS)
+fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
+    let row = row_at(group.y);
+    let out = view(2u);
+    // Scores are never negative, so their bits sort as they do.
+    let scores = cell(view(4u), group.y, 0u);
+    let blocks = candidates(row.position);
+    if blocks == 0u {
+        for (var place = thread; place < BUDGET; place += THREADS) { set_float(out, group.y, place, 0.0); }
+        return;
+    }
+    for (var index = thread; index < HEADS * 2u * EIGHTS; index += THREADS) {
+        queries[index] = query_four(group.y, index / (2u * EIGHTS), index % (2u * EIGHTS) * 4u);
+    }
+    if thread < 32u { atomicStore(&reaching[thread], 0u); }
+    workgroupBarrier();
+    let branch = branch_at(row.branch);
+    for (var block = thread; block < blocks; block += THREADS) {
+        let home = home_of(branch, CHOICE_SKIPPED + (block + 1u) * BLOCK - 1u);
+        values[scores + block] = bitcast<u32>(score(home)) & 0x7fffffffu;
+    }
+    storageBarrier();
+
+    // The highest bar that enough scores reach, a bit at a time.
+    var bar = 0u;
+    for (var round = 0u; round < 31u; round++) {
+        let raised = bar | (0x40000000u >> round);
+        var count = 0u;
+        for (var block = thread; block < blocks; block += THREADS) { count += u32(values[scores + block] >= raised); }
+        atomicAdd(&reaching[round], count);
+        workgroupBarrier();
+        if atomicLoad(&reaching[round]) >= BUDGET { bar = raised; }
+    }
+
+    let each = ceil_div(blocks, THREADS);
+    let own = vec2(thread * each, min(blocks, (thread + 1u) * each));
+    var count = vec2(0u);
+    for (var block = own.x; block < own.y; block++) {
+        count += vec2(u32(values[scores + block] > bar), u32(values[scores + block] == bar));
+    }
+    counts[thread] = count;
+    workgroupBarrier();
+    var before = vec2(0u);
+    var ties = BUDGET;
+    for (var other = 0u; other < THREADS; other++) {
+        before += select(vec2(0u), counts[other], other < thread);
+        ties -= counts[other].x;
+    }
+    for (var block = own.x; block < own.y; block++) {
+        let found = values[scores + block];
+        if found > bar || (found == bar && before.y < ties) {
+            set_float(out, group.y, before.x + min(before.y, ties), f32(block));
+        }
+        before += vec2(u32(found > bar), u32(found == bar));
+    }
+}

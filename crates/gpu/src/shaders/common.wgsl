@@ -1,0 +1,96 @@
+// What every shader starts with: its own parameters, and the step's tables as `tables.rs` lays them out.
+
+@group(0) @binding(0) var<storage, read> params: array<u32>;
+@group(0) @binding(1) var<storage, read> tables: array<u32>;
+
+const NONE = 0xffffffffu;
+const PAGE = 32u;
+// Stands in for minus infinity, which a driver may assume away.
+const LOWEST = -1e30f;
+
+// The header. Its first two words count all rows and the selected ones.
+const SPLITS_AT = 2u;
+const SELECTED_AT = 3u;
+const BRANCHES_AT = 4u;
+const TURNS_AT = 5u;
+// The channels of a feed-forward block that a split leaves to this device.
+const LEAD_AT = 6u;
+const HEADER = 7u;
+
+struct Row {
+    token: u32,
+    position: u32,
+    branch: u32,
+    // Where its keys and values go, counted in tokens.
+    home: u32,
+    parent: u32,
+    // Its number among the rows of trees.
+    kept: u32,
+}
+
+fn row_at(index: u32) -> Row {
+    let at = HEADER + 6u * index;
+    return Row(tables[at], tables[at + 1u], tables[at + 2u], tables[at + 3u], tables[at + 4u], tables[at + 5u]);
+}
+
+// A path of `len` rows from a segment's root. The last `fresh` are consecutive, and on no earlier branch.
+struct Branch {
+    slot: u32,
+    is_tree: bool,
+    rows_at: u32,
+    len: u32,
+    fresh: u32,
+    start: u32,
+    pages_at: u32,
+}
+
+fn branch_at(index: u32) -> Branch {
+    let at = tables[BRANCHES_AT] + 7u * index;
+    return Branch(
+        tables[at], tables[at + 1u] != 0u, tables[at + 2u], tables[at + 3u],
+        tables[at + 4u], tables[at + 5u], tables[at + 6u],
+    );
+}
+
+fn home_of(branch: Branch, position: u32) -> u32 {
+    if branch.is_tree && position >= branch.start {
+        return row_at(tables[branch.rows_at + position - branch.start]).home;
+    }
+    return tables[branch.pages_at + position / PAGE] * PAGE + position % PAGE;
+}
+
+// Rows of words in the buffer of values.
+struct View {
+    start: u32,
+    stride: u32,
+}
+
+fn view(at: u32) -> View {
+    return View(params[at], params[at + 1u]);
+}
+
+fn cell(rows: View, row: u32, column: u32) -> u32 {
+    return rows.start + row * rows.stride + column;
+}
+
+fn constant(at: u32) -> f32 {
+    return bitcast<f32>(params[at]);
+}
+
+fn ceil_div(a: u32, b: u32) -> u32 {
+    return (a + b - 1u) / b;
+}
+
+fn sigmoid(x: f32) -> f32 {
+    return 1.0 / (1.0 + exp(min(-x, 80.0)));
+}
+
+// What a softmax's sums are multiplied by when its largest score rises to `highest`.
+fn rescale(top: f32, highest: f32) -> f32 {
+    return select(exp(max(top - highest, -200.0)), 1.0, top == highest);
+}
+
+// Adds two parts of a softmax. Every shader does it this way, so that it cannot matter which one did.
+fn merged(whole: f32, part: f32, shares: vec2<f32>) -> f32 {
+    return fma(whole, shares.x, part * shares.y);
+}

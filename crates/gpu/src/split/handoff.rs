@@ -1,0 +1,103 @@
+//! Runs one feed-forward block on both devices.
+
+use std::time::Duration;
+
+use dewar_program::StepError;
+use wgpu::CommandEncoder;
+
+use super::worker::{Work, Worker};
+use crate::Device;
+use crate::loaded::{self, Loaded};
+use crate::plan::{Splitting, Var};
+use crate::tables::{Counts, LEAD_AT};
+
+/// The second device's rows and time, or why it must stop.
+pub type Outcome = Result<(Vec<f32>, Duration), String>;
+
+pub struct Handoff<'a> {
+    device: &'a Device,
+    loaded: &'a Loaded,
+    pub splitting: &'a Splitting,
+    counts: Counts,
+    /// What has not been submitted yet.
+    pub encoder: CommandEncoder,
+}
+
+impl<'a> Handoff<'a> {
+    /// The step's tables are on the device.
+    pub fn new(device: &'a Device, loaded: &'a Loaded, counts: Counts, encoder: CommandEncoder) -> Self {
+        Self {
+            device,
+            loaded,
+            splitting: loaded.plans[0].splitting.as_ref().expect("a split was planned"),
+            counts,
+            encoder,
+        }
+    }
+
+    fn offset(&self, var: Var) -> u64 {
+        4 * (self.loaded.plans[0].starts[var.id] + var.offset) as u64
+    }
+
+    pub fn submit(&mut self) -> Result<(), StepError> {
+        self.device.submit(std::mem::replace(&mut self.encoder, self.device.encoder()))
+    }
+
+    /// Holds from the next submission on, so nothing may be waiting for that.
+    pub fn give_away(&mut self, channels: usize) {
+        self.counts.split_channels = channels;
+        let lead = (self.splitting.shape.inner - channels) as u32;
+        self.device.queue.write_buffer(&self.loaded.tables, 4 * LEAD_AT as u64, &lead.to_ne_bytes());
+    }
+
+    pub fn run(&mut self, dispatches: impl std::slice::SliceIndex<[loaded::Ready], Output = [loaded::Ready]>) {
+        loaded::encode(self.device, &mut self.encoder, &self.loaded.list(0, false)[dispatches], self.counts);
+    }
+
+    pub fn run_layer(&mut self, layer: usize) {
+        self.run(self.splitting.layers[layer].dispatches.clone());
+    }
+
+    pub fn stage(&mut self, layer: usize) {
+        loaded::encode(self.device, &mut self.encoder, &self.loaded.split_lists[layer][0], self.counts);
+    }
+
+    /// Takes effect before anything that has not been submitted.
+    pub fn write(&self, var: Var, rows: &[f32]) {
+        assert_eq!(var.stride, var.width, "a block's input and result are whole rows");
+        self.device.queue.write_buffer(&self.loaded.values, self.offset(var), bytemuck::cast_slice(rows));
+    }
+
+    /// Submits, and waits for a value's rows and for `staged_size` bytes of the staged weights.
+    pub fn read(&mut self, var: Var, staged_size: usize) -> Result<(Vec<f32>, Vec<u32>), StepError> {
+        assert_eq!(var.stride, var.width, "a block's input and result are whole rows");
+        let (Loaded { values, output, .. }, size) = (self.loaded, 4 * self.counts.rows[0] * var.width);
+        self.encoder.copy_buffer_to_buffer(values, self.offset(var), output, 0, size as u64);
+        self.encoder.copy_buffer_to_buffer(
+            values,
+            self.offset(self.splitting.staged),
+            output,
+            size as u64,
+            staged_size as u64,
+        );
+        self.submit()?;
+        self.device.read(output, size + staged_size, |bytes| {
+            (bytemuck::pod_collect_to_vec(&bytes[..size]), bytemuck::pod_collect_to_vec(&bytes[size..]))
+        })
+    }
+
+    /// The layer has been staged. The `next` one is staged while the second device works.
+    pub fn split(&mut self, layer: usize, next: Option<usize>, worker: &mut Worker) -> Result<Outcome, StepError> {
+        let (shape, channels) = (self.splitting.shape, self.counts.split_channels);
+        let (input, staged) = self.read(self.splitting.layers[layer].input, shape.staged_size(channels))?;
+        worker.send(Work { shape, channels, staged, input });
+        self.run_layer(layer);
+        next.into_iter().for_each(|next| self.stage(next));
+        let (submitted, outcome) = (self.submit(), worker.receive());
+        if let Ok((rows, _)) = &outcome {
+            self.write(self.splitting.result, rows);
+            loaded::encode(self.device, &mut self.encoder, &self.loaded.split_lists[layer][1], self.counts);
+        }
+        submitted.map(|()| outcome)
+    }
+}

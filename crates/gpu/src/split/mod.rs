@@ -1,0 +1,181 @@
+//! Shares a prompt's feed-forward blocks between the GPU and a second device. Each takes some of a block's inner
+//! channels, and their results are added.
+
+mod calibration;
+mod handoff;
+mod start;
+mod worker;
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use dewar_program::{SecondDevice, SplitShape, StepError};
+use wgpu::CommandEncoder;
+
+pub use calibration::Calibration;
+
+use crate::loaded::Loaded;
+use crate::tables::Counts;
+use crate::{Device, Gpu};
+use calibration::Breaker;
+use handoff::Handoff;
+use start::{Refusal, Trial};
+use worker::Worker;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Share {
+    Auto,
+    /// The second device's fraction of the channels.
+    Fixed(f64),
+}
+
+pub struct SplitOptions {
+    pub share: Share,
+    /// The most rows of a prompt in one step.
+    pub chunk_rows: usize,
+    /// How long the second device may take over one layer.
+    pub patience: Duration,
+    pub remembered: Option<Calibration>,
+    /// Given `None`, it forgets.
+    pub remember: Box<dyn Fn(Option<Calibration>) + Send>,
+    /// Told why a split that was serving has stopped.
+    pub warn: fn(&str),
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum SplitState {
+    #[default]
+    Off,
+    Split,
+    Stopped,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct SplitReport {
+    pub state: SplitState,
+    pub share: f64,
+    pub minimum_rows: usize,
+    pub reason: String,
+    pub steps: usize,
+    pub evaluations: usize,
+    pub second_device_time: Duration,
+    pub reruns: usize,
+}
+
+/// A report that others can read while the split runs.
+#[derive(Clone, Default)]
+pub struct SplitWatch(Arc<Mutex<SplitReport>>);
+
+impl SplitWatch {
+    pub fn off(reason: impl Into<String>) -> Self {
+        Self(Arc::new(Mutex::new(SplitReport { reason: reason.into(), ..SplitReport::default() })))
+    }
+
+    pub fn get(&self) -> MutexGuard<'_, SplitReport> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+pub(crate) struct Split {
+    options: SplitOptions,
+    calibration: Calibration,
+    /// `None` once it has stopped.
+    worker: Option<Worker>,
+    breaker: Breaker,
+    watch: SplitWatch,
+}
+
+impl Gpu {
+    /// The limits must have left room for a split. If it cannot start, the GPU goes on alone and the report says why.
+    pub fn start_split(
+        &mut self,
+        second: Box<dyn SecondDevice>,
+        options: SplitOptions,
+    ) -> Result<SplitWatch, StepError> {
+        let (Self { device, loaded, state, limits, .. }, name) = (&mut *self, second.name());
+        let loaded = loaded.as_mut().expect("the weights are loaded");
+        let SplitShape { inner, unit, .. } = loaded.plans[0].splitting.as_ref().expect("a split was planned").shape;
+        let mut worker = match Worker::start(second, options.patience) {
+            Ok(worker) => worker,
+            Err(cause) => return Ok(SplitWatch::off(format!("its thread could not start: {cause}"))),
+        };
+        let mut trial = Trial { device, loaded, state, worker: &mut worker };
+        let calibration = match trial.settle(&options, [inner / unit, limits.split_channels / unit]) {
+            Ok(calibration) => calibration,
+            Err(Refusal::Off(reason)) => return Ok(SplitWatch::off(reason)),
+            Err(Refusal::Gpu(cause)) => return Err(cause),
+        };
+        let (channels, minimum_rows) = (calibration.units * unit, calibration.minimum_rows);
+        let reason = format!("{name} has {channels} of {inner} channels, in chunks of {minimum_rows} tokens or more");
+        let (state, share) = (SplitState::Split, channels as f64 / inner as f64);
+        let watch = SplitWatch(Arc::new(Mutex::new(SplitReport {
+            state,
+            share,
+            minimum_rows,
+            reason,
+            ..SplitReport::default()
+        })));
+        self.split = Some(Split {
+            options,
+            calibration,
+            worker: Some(worker),
+            breaker: Breaker::default(),
+            watch: watch.clone(),
+        });
+        Ok(watch)
+    }
+}
+
+impl Split {
+    pub fn takes(&self, counts: Counts) -> bool {
+        self.worker.is_some() && counts.longest >= self.calibration.minimum_rows
+    }
+
+    /// Runs a step's dispatches, and returns the last of them unsubmitted.
+    pub fn run(
+        &mut self,
+        device: &Device,
+        loaded: &Loaded,
+        counts: Counts,
+        encoder: CommandEncoder,
+    ) -> Result<CommandEncoder, StepError> {
+        let mut handoff = Handoff::new(device, loaded, counts, encoder);
+        let (splitting, mut done, mut took) = (handoff.splitting, 0, Duration::ZERO);
+        handoff.give_away(self.calibration.units * splitting.shape.unit);
+        handoff.stage(0);
+        self.watch.get().steps += 1;
+        for (index, layer) in splitting.layers.iter().enumerate() {
+            handoff.run(done..layer.dispatches.start);
+            let (next, worker) = (Some(index + 1).filter(|&next| next < splitting.layers.len()), self.worker.as_mut());
+            match handoff.split(index, next, worker.expect("it has not stopped"))? {
+                Ok((_, time)) => {
+                    let mut report = self.watch.get();
+                    (report.evaluations, report.second_device_time) =
+                        (report.evaluations + 1, report.second_device_time + time);
+                    (done, took) = (layer.dispatches.end, took + time);
+                }
+                // Only this block is run again, since recurrent layers before it have moved their state on.
+                Err(reason) => {
+                    self.watch.get().reruns += 1;
+                    self.stop(reason);
+                    handoff.give_away(0);
+                    handoff.run(layer.dispatches.start..);
+                    return Ok(handoff.encoder);
+                }
+            }
+        }
+        handoff.run(done..);
+        let alone = self.calibration.seconds_alone * (counts.rows[0] * splitting.layers.len()) as f64;
+        if self.breaker.trips(took.as_secs_f64(), alone) {
+            (self.options.remember)(None);
+            self.stop("the second device has become slower than the GPU alone".into());
+        }
+        Ok(handoff.encoder)
+    }
+
+    fn stop(&mut self, reason: String) {
+        (self.options.warn)(&reason);
+        let mut report = self.watch.get();
+        (self.worker, report.state, report.reason) = (None, SplitState::Stopped, reason);
+    }
+}

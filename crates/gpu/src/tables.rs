@@ -1,0 +1,94 @@
+//! A step as the shaders see it. `common.wgsl` reads what this writes.
+
+use dewar_program::{Branch, PAGE_TOKENS, Rope, Segment, StateId, Step};
+
+use crate::plan::{FEW_ROWS, KEYS_IN_A_RUN, MOST_SPLITS};
+
+const NONE: usize = u32::MAX as usize;
+/// The word that says how many of a feed-forward block's channels are computed here.
+pub const LEAD_AT: usize = 6;
+const HEADER: usize = 7;
+const ROW_WORDS: usize = 6;
+const BRANCH_WORDS: usize = 7;
+
+/// What decides a step's grids.
+#[derive(Clone, Copy)]
+pub struct Counts {
+    /// All rows, and the selected ones.
+    pub rows: [usize; 2],
+    pub tree_rows: usize,
+    pub branches: usize,
+    /// The rows of the longest segment.
+    pub longest: usize,
+    /// The workgroups that share a query's keys.
+    pub splits: usize,
+    /// The channels of a feed-forward block that a second device has.
+    pub split_channels: usize,
+}
+
+impl Counts {
+    pub fn of(step: Step) -> Self {
+        let lens = || step.segments.iter().map(|segment| segment.tokens.len());
+        let end = step.segments.iter().map(|segment| segment.start + segment.tokens.len()).max().unwrap_or(0);
+        Self {
+            rows: [lens().sum(), step.selected_rows().count()],
+            tree_rows: step.trees().map(|(_, tree)| tree.tokens.len()).sum(),
+            branches: step.segments.iter().map(|segment| segment.branches().len()).sum(),
+            longest: lens().max().unwrap_or(0),
+            splits: if lens().sum::<usize>() <= FEW_ROWS { end.div_ceil(KEYS_IN_A_RUN).min(MOST_SPLITS) } else { 1 },
+            split_channels: 0,
+        }
+    }
+
+    /// For one chain at the start of its sequence, whose last row is selected.
+    pub fn of_rows(rows: usize) -> Self {
+        Self { rows: [rows, 1], tree_rows: 0, branches: 1, longest: rows, splits: 1, split_channels: 0 }
+    }
+}
+
+/// Enough for ops that do not look at positions.
+pub fn for_rows_alone(counts: Counts) -> [u32; HEADER] {
+    [counts.rows[0], counts.rows[1], counts.splits, 0, 0, 0, NONE].map(|number| number as u32)
+}
+
+/// `place` says where in its pool a page or a slot is. The rows of trees have their keys at the start of the pool.
+/// In a commit, `accepted` has each row's number among those.
+pub fn write(
+    step: Step,
+    counts: Counts,
+    ropes: &[Rope],
+    accepted: &[usize],
+    place: impl Fn(StateId) -> usize,
+) -> Vec<u32> {
+    let branches_at = HEADER + ROW_WORDS * counts.rows[0];
+    let lists_at = branches_at + BRANCH_WORDS * counts.branches;
+    let (mut rows, mut branches, mut lists, mut tree_rows) = (Vec::new(), Vec::new(), Vec::new(), 0..);
+    for (first, segment) in step.placed() {
+        let (&Segment { tokens, parents, start, .. }, pages_at) = (segment, lists.len());
+        let pages = &segment.pages[..segment.end().div_ceil(PAGE_TOKENS)];
+        lists.extend(pages.iter().map(|&page| place(StateId::Page(page))));
+        for Branch { rows: path, new } in segment.branches() {
+            for (depth, &row) in path.iter().enumerate().skip(path.len() - new) {
+                let (position, kept) = (start + depth, parents.and_then(|_| tree_rows.next()));
+                let in_page = || lists[pages_at + position / PAGE_TOKENS] * PAGE_TOKENS + position % PAGE_TOKENS;
+                let parent = depth.checked_sub(1).map_or(NONE, |depth| first + path[depth]);
+                rows.extend([
+                    tokens[row] as usize,
+                    position,
+                    branches.len() / BRANCH_WORDS,
+                    kept.unwrap_or_else(in_page),
+                ]);
+                rows.extend([parent, kept.or(accepted.get(first + row).copied()).unwrap_or(NONE)]);
+            }
+            branches.extend([place(StateId::Slot(segment.slot)), parents.is_some().into(), lists_at + lists.len()]);
+            branches.extend([path.len(), new, start, lists_at + pages_at]);
+            lists.extend(path.into_iter().map(|row| first + row));
+        }
+    }
+    let selected_at = lists_at + lists.len();
+    let header =
+        [counts.rows[0], counts.rows[1], counts.splits, selected_at, branches_at, selected_at + counts.rows[1], NONE];
+    let numbers = header.into_iter().chain(rows).chain(branches).chain(lists).chain(step.selected_rows());
+    let turns = ropes.iter().flat_map(|rope| step.positions().flat_map(|position| rope.turns(position)));
+    numbers.map(|number| number as u32).chain(turns.flat_map(|(sin, cos)| [sin, cos].map(f32::to_bits))).collect()
+}

@@ -1,0 +1,56 @@
+//! Each op by each method that this GPU has, against the reference executor, and then what only a GPU does.
+
+mod memory;
+mod split;
+
+#[path = "../../../../tests/ops/attention.rs"]
+mod attention;
+#[path = "../../../../tests/ops/linear.rs"]
+mod linear;
+#[path = "../../../../tests/ops/recurrent.rs"]
+mod recurrent;
+#[path = "../../../../tests/ops/rows.rs"]
+mod rows;
+#[path = "../../../../tests/ops/support.rs"]
+mod support;
+
+use std::sync::{Arc, LazyLock};
+
+use dewar_gpu::{Adapter, Device, Gpu, Limits, Method};
+use dewar_program::{Executor, Program};
+
+const LIMITS: Limits =
+    Limits { rows: support::LONGEST, outputs: support::LONGEST, context: support::LONGEST, split_channels: 0 };
+
+fn open(method: Method) -> Device {
+    Device::open(Adapter::all().first().expect("these tests need a GPU or software Vulkan"), method).unwrap()
+}
+
+/// Software Vulkan must have both methods, so that neither goes untested unnoticed.
+static DEVICES: LazyLock<Vec<Arc<Device>>> = LazyLock::new(|| {
+    let has_both =
+        Adapter::all().first().is_some_and(|adapter| adapter.is_software() || adapter.has_cooperative_matrices());
+    [Method::Integer]
+        .into_iter()
+        .chain(has_both.then_some(Method::Cooperative))
+        .map(|method| Arc::new(open(method)))
+        .collect()
+});
+
+fn executors(program: &Program) -> Vec<(String, Box<dyn Executor>)> {
+    let start = |device: &Arc<Device>| -> (String, Box<dyn Executor>) {
+        (device.traits.method.name().into(), Box::new(Gpu::new(program, device.clone(), LIMITS, 1 << 30).unwrap()))
+    };
+    DEVICES.iter().map(start).collect()
+}
+
+/// As a part of the largest result. Cooperative matrices round their weights to f16.
+fn tolerance(executor: &str, program: &Program) -> f32 {
+    let multiplies = program.ops().iter().any(|op| !op.matrices().is_empty());
+    if multiplies && executor == Method::Cooperative.name() { 1e-3 } else { 5e-6 }
+}
+
+#[test]
+fn the_check_at_start_passes() {
+    DEVICES.iter().for_each(|device| dewar_gpu::check_against_reference(device).unwrap());
+}
