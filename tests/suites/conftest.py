@@ -9,6 +9,7 @@ import subprocess
 import sys
 import urllib.request
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import pytest
 
@@ -91,3 +92,11 @@ def greedy_smol(smol, tmp_path_factory):
     folder = shutil.copytree(smol["folder"], tmp_path_factory.mktemp("greedy") / "greedy")
     (folder / "generation_config.json").write_text('{"do_sample": false}')
     return folder
+
+
+@pytest.fixture(scope="session")
+def prose(tmp_path_factory):
+    """Prose with code in it, from Python's language reference."""
+    path, names = tmp_path_factory.mktemp("prose") / "text.txt", ["execmodel", "function", "exceptions", "specialnames"]
+    path.write_text("\n".join(topics[name] for name in names), encoding="utf-8")
+    return path

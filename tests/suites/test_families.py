@@ -58,6 +58,13 @@ def test_both_executors_agree_with_the_outside_reference(tiny, name):
     assert median < (0.35 if name in PACKS else 0.1)
 
 
+@pytest.mark.parametrize("name", CASES)
+def test_the_gpu_meets_the_bounds_of_the_cpu(tiny, name):
+    median = np.median(answer(tiny / name, expected(tiny, name), "gpu")[0])
+    print(f"{name}: gpu's median error is {median:.1e}")
+    assert median < (0.35 if name in PACKS else 0.1)
+
+
 # conda-forge's llama.cpp knows neither of those left out.
 @pytest.mark.parametrize("case", [case for case in GGUF_CASES if case not in ("qwen4_exp", "flint")])
 def test_llama_cpp_reads_the_gguf_fixtures_the_same_way(case, tmp_path):

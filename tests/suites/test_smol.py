@@ -3,7 +3,6 @@
 import json
 import re
 from pathlib import Path
-from pydoc_data.topics import topics
 
 import openai
 import pytest
@@ -60,12 +59,9 @@ def test_the_openai_client_works(smol):
 @pytest.mark.parametrize(
     ("kind", "windows", "size"), [(kind, 3, 512) for kind in ["BF16", "Q8_0", "Q4_0", "Q4_K_M"]] + [("Q4_0", 1, 2048)]
 )
-def test_cpu_is_close_to_the_reference_and_as_good_as_llama_cpp(smol, kind, windows, size, tmp_path):
-    # Prose with code in it, from Python's language reference.
-    text, names = tmp_path / "text.txt", ["execmodel", "function", "exceptions", "specialnames"]
-    text.write_text("\n".join(topics[name] for name in names), encoding="utf-8")
-    found = json.loads(run(TARGET / "release/examples/fidelity", smol[kind], text, windows, size).stdout)
-    peer = run(llama_cpp("llama-perplexity"), "-m", smol[kind], "-f", text, "-c", size, "--chunks", windows, "-t", 2)
+def test_cpu_is_close_to_the_reference_and_as_good_as_llama_cpp(smol, kind, windows, size, prose):
+    found = json.loads(run(TARGET / "release/examples/fidelity", "cpu", smol[kind], prose, windows, size).stdout)
+    peer = run(llama_cpp("llama-perplexity"), "-m", smol[kind], "-f", prose, "-c", size, "--chunks", windows, "-t", 2)
     peer_perplexity = float(re.search(r"Final estimate: PPL = ([\d.]+)", peer.stdout + peer.stderr)[1])
     print(f"{kind} at {size}: {found}, llama.cpp's perplexity {peer_perplexity}")
     for cache in ["8bit", "f16"]:

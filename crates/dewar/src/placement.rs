@@ -98,11 +98,13 @@ fn open_gpu(args: &ModelArgs) -> Result<Option<Found>> {
         let device = Arc::new(dewar_gpu::Device::open(&adapter, method)?);
         dewar_gpu::check_against_reference(&device).map(|()| device)
     };
-    let device = match args.gpu_method {
+    // The global pool is made when the model starts.
+    let pool = rayon::ThreadPoolBuilder::new().num_threads(machine::threads(args.threads)).build()?;
+    let device = pool.install(|| match args.gpu_method {
         GpuMethod::Integer => open(Method::Integer),
         GpuMethod::Cooperative => open(Method::Cooperative),
         GpuMethod::Auto => open(Method::Integer).or_else(|cause| open(Method::Cooperative).map_err(|_| cause)),
-    };
+    });
     let device = device.with_context(|| format!("{} cannot be used", adapter.name()))?;
     Ok(Some(Found { device, own_memory: adapter.own_memory() }))
 }
@@ -114,8 +116,17 @@ pub fn place(
     is_quantized: bool,
     notes: &mut Vec<String>,
 ) -> Result<Result<Placed, Shortfall>> {
-    let on_host = on_host(args, model, is_quantized);
     let found = if matches!(args.device, Device::Auto | Device::Gpu) { gpu(args)? } else { None };
+    choose(args, model, on_host(args, model, is_quantized), found, notes)
+}
+
+fn choose(
+    args: &ModelArgs,
+    model: &Model,
+    on_host: Result<Placement, Shortfall>,
+    found: Option<&Found>,
+    notes: &mut Vec<String>,
+) -> Result<Result<Placed, Shortfall>> {
     let alone = |placement: Result<Placement, _>| Ok(placement.map(|chosen| Placed { chosen, fallback: None }));
     let Some(found) = found else { return alone(on_host) };
     let on_gpu = on_gpu(args, model, found);
@@ -195,4 +206,123 @@ fn plan_on_gpu(
     let cache =
         (found.cache / (POOL_SLACK + 1) * POOL_SLACK).max(MemoryPlan::cache_for(needs.footprint, found.context));
     Ok(MemoryPlan { cache, ..found })
+}
+
+/// `auto` never takes software Vulkan, so these hand it over as if it were a card.
+#[cfg(test)]
+mod tests {
+    use std::path::{Path, PathBuf};
+
+    use dewar_engine::{Event, Request};
+    use dewar_formats::{Checkpoint, Float, Matrix};
+    use dewar_program::{Linear, Program};
+
+    use super::*;
+    use crate::cli::Draft;
+    use crate::drafters::Drafters;
+    use crate::start::Starter;
+    use crate::started::Started;
+
+    fn fixture() -> (PathBuf, Checkpoint, Model) {
+        let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures/llama");
+        let checkpoint = Checkpoint::open(&path).unwrap();
+        let model = dewar_models::load(&checkpoint, None).unwrap();
+        (path, checkpoint, model)
+    }
+
+    fn card(own_memory: usize) -> Found {
+        Found {
+            own_memory: Some(own_memory),
+            ..open_gpu(&ModelArgs { device: Device::Gpu, ..ModelArgs::default() }).unwrap().unwrap()
+        }
+    }
+
+    fn placed(args: &ModelArgs, model: &Model, found: &Found) -> (Placed, Vec<String>) {
+        let mut notes = Vec::new();
+        (choose(args, model, on_host(args, model, false), Some(found), &mut notes).unwrap().unwrap(), notes)
+    }
+
+    #[test]
+    #[ignore = "needs a GPU"]
+    fn auto_takes_a_card_only_if_it_holds_the_model() {
+        let model = fixture().2;
+        let (roomy, notes) = placed(&ModelArgs::default(), &model, &card(1 << 30));
+        assert!(roomy.chosen.target.kind() == "gpu" && roomy.chosen.plan.limit <= 512 << 20 && notes.is_empty());
+        let (cramped, notes) = placed(&ModelArgs::default(), &model, &card(520 << 20));
+        assert!(cramped.chosen.target.kind() == "cpu" && notes[0].contains("too little memory"));
+    }
+
+    #[test]
+    #[ignore = "needs a GPU"]
+    fn a_splits_buffers_count_in_the_plan_and_yield_to_a_chosen_context() {
+        let mut model = fixture().2;
+        let linear = |rows: usize, cols: usize| Linear {
+            weight: Matrix::from_floats(Float::F16, cols, vec![0; 2 * rows * cols]),
+            bias: None,
+        };
+        (model.program, model.context) = (Program::default(), 1 << 20);
+        let input = model.program.push(Op::Given(256));
+        let output = model.program.push(Op::GatedMlp {
+            input,
+            gate: linear(4096, 256),
+            up: linear(4096, 256),
+            down: linear(256, 4096),
+        });
+        let shape = dewar_program::Attention { heads: 1, kv_heads: 1, head_dim: 256, mask: Default::default() };
+        model.program.push(Op::attention([output; 3], shape));
+        let found = card(612 << 20);
+        let plan = |ffn_split: bool, context| {
+            let ffn_split = ffn_split.then_some(dewar_gpu::Share::Auto);
+            let Placement { target, plan, .. } =
+                placed(&ModelArgs { device: Device::Gpu, ffn_split, context, ..ModelArgs::default() }, &model, &found)
+                    .0
+                    .chosen;
+            let Target::Gpu(_, limits) = target else { panic!("it was asked for") };
+            (plan.context, limits.split_channels)
+        };
+        let ((longest, none), (shorter, most)) = (plan(false, None), plan(true, None));
+        assert!(shorter < longest && [none, most] == [0, 3584]);
+        assert!((1..most).contains(&plan(true, Some(shorter.midpoint(longest))).1));
+        assert_eq!(plan(true, Some(longest)), (longest, 0));
+    }
+
+    #[test]
+    #[ignore = "needs a GPU"]
+    fn the_cpu_takes_over_from_a_gpu_that_is_lost_at_the_start_or_later() {
+        for is_lost_at_start in [true, false] {
+            let ((path, checkpoint, mut model), found) = (fixture(), card(1 << 30));
+            let drafters =
+                Drafters::attach(&Draft::Off, None, (&mut model, &checkpoint), None, &mut Vec::new()).unwrap();
+            let (name, vocab_size, placed) =
+                ("llama".into(), model.vocab_size, placed(&ModelArgs::default(), &model, &found).0);
+            let starter = Starter {
+                name,
+                path,
+                quant: None,
+                drafters,
+                vocab_size,
+                threads: 1,
+                disk_quota: None,
+                idle_release: None,
+                ffn_split: None,
+            };
+            if is_lost_at_start {
+                found.device.lose();
+            }
+            let started = Started::new(Arc::new(starter), (model.program, checkpoint), placed).unwrap();
+            // Whether a request is answered, and where the model is then.
+            let ask = || {
+                let request = Request { prompt: vec![1, 2], max_tokens: 2, ..Request::default() };
+                let last = dewar_engine::events(&*started.service.engine, request).unwrap().last();
+                (matches!(last, Some(Event::Finished(_))), (started.about(Default::default()).whereabouts)().device)
+            };
+            if !is_lost_at_start {
+                assert_eq!(ask(), (true, "gpu"));
+                found.device.lose();
+                // This one may be the first to find out.
+                ask();
+            }
+            assert_eq!(ask(), (true, "cpu"));
+        }
+    }
 }

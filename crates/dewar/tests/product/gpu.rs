@@ -80,7 +80,7 @@ fn without_a_driver_the_gpu_is_refused_and_a_split_says_that_it_is_off() {
             "Hi",
             "--model",
         ]);
-        command.arg(fixture("llama")).args(flags);
+        command.arg(fixture("llama")).args(flags).env_remove("DEWAR_DEVICE");
         command
     };
     let message = failure(&mut run(&["--device", "gpu"]), 1);

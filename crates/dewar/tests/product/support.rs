@@ -120,6 +120,8 @@ pub fn gather(events: impl Iterator<Item = Event>) -> (Answer, usize) {
 pub fn dewar(home: &TempDir) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_dewar"));
     command.env_clear().env("DEWAR_HOME", home.path()).env("HF_HOME", home.path().join("hf")).stdin(Stdio::null());
+    // So that a machine's GPU changes no result.
+    command.env("DEWAR_DEVICE", "cpu");
     command
 }
 

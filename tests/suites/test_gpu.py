@@ -1,0 +1,45 @@
+"""Real weights on the GPU executor. `.ci/run` gives it software Vulkan."""
+
+import json
+import urllib.request
+
+from conftest import TARGET, run, serve
+
+FIELDS = {"state", "share", "minimum_rows", "reason", "split_commands", "evaluations", "ane_ms", "reruns"}
+
+
+def status(server):
+    with urllib.request.urlopen(f"{server.url}/status") as response:
+        return json.load(response)
+
+
+def test_auto_leaves_a_software_renderer_alone(smol):
+    with serve(smol["Q4_0"]) as server:
+        found = status(server)
+    assert found["device"]["name"] == "cpu" or "llvmpipe" not in found["device"]["kernels"]
+    assert found["ffn_split"]["state"] == "off"
+
+
+def test_it_answers_sensibly_and_splits_only_a_long_prompt(smol):
+    def ask(text):
+        reply = server.post("/v1/chat/completions", messages=[{"role": "user", "content": text}], **options)
+        return reply["choices"][0]["message"]["content"]
+
+    options = dict(temperature=0, max_tokens=10)
+    with serve(smol["Q8_0"], "--device", "gpu", "--ffn-split", 0.5, "--draft", "off") as server:
+        assert "Paris" in ask("What is the capital of France?")
+        found = status(server)
+        assert found["device"]["name"] == "gpu" and set(found["ffn_split"]) == FIELDS
+        assert [found["ffn_split"][name] for name in ["state", "share", "split_commands"]] == ["split", 0.5, 0]
+        reply = server.post("/v1/completions", prompt="one two three four " * 16 + "one two", **options)
+        assert reply["choices"][0]["text"].startswith(" three four")
+        split = status(server)["ffn_split"]
+        assert (split["state"], split["split_commands"], split["evaluations"], split["reruns"]) == ("split", 1, 29, 0)
+
+
+def test_it_is_close_to_the_reference_with_and_without_the_split(smol, prose):
+    found = json.loads(run(TARGET / "release/examples/fidelity", "gpu", smol["Q4_0"], prose, 1, 128).stdout)
+    print(found)
+    assert found["alone"] != found["split"]
+    assert found["alone"]["kl_divergence"] < 5e-3
+    assert found["split"]["kl_divergence"] < 1e-2
