@@ -38,6 +38,10 @@ class Server:
     def __init__(self, url, process):
         self.url, self.process = url, process
 
+    def status(self):
+        with urllib.request.urlopen(f"{self.url}/status", timeout=600) as response:
+            return json.load(response)
+
     def post(self, route, **body):
         request = urllib.request.Request(
             self.url + route, json.dumps(body).encode(), {"Content-Type": "application/json"}

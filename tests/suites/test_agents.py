@@ -19,6 +19,8 @@ import pytest
 import tokenizers
 from conftest import DEWAR, TARGET, TEMPLATES, run
 
+pytestmark = pytest.mark.slow
+
 # Most agents give up on a stream after 300 s without news.
 SILENCE = float(os.environ.get("DEWAR_TEST_SILENCE", 330))
 TASK = "Make the greeting say Goodbye."

@@ -21,6 +21,8 @@ import zstandard
 from conftest import ROOT, serve
 from prometheus_client.openmetrics.parser import text_string_to_metric_families
 
+pytestmark = pytest.mark.slow
+
 MIB = 1 << 20
 MODEL = ROOT / "tests/fixtures/qwen3_5"
 CHAT = "/v1/chat/completions"

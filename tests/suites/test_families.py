@@ -20,7 +20,7 @@ PACKS = [
 CASES = [*GGUF_CASES, *PACKS]
 
 
-@pytest.fixture(scope="module", params=[0, 1], ids="seed{}".format)
+@pytest.fixture(scope="module", params=[0, pytest.param(1, marks=pytest.mark.slow)], ids="seed{}".format)
 def tiny(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("tiny")
     tool("make_tiny.py", folder, "--seed", request.param)
@@ -63,6 +63,23 @@ def test_the_gpu_meets_the_bounds_of_the_cpu(tiny, name):
     median = np.median(answer(tiny / name, expected(tiny, name), "gpu")[0])
     print(f"{name}: gpu's median error is {median:.1e}")
     assert median < (0.35 if name in PACKS else 0.1)
+
+
+def test_a_split_shares_no_cache_entry_with_the_gpu_alone_and_its_calibration_is_kept(tiny, home):
+    def reused(split):
+        with serve(tiny / "llama", "--device", "gpu", "--ffn-split", split) as server:
+            reply = server.post("/v1/completions", prompt=[*range(300)] * 2, max_tokens=1)
+            server.process.terminate()
+            server.process.wait()
+        return reply["timings"]["cache_n"] > 500
+
+    assert [reused(split) for split in ["off", 0.5, 0.5, "off"]] == [False, False, True, True]
+    before = set(home.glob("calibration/*.json"))
+    reused("auto")
+    (kept,) = set(home.glob("calibration/*.json")) - before
+    kept.write_text('{"version": 1, "units": 2, "minimum_rows": 96, "seconds_alone": 1}')
+    with serve(tiny / "llama", "--device", "gpu", "--ffn-split", "auto") as server:
+        assert [server.status()["ffn_split"][name] for name in ["share", "minimum_rows"]] == [2 / 6, 96]
 
 
 # conda-forge's llama.cpp knows neither of those left out.

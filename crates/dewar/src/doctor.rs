@@ -15,7 +15,7 @@ use crate::placement::{Placement, Target};
 
 /// The shares of the machine's limits that `dewar bench` has measured. Float weights read a prompt in f32.
 const DECODE_SHARE: f64 = 0.7;
-const PREFILL_SHARE: f64 = 0.35;
+const PREFILL_SHARE: f64 = 0.45;
 const FLOAT_PREFILL_SHARE: f64 = PREFILL_SHARE / 3.0;
 /// The prompt that the estimates are for.
 const PROMPT_TOKENS: usize = 256;

@@ -38,6 +38,9 @@ impl Loaded {
     pub fn new(device: &Device, compiled: Compiled, output_size: usize) -> Result<Self, StepError> {
         let Compiled { mut plans, banks, .. } = compiled;
         let values = device.storage(4 * plans.iter().map(|plan| plan.len).max().unwrap_or(0))?;
+        // So that a dispatch which reads beyond what was written for it fails its test.
+        #[cfg(feature = "device-tests")]
+        device.queue.write_buffer(&values, 0, &vec![0xFF; values.size() as usize]);
         let (mut lists, mut split_lists) = (Vec::new(), Vec::new());
         for Plan { dispatches, commit, splitting, starts, .. } in &mut plans {
             let ready = |mut dispatch: Dispatch| {

@@ -180,17 +180,21 @@ impl<'a> Compiler<'a> {
         let output = if output.offset == 0 { output } else { self.join(&[output]) };
         self.end_chain();
 
+        let counts = [self.limits.rows, self.limits.outputs];
         let (Self { mut blocks, dispatches, commit, feeds, ropes, state, splitting, .. }, mut kept) =
             (self, vec![output.id]);
         for (index, dispatch) in dispatches.iter().enumerate() {
-            dispatch.params.ids().for_each(|id| blocks[id].use_in(index));
+            for view in dispatch.params.views() {
+                assert!(view.extent(counts) <= blocks[view.id].len, "a dispatch stays within its values");
+                blocks[view.id].use_in(index);
+            }
         }
         feeds.iter().for_each(|(_, var)| blocks[var.id].use_in(0));
         for Var { id, .. } in splitting.iter().flat_map(|splitting| [splitting.staged, splitting.result]) {
             blocks[id].use_in(0);
             kept.push(id);
         }
-        kept.extend(commit.iter().flat_map(|dispatch| dispatch.params.ids()));
+        kept.extend(commit.iter().flat_map(|dispatch| dispatch.params.views()).map(|view| view.id));
         kept.into_iter().for_each(|id| blocks[id].use_in(dispatches.len()));
         let (starts, len) = vars::lay_out(&blocks);
         (Plan { dispatches, commit, feeds, ropes, output, splitting, starts, len }, [before_drafter, state])

@@ -31,6 +31,11 @@ pub struct Var {
 }
 
 impl Var {
+    /// The words from its block's start to the end of its last row, given the counts of all rows and selected ones.
+    pub fn extent(self, counts: [usize; 2]) -> usize {
+        self.rows.count(counts).checked_sub(1).map_or(0, |last| last * self.stride + self.offset + self.width)
+    }
+
     pub fn columns(self, columns: Range<usize>) -> Self {
         assert!(self.offset + columns.end <= self.stride, "a view lies within its rows");
         Self { offset: self.offset + columns.start, width: columns.len(), ..self }
@@ -41,7 +46,7 @@ impl Var {
 pub struct Params {
     words: Vec<u32>,
     /// The words that count from a block's start, which is not known until all dispatches are.
-    starts: Vec<(usize, usize)>,
+    starts: Vec<(usize, Var)>,
 }
 
 impl Params {
@@ -50,7 +55,7 @@ impl Params {
     }
 
     pub fn view(mut self, var: Var) -> Self {
-        self.starts.push((self.words.len(), var.id));
+        self.starts.push((self.words.len(), var));
         self.numbers([var.offset, var.stride])
     }
 
@@ -68,7 +73,7 @@ impl Params {
     }
 
     pub fn then(mut self, other: Self) -> Self {
-        self.starts.extend(other.starts.into_iter().map(|(at, id)| (self.words.len() + at, id)));
+        self.starts.extend(other.starts.into_iter().map(|(at, var)| (self.words.len() + at, var)));
         self.words(other.words)
     }
 
@@ -76,13 +81,13 @@ impl Params {
         self.words.len()
     }
 
-    pub fn ids(&self) -> impl Iterator<Item = usize> {
-        self.starts.iter().map(|&(_, id)| id)
+    pub fn views(&self) -> impl Iterator<Item = Var> {
+        self.starts.iter().map(|&(_, var)| var)
     }
 
     pub fn resolve(&self, starts: &[usize]) -> Vec<u32> {
         let mut words = self.words.clone();
-        self.starts.iter().for_each(|&(at, id)| words[at] += starts[id] as u32);
+        self.starts.iter().for_each(|&(at, var)| words[at] += starts[var.id] as u32);
         words
     }
 }
