@@ -67,7 +67,7 @@ def test_the_gpu_meets_the_bounds_of_the_cpu(tiny, name):
 
 def test_a_split_shares_no_cache_entry_with_the_gpu_alone_and_its_calibration_is_kept(tiny, home):
     def reused(split):
-        with serve(tiny / "llama", "--device", "gpu", "--ffn-split", split) as server:
+        with serve(tiny / "llama", "--device", "gpu", "--ffn-split", split, "--threads", 1) as server:
             reply = server.post("/v1/completions", prompt=[*range(300)] * 2, max_tokens=1)
             server.process.terminate()
             server.process.wait()
@@ -77,8 +77,8 @@ def test_a_split_shares_no_cache_entry_with_the_gpu_alone_and_its_calibration_is
     before = set(home.glob("calibration/*.json"))
     reused("auto")
     (kept,) = set(home.glob("calibration/*.json")) - before
-    kept.write_text('{"version": 1, "units": 2, "minimum_rows": 96, "seconds_alone": 1}')
-    with serve(tiny / "llama", "--device", "gpu", "--ffn-split", "auto") as server:
+    kept.write_text('{"version": 1, "units": 2, "minimum_rows": 96, "seconds_alone": [1, 2]}')
+    with serve(tiny / "llama", "--device", "gpu", "--ffn-split", "auto", "--threads", 1) as server:
         assert [server.status()["ffn_split"][name] for name in ["share", "minimum_rows"]] == [2 / 6, 96]
 
 

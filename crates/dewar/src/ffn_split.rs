@@ -20,7 +20,7 @@ struct Stored {
     version: u32,
     units: usize,
     minimum_rows: usize,
-    seconds_alone: f64,
+    seconds_alone: [f64; 2],
 }
 
 pub fn start(

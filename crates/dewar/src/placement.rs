@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use dewar_cpu::{Cells, Cpu, Kernels};
 use dewar_engine::{MemoryPlan, STEP_OUTPUTS, STEP_ROWS, Shortfall};
-use dewar_gpu::{Adapter, Limits, Method, Needs};
+use dewar_gpu::{Adapter, Limits, Method, Needs, Share};
 use dewar_models::Model;
 use dewar_program::reference::Reference;
 use dewar_program::{Footprint, Op, SplitShape};
@@ -168,7 +168,12 @@ fn on_gpu(args: &ModelArgs, model: &Model, found: &Found) -> Result<Result<Place
         bail!("a GPU routes a token to at most 128 experts");
     }
     let shape = SplitShape::of(&model.program);
-    let most_units = shape.ok().filter(|_| args.ffn_split.is_some()).map_or(0, |shape| shape.inner / shape.unit - 1);
+    let units = shape.map_or(1, |shape| shape.inner / shape.unit);
+    let most_units = match args.ffn_split {
+        None => 0,
+        Some(Share::Auto) => units - 1,
+        Some(Share::Fixed(share)) => ((share * units as f64).ceil() as usize).min(units - 1),
+    };
     let with_units = |units: usize| {
         let (context, split_channels) =
             (args.context.unwrap_or(model.context), shape.map_or(0, |shape| units * shape.unit));
@@ -179,8 +184,10 @@ fn on_gpu(args: &ModelArgs, model: &Model, found: &Found) -> Result<Result<Place
         let no_split = shape.err().unwrap_or("the context needs its memory");
         Ok(Placement { target: Target::Gpu(found.device.clone(), limits), footprint: needs.footprint, plan, no_split })
     };
-    // The split's buffers yield to a context that was chosen.
-    Ok((1..=most_units).rev().find_map(|units| with_units(units).ok()).map_or_else(|| with_units(0), Ok))
+    // The split's buffers yield to a context that was chosen, or else to one that an agent needs.
+    let is_roomy = |placement: &Placement| choice::is_roomy(args, placement.plan.context, model.context);
+    let with_split = (1..=most_units).rev().find_map(|units| with_units(units).ok().filter(is_roomy));
+    Ok(with_split.map_or_else(|| with_units(0), Ok))
 }
 
 /// A card's memory is all for the taking, less what its driver and a desktop need. Shared memory is planned as the
@@ -191,20 +198,23 @@ fn plan_on_gpu(
     needs: &Needs,
     own_memory: Option<usize>,
 ) -> Result<MemoryPlan, Shortfall> {
-    let with_slack = |bytes: usize| bytes + bytes.div_ceil(POOL_SLACK);
+    // While a pool moves, its largest part is there twice.
     let Footprint { page, slot, .. } = needs.footprint;
-    let padded = Footprint { page: with_slack(page), slot: with_slack(slot), ..needs.footprint };
+    let [with_page, with_slot] = [(page, needs.largest_parts[0]), (slot, needs.largest_parts[1])]
+        .map(|(size, part)| size + size.div_ceil(POOL_SLACK) + part);
+    let padded = Footprint { page: with_page, slot: with_slot, ..needs.footprint };
+    // Pages set the rate, since there are far more of them.
+    let rate = if page > 0 { with_page as f64 / page as f64 } else { with_slot as f64 / slot.max(1) as f64 };
     let usable = own_memory.map(|bytes| bytes.saturating_sub((bytes / 10).max(512 << 20)));
     let plan = |limit| {
         MemoryPlan::new(padded, (model.vocab_size, model.context), args.context, limit, machine::memory() / 3 * 2)
     };
     let mut found = plan(args.memory.limit().or(usable))?;
-    let most = with_slack(needs.most_cache.min(1 << 60));
+    let most = (rate * needs.most_cache as f64) as usize;
     if found.cache > most {
         found = plan(Some(found.limit - found.cache + most))?;
     }
-    let cache =
-        (found.cache / (POOL_SLACK + 1) * POOL_SLACK).max(MemoryPlan::cache_for(needs.footprint, found.context));
+    let cache = ((found.cache as f64 / rate) as usize).max(MemoryPlan::cache_for(needs.footprint, found.context));
     Ok(MemoryPlan { cache, ..found })
 }
 
@@ -270,9 +280,9 @@ mod tests {
         });
         let shape = dewar_program::Attention { heads: 1, kv_heads: 1, head_dim: 256, mask: Default::default() };
         model.program.push(Op::attention([output; 3], shape));
-        let found = card(612 << 20);
+        let found = card(712 << 20);
         let plan = |ffn_split: bool, context| {
-            let ffn_split = ffn_split.then_some(dewar_gpu::Share::Auto);
+            let ffn_split = ffn_split.then_some(Share::Auto);
             let Placement { target, plan, .. } =
                 placed(&ModelArgs { device: Device::Gpu, ffn_split, context, ..ModelArgs::default() }, &model, &found)
                     .0

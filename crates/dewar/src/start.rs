@@ -60,7 +60,12 @@ impl Starter {
             Target::Gpu(device, limits) => {
                 let mut gpu = Gpu::new(program, device.clone(), *limits, pool_bytes(&placement))?;
                 gpu.warm_up()?;
-                dewar_gpu::check_row_counts(&mut gpu, self.vocab_size, placement.plan.context)?;
+                dewar_gpu::check_row_counts(
+                    &mut gpu,
+                    program,
+                    self.vocab_size,
+                    limits.rows.min(placement.plan.context),
+                )?;
                 if let Some((share, model)) = self.ffn_split.zip(fingerprint).filter(|_| limits.split_channels > 0) {
                     split = ffn_split::start(&mut gpu, share, (device, *limits), model, self.threads)?;
                 }

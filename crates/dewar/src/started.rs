@@ -37,7 +37,11 @@ impl Started {
                 starter.start(&program, cpu)
             })
         };
-        let (chat, running) = rayon::join(move || Chat::load(&checkpoint), start);
+        // Not on the global pool, which a split's calibration needs whole while it waits.
+        let (chat, running) = std::thread::scope(|scope| {
+            let (chat, running) = (scope.spawn(move || Chat::load(&checkpoint)), start());
+            (chat.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), running)
+        });
         let (chat, running) = (chat?, running.with_context(|| starter.path.display().to_string())?);
         let Running { engine, placement, split } = running;
         let device = if let Target::Gpu(device, _) = &placement.target { Some(device.clone()) } else { None };

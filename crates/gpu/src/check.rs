@@ -12,21 +12,18 @@ use crate::{Device, Gpu, Limits};
 /// Each height of tile, and two runs of keys.
 const CHUNKS: [usize; 7] = [1, 3, 12, 47, 1, 1, 2];
 const TOKENS: usize = 67;
-const PAGES: [PageId; 3] = [PageId(0), PageId(1), PageId(2)];
 
-/// The logits of each chunk's last `outputs` rows.
-fn run(
-    executor: &mut dyn Executor,
-    tokens: &[u32],
-    chunks: &[usize],
-    outputs: usize,
-) -> Result<Vec<Vec<f32>>, StepError> {
+/// The logits of the last `TOKENS` rows. The state is discarded.
+fn run(executor: &mut dyn Executor, tokens: &[u32], chunks: &[usize]) -> Result<Vec<Vec<f32>>, StepError> {
+    let pages: Vec<_> = (0..tokens.len().div_ceil(PAGE_TOKENS)).map(PageId).collect();
     let (mut start, mut rows) = (0, Vec::new());
     for &len in chunks {
-        let segment = Segment::chain(&tokens[start..start + len], start, &PAGES, SlotId(0), outputs.min(len));
+        let outputs = TOKENS.saturating_sub(tokens.len() - start - len).min(len);
+        let segment = Segment::chain(&tokens[start..start + len], start, &pages, SlotId(0), outputs);
         rows.extend(executor.run(Step { segments: &[segment] })?.rows().map(<[f32]>::to_vec));
         start += len;
     }
+    pages.into_iter().map(StateId::Page).chain([StateId::Slot(SlotId(0))]).for_each(|id| executor.discard(id));
     Ok(rows)
 }
 
@@ -64,8 +61,8 @@ pub fn check_against_reference(device: &Arc<Device>) -> Result<(), StepError> {
         0,
     )?;
     gpu.warm_up()?;
-    let found = run(&mut gpu, &tokens, &CHUNKS, TOKENS)?;
-    let expected = run(&mut Reference::new(program), &tokens, &[TOKENS], TOKENS)?;
+    let found = run(&mut gpu, &tokens, &CHUNKS)?;
+    let expected = run(&mut Reference::new(program.clone()), &tokens, &[TOKENS])?;
     // Each op's columns are judged apart. 8-bit activations cost them about one part in a hundred.
     for (name, first) in [("a linear layer", 0), ("attention", 64), ("the delta rule", 128)] {
         let pairs = || found.iter().zip(&expected).flat_map(|(a, b)| a[first..first + 64].iter().zip(&b[first..]));
@@ -75,20 +72,28 @@ pub fn check_against_reference(device: &Arc<Device>) -> Result<(), StepError> {
             return Err(StepError::Device(format!("{name} is {percent:.0}% off the reference executor's result")));
         }
     }
-    check_row_counts(&mut gpu, TOKENS, TOKENS)
+    check_row_counts(&mut gpu, &program, TOKENS, TOKENS)
 }
 
 /// Runs the same tokens in steps of several sizes, which must change no bit. A driver compiles each model's shaders
 /// anew, so this is for the executor that will serve. It must have no state yet, and is left with none.
-pub fn check_row_counts(executor: &mut dyn Executor, vocab_size: usize, context: usize) -> Result<(), StepError> {
-    let mut left = context.min(TOKENS);
-    let (count, mut rng) = (left, Rng::with_seed(1));
-    let mut chunks: Vec<_> =
-        CHUNKS.iter().map_while(|&len| left.checked_sub(len).map(|rest| (left = rest, len).1)).collect();
-    chunks.extend((left > 0).then_some(left));
+pub fn check_row_counts(
+    executor: &mut dyn Executor,
+    program: &Program,
+    vocab_size: usize,
+    most_rows: usize,
+) -> Result<(), StepError> {
+    // An expert meets only a few of a step's rows, so its taller tiles need longer steps.
+    let count = if program.rows_for_all_experts() > 0 { most_rows } else { most_rows.min(TOKENS) };
+    let (mut left, mut rng) = (count, Rng::with_seed(1));
+    let take = |len: usize| {
+        let len = len.min(left);
+        left -= len;
+        (len > 0).then_some(len)
+    };
+    let chunks: Vec<_> = CHUNKS.into_iter().chain(std::iter::repeat(140)).map_while(take).collect();
     let tokens: Vec<_> = (0..count).map(|_| rng.u32(..vocab_size as u32)).collect();
-    let [whole, parts] = [&[count][..], &chunks].map(|chunks| run(executor, &tokens, chunks, count));
-    PAGES.map(StateId::Page).into_iter().chain([StateId::Slot(SlotId(0))]).for_each(|id| executor.discard(id));
+    let [whole, parts] = [&[count][..], &chunks].map(|chunks| run(executor, &tokens, chunks));
     let differs = |(a, b): (&f32, &f32)| a != b && !(a.is_nan() && b.is_nan());
     if whole?.iter().flatten().zip(parts?.iter().flatten()).any(differs) {
         return Err(StepError::Device("its results for a row depend on the rows beside it".into()));

@@ -73,7 +73,9 @@ impl Device {
             return Err(failed("it has no 8 by 8 cooperative matrices"));
         }
         let (mut options, limits) = (wgpu::DeviceDescriptor::default(), adapter.0.limits());
-        (options.required_limits, options.memory_hints) = (limits.clone(), wgpu::MemoryHints::MemoryUsage);
+        options.required_limits = limits.clone();
+        // Larger buffers then get memory of their own, and strand none.
+        options.memory_hints = wgpu::MemoryHints::Manual { suballocated_device_memory_block_size: 4 << 20..4 << 20 };
         if is_cooperative {
             options.required_features = FOR_COOPERATIVE_MATRICES;
             // SAFETY: the one shader that uses the feature keeps to its rules: whole subgroups take part, and tiles
@@ -152,7 +154,7 @@ impl Device {
     }
 
     /// For a failure that has cost some of what the device holds.
-    pub(crate) fn fail(&self, cause: StepError) -> StepError {
+    pub(crate) fn fail(&self, cause: impl ToString) -> StepError {
         failed(self.failure.get_or_init(|| cause.to_string()))
     }
 
@@ -261,9 +263,6 @@ impl Device {
 
     /// Waits for the first `size` bytes of a staging buffer.
     pub(crate) fn read<T>(&self, staging: &Buffer, size: usize, take: impl FnOnce(&[u8]) -> T) -> Result<T, StepError> {
-        if size == 0 {
-            return self.wait().map(|()| take(&[]));
-        }
         let (sender, receiver) = mpsc::channel();
         staging.map_async(wgpu::MapMode::Read, ..size as u64, move |result| _ = sender.send(result));
         self.wait()?;

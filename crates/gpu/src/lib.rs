@@ -10,6 +10,7 @@ mod loaded;
 mod needs;
 mod plan;
 mod pool;
+mod receipts;
 mod shader;
 mod split;
 mod state;
@@ -74,7 +75,7 @@ impl Gpu {
 
     fn load(&mut self, compiled: Compiled) -> Result<(), StepError> {
         let output_size = needs::output_size(&compiled, self.limits);
-        self.loaded = Some(Loaded::new(&self.device, compiled, output_size)?);
+        self.loaded = Some(Loaded::new(&self.device, compiled, output_size, self.state.receipts.clone())?);
         Ok(())
     }
 
@@ -119,14 +120,12 @@ impl Gpu {
         let (plan, list) = (&loaded.plans[which], loaded.list(which, false));
         match split.as_mut().filter(|split| which == 0 && split.takes(counts)) {
             Some(split) => encoder = split.run(device, loaded, counts, encoder)?,
-            None => loaded::encode(device, &mut encoder, list, counts),
+            None => loaded.encode(device, &mut encoder, list, counts),
         }
         let Var { id, width, stride, rows, .. } = plan.output;
         logits.resize(rows.count(counts.rows) * stride, 0.0);
-        let size = size_of_val(&logits[..]);
-        encoder.copy_buffer_to_buffer(&loaded.values, 4 * plan.starts[id] as u64, &loaded.output, 0, size as u64);
-        device.submit(encoder)?;
-        device.read(&loaded.output, size, |bytes| bytemuck::cast_slice_mut(logits).copy_from_slice(bytes))?;
+        let run = (plan.starts[id], size_of_val(&logits[..]));
+        loaded.read(device, encoder, &[run], |bytes| bytemuck::cast_slice_mut(logits).copy_from_slice(bytes))?;
         Ok(Logits { values: logits, width, stride })
     }
 }
@@ -169,12 +168,8 @@ impl Executor for Gpu {
         let accepted = step.accepted_rows(tips);
         step.with_accepted(tips, |chains| {
             let (mut encoder, counts) = self.begin(0, chains, &accepted)?;
-            loaded::encode(
-                &self.device,
-                &mut encoder,
-                self.loaded.as_ref().expect("the step has begun").list(0, true),
-                counts,
-            );
+            let loaded = self.loaded.as_ref().expect("the step has begun");
+            loaded.encode(&self.device, &mut encoder, loaded.list(0, true), counts);
             self.device.submit(encoder)
         })
     }

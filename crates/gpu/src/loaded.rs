@@ -1,7 +1,7 @@
 //! Compiled plans on the device: their weights, pipelines and bindings. None is made anew for a step.
 
 use std::collections::HashSet;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use dewar_program::StepError;
 use rayon::prelude::*;
@@ -9,6 +9,7 @@ use wgpu::{BindGroup, Buffer, CommandEncoder, ComputePipeline};
 
 use crate::Device;
 use crate::plan::{Compiled, Dispatch, Plan};
+use crate::receipts::Receipts;
 use crate::state::State;
 use crate::tables::Counts;
 
@@ -29,18 +30,28 @@ pub struct Loaded {
     banks: Vec<Buffer>,
     pub values: Buffer,
     pub tables: Buffer,
-    pub output: Buffer,
+    output: Buffer,
+    receipts: Arc<Receipts>,
     /// That of the state which is bound.
     generation: Option<u64>,
 }
 
 impl Loaded {
-    pub fn new(device: &Device, compiled: Compiled, output_size: usize) -> Result<Self, StepError> {
+    pub fn new(
+        device: &Device,
+        compiled: Compiled,
+        output_size: usize,
+        receipts: Arc<Receipts>,
+    ) -> Result<Self, StepError> {
         let Compiled { mut plans, banks, .. } = compiled;
         let values = device.storage(4 * plans.iter().map(|plan| plan.len).max().unwrap_or(0))?;
-        // So that a dispatch which reads beyond what was written for it fails its test.
+        // NaN and 1e36 by turns, so that a dispatch which reads beyond what was written for it fails its test.
         #[cfg(feature = "device-tests")]
-        device.queue.write_buffer(&values, 0, &vec![0xFF; values.size() as usize]);
+        device.queue.write_buffer(
+            &values,
+            0,
+            &0x7B7B_7B7B_FFFF_FFFF_u64.to_ne_bytes().repeat(values.size() as usize / 8),
+        );
         let (mut lists, mut split_lists) = (Vec::new(), Vec::new());
         for Plan { dispatches, commit, splitting, starts, .. } in &mut plans {
             let ready = |mut dispatch: Dispatch| {
@@ -56,8 +67,18 @@ impl Loaded {
                 split_lists.push([all(restage)?, all(add)?]);
             }
         }
-        let (tables, output) = (device.storage(1 << 16)?, device.staging(output_size)?);
-        Ok(Self { plans, lists, split_lists, banks: banks.upload(device)?, values, tables, output, generation: None })
+        let (tables, output) = (device.storage(1 << 16)?, device.staging(output_size + Receipts::SIZE)?);
+        Ok(Self {
+            plans,
+            lists,
+            split_lists,
+            banks: banks.upload(device)?,
+            values,
+            tables,
+            output,
+            receipts,
+            generation: None,
+        })
     }
 
     /// Otherwise each is made when a step first needs it.
@@ -88,19 +109,38 @@ impl Loaded {
     pub fn list(&self, plan: usize, is_commit: bool) -> &[Ready] {
         &self.lists[plan][usize::from(is_commit)]
     }
-}
 
-/// wgpu puts a barrier between dispatches that share a written buffer, as all of these do.
-pub fn encode(device: &Device, encoder: &mut CommandEncoder, list: &[Ready], counts: Counts) {
-    let mut pass = encoder.begin_compute_pass(&Default::default());
-    for Ready { dispatch, pipelines, bindings, .. } in list {
-        for (launch, pipeline) in dispatch.launches.iter().zip(pipelines) {
-            let [x, y, z] = (launch.grid)(counts).map(|count| count as u32);
-            if x > 0 && y > 0 && z > 0 {
-                pass.set_pipeline(pipeline.get_or_init(|| device.pipeline(&launch.shader)));
-                pass.set_bind_group(0, bindings.as_ref().expect("`begin` comes first"), &[]);
-                pass.dispatch_workgroups(x, y, z);
+    /// wgpu puts a barrier between dispatches that share a written buffer, as all of these do.
+    pub fn encode(&self, device: &Device, encoder: &mut CommandEncoder, list: &[Ready], counts: Counts) {
+        let mut pass = encoder.begin_compute_pass(&Default::default());
+        for Ready { dispatch, pipelines, bindings, .. } in list {
+            for (launch, pipeline) in dispatch.launches.iter().zip(pipelines) {
+                let [x, y, z] = (launch.grid)(counts).map(|count| count as u32);
+                if x > 0 && y > 0 && z > 0 {
+                    pass.set_pipeline(pipeline.get_or_init(|| device.pipeline(&launch.shader)));
+                    pass.set_bind_group(0, bindings.as_ref().expect("`begin` comes first"), &[]);
+                    pass.dispatch_workgroups(x, y, z);
+                }
             }
         }
+        self.receipts.sign(&mut pass);
+    }
+
+    /// Submits, and waits for some runs of the values, one after another. Each is its first word and its bytes.
+    pub fn read<T>(
+        &self,
+        device: &Device,
+        mut encoder: CommandEncoder,
+        runs: &[(usize, usize)],
+        take: impl FnOnce(&[u8]) -> T,
+    ) -> Result<T, StepError> {
+        let mut total = 0;
+        for &(start, size) in runs {
+            encoder.copy_buffer_to_buffer(&self.values, 4 * start as u64, &self.output, total as u64, size as u64);
+            total += size;
+        }
+        let delivery = self.receipts.enclose(&mut encoder, &self.output, total);
+        device.submit(encoder)?;
+        delivery.open(device, &self.output, take)
     }
 }

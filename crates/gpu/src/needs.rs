@@ -11,6 +11,8 @@ pub struct Needs {
     pub footprint: Footprint,
     /// The most bytes of pages and slots that the device's largest buffers can hold.
     pub most_cache: usize,
+    /// The largest of the ops' parts of a page, and of a slot.
+    pub largest_parts: [usize; 2],
     /// To decode one token.
     pub dispatches: usize,
     /// The longest chain of ops that each need all of the one before, so that no fusing could join them.
@@ -71,7 +73,9 @@ impl Needs {
             footprint: Footprint { weights: banks.size(), scratch, page, slot },
             // Small slots never come near their limit, since few are kept without a page.
             most_cache: if slot > page { most(PAGES).min(most(SLOTS)) } else { most(PAGES) },
-            dispatches: launches.filter(|launch| !(launch.grid)(counts).contains(&0)).count(),
+            largest_parts: state.parts.each_ref().map(|parts| parts.iter().copied().max().unwrap_or(0)),
+            // The last is the receipt.
+            dispatches: 1 + launches.filter(|launch| !(launch.grid)(counts).contains(&0)).count(),
             least_dispatches: least_dispatches(program),
             weight_bytes_read: plans[0].dispatches.iter().map(|dispatch| dispatch.weight_bytes).sum(),
         }

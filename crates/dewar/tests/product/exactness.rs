@@ -110,7 +110,7 @@ fn neighbours_arrival_order_caches_eviction_and_restarts_change_no_bit() {
         });
     }
     for (seed, name) in (10..).zip(["qwen3_5", "qwen4_exp"]) {
-        check_everything(seed, name, 2, |program, _| {
+        check_everything(seed, name, 3, |program, _| {
             (Box::new(Reference::new(program.clone())), Reference::footprint(program, 1, 1))
         });
     }

@@ -25,7 +25,7 @@ codes! {
     Activate = "ACTIVATE", Add = "ADD", Agreement = "AGREEMENT", Bias = "BIAS", Blend = "BLEND", Copy = "COPY",
     Gate = "GATE", Keep = "KEEP", Mean = "MEAN", Merge = "MERGE", Mix = "MIX", Narrow = "NARROW", Norm = "NORM", Quantize = "QUANTIZE",
     Rope = "ROPE", Rotate = "ROTATE", Route = "ROUTE", Select = "SELECT", Settle = "SETTLE", Spread = "SPREAD",
-    SquaredRelu = "SQUARED_RELU", Store = "STORE"
+    SquaredRelu = "SQUARED_RELU", Store = "STORE", Trim = "TRIM"
 }
 
 impl Code {

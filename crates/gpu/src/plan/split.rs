@@ -46,6 +46,8 @@ impl Compiler<'_> {
         let (first, cut) = (self.dispatches.len(), |linear, cut| Factor { cut, ..Factor::of(linear) });
         let both = self.products(input, &[gate, up].map(|linear| cut(linear, Cut::Outputs)), None);
         let inner = self.gate(both[1], both[0], Activation::Silu);
+        // Channels that were given away hold stale words, which would spoil a scale for the whole row.
+        self.push(Instruction::new(Code::Trim, inner, &[inner], Params::default()));
         let output = self.products(inner, &[cut(down, Cut::Inputs)], None)[0];
 
         let dispatches = first..self.dispatches.len();

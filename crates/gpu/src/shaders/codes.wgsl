@@ -9,7 +9,8 @@ const HIGH_BITS = BITS - LOW_BITS;
 alias Sum = i32;
 
 fn level_of(code: u32) -> u32 {
-    let four = select(select(TABLE.x, TABLE.y, (code & 4u) != 0u), select(TABLE.z, TABLE.w, (code & 4u) != 0u), code >= 8u);
+    let is_odd = (code & 4u) != 0u;
+    let four = select(select(TABLE.x, TABLE.y, is_odd), select(TABLE.z, TABLE.w, is_odd), code >= 8u);
     return (four >> (code % 4u * 8u)) & 255u;
 }
 
@@ -51,7 +52,9 @@ fn load_block(panel: u32, block: u32, lane: u32) -> Block {
             case WHOLE: { inner = bytes.xyxy; }
             case HALVES: { inner = vec4(bytes.x, 1.0, bytes.y, 1.0); }
             case FP8_HALVES: { inner = vec4(from_fp8(pair), 1.0, from_fp8(pair >> 8u), 1.0); }
-            default: { inner = vec4<f32>((vec4(pair) >> vec4(0u, 4u, 8u, 12u)) & vec4(15u)) * vec4(1.0, -1.0, 1.0, -1.0); }
+            default: {
+                inner = vec4<f32>((vec4(pair) >> vec4(0u, 4u, 8u, 12u)) & vec4(15u)) * vec4(1.0, -1.0, 1.0, -1.0);
+            }
         }
     }
     loaded.factors = outer.xyxy * inner;

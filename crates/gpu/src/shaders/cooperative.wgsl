@@ -30,7 +30,9 @@ fn stage(job: Job, first_panel: u32, first_block: u32, thread: u32) {
         if block < blocks_to_add() { loaded = load_block(panel, block, index % LANES); }
         for (var step = 0u; step < 8u; step++) {
             let four = four_weights(&loaded, step);
-            for (var i = 0u; i < 4u; i++) { staged[(team * 32u + 4u * step + i) * LANES + index % LANES] = f16(four[i]); }
+            for (var i = 0u; i < 4u; i++) {
+                staged[(team * 32u + 4u * step + i) * LANES + index % LANES] = f16(four[i]);
+            }
         }
     }
     for (var index = thread; index < 128u; index += THREADS) {
@@ -98,7 +100,9 @@ fn main(
         workgroupBarrier();
         for (var i = 0u; i < OWN_QUADS; i++) {
             let quad = min(thread + i * THREADS, QUADS - 1u);
-            for (var team = 0u; team < select(1u, 4u, IS_FEW); team++) { totals[i] += four_sums(team * 512u + 4u * quad); }
+            for (var team = 0u; team < select(1u, 4u, IS_FEW); team++) {
+                totals[i] = add_in_order(totals[i], four_sums(team * 512u + 4u * quad));
+            }
         }
     }
     for (var i = 0u; i < OWN_QUADS; i++) {

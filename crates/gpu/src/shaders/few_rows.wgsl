@@ -39,7 +39,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
             var four = vec4(0.0);
             for (var part = 0u; part < PARTS; part++) {
                 let at = thread / 4u * THREADS + part * LANES + thread % 4u * 4u;
-                four += vec4(sums[at], sums[at + 1u], sums[at + 2u], sums[at + 3u]);
+                four = add_in_order(four, vec4(sums[at], sums[at + 1u], sums[at + 2u], sums[at + 3u]));
             }
             write_four(job, first + thread / 4u, group.x * LANES + thread % 4u * 4u, four);
         }

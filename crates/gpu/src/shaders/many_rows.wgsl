@@ -43,7 +43,9 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
                 for (var i = 0u; i < WORDS / GROUPS; i++) {
                     let word = half * (WORDS / GROUPS) + i;
                     let at = word * OUTPUTS + output;
-                    let four = vec4(weight_words[at], weight_words[at + 1u], weight_words[at + 2u], weight_words[at + 3u]);
+                    let four = vec4(
+                        weight_words[at], weight_words[at + 1u], weight_words[at + 2u], weight_words[at + 3u],
+                    );
                     for (var r = 0u; r < 4u; r++) {
                         let x = input_words[word * HEIGHT + row + r];
                         sums[r] = vec4(
@@ -60,7 +62,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
                 }
             }
         }
-        for (var r = 0u; r < 4u; r++) { totals[r] += parts[r]; }
+        for (var r = 0u; r < 4u; r++) { totals[r] = add_in_order(totals[r], parts[r]); }
     }
     for (var r = 0u; r < 4u; r++) { write_four(job, row + r, group.x * OUTPUTS + output, totals[r]); }
 }

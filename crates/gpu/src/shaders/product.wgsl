@@ -40,6 +40,11 @@ fn job_at(column: u32, index: u32, thread: u32) -> Job {
     return Job(expert * params[PANELS_AT], job.y, select(0u, job.z, expert < params[EXPERTS_AT]));
 }
 
+// Metal may reorder a chain of additions. It cannot see through a zero that comes from memory.
+fn add_in_order(sum: vec4<f32>, term: vec4<f32>) -> vec4<f32> {
+    return bitcast<vec4<f32>>(bitcast<vec4<u32>>(sum + term) ^ vec4(row_blocks() >> 31u));
+}
+
 fn output_row(job: Job, row: u32) -> u32 {
     if !IS_ROUTED { return job.first + row; }
     let at = params[ORDER_AT] + job.first + row;

@@ -64,6 +64,9 @@ fn element(op: u32, it: Instruction, column: u32) -> f32 {
         case ADD: { result = float_at(it.a, row, column) + float_at(it.b, row, column); }
         case BIAS: { result = float_at(it.a, row, column) + constant(it.more + column); }
         case GATE: { result = float_at(it.a, row, column) * activated(float_at(it.b, row, column), params[it.more]); }
+        case TRIM: {
+            if column < tables[LEAD_AT] { result = float_at(it.a, row, column); }
+        }
         case ACTIVATE: {
             let x = constant(it.more + 1u) * float_at(it.a, row, column);
             result = constant(it.more + 2u) * activated(x, params[it.more]);
@@ -78,7 +81,9 @@ fn element(op: u32, it: Instruction, column: u32) -> f32 {
                 result += float_at(it.a, row, part * it.width + column) / f32(parts);
             }
         }
-        case SPREAD: { result = float_at(it.a, row, column % params[it.more]) * float_at(it.b, row, column / params[it.more]); }
+        case SPREAD: {
+            result = float_at(it.a, row, column % params[it.more]) * float_at(it.b, row, column / params[it.more]);
+        }
         case ROPE: { result = turned(it, column); }
         case BLEND: { result = blended(it, column); }
         case MERGE: { result = merged_splits(it, column); }
@@ -175,7 +180,9 @@ fn quantize(it: Instruction) {
 fn narrow(it: Instruction) {
     let width = params[it.more];
     var largest = 0.0;
-    for (var column = it.thread; column < width; column += THREADS) { largest = max(largest, abs(float_at(it.a, it.row, column))); }
+    for (var column = it.thread; column < width; column += THREADS) {
+        largest = max(largest, abs(float_at(it.a, it.row, column)));
+    }
     partial_sums[it.thread] = largest;
     workgroupBarrier();
     for (var other = 0u; other < THREADS; other++) { largest = max(largest, partial_sums[other]); }

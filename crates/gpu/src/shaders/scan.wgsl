@@ -43,7 +43,9 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
             var four = vec4(0.0);
             for (var i = 0u; i < 4u; i++) {
                 let within = index % QUADS * 4u + i;
-                if within < STATE_DIM { four[i] = float_at(view(3u), row, params[about + 1u + index / QUADS] + within); }
+                if within < STATE_DIM {
+                    four[i] = float_at(view(3u), row, params[about + 1u + index / QUADS] + within);
+                }
             }
             vectors[index] = four;
         }
@@ -73,7 +75,9 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
             memory[quad] = fma(vectors[quad], vec4(change), memory[quad] * decay);
             sums = fma(memory[quad], vectors[QUADS + quad], sums);
         }
-        if is_live { put(branch, depth, head * COLUMNS + column, fma(sum_of(sums), scale, constant(about + 5u) * own)); }
+        if is_live {
+            put(branch, depth, head * COLUMNS + column, fma(sum_of(sums), scale, constant(about + 5u) * own));
+        }
     }
 
     if branch.is_tree || !is_live { return; }

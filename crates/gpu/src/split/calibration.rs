@@ -21,8 +21,16 @@ pub struct Calibration {
     /// Zero if the split gains nothing.
     pub units: usize,
     pub minimum_rows: usize,
-    /// A layer on the GPU alone, for each row.
-    pub seconds_alone: f64,
+    /// A layer on the GPU alone, for the least rows and for the most.
+    pub seconds_alone: [f64; 2],
+}
+
+impl Calibration {
+    /// Along the line between those, since few rows cost more than their share.
+    pub fn alone(&self, rows: usize, most_rows: usize) -> f64 {
+        let ([least, most], span) = (self.seconds_alone, most_rows.saturating_sub(self.minimum_rows).max(1));
+        least + (most - least).max(0.0) * rows.saturating_sub(self.minimum_rows) as f64 / span as f64
+    }
 }
 
 /// Of a block's `units`, the second device may have `most`. Chunks have at most `rows` rows.
@@ -32,7 +40,7 @@ pub fn calibrate<E>(
     mut time: impl FnMut(Timed) -> Result<f64, E>,
 ) -> Result<Calibration, E> {
     let alone = time(Timed::GpuAlone { rows })?;
-    let no_gain = Calibration { units: 0, minimum_rows: 0, seconds_alone: alone / rows as f64 };
+    let no_gain = Calibration { units: 0, minimum_rows: 0, seconds_alone: [alone; 2] };
     let [low, high] = [0.4, 0.8].map(|share| ((share * units as f64).round() as usize).clamp(1, most));
     let [part_low, part_high] =
         [time(Timed::GpuPart { rows, units: low })?, time(Timed::GpuPart { rows, units: high })?];
@@ -41,7 +49,9 @@ pub fn calibrate<E>(
     // The GPU's part is a line and the second device's a proportion. Sharing memory slows the GPU by some of the latter.
     let slope = if high > low { (part_high - part_low) / (high - low) as f64 } else { (part_low - alone) / low as f64 };
     let (gpu, second) = (|at: f64| part_low + slope * (at - low as f64), |at: f64| both_high * at / high as f64);
-    let slowdown = ((both_low - part_low) / second(low as f64)).max(0.0);
+    // That cannot be seen if the GPU is already the one that waits at the lower share.
+    let is_seen = both_low > 1.1 * second(low as f64);
+    let slowdown = if is_seen { ((both_low - part_low) / second(low as f64)).max(0.0) } else { 0.0 };
     let predicted = |units: usize| second(units as f64).max(gpu(units as f64) + slowdown * second(units as f64));
     // Judged with its neighbours, since the timings are noisy.
     let risked = |units: usize| ((units - 1).max(1)..=most.min(units + 1)).map(predicted).fold(0.0, f64::max);
@@ -51,14 +61,15 @@ pub fn calibrate<E>(
         return Ok(no_gain);
     }
 
-    let mut minimum_rows = rows;
+    let mut found = Calibration { units, minimum_rows: rows, ..no_gain };
     for rows in (ROW_STEP..rows).step_by(ROW_STEP).rev() {
-        if time(Timed::Both { rows, units })? > (1.0 + TOLERATED_LOSS) * time(Timed::GpuAlone { rows })? {
+        let alone = time(Timed::GpuAlone { rows })?;
+        if time(Timed::Both { rows, units })? > (1.0 + TOLERATED_LOSS) * alone {
             break;
         }
-        minimum_rows = rows;
+        (found.minimum_rows, found.seconds_alone[0]) = (rows, alone);
     }
-    Ok(Calibration { units, minimum_rows, ..no_gain })
+    Ok(found)
 }
 
 /// Notices when the second device takes as long for its part as the GPU would for the whole.
@@ -98,7 +109,7 @@ mod tests {
             })
         };
         let found = calibrate([20, most], 256, time).unwrap();
-        assert_eq!(found.seconds_alone, 1.0);
+        assert!(found.units == 0 || found.alone(144, 256) == 144.0);
         (found.units, found.minimum_rows)
     }
 

@@ -35,8 +35,8 @@ impl<'a> Handoff<'a> {
         }
     }
 
-    fn offset(&self, var: Var) -> u64 {
-        4 * (self.loaded.plans[0].starts[var.id] + var.offset) as u64
+    fn start(&self, var: Var) -> usize {
+        self.loaded.plans[0].starts[var.id] + var.offset
     }
 
     pub fn submit(&mut self) -> Result<(), StepError> {
@@ -51,7 +51,7 @@ impl<'a> Handoff<'a> {
     }
 
     pub fn run(&mut self, dispatches: impl std::slice::SliceIndex<[loaded::Ready], Output = [loaded::Ready]>) {
-        loaded::encode(self.device, &mut self.encoder, &self.loaded.list(0, false)[dispatches], self.counts);
+        self.loaded.encode(self.device, &mut self.encoder, &self.loaded.list(0, false)[dispatches], self.counts);
     }
 
     pub fn run_layer(&mut self, layer: usize) {
@@ -59,29 +59,22 @@ impl<'a> Handoff<'a> {
     }
 
     pub fn stage(&mut self, layer: usize) {
-        loaded::encode(self.device, &mut self.encoder, &self.loaded.split_lists[layer][0], self.counts);
+        self.loaded.encode(self.device, &mut self.encoder, &self.loaded.split_lists[layer][0], self.counts);
     }
 
     /// Takes effect before anything that has not been submitted.
     pub fn write(&self, var: Var, rows: &[f32]) {
         assert_eq!(var.stride, var.width, "a block's input and result are whole rows");
-        self.device.queue.write_buffer(&self.loaded.values, self.offset(var), bytemuck::cast_slice(rows));
+        self.device.queue.write_buffer(&self.loaded.values, 4 * self.start(var) as u64, bytemuck::cast_slice(rows));
     }
 
     /// Submits, and waits for a value's rows and for `staged_size` bytes of the staged weights.
     pub fn read(&mut self, var: Var, staged_size: usize) -> Result<(Vec<f32>, Vec<u32>), StepError> {
         assert_eq!(var.stride, var.width, "a block's input and result are whole rows");
-        let (Loaded { values, output, .. }, size) = (self.loaded, 4 * self.counts.rows[0] * var.width);
-        self.encoder.copy_buffer_to_buffer(values, self.offset(var), output, 0, size as u64);
-        self.encoder.copy_buffer_to_buffer(
-            values,
-            self.offset(self.splitting.staged),
-            output,
-            size as u64,
-            staged_size as u64,
-        );
-        self.submit()?;
-        self.device.read(output, size + staged_size, |bytes| {
+        let (size, encoder) =
+            (4 * self.counts.rows[0] * var.width, std::mem::replace(&mut self.encoder, self.device.encoder()));
+        let runs = [(self.start(var), size), (self.start(self.splitting.staged), staged_size)];
+        self.loaded.read(self.device, encoder, &runs, |bytes| {
             (bytemuck::pod_collect_to_vec(&bytes[..size]), bytemuck::pod_collect_to_vec(&bytes[size..]))
         })
     }
@@ -96,7 +89,7 @@ impl<'a> Handoff<'a> {
         let (submitted, outcome) = (self.submit(), worker.receive());
         if let Ok((rows, _)) = &outcome {
             self.write(self.splitting.result, rows);
-            loaded::encode(self.device, &mut self.encoder, &self.loaded.split_lists[layer][1], self.counts);
+            self.loaded.encode(self.device, &mut self.encoder, &self.loaded.split_lists[layer][1], self.counts);
         }
         submitted.map(|()| outcome)
     }

@@ -165,7 +165,7 @@ impl Split {
             }
         }
         handoff.run(done..);
-        let alone = self.calibration.seconds_alone * (counts.rows[0] * splitting.layers.len()) as f64;
+        let alone = self.calibration.alone(counts.rows[0], self.options.chunk_rows) * splitting.layers.len() as f64;
         if self.breaker.trips(took.as_secs_f64(), alone) {
             (self.options.remember)(None);
             self.stop("the second device has become slower than the GPU alone".into());

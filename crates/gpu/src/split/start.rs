@@ -101,12 +101,12 @@ impl Trial<'_> {
 
     /// Of a block's `units`, the second device may have `most`.
     pub fn settle(&mut self, options: &SplitOptions, [units, most]: [usize; 2]) -> Result<Calibration, Refusal> {
-        let rows = options.chunk_rows;
+        let (rows, least) = (options.chunk_rows, USUAL_MINIMUM_ROWS.min(options.chunk_rows));
         let calibration = match (options.share, options.remembered) {
             (Share::Fixed(share), _) => Calibration {
                 units: ((share * units as f64).round() as usize).clamp(1, most),
-                minimum_rows: USUAL_MINIMUM_ROWS.min(rows),
-                seconds_alone: self.time(Timed::GpuAlone { rows })? / rows as f64,
+                minimum_rows: least,
+                seconds_alone: [self.time(Timed::GpuAlone { rows: least })?, self.time(Timed::GpuAlone { rows })?],
             },
             (Share::Auto, Some(remembered)) if remembered.units <= most && remembered.minimum_rows <= rows => {
                 remembered

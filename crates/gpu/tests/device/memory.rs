@@ -150,10 +150,11 @@ impl Executor for Sloppy {
 
 #[test]
 fn the_check_at_start_catches_one_bit() {
-    let mut executor = executors(&with_state()).remove(0).1;
+    let program = with_state();
+    let mut executor = executors(&program).remove(0).1;
     for context in [2, 20, 4096] {
-        dewar_gpu::check_row_counts(&mut *executor, TOKENS, context).unwrap();
+        dewar_gpu::check_row_counts(&mut *executor, &program, TOKENS, context).unwrap();
     }
-    let failure = dewar_gpu::check_row_counts(&mut Sloppy(executor, Vec::new()), TOKENS, 4096).unwrap_err();
+    let failure = dewar_gpu::check_row_counts(&mut Sloppy(executor, Vec::new()), &program, TOKENS, 4096).unwrap_err();
     assert!(failure.to_string().contains("depend on the rows beside it"));
 }

@@ -161,7 +161,7 @@ fn a_calibration_is_remembered_and_is_forgotten_when_the_split_loses() {
     assert!(with(Some(Calibration { units: 0, ..measured })).1.get().reason.contains("no faster"));
 
     // No second device can keep up with a GPU that takes no time.
-    let (mut gpu, watch) = with(Some(Calibration { units: 2, minimum_rows: 8, seconds_alone: 0.0 }));
+    let (mut gpu, watch) = with(Some(Calibration { units: 2, minimum_rows: 8, seconds_alone: [0.0; 2] }));
     run(&mut gpu, &[8; 7]);
     assert_eq!((watch.get().state, kept.lock().unwrap().len()), (SplitState::Split, 0));
     run(&mut gpu, &[8; 3]);

@@ -1,0 +1,84 @@
+//! Proof that the device did its work. On Metal, wgpu does not notice a command buffer that failed, so each pass ends by
+//! counting itself, and the count comes back with whatever is read.
+
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use dewar_program::StepError;
+use wgpu::{BindGroup, Buffer, CommandEncoder, ComputePass, ComputePipeline};
+
+use crate::Device;
+use crate::shader::{Shader, files};
+
+pub struct Receipts {
+    counter: Buffer,
+    pipeline: ComputePipeline,
+    bindings: BindGroup,
+    issued: AtomicU32,
+}
+
+/// Bytes on their way to a staging buffer, and the count that must follow them.
+pub struct Delivery {
+    size: usize,
+    count: u32,
+}
+
+impl Receipts {
+    /// What a staging buffer needs beyond its contents.
+    pub const SIZE: usize = 4;
+
+    pub fn shader() -> Shader {
+        Shader::new(files!("scalars", "receipt"))
+    }
+
+    pub fn new(device: &Device) -> Result<Self, StepError> {
+        let counter = device.storage(Self::SIZE)?;
+        let bindings = device.bind([None, None, Some(&counter), None, None]);
+        Ok(Self { counter, pipeline: device.pipeline(&Self::shader()), bindings, issued: AtomicU32::new(0) })
+    }
+
+    /// The pass must be submitted.
+    pub fn sign(&self, pass: &mut ComputePass) {
+        pass.set_pipeline(&self.pipeline);
+        pass.set_bind_group(0, &self.bindings, &[]);
+        pass.dispatch_workgroups(1, 1, 1);
+        self.issued.fetch_add(1, Ordering::Relaxed);
+    }
+
+    /// Puts the count after the `size` bytes that were just copied to `staging`.
+    pub fn enclose(&self, encoder: &mut CommandEncoder, staging: &Buffer, size: usize) -> Delivery {
+        encoder.copy_buffer_to_buffer(&self.counter, 0, staging, size as u64, Self::SIZE as u64);
+        Delivery { size, count: self.issued.load(Ordering::Relaxed) }
+    }
+}
+
+impl Delivery {
+    /// Waits for the bytes.
+    pub fn open<T>(&self, device: &Device, staging: &Buffer, take: impl FnOnce(&[u8]) -> T) -> Result<T, StepError> {
+        let taken = device.read(staging, self.size + Receipts::SIZE, |bytes| {
+            let (contents, count) = bytes.split_at(self.size);
+            (count == self.count.to_ne_bytes()).then(|| take(contents))
+        });
+        taken?.ok_or_else(|| device.fail("it left some of its work undone"))
+    }
+}
+
+#[cfg(all(test, feature = "device-tests"))]
+mod tests {
+    use super::*;
+    use crate::{Adapter, Method};
+
+    #[test]
+    fn a_pass_that_never_ran_fails_the_device() {
+        let device = Device::open(&Adapter::all()[0], Method::Integer).unwrap();
+        let (receipts, staging) = (Receipts::new(&device).unwrap(), device.staging(Receipts::SIZE).unwrap());
+        let deliver = |is_run: bool| {
+            let (mut work, mut copy) = (device.encoder(), device.encoder());
+            receipts.sign(&mut work.begin_compute_pass(&Default::default()));
+            let delivery = receipts.enclose(&mut copy, &staging, 0);
+            is_run.then_some(work).into_iter().chain([copy]).try_for_each(|encoder| device.submit(encoder))?;
+            delivery.open(&device, &staging, |_| ())
+        };
+        assert!(deliver(true).is_ok() && deliver(true).is_ok());
+        assert!(deliver(false).is_err() && device.trouble().unwrap().contains("undone"));
+    }
+}

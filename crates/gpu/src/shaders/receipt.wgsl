@@ -1,0 +1,6 @@
+// Counts a pass as done.
+
+@compute @workgroup_size(1)
+fn main() {
+    values[0] += 1u;
+}
