@@ -20,6 +20,7 @@ mod testing;
 mod text_stream;
 mod tokenizer;
 
+use std::path::Path;
 use std::sync::Arc;
 
 use dewar_formats::{Checkpoint, Container, Settings};
@@ -75,13 +76,13 @@ impl Chat {
 
     pub fn load(checkpoint: &Checkpoint) -> dewar_formats::Result<Self> {
         match checkpoint.container() {
-            Container::Folder => Self::from_folder(checkpoint),
+            Container::Folder => Self::from_folder(checkpoint.path(), checkpoint.settings()),
             Container::Gguf => Self::from_gguf(checkpoint.settings()),
         }
     }
 
-    fn from_folder(checkpoint: &Checkpoint) -> dewar_formats::Result<Self> {
-        let (folder, config) = (checkpoint.path(), checkpoint.settings());
+    /// The folder need hold no weights.
+    pub fn from_folder(folder: &Path, config: &Settings) -> dewar_formats::Result<Self> {
         let tokenizer = Tokenizer::from_file(&folder.join("tokenizer.json"))?;
         let tokenizer_config = Settings::read_optional(&folder.join("tokenizer_config.json"))?;
         let generation = Settings::read_optional(&folder.join("generation_config.json"))?;

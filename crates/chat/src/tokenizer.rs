@@ -108,7 +108,7 @@ impl Tokenizer {
         text.replace(SHIELD, "")
     }
 
-    pub(crate) fn id(&self, token: &str) -> Option<u32> {
+    pub fn id(&self, token: &str) -> Option<u32> {
         self.inner.token_to_id(token)
     }
 

@@ -85,7 +85,10 @@ impl Fit {
 }
 
 pub fn doctor(args: &DoctorArgs) -> Result<()> {
-    let opened = args.model.model.as_ref().map(|_| Opened::preview(&args.model)).transpose()?;
+    report(args.model.model.as_ref().map(|_| Opened::preview(&args.model)).transpose()?, args)
+}
+
+pub fn report(opened: Option<Opened>, args: &DoctorArgs) -> Result<()> {
     let (kernels, threads) = (Kernels::best(), machine::threads(args.model.threads));
     let mut limits = Limits::new(kernels, threads)?;
     let machine = Machine {

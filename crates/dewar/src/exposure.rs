@@ -7,8 +7,8 @@ use dewar_engine::disk::MIN_TOKENS;
 use dewar_server::{Access, Summary, host_name};
 use indicatif::HumanBytes;
 
-use crate::cache;
-use crate::cli::{ModelArgs, ServeArgs};
+use crate::cli::{EngineArgs, EngineKind, ModelArgs, ServeArgs};
+use crate::{cache, splash};
 
 /// Where to listen, and whom to let in.
 pub fn check(args: &ServeArgs) -> Result<(SocketAddr, Access)> {
@@ -30,7 +30,7 @@ pub fn check(args: &ServeArgs) -> Result<(SocketAddr, Access)> {
     Ok((address, Access::new(key, hosts, args.allowed_origin.clone())))
 }
 
-pub fn summary(address: SocketAddr, access: &Access, args: &ModelArgs) -> Result<Summary> {
+pub fn summary(address: SocketAddr, access: &Access, args: &ModelArgs, engine: &EngineArgs) -> Result<Summary> {
     let who = match (address.ip().is_loopback(), access.has_key()) {
         (true, false) => "Any program on this machine, and no other machine,",
         (true, true) => "Only programs on this machine that have the key",
@@ -42,7 +42,13 @@ pub fn summary(address: SocketAddr, access: &Access, args: &ModelArgs) -> Result
         origins if origins.iter().any(|origin| origin == "*") => "So can every web page that is opened there.".into(),
         origins => format!("So can web pages from {}.", origins.join(", ")),
     };
-    let disk = match args.disk.cache_disk {
+    let is_splash = engine.engine == EngineKind::Splash;
+    let disk = match args.disk.cache_disk.filter(|_| !is_splash || engine.splash_persistent_cache) {
+        Some(quota) if is_splash => format!(
+            "On disk: what Splash caches of conversations, up to {} for each model in {}.",
+            HumanBytes(quota),
+            splash::cache_folder()?.display()
+        ),
         None => "On disk: no conversation.".into(),
         Some(quota) => format!(
             "On disk: conversations of {MIN_TOKENS} tokens or more, unencrypted, for {} days after their last use, up to {} in {}.",

@@ -14,11 +14,11 @@ use dewar_models::Model;
 use crate::choice::{self, Room};
 use crate::cli::{Device, Draft, ModelArgs, Quantize};
 use crate::drafters::{self, Drafters};
+use crate::engines::Started;
 use crate::files::Files;
-use crate::machine;
 use crate::placement::{self, Placed, Placement};
 use crate::start::Starter;
-use crate::started::Started;
+use crate::{machine, native};
 
 /// A model whose headers have been checked and whose memory has been planned. Its weights have not been read.
 pub struct Opened {
@@ -144,7 +144,7 @@ impl Opened {
         rayon::ThreadPoolBuilder::new().num_threads(threads).build_global().context("cannot start --threads")?;
         let Model { program, vocab_size, .. } = model;
         let starter = Starter { name, path, quant, drafters, vocab_size, threads, disk_quota, idle_release, ffn_split };
-        Started::new(
+        native::serve(
             Arc::new(starter),
             (program, checkpoint),
             Placed { chosen: self.placement, fallback: self.fallback },

@@ -231,7 +231,6 @@ mod tests {
     use crate::cli::Draft;
     use crate::drafters::Drafters;
     use crate::start::Starter;
-    use crate::started::Started;
 
     fn fixture() -> (PathBuf, Checkpoint, Model) {
         let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures/llama");
@@ -319,12 +318,12 @@ mod tests {
             if is_lost_at_start {
                 found.device.lose();
             }
-            let started = Started::new(Arc::new(starter), (model.program, checkpoint), placed).unwrap();
+            let started = crate::native::serve(Arc::new(starter), (model.program, checkpoint), placed).unwrap();
             // Whether a request is answered, and where the model is then.
             let ask = || {
                 let request = Request { prompt: vec![1, 2], max_tokens: 2, ..Request::default() };
                 let last = dewar_engine::events(&*started.service.engine, request).unwrap().last();
-                (matches!(last, Some(Event::Finished(_))), (started.about(Default::default()).whereabouts)().device)
+                (matches!(last, Some(Event::Finished(_))), (started.about.whereabouts)().device)
             };
             if !is_lost_at_start {
                 assert_eq!(ask(), (true, "gpu"));

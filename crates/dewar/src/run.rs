@@ -10,7 +10,8 @@ use dewar_engine::{Event, Finish, Refusal, Request};
 use dewar_server::Service;
 use rustyline::error::ReadlineError;
 
-use crate::cli::RunArgs;
+use crate::cli::{EngineKind, RunArgs};
+use crate::engines;
 use crate::load::Opened;
 
 pub fn run(args: &RunArgs) -> Result<()> {
@@ -19,9 +20,11 @@ pub fn run(args: &RunArgs) -> Result<()> {
         true if io::stdin().is_terminal() => None,
         true => Some(piped_prompt()?),
     };
-    let opened = Opened::new(&args.model)?;
+    let opened = (args.engine.engine == EngineKind::Native).then(|| Opened::new(&args.model)).transpose()?;
     ensure!(prompt.as_ref().is_none_or(|prompt| !prompt.trim().is_empty()), "the prompt is empty");
-    let speaker = Speaker { service: opened.start(None)?.service, args, interrupted: Arc::default() };
+    let started =
+        opened.map_or_else(|| engines::start(&args.engine, &args.model, None), |opened| opened.start(None))?;
+    let speaker = Speaker { service: started.service, args, interrupted: Arc::default() };
     match prompt {
         Some(content) => {
             let messages = vec![Message::new(Role::User, content)];

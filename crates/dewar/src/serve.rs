@@ -4,13 +4,15 @@ use std::io::Write;
 
 use anyhow::{Context, Result};
 use dewar_server::limits::{DRAIN_TIME, OPEN_CONNECTIONS};
-use dewar_server::{App, Config};
+use dewar_server::{About, App, Config};
 
-use crate::cli::ServeArgs;
-use crate::exposure;
-use crate::load::Opened;
+use crate::cli::{DoctorArgs, EngineKind, ServeArgs};
+use crate::{doctor, engines, exposure, splash};
 
 pub fn serve(args: ServeArgs) -> Result<()> {
+    if args.check {
+        return check(args);
+    }
     keep_text_out_of_panics();
     // Beside the connections, there are the model's and the cache's files.
     let _ = rlimit::increase_nofile_limit(2 * OPEN_CONNECTIONS as u64);
@@ -19,6 +21,19 @@ pub fn serve(args: ServeArgs) -> Result<()> {
     // A download or a load in progress is not waited for.
     runtime.shutdown_background();
     result
+}
+
+fn check(args: ServeArgs) -> Result<()> {
+    exposure::check(&args)?;
+    match args.engine.engine {
+        EngineKind::Native => doctor::report(
+            Some(crate::load::Opened::preview(&args.model)?),
+            &DoctorArgs { model: args.model, json: false },
+        ),
+        EngineKind::Splash => {
+            Ok(splash::Found::new(&args.engine, &args.model, args.idle_release)?.report(&mut std::io::stdout())?)
+        }
+    }
 }
 
 /// A panic's message may quote a prompt, so only its place is logged.
@@ -35,16 +50,15 @@ async fn run(args: ServeArgs) -> Result<()> {
     let listener = dewar_server::listen(address);
     let listener = listener.with_context(|| format!("cannot listen on {address} (--port {})", args.port))?;
     let address = listener.local_addr()?;
-    let summary = exposure::summary(address, &access, &args.model)?;
+    let summary = exposure::summary(address, &access, &args.model, &args.engine)?;
     let app = App::new(Config { access, queue_size: args.queue_size, request_timeout: args.request_timeout });
     tokio::spawn(dewar_server::serve(listener, app.clone()));
 
     let loaded = app.clone();
     let loading = tokio::task::spawn_blocking(move || -> Result<()> {
-        let started = Opened::new(&args.model)?.start(args.idle_release)?;
+        let started = engines::start(&args.engine, &args.model, args.idle_release)?;
         let banner = format!("{}\n{}", exposure::in_lines(&summary), started.announcement(address));
-        let about = started.about(summary);
-        loaded.load(started.service, about);
+        loaded.load(started.service, About { summary, ..started.about });
         eprintln!("{banner}");
         Ok(())
     });

@@ -5,9 +5,11 @@ use std::sync::Arc;
 /// Follows one reply. Its answers must depend on nothing but the tokens so far.
 pub trait Guide: Send {
     fn permits(&mut self, token: u32) -> bool;
-    /// Asked only after `permits` has refused a token. If it is empty, that token stands.
+    /// Far slower than `permits`. If it is empty, any token stands.
     fn permitted(&mut self) -> Vec<u32>;
     fn advance(&mut self, token: u32);
+    /// A copy that can go on by itself.
+    fn fork(&self) -> Box<dyn Guide>;
 }
 
 /// Makes a guide for each reply.

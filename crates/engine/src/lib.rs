@@ -17,7 +17,7 @@ use std::sync::mpsc;
 pub use guide::{Guidance, Guide};
 pub use memory_plan::{MemoryPlan, Shortfall};
 pub use native::{IdleRelease, Native, Options, PREFILL_ROWS, STEP_OUTPUTS, STEP_ROWS};
-pub use request::{Capacity, Drafts, Event, Failure, Finish, Load, Priority, Refusal, Request};
+pub use request::{Capacity, Drafts, Event, Failure, Finish, Kind, Load, Priority, Refusal, Request};
 pub use sampling::Sampling;
 pub use score::Score;
 

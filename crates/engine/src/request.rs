@@ -93,6 +93,20 @@ pub enum Failure {
     Restarted,
     #[error("the engine has stopped")]
     Stopped,
+    /// Of an engine in another process.
+    #[error("{1}")]
+    Remote(Kind, String),
+}
+
+/// What a client should make of a failure.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    /// The same request may succeed in a moment.
+    Passing,
+    /// It never will.
+    Refused,
+    Late,
+    Fault,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -103,6 +117,8 @@ pub enum Refusal {
     UnknownToken { token: u32, vocab_size: usize },
     #[error("the prompt has {prompt} tokens, but the maximum context length is {context} tokens, reply included")]
     TooLong { prompt: usize, context: usize },
+    #[error("{why}")]
+    Unsupported { field: &'static str, why: &'static str },
 }
 
 /// What an engine is doing, and what it holds.
@@ -115,6 +131,7 @@ pub struct Load {
     pub cache_limit: usize,
     pub has_released_weights: bool,
     pub restarts: usize,
+    pub is_restarting: bool,
     pub has_stopped: bool,
 }
 

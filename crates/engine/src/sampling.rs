@@ -232,6 +232,9 @@ mod tests {
                 vec![0, 2, 4, 6]
             }
             fn advance(&mut self, _: u32) {}
+            fn fork(&self) -> Box<dyn Guide> {
+                Box::new(Even)
+            }
         }
         let even = |settings| Sampler::new(settings, &[]).steered(Vec::new(), Some(Box::new(Even)));
         check_sampler(even(plain()), [0.1, 0.0, 0.05, 0.0, 0.15]);

@@ -81,6 +81,7 @@ impl App {
         match self.loaded()? {
             _ if self.is_draining() => Err(ApiError::busy("the server is stopping")),
             service if service.engine.load().has_stopped => Err(ApiError::busy("the engine has stopped")),
+            service if service.engine.load().is_restarting => Err(ApiError::busy("the engine is starting again")),
             service => Ok(service),
         }
     }

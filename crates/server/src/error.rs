@@ -3,7 +3,7 @@
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
-use dewar_engine::Refusal;
+use dewar_engine::{Failure, Kind, Refusal};
 use serde_json::{Value, json};
 
 const OVERFLOW: &str = "context_length_exceeded";
@@ -49,6 +49,16 @@ impl ApiError {
         Self::new(StatusCode::INTERNAL_SERVER_ERROR, cause)
     }
 
+    pub fn failed(failure: Failure) -> Self {
+        let status = match failure {
+            Failure::Remote(Kind::Passing, _) => StatusCode::SERVICE_UNAVAILABLE,
+            Failure::Remote(Kind::Refused, _) => StatusCode::BAD_REQUEST,
+            Failure::Remote(Kind::Late, _) => StatusCode::GATEWAY_TIMEOUT,
+            _ => StatusCode::INTERNAL_SERVER_ERROR,
+        };
+        Self::new(status, failure)
+    }
+
     pub fn fault() -> Self {
         Self::internal("the server met a fault of its own")
     }
@@ -74,6 +84,7 @@ impl ApiError {
 
     /// `field` is where the prompt came from.
     pub fn refused(field: &str, refusal: Refusal) -> Self {
+        let field = if let Refusal::Unsupported { field, .. } = refusal { field } else { field };
         let Refusal::TooLong { prompt, context } = refusal else { return Self::invalid(field, refusal) };
         // Agents compact their history when they see these very words. A reply needs room for a token.
         let message = format!("prompt is too long: {} tokens > {context} maximum", prompt.max(context + 1));

@@ -214,7 +214,7 @@ impl Generation {
             }
             Event::Failed(failure) => {
                 self.has_ended = true;
-                return Err(ApiError::internal(failure));
+                return Err(ApiError::failed(failure));
             }
         }
         if let Some(stop) = self.text.stop() {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use dewar_chat::{Chat, Conversation, Opening, Prompt};
+use dewar_chat::{Chat, Conversation, Opening, Prompt, Role};
 use dewar_engine::{Engine, Guidance, Guide, Request, Sampling};
 
 use crate::error::ApiError;
@@ -14,6 +14,8 @@ pub struct Service {
     pub name: String,
     pub chat: Chat,
     pub engine: Box<dyn Engine>,
+    /// Whether a conversation without a salt gets one of its own.
+    pub salts_conversations: bool,
     pub(crate) responses: Store,
 }
 
@@ -31,11 +33,23 @@ impl Guide for ChatGuide {
     fn advance(&mut self, token: u32) {
         self.0.advance(token);
     }
+
+    fn fork(&self) -> Box<dyn Guide> {
+        Box::new(Self(self.0.clone()))
+    }
+}
+
+/// Names the messages up to the first of the user's, which every later turn repeats.
+fn opening_of(Conversation { messages, .. }: &Conversation) -> String {
+    let len = messages.iter().position(|message| message.role == Role::User).map_or(messages.len(), |first| first + 1);
+    let mut hasher = blake3::Hasher::new();
+    messages[..len].iter().for_each(|message| _ = hasher.update(blake3::hash(message.content.as_bytes()).as_bytes()));
+    hasher.finalize().to_string()
 }
 
 impl Service {
     pub fn new(name: String, chat: Chat, engine: Box<dyn Engine>) -> Self {
-        Self { name, chat, engine, responses: Store::default() }
+        Self { name, chat, engine, salts_conversations: false, responses: Store::default() }
     }
 
     pub fn context(&self) -> usize {
@@ -59,6 +73,9 @@ impl Service {
         mut request: Request,
         conversation: &Conversation,
     ) -> Result<(Request, Opening), dewar_chat::Error> {
+        if self.salts_conversations && request.cache_salt.is_none() {
+            request.cache_salt = Some(opening_of(conversation));
+        }
         let prompt = self.chat.prompt(conversation, request.cache_salt.as_deref(), self.context())?;
         if self.engine.capacity().recurrent {
             let landmarks = prompt.landmarks();

@@ -22,11 +22,16 @@ pub struct Summary {
 /// Where the model runs just now.
 #[derive(Clone, Default)]
 pub struct Whereabouts {
+    pub engine: &'static str,
+    /// Whether a request and its seed decide every bit of the reply.
+    pub is_exact: bool,
     pub device: &'static str,
     pub kernels: Option<String>,
     pub weight_bytes: usize,
     pub memory_limit: usize,
     pub ffn_split: Option<FfnSplit>,
+    /// As a Splash child reports it.
+    pub ane_ffn: Option<Value>,
 }
 
 /// Its fields have the names that Splash gives them under `ane_ffn`.
@@ -61,7 +66,7 @@ impl Default for About {
             revision: None,
             drafters: Vec::new(),
             threads: 0,
-            whereabouts: Box::new(|| Whereabouts { device: "unknown", ..Whereabouts::default() }),
+            whereabouts: Box::new(|| Whereabouts { engine: "unknown", device: "unknown", ..Whereabouts::default() }),
             resident_bytes: || None,
         }
     }
@@ -73,16 +78,20 @@ pub async fn status(State(app): State<Arc<App>>) -> Result<Json<Value>> {
     let total = |name| list.iter().find(|total| total.0 == name).expect("a known name").2;
     let ratio = |part: f64, whole| Some(part / total(whole)).filter(|ratio| ratio.is_finite());
     let as_json = |value: f64| if value.fract() == 0.0 { json!(value as u64) } else { json!(value) };
+    let states = [(app.is_draining(), "stopping"), (load.has_stopped, "failed"), (load.is_restarting, "restarting")];
+    let state = states.into_iter().find_map(|(holds, state)| holds.then_some(state)).unwrap_or("ready");
     Ok(Json(json!({
         "summary": about.summary,
         "version": env!("CARGO_PKG_VERSION"),
-        "state": if app.is_draining() { "stopping" } else if load.has_stopped { "failed" } else { "ready" },
+        "state": state,
+        "engine": {"name": place.engine, "is_exact": place.is_exact},
         "uptime_seconds": app.started.elapsed().as_secs(),
         "engine_restarts": load.restarts,
         "model": {"name": service.name, "revision": about.revision, "context": service.context(),
             "drafters": about.drafters},
         "device": {"name": place.device, "kernels": place.kernels, "threads": about.threads},
         "ffn_split": place.ffn_split,
+        "ane_ffn": place.ane_ffn,
         "memory": {
             "resident_bytes": (about.resident_bytes)(), "limit_bytes": place.memory_limit,
             "weight_bytes": if load.has_released_weights { 0 } else { place.weight_bytes },

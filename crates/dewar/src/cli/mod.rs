@@ -1,5 +1,6 @@
 //! Every command and option, each defined once.
 
+mod engines;
 mod values;
 
 use std::ffi::OsString;
@@ -9,6 +10,7 @@ use std::time::Duration;
 use clap::builder::{BoolishValueParser, PathBufValueParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
+pub use engines::{EngineArgs, EngineKind};
 use values::*;
 
 pub const DEFAULT_PORT: u16 = 8000;
@@ -235,6 +237,11 @@ pub struct ServeArgs {
     /// End a request that has waited and run for this long
     #[arg(long, env = "DEWAR_REQUEST_TIMEOUT", value_name = "DURATION|off", default_value = "off", value_parser = timeout)]
     pub request_timeout: OrOff<Duration>,
+    /// Print what would be served and how it fits, and start nothing
+    #[arg(long)]
+    pub check: bool,
+    #[command(flatten)]
+    pub engine: EngineArgs,
 }
 
 #[derive(Args)]
@@ -325,6 +332,8 @@ pub struct LaunchArgs {
     /// For the agent
     #[arg(last = true, value_name = "AGENT ARGUMENTS")]
     pub arguments: Vec<OsString>,
+    #[command(flatten)]
+    pub engine: EngineArgs,
 }
 
 #[derive(Args)]
@@ -342,6 +351,8 @@ pub struct RunArgs {
     pub seed: Option<u64>,
     /// Without one, Dewar answers what is piped in, or starts a chat
     pub prompt: Vec<String>,
+    #[command(flatten)]
+    pub engine: EngineArgs,
 }
 
 #[derive(Args)]

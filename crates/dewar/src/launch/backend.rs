@@ -5,13 +5,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use dewar_server::{Access, App, Config};
+use dewar_server::{About, Access, App, Config};
 
 use super::setup::Target;
 use crate::cli::{DEFAULT_PORT, LaunchArgs};
 use crate::client::{self, Found};
-use crate::load::Opened;
-use crate::{exposure, files, serve};
+use crate::{engines, exposure, files, serve};
 
 const ASK_EVERY: Duration = Duration::from_millis(250);
 
@@ -33,15 +32,15 @@ impl Backend {
         let listener = listener.with_context(|| format!("cannot listen on port {port}; try another --port"))?;
         let (address, access) =
             (listener.local_addr()?, Access::new(args.key.api_key.as_deref(), Vec::new(), Vec::new()));
-        let summary = exposure::summary(address, &access, &args.model)?;
+        let summary = exposure::summary(address, &access, &args.model, &args.engine)?;
         let app = App::new(Config { access, ..Config::default() });
         let server = dewar_server::serve(listener, app.clone());
         std::thread::Builder::new().name("dewar-server".into()).spawn(move || runtime.block_on(server))?;
 
-        let started = Opened::new(&args.model)?.start(None)?;
+        let started = engines::start(&args.engine, &args.model, None)?;
         let target = Target::new(args, address.port(), &started.service.name, started.service.context());
-        let (about, line) = (started.about(summary), started.announcement(address));
-        app.load(started.service, about);
+        let line = started.announcement(address);
+        app.load(started.service, About { summary, ..started.about });
         eprintln!("{line}, until the agent ends");
         Ok(Self { target, own: Some(app) })
     }

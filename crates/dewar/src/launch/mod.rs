@@ -13,7 +13,7 @@ use anyhow::{Context, Result, ensure};
 
 pub use agents::*;
 
-use crate::cli::{DEFAULT_PORT, LaunchArgs};
+use crate::cli::{DEFAULT_PORT, EngineKind, LaunchArgs};
 use crate::load::Opened;
 use backend::Backend;
 use setup::Target;
@@ -31,6 +31,10 @@ pub fn launch(agent: &Agent, args: &LaunchArgs) -> Result<ExitCode> {
             Some(running) => running,
             None => {
                 ensure!(args.port != Some(0), "--print needs a --port other than 0");
+                ensure!(
+                    args.engine.engine == EngineKind::Native,
+                    "only a running Splash knows its context; start `dewar serve --engine splash` first"
+                );
                 let opened = Opened::preview(&args.model)?;
                 eprintln!("No Dewar runs there yet: start `dewar serve` with the same options.");
                 Target::new(args, args.port.unwrap_or(DEFAULT_PORT), &opened.name, opened.context())

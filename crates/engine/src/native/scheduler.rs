@@ -94,6 +94,7 @@ impl Scheduler {
             cache_limit,
             has_released_weights: self.last_work.is_none(),
             restarts: self.restarts,
+            is_restarting: false,
             has_stopped: false,
         }
     }

@@ -1,0 +1,41 @@
+//! The options that choose what produces the tokens.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use clap::builder::BoolishValueParser;
+use clap::{Args, ValueEnum};
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum EngineKind {
+    /// Dewar's own
+    Native,
+    /// Splash's, as a child process, on a Mac that has it
+    Splash,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Other engines")]
+pub struct EngineArgs {
+    /// What produces the tokens
+    #[arg(long, env = "DEWAR_ENGINE", value_enum, default_value_t = EngineKind::Native)]
+    pub engine: EngineKind,
+    /// Splash's engine/splash [default: found from SPLASH_HOME, the PATH or the usual folders]
+    #[arg(long, env = "DEWAR_SPLASH_BINARY", value_name = "FILE")]
+    pub splash_binary: Option<PathBuf>,
+    /// A model that Splash has installed, as its folder or a part of its name [default: the last one chosen there]
+    #[arg(long, env = "DEWAR_SPLASH_MODEL", value_name = "FOLDER|NAME")]
+    pub splash_model: Option<PathBuf>,
+    /// One more argument for Splash's engine; an option and its value are two
+    #[arg(long, env = "DEWAR_SPLASH_ARG", value_name = "ARGUMENT", allow_hyphen_values = true)]
+    pub splash_arg: Vec<OsString>,
+    /// Keep Splash off the Neural Engine
+    #[arg(long, env = "DEWAR_DISABLE_ANE", value_parser = BoolishValueParser::new())]
+    pub disable_ane: bool,
+    /// Let no two conversations share what Splash has cached, unless they send one cache_salt
+    #[arg(long, env = "DEWAR_SPLASH_CONVERSATION_SALT", value_parser = BoolishValueParser::new())]
+    pub splash_conversation_salt: bool,
+    /// Let Splash keep conversations on disk, up to --cache-disk
+    #[arg(long, env = "DEWAR_SPLASH_PERSISTENT_CACHE", value_parser = BoolishValueParser::new())]
+    pub splash_persistent_cache: bool,
+}

@@ -1,0 +1,58 @@
+//! From a request to what Splash takes, or to the field that it cannot honour.
+
+use std::time::{Duration, SystemTime};
+
+use dewar_engine::{Refusal, Request, Sampling};
+
+use crate::wire::{Job, MOST_SCORES, MOST_TOKENS, salt_digest};
+
+/// The protocol has no way to say "never", and the server keeps its own time.
+const DEADLINE: Duration = Duration::from_secs(30 * 24 * 60 * 60);
+
+/// `stop_tokens` are those that the engine stops at unless told not to. The job has no id yet.
+pub fn translate(request: &Request, context: usize, stop_tokens: &[u32]) -> Result<Job, Refusal> {
+    let Request { prompt, sampling, readout, .. } = request;
+    let is_scoring = !readout.is_empty();
+    let ignores_end = !is_scoring && !stop_tokens.iter().any(|token| request.end_tokens.contains(token));
+    let faults = [
+        (request.logprobs.is_some(), "logprobs", "Splash reports no log-probabilities"),
+        (!request.logit_bias.is_empty(), "logit_bias", "Splash takes no bias"),
+        (sampling.temperature > 2.0, "temperature", "Splash takes at most 2"),
+        (sampling.top_p <= 0.0, "top_p", "Splash needs it above 0"),
+        (request.cache_salt.as_deref() == Some(""), "cache_salt", "Splash takes no empty one"),
+        (ignores_end && request.guidance.is_some(), "ignore_eos", "Splash cannot combine it with a grammar"),
+        (readout.len() > MOST_SCORES, "options", "Splash scores at most 255"),
+    ];
+    if let Some((_, field, why)) = faults.into_iter().find(|fault| fault.0) {
+        return Err(Refusal::Unsupported { field, why });
+    }
+    let mut scored = readout.clone();
+    // It scores no fewer than two.
+    if let [only] = scored[..] {
+        scored.push(u32::from(only == 0));
+    }
+    let temperature = if sampling.temperature > 0.0 { sampling.temperature.max(0.01) } else { 0.0 };
+    let now = SystemTime::now().duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
+    Ok(Job {
+        priority: request.priority,
+        is_masked: request.guidance.is_some() && !is_scoring,
+        deadlines: [now + DEADLINE, DEADLINE].map(|time| time.as_micros() as u64),
+        // It neither cuts a reply to the context nor reads a prompt for nothing.
+        most_tokens: if is_scoring {
+            0
+        } else {
+            request.max_tokens.min(context - prompt.len()).clamp(1, MOST_TOKENS) as u32
+        },
+        sampling: if is_scoring { Sampling::default() } else { Sampling { temperature, ..*sampling } },
+        opening_tokens: request
+            .last_message
+            .filter(|&end| end > 0)
+            .map_or(0, |end| prompt.len().saturating_sub(end) as u32),
+        ignores_end,
+        reports_progress: request.reports_progress,
+        salt: request.cache_salt.as_deref().map_or([0; 16], salt_digest),
+        prompt: prompt.clone(),
+        scored,
+        ..Job::default()
+    })
+}
