@@ -8,7 +8,7 @@ use dewar_server::{About, Service};
 
 use crate::cli::{EngineArgs, EngineKind, ModelArgs};
 use crate::load::Opened;
-use crate::splash;
+use crate::{splash, upstream};
 
 /// A model that answers.
 pub struct Started {
@@ -30,5 +30,6 @@ pub fn start(engine: &EngineArgs, model: &ModelArgs, idle_release: Option<Durati
     match engine.engine {
         EngineKind::Native => Opened::new(model)?.start(idle_release),
         EngineKind::Splash => splash::Found::new(engine, model, idle_release)?.start(engine),
+        EngineKind::Upstream => upstream::start(engine, model),
     }
 }

@@ -8,7 +8,7 @@ use dewar_server::{Access, Summary, host_name};
 use indicatif::HumanBytes;
 
 use crate::cli::{EngineArgs, EngineKind, ModelArgs, ServeArgs};
-use crate::{cache, splash};
+use crate::{cache, splash, upstream};
 
 /// Where to listen, and whom to let in.
 pub fn check(args: &ServeArgs) -> Result<(SocketAddr, Access)> {
@@ -30,6 +30,14 @@ pub fn check(args: &ServeArgs) -> Result<(SocketAddr, Access)> {
     Ok((address, Access::new(key, hosts, args.allowed_origin.clone())))
 }
 
+pub fn runs(args: &ModelArgs, engine: &EngineArgs) -> Result<String> {
+    if engine.engine == EngineKind::Upstream {
+        return upstream::whereabouts(engine, args);
+    }
+    ensure!(engine.upstream.is_empty(), "--upstream needs --engine upstream");
+    Ok("On this machine. Nothing is sent anywhere else.".into())
+}
+
 pub fn summary(address: SocketAddr, access: &Access, args: &ModelArgs, engine: &EngineArgs) -> Result<Summary> {
     let who = match (address.ip().is_loopback(), access.has_key()) {
         (true, false) => "Any program on this machine, and no other machine,",
@@ -43,7 +51,11 @@ pub fn summary(address: SocketAddr, access: &Access, args: &ModelArgs, engine: &
         origins => format!("So can web pages from {}.", origins.join(", ")),
     };
     let is_splash = engine.engine == EngineKind::Splash;
-    let disk = match args.disk.cache_disk.filter(|_| !is_splash || engine.splash_persistent_cache) {
+    let disk = match args
+        .disk
+        .cache_disk
+        .filter(|_| engine.engine == EngineKind::Native || is_splash && engine.splash_persistent_cache)
+    {
         Some(quota) if is_splash => format!(
             "On disk: what Splash caches of conversations, up to {} for each model in {}.",
             HumanBytes(quota),
@@ -60,7 +72,7 @@ pub fn summary(address: SocketAddr, access: &Access, args: &ModelArgs, engine: &
     let memory = "In memory: recent conversations, until the room is needed or the server stops.";
     Ok(Summary {
         reach: format!("{who} can reach http://{address} and use it. {pages}"),
-        runs: "On this machine. Nothing is sent anywhere else.".into(),
+        runs: runs(args, engine)?,
         keeps: vec![memory.into(), disk, "In the log: no prompts, replies or keys.".into()],
     })
 }

@@ -28,6 +28,7 @@ mod serve;
 mod splash;
 mod start;
 mod status;
+mod upstream;
 
 use std::process::ExitCode;
 

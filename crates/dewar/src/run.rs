@@ -20,6 +20,7 @@ pub fn run(args: &RunArgs) -> Result<()> {
         true if io::stdin().is_terminal() => None,
         true => Some(piped_prompt()?),
     };
+    crate::exposure::runs(&args.model, &args.engine)?;
     let opened = (args.engine.engine == EngineKind::Native).then(|| Opened::new(&args.model)).transpose()?;
     ensure!(prompt.as_ref().is_none_or(|prompt| !prompt.trim().is_empty()), "the prompt is empty");
     let started =

@@ -7,7 +7,7 @@ use dewar_server::limits::{DRAIN_TIME, OPEN_CONNECTIONS};
 use dewar_server::{About, App, Config};
 
 use crate::cli::{DoctorArgs, EngineKind, ServeArgs};
-use crate::{doctor, engines, exposure, splash};
+use crate::{doctor, engines, exposure, splash, upstream};
 
 pub fn serve(args: ServeArgs) -> Result<()> {
     if args.check {
@@ -30,6 +30,18 @@ fn check(args: ServeArgs) -> Result<()> {
             Some(crate::load::Opened::preview(&args.model)?),
             &DoctorArgs { model: args.model, json: false },
         ),
+        EngineKind::Upstream => {
+            let (service, runs) = (
+                upstream::start(&args.engine, &args.model)?.service,
+                upstream::whereabouts(&args.engine, &args.model)?,
+            );
+            Ok(writeln!(
+                std::io::stdout(),
+                "Runs      {runs}\nModel     {}, context {}",
+                service.name,
+                service.context()
+            )?)
+        }
         EngineKind::Splash => {
             Ok(splash::Found::new(&args.engine, &args.model, args.idle_release)?.report(&mut std::io::stdout())?)
         }

@@ -47,7 +47,12 @@ fn spawn(command: &mut Command) -> io::Result<process::Child> {
 impl Child {
     pub fn start(launch: &Launch, mut hear: impl FnMut(Heard) + Send + 'static) -> io::Result<Self> {
         let mut command = Command::new(&launch.binary);
-        command.args(&launch.arguments).env_remove("DEWAR_API_KEY").stdout(Stdio::piped()).stderr(Stdio::piped());
+        command
+            .args(&launch.arguments)
+            .env_remove("DEWAR_API_KEY")
+            .env_remove("DEWAR_UPSTREAM_KEY")
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped());
         let mut process = spawn(&mut command)?;
         let mut command = Command::new("/bin/sh");
         command.args(["-c", GUARD, "sh", &process.id().to_string()]).stdout(Stdio::null()).stderr(Stdio::null());

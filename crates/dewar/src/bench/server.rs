@@ -48,6 +48,7 @@ impl Server {
         Self::start(std::env::current_exe()?, false, |command, home| {
             command.env_remove("DEWAR_API_KEY").env_remove("DEWAR_REQUEST_TIMEOUT").env_remove("DEWAR_QUEUE_SIZE");
             command.env("DEWAR_HOME", home).args(["serve", "--idle-release", "off", "--model"]).arg(&opened.path);
+            command.env_remove("DEWAR_UPSTREAM").args(["--engine", "native"]);
             command.args(["--threads", &opened.threads.to_string(), "--context", &opened.context().to_string()]);
             command.args(["--device", &flag_value(args.device), "--quant", &flag_value(args.quant)]);
             command.args(["--kv-cache", &flag_value(args.kv_cache)]).arg("--draft").arg(draft.as_flag_value());

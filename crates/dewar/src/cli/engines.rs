@@ -6,12 +6,16 @@ use std::path::PathBuf;
 use clap::builder::BoolishValueParser;
 use clap::{Args, ValueEnum};
 
+use super::values::{KeyParser, server_url};
+
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub enum EngineKind {
     /// Dewar's own
     Native,
     /// Splash's, as a child process, on a Mac that has it
     Splash,
+    /// vLLM, SGLang or llama.cpp, at --upstream
+    Upstream,
 }
 
 #[derive(Args)]
@@ -20,6 +24,12 @@ pub struct EngineArgs {
     /// What produces the tokens
     #[arg(long, env = "DEWAR_ENGINE", value_enum, default_value_t = EngineKind::Native)]
     pub engine: EngineKind,
+    /// A server that runs the model, such as http://10.0.0.5:8000; repeat it for several
+    #[arg(long, env = "DEWAR_UPSTREAM", value_name = "URL", value_delimiter = ',', value_parser = server_url)]
+    pub upstream: Vec<String>,
+    /// The upstream's key. Prefer the variable: other users can read a command line
+    #[arg(long, env = "DEWAR_UPSTREAM_KEY", value_name = "KEY", hide_env_values = true, value_parser = KeyParser)]
+    pub upstream_key: Option<String>,
     /// Splash's engine/splash [default: found from SPLASH_HOME, the PATH or the usual folders]
     #[arg(long, env = "DEWAR_SPLASH_BINARY", value_name = "FILE")]
     pub splash_binary: Option<PathBuf>,

@@ -53,6 +53,21 @@ pub fn origin(text: &str) -> Result<String, &'static str> {
     dewar_server::origin_name(text.trim()).ok_or("must be a scheme and a host such as https://example.org, or *")
 }
 
+/// Without a final `/v1`, which people copy from their clients' settings.
+pub fn server_url(text: &str) -> Result<String, &'static str> {
+    let is_plain = |url: &ureq::http::Uri| {
+        let has_host = url.authority().is_some_and(|host| !host.as_str().contains('@'));
+        matches!(url.scheme_str(), Some("http" | "https")) && has_host && url.query().is_none()
+    };
+    let url = text
+        .trim()
+        .parse()
+        .ok()
+        .filter(is_plain)
+        .ok_or("must be a URL such as http://10.0.0.5:8000, with no password")?;
+    Ok(url.to_string().trim_end_matches('/').trim_end_matches("/v1").into())
+}
+
 /// Unlike clap's own parsers, it does not repeat a value that it refuses.
 #[derive(Clone)]
 pub struct KeyParser;
@@ -60,10 +75,11 @@ pub struct KeyParser;
 impl TypedValueParser for KeyParser {
     type Value = String;
 
-    fn parse_ref(&self, _: &clap::Command, _: Option<&clap::Arg>, value: &OsStr) -> Result<String, clap::Error> {
+    fn parse_ref(&self, _: &clap::Command, flag: Option<&clap::Arg>, value: &OsStr) -> Result<String, clap::Error> {
         let key = value.to_str().map(|key| key.trim_start_matches('\u{FEFF}').trim());
         let key = key.filter(|key| !key.is_empty() && key.bytes().all(|byte| byte.is_ascii_graphic()));
-        let message = "--api-key must be one or more printable ASCII characters, with no spaces\n";
+        let flag = flag.and_then(clap::Arg::get_long).unwrap_or("api-key");
+        let message = format!("--{flag} must be one or more printable ASCII characters, with no spaces\n");
         key.map(Into::into).ok_or_else(|| clap::Error::raw(clap::error::ErrorKind::InvalidValue, message))
     }
 }

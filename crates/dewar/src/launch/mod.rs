@@ -33,7 +33,7 @@ pub fn launch(agent: &Agent, args: &LaunchArgs) -> Result<ExitCode> {
                 ensure!(args.port != Some(0), "--print needs a --port other than 0");
                 ensure!(
                     args.engine.engine == EngineKind::Native,
-                    "only a running Splash knows its context; start `dewar serve --engine splash` first"
+                    "with another --engine, --print needs `dewar serve` to be running"
                 );
                 let opened = Opened::preview(&args.model)?;
                 eprintln!("No Dewar runs there yet: start `dewar serve` with the same options.");

@@ -1,0 +1,180 @@
+//! One reply, in as many legs as it takes. A leg is one request upstream, whose prompt includes the reply so far.
+//!
+//! A new leg starts when a server is lost, when it stops at a token that ends nothing here, and when it picks a token
+//! that the request's grammar forbids.
+
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
+
+use dewar_engine::{Drafts, Event, Failure, Finish, Guide, Kind, Request, Sink};
+
+use crate::server::{Chunk, Server, Trouble};
+use crate::{Shared, lock, routing};
+
+/// vLLM takes no more.
+pub const MOST_BIASES: usize = 1024;
+/// The tokens that may be forbidden one by one at one place.
+const MOST_REFUSALS: usize = 32;
+
+/// `None` once the client has left, or has had its last event.
+pub type Outlet = Arc<Mutex<Option<Box<dyn Sink>>>>;
+
+pub struct Reply {
+    shared: Arc<Shared>,
+    outlet: Outlet,
+    /// Its prompt grows with the reply, and its limit shrinks.
+    request: Request,
+    guide: Option<Box<dyn Guide>>,
+    /// What the grammar has refused at the current place.
+    refused: Vec<u32>,
+    began: Instant,
+    first_token: Option<Instant>,
+    cached: usize,
+    legs: u64,
+}
+
+impl Reply {
+    pub fn new(shared: Arc<Shared>, request: Request, outlet: Outlet) -> Self {
+        let guide = request.guidance.as_ref().map(|guidance| guidance.0());
+        Self {
+            shared,
+            outlet,
+            request,
+            guide,
+            refused: Vec::new(),
+            began: Instant::now(),
+            first_token: None,
+            cached: 0,
+            legs: 0,
+        }
+    }
+
+    fn send(&self, event: Event) {
+        lock(&self.outlet).iter_mut().for_each(|sink| sink.send(event.clone()));
+    }
+
+    fn end(&self, event: Event) {
+        self.send(event);
+        *lock(&self.outlet) = None;
+    }
+
+    fn is_over(&self) -> bool {
+        lock(&self.outlet).as_ref().is_none_or(|sink| sink.is_closed())
+    }
+
+    fn announce(&mut self) -> Instant {
+        if self.first_token.is_none() {
+            self.send(Event::Prefilled { cached: self.cached, elapsed: self.began.elapsed(), scores: Vec::new() });
+        }
+        *self.first_token.get_or_insert_with(Instant::now)
+    }
+
+    fn finish(&mut self, finish: Finish) {
+        self.announce();
+        self.end(Event::Finished(finish));
+    }
+
+    pub fn run(mut self) {
+        let (shared, mut tried, mut why) = (self.shared.clone(), Vec::new(), String::new());
+        let prefixes = routing::prefix_hashes(&self.request.prompt, self.request.cache_salt.as_deref());
+        if self.request.max_tokens == 0 {
+            self.finish(Finish::Length);
+        }
+        while !self.is_over() {
+            let Some(index) = lock(&shared.router).take(&prefixes, &tried, Instant::now()) else {
+                return self
+                    .end(Event::Failed(Failure::Remote(Kind::Passing, format!("no upstream can answer: {why}"))));
+            };
+            let (server, mut outcome) = (&shared.servers[index], Ok(()));
+            while outcome.is_ok() && !self.is_over() {
+                outcome = self.leg(server);
+            }
+            let is_news =
+                lock(&shared.router).release(index, matches!(outcome, Err(Trouble::Lost(_))).then(Instant::now));
+            match outcome {
+                Ok(()) => {}
+                Err(Trouble::Refused(why)) => {
+                    self.end(Event::Failed(Failure::Remote(Kind::Refused, format!("the upstream refused: {why}"))))
+                }
+                Err(Trouble::Lost(cause)) => {
+                    // Without its words, which may quote the prompt.
+                    is_news.then(|| (shared.warn)(&format!("the upstream at {} has failed", server.url)));
+                    tried.push(index);
+                    why = cause;
+                }
+            }
+        }
+    }
+
+    /// After a refusal, one token is asked for under a bias: for all that the grammar allows, or against those refused.
+    fn leg(&mut self, server: &Server) -> Result<(), Trouble> {
+        let mut request = self.request.clone();
+        request.sampling.seed = request.sampling.seed.wrapping_add(self.legs);
+        self.legs += 1;
+        if let Some(guide) = self.guide.as_mut().filter(|_| !self.refused.is_empty()) {
+            let allowed = guide.permitted();
+            let (bias, tokens) = match allowed[..] {
+                [] => {
+                    self.accept(self.refused[0]);
+                    return Ok(());
+                }
+                [only] => {
+                    self.accept(only);
+                    return Ok(());
+                }
+                _ if self.refused.len() > MOST_REFUSALS => {
+                    return Err(Trouble::Refused("it will not keep to the grammar".into()));
+                }
+                _ if allowed.len() <= MOST_BIASES => (100.0, &allowed),
+                _ => (-100.0, &self.refused),
+            };
+            (request.max_tokens, request.logit_bias) = (1, tokens.iter().map(|&token| (token, bias)).collect());
+        }
+        let (is_whole, mut received) = (request.max_tokens == self.request.max_tokens, 0);
+        for chunk in server.generate(&request)? {
+            let Chunk { mut tokens, made, cached, is_full } = chunk?;
+            self.cached = cached
+                .filter(|_| self.first_token.is_none())
+                .map_or(self.cached, |cached| cached.min(request.prompt.len()));
+            if let (Some((made, text)), &[last]) = (&made, &tokens[..]) {
+                let unsent = self.shared.fragments.before(last, made.saturating_sub(received + 1), text);
+                tokens.splice(..0, unsent.unwrap_or_default());
+            }
+            received = made.filter(|_| !tokens.is_empty()).map_or(received + tokens.len(), |(made, _)| made);
+            for token in tokens {
+                if self.guide.as_mut().is_some_and(|guide| !guide.permits(token)) {
+                    self.refused.push(token);
+                    return Ok(());
+                }
+                self.accept(token);
+                if self.is_over() {
+                    return Ok(());
+                }
+            }
+            match is_full {
+                Some(true) if is_whole => {
+                    self.finish(Finish::Length);
+                    return Ok(());
+                }
+                Some(_) if received == 0 => return Err(Trouble::Lost("it ended without a token".into())),
+                None if !self.is_over() => {}
+                _ => break,
+            }
+        }
+        Ok(())
+    }
+
+    fn accept(&mut self, id: u32) {
+        let elapsed = self.announce().elapsed();
+        self.send(Event::Token { id, score: None, drafts: Drafts::default(), elapsed });
+        self.guide.iter_mut().for_each(|guide| guide.advance(id));
+        self.refused.clear();
+        self.request.prompt.push(id);
+        self.request.max_tokens -= 1;
+        if self.request.end_tokens.contains(&id) {
+            self.finish(Finish::EndToken);
+        } else if self.request.max_tokens == 0 {
+            self.finish(Finish::Length);
+        }
+    }
+}
