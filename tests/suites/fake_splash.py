@@ -18,7 +18,7 @@ VOCABULARY, WORDS, CONTEXT, ROOT = 512, 16, 2048, 0xFFFFFFFF
 HEAD = struct.Struct("<QBBQQIIIffIffffQIII16sIII")
 NAMES = """id priority constraint absolute remaining most prompt_count images temperature top_p top_k presence frequency
     repetition min_p seed score_count opening flags salt budget ending_count also_ends""".split()  # noqa: SIM905
-OPTIONS = {"--idle-release", "--persistent-cache", "--cache-dir", "--ane", "--verify-rows"}
+OPTIONS = {"--idle-release", "--persistent-cache", "--cache-dir", "--ane", "--verify-rows", "--relaunch-context"}
 
 command, folder, context, memory, quota, *options = sys.argv[1:]
 folder, context = Path(folder), CONTEXT if context == "auto" else int(context)
@@ -109,9 +109,9 @@ def answer(job, plan):
         return fail(job, "invalid_request")
     if "error" in plan:
         return fail(job, *plan["error"])
-    send(0x101, struct.pack("<QII", job["id"], 0, 2))
-    if job["flags"] & 2:
-        send(0x108, struct.pack("<QIQ", job["id"], job["prompt_count"], 50))
+    send(0x101, struct.pack("<QII", job["id"], 0, plan.get("cached", 2)))
+    for read in [plan.get("cached", 2), job["prompt_count"]] if job["flags"] & 2 else []:
+        send(0x108, struct.pack("<QIQ", job["id"], read, 50))
     if job["scored"]:
         return done(job, 0, 0, [float(index) for index in range(len(job["scored"]))])
     count, job["fallback"] = 0, [STOP, *plan.get("fallback", [])]

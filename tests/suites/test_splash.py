@@ -211,6 +211,16 @@ def test_a_child_that_fails_is_started_again_and_meanwhile_clients_are_told_to_w
         splash.script()
         eventually(lambda: server.status()["state"] == "ready")
         assert said(server) == TEXT and server.status()["engine_restarts"] == 1
+    assert splash.log("pid")[1]["arguments"][-2:] == ["--relaunch-context", "2048"]
+
+
+def test_progress_may_start_from_nothing(splash):
+    splash.script(cached=0)
+    body = json.dumps(dict(messages=HELLO, stream=True, return_progress=True)).encode()
+    with splash.serve() as server, urllib.request.urlopen(f"{server.url}/v1/chat/completions", body) as response:
+        chunks = [json.loads(line[6:]) for line in response if line.startswith(b"data: {")]
+    read = [chunk["prompt_progress"]["processed"] for chunk in chunks if "prompt_progress" in chunk]
+    assert read == [0, splash.log("prompt")[0]["prompt_count"]] and chunks[-1]["choices"][0]["finish_reason"] == "stop"
 
 
 def test_a_start_that_fails_says_why(splash):

@@ -73,6 +73,8 @@ def test_chat_grammars_and_ignore_eos_work_and_the_rest_is_refused_by_name(pair)
         response_format={"type": "json_schema", "json_schema": {"name": "n", "schema": schema}}, max_tokens=60
     )
     assert json.loads(shaped["choices"][0]["message"]["content"])["city"] in properties["city"]["enum"]
+    animals = {"type": "json_schema", "json_schema": {"name": "n", "schema": {"enum": ["🦀", "灯"]}}}
+    assert json.loads(chat(response_format=animals, max_tokens=60)["choices"][0]["message"]["content"]) in ["🦀", "灯"]
     for field, value in [("logprobs", 1), ("cache_salt", "a")]:
         status, error = refusal(server, **{field: value})
         assert (status, error["param"]) == (400, field)
@@ -145,8 +147,9 @@ class OpenAiStyle(BaseHTTPRequestHandler):
             return self.reply(200, json.dumps({"tokens": encoded.ids}))
         assert set(body) == self.FIELDS and 0 <= body["seed"] < 2**63 and body["top_k"] != 0
         assert 0 < body["max_tokens"] <= 300 - len(body["prompt"])
-        if body["cache_salt"] == "bad":
-            return self.reply(400, '{"error": {"message": "no such salt"}}')
+        assert body["cache_salt"] is None or body["cache_salt"].isalnum()
+        if body["temperature"] == 1.5:
+            return self.reply(400, '{"error": {"message": "too warm"}}')
         choices = [dict(text="x", token_ids=[40, 41]), dict(text="", token_ids=[42], finish_reason="length")]
         self.reply(
             200, "".join(f"data: {json.dumps({'choices': [choice]})}\n\n" for choice in choices) + "data: [DONE]\n\n"
@@ -163,7 +166,7 @@ def test_vllms_and_sglangs_route_gets_its_own_key_and_fields():
                 "choices"
             ]
             assert (choice["token_ids"], choice["finish_reason"]) == ([40, 41, 42], "length")
-            status, error = refusal(server, cache_salt="bad")
-            assert status == 400 and "no such salt" in error["message"]
+            status, error = refusal(server, temperature=1.5, cache_salt="a@b/c")
+            assert status == 400 and "too warm" in error["message"]
             assert refusal(server, temperature=3)[1]["param"] == "temperature"
         upstream.shutdown()

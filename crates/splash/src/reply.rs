@@ -18,7 +18,7 @@ pub struct Reply {
     guide: Option<Box<dyn Guide>>,
     /// The cached tokens, and when it started.
     started: Option<(usize, Instant)>,
-    progress: usize,
+    progress: Option<usize>,
     first_token: Option<Instant>,
     received: usize,
     /// The last token waits for the counts of guesses, which come only with the end.
@@ -43,7 +43,7 @@ impl Reply {
             guide: request.guidance.as_ref().filter(|_| job.is_masked).map(|guidance| guidance.0()),
             request: Request { prompt: Vec::new(), ..request },
             started: None,
-            progress: 0,
+            progress: None,
             first_token: None,
             received: 0,
             held: None,
@@ -80,10 +80,10 @@ impl Reply {
             (wire::Event::Progress(_, read, elapsed), Some((cached, _))) => {
                 let is_due = self.request.reports_progress && self.received == 0;
                 require(
-                    is_due && read > self.progress && (cached..=self.prompt_tokens).contains(&read),
+                    is_due && Some(read) > self.progress && (cached..=self.prompt_tokens).contains(&read),
                     "progress out of turn",
                 )?;
-                self.progress = read;
+                self.progress = Some(read);
                 self.send(Event::Progress { cached, read, elapsed });
             }
             (wire::Event::Mask(id, query), Some(_)) => {

@@ -140,6 +140,10 @@ impl Supervisor {
     /// Until it is told to stop.
     pub fn run(mut self, first: Running, vocab_size: usize, stop_tokens: Vec<u32>) {
         let (expected, mut started, mut failures) = (first.ready.clone(), Ok(first), 0);
+        // Clients have been told this context, and a later child might choose less.
+        if !self.launch.arguments.iter().any(|given| given == "--relaunch-context") {
+            self.launch.arguments.extend(["--relaunch-context".into(), expected.context.to_string().into()]);
+        }
         loop {
             let began = Instant::now();
             let gone = match started {

@@ -15,6 +15,10 @@ impl Fragments {
         Self { ids: broken.map(|(bytes, id)| (bytes.clone(), id)).collect(), vocabulary }
     }
 
+    pub fn has(&self, token: u32) -> bool {
+        self.vocabulary.get(token as usize).is_some_and(|bytes| self.ids.contains_key(bytes))
+    }
+
     /// The `count` tokens that spell `text` together with the `last`. Where several runs do, longer tokens come first.
     pub fn before(&self, last: u32, count: usize, text: &str) -> Option<Vec<u32>> {
         self.spell(text.as_bytes().strip_suffix(&self.vocabulary.get(last as usize)?[..])?, count)

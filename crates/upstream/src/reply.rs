@@ -1,6 +1,6 @@
 //! One reply, in as many legs as it takes. A leg is one request upstream, whose prompt includes the reply so far.
 //!
-//! A new leg starts when a server is lost, when it stops at a token that ends nothing here, and when it picks a token
+//! A new leg starts when a server is lost, when it stops before the reply is over, and when it picks a token
 //! that the request's grammar forbids.
 
 use std::sync::{Arc, Mutex};
@@ -106,14 +106,16 @@ impl Reply {
         }
     }
 
-    /// After a refusal, one token is asked for under a bias: for all that the grammar allows, or against those refused.
+    /// After a refusal, the leg is short and has a bias: for all that the grammar allows, or against those refused.
     fn leg(&mut self, server: &Server) -> Result<(), Trouble> {
         let mut request = self.request.clone();
         request.sampling.seed = request.sampling.seed.wrapping_add(self.legs);
         self.legs += 1;
+        request.max_tokens = request.max_tokens.min(server.longest_leg);
+        let mut allowed_fragment = None;
         if let Some(guide) = self.guide.as_mut().filter(|_| !self.refused.is_empty()) {
             let allowed = guide.permitted();
-            let (bias, tokens) = match allowed[..] {
+            let (most, bias, tokens) = match allowed[..] {
                 [] => {
                     self.accept(self.refused[0]);
                     return Ok(());
@@ -125,13 +127,33 @@ impl Reply {
                 _ if self.refused.len() > MOST_REFUSALS => {
                     return Err(Trouble::Refused("it will not keep to the grammar".into()));
                 }
-                _ if allowed.len() <= MOST_BIASES => (100.0, &allowed),
-                _ => (-100.0, &self.refused),
+                _ if allowed.len() <= MOST_BIASES => (1, 100.0, &allowed),
+                // Enough for a whole character.
+                _ => (4, -100.0, &self.refused),
             };
-            (request.max_tokens, request.logit_bias) = (1, tokens.iter().map(|&token| (token, bias)).collect());
+            let own = std::mem::take(&mut request.logit_bias);
+            let with_own = |&token: &u32| {
+                (
+                    token,
+                    (bias + own.iter().find(|entry| entry.0 == token).map_or(0.0, |entry| entry.1))
+                        .clamp(-100.0, 100.0),
+                )
+            };
+            let others = own.iter().copied().filter(|(token, _)| !tokens.contains(token));
+            request.logit_bias = tokens.iter().map(with_own).chain(others).take(MOST_BIASES).collect();
+            request.max_tokens = request.max_tokens.min(most);
+            allowed_fragment = allowed.iter().copied().find(|&token| most == 1 && self.shared.fragments.has(token));
         }
         let (is_whole, mut received) = (request.max_tokens == self.request.max_tokens, 0);
-        for chunk in server.generate(&request)? {
+        let stream = match server.generate(&request) {
+            // It took the earlier legs, so it has run out of room.
+            Err(Trouble::Refused(_)) if self.first_token.is_some() && self.refused.is_empty() => {
+                self.finish(Finish::Length);
+                return Ok(());
+            }
+            stream => stream?,
+        };
+        for chunk in stream {
             let Chunk { mut tokens, made, cached, is_full } = chunk?;
             self.cached = cached
                 .filter(|_| self.first_token.is_none())
@@ -156,7 +178,12 @@ impl Reply {
                     self.finish(Finish::Length);
                     return Ok(());
                 }
-                Some(_) if received == 0 => return Err(Trouble::Lost("it ended without a token".into())),
+                // llama.cpp does not say which part of a character it picked.
+                Some(_) if received == 0 => {
+                    return allowed_fragment
+                        .map(|token| self.accept(token))
+                        .ok_or(Trouble::Lost("it ended without a token".into()));
+                }
                 None if !self.is_over() => {}
                 _ => break,
             }

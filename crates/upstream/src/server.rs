@@ -17,6 +17,8 @@ pub struct Server {
     /// It has a route of its own for token ids. vLLM and SGLang extend OpenAI's in the same way.
     pub is_llama_cpp: bool,
     pub context: usize,
+    /// The most tokens to ask for at once.
+    pub longest_leg: usize,
     model: String,
     key: Option<String>,
     agent: ureq::Agent,
@@ -76,6 +78,7 @@ impl Server {
             url: url.into(),
             is_llama_cpp: false,
             context: 0,
+            longest_leg: usize::MAX,
             model: String::new(),
             key: key.map(Into::into),
             agent,
@@ -83,6 +86,8 @@ impl Server {
         let listed = this.ask("/v1/models", None)?;
         let model = &listed["data"][0];
         this.is_llama_cpp = model["owned_by"] == "llamacpp";
+        // SGLang refuses a limit that its cache could not hold, and does not say how much that is.
+        this.longest_leg = if model["owned_by"] == "sglang" { 4096 } else { usize::MAX };
         this.model = model["id"].as_str().ok_or("it lists no model")?.into();
         let context = match this.is_llama_cpp {
             true => this.ask("/props", None)?["default_generation_settings"]["n_ctx"].as_u64(),
@@ -149,7 +154,9 @@ impl Server {
             false => json!({
                 "model": self.model, "max_tokens": request.max_tokens, "return_token_ids": true,
                 "logit_bias": logit_bias.iter().map(|(token, bias)| (token.to_string(), json!(bias))).collect::<Map<_, _>>(),
-                "repetition_penalty": sampling.repetition_penalty, "cache_salt": request.cache_salt,
+                "repetition_penalty": sampling.repetition_penalty,
+                // vLLM takes only short salts, of some letters.
+                "cache_salt": request.cache_salt.as_ref().map(|salt| blake3::hash(salt.as_bytes()).to_string()),
                 "ignore_eos": request.end_tokens.is_empty(),
             }),
         };

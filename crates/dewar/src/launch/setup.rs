@@ -96,6 +96,8 @@ impl Setup {
 
     pub fn command(&self, program: &Path) -> Command {
         let mut command = Command::new(program);
+        // Whatever the agent runs would inherit it.
+        command.env_remove("DEWAR_UPSTREAM_KEY");
         for (name, value) in &self.variables {
             match value {
                 Some(value) => command.env(name, value),
