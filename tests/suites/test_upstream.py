@@ -57,6 +57,12 @@ def test_greedy_tokens_equal_those_of_llama_server_asked_directly(pair, text):
     assert reply["choices"][0]["token_ids"] == direct and reply["timings"]["cache_n"] > 0
 
 
+def test_a_limit_inside_a_character_ends_the_reply(pair):
+    for limit, text in [(1, ""), (4, "灯")]:
+        (choice,) = pair[1].post("/v1/completions", prompt="灯台🦀" * 4, max_tokens=limit, temperature=0)["choices"]
+        assert (choice["text"], choice["finish_reason"]) == (text, "length")
+
+
 def test_chat_grammars_and_ignore_eos_work_and_the_rest_is_refused_by_name(pair):
     def chat(**more):
         question = [{"role": "user", "content": "What is the capital of France?"}]

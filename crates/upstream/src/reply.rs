@@ -113,8 +113,11 @@ impl Reply {
         self.legs += 1;
         request.max_tokens = request.max_tokens.min(server.longest_leg);
         let mut allowed_fragment = None;
-        if let Some(guide) = self.guide.as_mut().filter(|_| !self.refused.is_empty()) {
-            let allowed = guide.permitted();
+        // A server that starts inside a character may stream nothing of what it picks.
+        let is_in_character = request.prompt.last().is_some_and(|&last| self.shared.fragments.has(last));
+        let steering = self.guide.as_mut().filter(|_| is_in_character || !self.refused.is_empty());
+        let allowed = steering.map(|guide| guide.permitted());
+        if let Some(allowed) = allowed.filter(|allowed| !(allowed.is_empty() && self.refused.is_empty())) {
             let (most, bias, tokens) = match allowed[..] {
                 [] => {
                     self.accept(self.refused[0]);

@@ -32,6 +32,11 @@ pub enum Trouble {
 }
 
 impl Trouble {
+    /// Some builds of llama.cpp report a reply whose limit falls inside a character as their own failure.
+    fn is_cut_character(&self) -> bool {
+        matches!(self, Self::Lost(text) if text.starts_with("Failed to parse input"))
+    }
+
     fn text(self) -> String {
         let (Self::Lost(text) | Self::Refused(text)) = self;
         text
@@ -168,21 +173,26 @@ impl Server {
     pub fn generate(&self, request: &Request) -> Result<impl Iterator<Item = Result<Chunk, Trouble>> + use<>, Trouble> {
         let (route, is_llama_cpp) =
             (if self.is_llama_cpp { "/completion" } else { "/v1/completions" }, self.is_llama_cpp);
-        let mut stream = BufReader::new(self.send(route, Some(self.body(request)), None)?);
-        Ok(std::iter::repeat_with(move || {
-            loop {
-                let mut line = Vec::new();
-                if (&mut stream).take(LONGEST_LINE).read_until(b'\n', &mut line).map_err(lost)? == 0 {
-                    return Err(lost("its reply broke off"));
-                }
-                if let Some(event) = line.strip_prefix(b"data:").or(line.strip_prefix(b"error:")) {
-                    return read_chunk(
-                        &serde_json::from_slice(event).map_err(|_| lost("its reply broke off"))?,
-                        is_llama_cpp,
-                    );
-                }
-            }
+        let mut stream = match self.send(route, Some(self.body(request)), None) {
+            Err(trouble) if is_llama_cpp && trouble.is_cut_character() => None,
+            stream => Some(BufReader::new(stream?)),
+        };
+        Ok(std::iter::repeat_with(move || match stream.as_mut().map(|stream| next_chunk(stream, is_llama_cpp)) {
+            Some(chunk) if !(is_llama_cpp && chunk.as_ref().is_err_and(Trouble::is_cut_character)) => chunk,
+            _ => Ok(Chunk { is_full: Some(true), ..Chunk::default() }),
         }))
+    }
+}
+
+fn next_chunk(stream: &mut impl BufRead, is_llama_cpp: bool) -> Result<Chunk, Trouble> {
+    loop {
+        let mut line = Vec::new();
+        if stream.take(LONGEST_LINE).read_until(b'\n', &mut line).map_err(lost)? == 0 {
+            return Err(lost("its reply broke off"));
+        }
+        if let Some(event) = line.strip_prefix(b"data:").or(line.strip_prefix(b"error:")) {
+            return read_chunk(&serde_json::from_slice(event).map_err(|_| lost("its reply broke off"))?, is_llama_cpp);
+        }
     }
 }
 
