@@ -10,7 +10,6 @@ import os
 import shutil
 import subprocess
 import threading
-import uuid
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -18,6 +17,7 @@ from itertools import pairwise
 import pytest
 import tokenizers
 from conftest import DEWAR, TARGET, TEMPLATES, run
+from network import namespace
 
 pytestmark = pytest.mark.slow
 
@@ -123,17 +123,9 @@ def model(smol, tmp_path_factory):
 @contextlib.contextmanager
 def isolated(home):
     """Gives the start of a command that can reach nothing but its own loopback."""
-    name = f"dewar-{uuid.uuid4().hex[:12]}"
-    run("ip", "netns", "add", name)
-    try:
-        run("ip", "-n", name, "link", "set", "lo", "up")
+    with namespace() as name:
         path = f"{os.environ['DEWAR_TEST_AGENTS']}:{os.path.dirname(shutil.which('node'))}:/usr/bin:/bin"
         yield ["ip", "netns", "exec", name, "env", "-i", f"HOME={home}", f"PATH={path}", "LANG=C.UTF-8"]
-    finally:
-        for process in run("ip", "netns", "pids", name).stdout.split():
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(int(process), 9)
-        run("ip", "netns", "delete", name)
 
 
 def launch(start, project, *arguments, timeout):

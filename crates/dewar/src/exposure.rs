@@ -10,6 +10,9 @@ use indicatif::HumanBytes;
 use crate::cli::{EngineArgs, EngineKind, ModelArgs, ServeArgs};
 use crate::{cache, splash, upstream};
 
+pub const RUNS_HERE: &str = "On this machine.";
+pub const NOTHING_LEAVES: &str = "Nothing is sent anywhere else.";
+
 /// Where to listen, and whom to let in.
 pub fn check(args: &ServeArgs) -> Result<(SocketAddr, Access)> {
     let (host, key) = (args.host.trim_matches(['[', ']']), args.key.api_key.as_deref());
@@ -35,7 +38,7 @@ pub fn runs(args: &ModelArgs, engine: &EngineArgs) -> Result<String> {
         return upstream::whereabouts(engine, args);
     }
     ensure!(engine.upstream.is_empty(), "--upstream needs --engine upstream");
-    Ok("On this machine. Nothing is sent anywhere else.".into())
+    Ok(format!("{RUNS_HERE} {NOTHING_LEAVES}"))
 }
 
 pub fn summary(address: SocketAddr, access: &Access, args: &ModelArgs, engine: &EngineArgs) -> Result<Summary> {

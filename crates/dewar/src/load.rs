@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use dewar_chat::Chat;
 use dewar_engine::{MemoryPlan, Shortfall};
 use dewar_formats::{Checkpoint, Quant};
@@ -152,11 +152,18 @@ impl Opened {
     }
 }
 
+#[derive(Debug, thiserror::Error)]
+#[error("{name} needs {how_much}")]
+pub struct TooLarge {
+    pub name: String,
+    how_much: String,
+}
+
 fn too_little_memory(
     args: &ModelArgs,
     name: &str,
     Shortfall { needed, limit, context, fits }: Shortfall,
-) -> anyhow::Error {
+) -> TooLarge {
     let (needed, limit) = (needed.div_ceil(1 << 20), limit >> 20);
     let source = if args.memory.limit().is_some() {
         "--max-memory allows"
@@ -172,8 +179,9 @@ fn too_little_memory(
         (Some(model), _) => format!("--context {fits}, or {model}"),
         (None, _) => format!("--context {fits}"),
     };
-    anyhow!(
-        "{name} needs {needed} MiB for a context of {context} tokens, and {source} {limit} MiB; \
+    let how_much = format!(
+        "{needed} MiB for a context of {context} tokens, and {source} {limit} MiB; \
          try {remedies}, or --max-memory {needed}MiB"
-    )
+    );
+    TooLarge { name: name.into(), how_much }
 }

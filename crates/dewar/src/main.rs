@@ -6,6 +6,7 @@ mod catalog;
 mod choice;
 mod cli;
 mod client;
+mod cluster;
 mod cores;
 mod doctor;
 mod download;
@@ -54,6 +55,7 @@ fn main() -> ExitCode {
         Command::Doctor(args) => doctor::doctor(&args).map(success),
         Command::Status(args) => status::status(&args).map(success),
         Command::Bench(args) => bench::bench(&args).map(success),
+        Command::Cluster(args) => cluster::cluster(&args).map(success),
         Command::Cache(args) => cache::cache(&args).map(success),
     };
     match result {

@@ -67,6 +67,7 @@ fn about(starter: &Starter, current: Arc<Mutex<(Placement, SplitWatch)>>) -> Abo
     };
     About {
         summary: Default::default(),
+        alias: None,
         revision: download::revision(&starter.path),
         drafters: starter.drafters.names(),
         threads: starter.threads,

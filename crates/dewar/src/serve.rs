@@ -1,12 +1,15 @@
 //! `dewar serve`
 
 use std::io::Write;
+use std::net::SocketAddr;
 
 use anyhow::{Context, Result};
 use dewar_server::limits::{DRAIN_TIME, OPEN_CONNECTIONS};
-use dewar_server::{About, App, Config};
+use dewar_server::{About, App, Config, Peering, Summary};
 
 use crate::cli::{DoctorArgs, EngineKind, ServeArgs};
+use crate::cluster::Membership;
+use crate::load::TooLarge;
 use crate::{doctor, engines, exposure, splash, upstream};
 
 pub fn serve(args: ServeArgs) -> Result<()> {
@@ -25,6 +28,7 @@ pub fn serve(args: ServeArgs) -> Result<()> {
 
 fn check(args: ServeArgs) -> Result<()> {
     exposure::check(&args)?;
+    Membership::new(&args)?;
     match args.engine.engine {
         EngineKind::Native => doctor::report(
             Some(crate::load::Opened::preview(&args.model)?),
@@ -59,18 +63,25 @@ pub fn keep_text_out_of_panics() {
 async fn run(args: ServeArgs) -> Result<()> {
     let mut stop = StopSignals::new()?;
     let (address, access) = exposure::check(&args)?;
-    let listener = dewar_server::listen(address);
-    let listener = listener.with_context(|| format!("cannot listen on {address} (--port {})", args.port))?;
-    let address = listener.local_addr()?;
-    let summary = exposure::summary(address, &access, &args.model, &args.engine)?;
-    let app = App::new(Config { access, queue_size: args.queue_size, request_timeout: args.request_timeout });
+    let membership = Membership::new(&args)?;
+    let listener = dewar_server::listen(membership.as_ref().map_or(address, |member| member.listening_address(address)));
+    let listener = listener.with_context(|| format!("cannot listen on {address}; try another --port"))?;
+    let address = SocketAddr::new(address.ip(), listener.local_addr()?.port());
+    let mut summary = exposure::summary(address, &access, &args.model, &args.engine)?;
+    let peering = membership.map(|member| member.join(address, &mut summary));
+    let (queue_size, request_timeout) = (args.queue_size, args.request_timeout);
+    let app = App::new(Config { access, queue_size, request_timeout, peering: peering.clone() });
     tokio::spawn(dewar_server::serve(listener, app.clone()));
 
     let loaded = app.clone();
     let loading = tokio::task::spawn_blocking(move || -> Result<()> {
-        let started = engines::start(&args.engine, &args.model, args.idle_release)?;
+        let started = match (engines::start(&args.engine, &args.model, args.idle_release), peering) {
+            (Err(cause), Some(peering)) => return leave_to_peers(cause.downcast()?, &peering, address, summary),
+            (started, _) => started?,
+        };
         let banner = format!("{}\n{}", exposure::in_lines(&summary), started.announcement(address));
-        loaded.load(started.service, About { summary, ..started.about });
+        let alias = dewar_hub::Entry::named(&started.service.name).map(|entry| entry.alias.into());
+        loaded.load(started.service, About { summary, alias, ..started.about });
         eprintln!("{banner}");
         Ok(())
     });
@@ -97,6 +108,16 @@ async fn run(args: ServeArgs) -> Result<()> {
         () = finishing => {}
         () = stop.next() => {}
     }
+    Ok(())
+}
+
+fn leave_to_peers(large: TooLarge, peering: &Peering, address: SocketAddr, mut summary: Summary) -> Result<()> {
+    let name = &large.name;
+    summary.runs = summary.runs.replace(exposure::RUNS_HERE, &format!("Not on this machine, which cannot hold {name}."));
+    summary.keeps = vec!["Nothing on this machine. Each peer keeps what its own `dewar status` says.".into()];
+    let banner = exposure::in_lines(&summary);
+    peering.leave_to_peers(name.clone(), summary);
+    eprintln!("warning: {large}\n{banner}\nServing {name} at http://{address} through the peers that hold it");
     Ok(())
 }
 

@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use crate::cli::StatusArgs;
 use crate::client::{self, Found};
-use crate::exposure;
+use crate::{cluster, exposure};
 
 pub fn status(args: &StatusArgs) -> Result<()> {
     let (host, port) = match args.host.trim_matches(['[', ']']) {
@@ -43,8 +43,12 @@ fn in_words(status: &Value) -> Result<String> {
     let drafters = if drafters.is_empty() { "nothing".into() } else { drafters.join(" and ") };
     let uptime =
         humantime::format_duration(std::time::Duration::from_secs(at("/uptime_seconds").as_u64().unwrap_or(0)));
+    let peers = match at("/peers") {
+        Value::Null => String::new(),
+        peers => format!("Peers     {}\n", cluster::in_lines(peers).join("\n          ")),
+    };
     let lines = [
-        exposure::in_lines(&summary) + "\n",
+        exposure::in_lines(&summary) + "\n" + &peers,
         format!(
             "Server    Dewar {}, {}, up for {uptime}, engine restarts {}",
             text("/version"),

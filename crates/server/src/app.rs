@@ -6,17 +6,19 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
+use crate::body::Body;
 use crate::error::{ApiError, Result};
 use crate::gate::Access;
 use crate::limits::{DRAIN_TIME, PREPARATIONS, SHARED_BODY_BYTES};
 use crate::metrics::Totals;
-use crate::{About, Service};
+use crate::{About, Peering, Service};
 
 pub struct Config {
     pub access: Access,
     /// The most requests that run or wait.
     pub queue_size: usize,
     pub request_timeout: Option<Duration>,
+    pub peering: Option<Arc<Peering>>,
 }
 
 impl Config {
@@ -26,7 +28,7 @@ impl Config {
 /// For a server on loopback, with no key.
 impl Default for Config {
     fn default() -> Self {
-        Self { access: Access::default(), queue_size: Self::DEFAULT_QUEUE_SIZE, request_timeout: None }
+        Self { access: Access::default(), queue_size: Self::DEFAULT_QUEUE_SIZE, request_timeout: None, peering: None }
     }
 }
 
@@ -92,6 +94,16 @@ impl App {
             ApiError::busy(format!("{size} requests are running or waiting, which is all that --queue-size allows"))
         };
         self.queue.clone().try_acquire_owned().map_err(full)
+    }
+
+    /// Parsing and tokenizing can take a while, so they run off the thread that serves connections.
+    pub(crate) async fn prepare<T: Send + 'static>(
+        &self,
+        body: Body,
+        work: impl FnOnce(Body) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let turn = self.preparations[usize::from(body.is_small())].clone().acquire_owned().await;
+        tokio::task::spawn_blocking(move || (work(body), turn).0).await.map_err(|_| ApiError::fault())?
     }
 
     pub(crate) fn queued(&self) -> usize {

@@ -4,7 +4,7 @@ use std::io::Read;
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::body::HttpBody;
+use axum::body::{Bytes, HttpBody};
 use axum::extract::Request;
 use axum::http::{StatusCode, header};
 use http_body_util::BodyExt;
@@ -98,20 +98,38 @@ impl Body {
         }
     }
 
+    fn plain(self) -> Result<Self> {
+        if self.is_zstd { self.decompress() } else { Ok(self) }
+    }
+
     /// The object, and the charge that stands for it.
     pub fn parse(self) -> Result<(Map<String, Value>, OwnedSemaphorePermit)> {
-        let Self { bytes, charge, .. } = if self.is_zstd { self.decompress()? } else { self };
-        let text = bytes.strip_prefix("\u{FEFF}".as_bytes()).unwrap_or(&bytes);
-        check_shape(text)?;
-        let mut reader = serde_json::Deserializer::from_slice(text);
-        reader.disable_recursion_limit();
-        let values = Map::deserialize(&mut reader).and_then(|values| reader.end().map(|()| values));
-        // Such an error may quote the whole body.
-        Ok((
-            values.map_err(|cause| malformed(format!("is not a valid JSON object: {:.200}", cause.to_string())))?,
-            charge,
-        ))
+        let Self { bytes, charge, .. } = self.plain()?;
+        Ok((object(&bytes)?, charge))
     }
+
+    /// What `look` finds in the object, and the plain bytes, which hold the charge.
+    pub fn look_into<T>(self, look: fn(&Map<String, Value>) -> T) -> Result<(Bytes, T)> {
+        let plain = self.plain()?;
+        let found = look(&object(&plain.bytes)?);
+        Ok((Bytes::from_owner(plain), found))
+    }
+}
+
+impl AsRef<[u8]> for Body {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
+    }
+}
+
+fn object(bytes: &[u8]) -> Result<Map<String, Value>> {
+    let text = bytes.strip_prefix("\u{FEFF}".as_bytes()).unwrap_or(bytes);
+    check_shape(text)?;
+    let mut reader = serde_json::Deserializer::from_slice(text);
+    reader.disable_recursion_limit();
+    let values = Map::deserialize(&mut reader).and_then(|values| reader.end().map(|()| values));
+    // Such an error may quote the whole body.
+    values.map_err(|cause| malformed(format!("is not a valid JSON object: {:.200}", cause.to_string())))
 }
 
 /// Before parsing, which would take the stack and the memory first.

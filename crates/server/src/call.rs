@@ -68,13 +68,11 @@ impl Call {
         self.prepare(move |fields| read(&service, fields)).await
     }
 
-    /// Parsing and tokenizing can take a while, so they run off the thread that serves connections.
     async fn prepare<T: Send + 'static>(self, read: impl FnOnce(&Fields) -> Result<T> + Send + 'static) -> Result<T> {
-        let turn = self.app.preparations[usize::from(self.body.is_small())].clone().acquire_owned().await;
-        let work = move || {
-            let (_turn, (values, _charge)) = (turn, self.body.parse()?);
+        let work = move |body: Body| {
+            let (values, _charge) = body.parse()?;
             read(&Fields::root(&values))
         };
-        tokio::task::spawn_blocking(work).await.map_err(|_| ApiError::fault())?
+        self.app.prepare(self.body, work).await
     }
 }

@@ -1,7 +1,7 @@
 //! Accepts connections, and sees that none of them can hold the server up.
 
 use std::convert::Infallible;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::pin::pin;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
@@ -14,9 +14,9 @@ use http_body_util::BodyExt;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
-use tokio::sync::Notify;
+use tokio::sync::{Notify, Semaphore};
 use tokio_io_timeout::TimeoutWriter;
 
 use crate::limits::*;
@@ -36,6 +36,7 @@ pub fn listen(address: SocketAddr) -> std::io::Result<TcpListener> {
 /// Answers requests until the future is dropped.
 pub async fn serve(listener: TcpListener, app: Arc<App>) -> Infallible {
     let (router, crowded) = (routes::router(app.clone()), Arc::new(Notify::new()));
+    let handshakes = Arc::new(Semaphore::new(HANDSHAKES));
     loop {
         let has_room = app.connections.load(Ordering::Relaxed) < OPEN_CONNECTIONS;
         // An error mostly means that the process has no descriptor left.
@@ -44,12 +45,24 @@ pub async fn serve(listener: TcpListener, app: Arc<App>) -> Infallible {
             tokio::time::sleep(MAKE_ROOM).await;
             continue;
         };
-        let counted = Counted::new(&app, |app| &app.connections);
-        let connection = Connection { app: app.clone(), router: router.clone(), crowded: crowded.clone() };
-        tokio::spawn(async move {
-            connection.serve(stream).await;
-            drop(counted);
-        });
+        let Ok(local) = stream.local_addr().map(|address| address.ip().to_canonical()) else { continue };
+        // A token's event is small, and should not wait for the next.
+        let _ = stream.set_nodelay(true);
+        let connection = Connection { app: app.clone(), router: router.clone(), crowded: crowded.clone(), local };
+        let clients_address = app.config.peering.as_ref().and_then(|peering| peering.clients_address);
+        if clients_address.is_none_or(|address| address.is_unspecified() || address == local) {
+            let counted = Counted::new(&app, |app| &app.connections);
+            tokio::spawn(async move {
+                connection.serve_anyone(stream, clients_address.is_some()).await;
+                drop(counted);
+            });
+        } else if let Ok(turn) = handshakes.clone().try_acquire_owned() {
+            tokio::spawn(async move {
+                let Some(stream) = connection.prove(stream).await else { return };
+                let _counted = (drop(turn), Counted::new(&connection.app, |app| &app.connections));
+                connection.serve(stream, true).await;
+            });
+        }
     }
 }
 
@@ -111,6 +124,8 @@ struct Connection {
     app: Arc<App>,
     router: Router,
     crowded: Arc<Notify>,
+    /// The address that the other end reached.
+    local: IpAddr,
 }
 
 impl Connection {
@@ -118,19 +133,35 @@ impl Connection {
         self.app.connections.load(Ordering::Relaxed) > CONNECTIONS
     }
 
-    async fn serve(self, mut stream: TcpStream) {
+    async fn prove(&self, stream: TcpStream) -> Option<impl AsyncRead + AsyncWrite + Unpin + use<>> {
+        self.app.config.peering.as_ref()?.cluster.accept(stream).await
+    }
+
+    /// Peers use the clients' port, and are known by their first byte.
+    async fn serve_anyone(self, stream: TcpStream, takes_peers: bool) {
+        let (mut first, began) = ([0], Instant::now());
+        while takes_peers && tokio::time::timeout(IDLE_WHEN_FULL, stream.peek(&mut first)).await.is_err() {
+            if self.is_over_limit() || began.elapsed() > HEADER_TIME {
+                return;
+            }
+        }
+        if first != [dewar_cluster::FIRST_BYTE] {
+            self.serve(stream, false).await;
+        } else if let Some(stream) = self.prove(stream).await {
+            self.serve(stream, true).await;
+        }
+    }
+
+    async fn serve(self, mut stream: impl AsyncRead + AsyncWrite + Unpin, is_peer: bool) {
         if self.is_over_limit() {
             self.crowded.notify_waiters();
             tokio::time::sleep(MAKE_ROOM).await;
         }
-        // A token's event is small, and should not wait for the next.
-        let _ = stream.set_nodelay(true);
-        let Ok(local) = stream.local_addr() else { return };
         let (idle, is_surplus) = (Idle(Arc::new(Mutex::new(Some(Instant::now())))), self.is_over_limit());
         let answer = |request: hyper::Request<_>| {
             idle.set(None);
             let answering = Answering { idle: idle.clone(), _counted: Counted::new(&self.app, |app| &app.answering) };
-            let arrival = gate::Arrival { local: local.ip(), is_surplus: is_surplus && self.is_over_limit() };
+            let arrival = gate::Arrival { local: self.local, is_peer, is_surplus: is_surplus && self.is_over_limit() };
             let response = gate::answer(&self.app, self.router.clone(), request.map(Body::new), arrival);
             async move {
                 let (mut head, body) = response.await.into_parts();

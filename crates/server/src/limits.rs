@@ -24,6 +24,8 @@ pub const ECHOED_LOGPROBS: usize = 1 << 21;
 pub const CONNECTIONS: usize = 1024;
 /// As many again are accepted only to be told 503. Further ones wait in the system's backlog.
 pub const OPEN_CONNECTIONS: usize = 2 * CONNECTIONS;
+/// Connections from the network that have yet to prove the cluster's secret. They take no place of a client's.
+pub const HANDSHAKES: usize = 256;
 pub const HEADER_BYTES: usize = 64 << 10;
 pub const HEADER_TIME: Duration = Duration::from_secs(30);
 /// When connections run out, one that has had no request for this long gives way.

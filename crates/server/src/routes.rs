@@ -14,7 +14,20 @@ use crate::call::Call;
 use crate::error::{ApiError, Result};
 use crate::fields::Fields;
 use crate::limits::TOKENIZED_BYTES;
-use crate::{App, Service, anthropic, judging, metrics, openai, page, responses, status};
+use crate::{App, anthropic, judging, metrics, openai, page, responses, status};
+
+/// The routes whose body may name a model.
+pub const TAKE_A_MODEL: [&str; 9] = [
+    "/tokenize",
+    "/apply-template",
+    "/v1/completions",
+    "/v1/chat/completions",
+    "/v1/responses",
+    "/v1/messages",
+    "/v1/messages/count_tokens",
+    "/v1/systemone",
+    "/v1/judgments",
+];
 
 pub fn router(app: Arc<App>) -> Router {
     page::routes()
@@ -23,7 +36,7 @@ pub fn router(app: Arc<App>) -> Router {
         .route("/status", get(status::status))
         .route("/metrics", get(metrics::metrics))
         .route("/v1/models", get(models))
-        .route("/v1/models/{*name}", get(async |State(app): State<Arc<App>>| app.loaded().map(|one| Json(model(&one)))))
+        .route("/v1/models/{*name}", get(models))
         .route("/tokenize", post(tokenize))
         .route("/apply-template", post(apply_template))
         .route("/v1/completions", post(openai::completions))
@@ -42,8 +55,7 @@ pub fn router(app: Arc<App>) -> Router {
 }
 
 /// With the fields of both vendors.
-fn model(service: &Service) -> Value {
-    let (name, context) = (&service.name, service.context());
+fn model((name, context): &(String, usize)) -> Value {
     json!({
         "id": name, "object": "model", "created": 0, "owned_by": "dewar", "max_model_len": context,
         "type": "model", "display_name": name, "created_at": "1970-01-01T00:00:00Z", "max_input_tokens": context,
@@ -51,13 +63,26 @@ fn model(service: &Service) -> Value {
     })
 }
 
-async fn models(State(app): State<Arc<App>>) -> Result<Json<Value>> {
+async fn models(State(app): State<Arc<App>>, uri: Uri) -> Result<Response> {
     let service = app.loaded()?;
-    let (data, name) = ([model(&service)], &service.name);
-    Ok(Json(json!({
-        "object": "list", "data": data, "has_more": false, "first_id": name, "last_id": name,
-        "models": [{"name": name, "description": "Served by Dewar", "release_date": ""}],
-    })))
+    let others = app.config.peering.iter().flat_map(|peering| peering.models()).filter(|held| held.name != service.name);
+    let own = (service.name.clone(), service.context());
+    Ok(describe_models(uri.path(), [own].into_iter().chain(others.map(|held| (held.name, held.context))).collect()))
+}
+
+/// `all` has names and contexts. Its first serves any other name.
+pub fn describe_models(path: &str, all: Vec<(String, usize)>) -> Response {
+    if let Some(wanted) = path.strip_prefix("/v1/models/") {
+        let wanted = percent_encoding::percent_decode_str(wanted).decode_utf8_lossy();
+        return Json(all.iter().find(|(name, _)| *name == wanted).or(all.first()).map(model)).into_response();
+    }
+    let (data, names): (Vec<_>, Vec<_>) = all.iter().map(|one| (model(one), &one.0)).unzip();
+    let described = |name| json!({"name": name, "description": "Served by Dewar", "release_date": ""});
+    Json(json!({
+        "object": "list", "data": data, "has_more": false, "first_id": names.first(), "last_id": names.last(),
+        "models": names.iter().map(described).collect::<Vec<_>>(),
+    }))
+    .into_response()
 }
 
 async fn tokenize(call: Call) -> Result<Response> {

@@ -52,6 +52,8 @@ pub struct About {
     pub summary: Summary,
     /// The hub's commit, for a model that came from there.
     pub revision: Option<String>,
+    /// Its short name in the catalog.
+    pub alias: Option<String>,
     pub drafters: Vec<String>,
     pub threads: usize,
     pub whereabouts: Box<dyn Fn() -> Whereabouts + Send + Sync>,
@@ -64,6 +66,7 @@ impl Default for About {
         Self {
             summary: Summary::default(),
             revision: None,
+            alias: None,
             drafters: Vec::new(),
             threads: 0,
             whereabouts: Box::new(|| Whereabouts { engine: "unknown", device: "unknown", ..Whereabouts::default() }),
@@ -90,6 +93,7 @@ pub async fn status(State(app): State<Arc<App>>) -> Result<Json<Value>> {
         "model": {"name": service.name, "revision": about.revision, "context": service.context(),
             "drafters": about.drafters},
         "device": {"name": place.device, "kernels": place.kernels, "threads": about.threads},
+        "peers": app.config.peering.as_ref().map(|peering| peering.status()),
         "ffn_split": place.ffn_split,
         "ane_ffn": place.ane_ffn,
         "memory": {

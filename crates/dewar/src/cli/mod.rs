@@ -1,5 +1,6 @@
 //! Every command and option, each defined once.
 
+mod cluster;
 mod engines;
 mod values;
 
@@ -10,6 +11,7 @@ use std::time::Duration;
 use clap::builder::{BoolishValueParser, PathBufValueParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
+pub use cluster::{ClusterAction, ClusterArgs, PeerArgs};
 pub use engines::{EngineArgs, EngineKind};
 use values::*;
 
@@ -56,6 +58,8 @@ pub enum Command {
     Bench(BenchArgs),
     /// Show or clear the prompts that are kept on disk
     Cache(CacheArgs),
+    /// List your other machines and their models, or make and share the secret that joins them
+    Cluster(ClusterArgs),
 }
 
 #[derive(Args, Clone, Default)]
@@ -237,6 +241,11 @@ pub struct ServeArgs {
     /// End a request that has waited and run for this long
     #[arg(long, env = "DEWAR_REQUEST_TIMEOUT", value_name = "DURATION|off", default_value = "off", value_parser = timeout)]
     pub request_timeout: OrOff<Duration>,
+    /// Find the machines that have this one's cluster secret, use their models, and let them use this one
+    #[arg(long, env = "DEWAR_CLUSTER", value_parser = BoolishValueParser::new())]
+    pub cluster: bool,
+    #[command(flatten)]
+    pub peers: PeerArgs,
     /// Print what would be served and how it fits, and start nothing
     #[arg(long)]
     pub check: bool,

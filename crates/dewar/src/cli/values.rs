@@ -83,3 +83,9 @@ impl TypedValueParser for KeyParser {
         key.map(Into::into).ok_or_else(|| clap::Error::raw(clap::error::ErrorKind::InvalidValue, message))
     }
 }
+
+pub fn host_and_port(text: &str) -> Result<String, String> {
+    let address = text.parse::<ureq::http::uri::Authority>().ok().filter(|_| !text.contains('@'));
+    let is_whole = address.is_some_and(|address| !address.host().is_empty() && address.port_u16().unwrap_or(0) > 0);
+    if is_whole { Ok(text.into()) } else { Err("expected HOST:PORT, such as 192.168.1.20:8000".into()) }
+}

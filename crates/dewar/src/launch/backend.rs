@@ -4,7 +4,7 @@ use std::net::Ipv4Addr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use dewar_server::{About, Access, App, Config};
 
 use super::setup::Target;
@@ -69,13 +69,12 @@ pub fn find(args: &LaunchArgs) -> Result<Option<Target>> {
             Found::Busy(_) => std::thread::sleep(ASK_EVERY),
         }
     };
-    let model = &models["data"][0];
+    let wanted = args.model.model.as_deref().map(files::name).transpose()?;
+    let is_wanted = |model: &&serde_json::Value| wanted.as_ref().is_some_and(|wanted| model["id"] == **wanted);
+    let model = models["data"].as_array().into_iter().flatten().find(is_wanted).unwrap_or(&models["data"][0]);
     let (name, context) = model["id"].as_str().zip(model["max_model_len"].as_u64()).with_context(foreign)?;
-    if let Some(wanted) = args.model.model.as_deref().map(files::name).transpose()? {
-        ensure!(
-            wanted == name,
-            "the Dewar on port {port} serves {name}, not {wanted}; drop --model, or try another --port"
-        );
+    if let Some(wanted) = wanted.as_ref().filter(|wanted| *wanted != name) {
+        bail!("the Dewar on port {port} serves {name}, not {wanted}; drop --model, or try another --port");
     }
     let target = Target::new(args, port, name, context as usize);
     eprintln!("Using the Dewar at {}, as it was started: {name}, with a context of {context} tokens", target.url);

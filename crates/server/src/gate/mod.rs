@@ -18,6 +18,7 @@ pub use access::{Access, host_name, origin_name};
 
 use crate::error::{ApiError, Dialect, Result};
 use crate::limits::CONNECTIONS;
+use crate::peers::{MACHINE_HEADER, Outcome};
 use crate::{App, body, opaque, page};
 
 /// In the `Server` header of every answer, so that a launcher knows a Dewar that is still loading.
@@ -28,6 +29,8 @@ pub struct Arrival {
     pub local: IpAddr,
     /// Its connection is one too many.
     pub is_surplus: bool,
+    /// It has proved the cluster's secret.
+    pub is_peer: bool,
 }
 
 /// An answer's extensions may hold its charge to the bodies' budget.
@@ -50,9 +53,12 @@ pub async fn answer(app: &App, router: Router, request: Request, arrival: Arriva
         set("connection", "close");
     }
     if let Some(origin) = origin {
-        set("access-control-expose-headers", "retry-after, www-authenticate, x-typesafe-request-id");
+        set("access-control-expose-headers", "retry-after, www-authenticate, x-dewar-machine, x-typesafe-request-id");
         set("vary", "origin");
         headers.insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, origin);
+    }
+    if let Some(machine) = app.config.peering.as_ref().and_then(|peering| peering.cluster.machine.parse().ok()) {
+        headers.entry(MACHINE_HEADER).or_insert(machine);
     }
     if matches!(dialect, Dialect::SystemOne | Dialect::Models) {
         headers.insert("x-typesafe-request-id", opaque::id("").try_into().expect("hex digits are valid"));
@@ -80,11 +86,21 @@ async fn pass(
         let methods = [(header::ACCESS_CONTROL_ALLOW_METHODS, "GET, POST, DELETE")];
         return Ok((StatusCode::NO_CONTENT, methods, wanted, ()).into_response());
     }
-    if !["/health", "/ready"].contains(&path) && !page::has(path) {
+    if !arrival.is_peer && !["/health", "/ready"].contains(&path) && !page::has(path) {
         access.check_key(headers)?;
     }
-    let routed = AssertUnwindSafe(router.oneshot(request)).catch_unwind().await;
-    let mut response = routed.map(IntoResponse::into_response).map_err(|_| ApiError::fault())?;
+    let routed = async {
+        let outcome = match &app.config.peering {
+            Some(peering) if arrival.is_peer => peering.for_peer(app, request)?,
+            Some(peering) => peering.for_client(app, request).await?,
+            None => Outcome::Ours(request),
+        };
+        Ok(match outcome {
+            Outcome::Answered(response) => response,
+            Outcome::Ours(request) => router.oneshot(request).await.into_response(),
+        })
+    };
+    let mut response = AssertUnwindSafe(routed).catch_unwind().await.unwrap_or_else(|_| Err(ApiError::fault()))?;
     let charge = body::charge(&app.body_budget, response.body().size_hint().lower() as usize)?;
     response.extensions_mut().insert(Arc::new(charge));
     Ok(response)

@@ -41,7 +41,7 @@ pub async fn delete(State(app): State<Arc<App>>, Path(id): Path<String>) -> Resu
     was_stored.then(|| Json(json!({"id": id, "object": "response", "deleted": true}))).ok_or_else(not_stored)
 }
 
-fn not_stored() -> ApiError {
+pub fn not_stored() -> ApiError {
     ApiError::new(StatusCode::NOT_FOUND, store::NOT_STORED)
 }
 

@@ -1,0 +1,129 @@
+//! One address that may be a member, and how it is spoken to.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use http_body_util::{BodyExt, Full, Limited};
+use hyper::body::{Bytes, Incoming};
+use hyper::{Request, Response};
+use hyper_util::rt::TokioIo;
+use serde::{Deserialize, Serialize};
+use tokio::net::TcpStream;
+use tokio::sync::watch;
+use tokio::time::timeout;
+use tokio_rustls::TlsConnector;
+
+use crate::{HANDSHAKE_TIME, HELLO_PATH, MARKS_HEADER, Marks};
+
+const HELLO_BYTES: usize = 64 << 10;
+const HELLO_TIME: Duration = Duration::from_secs(2);
+
+/// What a member says of itself. Later releases may only add to it.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct Hello {
+    /// New at each start.
+    pub instance: String,
+    pub machine: String,
+    pub model: Option<Held>,
+    /// The requests that run or wait there.
+    pub load: usize,
+    /// How many of the asker's marks it has had.
+    pub depth: usize,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct Held {
+    pub name: String,
+    pub alias: Option<String>,
+    pub context: usize,
+    pub engine: String,
+}
+
+impl Held {
+    pub fn is_called(&self, name: &str) -> bool {
+        self.name == name || self.alias.as_deref() == Some(name)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Trouble {
+    #[error("it has not been asked yet")]
+    Unasked,
+    #[error("it does not answer")]
+    Silent,
+    #[error("it cannot be reached: {0}")]
+    Unreachable(String),
+    #[error("it did not prove the secret; it needs `dewar cluster join`, and `dewar serve --cluster`")]
+    Stranger,
+    #[error("the connection broke")]
+    Broken,
+    #[error("it is too busy to say what it holds, or speaks another protocol")]
+    Unclear,
+}
+
+pub struct Peer {
+    pub address: String,
+    pub(crate) state: watch::Sender<Result<Hello, Trouble>>,
+    pub(crate) leases: AtomicUsize,
+    connector: TlsConnector,
+}
+
+impl Peer {
+    pub(crate) fn new(address: String, connector: TlsConnector) -> Self {
+        Self { address, state: watch::Sender::new(Err(Trouble::Unasked)), leases: AtomicUsize::new(0), connector }
+    }
+
+    /// Nothing of `request` is sent before the other end has proved the secret. Dropping the answer hangs up.
+    pub async fn send(&self, request: Request<Full<Bytes>>) -> Result<Response<Incoming>, Trouble> {
+        let connect = async {
+            let unreachable = |cause: std::io::Error| Trouble::Unreachable(cause.kind().to_string());
+            let stream = TcpStream::connect(&self.address).await.map_err(unreachable)?;
+            let _ = stream.set_nodelay(true);
+            // An address as the name keeps any name out of the greeting, which is not encrypted.
+            let name = stream.peer_addr().map_err(unreachable)?.ip().into();
+            self.connector.connect(name, stream).await.map_err(|_| Trouble::Stranger)
+        };
+        let stream = timeout(HANDSHAKE_TIME, connect).await.map_err(|_| Trouble::Silent)??;
+        let talk = hyper::client::conn::http1::handshake(TokioIo::new(stream)).await;
+        let (mut sender, connection) = talk.map_err(|_| Trouble::Broken)?;
+        tokio::spawn(connection);
+        sender.send_request(request).await.map_err(|_| Trouble::Broken)
+    }
+
+    pub(crate) async fn hello(&self, marks: &Marks) -> Result<Hello, Trouble> {
+        let ask = async {
+            let request = Request::get(HELLO_PATH).header(MARKS_HEADER, marks.to_header()).body(Full::default());
+            let answer = self.send(request.expect("its parts are valid")).await?.into_body();
+            let bytes = Limited::new(answer, HELLO_BYTES).collect().await.map_err(|_| Trouble::Broken)?.to_bytes();
+            serde_json::from_slice(&bytes).map_err(|_| Trouble::Unclear)
+        };
+        timeout(HELLO_TIME, ask).await.map_err(|_| Trouble::Silent)?
+    }
+
+    /// Ends when the peer is given up. A machine that loses power or sleeps closes no connection.
+    pub async fn lost(&self) -> Trouble {
+        let mut state = self.state.subscribe();
+        let trouble = state.wait_for(Result::is_err).await.ok().and_then(|state| state.as_ref().err().cloned());
+        trouble.unwrap_or(Trouble::Broken)
+    }
+}
+
+/// A member that is at work for this machine. That counts as its load before it can say so.
+pub struct Lease {
+    pub peer: Arc<Peer>,
+    pub hello: Hello,
+}
+
+impl Lease {
+    pub fn new(peer: Arc<Peer>, hello: Hello) -> Self {
+        peer.leases.fetch_add(1, Ordering::Relaxed);
+        Self { peer, hello }
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        self.peer.leases.fetch_sub(1, Ordering::Relaxed);
+    }
+}

@@ -1,0 +1,171 @@
+//! A server among others: which requests go to a peer, and what peers are told.
+
+mod relay;
+
+use std::sync::{Arc, OnceLock};
+
+use axum::Json;
+use axum::body::Bytes;
+use axum::extract::Request;
+use axum::http::{HeaderMap, Method, StatusCode};
+use axum::response::{IntoResponse, Response};
+use dewar_cluster::{Cluster, HELLO_PATH, Held, INSTANCE_HEADER, MARKS_HEADER, Marks, Member};
+use futures_util::future::join_all;
+use serde_json::{Value, json};
+
+use crate::body::Body;
+use crate::error::{ApiError, Result};
+use crate::{App, Summary, routes};
+use relay::Errand;
+
+/// In each answer of a server that has peers.
+pub const MACHINE_HEADER: &str = "x-dewar-machine";
+const STORED_PATH: &str = "/v1/responses/";
+
+pub struct Peering {
+    pub(crate) cluster: Arc<Cluster>,
+    /// The address that clients must use, if the server listens on all for its peers' sake.
+    pub(crate) clients_address: Option<std::net::IpAddr>,
+    /// The model that this machine stands for and cannot hold.
+    absent: OnceLock<(String, Summary)>,
+}
+
+pub enum Outcome {
+    Answered(Response),
+    Ours(Request),
+}
+
+impl Peering {
+    pub fn new(cluster: Arc<Cluster>, clients_address: Option<std::net::IpAddr>) -> Self {
+        Self { cluster, clients_address, absent: OnceLock::new() }
+    }
+
+    /// In place of loading a model.
+    pub fn leave_to_peers(&self, model: String, summary: Summary) {
+        self.absent.get_or_init(|| (model, summary));
+    }
+
+    pub fn status(&self) -> Value {
+        let peer = |(peer, hello): Member| json!({"machine": hello.machine, "address": peer.address, "model": hello.model});
+        self.cluster.members().into_iter().map(peer).collect()
+    }
+
+    /// Each name once, and first the one that stands for this machine's own.
+    pub(crate) fn models(&self) -> Vec<Held> {
+        let mut models: Vec<_> = self.cluster.members().into_iter().filter_map(|(_, hello)| hello.model).collect();
+        let is_other = |held: &Held| self.absent.get().is_none_or(|(name, _)| *name != held.name);
+        // A request may go to any holder, so the shortest context counts.
+        models.sort_by_key(|held| (is_other(held), held.name.clone(), held.context));
+        models.dedup_by_key(|held| held.name.clone());
+        models
+    }
+
+    /// A peer's request runs here or nowhere, so there can be no loop.
+    pub(crate) fn for_peer(&self, app: &App, request: Request) -> Result<Outcome> {
+        let text = |name| request.headers().get(name).and_then(|value| value.to_str().ok()).unwrap_or_default();
+        let marks = Marks::from_header(text(MARKS_HEADER));
+        if request.uri().path() == HELLO_PATH {
+            return Ok(Outcome::Answered(Json(self.cluster.hello(held(app), app.queued(), &marks)).into_response()));
+        }
+        if text(INSTANCE_HEADER) != self.cluster.instance {
+            return Err(ApiError::busy(format!("{} has started again; try again", self.cluster.machine)));
+        }
+        self.cluster.remember(&marks);
+        Ok(Outcome::Ours(request))
+    }
+
+    pub(crate) async fn for_client(&self, app: &App, request: Request) -> Result<Outcome> {
+        let (method, path) = (request.method().clone(), request.uri().path().to_owned());
+        if app.is_draining() || app.loaded().is_err() && self.absent.get().is_none() {
+            return Ok(Outcome::Ours(request));
+        }
+        if method == Method::POST && routes::TAKE_A_MODEL.contains(&path.as_str()) {
+            return self.place(app, request).await;
+        }
+        if let Some(id) = path.strip_prefix(STORED_PATH).filter(|_| [Method::GET, Method::DELETE].contains(&method))
+            && app.loaded().ok().is_none_or(|service| service.responses.find(id).is_none())
+        {
+            let keeper = keeper(self.cluster.members(), id).await.ok_or_else(crate::responses::not_stored)?;
+            return Errand::bare(method, path).run(vec![keeper], None).await.map(Outcome::Answered);
+        }
+        let Some((model, summary)) = self.absent.get().filter(|_| method == Method::GET) else {
+            return Ok(Outcome::Ours(request));
+        };
+        let answer = match path.as_str() {
+            "/ready" => self.holders_of_absent(model).map(|_| Json(json!({"status": "ready"})).into_response())?,
+            "/status" => {
+                let (head, body) = Errand::bare(method, path).run(self.holders_of_absent(model)?, None).await?.into_parts();
+                let bytes = axum::body::to_bytes(body, usize::MAX).await.map_err(ApiError::internal)?;
+                let status = serde_json::from_slice(&bytes).map_err(ApiError::internal)?;
+                (head, Json(crate::json::with(status, json!({"summary": summary, "peers": self.status()})))).into_response()
+            }
+            _ if path.starts_with("/v1/models") => self.holders_of_absent(model).map(|_| {
+                routes::describe_models(&path, self.models().into_iter().map(|held| (held.name, held.context)).collect())
+            })?,
+            _ => return Ok(Outcome::Ours(request)),
+        };
+        Ok(Outcome::Answered(answer))
+    }
+
+    fn holders_of_absent(&self, model: &str) -> Result<Vec<Member>> {
+        let none = || format!("this machine cannot hold {model}, and no peer that holds it is there; see `dewar cluster`");
+        Some(self.cluster.holders(model)).filter(|all| !all.is_empty()).ok_or_else(|| ApiError::busy(none()))
+    }
+
+    async fn place(&self, app: &App, request: Request) -> Result<Outcome> {
+        let (head, body) = request.into_parts();
+        let body = Body::receive(Request::from_parts(head.clone(), body), &app.body_budget).await?;
+        let (bytes, (model, earlier, marks)) = app.prepare(body, |body| body.look_into(wishes)).await?;
+        let is_ours = |name: &String| held(app).is_some_and(|held| held.is_called(name));
+        let mut wanted = model.filter(|name| !is_ours(name)).map(|name| (self.cluster.holders(&name), name));
+        if let Some((holders, name)) = wanted.as_mut().filter(|(holders, _)| holders.is_empty()) {
+            self.cluster.settled().await;
+            *holders = self.cluster.holders(name);
+        }
+        let (holders, model) = match (wanted.filter(|(holders, _)| !holders.is_empty()), self.absent.get()) {
+            (Some(wanted), _) => wanted,
+            (None, Some((model, _))) => (self.holders_of_absent(model)?, model.clone()),
+            (None, None) => {
+                // The route charges for it afresh.
+                let mut request = Request::from_parts(head, Bytes::copy_from_slice(&bytes).into());
+                *request.headers_mut() = HeaderMap::new();
+                return Ok(Outcome::Ours(request));
+            }
+        };
+        let keeper = match earlier.filter(|_| holders.len() > 1) {
+            Some(id) => keeper(holders.clone(), &id).await,
+            None => None,
+        };
+        let ranked = match keeper {
+            Some(keeper) => vec![keeper],
+            None => Cluster::rank(holders, &model, &marks).await,
+        };
+        let deadline = app.config.request_timeout.and_then(|limit| tokio::time::Instant::now().checked_add(limit));
+        let errand = Errand { method: head.method, path: head.uri.path().into(), body: bytes, marks };
+        errand.run(ranked, deadline).await.map(Outcome::Answered)
+    }
+}
+
+/// The model that a request names, the response that it goes on from, and its marks.
+fn wishes(request: &serde_json::Map<String, Value>) -> (Option<String>, Option<String>, Marks) {
+    let text = |name| request.get(name).and_then(Value::as_str).map(String::from);
+    (text("model"), text("previous_response_id"), Marks::of(request))
+}
+
+fn held(app: &App) -> Option<Held> {
+    let (service, about) = app.model.get()?;
+    let (name, engine) = (service.name.clone(), (about.whereabouts)().engine.into());
+    Some(Held { name, alias: about.alias.clone(), context: service.context(), engine })
+}
+
+/// The one that has stored a response.
+async fn keeper(members: Vec<Member>, id: &str) -> Option<Member> {
+    if !id.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_') {
+        return None;
+    }
+    let ask = async |member: Member| {
+        let answer = Errand::bare(Method::GET, format!("{STORED_PATH}{id}")).run(vec![member.clone()], None).await;
+        answer.is_ok_and(|answer| answer.status() == StatusCode::OK).then_some(member)
+    };
+    join_all(members.into_iter().map(ask)).await.into_iter().flatten().next()
+}
