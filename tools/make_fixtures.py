@@ -22,6 +22,7 @@ import heads
 import make_tiny as tiny
 import mlx.core as mx
 import numpy as np
+import pictures
 import to_gguf
 import torch
 import vlm_packs
@@ -59,6 +60,8 @@ def write_floats(config: Json, folder: Path) -> None:
     tiny.make_case(folder, config, None, seed=0)
     if config["model_type"] in FAMILIES:
         to_gguf.convert(folder, folder.with_suffix(".gguf"), pre="qwen35")
+    if "vision_config" in config:
+        write_json(folder / "pictures.json", pictures.expected(folder))
     if heads.has_head(config):
         model, ids = tiny.TransformersOracle(folder, config).model, read_json(folder / "expected.json")["prompt_ids"]
         drafts.write(folder, drafts.from_head(model, ids))

@@ -22,7 +22,7 @@ fn row_wise_ops() {
         }
     }
     for (head_dim, pairs) in [(6, 3), (64, 32), (80, 21)] {
-        let rope = Rope { head_dim, frequencies: floats(rng, pairs, 1.0), lag: pairs % 4 };
+        let rope = Rope { head_dim, frequencies: floats(rng, pairs, 1.0), lag: pairs % 4, axes: Vec::new() };
         check(&[1, 40], |program| Op::Rope(input(program, rng, 3 * head_dim, 1.0), rope));
     }
 }
@@ -31,8 +31,12 @@ fn row_wise_ops() {
 fn functions_of_a_row() {
     let rng = &mut Rng::with_seed(18);
     let activate = Function::Activate { before: 0.5, activation: Activation::Sigmoid, after: 2.0 };
-    let cases: [(_, &[usize]); 5] = [
+    let cases: [(_, &[usize]); 9] = [
         (activate, &[1500]),
+        (Function::Gelu, &[1500]),
+        (Function::TanhGelu, &[1500]),
+        (Function::Center, &[1500]),
+        (Function::Shift(floats(rng, 1500, 1.0)), &[1500]),
         (Function::Columns(3..1400), &[1500]),
         (Function::Mean { parts: 3 }, &[1500]),
         (Function::Spread, &[500, 3]),
@@ -40,7 +44,7 @@ fn functions_of_a_row() {
     ];
     for (function, widths) in cases {
         check(&[3, 1], |program| {
-            Op::Apply(widths.iter().map(|&width| input(program, rng, width, 1.0)).collect(), function)
+            Op::Apply(widths.iter().map(|&width| input(program, rng, width, 4.0)).collect(), function)
         });
     }
     check(&[3, 1], |program| {

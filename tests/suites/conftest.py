@@ -7,6 +7,7 @@ import re
 import shutil
 import subprocess
 import sys
+import urllib.error
 import urllib.request
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -48,6 +49,16 @@ class Server:
         )
         with urllib.request.urlopen(request, timeout=600) as response:
             return json.load(response)
+
+    def peak_memory(self):
+        return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{self.process.pid}/status").read_text())[1]) << 10
+
+
+def refusal(server, route, **body):
+    """The status and the error of a request that must fail."""
+    with pytest.raises(urllib.error.HTTPError) as caught:
+        server.post(route, **body)
+    return caught.value.code, json.load(caught.value)["error"]
 
 
 @contextlib.contextmanager

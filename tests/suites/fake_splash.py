@@ -4,6 +4,8 @@ Its model folder's `script.json` is read at the start and for each request. It w
 and exits with 76, as Splash does, when its client breaks a rule.
 """
 
+import hashlib
+import io
 import json
 import os
 import queue
@@ -16,6 +18,7 @@ from pathlib import Path
 
 VOCABULARY, WORDS, CONTEXT, ROOT = 512, 16, 2048, 0xFFFFFFFF
 HEAD = struct.Struct("<QBBQQIIIffIffffQIII16sIII")
+SPAN = struct.Struct("<IIII16s")
 NAMES = """id priority constraint absolute remaining most prompt_count images temperature top_p top_k presence frequency
     repetition min_p seed score_count opening flags salt budget ending_count also_ends""".split()  # noqa: SIM905
 OPTIONS = {"--idle-release", "--persistent-cache", "--cache-dir", "--ane", "--verify-rows", "--relaunch-context"}
@@ -133,10 +136,22 @@ def answer(job, plan):
             return done(job, 0 if stops and batch[-1] == STOP else 1, count)
 
 
+def picture(rest, offset, tokens, height, width, digest):
+    pixels = rest.read(height * width * 256 * 3)
+    require(START.get("vision") and height % 2 == width % 2 == 0 and 4 * tokens == height * width <= 16384, "image")
+    require(hashlib.sha256(words([height, width]) + pixels).digest()[:16] == digest, "digest")
+    (folder / digest.hex()).write_bytes(pixels)
+    return dict(offset=offset, tokens=tokens, shape=[16 * height, 16 * width, 3], file=digest.hex())
+
+
 def accept(payload):
     job = dict(zip(NAMES, HEAD.unpack_from(payload), strict=True))
-    rest = list(struct.unpack(f"<{job['prompt_count'] + job['score_count']}I", payload[HEAD.size :]))
-    job |= dict(prompt=rest[: job["prompt_count"]], scored=rest[job["prompt_count"] :], salt=job["salt"].hex())
+    rest = io.BytesIO(payload[HEAD.size :])
+    prompt = list(struct.unpack(f"<{job['prompt_count']}I", rest.read(4 * job["prompt_count"])))
+    job["spans"] = [picture(rest, *span) for span in list(SPAN.iter_unpack(rest.read(SPAN.size * job["images"])))]
+    job |= dict(
+        prompt=prompt, scored=list(struct.unpack(f"<{job['score_count']}I", rest.read())), salt=job["salt"].hex()
+    )
     sampling = [job[name] for name in NAMES[8:15]]
     require(job["id"] and job["id"] not in active and job["priority"] <= 2 and job["flags"] < 4, "head")
     require(job["remaining"] and job["absolute"] > time.time() * 1e6, "deadline")
@@ -161,7 +176,11 @@ if "last_words" in START:
     sys.exit(START["last_words"])
 if VERSION == 14:
     send(0x10A, words([1, 2]))
-send(0x100, struct.pack("<IIB", 2, context, 0) + (words([VOCABULARY, 9, 1, STOP]) if VERSION == 14 else b""))
+send(
+    0x100,
+    struct.pack("<IIB", 2, context, START.get("vision", 0))
+    + (words([VOCABULARY, 9, 1, STOP]) if VERSION == 14 else b""),
+)
 while header := sys.stdin.buffer.read(16):
     magic, version, kind, size = struct.unpack("<4sHHQ", header)
     payload = sys.stdin.buffer.read(size)

@@ -100,9 +100,12 @@ def test_three_servers_find_each_other_and_route_by_prefix_and_then_by_load(mach
         *((desk.name, LARGE) for desk in desks),
     ]
     report = laptop.run("status", "--api-key", KEY)
-    assert "goes, encrypted, to a machine" in report and f"{desks[1].name} at {desks[1].address}:8000: {LARGE}" in report
+    assert (
+        "goes, encrypted, to a machine" in report and f"{desks[1].name} at {desks[1].address}:8000: {LARGE}" in report
+    )
     assert [model["id"] for model in laptop.ask("/v1/models")[2]["data"]] == ["llama", LARGE]
     assert f"={LARGE}" in laptop.run("claude", "--print", "--model", smol["Q8_0"], "--api-key", KEY)
+    assert "may send them elsewhere" in laptop.failure("claude", "--print", "--private", "--api-key", KEY)
 
     with laptop.switch.capture(laptop.port) as frames:
         _, first, reply = laptop.chat("Name a zebra")

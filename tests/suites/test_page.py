@@ -9,6 +9,7 @@ import threading
 
 import pytest
 from conftest import ROOT, TARGET, serve
+from pictures import noise
 from playwright.sync_api import expect, sync_playwright
 
 HOSTILE = (
@@ -47,7 +48,7 @@ def opened(browser, url, **options):
     page, problems = browser.new_page(**options), []
     page.on("pageerror", problems.append)
     page.on("console", lambda said: "Failed to load" in said.text or problems.append(said.text))
-    page.on("request", lambda request: request.url.startswith(url) or problems.append(request.url))
+    page.on("request", lambda request: request.url.startswith((url, "data:")) or problems.append(request.url))
     page.goto(url)
     yield page
     page.close()
@@ -143,3 +144,22 @@ def test_a_real_model_chats_behind_a_key_and_the_panel_follows(browser, greedy_s
         page.get_by_role("button", name="New chat").click()
         expect(page.get_by_role("article")).to_have_count(0)
         expect(page.get_by_role("button", name="Send")).to_be_visible()
+
+
+def test_an_image_and_a_pdf_can_be_attached_removed_and_sent(browser, tmp_path):
+    noise(1, 40, 60).save(tmp_path / "<b>.png")
+    noise(2, 40, 60).save(tmp_path / "other.png")
+    noise(3, 40, 60).save(tmp_path / "scan.pdf")
+    with serve(ROOT / "tests/fixtures/qwen3_5", "--context", 300) as server, opened(browser, server.url) as page:
+        with page.expect_file_chooser() as chooser:
+            page.get_by_role("button", name="Attach").click()
+        chooser.value.set_files([tmp_path / name for name in ["<b>.png", "other.png", "scan.pdf"]])
+        expect(page.locator("#tray button")).to_have_count(3)
+        page.get_by_role("button", name="Remove other.png").click()
+        page.screenshot(path=tmp_path / "attached.png")
+        page.get_by_label("Message").focus()
+        expect(say(page, "What is this?")).to_contain_text("prompt tokens reused", timeout=60_000)
+        question = page.get_by_role("article", name="You")
+        assert question.get_by_alt_text("<b>.png").evaluate("image => image.naturalWidth") == 60
+        expect(question).to_contain_text("scan.pdf")
+        assert server.status()["cache"]["encoded_images"] == 2 and page.locator("#tray button").count() == 0

@@ -3,6 +3,8 @@
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
+use crate::Pictures;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Role {
@@ -134,6 +136,7 @@ impl Effort {
 #[derive(Clone, Debug, Default)]
 pub struct Conversation {
     pub messages: Vec<Message>,
+    pub pictures: Pictures,
     pub tools: Vec<Tool>,
     pub tool_choice: ToolChoice,
     /// If given, no other tool may be called.

@@ -8,6 +8,7 @@ mod gguf_tokenizer;
 mod grammar;
 mod markup;
 mod output;
+mod pictures;
 mod pieces;
 mod prompt;
 mod python;
@@ -30,6 +31,7 @@ pub use defaults::SamplingDefaults;
 pub use grammar::Guide;
 pub use markup::Opening;
 pub use output::{Part, Parts};
+pub use pictures::Pictures;
 pub use prompt::{Landmarks, Prompt};
 pub use python::dumps;
 pub use slots::Slot;
@@ -141,6 +143,19 @@ impl Chat {
         let parser = Parser::new(opening, self.syntax(), conversation.callable().cloned().collect(), most_calls)
             .for_document(conversation.format != Format::Text);
         if conversation.continues { TextStream::continuation(stops) } else { TextStream::reply(stops) }.parsed(parser)
+    }
+
+    pub fn has_template(&self) -> bool {
+        self.template.is_some()
+    }
+
+    /// A hash of the vocabulary, the end tokens and the template. Bundles keep it, so its recipe must stay as it is.
+    pub fn digest(&self) -> blake3::Hash {
+        let mut hasher = blake3::Hasher::new();
+        for id in 0..self.tokenizer.id_limit() {
+            hasher.update(&self.tokenizer.bytes(id)).update(&[0xFF, self.end_tokens.contains(&id).into()]);
+        }
+        hasher.update(self.template.as_ref().map_or("", Template::source).as_bytes()).finalize()
     }
 
     /// Whether the model can think before it answers.

@@ -22,7 +22,7 @@ use tokio_rustls::server::TlsStream;
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
 pub use marks::Marks;
-pub use peer::{Held, Hello, Lease, Peer, Trouble};
+pub use peer::{Held, Hello, Lease, Peer, Trouble, plain_name};
 pub use secret::{Secret, SecretError};
 
 pub const HELLO_PATH: &str = "/peer/1";
@@ -118,7 +118,7 @@ impl Cluster {
     }
 
     async fn keep_asking(self: Arc<Self>, peer: Arc<Peer>, ask_now: Arc<Notify>) {
-        let mut last_heard = Instant::now();
+        let (mut last_heard, mut has_been_member) = (Instant::now(), false);
         loop {
             let state = peer.hello(&Marks::default()).await;
             let is_own = state.as_ref().is_ok_and(|hello| hello.instance == self.instance);
@@ -126,20 +126,22 @@ impl Cluster {
             if matches!(trouble, None | Some(Trouble::Unclear)) {
                 last_heard = Instant::now();
             }
-            let is_certain = matches!(trouble, None | Some(Trouble::Unreachable(_)));
+            let is_certain = matches!(trouble, None | Some(Trouble::Closed));
             if is_certain || !was_member || last_heard.elapsed() > PATIENCE {
                 let _ = peer.state.send_replace(state);
             }
-            let (is_member, is_named) = (peer.state.borrow().is_ok(), {
+            // One that slept may wake at the same address, and not say so.
+            has_been_member |= trouble.is_none() && !is_own;
+            let is_named = {
                 let mut all = lock(&self.watched);
-                if peer.state.borrow().is_err() && matches!(all[&peer.address].source, Source::Withdrawn) {
+                if !has_been_member && matches!(all[&peer.address].source, Source::Withdrawn) {
                     all.remove(&peer.address);
                     return;
                 }
                 matches!(all[&peer.address].source, Source::User)
-            });
+            };
             sleep(ASK_EVERY).await;
-            if is_own || !(is_member || is_named) && trouble == Some(Trouble::Stranger) {
+            if is_own || !(has_been_member || is_named) && trouble == Some(Trouble::Stranger) {
                 let _ = timeout(ASK_STRANGERS_EVERY, ask_now.notified()).await;
             }
         }
@@ -159,8 +161,15 @@ impl Cluster {
         lock(&self.watched).values().filter_map(outsider).collect()
     }
 
-    pub fn holders(&self, model: &str) -> Vec<Member> {
-        self.members().into_iter().filter(|(_, hello)| holds(hello, model)).collect()
+    /// All hold one model: that of exactly this name, or else the first that is called so.
+    pub fn holders(&self, name: &str) -> Vec<Member> {
+        let members = self.members();
+        let called = members.iter().filter_map(|(_, hello)| hello.model.as_ref()).filter(|held| held.is_called(name));
+        let Some(model) = called.min_by_key(|held| (!held.is_exactly(name), &held.name)).map(|held| held.name.clone())
+        else {
+            return Vec::new();
+        };
+        members.into_iter().filter(|(_, hello)| hello.model.as_ref().is_some_and(|held| held.name == model)).collect()
     }
 
     /// The best first: by the longest start that it has had, and then by load. One that is slow to say comes last.
@@ -175,7 +184,9 @@ impl Cluster {
         };
         let mut all: Vec<_> = holders.into_iter().zip(answers).map(with_news).collect();
         all.retain(|(_, hello)| holds(hello, model));
-        all.sort_by_cached_key(|(peer, hello)| (Reverse(hello.depth), hello.load.max(peer.leases.load(Ordering::Relaxed))));
+        all.sort_by_cached_key(|(peer, hello)| {
+            (Reverse(hello.depth), hello.load.max(peer.leases.load(Ordering::Relaxed)))
+        });
         all
     }
 

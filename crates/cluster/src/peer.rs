@@ -9,6 +9,7 @@ use hyper::body::{Bytes, Incoming};
 use hyper::{Request, Response};
 use hyper_util::rt::TokioIo;
 use serde::{Deserialize, Serialize};
+use socket2::{SockRef, TcpKeepalive};
 use tokio::net::TcpStream;
 use tokio::sync::watch;
 use tokio::time::timeout;
@@ -38,12 +39,24 @@ pub struct Held {
     pub alias: Option<String>,
     pub context: usize,
     pub engine: String,
+    pub vision: bool,
 }
 
 impl Held {
-    pub fn is_called(&self, name: &str) -> bool {
+    pub fn is_exactly(&self, name: &str) -> bool {
         self.name == name || self.alias.as_deref() == Some(name)
     }
+
+    pub fn is_called(&self, name: &str) -> bool {
+        self.is_exactly(name) || plain_name(&self.name) == name
+    }
+}
+
+/// What a launcher tells its agent to ask for: plain enough for any agent's settings.
+pub fn plain_name(model: &str) -> String {
+    let plain = |letter: char| if letter.is_ascii_alphanumeric() || "._".contains(letter) { letter } else { '-' };
+    let name: String = model.rsplit('/').next().unwrap_or(model).chars().map(plain).collect();
+    Some(name.trim_matches('-')).filter(|name| !name.is_empty()).unwrap_or("local").into()
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -52,6 +65,8 @@ pub enum Trouble {
     Unasked,
     #[error("it does not answer")]
     Silent,
+    #[error("nothing listens there")]
+    Closed,
     #[error("it cannot be reached: {0}")]
     Unreachable(String),
     #[error("it did not prove the secret; it needs `dewar cluster join`, and `dewar serve --cluster`")]
@@ -77,9 +92,14 @@ impl Peer {
     /// Nothing of `request` is sent before the other end has proved the secret. Dropping the answer hangs up.
     pub async fn send(&self, request: Request<Full<Bytes>>) -> Result<Response<Incoming>, Trouble> {
         let connect = async {
-            let unreachable = |cause: std::io::Error| Trouble::Unreachable(cause.kind().to_string());
+            let unreachable = |cause: std::io::Error| match cause.kind() {
+                std::io::ErrorKind::ConnectionRefused => Trouble::Closed,
+                _ => Trouble::Unreachable(cause.to_string()),
+            };
             let stream = TcpStream::connect(&self.address).await.map_err(unreachable)?;
             let _ = stream.set_nodelay(true);
+            // If this machine sleeps, it misses the other's hanging up.
+            let _ = SockRef::from(&stream).set_tcp_keepalive(&TcpKeepalive::new().with_time(HANDSHAKE_TIME));
             // An address as the name keeps any name out of the greeting, which is not encrypted.
             let name = stream.peer_addr().map_err(unreachable)?.ip().into();
             self.connector.connect(name, stream).await.map_err(|_| Trouble::Stranger)

@@ -21,7 +21,10 @@ use crate::Secret;
 const PKCS8_HEAD: [u8; 16] = [0x30, 0x2e, 2, 1, 0, 0x30, 5, 6, 3, 0x2b, 0x65, 0x70, 4, 0x22, 4, 0x20];
 
 pub fn ends(secret: &Secret) -> (TlsConnector, TlsAcceptor) {
-    #[allow(deprecated, reason = "it lacks post-quantum key exchange, but downloads use it too, and it builds anywhere")]
+    #[allow(
+        deprecated,
+        reason = "it lacks post-quantum key exchange, but downloads use it too, and it builds anywhere"
+    )]
     let provider = Arc::new(ring::default_provider());
     let key = ring::sign::any_eddsa_type(&[&PKCS8_HEAD[..], &secret.signing_seed()].concat().into());
     let key = key.expect("any seed makes a key");

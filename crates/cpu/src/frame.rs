@@ -38,6 +38,8 @@ pub fn buffer_sizes(places: &[Place], rows: [usize; 2]) -> Vec<usize> {
     sizes
 }
 
+/// A program and its passes take turns with it.
+#[derive(Default)]
 pub struct Frame {
     places: Vec<Place>,
     buffers: Vec<Memory>,
@@ -48,11 +50,8 @@ pub struct Frame {
 }
 
 impl Frame {
-    pub fn new(places: Vec<Place>) -> Self {
-        Self { places, buffers: Vec::new(), rows: [0; 2], opening: Default::default() }
-    }
-
-    pub fn prepare(&mut self, step: Step) -> Result<(), StepError> {
+    pub fn prepare(&mut self, places: &[Place], step: Step) -> Result<(), StepError> {
+        places.clone_into(&mut self.places);
         (self.rows, self.opening) = Default::default();
         for segment in step.segments {
             for (kind, len) in [segment.tokens.len(), segment.outputs].into_iter().enumerate() {

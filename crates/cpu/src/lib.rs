@@ -34,7 +34,7 @@ pub struct Cpu {
     kernels: Kernels,
     /// The program's own, and then each pass's.
     plans: Vec<Plan>,
-    frames: Vec<Frame>,
+    frame: Frame,
     /// `None` while they are released.
     weights: Option<Memory>,
     state: State,
@@ -50,7 +50,7 @@ impl Cpu {
         Ok(Self {
             kernels,
             weights: Some(weights.pack()?),
-            frames: empty_frames(&plans),
+            frame: Frame::default(),
             state: State::new(plans[0].state),
             plans,
             pool: Pool::new(threads),
@@ -64,9 +64,9 @@ impl Cpu {
         step: Step,
         mut visit: impl FnMut(&Stage, &Context, &mut Pool<Scratch>, &mut Vec<f32>),
     ) -> Result<(), StepError> {
-        let Self { kernels, plans, weights, frames, state, pool, kept } = self;
-        let (plan, frame) = (&plans[which], &mut frames[which]);
-        frame.prepare(step)?;
+        let Self { kernels, plans, weights, frame, state, pool, kept } = self;
+        let plan = &plans[which];
+        frame.prepare(&plan.places, step)?;
         state.prepare(step)?;
         let context = Context {
             kernels: *kernels,
@@ -99,7 +99,8 @@ impl Cpu {
         let sizes = |(which, plan): (usize, &Plan)| {
             frame::buffer_sizes(&plan.places, [rows, if which == 0 { outputs } else { PASS_OUTPUTS }])
         };
-        let buffers: usize = plans.iter().enumerate().flat_map(sizes).sum();
+        let sizes: Vec<_> = plans.iter().enumerate().map(sizes).collect();
+        let buffers: usize = (0..).map_while(|buffer| sizes.iter().filter_map(|plan| plan.get(buffer)).max()).sum();
         // Every row of a tree is an output.
         let kept: usize = plan.stages.iter().flat_map(Stage::state_inputs).map(|var| plan.places[var.0].width).sum();
         let picked =
@@ -116,10 +117,6 @@ impl Cpu {
     }
 }
 
-fn empty_frames(plans: &[Plan]) -> Vec<Frame> {
-    plans.iter().map(|plan| Frame::new(plan.places.clone())).collect()
-}
-
 impl Executor for Cpu {
     fn run(&mut self, step: Step) -> Result<Logits<'_>, StepError> {
         let tree_rows: Vec<_> = step.trees().flat_map(|(first, tree)| first..first + tree.tokens.len()).collect();
@@ -128,12 +125,12 @@ impl Executor for Cpu {
             stage.run(context, pool);
             stage.keep(context, &tree_rows, kept);
         })?;
-        Ok(self.frames[0].logits(self.plans[0].output))
+        Ok(self.frame.logits(self.plans[0].output))
     }
 
     fn run_pass(&mut self, pass: usize, step: Step) -> Result<Logits<'_>, StepError> {
         self.each_stage(1 + pass, step, |stage, context, pool, _| stage.run(context, pool))?;
-        Ok(self.frames[1 + pass].logits(self.plans[1 + pass].output))
+        Ok(self.frame.logits(self.plans[1 + pass].output))
     }
 
     fn commit(&mut self, step: Step, tips: &[usize]) -> Result<(), StepError> {
@@ -165,7 +162,7 @@ impl Executor for Cpu {
 
     fn release_weights(&mut self) {
         (self.weights, self.kept) = (None, Vec::new());
-        self.frames = empty_frames(&self.plans);
+        self.frame = Frame::default();
     }
 
     fn load_weights(&mut self, program: &Program) -> Result<(), StepError> {

@@ -20,7 +20,8 @@ fn secret_file() -> Result<PathBuf> {
 }
 
 fn secret() -> Result<Secret> {
-    let missing = "this machine is in no cluster; run `dewar cluster init` on one, and `dewar cluster join` on the others";
+    let missing =
+        "this machine is in no cluster; run `dewar cluster init` on one, and `dewar cluster join` on the others";
     Secret::read(&secret_file()?)?.context(missing)
 }
 
@@ -31,7 +32,9 @@ pub fn cluster(args: &ClusterArgs) -> Result<()> {
         Some(ClusterAction::Init { replace }) => {
             let known = if *replace { None } else { Secret::read(&file)? };
             match known {
-                Some(_) => eprintln!("This machine is in a cluster already, with this secret. --replace makes another."),
+                Some(_) => {
+                    eprintln!("This machine is in a cluster already, with this secret. --replace makes another.")
+                }
                 None => Secret::generate().write(&file)?,
             }
             writeln!(io::stdout(), "{}", secret()?.reveal())?;
@@ -74,7 +77,8 @@ fn list(args: &ClusterArgs) -> Result<()> {
     runtime.shutdown_background();
     let (peers, outsiders) = (Peering::new(cluster.clone(), None).status(), cluster.outsiders());
     if args.json {
-        let others: Value = outsiders.iter().map(|(at, why)| json!({"address": at, "reason": why.to_string()})).collect();
+        let others: Value =
+            outsiders.iter().map(|(at, why)| json!({"address": at, "reason": why.to_string()})).collect();
         return Ok(writeln!(io::stdout(), "{:#}", json!({"peers": peers, "others": others}))?);
     }
     outsiders.iter().for_each(|(address, why)| eprintln!("{address} is no peer: {why}"));
@@ -93,7 +97,8 @@ pub fn in_lines(peers: &Value) -> Vec<String> {
         format!("{} at {}: {model}", text("/machine"), text("/address"))
     };
     let lines: Vec<_> = peers.as_array().into_iter().flatten().map(line).collect();
-    let none = "None found. Each needs `dewar serve --cluster`; where mDNS is blocked, name them with --peer HOST:PORT.";
+    let none =
+        "None found. Each needs `dewar serve --cluster`; where mDNS is blocked, name them with --peer HOST:PORT.";
     if lines.is_empty() { vec![none.into()] } else { lines }
 }
 
@@ -124,14 +129,17 @@ impl<'a> Membership<'a> {
     /// It needs a runtime.
     pub fn join(&self, clients: SocketAddr, summary: &mut Summary) -> Arc<Peering> {
         let (ServeArgs { cluster: is_open, peers, .. }, port) = (self.args, clients.port());
-        let host = sysinfo::System::host_name().unwrap_or_default().replace(|letter: char| !letter.is_ascii_graphic(), "-");
+        let host =
+            sysinfo::System::host_name().unwrap_or_default().replace(|letter: char| !letter.is_ascii_graphic(), "-");
         let cluster = Cluster::new(&self.secret, format!("{host}:{port}"), &peers.peer);
         if *is_open {
             cluster.discover(Some(port)).unwrap_or_else(|cause| eprintln!("warning: {NO_MDNS} ({cause})"));
             summary.reach += &format!(" Machines with the cluster's secret can use port {port} too, and need no key.");
         }
         let found = is_open.then(|| "found on the local network".to_owned());
-        let places: Vec<_> = found.into_iter().chain(peers.peer.iter().map(|address| format!("at {address}"))).collect();
+        let places: Vec<_> =
+            found.into_iter().chain(peers.peer.iter().map(|address| format!("at {address}"))).collect();
+        summary.may_leave = true;
         summary.runs = format!(
             "{} A request for a peer's model goes, encrypted, to a machine that proves the cluster's secret: {}.",
             summary.runs.replace(crate::exposure::NOTHING_LEAVES, "").trim_end(),

@@ -45,6 +45,7 @@ struct Fit {
     own_context: usize,
     weight_bytes: usize,
     scratch_bytes: usize,
+    vision_bytes: usize,
     cache_bytes: usize,
     other_bytes: usize,
     limit_bytes: usize,
@@ -61,7 +62,8 @@ struct Report {
 
 impl Fit {
     fn new(opened: &Opened, machine: &Machine) -> Self {
-        let (program, Placement { target, footprint, plan, .. }) = (&opened.model.program, &opened.placement);
+        let (program, Placement { target, footprint, plan, tower_bytes, .. }) =
+            (&opened.model.program, &opened.placement);
         let is_on_cpu = matches!(target, Target::Cpu(_));
         let share = if opened.has_float_weights() { FLOAT_PREFILL_SHARE } else { PREFILL_SHARE };
         let prompts = share * machine.int8_peak / program.prefill_macs(PROMPT_TOKENS) as f64;
@@ -75,8 +77,9 @@ impl Fit {
             own_context: opened.model.context,
             weight_bytes: footprint.weights,
             scratch_bytes: footprint.scratch,
+            vision_bytes: *tower_bytes,
             cache_bytes: plan.cache,
-            other_bytes: plan.limit - footprint.weights - footprint.scratch - plan.cache,
+            other_bytes: plan.limit - footprint.weights - footprint.scratch - tower_bytes - plan.cache,
             limit_bytes: plan.limit,
             estimated_prefill: is_on_cpu.then_some(prompts * PROMPT_TOKENS as f64),
             estimated_decode: is_on_cpu.then_some(tokens),
@@ -127,6 +130,13 @@ impl Report {
             out,
             "Memory    at most {limit}: weights {weights}, scratch {scratch}, caches {caches}, other {other}"
         )?;
+        if fit.vision_bytes > 0 {
+            writeln!(
+                out,
+                "Vision    {} more of that once an image comes; --language-only saves it",
+                size(fit.vision_bytes)
+            )?;
+        }
         let Some((prefill, decode)) = fit.estimated_prefill.zip(fit.estimated_decode) else { return Ok(()) };
         writeln!(
             out,

@@ -76,11 +76,12 @@ pub fn summary(address: SocketAddr, access: &Access, args: &ModelArgs, engine: &
     Ok(Summary {
         reach: format!("{who} can reach http://{address} and use it. {pages}"),
         runs: runs(args, engine)?,
+        may_leave: !engine.upstream.iter().all(|url| upstream::is_loopback(url)),
         keeps: vec![memory.into(), disk, "In the log: no prompts, replies or keys.".into()],
     })
 }
 
 /// The first lines of the start-up banner, and of `dewar status`.
-pub fn in_lines(Summary { reach, runs, keeps }: &Summary) -> String {
+pub fn in_lines(Summary { reach, runs, keeps, .. }: &Summary) -> String {
     format!("Reach     {reach}\nRuns      {runs}\nKeeps     {}", keeps.join("\n          "))
 }

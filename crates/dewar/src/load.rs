@@ -10,6 +10,7 @@ use dewar_engine::{MemoryPlan, Shortfall};
 use dewar_formats::{Checkpoint, Quant};
 use dewar_gpu::Share;
 use dewar_models::Model;
+use dewar_program::Program;
 
 use crate::choice::{self, Room};
 use crate::cli::{Device, Draft, ModelArgs, Quantize};
@@ -18,7 +19,7 @@ use crate::engines::Started;
 use crate::files::Files;
 use crate::placement::{self, Placed, Placement};
 use crate::start::Starter;
-use crate::{machine, native};
+use crate::{machine, native, vision};
 
 /// A model whose headers have been checked and whose memory has been planned. Its weights have not been read.
 pub struct Opened {
@@ -66,7 +67,16 @@ impl Opened {
         let threads = machine::threads(args.threads);
         let is_quantized = quant.is_some() || checkpoint.is_quantized();
         let mut candidates = drafters::candidates(&args.draft, files, &checkpoint, named)?.into_iter();
+        let tower =
+            args.image_pixels().map_or(Ok(None), |pixels| dewar_models::vision::load(&checkpoint, quant, pixels));
+        let tower = tower
+            .map_err(|cause| notes.push(format!("warning: the vision tower is left out: {cause}")))
+            .unwrap_or(None);
+        let has_tower = |placed: &Result<Placed, _>| placed.as_ref().is_ok_and(|placed| placed.chosen.tower_bytes > 0);
+        model.tower.clone_from(&tower);
+        let sees_alone = tower.is_some() && has_tower(&placement::place(args, &model, is_quantized, &mut Vec::new())?);
         let (drafters, placed) = loop {
+            model.tower.clone_from(&tower);
             let candidate = candidates.next();
             let attached =
                 Drafters::attach(&args.draft, candidate.as_ref(), (&mut model, &checkpoint), quant, &mut notes);
@@ -78,7 +88,8 @@ impl Opened {
             };
             // A drafter may take gigabytes, which a context that has been cut needs more.
             let is_roomy = |placed: &Placed| choice::is_roomy(args, placed.chosen.plan.context, model.context);
-            let fits = placed.as_ref().is_ok_and(|placed| !candidate.is_named || is_roomy(placed));
+            let fits = placed.as_ref().is_ok_and(|placed| !candidate.is_named || is_roomy(placed))
+                && has_tower(&placed) >= sees_alone;
             let drafter = candidate.name;
             let note = match (attached, &args.draft) {
                 (Ok(drafters), draft) if fits || *draft != Draft::Auto => {
@@ -95,6 +106,9 @@ impl Opened {
         };
         let Placed { chosen: placement, fallback } =
             placed.map_err(|shortfall| too_little_memory(args, name, shortfall))?;
+        if tower.is_some() && placement.tower_bytes == 0 {
+            notes.push("warning: the vision tower is left out, since there is no memory for it; a lower --context or --max-image-pixels makes room".into());
+        }
         let used = [files].into_iter().chain(named.filter(|_| drafters.named_file().is_some()));
         Ok(Self {
             stored_bytes: checkpoint.stored_bytes(),
@@ -116,6 +130,11 @@ impl Opened {
 
     pub fn check_chat(&self) -> Result<()> {
         Ok(Chat::load(&self.checkpoint).map(drop)?)
+    }
+
+    /// Without any drafter's part.
+    pub fn own_program(&self) -> Result<Program> {
+        Ok(dewar_models::load(&self.checkpoint, self.quant)?.program)
     }
 
     pub fn has_float_weights(&self) -> bool {
@@ -142,8 +161,10 @@ impl Opened {
         let Self { name, path, model, threads, quant, checkpoint, disk_quota, drafters, ffn_split, .. } = self;
         assert!(self.missing_bytes.is_none(), "a preview has zeros for weights");
         rayon::ThreadPoolBuilder::new().num_threads(threads).build_global().context("cannot start --threads")?;
-        let Model { program, vocab_size, .. } = model;
-        let starter = Starter { name, path, quant, drafters, vocab_size, threads, disk_quota, idle_release, ffn_split };
+        let tower = model.tower.as_ref().map(|tower| vision::Planned::new(tower, &path, quant));
+        let Model { program, vocab_size, .. } = { model };
+        let starter =
+            Starter { name, path, quant, drafters, tower, vocab_size, threads, disk_quota, idle_release, ffn_split };
         native::serve(
             Arc::new(starter),
             (program, checkpoint),
@@ -159,11 +180,7 @@ pub struct TooLarge {
     how_much: String,
 }
 
-fn too_little_memory(
-    args: &ModelArgs,
-    name: &str,
-    Shortfall { needed, limit, context, fits }: Shortfall,
-) -> TooLarge {
+fn too_little_memory(args: &ModelArgs, name: &str, Shortfall { needed, limit, context, fits }: Shortfall) -> TooLarge {
     let (needed, limit) = (needed.div_ceil(1 << 20), limit >> 20);
     let source = if args.memory.limit().is_some() {
         "--max-memory allows"

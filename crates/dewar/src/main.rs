@@ -3,6 +3,7 @@
 mod bench;
 mod cache;
 mod catalog;
+mod check;
 mod choice;
 mod cli;
 mod client;
@@ -16,6 +17,7 @@ mod exposure;
 mod failover;
 mod ffn_split;
 mod files;
+mod help;
 mod launch;
 mod load;
 mod machine;
@@ -30,6 +32,7 @@ mod splash;
 mod start;
 mod status;
 mod upstream;
+mod vision;
 
 use std::process::ExitCode;
 
@@ -41,7 +44,7 @@ fn main() -> ExitCode {
     let success = |()| ExitCode::SUCCESS;
     let result = match cli::Cli::parse().command {
         Command::Serve(args) => serve::serve(args).map(success),
-        Command::Run(args) => run::run(&args).map(success),
+        Command::Run(args) => run::run(&args),
         Command::Claude(args) => launch::launch(&launch::CLAUDE, &args),
         Command::Codex(args) => launch::launch(&launch::CODEX, &args),
         Command::Opencode(args) => launch::launch(&launch::OPENCODE, &args),
@@ -56,6 +59,10 @@ fn main() -> ExitCode {
         Command::Status(args) => status::status(&args).map(success),
         Command::Bench(args) => bench::bench(&args).map(success),
         Command::Cluster(args) => cluster::cluster(&args).map(success),
+        Command::Check(action) => check::check(&action),
+        Command::Completions { shell } => help::completions(shell).map(success),
+        Command::Man { folder } => help::man_pages(&folder).map(success),
+        Command::ReadPdf => dewar_media::serve_reader().map(success).map_err(Into::into),
         Command::Cache(args) => cache::cache(&args).map(success),
     };
     match result {

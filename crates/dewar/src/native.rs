@@ -14,7 +14,7 @@ use crate::engines::Started;
 use crate::failover::{Failover, Replace};
 use crate::placement::{Placed, Placement, Target};
 use crate::start::{Running, Starter};
-use crate::{download, ffn_split, machine};
+use crate::{download, ffn_split, machine, vision};
 
 fn warn_of_move(why: impl std::fmt::Display) {
     eprintln!("warning: {why:#}; going on with the CPU");
@@ -37,6 +37,8 @@ pub fn serve(starter: Arc<Starter>, (program, checkpoint): (Program, Checkpoint)
     let (chat, running) = (chat?, running.with_context(|| starter.path.display().to_string())?);
     let Running { engine, placement, split } = running;
     let place = format!("{} with {} threads", placement.target.name(), starter.threads);
+    let sees = placement.tower_bytes > 0 && chat.tokenizer.has_picture_markup();
+    let media = vision::media(starter.tower.as_ref().filter(|_| sees).map(|tower| tower.framing));
     let device = if let Target::Gpu(device, _) = &placement.target { Some(device.clone()) } else { None };
     let (mut engine, current): (Box<dyn Engine>, _) = (Box::new(engine), Arc::new(Mutex::new((placement, split))));
     if let Some(device) = device {
@@ -46,7 +48,11 @@ pub fn serve(starter: Arc<Starter>, (program, checkpoint): (Program, Checkpoint)
         let trouble = move || device.trouble().filter(|_| can_move || device.check().is_err());
         engine = Box::new(Failover::new(engine, Box::new(trouble), replace));
     }
-    Ok(Started { service: Service::new(starter.name.clone(), chat, engine), about: about(&starter, current), place })
+    Ok(Started {
+        service: Service::new(starter.name.clone(), chat, engine).with(media),
+        about: about(&starter, current),
+        place,
+    })
 }
 
 /// `current` changes if the CPU takes over.

@@ -11,7 +11,7 @@ use dewar_program::reference::Reference;
 use dewar_program::{Footprint, Op, SplitShape};
 
 use crate::cli::{Device, GpuMethod, KvCache, ModelArgs};
-use crate::{choice, machine};
+use crate::{choice, machine, vision};
 
 /// A GPU's two pools take this part more than the pages and slots in them, so that they seldom need moving.
 pub const POOL_SLACK: usize = 8;
@@ -59,6 +59,8 @@ pub struct Placement {
     pub target: Target,
     pub footprint: Footprint,
     pub plan: MemoryPlan,
+    /// What the plan leaves for a vision tower. Zero if it has none.
+    pub tower_bytes: usize,
     /// Why a split that was asked for is not planned.
     pub no_split: &'static str,
 }
@@ -159,8 +161,25 @@ fn on_host(args: &ModelArgs, model: &Model, is_quantized: bool) -> Result<Placem
         _ => (Target::Cpu(kernels), Cpu::footprint(program, kernels, threads, STEP_ROWS, STEP_OUTPUTS)),
     };
     let shape = (model.vocab_size, model.context);
-    let plan = MemoryPlan::new(footprint, shape, args.context, args.memory.limit(), machine::memory())?;
-    Ok(Placement { target, footprint, plan, no_split: "the model does not run on a GPU" })
+    let plan = |more| {
+        let footprint = Footprint { scratch: footprint.scratch + more, ..footprint };
+        MemoryPlan::new(footprint, shape, args.context, args.memory.limit(), machine::memory())
+    };
+    let (plan, tower_bytes) = with_tower(args, model, &target, plan)?;
+    Ok(Placement { target, footprint, plan, tower_bytes, no_split: "the model does not run on a GPU" })
+}
+
+/// `plan` is given further bytes to leave free. The tower yields to a context that was chosen, or that an agent needs.
+fn with_tower(
+    args: &ModelArgs,
+    model: &Model,
+    target: &Target,
+    plan: impl Fn(usize) -> Result<MemoryPlan, Shortfall>,
+) -> Result<(MemoryPlan, usize), Shortfall> {
+    let (without, size) =
+        (plan(0)?, model.tower.as_ref().map(|tower| vision::size(tower, target, machine::threads(args.threads))));
+    let with = size.and_then(|size| Some((plan(size).ok()?, size)));
+    Ok(with.filter(|(plan, _)| choice::is_roomy(args, plan.context, without.context)).unwrap_or((without, 0)))
 }
 
 fn on_gpu(args: &ModelArgs, model: &Model, found: &Found) -> Result<Result<Placement, Shortfall>> {
@@ -180,14 +199,20 @@ fn on_gpu(args: &ModelArgs, model: &Model, found: &Found) -> Result<Result<Place
         // Guesses may reach a little beyond the context.
         let limits = Limits { rows: STEP_ROWS, outputs: STEP_OUTPUTS, context: context + STEP_OUTPUTS, split_channels };
         let needs = Needs::of(&model.program, found.device.traits, limits);
-        let plan = plan_on_gpu(args, model, &needs, found.own_memory)?;
+        let target = Target::Gpu(found.device.clone(), limits);
+        let (plan, tower_bytes) =
+            with_tower(args, model, &target, |more| plan_on_gpu(args, model, (&needs, more), found.own_memory))?;
         let no_split = shape.err().unwrap_or("the context needs its memory");
-        Ok(Placement { target: Target::Gpu(found.device.clone(), limits), footprint: needs.footprint, plan, no_split })
+        Ok(Placement { target, footprint: needs.footprint, plan, tower_bytes, no_split })
     };
-    // The split's buffers yield to a context that was chosen, or else to one that an agent needs.
-    let is_roomy = |placement: &Placement| choice::is_roomy(args, placement.plan.context, model.context);
+    // The split's buffers yield to the tower, and to a context that was chosen, or else to one that an agent needs.
+    let alone = with_units(0);
+    let tower_bytes = alone.as_ref().map_or(0, |alone| alone.tower_bytes);
+    let is_roomy = |placement: &Placement| {
+        choice::is_roomy(args, placement.plan.context, model.context) && placement.tower_bytes >= tower_bytes
+    };
     let with_split = (1..=most_units).rev().find_map(|units| with_units(units).ok().filter(is_roomy));
-    Ok(with_split.map_or_else(|| with_units(0), Ok))
+    Ok(with_split.map_or(alone, Ok))
 }
 
 /// A card's memory is all for the taking, less what its driver and a desktop need. Shared memory is planned as the
@@ -195,14 +220,15 @@ fn on_gpu(args: &ModelArgs, model: &Model, found: &Found) -> Result<Result<Place
 fn plan_on_gpu(
     args: &ModelArgs,
     model: &Model,
-    needs: &Needs,
+    (needs, more): (&Needs, usize),
     own_memory: Option<usize>,
 ) -> Result<MemoryPlan, Shortfall> {
     // While a pool moves, its largest part is there twice.
     let Footprint { page, slot, .. } = needs.footprint;
     let [with_page, with_slot] = [(page, needs.largest_parts[0]), (slot, needs.largest_parts[1])]
         .map(|(size, part)| size + size.div_ceil(POOL_SLACK) + part);
-    let padded = Footprint { page: with_page, slot: with_slot, ..needs.footprint };
+    let padded =
+        Footprint { page: with_page, slot: with_slot, scratch: needs.footprint.scratch + more, ..needs.footprint };
     // Pages set the rate, since there are far more of them.
     let rate = if page > 0 { with_page as f64 / page as f64 } else { with_slot as f64 / slot.max(1) as f64 };
     let usable = own_memory.map(|bytes| bytes.saturating_sub((bytes / 10).max(512 << 20)));
@@ -305,6 +331,7 @@ mod tests {
             let (name, vocab_size, placed) =
                 ("llama".into(), model.vocab_size, placed(&ModelArgs::default(), &model, &found).0);
             let starter = Starter {
+                tower: None,
                 name,
                 path,
                 quant: None,

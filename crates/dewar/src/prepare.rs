@@ -72,7 +72,8 @@ pub fn check(args: &ModelArgs, model: &Files, drafter: Option<&Files>) -> Result
     }
     let reword = |message| drafter.into_iter().chain([model]).fold(message, |message, files| files.reword(message));
     let checked = Opened::plan(args, model, drafter).and_then(|opened| opened.check_chat().map(|()| opened));
-    let reworded = |cause: anyhow::Error| if cause.is::<TooLarge>() { cause } else { anyhow!(reword(format!("{cause:#}"))) };
+    let reworded =
+        |cause: anyhow::Error| if cause.is::<TooLarge>() { cause } else { anyhow!(reword(format!("{cause:#}"))) };
     let mut opened = checked.map_err(reworded)?;
     opened.notes = opened.notes.into_iter().map(reword).collect();
     Ok(opened)

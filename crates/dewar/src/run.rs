@@ -1,38 +1,82 @@
 //! `dewar run`: one answer, or a chat in the terminal. Only the model's text goes to standard output.
 
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, IsTerminal, Read, Write};
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result, ensure};
-use dewar_chat::{Conversation, Message, Opening, Parts, Role, TextStream};
+use dewar_chat::{Conversation, Message, Opening, Parts, Pictures, Role, TextStream};
 use dewar_engine::{Event, Finish, Refusal, Request};
-use dewar_server::Service;
+use dewar_media::{FILE_BYTES, Kind};
+use dewar_server::{Attachments, Service};
 use rustyline::error::ReadlineError;
+use signal_hook::consts::SIGINT;
+use signal_hook::flag;
 
 use crate::cli::{EngineKind, RunArgs};
-use crate::engines;
 use crate::load::Opened;
+use crate::{download, engines};
 
-pub fn run(args: &RunArgs) -> Result<()> {
+/// As a shell reports Ctrl-C.
+const INTERRUPTED: u8 = 130;
+
+pub fn run(args: &RunArgs) -> Result<ExitCode> {
     let prompt = match args.prompt.is_empty() {
         false => Some(args.prompt.join(" ")),
         true if io::stdin().is_terminal() => None,
         true => Some(piped_prompt()?),
     };
+    let files = args.image.iter().map(|path| read_file(path)).collect::<Result<Vec<_>>>()?;
     crate::exposure::runs(&args.model, &args.engine)?;
     let opened = (args.engine.engine == EngineKind::Native).then(|| Opened::new(&args.model)).transpose()?;
-    ensure!(prompt.as_ref().is_none_or(|prompt| !prompt.trim().is_empty()), "the prompt is empty");
-    let started =
-        opened.map_or_else(|| engines::start(&args.engine, &args.model, None), |opened| opened.start(None))?;
+    ensure!(
+        prompt.as_ref().is_none_or(|prompt| !prompt.trim().is_empty()),
+        "the prompt is empty; give one as an argument, or pipe it in"
+    );
+    let start = |opened: Opened| {
+        let _spinner = download::spinner(format!("Loading {}", opened.name));
+        opened.start(None)
+    };
+    let started = opened.map_or_else(|| engines::start(&args.engine, &args.model, None), start)?;
     let speaker = Speaker { service: started.service, args, interrupted: Arc::default() };
+    let (attached, mut conversation) = attach(&speaker.service, args.image.iter().zip(files))?;
+    // The first Ctrl-C stops a reply at its next token, and a second does not wait for that.
+    flag::register_conditional_shutdown(SIGINT, INTERRUPTED.into(), speaker.interrupted.clone())?;
+    flag::register(SIGINT, speaker.interrupted.clone())?;
     match prompt {
         Some(content) => {
-            let messages = vec![Message::new(Role::User, content)];
-            speaker.reply(&Conversation { messages, ..Conversation::default() }).map(drop)
+            conversation.messages.push(Message::new(Role::User, Pictures::join(&[attached, vec![content]].concat())));
+            speaker.reply(&conversation)?;
+            Ok(if speaker.interrupted.load(Ordering::Relaxed) { INTERRUPTED.into() } else { ExitCode::SUCCESS })
         }
-        None => speaker.chat(),
+        None => speaker.chat(attached, conversation).map(|()| ExitCode::SUCCESS),
     }
+}
+
+fn read_file(path: &Path) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    let read = std::fs::File::open(path).and_then(|file| file.take(FILE_BYTES as u64 + 1).read_to_end(&mut bytes));
+    read.with_context(|| format!("--image {}", path.display()))?;
+    ensure!(bytes.len() <= FILE_BYTES, "--image {}: {}", path.display(), dewar_media::Error::TooLarge);
+    ensure!(Kind::of(&bytes) != Kind::Other, "--image {}: it is not a PNG, JPEG, WebP, GIF or PDF", path.display());
+    Ok(bytes)
+}
+
+/// The text for each file, and a conversation that has their pictures.
+fn attach<'a>(
+    service: &Service,
+    files: impl Iterator<Item = (&'a PathBuf, Vec<u8>)>,
+) -> Result<(Vec<String>, Conversation)> {
+    let (attachments, mut texts) = (Attachments::new(service, None), Vec::new());
+    for (path, bytes) in files {
+        texts.extend(attachments.take(&bytes).transpose().with_context(|| format!("--image {}", path.display()))?);
+        if Kind::of(&bytes) == Kind::Image && service.media.framing.is_none() {
+            eprintln!("warning: {} cannot see images, so it is only told that there was one", service.name);
+        }
+    }
+    Ok((texts, Conversation { pictures: attachments.into_pictures(), ..Conversation::default() }))
 }
 
 fn piped_prompt() -> Result<String> {
@@ -47,11 +91,9 @@ struct Speaker<'a> {
 }
 
 impl Speaker<'_> {
-    fn chat(&self) -> Result<()> {
+    fn chat(&self, mut attached: Vec<String>, mut conversation: Conversation) -> Result<()> {
         eprintln!("{}. Ctrl-C stops a reply, /clear starts afresh, and Ctrl-D or /exit leaves.", self.service.name);
         let mut editor = rustyline::DefaultEditor::new()?;
-        signal_hook::flag::register(signal_hook::consts::SIGINT, self.interrupted.clone())?;
-        let mut conversation = Conversation::default();
         loop {
             let line = match editor.readline("> ") {
                 Err(ReadlineError::Eof | ReadlineError::Interrupted) => return Ok(()),
@@ -62,7 +104,10 @@ impl Speaker<'_> {
                 "" => {}
                 "/exit" => return Ok(()),
                 "/clear" => conversation.messages.clear(),
-                _ => self.take_turn(&mut conversation, line)?,
+                _ => self.take_turn(
+                    &mut conversation,
+                    Pictures::join(&[std::mem::take(&mut attached), vec![line]].concat()),
+                )?,
             }
         }
     }
@@ -89,7 +134,13 @@ impl Speaker<'_> {
         sampling.temperature = self.args.temperature.unwrap_or(sampling.temperature);
         sampling.seed = self.args.seed.unwrap_or(sampling.seed);
         let max_tokens = self.args.max_tokens.unwrap_or(usize::MAX);
-        let request = Request { max_tokens, sampling, end_tokens: chat.end_tokens.clone(), ..Request::default() };
+        let request = Request {
+            max_tokens,
+            sampling,
+            end_tokens: chat.end_tokens.clone(),
+            reports_progress: true,
+            ..Request::default()
+        };
         let (request, opening) =
             match (self.service.with_conversation(request.clone(), conversation), conversation.messages.last()) {
                 (Err(dewar_chat::Error::NoTemplate), Some(last)) => {
@@ -104,9 +155,16 @@ impl Speaker<'_> {
         let (mut reply, mut count, mut full) = (Parts::default(), 0, false);
         let mut out = io::stdout().lock();
         self.interrupted.store(false, Ordering::Relaxed);
+        let (total, what) =
+            (request.prompt.len(), if request.pictures.is_empty() { "prompt" } else { "prompt and its images" });
+        let reading = download::spinner(format!("Reading the {what}"));
         for event in dewar_engine::events(&**engine, request)?.take_while(|_| !self.interrupted.load(Ordering::Relaxed))
         {
             match event {
+                Event::Progress { read, .. } => {
+                    reading.set_message(format!("Reading the {what}: {read} of {total} tokens"))
+                }
+                Event::Prefilled { .. } => reading.finish_and_clear(),
                 Event::Token { id, .. } if !chat.end_tokens.contains(&id) => {
                     let mut new = Parts::default();
                     stream.push(&chat.tokenizer, id, &mut new);
@@ -122,9 +180,13 @@ impl Speaker<'_> {
                 _ => {}
             }
         }
+        drop(reading);
         writeln!(out)?;
         if full {
-            eprintln!("The reply stopped because the context of {} tokens is full.", engine.capacity().context);
+            eprintln!(
+                "The reply stopped because the context of {} tokens is full; see --context.",
+                engine.capacity().context
+            );
         }
         reader.finish(false, &mut reply);
         Ok(Message { reasoning: reply.reasoning().into(), ..Message::new(Role::Assistant, reply.text()) })

@@ -64,8 +64,14 @@ async fn run(args: ServeArgs) -> Result<()> {
     let mut stop = StopSignals::new()?;
     let (address, access) = exposure::check(&args)?;
     let membership = Membership::new(&args)?;
-    let listener = dewar_server::listen(membership.as_ref().map_or(address, |member| member.listening_address(address)));
-    let listener = listener.with_context(|| format!("cannot listen on {address}; try another --port"))?;
+    // Some systems would let peers' address be bound while another program has the clients'.
+    let listener = dewar_server::listen(address).and_then(|for_clients| {
+        let Some(member) = &membership else { return Ok(for_clients) };
+        drop(for_clients);
+        dewar_server::listen(member.listening_address(address))
+    });
+    let listener =
+        listener.with_context(|| format!("cannot listen on {address} (--port {}; try another)", args.port))?;
     let address = SocketAddr::new(address.ip(), listener.local_addr()?.port());
     let mut summary = exposure::summary(address, &access, &args.model, &args.engine)?;
     let peering = membership.map(|member| member.join(address, &mut summary));
@@ -113,7 +119,8 @@ async fn run(args: ServeArgs) -> Result<()> {
 
 fn leave_to_peers(large: TooLarge, peering: &Peering, address: SocketAddr, mut summary: Summary) -> Result<()> {
     let name = &large.name;
-    summary.runs = summary.runs.replace(exposure::RUNS_HERE, &format!("Not on this machine, which cannot hold {name}."));
+    summary.runs =
+        summary.runs.replace(exposure::RUNS_HERE, &format!("Not on this machine, which cannot hold {name}."));
     summary.keeps = vec!["Nothing on this machine. Each peer keeps what its own `dewar status` says.".into()];
     let banner = exposure::in_lines(&summary);
     peering.leave_to_peers(name.clone(), summary);

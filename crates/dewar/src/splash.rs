@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use dewar_chat::{Chat, SamplingDefaults};
+use dewar_engine::Framing;
 use dewar_formats::Settings;
 use dewar_server::{About, Service, Whereabouts};
 use dewar_splash::{Installed, Launch, Places, Splash, Vocabulary};
@@ -14,7 +15,7 @@ use indicatif::HumanBytes;
 
 use crate::cli::{EngineArgs, ModelArgs};
 use crate::engines::Started;
-use crate::{download, machine};
+use crate::{download, machine, vision};
 
 /// Splash's own, which it applies to every model.
 const DEFAULTS: SamplingDefaults = SamplingDefaults {
@@ -33,6 +34,7 @@ pub struct Found {
     chat: Chat,
     context: Option<usize>,
     memory_limit: Option<usize>,
+    image_pixels: Option<usize>,
 }
 
 /// Each model has a folder in it.
@@ -57,7 +59,14 @@ impl Found {
         let config = Settings::read_optional(&model.folder.join("target/config.json"))?;
         let chat = Chat::from_folder(&model.folder.join("tokenizer"), &config)?;
         let launch = Launch { binary, arguments: arguments(engine, args, &model.folder, idle_release)? };
-        Ok(Self { launch, model, chat, context: args.context, memory_limit: args.memory.limit() })
+        Ok(Self {
+            launch,
+            model,
+            chat,
+            context: args.context,
+            memory_limit: args.memory.limit(),
+            image_pixels: args.image_pixels(),
+        })
     }
 
     /// What `--check` prints. Splash plans its memory itself, within these bounds.
@@ -83,7 +92,7 @@ impl Found {
     }
 
     pub fn start(self, engine: &EngineArgs) -> Result<Started> {
-        let Self { launch, model, mut chat, memory_limit, .. } = self;
+        let Self { launch, model, mut chat, memory_limit, image_pixels, .. } = self;
         let named = ["<|endoftext|>", "<|im_end|>"].into_iter().filter_map(|text| chat.tokenizer.id(text));
         let vocabulary = Vocabulary {
             size: chat.tokenizer.id_limit() as usize,
@@ -108,7 +117,11 @@ impl Found {
             ane_ffn: status().get("ane_ffn").cloned(),
             ..Whereabouts::default()
         };
-        let mut service = Service::new(model.name, chat, Box::new(child));
+        let framing =
+            child.framing.filter(|_| chat.tokenizer.has_picture_markup()).zip(image_pixels).map(|(own, most)| {
+                Framing { least_pixels: own.least_pixels.min(most), most_pixels: own.most_pixels.min(most), ..own }
+            });
+        let mut service = Service::new(model.name, chat, Box::new(child)).with(vision::media(framing));
         service.salts_conversations = engine.splash_conversation_salt;
         Ok(Started { service, about: About { whereabouts: Box::new(whereabouts), ..About::default() }, place })
     }

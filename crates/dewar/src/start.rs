@@ -15,7 +15,7 @@ use dewar_program::{Executor, Program};
 
 use crate::drafters::Drafters;
 use crate::placement::{POOL_SLACK, Placement, Target};
-use crate::{cache, ffn_split};
+use crate::{cache, ffn_split, vision};
 
 /// All that it takes to start an engine, on any device and at any time.
 pub struct Starter {
@@ -23,6 +23,7 @@ pub struct Starter {
     pub path: PathBuf,
     pub quant: Option<Quant>,
     pub drafters: Drafters,
+    pub tower: Option<vision::Planned>,
     pub vocab_size: usize,
     pub threads: usize,
     pub disk_quota: Option<u64>,
@@ -94,6 +95,8 @@ impl Starter {
             let reload = move || this.reload_same(fingerprint).map_err(|cause| format!("{cause:#}"));
             options.idle_release = Some(IdleRelease { after, reload: Box::new(reload) });
         }
+        let tower = self.tower.clone().filter(|_| placement.tower_bytes > 0);
+        options.vision = tower.map(|tower| tower.on(placement.target.clone(), self.threads));
         let engine = Native::start(executor, options).context("cannot start the engine's threads")?;
         Ok(Running { engine, placement, split })
     }

@@ -50,8 +50,9 @@ fn in_words(status: &Value) -> Result<String> {
     let lines = [
         exposure::in_lines(&summary) + "\n" + &peers,
         format!(
-            "Server    Dewar {}, {}, up for {uptime}, engine restarts {}",
+            "Server    Dewar {}{}, {}, up for {uptime}, engine restarts {}",
             text("/version"),
+            aside("/machine", "on "),
             text("/state"),
             text("/engine_restarts")
         ),

@@ -12,9 +12,10 @@ use ureq::http::Uri;
 use crate::cli::{EngineArgs, ModelArgs};
 use crate::engines::Started;
 use crate::files::Files;
+use crate::vision;
 
 /// Without looking any name up, which would itself leave the machine.
-fn is_loopback(url: &str) -> bool {
+pub fn is_loopback(url: &str) -> bool {
     let is_local = |host: &str| {
         host == "localhost" || host.trim_matches(['[', ']']).parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
     };
@@ -68,5 +69,9 @@ pub fn start(engine: &EngineArgs, args: &ModelArgs) -> Result<Started> {
     let upstream = Upstream::connect(options).map_err(anyhow::Error::msg)?;
     let whereabouts = || Whereabouts { engine: "upstream", device: "upstream", ..Whereabouts::default() };
     let about = About { whereabouts: Box::new(whereabouts), ..About::default() };
-    Ok(Started { service: Service::new(files.name, chat, Box::new(upstream)), about, place: "its upstream".into() })
+    Ok(Started {
+        service: Service::new(files.name, chat, Box::new(upstream)).with(vision::media(None)),
+        about,
+        place: "its upstream".into(),
+    })
 }

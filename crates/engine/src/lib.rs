@@ -14,9 +14,10 @@ mod score;
 
 use std::sync::mpsc;
 
+pub use dewar_program::{Framing, Picture};
 pub use guide::{Guidance, Guide};
 pub use memory_plan::{MemoryPlan, Shortfall};
-pub use native::{IdleRelease, Native, Options, PREFILL_ROWS, STEP_OUTPUTS, STEP_ROWS};
+pub use native::{IdleRelease, Native, Options, PREFILL_ROWS, REMEMBERED_PICTURES, STEP_OUTPUTS, STEP_ROWS, Vision};
 pub use request::{Capacity, Drafts, Event, Failure, Finish, Kind, Load, Priority, Refusal, Request};
 pub use sampling::Sampling;
 pub use score::Score;

@@ -1,14 +1,17 @@
 //! What an engine is asked, and what it answers.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use dewar_program::StepError;
+use dewar_program::{Picture, StepError};
 
 use crate::{Guidance, Sampling, Score};
 
 #[derive(Clone, Debug, Default)]
 pub struct Request {
     pub prompt: Vec<u32>,
+    /// In order, each with the position of its first placeholder. One and the same token comes before each.
+    pub pictures: Vec<(usize, Arc<Picture>)>,
     /// Generation also stops when the context is full.
     pub max_tokens: usize,
     pub sampling: Sampling,
@@ -89,6 +92,8 @@ pub enum Failure {
     Step(#[from] StepError),
     #[error("the weights could not be loaded again: {0}")]
     Reload(String),
+    #[error("the vision tower could not be loaded: {0}")]
+    Tower(String),
     #[error("the engine met a fault of its own, and has started again")]
     Restarted,
     #[error("the engine has stopped")]
@@ -130,6 +135,7 @@ pub struct Load {
     pub cache_bytes: usize,
     pub cache_limit: usize,
     pub has_released_weights: bool,
+    pub encoded_pictures: usize,
     pub restarts: usize,
     pub is_restarting: bool,
     pub has_stopped: bool,

@@ -86,6 +86,11 @@ impl Matrix {
         self.storage.encoding()
     }
 
+    /// The format's name, without any factor of this matrix's own.
+    pub fn format(&self) -> String {
+        self.storage.describe().split(" times ").next().unwrap_or_default().into()
+    }
+
     /// Such rows are much smaller as stored than in their scheme, so executors keep them as they are.
     pub fn grid_type(&self) -> Option<GridType> {
         if let Storage::Blocks(BlockType::Grid(grid), _) = self.storage { Some(grid) } else { None }

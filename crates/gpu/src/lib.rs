@@ -94,7 +94,8 @@ impl Gpu {
         let tables = tables::write(step, counts, ropes, accepted, |id| state.place(id));
         loaded.begin(device, state, &tables)?;
         let plan = &loaded.plans[which];
-        for (feed, var) in &plan.feeds {
+        let has_pictures = step.rows().any(|(segment, row)| segment.seen(row).is_some());
+        for (feed, var) in plan.feeds.iter().filter(|(feed, _)| has_pictures || !matches!(feed, Feed::Pictures)) {
             let rows = fed_rows(feed, *var, step, state);
             // In a commit, the words belong to kept rows by now.
             if accepted.is_empty() {
@@ -136,6 +137,7 @@ fn fed_rows(feed: &Feed, var: Var, step: Step, state: &mut State) -> Vec<f32> {
     let mut outs = rows.chunks_mut(var.stride).map(|row| &mut row[..var.width]);
     match feed {
         Feed::Given => outs.enumerate().for_each(|(row, out)| step.given(row, out)),
+        Feed::Pictures => outs.enumerate().for_each(|(row, out)| _ = step.embed_picture(row, out)),
         Feed::Ngrams(ngrams, start) => {
             for Segment { tokens, parents, slot, .. } in step.segments {
                 let history = &mut state.history(*slot)[*start..][..ngrams.history_len()];

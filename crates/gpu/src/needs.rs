@@ -13,6 +13,8 @@ pub struct Needs {
     pub most_cache: usize,
     /// The largest of the ops' parts of a page, and of a slot.
     pub largest_parts: [usize; 2],
+    /// Whether a step's values fit one buffer.
+    pub values_fit: bool,
     /// To decode one token.
     pub dispatches: usize,
     /// The longest chain of ops that each need all of the one before, so that no fusing could join them.
@@ -74,6 +76,7 @@ impl Needs {
             // Small slots never come near their limit, since few are kept without a page.
             most_cache: if slot > page { most(PAGES).min(most(SLOTS)) } else { most(PAGES) },
             largest_parts: state.parts.each_ref().map(|parts| parts.iter().copied().max().unwrap_or(0)),
+            values_fit: values <= traits.largest_buffer,
             // The last is the receipt.
             dispatches: 1 + launches.filter(|launch| !(launch.grid)(counts).contains(&0)).count(),
             least_dispatches: least_dispatches(program),

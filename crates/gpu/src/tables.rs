@@ -73,7 +73,8 @@ pub fn write(
                 let in_page = || lists[pages_at + position / PAGE_TOKENS] * PAGE_TOKENS + position % PAGE_TOKENS;
                 let parent = depth.checked_sub(1).map_or(NONE, |depth| first + path[depth]);
                 rows.extend([
-                    tokens[row] as usize,
+                    // The host has written a picture's rows.
+                    segment.seen(row).map_or(tokens[row] as usize, |_| NONE),
                     position,
                     branches.len() / BRANCH_WORDS,
                     kept.unwrap_or_else(in_page),
@@ -89,6 +90,6 @@ pub fn write(
     let header =
         [counts.rows[0], counts.rows[1], counts.splits, selected_at, branches_at, selected_at + counts.rows[1], NONE];
     let numbers = header.into_iter().chain(rows).chain(branches).chain(lists).chain(step.selected_rows());
-    let turns = ropes.iter().flat_map(|rope| step.positions().flat_map(|position| rope.turns(position)));
+    let turns = ropes.iter().flat_map(|rope| step.turns(rope));
     numbers.map(|number| number as u32).chain(turns.flat_map(|(sin, cos)| [sin, cos].map(f32::to_bits))).collect()
 }

@@ -8,10 +8,12 @@ use crate::client::RemoteFile;
 use crate::{Error, Repo, Result};
 
 pub const INDEX: &str = "model.safetensors.index.json";
-const COMPANION_FILES: [&str; 8] = [
+const COMPANION_FILES: [&str; 10] = [
     "config.json",
     "generation_config.json",
     "hf_quant_config.json",
+    "preprocessor_config.json",
+    "processor_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "chat_template.jinja",

@@ -94,7 +94,13 @@ impl<'a> Decoder<'a> {
             false => outer.precise().linear("lm_head", vocab_size, self.hidden)?,
         };
         self.program.push(Op::Linear(normed, head.clone()));
-        Ok(Model { program: self.program, vocab_size, context, taps: Taps { embedding, head, layers, state } })
+        Ok(Model {
+            program: self.program,
+            vocab_size,
+            context,
+            tower: None,
+            taps: Taps { embedding, head, layers, state },
+        })
     }
 
     pub fn layer(

@@ -15,10 +15,11 @@ mod qwen3_5;
 mod qwen3_5_moe;
 mod qwen4_exp;
 mod rope;
+pub mod vision;
 mod weights;
 
 use dewar_formats::{Checkpoint, Container, Matrix, Quant, Result, Settings};
-use dewar_program::{Linear, Program, Value};
+use dewar_program::{Linear, Program, Tower, Value};
 
 use config::Config;
 use drafters::mtp;
@@ -29,6 +30,8 @@ pub struct Model {
     pub vocab_size: usize,
     /// The longest sequence that the model was made for.
     pub context: usize,
+    /// `load` leaves it out.
+    pub tower: Option<Tower>,
     taps: Taps,
 }
 

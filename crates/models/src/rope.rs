@@ -45,5 +45,14 @@ pub fn read(config: &Config, root: &Weights, head_dim: usize) -> Result<Rope> {
         let divisors = root.floats(DIVISORS, &[dims / 2])?;
         frequencies.iter_mut().zip(divisors).for_each(|(frequency, divisor)| *frequency /= f64::from(divisor));
     }
-    Ok(Rope { head_dim, frequencies: frequencies.into_iter().map(|frequency| frequency as f32).collect(), lag: 0 })
+    // The pairs are dealt to the three axes in turn, until each of the last two has its share.
+    let shares = section.numbers("mrope_section")?.unwrap_or(vec![11.0, 11.0, 10.0]);
+    let has_share = |pair: usize| shares.get(pair % 3).is_some_and(|&share| ((pair / 3) as f64) < share);
+    let axes = (0..dims / 2).map(|pair| if has_share(pair) { pair % 3 } else { 0 }).collect();
+    Ok(Rope {
+        head_dim,
+        frequencies: frequencies.into_iter().map(|frequency| frequency as f32).collect(),
+        lag: 0,
+        axes,
+    })
 }

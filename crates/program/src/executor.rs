@@ -38,7 +38,7 @@ pub trait Executor: Send {
     fn run(&mut self, step: Step) -> Result<Logits<'_>, StepError>;
     /// After `run`, keeps of each tree in the step the path to its tip, as if that had been run as a chain.
     fn commit(&mut self, step: Step, tips: &[usize]) -> Result<(), StepError>;
-    /// Runs one of the program's passes. Its segments are trees that are never committed, so no state changes.
+    /// Runs one of the program's passes. A drafter's segments are trees that are never committed, so no state changes.
     fn run_pass(&mut self, pass: usize, step: Step) -> Result<Logits<'_>, StepError>;
 
     /// From a page to a page, or from a slot to a slot.

@@ -138,6 +138,10 @@ impl Recipe {
                 self.name("silu").floats(&[before, after])
             }
             Function::SquaredRelu => self.name("squared relu"),
+            Function::Gelu => self.name("gelu"),
+            Function::TanhGelu => self.name("tanh gelu"),
+            Function::Center => self.name("center"),
+            Function::Shift(ref values) => self.name("shift").floats(values),
             Function::Columns(ref columns) => self.name("columns").sizes(&[columns.start, columns.end]),
             Function::Mean { parts } => self.name("mean").sizes(&[parts]),
             Function::Spread => self.name("spread"),

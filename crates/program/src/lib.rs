@@ -6,10 +6,12 @@ mod attach;
 mod executor;
 mod fingerprint;
 mod op;
+mod picture;
 mod program;
 pub mod reference;
 mod split;
 mod step;
+mod tower;
 
 pub use attach::DraftStyle;
 pub use executor::{Executor, Fill, Footprint, Snapshot, StateId, StepError};
@@ -17,6 +19,8 @@ pub use op::{
     Activation, Attention, Blend, Choice, Conv, DeltaRule, Experts, Function, KeySharing, Linear, Mask, Ngrams, Norm,
     Op, Rope, Routing, Scan, Scoring, Value,
 };
+pub use picture::{Framing, Picture, Sight};
 pub use program::{PASS_OUTPUTS, Program, Shape};
 pub use split::{ByteMatrix, SIGN_HASH, SecondDevice, SplitShape, StagedBlock, rotate};
 pub use step::{Branch, Logits, PAGE_TOKENS, PageId, Segment, SlotId, Step};
+pub use tower::{Encoder, MERGE, Tower};

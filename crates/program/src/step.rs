@@ -1,6 +1,6 @@
 //! The one kind of step.
 
-use crate::StateId;
+use crate::{Rope, Sight, StateId};
 
 /// The tokens in a KV page.
 pub const PAGE_TOKENS: usize = 32;
@@ -29,6 +29,8 @@ pub struct Segment<'a> {
     pub outputs: usize,
     /// The rows of `Op::Given`, one after another. Those that are missing are zeros.
     pub given: &'a [f32],
+    /// All of the sequence's pictures, in order.
+    pub sights: &'a [Sight],
 }
 
 /// A path from a segment's root, whose last `new` rows are consecutive and on no earlier branch.
@@ -39,13 +41,13 @@ pub struct Branch {
 
 impl<'a> Segment<'a> {
     pub fn chain(tokens: &'a [u32], start: usize, pages: &'a [PageId], slot: SlotId, outputs: usize) -> Self {
-        Self { tokens, parents: None, start, pages, slot, outputs, given: &[] }
+        Self { tokens, parents: None, start, pages, slot, outputs, given: &[], sights: &[] }
     }
 
     /// A tree continues a sequence, so it cannot start at zero. It runs fastest in depth-first order.
     pub fn tree(tokens: &'a [u32], parents: &'a [usize], start: usize, pages: &'a [PageId], slot: SlotId) -> Self {
         assert!(start > 0 && parents.len() == tokens.len() && (1..parents.len()).all(|row| parents[row] < row));
-        Self { tokens, parents: Some(parents), start, pages, slot, outputs: tokens.len(), given: &[] }
+        Self { tokens, parents: Some(parents), start, pages, slot, outputs: tokens.len(), given: &[], sights: &[] }
     }
 
     /// The rows from the root to this one.
@@ -58,6 +60,15 @@ impl<'a> Segment<'a> {
 
     pub fn position(&self, row: usize) -> usize {
         self.start + if self.parents.is_some() { self.path(row).len() - 1 } else { row }
+    }
+
+    /// What a picture puts in a row's place. Trees come after all pictures.
+    pub fn seen(&self, row: usize) -> Option<&'a [f32]> {
+        let position = self.start + row;
+        let sight = self.sights.iter().find(|sight| sight.positions().contains(&position))?;
+        let rows = sight.rows.as_ref().expect("a picture is encoded before its tokens run");
+        let width = rows.len() / sight.positions().len();
+        Some(&rows[(position - sight.start) * width..][..width])
     }
 
     /// Together, their new rows are all the rows. A chain is one branch.
@@ -101,7 +112,29 @@ impl<'a> Step<'a> {
     }
 
     pub fn positions(self) -> impl Iterator<Item = usize> {
-        self.segments.iter().flat_map(|segment| (0..segment.tokens.len()).map(|row| segment.position(row)))
+        self.rows().map(|(segment, row)| segment.position(row))
+    }
+
+    /// Each row's segment, and its number there.
+    pub fn rows(self) -> impl Iterator<Item = (&'a Segment<'a>, usize)> {
+        self.segments.iter().flat_map(|segment| (0..segment.tokens.len()).map(move |row| (segment, row)))
+    }
+
+    /// Each row's sines and cosines, one after another.
+    pub fn turns(self, rope: &Rope) -> impl Iterator<Item = (f32, f32)> {
+        self.rows().flat_map(|(segment, row)| rope.turns(segment, row))
+    }
+
+    /// Fills `out` with a row of `Op::Embed`, if it lies in a picture. A draft model of another width gets zeros.
+    pub fn embed_picture(self, row: usize, out: &mut [f32]) -> bool {
+        let (first, segment) = self.segment_of(row);
+        let Some(seen) = segment.seen(row - first) else { return false };
+        if seen.len() == out.len() {
+            out.copy_from_slice(seen)
+        } else {
+            out.fill(0.0)
+        }
+        true
     }
 
     pub fn trees(self) -> impl Iterator<Item = (usize, &'a Segment<'a>)> {
@@ -123,10 +156,10 @@ impl<'a> Step<'a> {
         let tokens =
             |((_, tree), &tip): ((_, &Segment), _)| tree.path(tip).into_iter().map(|row| tree.tokens[row]).collect();
         let accepted: Vec<Vec<u32>> = self.trees().zip(tips).map(tokens).collect();
-        let chains = self
-            .trees()
-            .zip(&accepted)
-            .map(|((_, tree), tokens)| Segment::chain(tokens, tree.start, tree.pages, tree.slot, 0));
+        let chains = self.trees().zip(&accepted).map(|((_, tree), tokens)| Segment {
+            sights: tree.sights,
+            ..Segment::chain(tokens, tree.start, tree.pages, tree.slot, 0)
+        });
         run(Step { segments: &chains.collect::<Vec<_>>() })
     }
 

@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
+use dewar_cluster::Held;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::body::Body;
@@ -37,8 +38,8 @@ pub struct App {
     pub(crate) config: Config,
     pub(crate) model: OnceLock<(Arc<Service>, About)>,
     pub(crate) queue: Arc<Semaphore>,
-    /// For large bodies, and for small ones.
-    pub(crate) preparations: [Arc<Semaphore>; 2],
+    /// For each `Body::line`.
+    preparations: [Arc<Semaphore>; 4],
     pub(crate) body_budget: Arc<Semaphore>,
     pub(crate) totals: Arc<Totals>,
     pub(crate) connections: AtomicUsize,
@@ -50,13 +51,13 @@ pub struct App {
 
 impl App {
     pub fn new(config: Config) -> Arc<Self> {
-        let [queue, large, small, body_budget] = [config.queue_size, PREPARATIONS, PREPARATIONS, SHARED_BODY_BYTES]
-            .map(|permits| Arc::new(Semaphore::new(permits)));
+        let [queue, body_budget] =
+            [config.queue_size, SHARED_BODY_BYTES].map(|permits| Arc::new(Semaphore::new(permits)));
         Arc::new(Self {
             config,
             model: OnceLock::new(),
             queue,
-            preparations: [large, small],
+            preparations: std::array::from_fn(|_| Arc::new(Semaphore::new(PREPARATIONS))),
             body_budget,
             totals: Arc::default(),
             connections: AtomicUsize::new(0),
@@ -76,6 +77,13 @@ impl App {
 
     pub(crate) fn loaded(&self) -> Result<Arc<Service>> {
         self.model.get().map(|(service, _)| service.clone()).ok_or_else(|| ApiError::busy("the model is still loading"))
+    }
+
+    pub(crate) fn held(&self) -> Option<Held> {
+        let (service, about) = self.model.get()?;
+        let (name, engine, vision) =
+            (service.name.clone(), (about.whereabouts)().engine.into(), service.media.framing.is_some());
+        Some(Held { name, alias: about.alias.clone(), context: service.context(), engine, vision })
     }
 
     /// If it takes new work.
@@ -102,7 +110,7 @@ impl App {
         body: Body,
         work: impl FnOnce(Body) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let turn = self.preparations[usize::from(body.is_small())].clone().acquire_owned().await;
+        let turn = self.preparations[body.line()].clone().acquire_owned().await;
         tokio::task::spawn_blocking(move || (work(body), turn).0).await.map_err(|_| ApiError::fault())?
     }
 

@@ -70,8 +70,16 @@ impl Body {
         }
     }
 
-    pub fn is_small(&self) -> bool {
-        !self.is_zstd && self.bytes.len() <= FREE_BODY_BYTES
+    /// Which line it waits in to be prepared: that for small bodies, large ones, images or PDFs. The last two may take
+    /// many seconds, however small they are.
+    pub fn line(&self) -> usize {
+        let has = |text: &str| memchr::memmem::find(&self.bytes, text.as_bytes()).is_some();
+        match has(";base64,") || has("\"base64\"") {
+            // How a PDF starts.
+            _ if has("JVBERi") => 3,
+            true => 2,
+            false => usize::from(self.is_zstd || self.bytes.len() > FREE_BODY_BYTES),
+        }
     }
 
     fn add(&mut self, bytes: &[u8]) -> Result<()> {

@@ -4,6 +4,7 @@
 
 mod anthropic;
 mod app;
+mod attachments;
 mod body;
 mod call;
 mod connections;
@@ -29,9 +30,10 @@ mod status;
 mod warn;
 
 pub use app::{App, Config};
+pub use attachments::Attachments;
 pub use connections::{listen, serve};
 pub use gate::{Access, SERVER_NAME, host_name, origin_name};
 pub use peers::Peering;
-pub use routes::router;
+pub use routes::{ask, router};
 pub use service::Service;
 pub use status::{About, FfnSplit, Summary, Whereabouts};

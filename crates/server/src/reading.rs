@@ -1,16 +1,13 @@
 //! The parts of a conversation that the dialects spell alike.
 
-use dewar_chat::{Call, Conversation, Effort, Format, Role, Tool, ToolChoice};
+use dewar_chat::{Call, Conversation, Effort, Format, Pictures, Role, Tool, ToolChoice};
 use serde_json::{Value, json};
 
+use crate::attachments::Attachments;
 use crate::error::Result;
 use crate::fields::Fields;
 use crate::limits::SCHEMA_DEPTH;
 use crate::warn::warn_once;
-
-/// An agent's turn goes on when it meets one of these, and the model can say what it missed.
-pub const IMAGE_NOTE: &str = "[An image was here, but this model cannot see images.]";
-pub const FILE_NOTE: &str = "[A file was attached here, but this model cannot read attachments.]";
 
 pub fn role(fields: &Fields, allows_tool: bool) -> Result<Role> {
     match fields.required("role", Fields::text)? {
@@ -34,24 +31,27 @@ pub fn content<'a>(
         Some(Value::String(text)) => Ok(Some(text.clone())),
         Some(Value::Array(_)) => {
             let parts = fields.required(key, Fields::objects)?.iter().map(part).collect::<Result<Vec<_>>>()?;
-            Ok(Some(parts.join("\n")))
+            Ok(Some(Pictures::join(&parts)))
         }
         Some(_) => Err(fields.invalid(key, "must be a string or a list of parts")),
     }
 }
 
 /// A part in either of OpenAI's dialects.
-pub fn openai_part(part: &Fields) -> Result<String> {
-    Ok(match part.required("type", Fields::text)? {
+pub fn openai_part(part: &Fields, attachments: &Attachments) -> Result<String> {
+    match part.required("type", Fields::text)? {
         "text" | "input_text" | "output_text" | "summary_text" | "reasoning_text" => {
-            part.required("text", Fields::text)?
+            part.required("text", Fields::text).map(Into::into)
         }
-        "refusal" => part.required("refusal", Fields::text)?,
-        "image_url" | "input_image" => IMAGE_NOTE,
-        "file" | "input_file" => FILE_NOTE,
-        _ => return Err(part.invalid("type", "must be that of a text, an image or a file")),
+        "refusal" => part.required("refusal", Fields::text).map(Into::into),
+        "image_url" | "input_image" => match part.object("image_url") {
+            Ok(Some(image)) => attachments.image(&image, "url"),
+            _ => attachments.image(part, "image_url"),
+        },
+        "file" | "input_file" => attachments.file(part.object("file")?.as_ref().unwrap_or(part), "file_data"),
+        kind if kind.contains("video") => Err(part.invalid("type", dewar_media::Error::Video)),
+        _ => Err(part.invalid("type", "must be that of a text, an image or a file")),
     }
-    .into())
 }
 
 /// Its arguments may be an object, or the text of one.

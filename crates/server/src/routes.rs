@@ -3,12 +3,14 @@
 use std::sync::Arc;
 
 use axum::extract::State;
-use axum::http::{Method, StatusCode, Uri};
+use axum::http::{Method, Request, StatusCode, Uri};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Json, Router};
+use dewar_cluster::Held;
 use serde::Serialize;
 use serde_json::{Value, json};
+use tower::ServiceExt;
 
 use crate::call::Call;
 use crate::error::{ApiError, Result};
@@ -55,28 +57,28 @@ pub fn router(app: Arc<App>) -> Router {
 }
 
 /// With the fields of both vendors.
-fn model((name, context): &(String, usize)) -> Value {
+fn model(Held { name, context, vision, .. }: &Held) -> Value {
     json!({
         "id": name, "object": "model", "created": 0, "owned_by": "dewar", "max_model_len": context,
         "type": "model", "display_name": name, "created_at": "1970-01-01T00:00:00Z", "max_input_tokens": context,
-        "lifecycle": "active",
+        "lifecycle": "active", "vision": vision,
     })
 }
 
 async fn models(State(app): State<Arc<App>>, uri: Uri) -> Result<Response> {
     let service = app.loaded()?;
-    let others = app.config.peering.iter().flat_map(|peering| peering.models()).filter(|held| held.name != service.name);
-    let own = (service.name.clone(), service.context());
-    Ok(describe_models(uri.path(), [own].into_iter().chain(others.map(|held| (held.name, held.context))).collect()))
+    let others =
+        app.config.peering.iter().flat_map(|peering| peering.models()).filter(|held| held.name != service.name);
+    Ok(describe_models(uri.path(), &app.held().into_iter().chain(others).collect::<Vec<_>>()))
 }
 
-/// `all` has names and contexts. Its first serves any other name.
-pub fn describe_models(path: &str, all: Vec<(String, usize)>) -> Response {
+/// The first of `all` serves any other name.
+pub fn describe_models(path: &str, all: &[Held]) -> Response {
     if let Some(wanted) = path.strip_prefix("/v1/models/") {
         let wanted = percent_encoding::percent_decode_str(wanted).decode_utf8_lossy();
-        return Json(all.iter().find(|(name, _)| *name == wanted).or(all.first()).map(model)).into_response();
+        return Json(all.iter().find(|held| held.is_called(&wanted)).or(all.first()).map(model)).into_response();
     }
-    let (data, names): (Vec<_>, Vec<_>) = all.iter().map(|one| (model(one), &one.0)).unzip();
+    let (data, names): (Vec<_>, Vec<_>) = all.iter().map(|one| (model(one), &one.name)).unzip();
     let described = |name| json!({"name": name, "description": "Served by Dewar", "release_date": ""});
     Json(json!({
         "object": "list", "data": data, "has_more": false, "first_id": names.first(), "last_id": names.last(),
@@ -104,8 +106,19 @@ async fn tokenize(call: Call) -> Result<Response> {
 
 async fn apply_template(call: Call) -> Result<Response> {
     call.answer(|service, fields| {
-        let prompt = service.measure(&openai::conversation(fields)?, fields)?;
+        let prompt = service.measure(&openai::conversation(service, fields)?, fields)?;
         Ok(Json(json!({"prompt": prompt.text()})).into_response())
     })
     .await
+}
+
+/// Answers a request from within the process. An error is its message.
+pub async fn ask(app: &Arc<App>, path: &str, body: &Value) -> std::result::Result<Value, String> {
+    let request = Request::post(path).body(body.to_string()).map_err(|cause| cause.to_string())?;
+    let (head, body) = router(app.clone()).oneshot(request).await.into_response().into_parts();
+    if let Some(error) = head.extensions.get::<ApiError>() {
+        return Err(error.message.clone());
+    }
+    let bytes = axum::body::to_bytes(body, usize::MAX).await.map_err(|cause| cause.to_string())?;
+    serde_json::from_slice(&bytes).map_err(|cause| cause.to_string())
 }

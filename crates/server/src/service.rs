@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use dewar_chat::{Chat, Conversation, Opening, Prompt, Role};
 use dewar_engine::{Engine, Guidance, Guide, Request, Sampling};
+use dewar_media::Media;
 
 use crate::error::ApiError;
 use crate::fields::Fields;
@@ -14,6 +15,7 @@ pub struct Service {
     pub name: String,
     pub chat: Chat,
     pub engine: Box<dyn Engine>,
+    pub media: Media,
     /// Whether a conversation without a salt gets one of its own.
     pub salts_conversations: bool,
     pub(crate) responses: Store,
@@ -49,7 +51,11 @@ fn opening_of(Conversation { messages, .. }: &Conversation) -> String {
 
 impl Service {
     pub fn new(name: String, chat: Chat, engine: Box<dyn Engine>) -> Self {
-        Self { name, chat, engine, salts_conversations: false, responses: Store::default() }
+        Self { name, chat, engine, media: Media::default(), salts_conversations: false, responses: Store::default() }
+    }
+
+    pub fn with(self, media: Media) -> Self {
+        Self { media, ..self }
     }
 
     pub fn context(&self) -> usize {
@@ -83,7 +89,7 @@ impl Service {
         }
         let (opening, guide) = (prompt.opening, self.chat.guide(conversation, prompt.opening)?);
         request.guidance = guide.map(|guide| Guidance(Arc::new(move || Box::new(ChatGuide(guide.clone())))));
-        Ok((Request { prompt: prompt.tokens, ..request }, opening))
+        Ok((Request { prompt: prompt.tokens, pictures: prompt.pictures, ..request }, opening))
     }
 
     /// The model's recommended settings, with a fresh seed.

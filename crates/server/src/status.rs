@@ -17,6 +17,9 @@ pub struct Summary {
     pub reach: String,
     pub runs: String,
     pub keeps: Vec<String>,
+    /// Whether a request may leave the machine.
+    #[serde(default)]
+    pub may_leave: bool,
 }
 
 /// Where the model runs just now.
@@ -91,8 +94,9 @@ pub async fn status(State(app): State<Arc<App>>) -> Result<Json<Value>> {
         "uptime_seconds": app.started.elapsed().as_secs(),
         "engine_restarts": load.restarts,
         "model": {"name": service.name, "revision": about.revision, "context": service.context(),
-            "drafters": about.drafters},
+            "drafters": about.drafters, "vision": service.media.framing.is_some()},
         "device": {"name": place.device, "kernels": place.kernels, "threads": about.threads},
+        "machine": app.config.peering.as_ref().map(|peering| &peering.cluster.machine),
         "peers": app.config.peering.as_ref().map(|peering| peering.status()),
         "ffn_split": place.ffn_split,
         "ane_ffn": place.ane_ffn,
@@ -104,7 +108,7 @@ pub async fn status(State(app): State<Arc<App>>) -> Result<Json<Value>> {
             "requests": app.queued(), "size": app.config.queue_size, "running": load.running, "waiting": load.waiting,
             "connections": app.connections.load(Ordering::Relaxed),
         },
-        "cache": {"bytes": load.cache_bytes, "limit_bytes": load.cache_limit,
+        "cache": {"bytes": load.cache_bytes, "limit_bytes": load.cache_limit, "encoded_images": load.encoded_pictures,
             "reuse": ratio(total("cached_tokens"), "prompt_tokens")},
         "speeds": {
             "prefill_tokens_per_second": ratio(total("prompt_tokens") - total("cached_tokens"), "prefill_seconds"),

@@ -14,7 +14,7 @@ pub mod wire;
 use std::sync::{Arc, Mutex, PoisonError, mpsc};
 use std::thread::JoinHandle;
 
-use dewar_engine::{Capacity, Engine, Load, Refusal, Request, Sink};
+use dewar_engine::{Capacity, Engine, Framing, Load, Refusal, Request, Sink};
 use serde_json::Value;
 
 pub use child::Launch;
@@ -30,6 +30,8 @@ pub struct Vocabulary {
 
 pub struct Splash {
     pub protocol: u16,
+    /// `None` if the child cannot see.
+    pub framing: Option<Framing>,
     /// Where the child ends a reply.
     pub stop_tokens: Vec<u32>,
     capacity: Capacity,
@@ -55,12 +57,14 @@ impl Splash {
         let stop_tokens = if ready.stop_tokens.is_empty() { vocabulary.stop_tokens } else { ready.stop_tokens.clone() };
         // Splash keeps recurrent state, and so wants to know where a prompt's last message ends.
         let capacity = Capacity { vocab_size, context: ready.context.min(wire::MOST_TOKENS), recurrent: true };
+        let framing = ready.has_vision.then_some(job::FRAMING);
         let stops = stop_tokens.clone();
         let thread = std::thread::Builder::new()
             .name("dewar-splash".into())
             .spawn(move || supervisor.run(running, most_sampled, stops));
         Ok(Self {
             protocol,
+            framing,
             stop_tokens,
             capacity,
             inbox,

@@ -13,13 +13,15 @@ pub(crate) use memo::Memo;
 pub(crate) use style::Style;
 
 use crate::markup::{Opening, THINK, THINK_END};
-use crate::{Chat, Conversation, Error, Message, Role, Tokenizer, pieces};
+use crate::pictures::Placed;
+use crate::{Chat, Conversation, Error, Message, Pictures, Role, Tokenizer, pieces};
 
 /// Stands for text in a trial rendering. Unicode keeps these code points for such uses.
 const PLACEHOLDER: &str = "\u{FDD2}\u{FDD3}";
 
 pub struct Prompt<'a> {
     pub tokens: Vec<u32>,
+    pub pictures: Placed,
     pub opening: Opening,
     shielded: String,
     messages: Vec<Message>,
@@ -37,6 +39,7 @@ struct Renderer<'a> {
     chat: &'a Chat,
     salt: Option<&'a str>,
     most_tokens: usize,
+    pictures: Pictures,
     /// All but the messages.
     variables: Map<String, Value>,
 }
@@ -67,7 +70,7 @@ impl<'a> Prompt<'a> {
             history::join_neighbours(&mut messages);
         }
 
-        let renderer = Renderer { chat, salt, most_tokens, variables };
+        let renderer = Renderer { chat, salt, most_tokens, pictures: conversation.pictures.clone(), variables };
         let text = match conversation.continues {
             true => renderer.render_unfinished(&messages)?,
             false => renderer.render(&messages, true)?,
@@ -78,24 +81,25 @@ impl<'a> Prompt<'a> {
             end if end.ends_with(THINK_END) => Opening::Answer,
             _ => Opening::Either,
         };
-        Ok(Self { tokens: renderer.encode(&text)?, opening, shielded: text, messages, renderer })
+        let (tokens, pictures) = renderer.encode(&text)?;
+        Ok(Self { tokens, pictures, opening, shielded: text, messages, renderer })
     }
 
     pub fn text(&self) -> String {
-        Tokenizer::unshield(&self.shielded)
+        Tokenizer::unshield(&self.renderer.pictures.spell(&self.shielded).0)
     }
 
     /// With markup that ends in the answer.
     pub(crate) fn followed_by(mut self, markup: &str) -> Result<Self, Error> {
         self.shielded += markup;
-        Ok(Self { tokens: self.renderer.encode(&self.shielded)?, opening: Opening::Answer, ..self })
+        Ok(Self { tokens: self.renderer.encode(&self.shielded)?.0, opening: Opening::Answer, ..self })
     }
 
     /// A template that refuses a part of the conversation only costs a landmark.
     pub fn landmarks(&self) -> Landmarks {
         let Self { messages, renderer, .. } = self;
         let shared_with = |other: &[Message]| {
-            let other = renderer.encode(&renderer.render(other, false).ok()?).ok()?;
+            let other = renderer.encode(&renderer.render(other, false).ok()?).ok()?.0;
             Some(self.tokens.iter().zip(other).take_while(|(ours, theirs)| *ours == theirs).count())
         };
         let unknown = |role| Message::new(role, PLACEHOLDER);
@@ -119,8 +123,10 @@ impl<'a> Prompt<'a> {
 }
 
 impl Renderer<'_> {
-    fn encode(&self, text: &str) -> Result<Vec<u32>, Error> {
-        self.chat.memo.encode(&self.chat.tokenizer, text, self.salt, self.most_tokens)
+    fn encode(&self, text: &str) -> Result<(Vec<u32>, Placed), Error> {
+        let (Chat { tokenizer, memo, .. }, (text, shown)) = (self.chat, self.pictures.spell(text));
+        let mut tokens = memo.encode(tokenizer, &text, self.salt, self.most_tokens)?;
+        tokenizer.make_room(&mut tokens, &shown, self.most_tokens).map(|placed| (tokens, placed))
     }
 
     fn render(&self, messages: &[Message], add_generation_prompt: bool) -> Result<String, Error> {

@@ -37,7 +37,7 @@ pub struct Turns {
 
 impl Turns {
     pub fn new(rope: &Rope, step: Step) -> Self {
-        let (sin, cos) = step.positions().flat_map(|position| rope.turns(position)).unzip();
+        let (sin, cos) = step.turns(rope).unzip();
         Self { pairs: rope.frequencies.len(), sin, cos }
     }
 }
@@ -70,6 +70,7 @@ impl RowOp {
         // SAFETY: this task alone has the row, and an op's output shares no buffer with its inputs.
         let out = || unsafe { frame.write_row::<f32>(var, row) };
         match self {
+            Self::Embed(_) if context.step.embed_picture(row, out()) => {}
             Self::Embed(table) => table.decode_row(context.weights, context.tokens[row] as usize, out()),
             Self::Norm(input, norm) => kernels.rms_norm(read(input, row), norm.group, &norm.gain, norm.epsilon, out()),
             Self::Rope { input, head_dim, turns } => {
@@ -83,6 +84,13 @@ impl RowOp {
             Self::Gate(input, gate, Activation::Silu) => kernels.silu_gate(read(input, row), read(gate, row), out()),
             Self::Add(a, b) => kernels.add(read(a, row), read(b, row), out()),
             Self::Apply(inputs, Function::SquaredRelu) => kernels.squared_relu(read(&inputs[0], row), out()),
+            Self::Apply(inputs, Function::TanhGelu) => {
+                let mut gates = [0.0; 256];
+                for (input, out) in read(&inputs[0], row).chunks(gates.len()).zip(out().chunks_mut(gates.len())) {
+                    gates.iter_mut().zip(input).for_each(|(gate, &x)| *gate = Function::gelu_gate(x));
+                    kernels.sigmoid_gate(input, &gates, out);
+                }
+            }
             Self::Apply(inputs, function) => {
                 function.apply(read(&inputs[0], row), inputs.get(1).map_or(&[], |second| read(second, row)), out());
             }

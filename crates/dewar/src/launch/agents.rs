@@ -79,14 +79,14 @@ fn claude(Target { url, key, model, context, reply, .. }: &Target, own: Vec<OsSt
     Ok(setup)
 }
 
-fn codex(Target { url, key, model, context, .. }: &Target, own: Vec<OsString>) -> Result<Setup> {
+fn codex(Target { url, key, model, context, inputs, .. }: &Target, own: Vec<OsString>) -> Result<Setup> {
     // Only a model that its catalog lists gets the patch tool, and an entry must bring its own instructions.
     let entry = json!({
         "slug": model, "display_name": model, "description": "Served by Dewar", "visibility": "list", "priority": 1,
         "supported_in_api": true, "supported_reasoning_levels": [], "support_verbosity": false,
         "shell_type": "unified_exec", "apply_patch_tool_type": "freeform", "experimental_supported_tools": [],
         "truncation_policy": {"mode": "tokens", "limit": (context / 10).min(10_000)},
-        "context_window": context, "input_modalities": ["text"],
+        "context_window": context, "input_modalities": inputs,
         "base_instructions": include_str!("codex_instructions.txt"),
     });
     let catalog = file("codex-models.json", &json!({"models": [entry]}).to_string())?;
@@ -120,7 +120,10 @@ fn codex(Target { url, key, model, context, .. }: &Target, own: Vec<OsString>) -
     Ok(setup)
 }
 
-fn opencode(Target { url, key, model, context, reply, is_shown }: &Target, own: Vec<OsString>) -> Result<Setup> {
+fn opencode(
+    Target { url, key, model, context, reply, inputs, is_shown }: &Target,
+    own: Vec<OsString>,
+) -> Result<Setup> {
     const VARIABLE: &str = "OPENCODE_CONFIG_CONTENT";
     let chosen = format!("dewar/{model}");
     let agents = ["build", "plan", "general", "explore", "title", "summary", "compaction"];
@@ -131,7 +134,8 @@ fn opencode(Target { url, key, model, context, reply, is_shown }: &Target, own: 
         "provider": {"dewar": {
             "name": "Dewar", "npm": "@ai-sdk/openai-compatible",
             "options": {"baseURL": format!("{url}/v1"), "apiKey": format!("{{env:{KEY_VARIABLE}}}")},
-            "models": {model: {"reasoning": true, "tool_call": true, "limit": limit}},
+            "models": {model: {"reasoning": true, "tool_call": true, "limit": limit,
+                "modalities": {"input": inputs, "output": ["text"]}}},
         }},
     });
     let mut theirs = std::env::var(VARIABLE).ok().filter(|text| !text.trim().is_empty());
@@ -159,11 +163,11 @@ fn merge(base: &mut Value, more: Value) {
     }
 }
 
-fn pi(Target { url, key, model, context, reply, .. }: &Target, own: Vec<OsString>) -> Result<Setup> {
+fn pi(Target { url, key, model, context, reply, inputs, .. }: &Target, own: Vec<OsString>) -> Result<Setup> {
     let provider = json!({
         "name": "Dewar", "baseUrl": format!("{url}/v1"), "api": "openai-completions", "apiKey": KEY_VARIABLE,
         "models": [{
-            "id": model, "name": model, "reasoning": true, "thinkingLevelMap": {"off": "none"}, "input": ["text"],
+            "id": model, "name": model, "reasoning": true, "thinkingLevelMap": {"off": "none"}, "input": inputs,
             "contextWindow": context, "maxTokens": reply,
             "cost": {"input": 0, "output": 0, "cacheRead": 0, "cacheWrite": 0},
         }],

@@ -4,7 +4,7 @@ use std::net::Ipv4Addr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use dewar_server::{About, Access, App, Config};
 
 use super::setup::Target;
@@ -38,7 +38,13 @@ impl Backend {
         std::thread::Builder::new().name("dewar-server".into()).spawn(move || runtime.block_on(server))?;
 
         let started = engines::start(&args.engine, &args.model, None)?;
-        let target = Target::new(args, address.port(), &started.service.name, started.service.context());
+        let target = Target::new(
+            args,
+            address.port(),
+            &started.service.name,
+            started.service.context(),
+            started.service.media.framing.is_some(),
+        );
         let line = started.announcement(address);
         app.load(started.service, About { summary, ..started.about });
         eprintln!("{line}, until the agent ends");
@@ -76,7 +82,18 @@ pub fn find(args: &LaunchArgs) -> Result<Option<Target>> {
     if let Some(wanted) = wanted.as_ref().filter(|wanted| *wanted != name) {
         bail!("the Dewar on port {port} serves {name}, not {wanted}; drop --model, or try another --port");
     }
-    let target = Target::new(args, port, name, context as usize);
+    if args.model.private {
+        let status = client::ask("127.0.0.1", port, "/status", args.key.api_key.as_deref())?;
+        ensure!(
+            matches!(status, Found::Answer(status) if status["summary"]["may_leave"] != true),
+            "--private keeps requests on this machine, and the Dewar on port {port} may send them elsewhere; try --port 0"
+        );
+    }
+    let mut target = Target::new(args, port, name, context as usize, model["vision"] == true);
+    let names = models["data"].as_array().into_iter().flatten().filter_map(|model| model["id"].as_str());
+    if names.filter(|other| dewar_cluster::plain_name(other) == target.model).count() > 1 {
+        target.model = name.into();
+    }
     eprintln!("Using the Dewar at {}, as it was started: {name}, with a context of {context} tokens", target.url);
     Ok(Some(target))
 }

@@ -37,7 +37,13 @@ pub fn launch(agent: &Agent, args: &LaunchArgs) -> Result<ExitCode> {
                 );
                 let opened = Opened::preview(&args.model)?;
                 eprintln!("No Dewar runs there yet: start `dewar serve` with the same options.");
-                Target::new(args, args.port.unwrap_or(DEFAULT_PORT), &opened.name, opened.context())
+                Target::new(
+                    args,
+                    args.port.unwrap_or(DEFAULT_PORT),
+                    &opened.name,
+                    opened.context(),
+                    opened.placement.tower_bytes > 0,
+                )
             }
         };
         writeln!(std::io::stdout(), "{}", set_up(&target)?.as_shell_command(agent.program))?;

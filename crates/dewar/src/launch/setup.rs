@@ -18,11 +18,12 @@ const LONGEST_REPLY: usize = 32_768;
 
 pub struct Target {
     pub url: String,
-    /// Plain enough for any agent's settings. The server takes any name.
     pub model: String,
     /// Only for the environment.
     pub key: String,
     pub context: usize,
+    /// Agents send no image to a model that is not said to take them.
+    pub inputs: &'static [&'static str],
     /// The room that an agent should leave for a reply.
     pub reply: usize,
     /// The set-up will be shown, so it must hold nothing of the user's that could be a key.
@@ -30,16 +31,15 @@ pub struct Target {
 }
 
 impl Target {
-    pub fn new(args: &LaunchArgs, port: u16, name: &str, context: usize) -> Self {
-        let plain = |letter: char| if letter.is_ascii_alphanumeric() || "._".contains(letter) { letter } else { '-' };
-        let name: String = name.rsplit('/').next().unwrap_or(name).chars().map(plain).collect();
-        let model = Some(name.trim_matches('-')).filter(|name| !name.is_empty()).unwrap_or("local").into();
+    pub fn new(args: &LaunchArgs, port: u16, name: &str, context: usize, vision: bool) -> Self {
+        let model = dewar_cluster::plain_name(name);
         let key = args.key.api_key.as_deref().map_or(NO_KEY, |key| if args.print { SHOWN_KEY } else { key }).into();
         Self {
             key,
             url: format!("http://127.0.0.1:{port}"),
             model,
             context,
+            inputs: if vision { &["text", "image"] } else { &["text"] },
             reply: LONGEST_REPLY.min(context / 4),
             is_shown: args.print,
         }

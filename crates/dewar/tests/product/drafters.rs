@@ -139,7 +139,9 @@ pub fn check_guesses(executors: impl Fn(&Model) -> Vec<(Box<dyn Executor>, f32)>
                 let (mut drafter, depth) = (Neural::new(style, Box::new(|| panic!("damaged"))), wanted.len());
                 drafter.guess(reply, depth);
                 while drafter.forecast(reply, depth).is_some() {
-                    drafter.think(&[Ask { reply, depth, pages: &PAGES, slot: SLOT }], &mut *executor).unwrap();
+                    drafter
+                        .think(&[Ask { reply, depth, pages: &PAGES, slot: SLOT, sights: &[] }], &mut *executor)
+                        .unwrap();
                 }
                 let guessed: Vec<_> = drafter.guess(reply, depth)[0].iter().map(|guess| guess.token).collect();
                 assert_eq!(guessed, wanted, "{name} after {start}");

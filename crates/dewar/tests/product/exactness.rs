@@ -5,10 +5,11 @@ use dewar_engine::disk::DiskOptions;
 use dewar_engine::draft::{Drafting, Lookup};
 use dewar_engine::{MemoryPlan, Native, Options, PREFILL_ROWS, Priority, Request, Sampling};
 use dewar_program::reference::{self, Reference};
-use dewar_program::{Executor, Footprint, PageId, Program, Segment, SlotId, StateId, Step};
+use dewar_program::{Executor, Footprint, PageId, Program, Segment, SlotId, StateId, Step, Tower};
 use fastrand::Rng;
 
 use crate::support::*;
+use crate::vision;
 
 #[test]
 fn threads_and_chunks_change_no_bit() {
@@ -76,13 +77,27 @@ fn other_segments_in_a_step_change_no_bit() {
 
 /// Conversations that go on from each other, part from each other, and repeat. Each comes with its answer from an
 /// engine that has seen nothing else.
-fn conversations(rng: &mut Rng, fresh: impl Fn() -> Native) -> Vec<(Request, Answer)> {
-    let (mut histories, mut cases) = (vec![tokens(rng, 530)], Vec::new());
+fn conversations(rng: &mut Rng, tower: Option<&Tower>, fresh: impl Fn() -> Native) -> Vec<(Request, Answer)> {
+    let (mut histories, mut cases) = (vec![Request::default()], Vec::new());
+    for _ in 0..2 {
+        histories[0].prompt.extend(tokens(rng, 265));
+        tower.iter().for_each(|tower| vision::add_picture(rng, &mut histories[0], tower));
+    }
     for _ in 0..12 {
-        let base = &histories[rng.usize(..histories.len())];
-        let (kept, more) = ([base.len(), rng.usize(1..=base.len())][rng.usize(..2)].min(700), rng.usize(..40));
+        let mut base = histories[rng.usize(..histories.len())].clone();
+        let (len, more) = (base.prompt.len(), rng.usize(..40));
+        let mut kept = [len, rng.usize(1..=len)][rng.usize(..2)].min(if tower.is_some() { 650 } else { 700 });
+        // Some part from the others just where those have a picture.
+        let parts_at_picture = tower.is_some() && rng.bool();
+        while let Some((start, _)) = base.pictures.pop_if(|(start, picture)| *start + picture.tokens() >= kept) {
+            kept = kept.min(start - 1);
+        }
+        kept = base.pictures.pop_if(|_| parts_at_picture).map_or(kept, |(start, _)| start - 1);
+        base.prompt.truncate(kept);
+        tower.iter().filter(|_| parts_at_picture).for_each(|tower| vision::add_picture(rng, &mut base, tower));
         let request = Request {
-            prompt: [&base[..kept], &tokens(rng, more)].concat(),
+            prompt: [base.prompt, tokens(rng, more)].concat(),
+            pictures: base.pictures,
             max_tokens: rng.usize(1..40),
             sampling: Sampling {
                 temperature: rng.u8(..2).into(),
@@ -95,7 +110,7 @@ fn conversations(rng: &mut Rng, fresh: impl Fn() -> Native) -> Vec<(Request, Ans
             ..Request::default()
         };
         let answer = ask(&fresh(), request.clone());
-        histories.push([&request.prompt[..], &answer.tokens].concat());
+        histories.push(Request { prompt: [&request.prompt[..], &answer.tokens].concat(), ..request.clone() });
         cases.push((request, answer));
     }
     cases
@@ -116,7 +131,7 @@ fn neighbours_arrival_order_caches_eviction_and_restarts_change_no_bit() {
     }
 }
 
-/// `start` is given a count of threads.
+/// `start` is given a count of threads. A model that has a vision tower gets pictures.
 pub fn check_everything(
     seed: u64,
     name: &str,
@@ -124,11 +139,13 @@ pub fn check_everything(
     start: impl Fn(&Program, usize) -> (Box<dyn Executor>, Footprint),
 ) {
     let (mut rng, model, folder) = (Rng::with_seed(seed), load(name), tempfile::tempdir().unwrap());
+    let tower = vision::tower(name);
+    let vision = |threads| tower.as_ref().map(|tower| vision::vision(tower, |program| start(program, threads).0));
     let fresh = || {
         let (executor, footprint) = start(&model.program, 1);
-        Native::start(executor, options(&model, footprint)).unwrap()
+        Native::start(executor, Options { vision: vision(1), ..options(&model, footprint) }).unwrap()
     };
-    let (mut cases, mut reused_at_start) = (conversations(&mut rng, fresh), 0);
+    let (mut cases, mut reused_at_start) = (conversations(&mut rng, tower.as_ref(), fresh), 0);
     for restart in 0..restarts {
         let (executor, footprint) = start(&model.program, rng.usize(1..4));
         let disk = (restart % 4 != 3).then(|| DiskOptions {
@@ -145,6 +162,7 @@ pub fn check_everything(
             disk,
             drafting,
             cache_bytes,
+            vision: vision(1 + restart % 3),
             prefill_rows: rng.usize(7..=PREFILL_ROWS),
             ..options(&model, footprint)
         };

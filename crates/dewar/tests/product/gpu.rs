@@ -8,7 +8,7 @@ use dewar_program::{Executor, Footprint, Program};
 use fastrand::Rng;
 
 use crate::support::*;
-use crate::{drafters, drafting, exactness, families};
+use crate::{drafters, drafting, exactness, families, vision};
 
 const LIMITS: Limits = Limits { rows: STEP_ROWS, outputs: STEP_OUTPUTS, context: 1024, split_channels: 0 };
 
@@ -92,4 +92,16 @@ fn without_a_driver_the_gpu_is_refused_and_a_split_says_that_it_is_off() {
         output.status.success() && said.contains("--ffn-split is off, since the model does not run on a GPU"),
         "{said}"
     );
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn images_are_seen_as_transformers_sees_them() {
+    for name in ["qwen3_5", "qwen4_exp"] {
+        let mut command = dewar(&tempfile::tempdir().unwrap());
+        command.envs(std::env::vars()).env("DEWAR_CACHE_DISK", "off");
+        let server = Server::start_with(command, &fixture(name), &["--device", "gpu"]);
+        let (error, agreed) = vision::error(name, &server);
+        assert!(error < 0.05 && agreed == 12, "{name}: {error} over {agreed} tokens");
+    }
 }

@@ -4,6 +4,7 @@ mod access;
 mod api;
 mod bad_files;
 #[cfg(unix)]
+mod bundles;
 mod caches;
 mod catalog;
 mod command_line;
@@ -16,7 +17,9 @@ mod judging;
 mod launchers;
 mod mock_hub;
 mod models;
+mod project;
 mod pulling;
 mod steering;
 mod support;
 mod tensors;
+mod vision;

@@ -152,7 +152,10 @@ impl Server {
     }
 
     pub fn start_in(home: &TempDir, model: &Path, flags: &[&str]) -> Self {
-        let mut command = dewar(home);
+        Self::start_with(dewar(home), model, flags)
+    }
+
+    pub fn start_with(mut command: Command, model: &Path, flags: &[&str]) -> Self {
         command.args(["serve", "--port", "0", "--model"]).arg(model).args(flags).stderr(Stdio::piped());
         let mut child = command.spawn().unwrap();
         let (mut said, mut lines) = (String::new(), BufReader::new(child.stderr.as_mut().unwrap()));

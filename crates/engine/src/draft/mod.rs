@@ -9,7 +9,7 @@ mod neural;
 mod record;
 mod tree;
 
-use dewar_program::{Executor, PageId, SlotId, StepError};
+use dewar_program::{Executor, PageId, Sight, SlotId, StepError};
 
 pub use chooser::Drafting;
 pub use lookup::Lookup;
@@ -41,6 +41,7 @@ pub struct Ask<'a> {
     pub depth: usize,
     pub pages: &'a [PageId],
     pub slot: SlotId,
+    pub sights: &'a [Sight],
 }
 
 #[derive(Clone, Copy, Debug)]

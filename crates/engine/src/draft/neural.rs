@@ -65,6 +65,7 @@ impl Neural {
         let segments = asks.iter().zip(&tokens).map(|(ask, tokens)| Segment {
             outputs,
             given: &thought(ask).given,
+            sights: ask.sights,
             ..Segment::tree(tokens, &LINE[..tokens.len()], start(ask), ask.pages, ask.slot)
         });
         let rows = executor.run_pass(0, Step { segments: &segments.collect::<Vec<_>>() })?.rows();

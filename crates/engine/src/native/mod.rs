@@ -2,6 +2,8 @@
 
 mod batch;
 mod clock;
+mod eyes;
+mod pictures;
 mod scheduler;
 mod sequence;
 mod step;
@@ -15,18 +17,20 @@ use std::time::{Duration, Instant};
 use dewar_program::{Executor, Footprint, Program};
 
 pub use batch::{PREFILL_ROWS, STEP_OUTPUTS, STEP_ROWS};
+pub use eyes::{REMEMBERED_PICTURES, Vision};
 
 use crate::cache::Cache;
 use crate::disk::{Disk, DiskOptions};
 use crate::draft::Drafting;
 use crate::{Capacity, Engine, Load, Refusal, Request, Sink};
 use clock::AwakeClock;
+use eyes::Eyes;
 use scheduler::Scheduler;
 use sequence::Sequence;
 
 /// How long stopping waits for the disk.
 const FLUSH_LIMIT: Duration = Duration::from_secs(30);
-/// How often the disk's thread is fed while there is no step to run.
+/// How often the disk's thread is fed, and the tower's is asked, while there is no step to run.
 const FEED_EVERY: Duration = Duration::from_millis(2);
 
 pub struct Options {
@@ -41,6 +45,7 @@ pub struct Options {
     pub drafting: Drafting,
     pub disk: Option<DiskOptions>,
     pub idle_release: Option<IdleRelease>,
+    pub vision: Option<Vision>,
 }
 
 pub struct IdleRelease {
@@ -50,7 +55,7 @@ pub struct IdleRelease {
 }
 
 impl Options {
-    /// With no drafters, no disk cache and no release.
+    /// With no drafters, no disk cache, no release and no pictures.
     pub fn new(capacity: Capacity, footprint: Footprint, cache_bytes: usize) -> Self {
         Self {
             capacity,
@@ -61,6 +66,7 @@ impl Options {
             drafting: Drafting::default(),
             disk: None,
             idle_release: None,
+            vision: None,
         }
     }
 }
@@ -73,6 +79,7 @@ enum Message {
 
 pub struct Native {
     capacity: Capacity,
+    sees: bool,
     inbox: mpsc::Sender<Message>,
     /// As of the last turn.
     load: Arc<Mutex<Load>>,
@@ -89,21 +96,24 @@ impl Native {
             drafting,
             disk,
             idle_release,
+            vision,
         } = options;
         let cache = Cache::new(executor, footprint, cache_bytes, disk.map(Disk::start).transpose()?);
         let (clock, (inbox, messages)) = (AwakeClock::start()?, mpsc::channel());
         let time = clock.clone();
-        let scheduler = Scheduler::new(
+        let mut scheduler = Scheduler::new(
             cache,
             [least_prefill_rows, prefill_rows],
             drafting,
             idle_release,
             Box::new(move || time.now()),
         );
+        let sees = vision.is_some();
+        scheduler.eyes = vision.map(Eyes::start).transpose()?;
         let load = Arc::new(Mutex::new(scheduler.load()));
         let monitor = Monitor { clock, load: load.clone() };
         std::thread::Builder::new().name("dewar-engine".into()).spawn(move || run(scheduler, &messages, &monitor))?;
-        Ok(Self { capacity, inbox, load })
+        Ok(Self { capacity, sees, inbox, load })
     }
 }
 
@@ -152,6 +162,9 @@ impl Engine for Native {
 
     fn submit(&self, request: Request, sink: Box<dyn Sink>) -> Result<(), Refusal> {
         self.capacity.check(&request)?;
+        if !self.sees && !request.pictures.is_empty() {
+            return Err(Refusal::Unsupported { field: "messages", why: "the device in use has no room for images" });
+        }
         // If the thread is gone, the sequence is dropped and reports that itself.
         let _ = self.inbox.send(Message::Submit(Box::new(Sequence::new(request, sink, self.capacity))));
         Ok(())

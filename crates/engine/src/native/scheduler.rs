@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use dewar_program::PAGE_TOKENS;
 
 use super::batch::{Batcher, LANES};
+use super::eyes::Eyes;
 use super::sequence::Sequence;
 use super::step::{Lane, Stepper};
 use super::{FEED_EVERY, IdleRelease};
@@ -47,6 +48,7 @@ struct Running {
 
 pub struct Scheduler {
     pub cache: Cache,
+    pub eyes: Option<Eyes>,
     stepper: Stepper,
     clock: Clock,
     waiting: Vec<Job>,
@@ -69,6 +71,7 @@ impl Scheduler {
         let (stepper, last_work) = (Stepper { batcher: Batcher::new(prefill_rows), drafting }, Some(clock()));
         Self {
             cache,
+            eyes: None,
             stepper,
             clock,
             waiting: Vec::new(),
@@ -93,6 +96,7 @@ impl Scheduler {
             cache_bytes,
             cache_limit,
             has_released_weights: self.last_work.is_none(),
+            encoded_pictures: self.eyes.as_ref().map_or(0, Eyes::encoded),
             restarts: self.restarts,
             is_restarting: false,
             has_stopped: false,
@@ -133,16 +137,19 @@ impl Scheduler {
         self.grow();
         self.admit();
         self.restore();
-        let ready = self.running.iter_mut().filter(|running| !running.hold.is_restoring());
-        let lanes = ready.map(|Running { job, hold, urgency }| Lane {
-            sequence: &mut job.sequence,
-            hold,
-            arrival: job.arrival,
-            urgency: *urgency,
-        });
-        self.stepper.step(&mut self.cache, lanes.collect(), &self.clock);
+        let mut waits_for_tower = self.running.is_empty();
+        let mut lanes = Vec::new();
+        for Running { job, hold, urgency } in self.running.iter_mut().filter(|running| !running.hold.is_restoring()) {
+            match self.eyes.as_ref().is_none_or(|eyes| job.sequence.look_ahead(eyes)) {
+                true => lanes.push(Lane { sequence: &mut job.sequence, hold, arrival: job.arrival, urgency: *urgency }),
+                false => waits_for_tower = true,
+            }
+        }
+        let pause =
+            if waits_for_tower && lanes.is_empty() && self.eyes.is_some() { FEED_EVERY } else { Duration::ZERO };
+        self.stepper.step(&mut self.cache, lanes, &self.clock);
         self.last_work = Some((self.clock)());
-        Duration::ZERO
+        pause
     }
 
     /// Ends every request, and keeps what they computed.
@@ -159,6 +166,7 @@ impl Scheduler {
         let left = release.after.saturating_sub((self.clock)() - since);
         if left.is_zero() {
             self.cache.executor.release_weights();
+            self.eyes.iter().for_each(Eyes::release);
             self.cache.shrink();
             self.last_work = None;
         }
@@ -182,7 +190,8 @@ impl Scheduler {
     /// Sends a request back to wait. What it computed stays cached until memory is needed.
     fn suspend(&mut self, index: usize) {
         let running = self.running.remove(index);
-        let job = self.release(running);
+        let mut job = self.release(running);
+        job.sequence.pictures.let_go();
         self.waiting.push(Job { since: (self.clock)(), ..job });
     }
 
@@ -191,7 +200,7 @@ impl Scheduler {
         self.running.sort_by_key(|running| running.job.rank());
         let mut index = 0;
         while let Some(Running { job, hold, .. }) = self.running.get_mut(index) {
-            match self.cache.grow(hold, job.sequence.tokens().len()) {
+            match self.cache.grow(hold, job.sequence.names().len()) {
                 true => index += 1,
                 false => self.suspend(self.running.len() - 1),
             }
@@ -210,6 +219,10 @@ impl Scheduler {
         queue.sort_by_key(Job::rank);
         let mut blocked = false;
         for mut job in queue {
+            if self.eyes.as_ref().is_some_and(|eyes| !job.sequence.find_names(eyes)) {
+                self.waiting.push(job);
+                continue;
+            }
             let must_displace = blocked || self.running.len() >= LANES;
             if must_displace && self.victim(job.sequence.priority).is_none() {
                 blocked = true;
@@ -245,7 +258,7 @@ impl Scheduler {
     fn follows_another(&mut self, follower: &Sequence, position: usize) -> bool {
         let offers =
             self.running.iter_mut().filter(|leader| leader.job.sequence.root == follower.root).filter_map(|leader| {
-                let shared = shared_len(leader.job.sequence.tokens(), follower.reusable());
+                let shared = shared_len(leader.job.sequence.names(), follower.reusable());
                 let is_ahead = leader.hold.is_restoring() || leader.job.sequence.computed() < shared;
                 (is_ahead && shared >= position + WORTH_SHARING).then_some((shared, leader))
             });
@@ -270,7 +283,7 @@ impl Scheduler {
     fn find_room(&mut self, sequence: &Sequence, mut start: Option<Start>) -> Result<Option<(Start, Hold)>, Failure> {
         loop {
             if let Some(start) = start
-                && let Some(hold) = self.cache.admit(&start, sequence.tokens())?
+                && let Some(hold) = self.cache.admit(&start, sequence.names())?
             {
                 return Ok(Some((start, hold)));
             }
@@ -284,7 +297,7 @@ impl Scheduler {
     fn restore(&mut self) {
         let Some(index) = self.running.iter().position(|running| running.hold.is_restoring()) else { return };
         let Running { job, hold, .. } = &mut self.running[index];
-        match self.cache.restore(hold, job.sequence.tokens()) {
+        match self.cache.restore(hold, job.sequence.names()) {
             Ok(false) => self.suspend(index),
             Ok(true) => {}
             Err(error) => job.sequence.fail(error.into()),
@@ -299,8 +312,8 @@ impl Scheduler {
         if sequence.has_failed() {
             self.cache.abandon(hold);
         } else {
-            sequence.skipped_marks().for_each(|position| self.cache.refresh(&mut hold, &sequence.tokens()[..position]));
-            self.cache.release(hold, sequence.tokens(), sequence.computed());
+            sequence.skipped_marks().for_each(|position| self.cache.refresh(&mut hold, &sequence.names()[..position]));
+            self.cache.release(hold, sequence.names(), sequence.computed());
         }
         job
     }

@@ -3,7 +3,11 @@
 use std::collections::BTreeMap;
 use std::time::Instant;
 
+use dewar_program::Sight;
+
 use super::batch::Want;
+use super::eyes::Eyes;
+use super::pictures::Pictures;
 use crate::cache::Key;
 use crate::draft::{Reply, Tree};
 use crate::sampling::Sampler;
@@ -27,6 +31,11 @@ pub struct Sequence {
     pub priority: Priority,
     /// The prompt, then the reply so far.
     tokens: Vec<u32>,
+    /// The same as the caches name them, if there are pictures.
+    names: Option<Vec<u32>>,
+    pub pictures: Pictures,
+    /// Later tokens wait for a picture.
+    ready_until: usize,
     prompt_len: usize,
     computed: usize,
     limit: usize,
@@ -67,6 +76,9 @@ impl Sequence {
             reports_progress: request.reports_progress,
             readout: request.readout,
             tokens: request.prompt,
+            names: None,
+            pictures: Pictures::new(request.pictures),
+            ready_until: usize::MAX,
             prompt_len,
             computed: 0,
             limit: prompt_len.saturating_add(request.max_tokens).min(capacity.context),
@@ -86,13 +98,38 @@ impl Sequence {
         &self.tokens
     }
 
+    /// The tokens as the caches know them.
+    pub fn names(&self) -> &[u32] {
+        self.names.as_ref().unwrap_or(&self.tokens)
+    }
+
+    pub fn sights(&self) -> &[Sight] {
+        &self.pictures.sights
+    }
+
+    /// Whether it can be looked up in the caches yet.
+    pub fn find_names(&mut self, eyes: &Eyes) -> bool {
+        if self.names.is_none() && !self.sights().is_empty() {
+            let names = self.pictures.name(&self.tokens, eyes);
+            self.names = names.map_err(|failure| self.fail(failure)).unwrap_or(None);
+        }
+        self.names.is_some() || self.sights().is_empty()
+    }
+
+    /// Whether its next token can run, or must wait for a picture.
+    pub fn look_ahead(&mut self, eyes: &Eyes) -> bool {
+        let ready = self.pictures.ready_until(self.computed, self.root, eyes);
+        self.ready_until = ready.map_err(|failure| self.fail(failure)).unwrap_or(0);
+        self.ready_until > self.computed
+    }
+
     pub fn computed(&self) -> usize {
         self.computed
     }
 
-    /// The tokens whose logits it has no use for.
+    /// The names of the tokens whose logits it has no use for.
     pub fn reusable(&self) -> &[u32] {
-        &self.tokens[..self.prompt_scores.as_ref().map_or(self.tokens.len() - 1, Vec::len)]
+        &self.names()[..self.prompt_scores.as_ref().map_or(self.tokens.len() - 1, Vec::len)]
     }
 
     pub fn is_over(&self) -> bool {
@@ -125,7 +162,7 @@ impl Sequence {
 
     pub fn want(&self, arrival: u64) -> Want {
         let remaining = self.tokens.len() - self.computed;
-        let unbroken = self.next_mark().map_or(remaining, |mark| remaining.min(mark - self.computed));
+        let unbroken = remaining.min(self.next_mark().unwrap_or(usize::MAX).min(self.ready_until) - self.computed);
         Want { remaining, unbroken, scoring: self.prompt_scores.is_some(), priority: self.priority, arrival }
     }
 
@@ -212,6 +249,7 @@ impl Sequence {
         if self.tokens.len() < self.limit {
             let id = self.sampler.pick(logits, self.tokens.len());
             self.tokens.push(id);
+            self.names.iter_mut().for_each(|names| names.push(id));
             self.drafts.accepted += usize::from(was_guessed(id));
             let score = self.logprobs.map(|top| Score::new(logits, id, top));
             self.send(Event::Token { id, score, drafts: self.drafts, elapsed: now - self.since.unwrap_or(now) });

@@ -58,7 +58,7 @@ impl Stepper {
 
         for Lane { sequence, hold, .. } in lanes.into_iter().filter(|lane| !lane.sequence.has_failed()) {
             let checkpoint = sequence.take_checkpoint();
-            let computed = &sequence.tokens()[..sequence.computed()];
+            let computed = &sequence.names()[..sequence.computed()];
             cache.publish(hold, computed);
             if let Some(shared) = checkpoint {
                 cache.checkpoint(hold, computed, shared);
@@ -81,7 +81,7 @@ impl Stepper {
             // Without memory for another page, the guesses end with this one.
             cache.grow(hold, len + wanted);
             let depth = wanted.min(hold.pages.len() * PAGE_TOKENS - len);
-            Some(Ask { reply, depth, pages: &hold.pages, slot: hold.slot })
+            Some(Ask { reply, depth, pages: &hold.pages, slot: hold.slot, sights: sequence.sights() })
         });
         let asks: Vec<_> = asks.collect();
         self.drafting.choose(&asks, certain, self.batcher.timely_rows(), &mut *cache.executor, clock)
@@ -89,12 +89,16 @@ impl Stepper {
 }
 
 fn run(executor: &mut dyn Executor, lanes: &mut [Lane], rows: &[Rows], clock: &Clock) -> Result<(), StepError> {
+    // Copies, since the sequences change while the step is still needed.
+    let sights: Vec<_> = lanes.iter().map(|lane| lane.sequence.sights().to_vec()).collect();
     let (mut segments, mut sequences) = (Vec::new(), Vec::new());
-    for (Lane { sequence, hold, .. }, Rows { chunk, tokens, tree }) in lanes.iter_mut().zip(rows) {
-        segments.push(match tree {
+    for ((Lane { sequence, hold, .. }, Rows { chunk, tokens, tree }), sights) in lanes.iter_mut().zip(rows).zip(&sights)
+    {
+        let segment = match tree {
             Some(tree) => Segment::tree(tokens, &tree.parents, chunk.start, &hold.pages, hold.slot),
             None => Segment::chain(tokens, chunk.start, &hold.pages, hold.slot, chunk.outputs),
-        });
+        };
+        segments.push(Segment { sights, ..segment });
         sequences.push(sequence);
     }
     let (step, mut tips) = (Step { segments: &segments }, Vec::new());

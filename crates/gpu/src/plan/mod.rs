@@ -62,6 +62,8 @@ pub struct Dispatch {
 /// Rows that come from the host.
 pub enum Feed {
     Given,
+    /// Those of an embedding's rows that lie in pictures.
+    Pictures,
     /// With where its history starts, in the part of a slot that the host keeps.
     Ngrams(Arc<Ngrams>, usize),
 }

@@ -7,7 +7,7 @@ use dewar_program::Linear;
 
 use super::experts::Route;
 use super::rows::{Code, Form, Instruction, numbers};
-use super::{Compiler, Dispatch, Launch, Rows, Var};
+use super::{Compiler, Dispatch, Feed, Launch, Rows, Var};
 use crate::Method;
 use crate::layout::{BLOCK, LANES, Layout};
 use crate::shader::{Shader, files};
@@ -214,7 +214,7 @@ impl Compiler<'_> {
     }
 
     pub(super) fn embed(&mut self, table: &Matrix) -> Var {
-        let (layout, out) = (Layout::of(table), self.var(Rows::ALL, table.cols()));
+        let (layout, out) = (Layout::of(table), self.feed(Feed::Pictures, table.cols()));
         for panels in cut(0..layout.panels(table.rows()), self.most_panels(layout)) {
             let shader = layout.shader().and(files!("scalars", "embed"));
             let dispatch = Dispatch {

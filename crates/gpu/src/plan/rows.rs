@@ -22,17 +22,18 @@ macro_rules! codes {
 }
 
 codes! {
-    Activate = "ACTIVATE", Add = "ADD", Agreement = "AGREEMENT", Bias = "BIAS", Blend = "BLEND", Copy = "COPY",
-    Gate = "GATE", Keep = "KEEP", Mean = "MEAN", Merge = "MERGE", Mix = "MIX", Narrow = "NARROW", Norm = "NORM", Quantize = "QUANTIZE",
-    Rope = "ROPE", Rotate = "ROTATE", Route = "ROUTE", Select = "SELECT", Settle = "SETTLE", Spread = "SPREAD",
-    SquaredRelu = "SQUARED_RELU", Store = "STORE", Trim = "TRIM"
+    Activate = "ACTIVATE", Add = "ADD", Agreement = "AGREEMENT", Bias = "BIAS", Blend = "BLEND", Center = "CENTER",
+    Copy = "COPY", Gate = "GATE", Gelu = "GELU", Keep = "KEEP", Mean = "MEAN", Merge = "MERGE", Mix = "MIX",
+    Narrow = "NARROW", Norm = "NORM", Quantize = "QUANTIZE", Rope = "ROPE", Rotate = "ROTATE", Route = "ROUTE",
+    Select = "SELECT", Settle = "SETTLE", Spread = "SPREAD", SquaredRelu = "SQUARED_RELU", Store = "STORE",
+    TanhGelu = "TANH_GELU", Trim = "TRIM"
 }
 
 impl Code {
     /// Whether it looks beyond a slice of what earlier instructions wrote.
     fn needs_whole_row(self) -> bool {
         use Code::*;
-        matches!(self, Agreement | Blend | Mean | Narrow | Norm | Rope | Route | Settle | Spread | Store)
+        matches!(self, Agreement | Blend | Center | Mean | Narrow | Norm | Rope | Route | Settle | Spread | Store)
     }
 }
 
@@ -175,6 +176,10 @@ impl Compiler<'_> {
                 (Code::Activate, is_silu(*activation).floats([before, after]))
             }
             Function::SquaredRelu => (Code::SquaredRelu, Params::default()),
+            Function::Gelu => (Code::Gelu, Params::default()),
+            Function::TanhGelu => (Code::TanhGelu, Params::default()),
+            Function::Center => (Code::Center, Params::default()),
+            Function::Shift(values) => return self.bias(inputs[0], values),
             Function::Mean { parts } => (Code::Mean, numbers([*parts])),
             Function::Spread => (Code::Spread, numbers([inputs[0].width])),
             Function::Agreement { parts } => (Code::Agreement, numbers([inputs[0].width / parts, *parts])),

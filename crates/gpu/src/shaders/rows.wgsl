@@ -31,6 +31,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
         let op = params[at];
         switch op {
             case NORM, AGREEMENT: { reduce_groups(it, op == NORM); }
+            case CENTER: { center(it); }
             case QUANTIZE: { quantize(it); }
             case NARROW: { narrow(it); }
             case ROTATE: { rotate(it); }
@@ -51,6 +52,26 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
 
 fn activated(x: f32, is_silu: u32) -> f32 {
     return select(1.0, x, is_silu != 0u) * sigmoid(x);
+}
+
+// The normal distribution's tail, within 1e-7, by formula 7.1.26 of Abramowitz and Stegun.
+fn gelu(x: f32) -> f32 {
+    let t = 1.0 / (1.0 + 0.23164189 * abs(x));
+    let series = t * (0.254829592 + t * (-0.284496736 + t * (1.421413741 + t * (-1.453152027 + t * 1.061405429))));
+    let tail = 0.5 * series * exp(max(-0.5 * x * x, -80.0));
+    return x * select(tail, 1.0 - tail, x > 0.0);
+}
+
+fn center(it: Instruction) {
+    var sum = 0.0;
+    for (var column = it.thread; column < it.width; column += THREADS) { sum += float_at(it.a, it.row, column); }
+    partial_sums[it.thread] = sum;
+    workgroupBarrier();
+    sum = 0.0;
+    for (var other = 0u; other < THREADS; other++) { sum += partial_sums[other]; }
+    for (var column = it.thread; column < it.width; column += THREADS) {
+        set_float(it.out, it.row, column, float_at(it.a, it.row, column) - sum / f32(it.width));
+    }
 }
 
 fn element(op: u32, it: Instruction, column: u32) -> f32 {
@@ -74,6 +95,11 @@ fn element(op: u32, it: Instruction, column: u32) -> f32 {
         case SQUARED_RELU: {
             let x = float_at(it.a, row, column);
             result = max(x, 0.0) * x;
+        }
+        case GELU: { result = gelu(float_at(it.a, row, column)); }
+        case TANH_GELU: {
+            let x = float_at(it.a, row, column);
+            result = x * sigmoid(1.595769 * (x + 0.044715 * x * x * x));
         }
         case MEAN: {
             let parts = params[it.more];

@@ -103,8 +103,8 @@ fn choose_blocks(decoder: &mut Decoder, indexer: &Weights, input: Value) -> Resu
     let (config, indexer) = (decoder.config, indexer.precise());
     let (dim, block) = (config.size("indexer_head_dim")?, config.size("indexer_compress_ratio")?);
     let (width, budget) = (config.size("indexer_n_heads")? * dim, config.size("indexer_budget")? / block);
-    let frequencies = decoder.rope.clone().map(|rope| rope.frequencies).unwrap_or_default();
-    if !PAGE_TOKENS.is_multiple_of(block) || budget == 0 || 2 * frequencies.len() > dim {
+    let rope = decoder.rope.clone().expect("the family has RoPE");
+    if !PAGE_TOKENS.is_multiple_of(block) || budget == 0 || 2 * rope.frequencies.len() > dim {
         return Err(config
             .settings
             .error(format!("an indexer of {budget} blocks of {block} tokens, with keys of {dim}, is not supported")));
@@ -120,7 +120,7 @@ fn choose_blocks(decoder: &mut Decoder, indexer: &Weights, input: Value) -> Resu
     let keys = decoder.program.push(Op::Conv(keys, mean));
     let mut turned = |value, norm, lag| -> Result<Value> {
         let normed = decoder.norm(value, &indexer, norm, dim)?;
-        Ok(decoder.program.push(Op::Rope(normed, Rope { head_dim: dim, frequencies: frequencies.clone(), lag })))
+        Ok(decoder.program.push(Op::Rope(normed, Rope { head_dim: dim, lag, ..rope.clone() })))
     };
     let (queries, keys) = (turned(queries, "q_layernorm", 0)?, turned(keys, "k_layernorm", block - 1)?);
     let choice = Choice { dim, block, budget, skipped: decoder.attention.mask.skipped };

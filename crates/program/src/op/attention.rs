@@ -3,6 +3,8 @@
 use std::ops::Range;
 
 use super::experts::best_of;
+use crate::Segment;
+use crate::picture::coordinates;
 
 /// In each head, turns column `i` with column `i + frequencies.len()`. Later columns pass through.
 #[derive(Clone, PartialEq)]
@@ -12,13 +14,16 @@ pub struct Rope {
     pub frequencies: Vec<f32>,
     /// A row is turned as if it came this many positions earlier.
     pub lag: usize,
+    /// For each pair, which of time, down and across it turns by. Without one, time. They differ only within a picture.
+    pub axes: Vec<usize>,
 }
 
 impl Rope {
     /// The sine and cosine of each pair's angle. The angle is an f32 product, as it is in training.
-    pub fn turns(&self, position: usize) -> impl Iterator<Item = (f32, f32)> {
-        let position = position.saturating_sub(self.lag);
-        self.frequencies.iter().map(move |frequency| libm::sincosf(position as f32 * frequency))
+    pub fn turns(&self, segment: &Segment, row: usize) -> impl Iterator<Item = (f32, f32)> + use<'_> {
+        let place = coordinates(segment.sights, segment.position(row).saturating_sub(self.lag));
+        let axes = self.axes.iter().chain(std::iter::repeat(&0));
+        self.frequencies.iter().zip(axes).map(move |(frequency, &axis)| libm::sincosf(place[axis] as f32 * frequency))
     }
 }
 
@@ -38,7 +43,7 @@ pub struct Mask {
     pub skipped: usize,
     /// A query sees only keys that are nearer than this.
     pub window: Option<usize>,
-    /// A query sees the rest of its segment too, which must then be a tree of one branch.
+    /// A query sees the rest of its segment too, which must then be one branch.
     pub looks_ahead: bool,
 }
 

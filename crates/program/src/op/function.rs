@@ -14,6 +14,14 @@ pub enum Function {
     },
     /// `relu(x)^2`
     SquaredRelu,
+    /// With the error function.
+    Gelu,
+    /// Its usual approximation, which is `x * sigmoid(gelu_gate(x))`.
+    TanhGelu,
+    /// A row less its mean.
+    Center,
+    /// A row plus these values.
+    Shift(Vec<f32>),
     Columns(Range<usize>),
     /// The mean of a row's equal parts.
     Mean {
@@ -29,9 +37,15 @@ pub enum Function {
 }
 
 impl Function {
+    #[inline]
+    pub fn gelu_gate(x: f32) -> f32 {
+        1.595_769 * (x + 0.044_715 * x * x * x)
+    }
+
     pub(crate) fn width(&self, inputs: &[usize]) -> usize {
         match (self, inputs) {
-            (Self::Activate { .. } | Self::SquaredRelu, &[width]) => width,
+            (Self::Activate { .. } | Self::SquaredRelu | Self::Gelu | Self::TanhGelu | Self::Center, &[width]) => width,
+            (Self::Shift(values), &[width]) if values.len() == width => width,
             (Self::Columns(columns), &[width]) if columns.end <= width => columns.len(),
             (&Self::Mean { parts }, &[width]) if width.is_multiple_of(parts) => width / parts,
             (Self::Spread, &[width, parts]) => width * parts,
@@ -47,6 +61,22 @@ impl Function {
                 out.iter_mut().zip(first).for_each(|(out, x)| *out = after * activation.apply(before * x));
             }
             Self::SquaredRelu => out.iter_mut().zip(first).for_each(|(out, x)| *out = x.max(0.0) * x),
+            Self::Gelu => {
+                let share = |x: f32| 0.5 + 0.5 * libm::erff(x * std::f32::consts::FRAC_1_SQRT_2);
+                out.iter_mut().zip(first).for_each(|(out, &x)| *out = x * share(x));
+            }
+            Self::TanhGelu => {
+                out.iter_mut()
+                    .zip(first)
+                    .for_each(|(out, &x)| *out = x * Activation::Sigmoid.apply(Self::gelu_gate(x)));
+            }
+            Self::Center => {
+                let mean = first.iter().sum::<f32>() / first.len() as f32;
+                out.iter_mut().zip(first).for_each(|(out, x)| *out = x - mean);
+            }
+            Self::Shift(ref values) => {
+                out.iter_mut().zip(first).zip(values).for_each(|((out, x), value)| *out = x + value);
+            }
             Self::Columns(ref columns) => out.copy_from_slice(&first[columns.clone()]),
             Self::Mean { parts } => {
                 out.fill(0.0);

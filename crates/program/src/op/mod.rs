@@ -80,7 +80,7 @@ impl Activation {
 #[allow(clippy::large_enum_variant, reason = "a program has a few hundred ops")]
 #[derive(Clone)]
 pub enum Op {
-    /// The table's row for each token.
+    /// The table's row for each token, or in a picture the row of its `Sight`.
     Embed(Matrix),
     /// Rows of this width that come with each segment.
     Given(usize),

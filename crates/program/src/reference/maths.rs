@@ -4,7 +4,7 @@ use dewar_formats::{Matrix, ROTATED};
 use rayon::prelude::*;
 
 use super::Rows;
-use crate::{Activation, Attention, Choice, Conv, DeltaRule, Experts, Linear, Norm, Rope, Scan};
+use crate::{Activation, Attention, Choice, Conv, DeltaRule, Experts, Linear, Norm, Rope, Scan, Segment};
 
 /// Sixteen running sums, which the compiler can vectorize.
 pub fn dot(a: &[f32], b: &[f32]) -> f32 {
@@ -16,12 +16,6 @@ pub fn dot(a: &[f32], b: &[f32]) -> f32 {
         }
     }
     sums.iter().sum::<f32>() + a_tail.iter().zip(b_tail).map(|(a, b)| a * b).sum::<f32>()
-}
-
-pub fn decoded_row(matrix: &Matrix, row: usize) -> Vec<f32> {
-    let mut weights = vec![0.0; matrix.cols()];
-    matrix.decode_row(row, &mut weights);
-    weights
 }
 
 pub fn combine(a: &Rows, b: &Rows, pair: impl Fn(f32, f32) -> f32) -> Rows {
@@ -52,10 +46,10 @@ pub fn normed(row: &[f32], norm: &Norm) -> Vec<f32> {
     out
 }
 
-pub fn rotated(row: &[f32], rope: &Rope, position: usize) -> Vec<f32> {
+pub fn rotated(row: &[f32], rope: &Rope, (segment, index): (&Segment, usize)) -> Vec<f32> {
     let mut out = row.to_vec();
     let half = rope.frequencies.len();
-    for (i, (sin, cos)) in rope.turns(position).enumerate() {
+    for (i, (sin, cos)) in rope.turns(segment, index).enumerate() {
         for head in out.chunks_mut(rope.head_dim) {
             (head[i], head[i + half]) = (head[i] * cos - head[i + half] * sin, head[i + half] * cos + head[i] * sin);
         }

@@ -11,7 +11,7 @@ use crate::{
     Activation, Executor, Fill, Footprint, Logits, Op, PAGE_TOKENS, Program, Segment, Snapshot, StateId, Step,
     StepError, Value,
 };
-use maths::{attend, choose, combine, convolve, decoded_row, delta_rule, mamba, mix, normed, project, rotated};
+use maths::{attend, choose, combine, convolve, delta_rule, mamba, mix, normed, project, rotated};
 
 /// Raise this with any change that moves a bit of the cached state, so that old disk caches miss.
 pub const ARITHMETIC: &str = "reference, f32 cache, arithmetic 1";
@@ -159,7 +159,11 @@ impl Reference {
             };
             let result = match op {
                 Op::Given(width) => each_row(*width, &|row, out| step.given(row, out)),
-                Op::Embed(table) => step.tokens().map(|token| decoded_row(table, token as usize)).collect(),
+                Op::Embed(table) => each_row(table.cols(), &|row, out| {
+                    if !step.embed_picture(row, out) {
+                        table.decode_row(tokens[row] as usize, out);
+                    }
+                }),
                 Op::Norm(input, norm) => of(input).iter().map(|row| normed(row, norm)).collect(),
                 Op::Linear(input, linear) => project(of(input), linear),
                 Op::GatedMlp { input, gate, up, down } => {
@@ -167,7 +171,7 @@ impl Reference {
                     project(&combine(&ups, &gates, |up, gate| up * Activation::Silu.apply(gate)), down)
                 }
                 Op::Rope(input, rope) => {
-                    of(input).iter().zip(step.positions()).map(|(row, at)| rotated(row, rope, at)).collect()
+                    of(input).iter().zip(step.rows()).map(|(row, at)| rotated(row, rope, at)).collect()
                 }
                 Op::Experts { input, logits, experts } => mix(of(input), of(logits), experts),
                 Op::Attention { queries, keys, values, shape, sinks, chosen } => {

@@ -23,14 +23,17 @@ pub async fn messages(call: Call) -> Result<Response> {
 
 pub async fn count_tokens(call: Call) -> Result<Json<Value>> {
     call.answer(|service, fields| {
-        Ok(Json(json!({"input_tokens": service.measure(&request::conversation(fields)?, fields)?.tokens.len()})))
+        Ok(Json(
+            json!({"input_tokens": service.measure(&request::conversation(service, fields)?, fields)?.tokens.len()}),
+        ))
     })
     .await
 }
 
 fn start(ticket: &Ticket, fields: &Fields) -> Result<Reply<Blocks>> {
     let service = &ticket.service;
-    let (options, conversation) = (Options::read(service, fields, "stop_sequences")?, request::conversation(fields)?);
+    let (options, conversation) =
+        (Options::read(service, fields, "stop_sequences")?, request::conversation(service, fields)?);
     let display = fields.object("thinking")?.map_or(Ok(None), |thinking| thinking.text("display"))?;
     let request = Request { max_tokens: token_limit(fields, "max_tokens")?.unwrap_or(usize::MAX), ..options.request };
     let turn = Turn::new(ticket, "messages", request, &conversation, options.stops)?;

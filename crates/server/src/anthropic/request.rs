@@ -3,22 +3,24 @@
 use std::cell::RefCell;
 use std::collections::HashMap;
 
-use dewar_chat::{Conversation, Format, Message, Role, Tool, ToolChoice, dumps};
+use dewar_chat::{Conversation, Format, Message, Pictures, Role, Tool, ToolChoice, dumps};
 use serde_json::Value;
 
+use crate::attachments::Attachments;
 use crate::error::Result;
 use crate::fields::Fields;
 use crate::opaque::unwrap_reasoning;
-use crate::reading::{self, FILE_NOTE, IMAGE_NOTE};
+use crate::{Service, reading};
 
 /// Claude Code's first system block. It differs between conversations, and so would spoil every cache.
 const BILLING: &str = "x-anthropic-billing-header:";
 const NO_SEARCH: &str = "Web search is not available: this model runs on the user's own machine, and has no results.";
 
-pub fn conversation(fields: &Fields) -> Result<Conversation> {
+pub fn conversation(service: &Service, fields: &Fields) -> Result<Conversation> {
+    let attachments = Attachments::new(service, fields.text("cache_salt")?);
     let mut conversation = Conversation::default();
     let offers_search = read_tools(fields, &mut conversation)?;
-    let system = system(fields)?;
+    let system = system(fields, &attachments)?;
     // Any other reply to a request that is made only to search would be passed on as results.
     let wants_search = conversation.must_call() || system.as_ref().is_some_and(|text| text.contains("web search"));
     if offers_search && wants_search && conversation.tools.is_empty() {
@@ -36,9 +38,9 @@ pub fn conversation(fields: &Fields) -> Result<Conversation> {
     let mut tools = Library::default();
     std::mem::take(&mut conversation.tools).into_iter().for_each(|tool| tools.add(tool));
     for message in fields.required("messages", Fields::objects)? {
-        read_message(&message, &mut tools, &mut messages)?;
+        read_message(&message, &mut tools, &attachments, &mut messages)?;
     }
-    conversation.tools = tools.tools;
+    (conversation.tools, conversation.pictures) = (tools.tools, attachments.into_pictures());
     let is_unfinished = |last: &Message| last.role == Role::Assistant && last.calls.is_empty();
     messages.pop_if(|last| is_unfinished(last) && last.content.is_empty() && last.reasoning.is_empty());
     conversation.continues = messages.last().is_some_and(is_unfinished);
@@ -86,14 +88,20 @@ fn read_thinking(fields: &Fields, conversation: &mut Conversation) -> Result<()>
     Ok(())
 }
 
-fn system(fields: &Fields) -> Result<Option<String>> {
-    let text = reading::content(fields, "system", |block| text(block, &Library::default()))?.unwrap_or_default();
+fn system(fields: &Fields, attachments: &Attachments) -> Result<Option<String>> {
+    let text =
+        reading::content(fields, "system", |block| text(block, &Library::default(), attachments))?.unwrap_or_default();
     let lines: Vec<_> = text.split('\n').filter(|line| !line.starts_with(BILLING)).collect();
     Ok(Some(lines.join("\n")).filter(|text| !text.is_empty()))
 }
 
 /// Results become messages of their own, before any text beside them.
-fn read_message(fields: &Fields, tools: &mut Library, messages: &mut Vec<Message>) -> Result<()> {
+fn read_message(
+    fields: &Fields,
+    tools: &mut Library,
+    attachments: &Attachments,
+    messages: &mut Vec<Message>,
+) -> Result<()> {
     let mut message = Message::new(reading::role(fields, false)?, "");
     let (mut lines, mut has_results) = (Vec::new(), false);
     let blocks = match fields.get("content") {
@@ -114,7 +122,8 @@ fn read_message(fields: &Fields, tools: &mut Library, messages: &mut Vec<Message
             (Role::Assistant, "redacted_thinking") => {}
             (Role::Assistant, "tool_use") => message.calls.push(reading::call(&block, block.text("id")?, "input")?),
             (Role::User, "tool_result") => {
-                let mut result = reading::content(&block, "content", |part| text(part, tools))?.unwrap_or_default();
+                let mut result =
+                    reading::content(&block, "content", |part| text(part, tools, attachments))?.unwrap_or_default();
                 if block.flag("is_error")? {
                     result.insert_str(0, "Error: ");
                 }
@@ -127,12 +136,12 @@ fn read_message(fields: &Fields, tools: &mut Library, messages: &mut Vec<Message
                 let name = block.required("tool", Fields::object)?.text("name")?;
                 lines.extend(name.map(|name| format!("The tool {name} is no longer available.")));
             }
-            _ => lines.push(text(&block, tools)?),
+            _ => lines.push(text(&block, tools, attachments)?),
         }
     }
     // A keep-alive may have opened a text block that stayed empty.
     lines.retain(|line| !line.is_empty());
-    message.content = lines.join("\n");
+    message.content = Pictures::join(&lines);
     if !has_results || !message.content.is_empty() {
         messages.push(message);
     }
@@ -140,18 +149,20 @@ fn read_message(fields: &Fields, tools: &mut Library, messages: &mut Vec<Message
 }
 
 /// A block that is only read.
-fn text(block: &Fields, tools: &Library) -> Result<String> {
-    let nested =
-        |fields: &Fields| Ok(reading::content(fields, "content", |part| text(part, tools))?.unwrap_or_default());
+fn text(block: &Fields, tools: &Library, attachments: &Attachments) -> Result<String> {
+    let nested = |fields: &Fields| {
+        Ok(reading::content(fields, "content", |part| text(part, tools, attachments))?.unwrap_or_default())
+    };
     match block.required("type", Fields::text)? {
         "text" => block.required("text", Fields::text).map(Into::into),
-        "image" => Ok(IMAGE_NOTE.into()),
+        "image" => attachments.image(block.object("source").ok().flatten().as_ref().unwrap_or(block), "data"),
+        "video" => Err(block.invalid("type", dewar_media::Error::Video)),
         "document" => {
             let source = block.required("source", Fields::object)?;
             let body = match source.required("type", Fields::text)? {
                 "text" => source.required("data", Fields::text)?.into(),
                 "content" => nested(&source)?,
-                _ => FILE_NOTE.into(),
+                _ => attachments.file(&source, "data")?,
             };
             headed(block, &["title", "context"], body)
         }

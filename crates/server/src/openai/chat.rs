@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 
 use super::reply::{Choice, Reply, token_name};
 use super::{MAX_ALTERNATIVES, OpenAiOptions};
+use crate::attachments::Attachments;
 use crate::call::Ticket;
 use crate::error::Result;
 use crate::fields::Fields;
@@ -13,7 +14,7 @@ use crate::generation::{Ending, Piece, Turn};
 use crate::json::append;
 use crate::opaque::id;
 use crate::options::{Options, token_limit};
-use crate::reading;
+use crate::{Service, reading};
 
 pub fn start(ticket: &Ticket, fields: &Fields) -> Result<Reply<ChatChoice>> {
     let service = &ticket.service;
@@ -24,22 +25,27 @@ pub fn start(ticket: &Ticket, fields: &Fields) -> Result<Reply<ChatChoice>> {
         (false, None | Some(0)) => None,
         (false, _) => return Err(fields.invalid("top_logprobs", "needs `logprobs` to be true")),
     };
-    let (request, conversation) =
-        (Request { max_tokens: max_tokens.unwrap_or(usize::MAX), logprobs, ..options.request }, conversation(fields)?);
+    let (request, conversation) = (
+        Request { max_tokens: max_tokens.unwrap_or(usize::MAX), logprobs, ..options.request },
+        conversation(service, fields)?,
+    );
     let turn = Turn::new(ticket, "messages", request, &conversation, options.stops)?;
     let choice = |index| Ok((turn.start(index)?, ChatChoice { logprobs: logprobs.is_some(), calls: 0 }));
     let choices = (0..own.choices).map(choice).collect::<Result<_>>()?;
     Ok(Reply::new(service, options.stream, own, choices))
 }
 
-pub fn conversation(fields: &Fields) -> Result<Conversation> {
+pub fn conversation(service: &Service, fields: &Fields) -> Result<Conversation> {
     fields.unsupported("functions", &[json!([])])?;
     let continues = fields.flag("continue_final_message")?;
     if !continues {
         fields.unsupported("add_generation_prompt", &[json!(true)])?;
     }
-    let messages = fields.required("messages", Fields::objects)?.iter().map(message).collect::<Result<Vec<_>>>()?;
-    let mut conversation = Conversation { messages, continues, ..Conversation::default() };
+    let (attachments, messages) =
+        (Attachments::new(service, fields.text("cache_salt")?), fields.required("messages", Fields::objects)?);
+    let messages = messages.iter().map(|fields| message(fields, &attachments)).collect::<Result<_>>()?;
+    let mut conversation =
+        Conversation { messages, pictures: attachments.into_pictures(), continues, ..Conversation::default() };
     for tool in fields.objects("tools")?.unwrap_or_default() {
         match tool.required("type", Fields::text)? {
             "function" => conversation.tools.push(reading::tool(&function(&tool)?, "parameters")?),
@@ -60,9 +66,9 @@ fn function<'a>(fields: &Fields<'a>) -> Result<Fields<'a>> {
     fields.required("function", Fields::object)
 }
 
-fn message(fields: &Fields) -> Result<Message> {
+fn message(fields: &Fields, attachments: &Attachments) -> Result<Message> {
     let role = reading::role(fields, true)?;
-    let content = match reading::content(fields, "content", reading::openai_part)? {
+    let content = match reading::content(fields, "content", |part| reading::openai_part(part, attachments))? {
         Some(content) => content,
         None if role == Role::Assistant => fields.text("refusal")?.unwrap_or_default().into(),
         None => return Err(fields.invalid("content", "must be a string or a list of parts")),

@@ -1,6 +1,7 @@
 // The conversation.
 
 import { describe, reply } from "./api.js";
+import * as attachments from "./attachments.js";
 import { element, render } from "./markdown.js";
 import { watchServer } from "./panel.js";
 
@@ -66,9 +67,10 @@ class ReplyView {
   }
 }
 
-async function ask(content) {
+async function ask(text, files) {
+  const content = files.length ? [...files.map((file) => file.part), { type: "text", text }] : text;
   const [view, turns, question] = [new ReplyView(), history, { role: "user", content }];
-  log.append(element("article", { className: "user", ariaLabel: "You" }, content), view.article);
+  log.append(element("article", { className: "user", ariaLabel: "You" }, ...files.map((file) => file.view()), text), view.article);
   scroller.scrollTop = scroller.scrollHeight;
   [running, send.textContent] = [new AbortController(), "Stop"];
   let failure = null;
@@ -83,18 +85,19 @@ async function ask(content) {
     turns.push(question, view.message);
   } else if (turns === history) {
     // Nothing came of it, so it can be changed and sent again.
-    draft.value ||= content;
+    draft.value ||= text;
+    attachments.restore(files);
   }
 }
 
 composer.addEventListener("submit", (event) => {
   event.preventDefault();
-  const content = draft.value;
+  const [text, files] = [draft.value, running ? [] : attachments.take()];
   if (running) {
     running.abort();
-  } else if (content.trim()) {
+  } else if (text.trim() || files.length) {
     draft.value = "";
-    ask(content);
+    ask(text, files);
   }
   draft.focus();
 });

@@ -5,18 +5,20 @@ use axum::http::header;
 use axum::routing::get;
 
 const SCRIPT: &str = "text/javascript; charset=utf-8";
-const FILES: [(&str, &str, &str); 7] = [
+const FILES: [(&str, &str, &str); 8] = [
     ("/", "text/html; charset=utf-8", include_str!("index.html")),
     ("/page/style.css", "text/css; charset=utf-8", include_str!("style.css")),
     ("/page/icon.svg", "image/svg+xml", include_str!("icon.svg")),
     ("/page/chat.js", SCRIPT, include_str!("chat.js")),
     ("/page/api.js", SCRIPT, include_str!("api.js")),
+    ("/page/attachments.js", SCRIPT, include_str!("attachments.js")),
     ("/page/markdown.js", SCRIPT, include_str!("markdown.js")),
     ("/page/panel.js", SCRIPT, include_str!("panel.js")),
 ];
 /// The page can load and call nothing but this server, and no string can become markup.
-const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; \
-    base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'; trusted-types 'none'";
+const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; \
+    connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; \
+    require-trusted-types-for 'script'; trusted-types 'none'";
 
 pub fn has(path: &str) -> bool {
     FILES.iter().any(|file| file.0 == path)

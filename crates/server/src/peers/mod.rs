@@ -46,7 +46,8 @@ impl Peering {
     }
 
     pub fn status(&self) -> Value {
-        let peer = |(peer, hello): Member| json!({"machine": hello.machine, "address": peer.address, "model": hello.model});
+        let peer =
+            |(peer, hello): Member| json!({"machine": hello.machine, "address": peer.address, "model": hello.model});
         self.cluster.members().into_iter().map(peer).collect()
     }
 
@@ -65,7 +66,7 @@ impl Peering {
         let text = |name| request.headers().get(name).and_then(|value| value.to_str().ok()).unwrap_or_default();
         let marks = Marks::from_header(text(MARKS_HEADER));
         if request.uri().path() == HELLO_PATH {
-            return Ok(Outcome::Answered(Json(self.cluster.hello(held(app), app.queued(), &marks)).into_response()));
+            return Ok(Outcome::Answered(Json(self.cluster.hello(app.held(), app.queued(), &marks)).into_response()));
         }
         if text(INSTANCE_HEADER) != self.cluster.instance {
             return Err(ApiError::busy(format!("{} has started again; try again", self.cluster.machine)));
@@ -94,29 +95,34 @@ impl Peering {
         let answer = match path.as_str() {
             "/ready" => self.holders_of_absent(model).map(|_| Json(json!({"status": "ready"})).into_response())?,
             "/status" => {
-                let (head, body) = Errand::bare(method, path).run(self.holders_of_absent(model)?, None).await?.into_parts();
+                let (head, body) =
+                    Errand::bare(method, path).run(self.holders_of_absent(model)?, None).await?.into_parts();
                 let bytes = axum::body::to_bytes(body, usize::MAX).await.map_err(ApiError::internal)?;
                 let status = serde_json::from_slice(&bytes).map_err(ApiError::internal)?;
-                (head, Json(crate::json::with(status, json!({"summary": summary, "peers": self.status()})))).into_response()
+                (head, Json(crate::json::with(status, json!({"summary": summary, "peers": self.status()}))))
+                    .into_response()
             }
-            _ if path.starts_with("/v1/models") => self.holders_of_absent(model).map(|_| {
-                routes::describe_models(&path, self.models().into_iter().map(|held| (held.name, held.context)).collect())
-            })?,
+            _ if path.starts_with("/v1/models") => match self.models() {
+                models if models.is_empty() => return Err(none_holds(model)),
+                models => routes::describe_models(&path, &models),
+            },
             _ => return Ok(Outcome::Ours(request)),
         };
         Ok(Outcome::Answered(answer))
     }
 
     fn holders_of_absent(&self, model: &str) -> Result<Vec<Member>> {
-        let none = || format!("this machine cannot hold {model}, and no peer that holds it is there; see `dewar cluster`");
-        Some(self.cluster.holders(model)).filter(|all| !all.is_empty()).ok_or_else(|| ApiError::busy(none()))
+        Some(self.cluster.holders(model)).filter(|all| !all.is_empty()).ok_or_else(|| none_holds(model))
     }
 
     async fn place(&self, app: &App, request: Request) -> Result<Outcome> {
         let (head, body) = request.into_parts();
         let body = Body::receive(Request::from_parts(head.clone(), body), &app.body_budget).await?;
         let (bytes, (model, earlier, marks)) = app.prepare(body, |body| body.look_into(wishes)).await?;
-        let is_ours = |name: &String| held(app).is_some_and(|held| held.is_called(name));
+        let is_a_peers = |name: &str| self.models().iter().any(|held| held.is_exactly(name));
+        let is_ours = |name: &String| {
+            app.held().is_some_and(|held| held.is_exactly(name) || held.is_called(name) && !is_a_peers(name))
+        };
         let mut wanted = model.filter(|name| !is_ours(name)).map(|name| (self.cluster.holders(&name), name));
         if let Some((holders, name)) = wanted.as_mut().filter(|(holders, _)| holders.is_empty()) {
             self.cluster.settled().await;
@@ -146,16 +152,14 @@ impl Peering {
     }
 }
 
+fn none_holds(model: &str) -> ApiError {
+    ApiError::busy(format!("this machine cannot hold {model}, and no peer that holds it is there; see `dewar cluster`"))
+}
+
 /// The model that a request names, the response that it goes on from, and its marks.
 fn wishes(request: &serde_json::Map<String, Value>) -> (Option<String>, Option<String>, Marks) {
     let text = |name| request.get(name).and_then(Value::as_str).map(String::from);
     (text("model"), text("previous_response_id"), Marks::of(request))
-}
-
-fn held(app: &App) -> Option<Held> {
-    let (service, about) = app.model.get()?;
-    let (name, engine) = (service.name.clone(), (about.whereabouts)().engine.into());
-    Some(Held { name, alias: about.alias.clone(), context: service.context(), engine })
 }
 
 /// The one that has stored a response.

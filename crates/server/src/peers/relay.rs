@@ -70,12 +70,16 @@ impl Errand {
 
     async fn ask(&self, link: Link) -> Result<Response> {
         let request = Request::builder().method(&self.method).uri(&self.path);
-        let request = request.header(INSTANCE_HEADER, &link.lease.hello.instance).header(MARKS_HEADER, self.marks.to_header());
+        let request =
+            request.header(INSTANCE_HEADER, &link.lease.hello.instance).header(MARKS_HEADER, self.marks.to_header());
         let request = request.body(Full::new(self.body.clone())).map_err(ApiError::internal)?;
         let (mut head, mut body) = link.wait(link.lease.peer.send(request)).await?.into_parts();
-        [header::CONNECTION, header::CONTENT_LENGTH, header::TRANSFER_ENCODING].map(|name| head.headers.remove(name));
+        for name in [header::CONNECTION, header::CONTENT_LENGTH, header::TRANSFER_ENCODING] {
+            head.headers.remove(name);
+        }
         if head.headers.get(header::CONTENT_TYPE).is_some_and(|kind| kind == "text/event-stream") {
-            let events = Events { link, body, path: self.path.clone(), partial: Vec::new(), response: Value::Null, count: 0 };
+            let events =
+                Events { link, body, path: self.path.clone(), partial: Vec::new(), response: Value::Null, count: 0 };
             let events = stream::unfold(Some(events), async |events| events?.next().await);
             return Ok(Response::from_parts(head, Body::from_stream(events)));
         }
@@ -109,7 +113,8 @@ impl Events {
             let whole: Vec<_> = self.partial.drain(..end + 2).collect();
             for data in whole.split(|&byte| byte == b'\n').filter_map(|line| line.strip_prefix(b"data: ")) {
                 if self.count == 0 {
-                    self.response = serde_json::from_slice(data).map_or(Value::Null, |event: Value| event["response"].clone());
+                    self.response =
+                        serde_json::from_slice(data).map_or(Value::Null, |event: Value| event["response"].clone());
                 }
                 self.count += 1;
             }

@@ -5,6 +5,7 @@ use serde_json::{Map, Value};
 
 use super::store::{NOT_STORED, Store};
 use super::tools::{INPUT, Tools, flat_name};
+use crate::attachments::Attachments;
 use crate::error::Result;
 use crate::fields::Fields;
 use crate::opaque::unwrap_reasoning;
@@ -20,20 +21,24 @@ pub struct Input {
 }
 
 impl Input {
-    pub fn read(fields: &Fields, store: &Store) -> Result<Self> {
+    pub fn read(fields: &Fields, store: &Store, attachments: &Attachments) -> Result<Self> {
         let mut input = Self::default();
         input.tools.add(fields)?;
         if let Some(id) = fields.text("previous_response_id")? {
             let missing =
                 || fields.invalid("previous_response_id", NOT_STORED).with_code("previous_response_not_found");
             let previous = store.find(id).ok_or_else(missing)?;
-            input.history.clone_from(&previous.history);
-            previous.output().try_for_each(|item| input.add(&Fields::root(item), store))?;
+            input.history.clone_from(&previous.history.messages);
+            attachments.inherit(&previous.history.pictures);
+            previous.output().try_for_each(|item| input.add(&Fields::root(item), store, attachments))?;
         }
         match fields.get("input") {
             None => {}
             Some(Value::String(text)) => input.history.push(Message::new(Role::User, text)),
-            Some(_) => fields.required("input", Fields::objects)?.iter().try_for_each(|item| input.add(item, store))?,
+            Some(_) => fields
+                .required("input", Fields::objects)?
+                .iter()
+                .try_for_each(|item| input.add(item, store, attachments))?,
         }
         Ok(input)
     }
@@ -46,8 +51,9 @@ impl Input {
         self.history.last_mut().expect("there is one now")
     }
 
-    fn add(&mut self, item: &Fields, store: &Store) -> Result<()> {
-        let text = |key| content(item, key, openai_part)?.ok_or_else(|| item.invalid(key, "is required"));
+    fn add(&mut self, item: &Fields, store: &Store, attachments: &Attachments) -> Result<()> {
+        let part = |part: &Fields| openai_part(part, attachments);
+        let text = |key| content(item, key, part)?.ok_or_else(|| item.invalid(key, "is required"));
         let is_reference = item.get("role").is_none() && item.get("id").is_some();
         match item.text("type")?.unwrap_or(if is_reference { "item_reference" } else { "message" }) {
             "message" => match (reading::role(item, false)?, text("content")?) {
@@ -56,7 +62,7 @@ impl Input {
             },
             "reasoning" => {
                 let wrapped = item.text("encrypted_content")?.and_then(unwrap_reasoning);
-                let sources = [content(item, "content", openai_part)?, wrapped, content(item, "summary", openai_part)?];
+                let sources = [content(item, "content", part)?, wrapped, content(item, "summary", part)?];
                 self.assistant().reasoning.extend(sources.into_iter().flatten().find(|text| !text.is_empty()));
             }
             "function_call" => {
@@ -75,7 +81,7 @@ impl Input {
             "additional_tools" => self.tools.add(item)?,
             "item_reference" => {
                 let stored = store.find_item(item.required("id", Fields::text)?);
-                self.add(&Fields::root(&stored.ok_or_else(|| item.invalid("id", NOT_STORED))?), store)?;
+                self.add(&Fields::root(&stored.ok_or_else(|| item.invalid("id", NOT_STORED))?), store, attachments)?;
             }
             // From a history that began on the vendor's servers.
             kind if kind.ends_with("_call") => self.assistant().append(&dumps(&item.to_value())),

@@ -18,6 +18,7 @@ use serde_json::{Value, json};
 
 pub use store::Store;
 
+use crate::attachments::Attachments;
 use crate::call::{Call, Ticket};
 use crate::error::{ApiError, Result};
 use crate::events::Reply;
@@ -27,6 +28,7 @@ use crate::options::{Options, token_limit};
 use crate::{App, reading};
 use input::Input;
 use reply::Items;
+use store::History;
 
 pub async fn create(call: Call) -> Result<Response> {
     call.start(start).await?.respond().await
@@ -51,10 +53,12 @@ fn start(ticket: &Ticket, fields: &Fields) -> Result<Reply<Items>> {
     fields.unsupported("background", &[json!(false)])?;
     fields.unsupported("conversation", &[])?;
     fields.unsupported("prompt", &[])?;
-    let Input { history, tools } = Input::read(fields, &service.responses)?;
+    let attachments = Attachments::new(service, fields.text("cache_salt")?);
+    let Input { history, tools } = Input::read(fields, &service.responses, &attachments)?;
     let instructions = fields.text("instructions")?.map(|text| Message::new(Role::System, text));
     let mut conversation = Conversation {
         messages: instructions.into_iter().chain(history.iter().cloned()).collect(),
+        pictures: attachments.into_pictures(),
         tools: tools.offered(),
         ..Conversation::default()
     };
@@ -70,7 +74,8 @@ fn start(ticket: &Ticket, fields: &Fields) -> Result<Reply<Items>> {
     let conversation = reading::complete(fields, "input", conversation)?;
 
     let max_tokens = token_limit(fields, "max_output_tokens")?.unwrap_or(usize::MAX);
-    let kept = (fields.get("store").is_none() || fields.flag("store")?).then_some(history);
+    let kept = (fields.get("store").is_none() || fields.flag("store")?)
+        .then(|| History { messages: history, pictures: conversation.pictures.clone() });
     let turn = Turn::new(ticket, "input", Request { max_tokens, ..options.request }, &conversation, options.stops)?;
     let presenter = Items::new(service, fields, tools, summarizes, kept);
     Ok(Reply { generation: turn.start(0)?, presenter, stream: options.stream })

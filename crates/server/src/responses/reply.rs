@@ -3,10 +3,11 @@
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use dewar_chat::{Message, Part};
+use dewar_chat::Part;
 use serde_json::{Value, json};
 
 use super::item::{Item, Kind};
+use super::store::History;
 use super::tools::Tools;
 use crate::Service;
 use crate::error::ApiError;
@@ -23,7 +24,7 @@ pub struct Items {
     /// Clients that ask for a summary show nothing else, so they get the reasoning as one.
     reasoning: Kind,
     /// `None` unless the response is to be stored.
-    history: Option<Vec<Message>>,
+    history: Option<History>,
     closed: Vec<Value>,
     open: Option<Item>,
     events: usize,
@@ -35,7 +36,7 @@ impl Items {
         request: &Fields,
         tools: Tools,
         summarizes: bool,
-        history: Option<Vec<Message>>,
+        history: Option<History>,
     ) -> Self {
         let mut response = json!({
             "id": id("resp_"), "object": "response", "model": service.name, "status": "in_progress",

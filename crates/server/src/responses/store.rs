@@ -1,20 +1,28 @@
 //! The latest responses, in memory alone, for requests that go on from one.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use dewar_chat::Message;
+use dewar_chat::{Message, Pictures};
 use serde_json::{Map, Value, json};
 
 const MOST_RESPONSES: usize = 256;
 /// Of text, histories included.
 const MOST_BYTES: usize = 64 << 20;
+/// Histories share their pictures, so each counts once.
+const MOST_PICTURE_BYTES: usize = 512 << 20;
 
 pub const NOT_STORED: &str = "no stored response has this id; only the latest are kept, until the server stops";
 
+/// What came before a response.
+#[derive(Default)]
+pub struct History {
+    pub messages: Vec<Message>,
+    pub pictures: Pictures,
+}
+
 pub struct Stored {
-    /// What came before the response.
-    pub history: Vec<Message>,
+    pub history: History,
     pub response: Value,
     bytes: usize,
 }
@@ -23,6 +31,11 @@ impl Stored {
     pub fn output(&self) -> impl Iterator<Item = &Map<String, Value>> {
         self.response["output"].as_array().into_iter().flatten().filter_map(Value::as_object)
     }
+}
+
+fn picture_bytes(all: &VecDeque<Arc<Stored>>) -> usize {
+    let pictures = all.iter().flat_map(|stored| stored.history.pictures.iter());
+    pictures.map(|picture| (Arc::as_ptr(picture), picture.rgb.len())).collect::<HashMap<_, _>>().values().sum()
 }
 
 /// Oldest first.
@@ -34,15 +47,24 @@ impl Store {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub fn keep(&self, history: Vec<Message>, response: Value) {
+    pub fn keep(&self, history: History, response: Value) {
         let size = |message: &Message| {
             let calls: usize = message.calls.iter().map(|call| json!(call.arguments).to_string().len()).sum();
             size_of::<Message>() + message.content.len() + message.reasoning.len() + calls
         };
-        let bytes = history.iter().map(size).sum::<usize>() + response.to_string().len();
+        let bytes = history.messages.iter().map(size).sum::<usize>() + response.to_string().len();
+        // It would push out all the others, and then itself.
+        if bytes > MOST_BYTES
+            || history.pictures.iter().map(|picture| picture.rgb.len()).sum::<usize>() > MOST_PICTURE_BYTES
+        {
+            return;
+        }
         let mut all = self.lock();
         all.push_back(Arc::new(Stored { history, response, bytes }));
-        while all.len() > MOST_RESPONSES || all.iter().map(|stored| stored.bytes).sum::<usize>() > MOST_BYTES {
+        while all.len() > MOST_RESPONSES
+            || all.iter().map(|stored| stored.bytes).sum::<usize>() > MOST_BYTES
+            || picture_bytes(&all) > MOST_PICTURE_BYTES
+        {
             all.pop_front();
         }
     }
@@ -72,9 +94,10 @@ mod tests {
     fn the_oldest_go_when_there_are_too_many_or_too_much() {
         let store = Store::default();
         let has = |id: usize| store.find(&id.to_string()).is_some();
-        (0..=MOST_RESPONSES).for_each(|id| store.keep(Vec::new(), json!({"id": id.to_string()})));
+        (0..=MOST_RESPONSES).for_each(|id| store.keep(History::default(), json!({"id": id.to_string()})));
         assert_eq!([0, 1, MOST_RESPONSES].map(has), [false, true, true]);
-        let half = || vec![Message::new(Role::User, " ".repeat(MOST_BYTES / 2))];
+        let half =
+            || History { messages: vec![Message::new(Role::User, " ".repeat(MOST_BYTES / 2))], ..History::default() };
         ["1000", "1001"].into_iter().for_each(|id| store.keep(half(), json!({"id": id})));
         assert_eq!([MOST_RESPONSES, 1000, 1001].map(has), [false, false, true]);
     }

@@ -1,0 +1,56 @@
+//! Bicubic resizing with the roundings that models were trained on: across first, to bytes, and then down.
+
+/// Weights are fixed-point numbers.
+const FRACTION_BITS: u32 = 22;
+const HALF: i32 = 1 << (FRACTION_BITS - 1);
+
+/// Catmull and Rom's.
+fn cubic(distance: f64) -> f64 {
+    match distance.abs() {
+        x if x < 1.0 => (1.5 * x - 2.5) * x * x + 1.0,
+        x if x < 2.0 => ((2.5 - 0.5 * x) * x - 4.0) * x + 2.0,
+        _ => 0.0,
+    }
+}
+
+/// For each output, its first input and the weights from there on. Shrinking widens the filter.
+fn taps(from: usize, to: usize) -> Vec<(usize, Vec<i32>)> {
+    let scale = from as f64 / to as f64;
+    let one = |output: usize| {
+        let (centre, spread) = ((output as f64 + 0.5) * scale, scale.max(1.0));
+        let inputs = (centre - 2.0 * spread + 0.5) as usize..((centre + 2.0 * spread + 0.5) as usize).min(from);
+        let weights = inputs.clone().map(|input| cubic((input as f64 + 0.5 - centre) / spread));
+        let total: f64 = weights.clone().sum();
+        (inputs.start, weights.map(|weight| (weight / total * f64::from(1 << FRACTION_BITS)).round() as i32).collect())
+    };
+    (0..to).map(one).collect()
+}
+
+fn to_byte(sum: i32) -> u8 {
+    (sum >> FRACTION_BITS).clamp(0, 255) as u8
+}
+
+/// Sizes are heights and widths.
+pub fn resize(rgb: Vec<u8>, from: [usize; 2], to: [usize; 2]) -> Vec<u8> {
+    if from == to {
+        return rgb;
+    }
+    let (across, line, mut narrow) = (taps(from[1], to[1]), 3 * to[1], Vec::with_capacity(3 * from[0] * to[1]));
+    for row in rgb.as_chunks::<3>().0.chunks(from[1]) {
+        for (first, weights) in &across {
+            let add = |sums: [i32; 3], (pixel, weight): (&[u8; 3], &i32)| {
+                std::array::from_fn(|colour| sums[colour] + i32::from(pixel[colour]) * weight)
+            };
+            narrow.extend(row[*first..].iter().zip(weights).fold([HALF; 3], add).map(to_byte));
+        }
+    }
+    let mut out = Vec::with_capacity(to[0] * line);
+    for (first, weights) in taps(from[0], to[0]) {
+        let mut sums = vec![HALF; line];
+        for (row, weight) in narrow.chunks(line).skip(first).zip(weights) {
+            sums.iter_mut().zip(row).for_each(|(sum, &value)| *sum += i32::from(value) * weight);
+        }
+        out.extend(sums.into_iter().map(to_byte));
+    }
+    out
+}

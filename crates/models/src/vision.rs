@@ -1,0 +1,140 @@
+//! The vision tower of the Qwen3.5 family and of Flash-Next.
+
+use dewar_formats::{Checkpoint, Float, Matrix, Quant, Result, Settings};
+use dewar_program::{Attention, Framing, Function, Linear, MERGE, Mask, Norm, Op, Program, Rope, Tower, Value};
+
+use crate::decoder::Decoder;
+use crate::weights::select_outputs;
+use crate::{Weights, identify};
+
+const MODEL_TYPES: [&str; 3] = ["qwen3_5", "qwen3_5_moe", "qwen4_exp"];
+const SCOPES: [&str; 3] = ["model.visual", "vision_tower", "visual"];
+/// A GPU's dispatch has a workgroup for each, and at most 65,535.
+const MOST_PATCHES: usize = 1 << 15;
+
+/// `None` for a model without one. It takes pictures of `most_pixels` at most. Its layers' weights are not read.
+pub fn load(checkpoint: &Checkpoint, quant: Option<Quant>, most_pixels: usize) -> Result<Option<Tower>> {
+    let (outer, root) = (checkpoint.settings(), Weights::new(checkpoint, quant).precise());
+    let is_known = outer.text("model_type")?.is_some_and(|name| MODEL_TYPES.contains(&name));
+    let scope = SCOPES.into_iter().find(|scope| is_known && root.has_scope(scope));
+    let Some((tower, settings)) = scope.map(|scope| root.at(scope)).zip(outer.section("vision_config")?) else {
+        return Ok(None);
+    };
+    let size = |key| settings.required(key, Settings::dimension);
+    let (width, heads, patch) = (size("hidden_size")?, size("num_heads")?, size("patch_size")?);
+    let (config, entries) = (identify(checkpoint)?.1, size("num_position_embeddings")?);
+    let faults = [
+        (size("spatial_merge_size")? != MERGE, "spatial_merge_size"),
+        (!width.is_multiple_of(4 * heads), "num_heads"),
+        (entries.isqrt().pow(2) != entries, "num_position_embeddings"),
+        (size("out_hidden_size")? != config.size("hidden_size")?, "out_hidden_size"),
+        (settings.text("hidden_act")?.is_some_and(|name| name != "gelu_pytorch_tanh"), "hidden_act"),
+        (
+            settings.numbers("deepstack_visual_indexes")?.is_some_and(|taps| !taps.is_empty()),
+            "deepstack_visual_indexes",
+        ),
+    ];
+    if let Some((_, key)) = faults.into_iter().find(|fault| fault.0) {
+        return Err(settings.error(format!("this `{key}` is not supported in a vision tower")));
+    }
+    let mask = Mask { looks_ahead: true, ..Mask::default() };
+    let shape = Attention { heads, kv_heads: heads, head_dim: width / heads, mask };
+
+    let mut passes = vec![embedding(&tower.at("patch_embed.proj"), width, size("temporal_patch_size")?, patch)?];
+    for index in 0..size("depth")? {
+        passes.push(block(&tower.at(&format!("blocks.{index}")), shape, size("intermediate_size")?)?);
+    }
+    passes.push(merger(&tower.at("merger"), width, size("out_hidden_size")?)?);
+    let (framing, colours) = preprocessing(checkpoint, patch, most_pixels)?;
+    let mut tower = Tower::new(passes, shape, framing, tower.exact().table("pos_embed", entries, width)?, colours);
+    tower.model_axes = Decoder::new(&config, &root)?.rope.map(|rope| rope.axes).unwrap_or_default();
+    Ok(Some(tower))
+}
+
+/// What is missing is as Qwen3.5 publishes it.
+fn preprocessing(checkpoint: &Checkpoint, patch: usize, most_pixels: usize) -> Result<(Framing, [[f32; 2]; 3])> {
+    let read = |name| Settings::read_optional(&checkpoint.path().join(name));
+    let nested = read("processor_config.json")?.section("image_processor")?;
+    let settings = nested.map_or_else(|| read("preprocessor_config.json"), Ok)?;
+    let pixels = |key, edge| -> Result<_> {
+        let in_size = settings.section("size")?.map_or(Ok(None), |size| size.positive(edge))?;
+        Ok(settings.positive(key)?.or(in_size).map(|pixels| pixels as usize))
+    };
+    let most =
+        pixels("max_pixels", "longest_edge")?.unwrap_or(usize::MAX).min(most_pixels).min(MOST_PATCHES * patch * patch);
+    let least = pixels("min_pixels", "shortest_edge")?.unwrap_or(1 << 16).min(most);
+    let each_colour = |key| {
+        let values = settings.numbers(key)?.unwrap_or(vec![0.5; 3]);
+        <[f64; 3]>::try_from(values).map_err(|_| settings.error(format!("`{key}` must have three numbers")))
+    };
+    let (means, deviations) = (each_colour("image_mean")?, each_colour("image_std")?);
+    let framing = Framing { side: MERGE * patch, least_pixels: least, most_pixels: most };
+    Ok((framing, [0, 1, 2].map(|colour| [means[colour] as f32, deviations[colour] as f32])))
+}
+
+/// A still image is every frame, so the frames' weights are added up.
+fn embedding(projection: &Weights, width: usize, frames: usize, patch: usize) -> Result<Program> {
+    let (area, is_mlx) = (patch * patch, projection.shape("weight").is_some_and(|shape| shape.last() == Some(&3)));
+    let shape = if is_mlx { [width, frames, patch, patch, 3] } else { [width, 3, frames, patch, patch] };
+    let stored = projection.floats("weight", &shape)?;
+    let mut summed = vec![0.0; width * area * 3];
+    for (stored, summed) in stored.chunks(3 * frames * area).zip(summed.chunks_mut(3 * area)) {
+        for (index, weight) in stored.iter().enumerate() {
+            summed[if is_mlx { index % (3 * area) } else { index % area * 3 + index / (frames * area) }] += weight;
+        }
+    }
+    let weight = Matrix::from_floats(Float::F32, 3 * area, Float::F32.encode(&summed));
+    let mut pass = Program::default();
+    let given = pass.push(Op::Given(3 * area + width));
+    let [pixels, position] = [0..3 * area, 3 * area..3 * area + width]
+        .map(|part| pass.push(Op::Apply(vec![given], Function::Columns(part))));
+    let projected = pass.push(Op::Linear(pixels, Linear { weight, bias: Some(projection.floats("bias", &[width])?) }));
+    pass.push(Op::Add(projected, position));
+    Ok(pass)
+}
+
+fn block(block: &Weights, shape: Attention, inner: usize) -> Result<Program> {
+    let (width, quarter, mut pass) = (shape.heads * shape.head_dim, shape.head_dim / 4, Program::default());
+    let frequency = |pair: usize| libm::pow(10_000.0, -((pair % quarter) as f64) / quarter as f64) as f32;
+    let (frequencies, axes) = (0..2 * quarter).map(|pair| (frequency(pair), 1 + pair / quarter)).unzip();
+    let rope = Rope { head_dim: shape.head_dim, frequencies, lag: 0, axes };
+
+    let stream = pass.push(Op::Given(width));
+    let (normed, fused) =
+        (layer_norm(&mut pass, stream, &block.at("norm1"))?, block.linear("attn.qkv", 3 * width, width)?);
+    let [queries, keys, values] =
+        [0, width, 2 * width].map(|first| pass.push(Op::Linear(normed, select_outputs(&fused, first..first + width))));
+    let [queries, keys] = [queries, keys].map(|value| pass.push(Op::Rope(value, rope.clone())));
+    let attended = pass.push(Op::attention([queries, keys, values], shape));
+    let update = pass.push(Op::Linear(attended, block.linear("attn.proj", width, width)?));
+    let stream = pass.push(Op::Add(stream, update));
+    let normed = layer_norm(&mut pass, stream, &block.at("norm2"))?;
+    let update = mlp(&mut pass, normed, &block.at("mlp"), Function::TanhGelu, [inner, width])?;
+    pass.push(Op::Add(stream, update));
+    Ok(pass)
+}
+
+fn merger(merger: &Weights, width: usize, outputs: usize) -> Result<Program> {
+    let (count, mut pass) = (MERGE * MERGE, Program::default());
+    let given = pass.push(Op::Given(count * width));
+    let normed = |index: usize| {
+        let patch = pass.push(Op::Apply(vec![given], Function::Columns(index * width..(index + 1) * width)));
+        layer_norm(&mut pass, patch, &merger.at("norm"))
+    };
+    let patches = (0..count).map(normed).collect::<Result<_>>()?;
+    let joined = pass.push(Op::Join(patches));
+    mlp(&mut pass, joined, merger, Function::Gelu, [count * width, outputs]).map(|_| pass)
+}
+
+fn layer_norm(pass: &mut Program, input: Value, norm: &Weights) -> Result<Value> {
+    let group = pass.shape(input).width;
+    let centred = pass.push(Op::Apply(vec![input], Function::Center));
+    let scaled = pass.push(Op::Norm(centred, Norm { group, gain: norm.floats("weight", &[group])?, epsilon: 1e-6 }));
+    Ok(pass.push(Op::Apply(vec![scaled], Function::Shift(norm.floats("bias", &[group])?))))
+}
+
+fn mlp(pass: &mut Program, input: Value, mlp: &Weights, gelu: Function, [inner, outputs]: [usize; 2]) -> Result<Value> {
+    let widened = pass.push(Op::Linear(input, mlp.linear("linear_fc1", inner, pass.shape(input).width)?));
+    let activated = pass.push(Op::Apply(vec![widened], gelu));
+    Ok(pass.push(Op::Linear(activated, mlp.linear("linear_fc2", outputs, inner)?)))
+}

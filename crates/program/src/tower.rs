@@ -1,0 +1,142 @@
+//! A vision tower: from a picture to the rows that stand for it in a prompt.
+//!
+//! Each layer is a pass over all patches. So the layers share one layer's pages, and a picture that is no longer wanted
+//! can be given up between two.
+
+use dewar_formats::Matrix;
+
+use crate::{
+    Attention, Executor, Framing, Op, PAGE_TOKENS, PageId, Picture, Program, Segment, Sight, SlotId, Step, StepError,
+};
+
+/// The patches along a token's side.
+pub const MERGE: usize = 2;
+
+#[derive(Clone)]
+pub struct Tower {
+    pub program: Program,
+    pub framing: Framing,
+    /// A square of learned positions, which is stretched over the patches.
+    positions: Matrix,
+    /// Each colour's mean and deviation.
+    colours: [[f32; 2]; 3],
+    /// Those of the model's RoPE. They matter to no text, so they count in this identity and not in the model's.
+    pub model_axes: Vec<usize>,
+}
+
+impl Tower {
+    /// The first pass is given each patch's pixels and then its position, the last each token's patches side by side,
+    /// and the others what the one before yields. Patches come row by row, as a sight of their own.
+    pub fn new(
+        passes: Vec<Program>,
+        shape: Attention,
+        framing: Framing,
+        positions: Matrix,
+        colours: [[f32; 2]; 3],
+    ) -> Self {
+        let (mut program, mut state) = (Program::default(), Program::default());
+        let given = program.push(Op::Given(shape.kv_heads * shape.head_dim));
+        let keys = state.push(program.ops()[0].clone());
+        state.push(Op::Store { keys, values: keys, shape });
+        program.attach(&state, &[given], passes);
+        Self { program, framing, positions, colours, model_axes: Vec::new() }
+    }
+
+    pub fn most_patches(&self) -> usize {
+        self.framing.most_tokens() * MERGE * MERGE
+    }
+
+    /// The bytes of the rows for the largest picture.
+    pub fn output_size(&self) -> usize {
+        let last = self.program.passes().last().expect("there is a merger");
+        self.framing.most_tokens() * last.shape(last.output()).width * size_of::<f32>()
+    }
+
+    /// The bytes that an `Encoder` needs beside its executor's.
+    pub fn host_size(&self) -> usize {
+        let (width, pixels) = (self.positions.cols(), 3 * (self.framing.side / MERGE).pow(2));
+        (self.positions.rows() * width + self.most_patches() * (pixels + 3 * width)) * size_of::<f32>()
+    }
+
+    /// Changes when the weights' file does. Reads next to nothing.
+    pub fn stamp(&self) -> [u8; 32] {
+        self.positions.stamp()
+    }
+}
+
+pub struct Encoder {
+    executor: Box<dyn Executor>,
+    /// A hash of all that decides the bits of its rows.
+    pub identity: [u8; 32],
+    passes: usize,
+    patch: usize,
+    positions: Vec<Vec<f32>>,
+    colours: [[f32; 2]; 3],
+}
+
+impl Encoder {
+    /// `executor` runs the tower's program. Nothing refers to the model's files afterwards.
+    pub fn new(tower: &Tower, executor: Box<dyn Executor>) -> Self {
+        let Tower { program, framing, positions, colours, model_axes } = tower;
+        let mut hasher = blake3::Hasher::new();
+        hasher.update(&program.fingerprint()).update(&positions.digest()).update(bytemuck::bytes_of(colours));
+        model_axes.iter().for_each(|&axis| _ = hasher.update(&[axis as u8]));
+        let (identity, positions) = (hasher.finalize().into(), positions.decode_rows(0..positions.rows()));
+        let (passes, patch) = (program.passes().len(), framing.side / MERGE);
+        Self { executor, identity, passes, patch, positions, colours: *colours }
+    }
+
+    /// `None` once it is no longer wanted.
+    pub fn encode(&mut self, picture: &Picture, is_wanted: &dyn Fn() -> bool) -> Result<Option<Vec<f32>>, StepError> {
+        let grid = picture.grid.map(|tokens| tokens * MERGE);
+        let (tokens, sights) = (vec![0; grid[0] * grid[1]], [Sight { start: 0, grid, rows: Some([].into()) }]);
+        let pages: Vec<_> = (0..tokens.len().div_ceil(PAGE_TOKENS)).map(PageId).collect();
+        let (mut rows, mut tokens) = (self.patches(picture, grid), &tokens[..]);
+        for pass in 0..self.passes {
+            if !is_wanted() {
+                return Ok(None);
+            }
+            if pass + 1 == self.passes {
+                (rows, tokens) = (merged(&rows, grid), &tokens[..picture.tokens()]);
+            }
+            let segment = Segment { given: &rows, sights: &sights, ..Segment::chain(tokens, 0, &pages, SlotId(0), 0) };
+            rows = self.executor.run_pass(pass, Step { segments: &[segment] })?.rows().collect::<Vec<_>>().concat();
+        }
+        Ok(Some(rows))
+    }
+
+    fn patches(&self, picture: &Picture, [rows, columns]: [usize; 2]) -> Vec<f32> {
+        let (line, side, mut out) = (3 * self.patch, self.positions.len().isqrt(), Vec::new());
+        // The table's two nearest entries along one axis, with their weights. The corners meet.
+        let between = |index: usize, count: usize| {
+            let place = (index * (side - 1)) as f32 / (count - 1) as f32;
+            [(place as usize, 1.0 - place.fract()), ((place as usize + 1).min(side - 1), place.fract())]
+        };
+        for (row, column) in (0..rows * columns).map(|patch| (patch / columns, patch % columns)) {
+            for y in row * self.patch..(row + 1) * self.patch {
+                let values =
+                    picture.rgb[(y * columns + column) * line..][..line].iter().zip(self.colours.iter().cycle());
+                out.extend(values.map(|(&value, [mean, deviation])| (f32::from(value) / 255.0 - mean) / deviation));
+            }
+            let start = out.len();
+            out.resize(start + self.positions[0].len(), 0.0);
+            for (down, a) in between(row, rows) {
+                for (across, b) in between(column, columns) {
+                    let entry = &self.positions[down * side + across];
+                    out[start..].iter_mut().zip(entry).for_each(|(sum, value)| *sum += a * b * value);
+                }
+            }
+        }
+        out
+    }
+}
+
+/// Brings each token's patches together.
+fn merged(patches: &[f32], [rows, columns]: [usize; 2]) -> Vec<f32> {
+    let (run, across) = (MERGE * patches.len() / (rows * columns), columns / MERGE);
+    let runs = (0..rows * across).map(|index| {
+        let (token, line) = (index / MERGE, index % MERGE);
+        &patches[((token / across * MERGE + line) * across + token % across) * run..][..run]
+    });
+    runs.collect::<Vec<_>>().concat()
+}
