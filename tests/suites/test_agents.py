@@ -16,7 +16,7 @@ from itertools import pairwise
 
 import pytest
 import tokenizers
-from conftest import DEWAR, TARGET, TEMPLATES, run
+from conftest import DEWAR, TARGET, TEMPLATES
 from network import namespace
 
 pytestmark = pytest.mark.slow
