@@ -1,6 +1,7 @@
 """Peers, between machines on a switch of the test's own."""
 
 import contextlib
+import http.client
 import json
 import signal
 import socket
@@ -149,7 +150,8 @@ def test_a_host_without_the_secret_gets_no_prompt_and_no_service(machines, smol)
     assert [one.ask("/status")[2]["totals"]["replies"] for one in (member, stranger)] == [1, 1]
     (other,) = json.loads(member.run("cluster", "--json"))["others"]
     assert other["address"] == f"{stranger.address}:8000" and "did not prove the secret" in other["reason"]
-    with pytest.raises(Exception, match="BadStatusLine|reset|closed"):
+    # All that plain HTTP gets is an alert of TLS.
+    with pytest.raises((http.client.BadStatusLine, ConnectionResetError)):
         stranger.open("/health", host=member.address)
 
 

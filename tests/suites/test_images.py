@@ -37,8 +37,8 @@ def test_the_tiny_checkpoints_agree_with_transformers_in_both_layouts(config, tm
     want = pictures.expected(official)
     for folder, device, bound in [
         (official, "reference", 2e-3),
-        (tmp_path / "mlx", "reference", 0.1),
-        (official, "cpu", 0.1),
+        (tmp_path / "mlx", "reference", 2e-3),
+        (official, "cpu", 0.01),
     ]:
         with serve(folder, "--device", device) as server:
             (choice,) = server.post(CHAT, messages=[{"role": "user", "content": want["content"]}], **GREEDY)["choices"]

@@ -1,4 +1,4 @@
-//! Bicubic resizing with the roundings that models were trained on: across first, to bytes, and then down.
+//! Bicubic resizing with Pillow's roundings: one axis, to bytes, and then the other.
 
 /// Weights are fixed-point numbers.
 const FRACTION_BITS: u32 = 22;
@@ -32,22 +32,38 @@ fn to_byte(sum: i32) -> u8 {
 
 /// Sizes are heights and widths.
 pub fn resize(rgb: Vec<u8>, from: [usize; 2], to: [usize; 2]) -> Vec<u8> {
+    let [lost_rows, lost_columns] = [0, 1].map(|axis| from[axis] as isize - to[axis] as isize);
+    // Pillow's order. It shows where a sharp edge overshoots.
+    match lost_rows > 2 * lost_columns.max(0) {
+        true => across(down(rgb, from[0], to[0]), from[1], to[1]),
+        false => down(across(rgb, from[1], to[1]), from[0], to[0]),
+    }
+}
+
+fn across(rgb: Vec<u8>, from: usize, to: usize) -> Vec<u8> {
     if from == to {
         return rgb;
     }
-    let (across, line, mut narrow) = (taps(from[1], to[1]), 3 * to[1], Vec::with_capacity(3 * from[0] * to[1]));
-    for row in rgb.as_chunks::<3>().0.chunks(from[1]) {
-        for (first, weights) in &across {
+    let (taps, mut out) = (taps(from, to), Vec::with_capacity(rgb.len() / from * to));
+    for row in rgb.as_chunks::<3>().0.chunks(from) {
+        for (first, weights) in &taps {
             let add = |sums: [i32; 3], (pixel, weight): (&[u8; 3], &i32)| {
                 std::array::from_fn(|colour| sums[colour] + i32::from(pixel[colour]) * weight)
             };
-            narrow.extend(row[*first..].iter().zip(weights).fold([HALF; 3], add).map(to_byte));
+            out.extend(row[*first..].iter().zip(weights).fold([HALF; 3], add).map(to_byte));
         }
     }
-    let mut out = Vec::with_capacity(to[0] * line);
-    for (first, weights) in taps(from[0], to[0]) {
+    out
+}
+
+fn down(rgb: Vec<u8>, from: usize, to: usize) -> Vec<u8> {
+    if from == to {
+        return rgb;
+    }
+    let (line, mut out) = (rgb.len() / from, Vec::with_capacity(rgb.len() / from * to));
+    for (first, weights) in taps(from, to) {
         let mut sums = vec![HALF; line];
-        for (row, weight) in narrow.chunks(line).skip(first).zip(weights) {
+        for (row, weight) in rgb.chunks(line).skip(first).zip(weights) {
             sums.iter_mut().zip(row).for_each(|(sum, &value)| *sum += i32::from(value) * weight);
         }
         out.extend(sums.into_iter().map(to_byte));

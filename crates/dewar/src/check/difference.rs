@@ -63,6 +63,7 @@ impl std::fmt::Display for Difference {
         match *kind {
             "prompt" => write!(out, "the prompt's token {index} was {recorded}, and is {now}"),
             "message" => write!(out, "the same tokens were read as {recorded}, and are read as {now}"),
+            _ if after.is_empty() => write!(out, "token {index} was {}, and is {}", show(recorded), show(now)),
             _ => write!(out, "token {index}, after {after:?}, was {}, and is {}", show(recorded), show(now)),
         }
     }

@@ -94,7 +94,7 @@ impl Report {
         let differs = |case: &Verdict| Some(format!("Differs   in {:?}: {}", case.name, case.difference.as_ref()?));
         let mut lines: Vec<_> = self.cases.iter().filter_map(differs).collect();
         let outcome = match self.identical {
-            None => format!("Recorded  {count} replies of {tokens} tokens in {}", args.file.display()),
+            None => format!("Recorded  in {}: replies {count}, tokens {tokens}", args.file.display()),
             Some(true) => format!("Identical in all {count} replies: every token and log-probability"),
             Some(false) => {
                 format!("Failed    in {} of {count} replies. If that is meant, record again with --force.", lines.len())
