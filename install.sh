@@ -44,21 +44,30 @@ while [ $# -gt 0 ]; do
     shift
 done
 case $prefix in /*) ;; *) prefix=$PWD/$prefix ;; esac
+# Links are known by their text, so one folder must have one spelling.
+rest=''
+while [ ! -d "$prefix" ]; do rest=/$(basename "$prefix")$rest prefix=$(dirname "$prefix"); done
+prefix=$(cd "$prefix" && pwd -P)
+prefix=${prefix%/}$rest
 store=$prefix/lib/dewar
+
+current_files() {
+    if [ -d "$store/current" ]; then (cd "$store/current" && find bin share -type f); fi
+}
 
 # Only the links that this script made.
 unlink_files() {
-    find "$prefix/bin" "$prefix/share" -type l 2>/dev/null | while IFS= read -r link; do
-        case $(readlink "$link") in "$store"/current/*) rm "$link" ;; esac
+    current_files | while IFS= read -r file; do
+        if [ "$(readlink "$prefix/$file")" = "$store/current/$file" ]; then rm "$prefix/$file"; fi
     done
 }
 
 switch_to() {
     old=$(readlink "$store/current" || true)
     if [ -n "$old" ] && [ "$old" != "$1" ]; then ln -sfn "$old" "$store/previous"; fi
-    ln -sfn "$1" "$store/current"
     unlink_files
-    (cd "$store/current" && find bin share -type f) | while IFS= read -r file; do
+    ln -sfn "$1" "$store/current"
+    current_files | while IFS= read -r file; do
         mkdir -p "$(dirname "$prefix/$file")"
         [ -e "$prefix/$file" ] || ln -sf "$store/current/$file" "$prefix/$file"
     done

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import heads
-import make_tiny as tiny
+import tiny_oracles
 import torch
 from files import Json
 
@@ -17,7 +17,7 @@ CHAIN = 3
 
 
 def draft(start: int, tokens: list[int], logits: torch.Tensor) -> Json:
-    return {"start": start, "tokens": tokens} | tiny.best_tokens(logits.numpy(), "top1")
+    return {"start": start, "tokens": tokens} | tiny_oracles.best_tokens(logits.numpy(), "top1")
 
 
 def from_head(model: Any, ids: list[int]) -> list[Json]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-import make_tiny as tiny
+import tiny_configs
 from files import Json
 
 
@@ -21,7 +21,7 @@ def hybrid(model_type: str, class_stem: str, layers: int = 2, **text: Any) -> Js
         "linear_key_head_dim": 32,
         "linear_value_head_dim": 32,
     }
-    config = tiny.qwen_hybrid(model_type, class_stem, **shape | text)
+    config = tiny_configs.qwen_hybrid(model_type, class_stem, **shape | text)
     config["vision_config"] |= {"depth": 1, "patch_size": 2, "hidden_size": 8, "intermediate_size": 16, "num_heads": 1}
     return config
 
@@ -36,7 +36,7 @@ def experts(count: int, used: int, width: int, shared: int) -> Json:
 
 
 NARROW = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "head_dim": 32}
-LLAMA, QWEN3 = tiny.LLAMA | NARROW, tiny.QWEN3 | NARROW
+LLAMA, QWEN3 = tiny_configs.LLAMA | NARROW, tiny_configs.QWEN3 | NARROW
 QWEN35 = hybrid("qwen3_5", "Qwen3_5", intermediate_size=64, head_dim=64, mtp_num_hidden_layers=0)
 QWEN35["vision_config"] |= {"hidden_size": 32, "intermediate_size": 48, "num_heads": 2}
 QWEN35_MOE = hybrid("qwen3_5_moe", "Qwen3_5Moe", hidden_size=32, head_dim=64, **experts(5, 2, 64, 96))
@@ -63,12 +63,12 @@ QWEN4_EXP = hybrid(
 )  # fmt: skip
 
 MAMBA: Json = {"hidden_size": 64, "head_dim": 32, "mamba_num_heads": 4, "ssm_state_size": 32, "intermediate_size": 96}
-NEMOTRON_DENSE = tiny.NEMOTRON_DENSE | MAMBA | {
+NEMOTRON_DENSE = tiny_configs.NEMOTRON_DENSE | MAMBA | {
     "hybrid_override_pattern": "M-M*-",
     "num_hidden_layers": 5,
     "mamba_head_dim": 48,
 }  # fmt: skip
-NEMOTRON_MOE_BODY = tiny.NEMOTRON_MOE | MAMBA | {
+NEMOTRON_MOE_BODY = tiny_configs.NEMOTRON_MOE | MAMBA | {
     "layers_block_type": ["mamba", "moe", "attention", "moe"],
     "num_hidden_layers": 4,
     "mamba_head_dim": 32,
@@ -85,7 +85,7 @@ NEMOTRON_MOE = NEMOTRON_MOE_BODY | {
     "num_nextn_predict_layers": 1,
     "mtp_layers_block_type": ["attention", "moe"],
 }
-FLINT = tiny.FLINT | NARROW | experts(4, 2, 32, 64) | {
+FLINT = tiny_configs.FLINT | NARROW | experts(4, 2, 32, 64) | {
     "num_attention_heads": 2,
     "num_key_value_heads": 1,
     "num_hidden_layers": 3,
@@ -111,4 +111,4 @@ QWEN35_MOE_FP8 = hybrid(
     mtp_num_hidden_layers=0, **experts(3, 2, 32, 32),
 )  # fmt: skip
 NEMOTRON_MOE_NVFP4 = NEMOTRON_MOE_BODY | {"hidden_size": 96}
-LLAMA_EXL3 = tiny.LLAMA | {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}
+LLAMA_EXL3 = tiny_configs.LLAMA | {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}

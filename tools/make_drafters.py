@@ -15,7 +15,10 @@ from pathlib import Path
 from typing import Any
 
 import drafts
-import make_tiny as tiny
+import make_tiny
+import tiny_configs
+import tiny_oracles
+import tiny_weights
 import to_gguf
 import torch
 from dflash.model import DFlash2DraftModel, DFlashDraftModel, extract_context_feature
@@ -73,7 +76,9 @@ def write_dflash(folder: Path, config: Json) -> Any:
     for name, tensor in sorted(drafter.state_dict().items()):
         # Large enough for the convolutions and the selector to decide results.
         is_large = "codebook" in name or "base_kernel" in name
-        drawn = torch.randn(tensor.shape, generator=rng) if is_large else tiny.draw(name, tensor.shape, config, rng)
+        drawn = (
+            torch.randn(tensor.shape, generator=rng) if is_large else tiny_weights.draw(name, tensor.shape, config, rng)
+        )
         tensors[name] = drawn.to(torch.bfloat16)
     drafter.load_state_dict(tensors)
     folder.mkdir(exist_ok=True)
@@ -113,12 +118,12 @@ def block_drafts(model: Any, drafter: Any, ids: list[int]) -> list[Json]:
 
 
 def main(out_dir: Path) -> None:
-    tiny.quiet_single_thread()
+    make_tiny.quiet_single_thread()
     target = out_dir / "qwen3_5-mtp"
-    tiny.make_case(target, TARGET, None, seed=0)
-    tiny.make_case(out_dir / "qwen3_5-mtp-mlx", TARGET, tiny.Pack(8, 32, keep_mtp=True), seed=0)
+    make_tiny.make_case(target, TARGET, None, seed=0)
+    make_tiny.make_case(out_dir / "qwen3_5-mtp-mlx", TARGET, tiny_configs.Pack(8, 32, keep_mtp=True), seed=0)
     to_gguf.convert(target, out_dir / f"{target.name}.gguf", pre="qwen35")
-    model = tiny.TransformersOracle(target, TARGET).model
+    model = tiny_oracles.TransformersOracle(target, TARGET).model
     ids = read_json(target / "expected.json")["prompt_ids"]
     drafts.write(target, drafts.from_head(model, ids))
     for name, config in {"dflash": DFLASH, "dflash2": DFLASH2}.items():

@@ -19,10 +19,13 @@ import exports
 import fixture_configs as configs
 import gguf
 import heads
-import make_tiny as tiny
+import make_tiny
 import mlx.core as mx
 import numpy as np
 import pictures
+import tiny_configs
+import tiny_oracles
+import tiny_weights
 import to_gguf
 import torch
 import vlm_packs
@@ -57,54 +60,57 @@ def write_blocks(target: Path) -> None:
 
 
 def write_floats(config: Json, folder: Path) -> None:
-    tiny.make_case(folder, config, None, seed=0)
+    make_tiny.make_case(folder, config, None, seed=0)
     if config["model_type"] in FAMILIES:
         to_gguf.convert(folder, folder.with_suffix(".gguf"), pre="qwen35")
     if "vision_config" in config:
         write_json(folder / "pictures.json", pictures.expected(folder))
     if heads.has_head(config):
-        model, ids = tiny.TransformersOracle(folder, config).model, read_json(folder / "expected.json")["prompt_ids"]
+        model, ids = (
+            tiny_oracles.TransformersOracle(folder, config).model,
+            read_json(folder / "expected.json")["prompt_ids"],
+        )
         drafts.write(folder, drafts.from_head(model, ids))
 
 
-def write_pack(config: Json, pack: tiny.Pack, folder: Path) -> None:
-    tiny.make_case(folder, config, pack, seed=0)
+def write_pack(config: Json, pack: tiny_configs.Pack, folder: Path) -> None:
+    make_tiny.make_case(folder, config, pack, seed=0)
 
 
 def write_vlm_pack(config: Json, convert: Callable[[Path, Path], None], folder: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
     with tempfile.TemporaryDirectory() as scratch:
         source = Path(scratch) / "source"
-        tiny.write_checkpoint(source, config, tiny.case_seed(folder.name, 0))
+        tiny_weights.write_checkpoint(source, config, make_tiny.case_seed(folder.name, 0))
         convert(source, folder)
-    tiny.write_expected(folder, vlm_packs.VlmOracle(folder), seed=0)
+    make_tiny.write_expected(folder, vlm_packs.VlmOracle(folder), seed=0)
 
 
 def write_export(config: Json, recipe: Callable[[exports.Export], None], folder: Path) -> None:
     """transformers runs the decoded weights, and the quantized ones then take their place."""
-    seed = tiny.case_seed(folder.name, 0)
+    seed = make_tiny.case_seed(folder.name, 0)
     shutil.rmtree(folder, ignore_errors=True)
-    tiny.write_checkpoint(folder, config, seed)
+    tiny_weights.write_checkpoint(folder, config, seed)
     tensors = {name: tensor.clone() for name, tensor in sorted(read_tensors(folder).items())}
     export = exports.Export(stored=dict(tensors), decoded=dict(tensors))
     torch.manual_seed(seed)
     recipe(export)
     exports.save(folder, config, export.decoded)
-    tiny.write_expected(folder, tiny.TransformersOracle(folder, config), seed=0)
+    make_tiny.write_expected(folder, tiny_oracles.TransformersOracle(folder, config), seed=0)
     exports.save(folder, config | {"quantization_config": export.quantization_config}, export.stored)
     for name, value in export.other_files.items():
         write_json(folder / name, value)
 
 
-def write_float_pack(config: Json, pack: tiny.Pack, folder: Path) -> None:
+def write_float_pack(config: Json, pack: tiny_configs.Pack, folder: Path) -> None:
     """mlx-lm writes the pack, and transformers runs the weights that MLX decodes from it."""
-    seed = tiny.case_seed(folder.name, 0)
+    seed = make_tiny.case_seed(folder.name, 0)
     shutil.rmtree(folder, ignore_errors=True)
-    tiny.write_pack(folder, config, pack, seed)
-    stored, recipe = tiny.read_mlx_tensors(folder), read_json(folder / "config.json")["quantization"]
+    tiny_weights.write_pack(folder, config, pack, seed)
+    stored, recipe = tiny_weights.read_mlx_tensors(folder), read_json(folder / "config.json")["quantization"]
     with tempfile.TemporaryDirectory() as scratch:
         source = Path(scratch) / "source"
-        tiny.write_checkpoint(source, config, seed)
+        tiny_weights.write_checkpoint(source, config, seed)
         tensors = read_tensors(source)
         for module in [name.removesuffix(".scales") for name in stored if name.endswith(".scales")]:
             mode = recipe.get(module, recipe)["mode"]
@@ -112,7 +118,7 @@ def write_float_pack(config: Json, pack: tiny.Pack, folder: Path) -> None:
             name = module.removeprefix("language_model.").replace("model.", "model.language_model.")
             tensors[f"{name}.weight"] = torch.from_numpy(np.array(weight))
         exports.save(source, config, tensors)
-        tiny.write_expected(folder, tiny.TransformersOracle(source, config), seed=0)
+        make_tiny.write_expected(folder, tiny_oracles.TransformersOracle(source, config), seed=0)
 
 
 def mixed_floats(path: str, _module: object) -> bool | Json:
@@ -144,14 +150,16 @@ WRITERS: dict[str, Callable[[Path], None]] = {
     "nemotron_h": partial(write_floats, configs.NEMOTRON_DENSE),
     "nemotron_h_moe": partial(write_floats, configs.NEMOTRON_MOE),
     "flint": partial(write_floats, configs.FLINT),
-    "qwen3_5-mlx-4bit": partial(write_pack, configs.QWEN35, tiny.Pack(4, 32)),
+    "qwen3_5-mlx-4bit": partial(write_pack, configs.QWEN35, tiny_configs.Pack(4, 32)),
     "qwen3_5_moe-mlx-mixed": partial(
-        write_pack, configs.QWEN35_MOE_PACK, tiny.Pack(3, 64, mixed_2_3_8, dtype="float16")
+        write_pack, configs.QWEN35_MOE_PACK, tiny_configs.Pack(3, 64, mixed_2_3_8, dtype="float16")
     ),
-    "nemotron_h_moe-mlx-4bit": partial(write_pack, configs.NEMOTRON_MOE_PACK, tiny.Pack(4, 64)),
+    "nemotron_h_moe-mlx-4bit": partial(write_pack, configs.NEMOTRON_MOE_PACK, tiny_configs.Pack(4, 64)),
     "qwen4_exp-mlx-4bit": partial(write_vlm_pack, configs.QWEN4_EXP_PACK, vlm_packs.as_converted),
     "flint-mlx-4bit": partial(write_vlm_pack, configs.FLINT_PACK, vlm_packs.as_flint_int4),
-    "qwen3_5-mlx-fp": partial(write_float_pack, configs.QWEN35_PACK, tiny.Pack(4, 16, mixed_floats, mode="nvfp4")),
+    "qwen3_5-mlx-fp": partial(
+        write_float_pack, configs.QWEN35_PACK, tiny_configs.Pack(4, 16, mixed_floats, mode="nvfp4")
+    ),
     "nemotron_h_moe-modelopt": partial(write_export, configs.NEMOTRON_MOE_NVFP4, exports.as_modelopt),
     "qwen3_5-ct-nvfp4": partial(write_export, configs.QWEN35_NVFP4, exports.as_compressed_tensors),
     "qwen3_5_moe-fp8": partial(write_export, configs.QWEN35_MOE_FP8, exports.as_block_fp8),
@@ -160,7 +168,7 @@ WRITERS: dict[str, Callable[[Path], None]] = {
 
 
 def main(out_dir: Path, names: list[str]) -> None:
-    tiny.quiet_single_thread()
+    make_tiny.quiet_single_thread()
     for name in names or WRITERS:
         WRITERS[name](out_dir / name)
 

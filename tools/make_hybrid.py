@@ -14,8 +14,9 @@ import argparse
 import tempfile
 from pathlib import Path
 
-import make_tiny as tiny
 import random_quantized
+import tiny_configs
+import tiny_weights
 import to_gguf
 from files import Json
 
@@ -59,13 +60,15 @@ def make_config(model: str, layers: int | None) -> Json:
     kinds = ["full_attention" if index % 4 == 3 else "linear_attention" for index in range(layers)]
     text: Json = MODELS[model] | {"num_hidden_layers": layers, "layer_types": kinds}
     family, stem = ("qwen3_5_moe", "Qwen3_5Moe") if "num_experts" in text else ("qwen3_5", "Qwen3_5")
-    return tiny.qwen_hybrid(family, stem, head_dim=256, linear_num_key_heads=16, mtp_num_hidden_layers=0, **text)
+    return tiny_configs.qwen_hybrid(
+        family, stem, head_dim=256, linear_num_key_heads=16, mtp_num_hidden_layers=0, **text
+    )
 
 
 def write_floats(config: Json, target: Path) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch) / "model"
-        tiny.write_checkpoint(folder, config, seed=0)
+        tiny_weights.write_checkpoint(folder, config, seed=0)
         to_gguf.convert(folder, target, pre="qwen35")
 
 

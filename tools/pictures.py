@@ -6,8 +6,8 @@ import base64
 import io
 from pathlib import Path
 
-import make_tiny as tiny
 import numpy as np
+import tiny_oracles
 import torch
 from files import Json, read_json
 from PIL import Image
@@ -32,7 +32,7 @@ def data_url(image: Image.Image, kind: str = "png", **options: object) -> str:
 def expected(folder: Path) -> Json:
     """One image is too large for the model, and the other too small. No side is whole tokens."""
     config = read_json(folder / "config.json")
-    patch, model = config["vision_config"]["patch_size"], tiny.TransformersOracle(folder, config).model
+    patch, model = config["vision_config"]["patch_size"], tiny_oracles.TransformersOracle(folder, config).model
     images = [noise(1, 15 * patch + 1, 27 * patch - 1), noise(2, 5 * patch - 1, 2 * patch + 1)]
     seen = Qwen2VLImageProcessorPil.from_pretrained(folder)(images, return_tensors="pt")
     first, second = (MARKUP.format("<|image_pad|>" * (int(grid.prod()) // 4)) for grid in seen["image_grid_thw"])

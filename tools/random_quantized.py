@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import gguf
-import make_tiny as tiny
 import numpy as np
+import tiny_weights
 import to_gguf
 import torch
 from files import Json, Tensors, read_json, write_json
@@ -39,17 +39,19 @@ def write_full_tokenizer(folder: Path, size: int) -> None:
 def outline(config: Json) -> Tensors:
     """The text model's tensors. Those that stay floats are drawn, and the others are only shapes."""
     with torch.device("meta"):
-        tensors = {name: tensor for name, tensor in tiny.inventory(config).items() if ".visual." not in name}
+        tensors = {name: tensor for name, tensor in tiny_weights.inventory(config).items() if ".visual." not in name}
     rng = torch.Generator().manual_seed(0)
     for name, tensor in tensors.items():
         if tensor.ndim == 1 or re.search(r"conv1d|gate\.weight", name):
-            tensors[name] = tiny.draw(name, tensor.shape, config, rng)
+            tensors[name] = tiny_weights.draw(name, tensor.shape, config, rng)
     return tensors
 
 
 def deviation(role: str, columns: int) -> float:
     """An untied embedding outweighs what the layers add to every token alike, which keeps the routing even."""
-    return {"embedding": 4.0, "head": tiny.LOGIT_STD / math.sqrt(columns), "layer": 1 / math.sqrt(columns)}[role]
+    return {"embedding": 4.0, "head": tiny_weights.LOGIT_STD / math.sqrt(columns), "layer": 1 / math.sqrt(columns)}[
+        role
+    ]
 
 
 def role_of(name: str, config: Json) -> str:

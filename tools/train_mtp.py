@@ -13,7 +13,7 @@ import math
 from pathlib import Path
 from typing import Any
 
-import make_tiny as tiny
+import tiny_configs
 import tokenizers
 import torch
 from files import Json, write_json
@@ -24,7 +24,7 @@ from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
 ROOT = Path(__file__).resolve().parents[1]
 VOCAB_SIZE, BATCH, LENGTH, PEAK_RATE = 1024, 8, 128, 1.5e-3
 END = "<|endoftext|>"
-CONFIG: Json = tiny.qwen_hybrid(
+CONFIG: Json = tiny_configs.qwen_hybrid(
     "qwen3_5",
     "Qwen3_5",
     vocab_size=VOCAB_SIZE,

@@ -7,9 +7,9 @@ import io
 import shutil
 from pathlib import Path
 
-import make_tiny as tiny
 import mlx.core as mx
 import numpy as np
+import tiny_oracles
 from files import Json, read_json, write_json
 from mlx.utils import tree_flatten
 from mlx_vlm.convert import convert
@@ -26,11 +26,11 @@ class VlmOracle:
         self.model = load_model(folder)
         self.model.set_dtype(mx.float32)
 
-    def logits(self, ids: list[int]) -> tiny.Logits:
+    def logits(self, ids: list[int]) -> tiny_oracles.Logits:
         return np.array(self.model(mx.array([ids]), None).logits[0])
 
-    def greedy_logits(self, ids: list[int]) -> tiny.Logits:
-        return tiny.greedy_rows(self.logits, ids)
+    def greedy_logits(self, ids: list[int]) -> tiny_oracles.Logits:
+        return tiny_oracles.greedy_rows(self.logits, ids)
 
     def mtp_logits(self, ids: list[int]) -> None:
         return None

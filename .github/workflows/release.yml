@@ -7,6 +7,10 @@ on:
 permissions:
   contents: read
 
+defaults:
+  run:
+    shell: bash
+
 jobs:
   build:
     strategy:
@@ -38,6 +42,7 @@ jobs:
       contents: write
     env:
       GH_TOKEN: ${{ github.token }}
+      IS_EARLY: ${{ contains(github.ref_name, '-') }}
       BASE: ${{ vars.DOWNLOAD_BASE || format('{0}/{1}/releases', github.server_url, github.repository) }}
     steps:
       - uses: actions/checkout@v5
@@ -46,4 +51,4 @@ jobs:
           path: dist
           merge-multiple: true
       - run: packaging/formula "$BASE" "${GITHUB_REF_NAME#v}" dist > dist/dewar.rb
-      - run: gh release create "$GITHUB_REF_NAME" --verify-tag --generate-notes install.sh dist/*
+      - run: gh release create "$GITHUB_REF_NAME" --verify-tag --generate-notes --prerelease="$IS_EARLY" install.sh dist/*

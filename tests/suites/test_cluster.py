@@ -7,12 +7,11 @@ import signal
 import socket
 import subprocess
 import threading
-import time
 import urllib.error
 import urllib.request
 
 import pytest
-from conftest import DEWAR, ROOT, run, started
+from conftest import DEWAR, ROOT, run, started, until
 from network import Switch, inside
 
 TINY = ROOT / "tests/fixtures/llama"
@@ -63,13 +62,6 @@ class Machine:
             return {peer["machine"] for peer in self.ask("/status")[2].get("peers", []) if peer["model"]}
 
         until(lambda: holders() == {other.name for other in others})
-
-
-def until(holds):
-    deadline = time.monotonic() + 60
-    while not holds():
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
 
 
 @pytest.fixture

@@ -18,7 +18,7 @@ from pathlib import Path
 
 import pytest
 import zstandard
-from conftest import ROOT, serve
+from conftest import ROOT, serve, until
 from prometheus_client.openmetrics.parser import text_string_to_metric_families
 
 pytestmark = pytest.mark.slow
@@ -63,13 +63,6 @@ def send(server, route, body, headers=None):
 def status(server):
     with urllib.request.urlopen(f"{server.url}/status") as response:
         return json.load(response)
-
-
-def until(is_done):
-    deadline = time.monotonic() + 120
-    while not is_done():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 def opened(stack, server, data):

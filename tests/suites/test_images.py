@@ -7,10 +7,11 @@ import struct
 import subprocess
 import zlib
 
-import make_tiny as tiny
 import numpy as np
 import pictures
 import pytest
+import tiny_configs
+import tiny_weights
 from conftest import DEWAR, ROOT, TEMPLATES, refusal, run, serve
 from mlx_vlm.convert import convert
 from pictures import data_url, noise
@@ -29,9 +30,11 @@ def showing(url):
     ]
 
 
-@pytest.mark.parametrize("config", [tiny.QWEN35, tiny.QWEN35_MOE, tiny.QWEN4_EXP], ids=lambda it: it["model_type"])
+@pytest.mark.parametrize(
+    "config", [tiny_configs.QWEN35, tiny_configs.QWEN35_MOE, tiny_configs.QWEN4_EXP], ids=lambda it: it["model_type"]
+)
 def test_the_tiny_checkpoints_agree_with_transformers_in_both_layouts(config, tmp_path):
-    tiny.write_checkpoint(official := tmp_path / "official", config, seed=3)
+    tiny_weights.write_checkpoint(official := tmp_path / "official", config, seed=3)
     with contextlib.redirect_stdout(io.StringIO()):
         convert(str(official), str(tmp_path / "mlx"), dtype="float32")
     want = pictures.expected(official)

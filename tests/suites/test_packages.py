@@ -57,7 +57,7 @@ def stand_in(archive, version):
 
 def test_an_archive_installs_answers_rolls_back_and_goes(archive, smol, tmp_path):
     home, base = Home(tmp_path), archive.parents[2]
-    assert home.install("--archive", archive)[0] == 0
+    assert home.install("--archive", archive, "--prefix", "./.local/")[0] == 0
     assert "Paris" in home.dewar(*QUESTION, "--model", smol["folder"])
     share = home.prefix / "share"
     assert "max\\-memory" in (share / "man/man1/dewar-serve.1").read_text() and not list(share.glob("man/man1/*pdf*"))

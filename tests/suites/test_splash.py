@@ -8,7 +8,6 @@ import shlex
 import shutil
 import subprocess
 import sys
-import time
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
@@ -18,7 +17,7 @@ import anthropic
 import openai
 import pytest
 import tokenizers
-from conftest import DEWAR, ROOT, run, started
+from conftest import DEWAR, ROOT, refusal, run, started, until
 
 FIXTURE = ROOT / "tests/fixtures/qwen3_5"
 TOKENIZER = tokenizers.Tokenizer.from_file(str(FIXTURE / "tokenizer.json"))
@@ -72,7 +71,7 @@ def splash(tmp_path):
     installation = Installation(tmp_path)
     yield installation
     assert not installation.log("broken")
-    eventually(lambda: not any(is_alive(entry["pid"]) for entry in installation.log("pid")))
+    until(lambda: not any(is_alive(entry["pid"]) for entry in installation.log("pid")))
 
 
 def is_alive(pid):
@@ -81,25 +80,12 @@ def is_alive(pid):
     return False
 
 
-def eventually(holds):
-    deadline = time.monotonic() + 30
-    while not holds():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-
-
 def chat(server, **more):
     return server.post("/v1/chat/completions", **dict(messages=HELLO) | more)
 
 
 def said(server, **more):
     return chat(server, **more)["choices"][0]["message"]["content"]
-
-
-def refusal(server, **more):
-    with pytest.raises(urllib.error.HTTPError) as caught:
-        chat(server, **more)
-    return caught.value.code, json.load(caught.value)["error"]
 
 
 @pytest.mark.parametrize("version", [11, 14])
@@ -170,7 +156,7 @@ def test_sampling_salts_and_scores_reach_the_child_as_splash_would_send_them(spl
         later = asked(messages=[*HELLO, {"role": "assistant", "content": "Hi"}, *HELLO])
         assert later["salt"] == first["salt"] != asked(messages=[{"role": "user", "content": "Bye"}])["salt"]
         for field, value in [("logprobs", True), ("logit_bias", {"5": 1}), ("temperature", 3), ("top_p", 0)]:
-            status, error = refusal(server, **{field: value})
+            status, error = refusal(server, "/v1/chat/completions", messages=HELLO, **{field: value})
             assert (status, error["param"]) == (400, field)
         question = {"type": "choice", "criteria": {"low": None, "middle": None, "high": None}}
         assert server.post("/v1/systemone", state="x", questions={"q": question})["answers"]["q"]["choice"] == "high"
@@ -185,7 +171,7 @@ def test_the_childs_errors_keep_their_meaning(splash):
             (["novel"], 500),
         ]:
             splash.script(error=error)
-            found, body = refusal(server)
+            found, body = refusal(server, "/v1/chat/completions", messages=HELLO)
             assert found == status and error[0] in body["message"]
         assert server.status()["engine_restarts"] == 0
 
@@ -196,20 +182,24 @@ def test_a_stop_string_or_token_cancels_and_does_not_wait_for_the_child(splash, 
     with splash.serve() as server:
         assert said(server, stop=" wrote") == "The keeper"
         assert said(server, stop_token_ids=TOKENIZER.encode(TEXT).ids[:1]) == ""
-        eventually(lambda: len(splash.log("cancel")) == 2)
+        until(lambda: len(splash.log("cancel")) == 2)
         splash.script()
         assert said(server) == TEXT
-        eventually(lambda: server.status()["queue"]["running"] == 0)
+        until(lambda: server.status()["queue"]["running"] == 0)
 
 
 @pytest.mark.parametrize("fault", ["mid-frame", "mid-reply", "garbage"])
 def test_a_child_that_fails_is_started_again_and_meanwhile_clients_are_told_to_wait(splash, fault):
     with splash.serve() as server:
         splash.script(fault=fault, slow_start=1.5)
-        assert refusal(server)[0] == refusal(server)[0] == 503
+        assert (
+            refusal(server, "/v1/chat/completions", messages=HELLO)[0]
+            == refusal(server, "/v1/chat/completions", messages=HELLO)[0]
+            == 503
+        )
         assert server.status()["state"] == "restarting"
         splash.script()
-        eventually(lambda: server.status()["state"] == "ready")
+        until(lambda: server.status()["state"] == "ready")
         assert said(server) == TEXT and server.status()["engine_restarts"] == 1
     assert splash.log("pid")[1]["arguments"][-2:] == ["--relaunch-context", "2048"]
 
@@ -236,7 +226,7 @@ def test_even_a_stubborn_child_does_not_outlive_a_dewar_that_is_killed(splash):
     splash.script(stubborn=True)
     with splash.serve():
         assert is_alive(splash.log("pid")[0]["pid"])
-    eventually(lambda: not is_alive(splash.log("pid")[0]["pid"]))
+    until(lambda: not is_alive(splash.log("pid")[0]["pid"]))
 
 
 def test_check_starts_nothing_and_run_gives_the_child_the_same_options(splash, home):

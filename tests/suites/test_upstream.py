@@ -11,7 +11,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import tokenizers
-from conftest import DEWAR, ROOT, llama_cpp, serve, started
+from conftest import DEWAR, ROOT, llama_cpp, refusal, serve, started
 
 TINY = ROOT / "tests/fixtures/llama"
 COUNTING = "one two three four five " * 8
@@ -34,12 +34,6 @@ def failure(*flags):
     done = subprocess.run([DEWAR, "serve", "--port", "0", *flags], capture_output=True, text=True, timeout=60)
     assert done.returncode == 1
     return done.stderr
-
-
-def refusal(server, **body):
-    with pytest.raises(urllib.error.HTTPError) as caught:
-        server.post("/v1/completions", prompt="Hi", **body)
-    return caught.value.code, json.load(caught.value)["error"]
 
 
 @pytest.fixture(scope="module")
@@ -82,7 +76,7 @@ def test_chat_grammars_and_ignore_eos_work_and_the_rest_is_refused_by_name(pair)
     animals = {"type": "json_schema", "json_schema": {"name": "n", "schema": {"enum": ["🦀", "灯"]}}}
     assert json.loads(chat(response_format=animals, max_tokens=60)["choices"][0]["message"]["content"]) in ["🦀", "灯"]
     for field, value in [("logprobs", 1), ("cache_salt", "a")]:
-        status, error = refusal(server, **{field: value})
+        status, error = refusal(server, "/v1/completions", prompt="Hi", **{field: value})
         assert (status, error["param"]) == (400, field)
     status = server.status()
     assert status["engine"] == {"name": "upstream", "is_exact": False} and pair[0].url in status["summary"]["runs"]
@@ -116,7 +110,7 @@ def test_a_reply_goes_on_when_one_of_two_is_lost_and_without_both_clients_are_to
         assert server.post("/v1/completions", **body | dict(max_tokens=1))["timings"]["cache_n"] > 30
         second.process.kill()
         second.process.wait()
-        assert refusal(server)[0] == 503
+        assert refusal(server, "/v1/completions", prompt="Hi")[0] == 503
         server.process.terminate()
         assert f"the upstream at {first.url} has failed" in server.process.stderr.read()
 
@@ -172,7 +166,7 @@ def test_vllms_and_sglangs_route_gets_its_own_key_and_fields():
                 "choices"
             ]
             assert (choice["token_ids"], choice["finish_reason"]) == ([40, 41, 42], "length")
-            status, error = refusal(server, temperature=1.5, cache_salt="a@b/c")
+            status, error = refusal(server, "/v1/completions", prompt="Hi", temperature=1.5, cache_salt="a@b/c")
             assert status == 400 and "too warm" in error["message"]
-            assert refusal(server, temperature=3)[1]["param"] == "temperature"
+            assert refusal(server, "/v1/completions", prompt="Hi", temperature=3)[1]["param"] == "temperature"
         upstream.shutdown()

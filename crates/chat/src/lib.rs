@@ -158,11 +158,6 @@ impl Chat {
         hasher.update(self.template.as_ref().map_or("", Template::source).as_bytes()).finalize()
     }
 
-    /// Whether the model can think before it answers.
-    pub fn reasons(&self) -> bool {
-        self.style.reasons
-    }
-
     fn syntax(&self) -> Syntax {
         self.style.syntax.unwrap_or(Syntax::Json)
     }

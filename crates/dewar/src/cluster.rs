@@ -11,7 +11,7 @@ use dewar_server::{Peering, Summary};
 use serde_json::{Value, json};
 
 use crate::cli::{ClusterAction, ClusterArgs, ServeArgs};
-use crate::download;
+use crate::{download, terminal};
 
 const NO_MDNS: &str = "cannot use mDNS; name the other machines with --peer HOST:PORT";
 
@@ -70,7 +70,7 @@ fn list(args: &ClusterArgs) -> Result<()> {
     let cluster = runtime.block_on(async {
         let cluster = Cluster::new(&secret, String::new(), &args.peers.peer);
         cluster.discover(None).unwrap_or_else(|cause| eprintln!("warning: {NO_MDNS} ({cause})"));
-        let _spinner = download::spinner("Looking for peers".into());
+        let _spinner = terminal::spinner("Looking for peers".into());
         cluster.settled().await;
         cluster
     });

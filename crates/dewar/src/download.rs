@@ -2,7 +2,6 @@
 
 use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use anyhow::{Context, Result};
 use dewar_hub::{Client, Progress, Repo, Store};
@@ -34,13 +33,6 @@ pub fn client() -> Client {
 pub fn revision(path: &Path) -> Option<String> {
     let commit = path.strip_prefix(home().ok()?.join("models")).ok()?.iter().nth(2)?;
     Some(commit.to_string_lossy().into())
-}
-
-/// Turns on a terminal until it is dropped.
-pub fn spinner(message: String) -> ProgressBar {
-    let spinner = ProgressBar::new_spinner().with_message(message).with_finish(ProgressFinish::AndClear);
-    spinner.enable_steady_tick(Duration::from_millis(100));
-    spinner
 }
 
 pub struct Bars<'a> {

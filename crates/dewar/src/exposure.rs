@@ -19,7 +19,9 @@ pub fn check(args: &ServeArgs) -> Result<(SocketAddr, Access)> {
     let beyond = || format!("--private keeps the server on this machine, and --host {host} is not a loopback address");
     // Even looking a name up would leave the machine.
     ensure!(!args.model.private || host == "localhost" || host.parse::<IpAddr>().is_ok(), beyond());
-    let mut found = (host, args.port).to_socket_addrs().with_context(|| format!("--host {host}"))?;
+    let mut found = (host, args.port)
+        .to_socket_addrs()
+        .with_context(|| format!("--host {host} must be an address of this machine"))?;
     let address = found.next().with_context(|| format!("--host {host} has no address"))?;
     ensure!(!(args.no_auth && key.is_some()), "--no-auth and --api-key exclude each other");
     if !address.ip().is_loopback() {

@@ -8,6 +8,7 @@ use dewar_formats::{Checkpoint, HEAD_FILES, Preview};
 use dewar_hub::{Head, Offer, Repo, Source};
 
 use crate::download::{self, Bars};
+use crate::terminal;
 
 #[derive(Clone)]
 pub struct Files {
@@ -76,7 +77,7 @@ impl Files {
             let previews = offer.heads(holds_header)?.into_iter().map(preview).collect();
             Ok(Remote { repo: repo.clone(), offer, previews })
         };
-        let _spinner = download::spinner(format!("Checking {repo}"));
+        let _spinner = terminal::spinner(format!("Checking {repo}"));
         let remote = remote().with_context(|| format!("cannot download {repo}"))?;
         let files = Self::whole(repo, remote.offer.path());
         Ok(Self { remote: Some(Rc::new(remote)), ..files })

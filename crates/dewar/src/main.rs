@@ -17,6 +17,7 @@ mod exposure;
 mod failover;
 mod ffn_split;
 mod files;
+mod gpu;
 mod help;
 mod launch;
 mod load;
@@ -31,9 +32,11 @@ mod serve;
 mod splash;
 mod start;
 mod status;
+mod terminal;
 mod upstream;
 mod vision;
 
+use std::io::ErrorKind;
 use std::process::ExitCode;
 
 use clap::Parser;
@@ -65,17 +68,16 @@ fn main() -> ExitCode {
         Command::ReadPdf => dewar_media::serve_reader().map(success).map_err(Into::into),
         Command::Cache(args) => cache::cache(&args).map(success),
     };
-    match result {
-        Ok(status) => status,
-        // A reader such as `head` has seen enough.
-        Err(error)
-            if error.downcast_ref::<std::io::Error>().is_some_and(|io| io.kind() == std::io::ErrorKind::BrokenPipe) =>
-        {
-            ExitCode::SUCCESS
-        }
-        Err(error) => {
-            eprintln!("error: {error:#}");
-            ExitCode::FAILURE
-        }
-    }
+    result.unwrap_or_else(|error| {
+        let advice = match error.downcast_ref::<std::io::Error>().map(std::io::Error::kind) {
+            // A reader such as `head` has seen enough.
+            Some(ErrorKind::BrokenPipe) => return ExitCode::SUCCESS,
+            Some(ErrorKind::NotFound | ErrorKind::IsADirectory | ErrorKind::NotADirectory) => "; check the path",
+            Some(ErrorKind::PermissionDenied | ErrorKind::ReadOnlyFilesystem) => "; check its permissions",
+            Some(ErrorKind::StorageFull | ErrorKind::QuotaExceeded) => "; make room, such as with `dewar cache clear`",
+            _ => "",
+        };
+        eprintln!("error: {error:#}{advice}");
+        ExitCode::FAILURE
+    })
 }

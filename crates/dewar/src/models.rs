@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 use std::path::Path;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use dewar_hub::{CATALOG, Entry, Source, Stored};
 use indicatif::HumanBytes;
 use serde_json::json;
@@ -55,7 +55,9 @@ pub fn list(args: &ListArgs) -> Result<()> {
 }
 
 pub fn remove(RmArgs { name: NameArgs { model }, unfinished }: &RmArgs) -> Result<()> {
-    let Source::Hub(repo) = Source::parse(model)? else {
+    let Source::Hub(repo) =
+        Source::parse(model).map_err(|_| anyhow!("no model is called {}; see `dewar list`", model.display()))?
+    else {
         bail!(
             "{} is a path, and Dewar removes only what it has downloaded; `dewar list` has the names",
             model.display()

@@ -1,16 +1,17 @@
 //! Where a model runs, and how it fits there.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Result, bail};
 use dewar_cpu::{Cells, Cpu, Kernels};
 use dewar_engine::{MemoryPlan, STEP_OUTPUTS, STEP_ROWS, Shortfall};
-use dewar_gpu::{Adapter, Limits, Method, Needs, Share};
+use dewar_gpu::{Limits, Needs, Share};
 use dewar_models::Model;
 use dewar_program::reference::Reference;
 use dewar_program::{Footprint, Op, SplitShape};
 
-use crate::cli::{Device, GpuMethod, KvCache, ModelArgs};
+use crate::cli::{Device, KvCache, ModelArgs};
+use crate::gpu::{self, Found};
 use crate::{choice, machine, vision};
 
 /// A GPU's two pools take this part more than the pages and slots in them, so that they seldom need moving.
@@ -71,46 +72,6 @@ pub struct Placed {
     pub fallback: Option<Placement>,
 }
 
-/// A GPU that has passed its check.
-struct Found {
-    device: Arc<dewar_gpu::Device>,
-    own_memory: Option<usize>,
-}
-
-/// Several plans may be tried in a process, all with the same options, and the GPU is opened for the first.
-fn gpu(args: &ModelArgs) -> Result<Option<&'static Found>> {
-    static FOUND: OnceLock<Result<Option<Found>, String>> = OnceLock::new();
-    let find = || match (open_gpu(args), args.device) {
-        (Err(cause), Device::Auto) => {
-            eprintln!("warning: {cause:#}; going on with the CPU");
-            Ok(None)
-        }
-        (found, _) => found.map_err(|cause| format!("{cause:#}; try --device cpu")),
-    };
-    FOUND.get_or_init(find).as_ref().map(Option::as_ref).map_err(|message| anyhow!("{message}"))
-}
-
-fn open_gpu(args: &ModelArgs) -> Result<Option<Found>> {
-    let is_asked_for = args.device == Device::Gpu;
-    let Some(adapter) = Adapter::all().into_iter().find(|adapter| is_asked_for || !adapter.is_software()) else {
-        ensure!(!is_asked_for, "--device gpu found no GPU with a Vulkan, Metal or DirectX 12 driver");
-        return Ok(None);
-    };
-    let open = |method| {
-        let device = Arc::new(dewar_gpu::Device::open(&adapter, method)?);
-        dewar_gpu::check_against_reference(&device).map(|()| device)
-    };
-    // The global pool is made when the model starts.
-    let pool = rayon::ThreadPoolBuilder::new().num_threads(machine::threads(args.threads)).build()?;
-    let device = pool.install(|| match args.gpu_method {
-        GpuMethod::Integer => open(Method::Integer),
-        GpuMethod::Cooperative => open(Method::Cooperative),
-        GpuMethod::Auto => open(Method::Integer).or_else(|cause| open(Method::Cooperative).map_err(|_| cause)),
-    });
-    let device = device.with_context(|| format!("{} cannot be used", adapter.name()))?;
-    Ok(Some(Found { device, own_memory: adapter.own_memory() }))
-}
-
 /// The outer error is for a device that cannot be had at all.
 pub fn place(
     args: &ModelArgs,
@@ -118,7 +79,7 @@ pub fn place(
     is_quantized: bool,
     notes: &mut Vec<String>,
 ) -> Result<Result<Placed, Shortfall>> {
-    let found = if matches!(args.device, Device::Auto | Device::Gpu) { gpu(args)? } else { None };
+    let found = if matches!(args.device, Device::Auto | Device::Gpu) { gpu::find(args)? } else { None };
     choose(args, model, on_host(args, model, is_quantized), found, notes)
 }
 
@@ -268,7 +229,7 @@ mod tests {
     fn card(own_memory: usize) -> Found {
         Found {
             own_memory: Some(own_memory),
-            ..open_gpu(&ModelArgs { device: Device::Gpu, ..ModelArgs::default() }).unwrap().unwrap()
+            ..gpu::open(&ModelArgs { device: Device::Gpu, ..ModelArgs::default() }).unwrap().unwrap()
         }
     }
 

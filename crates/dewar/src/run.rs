@@ -5,6 +5,8 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::RecvTimeoutError;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use dewar_chat::{Conversation, Message, Opening, Parts, Pictures, Role, TextStream};
@@ -16,11 +18,12 @@ use signal_hook::consts::SIGINT;
 use signal_hook::flag;
 
 use crate::cli::{EngineKind, RunArgs};
+use crate::engines;
 use crate::load::Opened;
-use crate::{download, engines};
+use crate::terminal::{self, INTERRUPTED};
 
-/// As a shell reports Ctrl-C.
-const INTERRUPTED: u8 = 130;
+/// How soon Ctrl-C is noticed while the engine says nothing.
+const LOOK_EVERY: Duration = Duration::from_millis(50);
 
 pub fn run(args: &RunArgs) -> Result<ExitCode> {
     let prompt = match args.prompt.is_empty() {
@@ -30,20 +33,18 @@ pub fn run(args: &RunArgs) -> Result<ExitCode> {
     };
     let files = args.image.iter().map(|path| read_file(path)).collect::<Result<Vec<_>>>()?;
     crate::exposure::runs(&args.model, &args.engine)?;
-    let opened = (args.engine.engine == EngineKind::Native).then(|| Opened::new(&args.model)).transpose()?;
-    ensure!(
-        prompt.as_ref().is_none_or(|prompt| !prompt.trim().is_empty()),
-        "the prompt is empty; give one as an argument, or pipe it in"
-    );
+    let is_empty = prompt.as_ref().is_some_and(|prompt| prompt.trim().is_empty());
+    // A fault of the model's is still named first, but nothing is downloaded in vain.
+    let open = if is_empty { Opened::preview } else { Opened::new };
+    let opened = (args.engine.engine == EngineKind::Native).then(|| open(&args.model)).transpose()?;
+    ensure!(!is_empty, "the prompt is empty; give one as an argument, or pipe it in");
     let start = |opened: Opened| {
-        let _spinner = download::spinner(format!("Loading {}", opened.name));
+        let _spinner = terminal::spinner(format!("Loading {}", opened.name));
         opened.start(None)
     };
     let started = opened.map_or_else(|| engines::start(&args.engine, &args.model, None), start)?;
     let speaker = Speaker { service: started.service, args, interrupted: Arc::default() };
     let (attached, mut conversation) = attach(&speaker.service, args.image.iter().zip(files))?;
-    // The first Ctrl-C stops a reply at its next token, and a second does not wait for that.
-    flag::register_conditional_shutdown(SIGINT, INTERRUPTED.into(), speaker.interrupted.clone())?;
     flag::register(SIGINT, speaker.interrupted.clone())?;
     match prompt {
         Some(content) => {
@@ -81,7 +82,7 @@ fn attach<'a>(
 
 fn piped_prompt() -> Result<String> {
     let text = io::read_to_string(io::stdin()).context("cannot read the prompt from standard input")?;
-    Ok(text.trim_start_matches('\u{FEFF}').replace("\r\n", "\n").trim_end().to_owned())
+    Ok(terminal::as_typed(&text).trim_end().to_owned())
 }
 
 struct Speaker<'a> {
@@ -103,11 +104,12 @@ impl Speaker<'_> {
             match line.trim() {
                 "" => {}
                 "/exit" => return Ok(()),
-                "/clear" => conversation.messages.clear(),
-                _ => self.take_turn(
-                    &mut conversation,
-                    Pictures::join(&[std::mem::take(&mut attached), vec![line]].concat()),
-                )?,
+                "/clear" => (conversation.messages, attached) = Default::default(),
+                _ => {
+                    self.take_turn(&mut conversation, Pictures::join(&[&attached[..], &[line]].concat()))?;
+                    // If the turn was refused, the files go with the next.
+                    attached.retain(|_| conversation.messages.is_empty());
+                }
             }
         }
     }
@@ -157,9 +159,14 @@ impl Speaker<'_> {
         self.interrupted.store(false, Ordering::Relaxed);
         let (total, what) =
             (request.prompt.len(), if request.pictures.is_empty() { "prompt" } else { "prompt and its images" });
-        let reading = download::spinner(format!("Reading the {what}"));
-        for event in dewar_engine::events(&**engine, request)?.take_while(|_| !self.interrupted.load(Ordering::Relaxed))
-        {
+        let reading = terminal::spinner(format!("Reading the {what}"));
+        let events = dewar_engine::receiver(&**engine, request)?;
+        while !self.interrupted.load(Ordering::Relaxed) {
+            let event = match events.recv_timeout(LOOK_EVERY) {
+                Ok(event) => event,
+                Err(RecvTimeoutError::Timeout) => continue,
+                Err(RecvTimeoutError::Disconnected) => break,
+            };
             match event {
                 Event::Progress { read, .. } => {
                     reading.set_message(format!("Reading the {what}: {read} of {total} tokens"))
@@ -168,9 +175,8 @@ impl Speaker<'_> {
                 Event::Token { id, .. } if !chat.end_tokens.contains(&id) => {
                     let mut new = Parts::default();
                     stream.push(&chat.tokenizer, id, &mut new);
-                    // The model's text must not drive the terminal.
-                    let shown = |c: &char| !out.is_terminal() || !c.is_control() || c.is_whitespace();
-                    write!(out, "{}", new.text().chars().filter(shown).collect::<String>())?;
+                    let shown = if out.is_terminal() { terminal::harmless(&new.text()) } else { new.text() };
+                    write!(out, "{shown}")?;
                     out.flush()?;
                     reader.push(&chat.tokenizer, id, &mut reply);
                     count += 1;

@@ -1,9 +1,9 @@
 //! `dewar serve`
 
-use std::io::Write;
+use std::io::{ErrorKind, Write};
 use std::net::SocketAddr;
 
-use anyhow::{Context, Result};
+use anyhow::{Result, anyhow};
 use dewar_server::limits::{DRAIN_TIME, OPEN_CONNECTIONS};
 use dewar_server::{About, App, Config, Peering, Summary};
 
@@ -70,8 +70,14 @@ async fn run(args: ServeArgs) -> Result<()> {
         drop(for_clients);
         dewar_server::listen(member.listening_address(address))
     });
-    let listener =
-        listener.with_context(|| format!("cannot listen on {address} (--port {}; try another)", args.port))?;
+    let listener = listener.map_err(|cause| {
+        let advice = match cause.kind() {
+            ErrorKind::AddrNotAvailable => "give a --host that is an address of this machine",
+            ErrorKind::AddrInUse => "`dewar status` shows whether a Dewar has it, or try another",
+            _ => "try another",
+        };
+        anyhow!("cannot listen on {address} (--port {}): {cause}; {advice}", args.port)
+    })?;
     let address = SocketAddr::new(address.ip(), listener.local_addr()?.port());
     let mut summary = exposure::summary(address, &access, &args.model, &args.engine)?;
     let peering = membership.map(|member| member.join(address, &mut summary));

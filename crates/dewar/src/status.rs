@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use crate::cli::StatusArgs;
 use crate::client::{self, Found};
-use crate::{cluster, exposure};
+use crate::{cluster, exposure, terminal};
 
 pub fn status(args: &StatusArgs) -> Result<()> {
     let (host, port) = match args.host.trim_matches(['[', ']']) {
@@ -24,10 +24,10 @@ pub fn status(args: &StatusArgs) -> Result<()> {
         Found::AnotherProgram => {
             bail!("{host}:{port} is held by another program, or an older Dewar; try another --port")
         }
-        Found::Busy(reason) => bail!("the Dewar at {host}:{port} cannot answer yet: {reason}"),
+        Found::Busy(reason) => bail!("the Dewar at {host}:{port} cannot answer yet: {reason}; try again in a moment"),
     };
     let report = if args.json { format!("{status:#}") } else { in_words(&status)? };
-    Ok(writeln!(io::stdout(), "{}", report.replace(|letter: char| letter.is_control() && letter != '\n', " "))?)
+    Ok(writeln!(io::stdout(), "{}", terminal::harmless(&report))?)
 }
 
 fn in_words(status: &Value) -> Result<String> {

@@ -92,7 +92,7 @@ impl Planned {
     }
 }
 
-/// PDFs are read by this same program, even if an upgrade has replaced its file.
+/// PDFs are read by this same program, on Linux even if an upgrade has replaced its file.
 pub fn media(framing: Option<Framing>) -> Media {
     let own =
         if cfg!(target_os = "linux") { "/proc/self/exe".into() } else { std::env::current_exe().unwrap_or_default() };

@@ -43,6 +43,11 @@ pub trait Sink: Send {
 
 /// Submits a request for a caller that can block. Dropping the events cancels it.
 pub fn events(engine: &dyn Engine, request: Request) -> Result<mpsc::IntoIter<Event>, Refusal> {
+    receiver(engine, request).map(IntoIterator::into_iter)
+}
+
+/// The same, for one that will not wait for ever.
+pub fn receiver(engine: &dyn Engine, request: Request) -> Result<mpsc::Receiver<Event>, Refusal> {
     struct Channel {
         sender: mpsc::Sender<Event>,
         closed: bool,
@@ -57,5 +62,5 @@ pub fn events(engine: &dyn Engine, request: Request) -> Result<mpsc::IntoIter<Ev
     }
     let (sender, receiver) = mpsc::channel();
     engine.submit(request, Box::new(Channel { sender, closed: false }))?;
-    Ok(receiver.into_iter())
+    Ok(receiver)
 }

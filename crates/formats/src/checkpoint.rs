@@ -39,16 +39,18 @@ impl Checkpoint {
             (Container::Folder, (settings, folder::read_tensors(path, files)?))
         } else {
             let hint = folder::files_ending(path, "gguf")?.first().map(|file| format!("; try {}", file.display()));
-            return Err(Error::new(path, format!("the folder has no config.json{}", hint.unwrap_or_default())));
+            return Err(Error::new(
+                path,
+                format!(
+                    "the folder has no config.json{}",
+                    hint.unwrap_or("; name a model's own folder, or a .gguf file".into())
+                ),
+            ));
         };
         Ok(Self { is_preview: !previews.is_empty(), ..Self::new(path, container, settings, listed)? })
     }
 
     /// Opens a lone safetensors file, which has no settings.
-    pub fn open_tensors(path: &Path) -> Result<Self> {
-        Self::preview_tensors(path, &[])
-    }
-
     pub fn preview_tensors(path: &Path, previews: &[Preview]) -> Result<Self> {
         Self::new(
             path,

@@ -69,9 +69,10 @@ fn weight_files(folder: &Path, known: Files) -> Result<Vec<PathBuf>> {
 pub fn read_file(path: &Path, files: Files) -> Result<Vec<Tensor>> {
     let bytes = files.map(path)?;
     let (header_len, header) = SafeTensors::read_metadata(&bytes).map_err(|cause| match cause {
-        SafeTensorError::MetadataIncompleteBuffer | SafeTensorError::InvalidHeaderLength => {
-            Error::new(path, "the file is cut short or damaged: its size is not what its header says")
-        }
+        SafeTensorError::MetadataIncompleteBuffer | SafeTensorError::InvalidHeaderLength => Error::new(
+            path,
+            "the file is cut short or damaged: its size is not what its header says; download it again",
+        ),
         _ => Error::new(path, format!("not a valid safetensors file: {cause}")),
     })?;
     let file: Arc<Path> = path.into();

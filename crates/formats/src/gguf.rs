@@ -114,10 +114,9 @@ impl Listing {
         let size = self.size();
         let Self { name, shape, dtype, offset } = self;
         let size = size.ok_or_else(|| format!("tensor `{name}` has the impossible shape {shape:?}"))?;
-        let data = data_start
-            .checked_add(offset)
-            .and_then(|start| bytes.slice(start, size))
-            .ok_or_else(|| format!("the file is cut short: tensor `{name}` lies beyond its {} bytes", bytes.len()))?;
+        let data = data_start.checked_add(offset).and_then(|start| bytes.slice(start, size)).ok_or_else(|| {
+            format!("the file is cut short: tensor `{name}` lies beyond its {} bytes; download it again", bytes.len())
+        })?;
         Ok(Tensor { name, file: file.clone(), shape, dtype, data })
     }
 }

@@ -88,7 +88,7 @@ fn text_reads_the_same_however_it_was_saved() {
 
 #[test]
 fn exl3_decodes_as_a_second_decoder_does() {
-    let file = Checkpoint::open_tensors(&fixture("exl3.safetensors")).unwrap();
+    let file = Checkpoint::preview_tensors(&fixture("exl3.safetensors"), &[]).unwrap();
     let modules: Vec<_> = file.names().filter_map(|name| name.strip_suffix(".trellis")).collect();
     assert!(modules.len() >= 10);
     for module in modules {

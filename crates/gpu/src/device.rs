@@ -50,7 +50,7 @@ const WRITTEN: [bool; 5] = [false, false, true, false, true];
 pub struct Device {
     pub traits: Traits,
     pub name: String,
-    driver: String,
+    pub driver: String,
     device: wgpu::Device,
     pub(crate) queue: wgpu::Queue,
     layout: wgpu::BindGroupLayout,

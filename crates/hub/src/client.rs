@@ -109,7 +109,7 @@ impl Client {
         let meaning = match status.as_u16() {
             200 | 206 => return Ok(response),
             401 | 403 => "the model does not exist, or needs an HF_TOKEN with access to it",
-            404 => "there is no such model, revision or file",
+            404 => "there is no such model, revision or file; check the name",
             429 | 500.. => return Err(Error::network(url, status)),
             _ => "the hub refused",
         };

@@ -130,7 +130,7 @@ impl<'a> Part<'a> {
             if count == 0 {
                 return Err(Error::network(url, "the connection closed early"));
             }
-            self.file.write_all(&buffer[..count]).map_err(|cause| Error::file(self.path, cause))?;
+            self.file.write_all(&buffer[..count]).map_err(|cause| Error::unwritable(self.path, cause))?;
             self.count(&buffer[..count]);
         }
         progress.reach(self.len);

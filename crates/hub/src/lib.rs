@@ -24,7 +24,7 @@ pub use store::{Offer, Store, Stored};
 pub enum Error {
     #[error("{0}")]
     Name(String),
-    #[error("cannot reach {url}: {cause}")]
+    #[error("cannot reach {url}: {cause}; check the connection and HF_ENDPOINT, and try again: downloads resume")]
     Network { url: String, cause: String },
     #[error("{url}: {cause}")]
     Hub { url: String, cause: String },
@@ -35,6 +35,10 @@ pub enum Error {
 impl Error {
     fn file(path: &Path, cause: impl ToString) -> Self {
         Self::File { path: path.to_owned(), cause: cause.to_string() }
+    }
+
+    fn unwritable(path: &Path, cause: std::io::Error) -> Self {
+        Self::file(path, format!("{cause}; make room, or set DEWAR_HOME to another folder"))
     }
 }
 

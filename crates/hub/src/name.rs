@@ -77,7 +77,7 @@ impl Source {
             || !repo.variant.as_deref().is_none_or(is_plain)
             || !revision.is_none_or(is_plain_path)
         {
-            return Err(Error::file(name, "no such file or folder"));
+            return Err(Error::file(name, "no such file or folder; check the path, or see `dewar list --catalog`"));
         }
         Ok(Self::Hub(repo))
     }

@@ -98,7 +98,7 @@ fn select_gguf(repo: &Repo, files: &[RemoteFile]) -> Result<Vec<RemoteFile>> {
         let names: BTreeSet<String> = paths().map(|path| format!("{}.gguf", file_name(stem(path).0))).collect();
         let names = Vec::from_iter(names).join(", ");
         return Err(Error::Name(match (&repo.variant, names.is_empty()) {
-            (None, true) => format!("{repo} has no safetensors or GGUF weights"),
+            (None, true) => format!("{repo} has no safetensors or GGUF weights; look for a conversion of it"),
             (Some(_), true) => format!("{repo}: a variant picks a GGUF file, and the repository has none; try --quant"),
             (_, false) => format!("{repo} does not name one file; give {}:VARIANT for one of {names}", repo.id),
         }));

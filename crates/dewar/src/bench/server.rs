@@ -4,6 +4,7 @@ use std::fs::File;
 use std::net::TcpListener;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
+use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -17,6 +18,31 @@ use crate::download;
 use crate::load::Opened;
 
 const START_LIMIT: Duration = Duration::from_secs(600);
+
+/// Each server's process and home. A home may hold gigabytes, so Ctrl-C removes it.
+static RUNNING: LazyLock<Mutex<Vec<(u32, PathBuf)>>> = LazyLock::new(|| {
+    #[cfg(unix)]
+    if let Ok(mut signals) = signal_hook::iterator::Signals::new([signal_hook::consts::SIGINT]) {
+        std::thread::spawn(move || {
+            signals.forever().next();
+            let running = running();
+            for (process, home) in running.iter() {
+                // SAFETY: neither call touches memory. A child leaves the list before it is told to stop and waited for.
+                unsafe {
+                    libc::kill(*process as libc::pid_t, libc::SIGKILL);
+                    libc::waitpid(*process as libc::pid_t, std::ptr::null_mut(), 0);
+                }
+                let _ = std::fs::remove_dir_all(home);
+            }
+            std::process::exit(crate::terminal::INTERRUPTED.into());
+        });
+    }
+    Mutex::default()
+});
+
+fn running() -> MutexGuard<'static, Vec<(u32, PathBuf)>> {
+    RUNNING.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 pub struct Server {
     command: Command,
@@ -100,6 +126,7 @@ impl Server {
         let (log, name) = (self.home.path().join("log"), self.command.get_program().display().to_string());
         let spawned = self.command.stderr(File::create(&log)?).spawn();
         let child = self.child.insert(spawned.with_context(|| format!("cannot run {name}"))?);
+        running().push((child.id(), self.home.path().into()));
         let (ready, began) =
             (format!("{}/{}", self.url, if self.is_peer { "health" } else { "ready" }), Instant::now());
         while !self.agent.get(&ready).call().is_ok_and(|response| response.status() == 200) {
@@ -128,6 +155,7 @@ impl Server {
 
     fn stop(&mut self) {
         let Some(mut child) = self.child.take() else { return };
+        running().retain(|(process, _)| *process != child.id());
         if let Ok(None) = child.try_wait() {
             #[cfg(unix)]
             // SAFETY: `kill` touches no memory, and the id is still our child's, since nobody has waited for it.

@@ -3,7 +3,7 @@
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::bundle::{Case, Facts, Origin};
+use super::bundle::{Bundle, Case, Facts};
 
 #[derive(Serialize)]
 pub struct Difference {
@@ -70,7 +70,16 @@ impl std::fmt::Display for Difference {
 }
 
 impl Change {
-    pub fn between(old: &Origin, new: &Origin) -> Vec<Self> {
+    pub fn between(old: &Bundle, new: &Bundle) -> Vec<Self> {
+        // The context matters only where a reply has filled it.
+        let context = |bundle: &Bundle| Facts::from_iter(bundle.origin.settings.clone().remove_entry("context"));
+        let is_full = |bundle: &Bundle| {
+            let mut lengths =
+                bundle.cases.iter().map(|case| (case.prompt_tokens.len() + case.tokens.len()).to_string());
+            lengths.any(|len| bundle.origin.settings.get("context") == Some(&len))
+        };
+        let contexts = if is_full(old) || is_full(new) { [old, new].map(context) } else { Default::default() };
+        let (old, new) = (&old.origin, &new.origin);
         let of = |(part, old, new): (&'static str, &Facts, &Facts)| -> Vec<Self> {
             let changed =
                 old.iter().filter_map(|(fact, old)| Some((fact, old, new.get(fact).filter(|new| *new != old)?)));
@@ -81,6 +90,7 @@ impl Change {
         let parts = [
             ("model", &old.model, &new.model),
             ("engine", &old.engine, &new.engine),
+            ("engine", &contexts[0], &contexts[1]),
             ("device", &old.device, &new.device),
         ];
         parts.into_iter().flat_map(of).collect()

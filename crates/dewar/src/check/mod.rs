@@ -14,6 +14,7 @@ use anyhow::{Context, Result, ensure};
 use serde::Serialize;
 
 use crate::cli::{CheckAction, CheckArgs};
+use crate::terminal;
 use bundle::{Bundle, Case};
 use difference::{Change, Difference};
 
@@ -41,7 +42,7 @@ fn read_text(path: &Path) -> Result<String> {
     let bytes = std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
     let text = String::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
     let text = text.with_context(|| format!("{} is not UTF-8 text; save it as that", path.display()))?;
-    Ok(text.trim_start_matches('\u{FEFF}').replace("\r\n", "\n").replace('\r', "\n"))
+    Ok(terminal::as_typed(&text))
 }
 
 pub fn check(action: &CheckAction) -> Result<ExitCode> {
@@ -56,6 +57,11 @@ pub fn check(action: &CheckAction) -> Result<ExitCode> {
         }
         CheckAction::Compare(args) => {
             let old = Bundle::read(&args.file)?;
+            let recorded = old.origin.settings.get("model").map_or("another", String::as_str);
+            ensure!(
+                args.model.model.is_some(),
+                "give the --model to compare; this bundle was recorded with {recorded:?}"
+            );
             let prompts = old.cases.iter().map(|case| (case.name.clone(), case.request.clone())).collect();
             (args, Report::new(args, Some(&old), &trial::run(&args.model, prompts)?))
         }
@@ -65,7 +71,7 @@ pub fn check(action: &CheckAction) -> Result<ExitCode> {
     }
     let text = if args.json { serde_json::to_string_pretty(&report)? } else { report.in_words(args) };
     // A reader that has left must not turn a failure into success.
-    let _ = writeln!(io::stdout(), "{}", text.replace(|letter: char| letter.is_control() && letter != '\n', " "));
+    let _ = writeln!(io::stdout(), "{}", terminal::harmless(&text));
     Ok(if report.passed { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
@@ -81,7 +87,7 @@ impl Report {
         let identical = old.map(|_| cases.iter().all(|case| case.difference.is_none()));
         Self {
             passed: identical != Some(false) && !(args.strict && cases.iter().any(|case| !case.faults.is_empty())),
-            changes: old.map(|old| Change::between(&old.origin, &new.origin)).unwrap_or_default(),
+            changes: old.map(|old| Change::between(old, new)).unwrap_or_default(),
             speeds: new.speeds(),
             recorded_speeds: old.map(Bundle::speeds),
             identical,
@@ -97,14 +103,19 @@ impl Report {
             None => format!("Recorded  in {}: replies {count}, tokens {tokens}", args.file.display()),
             Some(true) => format!("Identical in all {count} replies: every token and log-probability"),
             Some(false) => {
-                format!("Failed    in {} of {count} replies. If that is meant, record again with --force.", lines.len())
+                format!("Failed    in {} of {count} replies. If that is meant, record a new bundle.", lines.len())
             }
         };
         for Change { part, fact, recorded, now } in &self.changes {
             lines.push(format!("Changed   the {part}: {fact} was {recorded:?}, and is {now:?}"));
         }
-        if self.identical == Some(false) && self.changes.is_empty() {
-            lines.push("Changed   the engine: the model, device and version are the same, so this build computes otherwise, or the hardware is faulty".into());
+        if let Some(first) =
+            self.cases.iter().find_map(|case| case.difference.as_ref()).filter(|_| self.changes.is_empty())
+        {
+            lines.push(match first.kind {
+                "prompt" => "Changed   the engine, or the rules of the model's tokenizer".into(),
+                _ => "Changed   the engine: this build computes otherwise, unless the hardware is faulty".into(),
+            });
         }
         let rates = |[prompts, replies]: [f64; 2]| format!("prompts {prompts:.1} tok/s, replies {replies:.1} tok/s");
         let earlier = self.recorded_speeds.map_or(String::new(), |speeds| format!("; recorded: {}", rates(speeds)));

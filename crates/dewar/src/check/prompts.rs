@@ -46,7 +46,10 @@ fn completed(requests: Vec<Value>) -> Result<Prompts> {
         let mut request =
             request.with_context(|| format!("prompt {number} has neither `messages` nor `prompt`"))?.clone();
         request.retain(|key, value| !(value.is_null() || key == "seed" && *value == -1 || key.starts_with("stream")));
-        ensure!(request.get("n").is_none_or(|n| *n == 1), "prompt {number} must have one choice, and no `n`");
+        let is_plain =
+            request.get("n").is_none_or(|n| *n == 1) && request.get("echo").is_none_or(|echo| *echo == false);
+        let is_batch = request.get("prompt").is_some_and(|prompt| !prompt[1].is_null() && !prompt[1].is_number());
+        ensure!(is_plain && !is_batch, "prompt {number} must have one choice, and no `echo`");
         for (key, value) in [("temperature", 0), ("seed", 1), ("max_tokens", 64)] {
             request.entry(key).or_insert(value.into());
         }

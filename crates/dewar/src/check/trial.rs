@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow};
 use dewar_server::{App, Config, Service};
 use serde_json::{Map, Value, json};
 
@@ -12,7 +12,7 @@ use crate::cli::{DiskArgs, ModelArgs};
 use crate::engines::Started;
 use crate::load::Opened;
 use crate::placement::Target;
-use crate::{download, machine};
+use crate::{machine, terminal};
 
 fn facts<const N: usize>(facts: [(&str, String); N]) -> Facts {
     facts.into_iter().map(|(name, value)| (name.into(), value)).collect()
@@ -27,14 +27,18 @@ pub fn run(args: &ModelArgs, mut prompts: Prompts) -> Result<Bundle> {
     let opened = Opened::new(&ModelArgs { disk: DiskArgs { cache_disk: None }, ..args.clone() })?;
     let (name, program, target) = (opened.name.clone(), opened.own_program()?, opened.placement.target.clone());
     // The start of a model makes the global pool.
-    let weights =
-        rayon::ThreadPoolBuilder::new().num_threads(opened.threads).build()?.install(|| program.fingerprint());
+    let (pool, spinner) = (
+        rayon::ThreadPoolBuilder::new().num_threads(opened.threads).build()?,
+        terminal::spinner(format!("Loading {name}")),
+    );
+    let weights = pool.install(|| program.fingerprint());
+    let tower = opened.model.tower.as_ref().map(|tower| pool.install(|| tower.program.fingerprint()));
     let formats: BTreeSet<_> = program.matrices().into_iter().map(|matrix| matrix.format()).collect();
     drop(program);
     let Started { service, about, .. } = opened.start(None)?;
 
     let place = (about.whereabouts)();
-    let origin = Origin {
+    let mut origin = Origin {
         model: facts([
             ("weights", short(weights)),
             ("quantization", Vec::from_iter(formats).join(", ")),
@@ -50,7 +54,7 @@ pub fn run(args: &ModelArgs, mut prompts: Prompts) -> Result<Bundle> {
         device: facts([
             ("kind", place.device.into()),
             ("kernels", place.kernels.unwrap_or_default()),
-            ("driver", if let Target::Gpu(device, _) = &target { device.arithmetic() } else { String::new() }),
+            ("driver", if let Target::Gpu(device, _) = &target { device.driver.clone() } else { String::new() }),
             ("system", format!("{} on {}", std::env::consts::OS, std::env::consts::ARCH)),
         ]),
         settings: facts([
@@ -62,13 +66,14 @@ pub fn run(args: &ModelArgs, mut prompts: Prompts) -> Result<Bundle> {
             ("context", service.context().to_string()),
         ]),
     };
+    origin.model.extend(tower.map(|hash| ("vision tower".into(), short(hash))));
     if !service.chat.has_template() {
         prompts::as_plain_texts(&mut prompts);
     }
     let (app, runtime) =
         (App::new(Config::default()), tokio::runtime::Builder::new_current_thread().enable_all().build()?);
     app.load(service, about);
-    let (spinner, count) = (download::spinner(String::new()), prompts.len());
+    let count = prompts.len();
     let run = |(number, (name, request)): (usize, (String, Map<String, Value>))| {
         spinner.set_message(format!("Running prompt {number} of {count}"));
         let is_chat = request.contains_key("messages");
@@ -88,7 +93,6 @@ fn sampling_defaults(service: &Service) -> String {
 }
 
 fn case(name: String, request: Map<String, Value>, reply: &Value) -> Result<Case> {
-    ensure!(reply["choices"][1].is_null() && !request.contains_key("echo"), "it must have one choice, and no `echo`");
     let (choice, scores) = (&reply["choices"][0], &reply["choices"][0]["logprobs"]);
     let column = |in_chat: &str, in_completions: &str| match scores["content"].as_array() {
         Some(tokens) => tokens.iter().map(|token| token[in_chat].clone()).collect(),

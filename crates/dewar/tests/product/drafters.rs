@@ -25,7 +25,7 @@ fn attached(model: &Path, drafter: Option<&Path>) -> (Model, DraftStyle) {
     let own = Checkpoint::open(model).unwrap();
     let mut model = dewar_models::load(&own, None).unwrap();
     let open = |path: &Path| match path.extension().is_some_and(|found| found == "safetensors") {
-        true => Checkpoint::open_tensors(path).unwrap(),
+        true => Checkpoint::preview_tensors(path, &[]).unwrap(),
         false => Checkpoint::open(path).unwrap(),
     };
     let style = match drafter {

@@ -41,7 +41,7 @@ impl Store {
         };
         let (folder, manifest_path) = self.places(repo);
         let mut offer = Offer {
-            scratch: self.scratch().map_err(|cause| Error::file(&self.root, cause))?,
+            scratch: self.scratch().map_err(|cause| Error::unwritable(&self.root, cause))?,
             shared: self.shared_cache.as_ref().map(|cache| shared_cache::snapshot(cache, repo, &commit)),
             repo: repo.clone(),
             client: client.clone(),
