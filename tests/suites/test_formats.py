@@ -25,12 +25,14 @@ TINY_TYPES = {
 @pytest.fixture(scope="module")
 def tiny_llama(tmp_path_factory):
     """A model whose widths are all multiples of 256, unlike SmolLM2's, and an importance matrix for it."""
-    import make_tiny  # Slow to import, so not while tests are collected.
+    # Slow to import, so not while tests are collected.
+    import tiny_configs
+    import tiny_weights
 
     folder = tmp_path_factory.mktemp("formats")
     model, text, importance = folder / "llama.gguf", folder / "text.txt", folder / "imatrix.gguf"
-    config = make_tiny.LLAMA | {"intermediate_size": 512, "num_hidden_layers": 2}
-    make_tiny.write_checkpoint(folder / "llama", config, seed=0)
+    config = tiny_configs.LLAMA | {"intermediate_size": 512, "num_hidden_layers": 2}
+    tiny_weights.write_checkpoint(folder / "llama", config, seed=0)
     tool("to_gguf.py", folder / "llama", model, "--pre", "qwen35")
     text.write_text(TEXT, encoding="utf-8")
     run(llama_cpp("llama-imatrix"), "-m", model, "-f", text, "-o", importance, "-c", 512, "--chunks", 2, "-t", 2)
