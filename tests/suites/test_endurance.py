@@ -32,7 +32,9 @@ LONG = {"prompt": [5, 6], "max_tokens": 3000, "ignore_eos": True, "logprobs": 20
 
 @pytest.fixture(scope="module", autouse=True)
 def many_files():
-    resource.setrlimit(resource.RLIMIT_NOFILE, (8192, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+    # Importing mlx-lm, as other suites do, lowers the hard limit to 4,096.
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(8192, most), most))
 
 
 @contextlib.contextmanager

@@ -126,10 +126,12 @@ def test_the_formula_and_the_units_are_well_formed(archive, tmp_path):
 
 
 @pytest.mark.slow
-def test_cargo_installs_the_last_commit_from_a_git_url(tmp_path):
+def test_cargo_installs_the_last_commit_from_a_git_url(tmp_path, request):
     clone = tmp_path / "clone"
     run("git", "clone", "--quiet", ROOT, clone)
-    # The libraries are built already.
+    # The libraries are built already in TARGET. Cargo moves the program out of it, and later tests need one there.
+    kept = shutil.copy2(DEWAR, tmp_path / "kept")
+    request.addfinalizer(lambda: shutil.move(kept, DEWAR))
     run("cargo", "install", "--locked", "--git", clone.as_uri(), "dewar", "--root", tmp_path, "--target-dir", TARGET)
     shutil.rmtree(clone)
     environment = os.environ | {"HOME": str(tmp_path), "DEWAR_HOME": ""}
