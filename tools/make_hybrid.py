@@ -1,8 +1,8 @@
 """Write a Qwen3.5 model with random weights, for benchmarks.
 
     make_hybrid.py OUT.gguf                           the layers of 0.8B and a vocabulary of 512, in BF16
-    make_hybrid.py OUT.gguf --model 4b                all of 4B, in Q4_0
-    make_hybrid.py OUT.gguf --model a3b [--layers N]  the first layers of 35B-A3B, in Q4_0
+    make_hybrid.py OUT.gguf --model 4b                all of 4B, in Q4_0 or the --type given
+    make_hybrid.py OUT.gguf --model a3b [--layers N]  the first layers of 35B-A3B, likewise
     make_hybrid.py OUT_DIR --model 4b --mlx           all of 4B, as a 4-bit MLX pack
 
 None has an MTP head.
@@ -78,14 +78,21 @@ def main() -> None:
     parser.add_argument("--model", choices=MODELS, default="0.8b")
     parser.add_argument("--layers", type=int, help="by default 8 of a3b's 40, and all of the others'")
     parser.add_argument("--mlx", action="store_true", help="write an MLX pack")
+    parser.add_argument("--type", choices=random_quantized.BLOCKS, help="the block type of a quantized GGUF")
     args = parser.parse_args()
     if args.mlx and args.model != "4b":
         parser.error("--mlx needs --model 4b")
+    if args.type and (args.mlx or args.model == "0.8b"):
+        parser.error("--type needs --model 4b or a3b, without --mlx")
     if args.layers is not None and args.layers < 4:
         parser.error("--layers must be at least 4, to reach a layer of attention")
-    write_quantized = random_quantized.write_mlx if args.mlx else random_quantized.write_gguf
-    write = write_floats if args.model == "0.8b" else write_quantized
-    write(make_config(args.model, args.layers), args.target)
+    config = make_config(args.model, args.layers)
+    if args.model == "0.8b":
+        write_floats(config, args.target)
+    elif args.mlx:
+        random_quantized.write_mlx(config, args.target)
+    else:
+        random_quantized.write_gguf(config, args.target, args.type or "Q4_0")
 
 
 if __name__ == "__main__":

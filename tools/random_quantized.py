@@ -19,9 +19,16 @@ from numpy.typing import NDArray
 from safetensors.torch import save_file
 from tiny_text import write_tokenizer
 
-Q4_0, Q6_K = gguf.GGMLQuantizationType.Q4_0, gguf.GGMLQuantizationType.Q6_K
 # The root mean square of a random block's integers, and where in the block its scale lies.
-BLOCKS = {Q4_0: (4.64, 0), Q6_K: (1366.0, 208)}
+BLOCKS = {
+    "Q4_0": (4.64, 0),
+    "Q6_K": (1366.0, 208),
+    "IQ2_XXS": (53.4, 0),
+    "IQ2_XS": (55.9, 0),
+    "IQ2_S": (56.4, 0),
+    "IQ3_XXS": (142.4, 0),
+    "IQ3_S": (140.2, 0),
+}
 MLX_GROUP = 64
 SHARD_BYTES = 500_000_000
 
@@ -69,20 +76,24 @@ def random_scales(count: int, size: float, rng: np.random.Generator) -> NDArray[
     return (rng.choice([-1.2, -1.0, -0.8, 0.8, 1.0, 1.2], count) * size).astype(np.float32)
 
 
-def random_blocks(weights: int, kind: int, std: float, rng: np.random.Generator) -> NDArray[np.uint8]:
-    (block_weights, block_bytes), (spread, at) = gguf.GGML_QUANT_SIZES[kind], BLOCKS[kind]
+def random_blocks(
+    weights: int, kind: gguf.GGMLQuantizationType, std: float, rng: np.random.Generator
+) -> NDArray[np.uint8]:
+    (block_weights, block_bytes), (spread, at) = gguf.GGML_QUANT_SIZES[kind], BLOCKS[kind.name]
     blocks = random_bytes(weights // block_weights * block_bytes, rng).reshape(-1, block_bytes)
     blocks[:, at : at + 2] = random_scales(len(blocks), std / spread, rng).astype(np.float16)[:, None].view(np.uint8)
     return blocks
 
 
-def write_gguf(config: Json, target: Path) -> None:
-    """Q4_0 with the output head in Q6_K, as llama-quantize would leave it."""
+def write_gguf(config: Json, target: Path, block_type: str) -> None:
+    """One type throughout, with the output head in Q6_K, as llama-quantize leaves it in Q4_0."""
     text, rng = config["text_config"], np.random.default_rng(0)
     tensors = dict(qwen35.tensors(text, outline(config)))
-    kinds = {name: Q6_K if role_of(name, config) == "head" else Q4_0 for name in tensors}
+    kinds = {
+        name: gguf.GGMLQuantizationType["Q6_K" if role_of(name, config) == "head" else block_type] for name in tensors
+    }
     out = gguf.GGUFWriter(target, qwen35.architecture(text))
-    out.add_file_type(gguf.LlamaFileType.MOSTLY_Q4_0)
+    out.add_file_type(gguf.LlamaFileType[f"MOSTLY_{block_type}"])
     out.add_quantization_version(gguf.GGML_QUANT_VERSION)
     qwen35.add_settings(out, text, tensors)
     with tempfile.TemporaryDirectory() as scratch:
@@ -111,7 +122,7 @@ def mlx_modules(config: Json) -> Iterator[Tensors]:
         stored = "language_model." + name.replace("language_model.", "")
         if tensor.is_meta:
             (rows, columns), module = tensor.shape, stored.removesuffix(".weight")
-            step = deviation(role_of(name, config), columns) / BLOCKS[Q4_0][0]
+            step = deviation(role_of(name, config), columns) / BLOCKS["Q4_0"][0]
             scales = torch.from_numpy(random_scales(tensor.numel() // MLX_GROUP, step, rng)).reshape(rows, -1)
             yield {
                 stored: torch.from_numpy(random_bytes(tensor.numel() // 2, rng).view(np.uint32)).reshape(rows, -1),

@@ -2,9 +2,13 @@
 
 use std::collections::HashMap;
 use std::ops::Range;
+use std::sync::LazyLock;
 
-use dewar_formats::{self as formats, Encoding, GridType, Matrix, MatrixId, QuantRow, Scheme};
-use dewar_kernels::{Codebook, Codes, Float, Layout, Levels, PANEL, Panel, ROTATED, RowParts, Subs, TrellisGroup};
+use dewar_formats::{self as formats, Encoding, GridBlock, GridType, Matrix, MatrixId, QuantRow, Scheme};
+use dewar_kernels::{
+    Codebook, Codes, Float, Kernels, Lattice, LatticeSpan, Layout, Levels, PANEL, Panel, ROTATED, RowParts, Subs,
+    TrellisGroup,
+};
 use dewar_program::StepError;
 use rayon::prelude::*;
 
@@ -16,8 +20,8 @@ const _: () = assert!(ROTATED == formats::ROTATED);
 #[derive(Clone, Copy)]
 pub enum Unit {
     Panel(Panel),
-    /// The file's blocks as `[span, output]`, which expand to such a panel.
-    Grid(GridType, Panel, usize),
+    /// It expands to such a panel.
+    Lattice(&'static Lattice, Panel),
     Trellis(TrellisGroup),
 }
 
@@ -37,7 +41,7 @@ impl Unit {
             }
         };
         match matrix.grid_type() {
-            Some(grid) => Self::Grid(grid, panel, cols / grid.scheme().span * PANEL * grid.size()),
+            Some(grid) => Self::Lattice(lattice(grid), panel),
             None => Self::Panel(panel),
         }
     }
@@ -45,7 +49,7 @@ impl Unit {
     fn size(&self) -> usize {
         match self {
             Self::Panel(panel) => panel.size(),
-            Self::Grid(_, _, size) => *size,
+            Self::Lattice(lattice, panel) => lattice.size(panel),
             Self::Trellis(group) => group.size(),
         }
     }
@@ -57,7 +61,7 @@ impl Unit {
 
     /// `None` if it multiplies floats.
     pub fn codes(&self) -> Option<Codes> {
-        let (Self::Panel(panel) | Self::Grid(_, panel, _)) = self else { return None };
+        let (Self::Panel(panel) | Self::Lattice(_, panel)) = self else { return None };
         if let Layout::Codes(codes) = panel.layout() { Some(codes) } else { None }
     }
 
@@ -65,7 +69,7 @@ impl Unit {
     pub fn scratch_size(&self, rows: usize) -> usize {
         match self {
             Self::Panel(_) => 0,
-            Self::Grid(_, panel, _) => panel.size(),
+            Self::Lattice(_, panel) => panel.size(),
             Self::Trellis(_) => TrellisGroup::scratch_len(rows) * size_of::<f32>(),
         }
     }
@@ -80,12 +84,13 @@ impl Unit {
                     out,
                 );
             }
-            (Self::Grid(grid, ..), _) => {
+            (Self::Lattice(lattice, _), _) => {
+                let grid = matrix.grid_type().expect("only such a matrix has this unit");
                 for (lane, row) in rows.enumerate() {
-                    let places = out.chunks_mut(grid.size()).skip(lane).step_by(PANEL);
-                    places
-                        .zip(matrix.stored_row(row).chunks(grid.size()))
-                        .for_each(|(out, block)| out.copy_from_slice(block));
+                    for (span, block) in matrix.stored_row(row).chunks(grid.size()).enumerate() {
+                        let GridBlock { scale, ref indexes, signs, subs } = grid.read(block);
+                        lattice.pack(lane, span, &LatticeSpan { scale, indexes, signs, subs }, out);
+                    }
                 }
             }
             (Self::Panel(panel), Encoding::Quantized(scheme)) => {
@@ -103,33 +108,16 @@ impl Unit {
     }
 }
 
-/// Turns a `Unit::Grid` into its panel.
-pub fn expand(grid: GridType, stored: &[u8], panel: &mut [u8]) {
-    /// Inlined for each type, so that its sizes are constants.
-    #[inline(always)]
-    fn expand_as(grid: GridType, stored: &[u8], panel: &mut [u8]) {
-        let Layout::Codes(codes) = layout(grid.scheme()) else { unreachable!("grids expand to codes") };
-        for (blocks, span) in stored.chunks_exact(PANEL * grid.size()).zip(panel.chunks_exact_mut(codes.span_size())) {
-            for (lane, block) in blocks.chunks_exact(grid.size()).enumerate() {
-                let scale = grid.expand(
-                    block,
-                    #[inline(always)]
-                    |run, words, subs| codes.put_block(span, run, lane, words, subs),
-                );
-                codes.put_factor(span, 0, lane, &scale.to_le_bytes(), 0);
-            }
-        }
-    }
-    match grid {
-        GridType::IQ2_XXS => expand_as(GridType::IQ2_XXS, stored, panel),
-        GridType::IQ2_XS => expand_as(GridType::IQ2_XS, stored, panel),
-        GridType::IQ2_S => expand_as(GridType::IQ2_S, stored, panel),
-        GridType::IQ3_XXS => expand_as(GridType::IQ3_XXS, stored, panel),
-        GridType::IQ3_S => expand_as(GridType::IQ3_S, stored, panel),
-    }
+fn lattice(grid: GridType) -> &'static Lattice {
+    static LATTICES: LazyLock<[Lattice; 5]> = LazyLock::new(|| {
+        GridType::ALL.map(|grid| {
+            let Layout::Codes(codes) = layout(grid.scheme()) else { unreachable!("grids expand to codes") };
+            Lattice::new(grid.ranks(), grid.width(), grid.unit(), codes)
+        })
+    });
+    &LATTICES[grid as usize]
 }
 
-#[inline(always)]
 fn float(stored: formats::Float) -> Float {
     match stored {
         formats::Float::F32 => Float::F32,
@@ -138,7 +126,6 @@ fn float(stored: formats::Float) -> Float {
     }
 }
 
-#[inline(always)]
 fn layout(scheme: Scheme) -> Layout {
     let (span, float) = (scheme.span, float(scheme.float));
     let levels = match scheme.levels {
@@ -177,14 +164,15 @@ impl Packed {
         &arena[self.range(unit)]
     }
 
-    pub fn decode_row(&self, arena: &[u8], row: usize, out: &mut [f32]) {
+    pub fn decode_row(&self, kernels: Kernels, arena: &[u8], row: usize, out: &mut [f32]) {
         assert!(row < self.panels * PANEL);
         match self.unit {
             Unit::Panel(panel) => panel.decode_lane(self.bytes(arena, row / PANEL), row % PANEL, out),
-            Unit::Grid(grid, panel, _) => {
-                let mut expanded = vec![0; panel.size()];
-                expand(grid, self.bytes(arena, row / PANEL), &mut expanded);
-                panel.decode_lane(&expanded, row % PANEL, out);
+            Unit::Lattice(lattice, panel) => {
+                let mut words = vec![0u32; panel.size() / 4];
+                let expanded = bytemuck::cast_slice_mut(&mut words);
+                kernels.expand(lattice, self.bytes(arena, row / PANEL), expanded);
+                panel.decode_lane(expanded, row % PANEL, out);
             }
             Unit::Trellis(_) => unreachable!("`Program::push` takes no such table"),
         }

@@ -20,7 +20,7 @@ mod trellis;
 
 use std::path::{Path, PathBuf};
 
-pub use blocks::{BlockType, GridType};
+pub use blocks::{BlockType, GridBlock, GridType};
 pub use checkpoint::{Checkpoint, Container};
 pub use float::Float;
 pub use folder::HEAD_FILES;

@@ -91,7 +91,7 @@ impl Matrix {
         self.storage.describe().split(" times ").next().unwrap_or_default().into()
     }
 
-    /// Such rows are much smaller as stored than in their scheme, so executors keep them as they are.
+    /// Such rows are much smaller as stored than in their scheme, so the CPU keeps them packed.
     pub fn grid_type(&self) -> Option<GridType> {
         if let Storage::Blocks(BlockType::Grid(grid), _) = self.storage { Some(grid) } else { None }
     }

@@ -84,13 +84,13 @@ impl Codes {
     }
 
     #[inline(always)]
-    pub fn span_size(self) -> usize {
+    pub(crate) fn span_size(self) -> usize {
         self.block_start(self.span / BLOCK)
     }
 
     /// Writes one output's part of a block, given its word in each line.
     #[inline(always)]
-    pub fn put_block<const BITS: usize>(
+    fn put_block<const BITS: usize>(
         self,
         span: &mut [u8],
         block: usize,
@@ -110,7 +110,7 @@ impl Codes {
 
     /// Writes one output's scale (`part` 0) or bias (1), which is the `index`th of `factors`.
     #[inline(always)]
-    pub fn put_factor(self, span: &mut [u8], part: usize, lane: usize, factors: &[u8], index: usize) {
+    fn put_factor(self, span: &mut [u8], part: usize, lane: usize, factors: &[u8], index: usize) {
         match self.float {
             Float::F32 => span.as_chunks_mut::<4>().0[part * PANEL + lane] = factors.as_chunks().0[index],
             _ => span.as_chunks_mut::<2>().0[part * PANEL + lane] = factors.as_chunks().0[index],

@@ -8,7 +8,7 @@ use dewar_kernels::{BLOCK, Block, Form, Grid, GridMut, Input, PANEL, Panel};
 use super::{Context, Scratch, Space};
 use crate::frame::{Frame, OPENING, Var};
 use crate::pool::Pool;
-use crate::weights::{Packed, Unit, expand};
+use crate::weights::{Packed, Unit};
 
 // A panel yields exactly one block of the next layer's input.
 const _: () = assert!(PANEL == BLOCK);
@@ -86,9 +86,9 @@ impl Product {
             let out = out.sub(0..count, columns);
             match unit {
                 Unit::Panel(panel) => self.multiply_panel(context, rows, panel, bytes, out),
-                Unit::Grid(grid, panel, _) => {
+                Unit::Lattice(lattice, panel) => {
                     let [expanded] = space.take([panel.size() / 4]).map(bytemuck::cast_slice_mut);
-                    expand(*grid, bytes, expanded);
+                    context.kernels.expand(lattice, bytes, expanded);
                     self.multiply_panel(context, rows, panel, expanded, out);
                 }
                 Unit::Trellis(group) => {

@@ -71,7 +71,9 @@ impl RowOp {
         let out = || unsafe { frame.write_row::<f32>(var, row) };
         match self {
             Self::Embed(_) if context.step.embed_picture(row, out()) => {}
-            Self::Embed(table) => table.decode_row(context.weights, context.tokens[row] as usize, out()),
+            Self::Embed(table) => {
+                table.decode_row(context.kernels, context.weights, context.tokens[row] as usize, out())
+            }
             Self::Norm(input, norm) => kernels.rms_norm(read(input, row), norm.group, &norm.gain, norm.epsilon, out()),
             Self::Rope { input, head_dim, turns } => {
                 let Turns { pairs, sin, cos } = &context.turns[*turns];

@@ -1,7 +1,7 @@
 //! The IQ2 and IQ3 types, whose blocks hold signs and indexes into a grid of magnitudes.
 //!
 //! No type has more than eight magnitudes, so each weight expands to a 4-bit code: a magnitude's rank, and a sign above
-//! it. Eight codes make a word, with the first four in its bytes' low nibbles and the rest in the high ones.
+//! it.
 
 use half::f16;
 
@@ -17,21 +17,24 @@ pub enum GridType {
     IQ3_S,
 }
 
+/// What a block of 256 weights holds, in one form for all the types.
+pub struct GridBlock {
+    /// An f16, in the type's `unit`.
+    pub scale: [u8; 2],
+    /// One for each point. Points of eight weights use the first half.
+    pub indexes: [u16; 64],
+    /// A bit for each column of each run of 32.
+    pub signs: [u32; 8],
+    /// For each run, `n` for a sub-scale of `2n + 1`: one for the whole of it, or one for each half.
+    pub subs: [[u8; 2]; 8],
+}
+
 /// The five grids in the order of `GridType`, a byte for each magnitude. `tools/make_grids.py` writes it.
 const GRIDS: &[u8; 17_408] = include_bytes!("grids.bin");
 
 const IQ2_LEVELS: [i8; 16] = signed([8, 25, 43, 0, 0, 0, 0, 0]);
 const IQ3_XXS_LEVELS: [i8; 16] = signed([4, 12, 20, 28, 36, 44, 52, 62]);
 const IQ3_S_LEVELS: [i8; 16] = signed([1, 3, 5, 7, 9, 11, 13, 15]);
-
-static IQ2_XXS: [u32; 256] = words(0, 8, &IQ2_LEVELS);
-static IQ2_XS: [u32; 512] = words(2048, 8, &IQ2_LEVELS);
-static IQ2_S: [u32; 1024] = words(6144, 8, &IQ2_LEVELS);
-static IQ3_XXS: [u32; 256] = words(14_336, 4, &IQ3_XXS_LEVELS);
-static IQ3_S: [u32; 512] = words(15_360, 4, &IQ3_S_LEVELS);
-/// The sign bits of a word, from eight signs. Where seven are stored, the eighth makes their count even.
-static SIGNS: [u32; 256] = signs();
-static EVEN_SIGNS: [u32; 128] = signs();
 
 const fn signed(magnitudes: [i8; 8]) -> [i8; 16] {
     let (mut levels, mut rank) = ([0; 16], 0);
@@ -42,35 +45,20 @@ const fn signed(magnitudes: [i8; 8]) -> [i8; 16] {
     levels
 }
 
-const fn shift(column: usize) -> usize {
-    column % 4 * 8 + column / 4 * 4
-}
-
-const fn words<const N: usize>(start: usize, width: usize, levels: &[i8; 16]) -> [u32; N] {
-    let (mut words, mut at) = ([0; N], 0);
-    while at < N * width {
-        let mut rank = 0;
-        while levels[rank] != GRIDS[start + at] as i8 {
-            rank += 1;
+const fn ranks<const N: usize>(start: usize, levels: &[i8; 16]) -> [u8; N] {
+    let (mut ranks, mut at) = ([0; N], 0);
+    while at < N {
+        while levels[ranks[at] as usize] != GRIDS[start + at] as i8 {
+            ranks[at] += 1;
         }
-        words[at / width] |= (rank as u32) << shift(at % width);
         at += 1;
     }
-    words
-}
-
-const fn signs<const N: usize>() -> [u32; N] {
-    let (mut words, mut at) = ([0; N], 0);
-    while at < 8 * N {
-        let stored = (at / 8) as u32;
-        let all = if N == 128 { stored | (stored.count_ones() % 2) << 7 } else { stored };
-        words[at / 8] |= (all >> (at % 8) & 1) << (3 + shift(at % 8));
-        at += 1;
-    }
-    words
+    ranks
 }
 
 impl GridType {
+    pub const ALL: [Self; 5] = [Self::IQ2_XXS, Self::IQ2_XS, Self::IQ2_S, Self::IQ3_XXS, Self::IQ3_S];
+
     pub const fn scheme(self) -> Scheme {
         let (levels, subs) = match self {
             Self::IQ2_XXS => (&IQ2_LEVELS, Subs::Whole),
@@ -91,62 +79,74 @@ impl GridType {
         }
     }
 
-    /// Gives `put` the index, the four words and the sub-factors of each 32 columns of a block. Returns its scale.
-    #[inline(always)]
-    pub fn expand(self, block: &[u8], mut put: impl FnMut(usize, [u32; 4], [u8; 2])) -> f32 {
-        /// Written out, since a closure that is called four times is not always inlined.
-        macro_rules! four {
-            (|$index:ident| $word:expr) => { four!($index, $word, 0 1 2 3) };
-            ($index:ident, $word:expr, $($value:literal)*) => { [$({ let $index: usize = $value; $word }),*] };
-        }
-        let (scale, body) = block[..self.size()].split_at(2);
-        let byte = |at: usize| usize::from(body[at]);
-        let word = |at: usize| u32::from_le_bytes(*body[at..].first_chunk().expect("it is inside the block"));
-        let even_signs = |packed: u32, index: usize| EVEN_SIGNS[(packed >> (7 * index) & 127) as usize];
-        let odd = |nibble: usize| 2 * (nibble & 15) as u8 + 1;
-        for run in 0..8 {
-            let (words, subs) = match self {
-                Self::IQ2_XXS => {
-                    let rest = word(8 * run + 4);
-                    (four!(|i| IQ2_XXS[byte(8 * run + i)] | even_signs(rest, i)), [odd(rest as usize >> 28), 0])
-                }
-                Self::IQ2_XS => {
-                    let pair = |i: usize| byte(8 * run + 2 * i) | byte(8 * run + 2 * i + 1) << 8;
-                    let subs = byte(64 + run);
-                    (four!(|i| IQ2_XS[pair(i) & 511] | EVEN_SIGNS[pair(i) >> 9]), [odd(subs), odd(subs >> 4)])
-                }
-                Self::IQ2_S => {
-                    let index = |i: usize| byte(4 * run + i) | (byte(64 + run) >> (2 * i) & 3) << 8;
-                    let subs = byte(72 + run);
-                    (four!(|i| IQ2_S[index(i)] | SIGNS[byte(32 + 4 * run + i)]), [odd(subs), odd(subs >> 4)])
-                }
-                Self::IQ3_XXS => {
-                    let (rest, half) = (word(64 + 4 * run), |i: usize| IQ3_XXS[byte(8 * run + i)]);
-                    (four!(|i| half(2 * i) | half(2 * i + 1) << 4 | even_signs(rest, i)), [odd(rest as usize >> 28), 0])
-                }
-                Self::IQ3_S => {
-                    let high = byte(64 + run);
-                    let half = |i: usize| IQ3_S[byte(8 * run + i) | high << (8 - i) & 256];
-                    let words = four!(|i| half(2 * i) | half(2 * i + 1) << 4 | SIGNS[byte(72 + 4 * run + i)]);
-                    (words, [odd(byte(104 + run / 2) >> (run % 2 * 4)), 0])
-                }
-            };
-            put(run, words, subs);
-        }
-        let unit = match self {
+    /// The weights in one point of the grid.
+    pub const fn width(self) -> usize {
+        if matches!(self, Self::IQ3_XXS | Self::IQ3_S) { 4 } else { 8 }
+    }
+
+    pub const fn unit(self) -> f32 {
+        match self {
             Self::IQ3_S => 1.0,
             Self::IQ3_XXS => 0.25,
             _ => 0.125,
-        };
-        f16::from_le_bytes([scale[0], scale[1]]).to_f32_const() * unit
+        }
     }
 
-    pub(super) fn unpack(self, block: &[u8], codes: &mut [u8], subs: &mut [[u8; 2]]) -> f32 {
-        self.expand(block, |run, words, pair| {
-            subs[run] = pair;
-            for (column, code) in codes[32 * run..][..32].iter_mut().enumerate() {
-                *code = (words[column / 8] >> shift(column % 8) & 15) as u8;
-            }
-        })
+    /// The grid as `[point, weight]`, with each magnitude's rank.
+    pub fn ranks(self) -> &'static [u8] {
+        match self {
+            Self::IQ2_XXS => &const { ranks::<2048>(0, &IQ2_LEVELS) },
+            Self::IQ2_XS => &const { ranks::<4096>(2048, &IQ2_LEVELS) },
+            Self::IQ2_S => &const { ranks::<8192>(6144, &IQ2_LEVELS) },
+            Self::IQ3_XXS => &const { ranks::<1024>(14_336, &IQ3_XXS_LEVELS) },
+            Self::IQ3_S => &const { ranks::<2048>(15_360, &IQ3_S_LEVELS) },
+        }
     }
+
+    pub fn read(self, block: &[u8]) -> GridBlock {
+        let (scale, body) = block[..self.size()].split_first_chunk().expect("a block starts with its scale");
+        let byte = |at: usize| u16::from(body[at]);
+        let word = |at: usize| u32::from_le_bytes(*body[at..].first_chunk().expect("it is inside the block"));
+        let nibbles = |at: usize| [body[at] & 15, body[at] >> 4];
+        let mut read = GridBlock { scale: *scale, indexes: [0; 64], signs: [0; 8], subs: [[0; 2]; 8] };
+        for (run, indexes) in read.indexes.chunks_exact_mut(32 / self.width()).take(8).enumerate() {
+            for (i, index) in indexes.iter_mut().enumerate() {
+                *index = match self {
+                    Self::IQ2_XXS | Self::IQ3_XXS => byte(8 * run + i),
+                    Self::IQ2_XS => byte(8 * run + 2 * i) | (byte(8 * run + 2 * i + 1) & 1) << 8,
+                    Self::IQ2_S => byte(4 * run + i) | (byte(64 + run) >> (2 * i) & 3) << 8,
+                    Self::IQ3_S => byte(8 * run + i) | (byte(64 + run) >> i & 1) << 8,
+                };
+            }
+            (read.signs[run], read.subs[run]) = match self {
+                Self::IQ2_XXS | Self::IQ3_XXS => {
+                    let rest = word(if self == Self::IQ2_XXS { 8 * run + 4 } else { 64 + 4 * run });
+                    (even_signs(|i| (rest >> (7 * i)) as u8 & 127), [(rest >> 28) as u8, 0])
+                }
+                Self::IQ2_XS => (even_signs(|i| body[8 * run + 2 * i + 1] >> 1), nibbles(64 + run)),
+                Self::IQ2_S => (word(32 + 4 * run), nibbles(72 + run)),
+                Self::IQ3_S => (word(72 + 4 * run), [nibbles(104 + run / 2)[run % 2], 0]),
+            };
+        }
+        read
+    }
+
+    /// Returns the block's scale.
+    pub(super) fn unpack(self, block: &[u8], codes: &mut [u8], subs: &mut [[u8; 2]]) -> f32 {
+        let (block, width, has_halves) = (self.read(block), self.width(), self.scheme().subs == Subs::Halves);
+        for (point, index) in codes.chunks_exact_mut(width).zip(block.indexes) {
+            point.copy_from_slice(&self.ranks()[usize::from(index) * width..][..width]);
+        }
+        for (run, codes) in codes.chunks_exact_mut(32).enumerate() {
+            codes.iter_mut().zip(0..32).for_each(|(code, column)| *code |= (block.signs[run] >> column & 1) as u8 * 8);
+            let [first, second] = block.subs[run].map(|sub| 2 * sub + 1);
+            subs[run] = [first, if has_halves { second } else { 0 }];
+        }
+        f16::from_le_bytes(block.scale).to_f32_const() * self.unit()
+    }
+}
+
+/// Four times eight signs, of which seven are stored. The eighth makes their count even.
+fn even_signs(seven: impl Fn(usize) -> u8) -> u32 {
+    u32::from_le_bytes([0, 1, 2, 3].map(|i| seven(i) | (seven(i).count_ones() as u8 & 1) << 7))
 }

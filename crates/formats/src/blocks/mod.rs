@@ -2,7 +2,7 @@
 
 mod grid;
 
-pub use grid::GridType;
+pub use grid::{GridBlock, GridType};
 
 use crate::scheme::{DOUBLED_FP4, power_of_two};
 use crate::{Float, Levels, QuantRow, Scheme, Subs};

@@ -4,6 +4,7 @@ use core::arch::asm;
 use core::arch::x86_64::*;
 
 use super::{Isa, field_mask};
+use crate::lattice::{Indexes, Points};
 use crate::{LANES, Tier};
 
 #[derive(Clone, Copy)]
@@ -187,6 +188,20 @@ impl<const VNNI: bool> Isa for Avx2<VNNI> {
         fn or(a: Ints, b: Ints) -> Ints { halves!(h => _mm256_or_si256(a[h], b[h])) }
         fn load_table(table: &[u8; 16]) -> Ints { [_mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast())); 2] }
         fn look_up(table: Ints, codes: Ints) -> Ints { halves!(h => _mm256_shuffle_epi8(table[h], codes[h])) }
+        fn store_codes(codes: Ints, out: &mut [u8; 4 * LANES]) {
+            halves!(h => _mm256_storeu_si256(out[32 * h..].as_mut_ptr().cast(), codes[h]));
+        }
+        fn gather(points: &Points, _width: usize, indexes: Indexes) -> [Ints; 2] {
+            // No index has more than ten bits, so each is inside the table.
+            let mask = _mm256_set1_epi32(((1 << indexes.high_bits.min(2)) - 1) << 8);
+            let shift = _mm_cvtsi32_si128(8 - indexes.at as i32);
+            halves!(v => halves!(h => {
+                let low = _mm256_cvtepu8_epi32(_mm_loadl_epi64(indexes.low[LANES * v + 8 * h..].as_ptr().cast()));
+                let high = _mm256_cvtepu8_epi32(_mm_loadl_epi64(indexes.high[LANES * v + 8 * h..].as_ptr().cast()));
+                let whole = _mm256_or_si256(low, _mm256_and_si256(_mm256_sll_epi32(high, shift), mask));
+                _mm256_i32gather_epi32::<4>(points.words.as_ptr().cast(), whole)
+            }))
+        }
 
         fn start_sums(start: i32) -> Sums {
             Sums { narrow: [_mm256_setzero_si256(); 2], wide: [_mm256_set1_epi32(start); 2] }

@@ -5,6 +5,7 @@ use core::arch::x86_64::*;
 
 use super::avx2::{max_of_eight, sum_of_eight};
 use super::{Isa, field_mask};
+use crate::lattice::{Indexes, Points};
 use crate::{LANES, Tier};
 
 #[derive(Clone, Copy)]
@@ -97,6 +98,29 @@ impl Isa for Avx512 {
         fn or(a: __m512i, b: __m512i) -> __m512i { _mm512_or_si512(a, b) }
         fn load_table(table: &[u8; 16]) -> __m512i { _mm512_broadcast_i32x4(_mm_loadu_si128(table.as_ptr().cast())) }
         fn look_up(table: __m512i, codes: __m512i) -> __m512i { _mm512_shuffle_epi8(table, codes) }
+        fn store_codes(codes: __m512i, out: &mut [u8; 4 * LANES]) { _mm512_storeu_si512(out.as_mut_ptr().cast(), codes) }
+        fn gather(points: &Points, width: usize, indexes: Indexes) -> [__m512i; 2] {
+            // A permutation covers 64 points, and each further bit of an index chooses between two results.
+            let (low, high) = (_mm256_loadu_si256(indexes.low.as_ptr().cast()), _mm256_loadu_si256(indexes.high.as_ptr().cast()));
+            let (parts, mut found) = (4 << indexes.high_bits, [_mm512_cvtepu8_epi16(low); 16]);
+            for part in 0..parts {
+                let table: *const __m512i = points.folded[64 * part..][..64].as_ptr().cast();
+                found[part] = _mm512_permutex2var_epi16(_mm512_loadu_si512(table), found[part], _mm512_loadu_si512(table.add(1)));
+            }
+            unrolled!(round in [0, 1, 2, 3] {
+                let (bytes, bit) = if round < 2 { (low, 6 + round) } else { (high, indexes.at + round % 2) };
+                let is_set = _mm256_test_epi8_mask(bytes, _mm256_set1_epi8((1u32 << bit) as i8));
+                for pair in 0..parts >> (1 + round) {
+                    found[pair] = _mm512_mask_blend_epi16(is_set, found[2 * pair], found[2 * pair + 1]);
+                }
+            });
+            let (shift, mask) = (_mm_cvtsi32_si128(16 - 16 / width as i32), _mm512_set1_epi8(if width == 8 { 0x33 } else { 7 }));
+            let mut words = [_mm512_cvtepu16_epi32(_mm512_castsi512_si256(found[0])), _mm512_cvtepu16_epi32(_mm512_extracti64x4_epi64::<1>(found[0]))];
+            for word in &mut words {
+                *word = _mm512_and_si512(_mm512_or_si512(*word, _mm512_sll_epi32(*word, shift)), mask);
+            }
+            words
+        }
 
         fn start_sums(start: i32) -> __m512i { _mm512_set1_epi32(start) }
         fn dot(_bits: usize, sums: __m512i, codes: __m512i, four: i32, _step: usize) -> __m512i {

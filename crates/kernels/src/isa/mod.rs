@@ -23,7 +23,8 @@ mod portable;
 
 use core::ops::Range;
 
-use crate::{Block, LANES, Tier};
+use crate::lattice::{Indexes, Points};
+use crate::{Block, LANES, PANEL, Tier};
 
 #[derive(Clone, Copy)]
 pub enum Any {
@@ -124,6 +125,18 @@ pub trait Isa: Copy {
     fn load_table(self, table: &[u8; 16]) -> Self::Codes;
     /// Replaces each byte, which is under 16, by its entry in a loaded table.
     fn look_up(self, table: Self::Codes, codes: Self::Codes) -> Self::Codes;
+    fn store_codes(self, codes: Self::Codes, out: &mut [u8; 4 * LANES]);
+    /// The word of each output's point, which has `width` ranks.
+    #[inline(always)]
+    fn gather(self, points: &Points, _width: usize, indexes: Indexes) -> [Self::Codes; 2] {
+        let (Indexes { low, high, at, high_bits }, mut words) = (indexes, [[0; 4]; PANEL]);
+        for lane in 0..PANEL {
+            let high = usize::from(high[lane]) >> at & ((1 << high_bits) - 1);
+            words[lane] = points.words[high << 8 | usize::from(low[lane])].to_le_bytes();
+        }
+        let vectors = words.as_flattened().as_chunks().0;
+        [self.load_codes(&vectors[0]), self.load_codes(&vectors[1])]
+    }
 
     fn start_sums(self, start: i32) -> Self::Sums;
     /// Adds to each sum the products of its four codes of `bits` bits with four activations. `step` counts the calls since

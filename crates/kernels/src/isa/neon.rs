@@ -199,6 +199,7 @@ impl<const DOT: bool, const MATRIX: bool> Isa for Neon<DOT, MATRIX> {
         fn or(a: Codes, b: Codes) -> Codes { quarters!(q => vorrq_u8(a[q], b[q])) }
         fn load_table(table: &[u8; 16]) -> Codes { [vld1q_u8(table.as_ptr()); 4] }
         fn look_up(table: Codes, codes: Codes) -> Codes { quarters!(q => vqtbl1q_u8(table[0], codes[q])) }
+        fn store_codes(codes: Codes, out: &mut [u8; 4 * LANES]) { quarters!(q => vst1q_u8(out[16 * q..].as_mut_ptr(), codes[q])); }
 
         fn start_sums(start: i32) -> Sums { [vdupq_n_s32(start); 4] }
         fn dot(bits: usize, sums: Sums, codes: Codes, four: i32, _step: usize) -> Sums {

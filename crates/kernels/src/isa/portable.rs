@@ -172,6 +172,11 @@ impl Isa for Portable {
     }
 
     #[inline(always)]
+    fn store_codes(self, codes: Self::Codes, out: &mut [u8; 4 * LANES]) {
+        *out = bytemuck::cast(codes.map(u32::to_le_bytes));
+    }
+
+    #[inline(always)]
     fn start_sums(self, start: i32) -> Self::Sums {
         [start; LANES]
     }
