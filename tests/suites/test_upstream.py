@@ -3,6 +3,7 @@
 import contextlib
 import json
 import socket
+import ssl
 import subprocess
 import threading
 import urllib.error
@@ -11,7 +12,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import tokenizers
-from conftest import DEWAR, ROOT, llama_cpp, refusal, serve, started
+from conftest import DEWAR, ROOT, llama_cpp, refusal, run, serve, started
 
 TINY = ROOT / "tests/fixtures/llama"
 COUNTING = "one two three four five " * 8
@@ -131,6 +132,7 @@ class OpenAiStyle(BaseHTTPRequestHandler):
 
     def reply(self, status, text):
         self.send_response(status)
+        self.send_header("Content-Length", str(len(text.encode())))
         self.end_headers()
         self.wfile.write(text.encode())
 
@@ -169,4 +171,23 @@ def test_vllms_and_sglangs_route_gets_its_own_key_and_fields():
             status, error = refusal(server, "/v1/completions", prompt="Hi", temperature=1.5, cache_salt="a@b/c")
             assert status == 400 and "too warm" in error["message"]
             assert refusal(server, "/v1/completions", prompt="Hi", temperature=3)[1]["param"] == "temperature"
+        upstream.shutdown()
+
+
+def test_an_upstream_over_tls_needs_a_certificate_that_the_system_trusts(tmp_path, monkeypatch):
+    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
+    extensions = ["-addext", "subjectAltName=IP:127.0.0.1", "-addext", "basicConstraints=critical,CA:FALSE"]
+    run("openssl", "req", "-x509", "-nodes", "-subj", "/CN=upstream", *extensions, "-keyout", key, "-out", certificate)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(certificate, key)
+    with ThreadingHTTPServer(("127.0.0.1", 0), OpenAiStyle) as upstream:
+        upstream.socket = context.wrap_socket(upstream.socket, server_side=True)
+        threading.Thread(target=upstream.serve_forever, daemon=True).start()
+        url = f"https://127.0.0.1:{upstream.server_port}"
+        flags = ["--engine", "upstream", "--upstream", url, "--upstream-key", "theirs"]
+        assert "certificate" in failure(*flags, "--model", TINY)
+        monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
+        with serve(TINY, *flags) as server:
+            (choice,) = server.post("/v1/completions", prompt="Hi", return_token_ids=True)["choices"]
+            assert choice["token_ids"] == [40, 41, 42]
         upstream.shutdown()
