@@ -17,7 +17,8 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 TARGET = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target"))
-DEWAR = TARGET / "release" / "dewar"
+BUILD = TARGET / os.environ.get("DEWAR_TEST_BUILD", "release")
+DEWAR = BUILD / "dewar"
 TEMPLATES = Path(os.environ.get("DEWAR_TEST_TEMPLATES", ROOT.parent / "shared/data/templates"))
 GGUF_TYPES = ["BF16", "F16", "Q8_0", "Q4_0", "Q4_K_M"]
 

@@ -16,7 +16,7 @@ from itertools import pairwise
 
 import pytest
 import tokenizers
-from conftest import DEWAR, TARGET, TEMPLATES
+from conftest import BUILD, DEWAR, TEMPLATES
 from network import namespace
 
 pytestmark = pytest.mark.slow
@@ -159,7 +159,7 @@ def work(name, model, home):
         (home / path).write_text(text)
     session = Session([reply.replace("PATH", str(project / "greet.py")) for reply in agent.replies])
     with isolated(home) as start:
-        command = [*start, TARGET / "release/examples/scripted", model, "131072"]
+        command = [*start, BUILD / "examples/scripted", model, "131072"]
         with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as server:
             try:
                 port = int(server.stdout.readline())

@@ -2,7 +2,7 @@
 
 import json
 
-from conftest import DEWAR, ROOT, TARGET, run, serve
+from conftest import BUILD, DEWAR, ROOT, run, serve
 
 FIELDS = {"state", "share", "minimum_rows", "reason", "split_commands", "evaluations", "ane_ms", "reruns"}
 
@@ -41,7 +41,7 @@ def test_it_answers_sensibly_and_splits_only_a_long_prompt(smol):
 
 
 def test_it_is_close_to_the_reference_with_and_without_the_split(smol, prose):
-    found = json.loads(run(TARGET / "release/examples/fidelity", "gpu", smol["Q4_0"], prose, 1, 128).stdout)
+    found = json.loads(run(BUILD / "examples/fidelity", "gpu", smol["Q4_0"], prose, 1, 128).stdout)
     print(found)
     assert found["alone"] != found["split"]
     assert found["alone"]["kl_divergence"] < 5e-3

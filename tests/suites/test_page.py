@@ -8,7 +8,7 @@ import subprocess
 import threading
 
 import pytest
-from conftest import ROOT, TARGET, serve
+from conftest import BUILD, ROOT, serve
 from pictures import noise
 from playwright.sync_api import expect, sync_playwright
 
@@ -60,7 +60,7 @@ def scripted(tmp_path):
     """Gives a server's address, the replies that it will give, and the prompts that it got."""
     folder, replies, prompts = shutil.copytree(ROOT / "tests/fixtures/llama", tmp_path / "model"), [], []
     shutil.copyfile(ROOT / "tests/fixtures/templates/parameters.jinja", folder / "chat_template.jinja")
-    command = [TARGET / "release/examples/scripted", folder, "4000"]
+    command = [BUILD / "examples/scripted", folder, "4000"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as server:
 
         def direct():

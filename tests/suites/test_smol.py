@@ -7,7 +7,7 @@ from pathlib import Path
 import openai
 import pytest
 import tokenizers
-from conftest import DEWAR, GGUF_TYPES, TARGET, llama_cpp, run, serve
+from conftest import BUILD, DEWAR, GGUF_TYPES, llama_cpp, run, serve
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 
@@ -59,7 +59,7 @@ def test_the_openai_client_works(smol):
 @pytest.mark.parametrize(("windows", "size"), [(3, 512), pytest.param(1, 2048, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("kind", ["BF16", "Q8_0", "Q4_0", "Q4_K_M"])
 def test_cpu_is_close_to_the_reference_and_as_good_as_llama_cpp(smol, kind, windows, size, prose):
-    found = json.loads(run(TARGET / "release/examples/fidelity", "cpu", smol[kind], prose, windows, size).stdout)
+    found = json.loads(run(BUILD / "examples/fidelity", "cpu", smol[kind], prose, windows, size).stdout)
     peer = run(llama_cpp("llama-perplexity"), "-m", smol[kind], "-f", prose, "-c", size, "--chunks", windows, "-t", 2)
     peer_perplexity = float(re.search(r"Final estimate: PPL = ([\d.]+)", peer.stdout + peer.stderr)[1])
     print(f"{kind} at {size}: {found}, llama.cpp's perplexity {peer_perplexity}")

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tokio_rustls::rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use tokio_rustls::rustls::client::{AlwaysResolvesClientRawPublicKeys, Resumption};
-use tokio_rustls::rustls::crypto::{WebPkiSupportedAlgorithms, ring, verify_tls13_signature_with_raw_key};
+use tokio_rustls::rustls::crypto::{WebPkiSupportedAlgorithms, aws_lc_rs, verify_tls13_signature_with_raw_key};
 use tokio_rustls::rustls::pki_types::{CertificateDer, ServerName, SubjectPublicKeyInfoDer, UnixTime};
 use tokio_rustls::rustls::server::AlwaysResolvesServerRawPublicKeys;
 use tokio_rustls::rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
@@ -21,25 +21,22 @@ use crate::Secret;
 const PKCS8_HEAD: [u8; 16] = [0x30, 0x2e, 2, 1, 0, 0x30, 5, 6, 3, 0x2b, 0x65, 0x70, 4, 0x22, 4, 0x20];
 
 pub fn ends(secret: &Secret) -> (TlsConnector, TlsAcceptor) {
-    #[allow(
-        deprecated,
-        reason = "it lacks post-quantum key exchange, but downloads use it too, and it builds anywhere"
-    )]
-    let provider = Arc::new(ring::default_provider());
-    let key = ring::sign::any_eddsa_type(&[&PKCS8_HEAD[..], &secret.signing_seed()].concat().into());
+    let provider = Arc::new(aws_lc_rs::default_provider());
+    let key = aws_lc_rs::sign::any_eddsa_type(&[&PKCS8_HEAD[..], &secret.signing_seed()].concat().into());
     let key = key.expect("any seed makes a key");
     let public = key.public_key().expect("Ed25519 has one").into_owned();
     let identity = Arc::new(CertifiedKey::new(vec![public.to_vec().into()], key));
     let same_key = Arc::new(SameKey { public, algorithms: provider.signature_verification_algorithms });
 
     let client = ClientConfig::builder_with_provider(provider.clone()).with_protocol_versions(&[&TLS13]);
-    let client = client.expect("ring has TLS 1.3").dangerous().with_custom_certificate_verifier(same_key.clone());
+    let client =
+        client.expect("the provider has TLS 1.3").dangerous().with_custom_certificate_verifier(same_key.clone());
     let mut client =
         client.with_client_cert_resolver(Arc::new(AlwaysResolvesClientRawPublicKeys::new(identity.clone())));
     client.resumption = Resumption::disabled();
 
     let server = ServerConfig::builder_with_provider(provider).with_protocol_versions(&[&TLS13]);
-    let server = server.expect("ring has TLS 1.3").with_client_cert_verifier(same_key);
+    let server = server.expect("the provider has TLS 1.3").with_client_cert_verifier(same_key);
     let mut server = server.with_cert_resolver(Arc::new(AlwaysResolvesServerRawPublicKeys::new(identity)));
     server.send_tls13_tickets = 0;
     (Arc::new(client).into(), Arc::new(server).into())
@@ -122,6 +119,7 @@ impl ClientCertVerifier for SameKey {
 
 #[cfg(test)]
 mod tests {
+    use tokio_rustls::rustls::NamedGroup;
     use tokio_rustls::rustls::sign::SigningKey;
 
     use super::*;
@@ -136,6 +134,14 @@ mod tests {
     fn identity(secret: &Secret) -> Arc<CertifiedKey> {
         let resolver = ends(secret).0.config().client_auth_cert_resolver.clone();
         resolver.resolve(&[], &[SignatureScheme::ED25519]).unwrap()
+    }
+
+    #[tokio::test]
+    async fn the_key_exchange_is_post_quantum() {
+        let ((client, server), (near, far)) = (ends(&Secret::generate()), tokio::io::duplex(1 << 16));
+        let (client, _server) = tokio::join!(client.connect("a".try_into().unwrap(), near), server.accept(far));
+        let group = client.unwrap().get_ref().1.negotiated_key_exchange_group().unwrap();
+        assert_eq!(group.name(), NamedGroup::X25519MLKEM768);
     }
 
     #[tokio::test]

@@ -42,8 +42,7 @@ pub struct Client {
 impl Client {
     /// The token goes to `endpoint` alone, and not to where it redirects.
     pub fn new(endpoint: &str, token: Option<String>) -> Self {
-        let ring = rustls::crypto::ring::default_provider().into();
-        let tls = TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).unversioned_rustls_crypto_provider(ring);
+        let tls = TlsConfig::builder().root_certs(RootCerts::PlatformVerifier);
         let config = ureq::Agent::config_builder()
             .tls_config(tls.build())
             .http_status_as_error(false)

@@ -77,9 +77,8 @@ impl Server {
             .proxy(None)
             .max_redirects(0)
             .max_idle_connections(0);
-        let ring = rustls::crypto::ring::default_provider().into();
-        let tls = TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).unversioned_rustls_crypto_provider(ring);
-        let agent = config.timeout_connect(Some(CONNECT_LIMIT)).tls_config(tls.build()).build().into();
+        let tls = TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build();
+        let agent = config.timeout_connect(Some(CONNECT_LIMIT)).tls_config(tls).build().into();
         let mut this = Self {
             url: url.into(),
             is_llama_cpp: false,
