@@ -62,6 +62,7 @@ def assert_cpu_is_close(quantized, wanted):
     assert errors.max() < 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", SMOL_TYPES)
 def test_smol_in_low_bit_types(smol, kind, tmp_path):
     quantized, expanded = quantize(smol["BF16"], kind, SMOL_TYPES[kind], tmp_path)

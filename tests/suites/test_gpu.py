@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 from conftest import BUILD, DEWAR, ROOT, run, serve
 
 FIELDS = {"state", "share", "minimum_rows", "reason", "split_commands", "evaluations", "ane_ms", "reruns"}
@@ -40,6 +41,7 @@ def test_it_answers_sensibly_and_splits_only_a_long_prompt(smol):
         assert (split["state"], split["split_commands"], split["evaluations"], split["reruns"]) == ("split", 1, 29, 0)
 
 
+@pytest.mark.slow
 def test_it_is_close_to_the_reference_with_and_without_the_split(smol, prose):
     found = json.loads(run(BUILD / "examples/fidelity", "gpu", smol["Q4_0"], prose, 1, 128).stdout)
     print(found)

@@ -56,7 +56,8 @@ def test_the_openai_client_works(smol):
             client.chat.completions.create(**ask | {"temperature": -1})
 
 
-@pytest.mark.parametrize(("windows", "size"), [(3, 512), pytest.param(1, 2048, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize(("windows", "size"), [(3, 512), (1, 2048)])
 @pytest.mark.parametrize("kind", ["BF16", "Q8_0", "Q4_0", "Q4_K_M"])
 def test_cpu_is_close_to_the_reference_and_as_good_as_llama_cpp(smol, kind, windows, size, prose):
     found = json.loads(run(BUILD / "examples/fidelity", "cpu", smol[kind], prose, windows, size).stdout)
