@@ -3,9 +3,11 @@
 import struct
 import subprocess
 
+import pytest
 from conftest import DEWAR, run
 
 
+@pytest.mark.slow
 def test_a_bundle_repeats_and_catches_a_changed_quantization_and_a_faulty_kernel(smol, tmp_path):
     def compare(program, kind, *flags):
         command = [program, "check", "compare", tmp_path / "bundle", "--model", smol[kind], *flags]

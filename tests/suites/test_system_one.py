@@ -23,6 +23,7 @@ def server(smol):
         yield running
 
 
+@pytest.mark.slow
 def test_the_library_gets_all_three_types_on_a_long_state(server):
     client = typesafe.TypeSafeClient(base_url=server.url, api_key="none", timeout=300)
     assert client.models.list().models[0].name
