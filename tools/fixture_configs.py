@@ -37,6 +37,10 @@ def experts(count: int, used: int, width: int, shared: int) -> Json:
 
 NARROW = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "head_dim": 32}
 LLAMA, QWEN3 = tiny_configs.LLAMA | NARROW, tiny_configs.QWEN3 | NARROW
+TWO_HEADS = {"hidden_size": 64, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
+SMOLLM3 = tiny_configs.SMOLLM3 | TWO_HEADS
+GRANITE = tiny_configs.GRANITE | TWO_HEADS | {"num_hidden_layers": 2}
+GRANITE_MOE = tiny_configs.GRANITE_MOE | TWO_HEADS | {"num_hidden_layers": 2, "num_local_experts": 5}
 QWEN35 = hybrid("qwen3_5", "Qwen3_5", intermediate_size=64, head_dim=64, mtp_num_hidden_layers=0)
 QWEN35["vision_config"] |= {"hidden_size": 32, "intermediate_size": 48, "num_heads": 2}
 QWEN35_MOE = hybrid("qwen3_5_moe", "Qwen3_5Moe", hidden_size=32, head_dim=64, **experts(5, 2, 64, 96))
@@ -97,6 +101,7 @@ FLINT = tiny_configs.FLINT | NARROW | experts(4, 2, 32, 64) | {
 # Packs can afford more experts, and two groups in a row.
 QWEN35_MOE_PACK = hybrid("qwen3_5_moe", "Qwen3_5Moe", hidden_size=128, head_dim=64, **experts(8, 3, 64, 64))
 NEMOTRON_MOE_PACK = NEMOTRON_MOE_BODY | {"hidden_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2}
+GRANITE_MOE_PACK = GRANITE_MOE | {"intermediate_size": 64}
 FLINT_PACK = FLINT | experts(4, 2, 64, 128) | {"hidden_size": 128, "intermediate_size": 192, "head_dim": 64}
 # As in the release, 64 does not divide the width of an n-gram row.
 QWEN4_EXP_PACK = hybrid(

@@ -53,6 +53,31 @@ QWEN3: Json = TRANSFORMER | {
     "rope_scaling": None,
     "tie_word_embeddings": True,
 }
+SMOLLM3: Json = TRANSFORMER | {
+    "architectures": ["SmolLM3ForCausalLM"],
+    "model_type": "smollm3",
+    "num_hidden_layers": 5,
+    "no_rope_layers": [1, 1, 1, 0, 1],
+    "pad_token_id": END_OF_TEXT,
+    "rope_theta": 5000000.0,
+    "tie_word_embeddings": True,
+}
+GRANITE: Json = TRANSFORMER | {
+    "architectures": ["GraniteForCausalLM"],
+    "model_type": "granite",
+    "rope_theta": 1500000.0,
+    "attention_multiplier": 0.09,
+    "embedding_multiplier": 2.5,
+    "logits_scaling": 1.25,
+    "residual_multiplier": 0.6,
+}
+GRANITE_MOE: Json = GRANITE | {
+    "architectures": ["GraniteMoeForCausalLM"],
+    "model_type": "granitemoe",
+    "intermediate_size": 64,
+    "num_local_experts": 8,
+    "num_experts_per_tok": 3,
+}
 FLINT: Json = TRANSFORMER | {
     "architectures": ["FlintForCausalLM"],
     "model_type": "flint",
@@ -257,6 +282,9 @@ def mixed_3_5_6(path: str, _module: mlx_nn.Module) -> bool | Json:
 
 CASES: dict[str, tuple[Json, Pack | None]] = {
     "llama": (LLAMA, None),
+    "smollm3": (SMOLLM3, None),
+    "granite": (GRANITE, None),
+    "granitemoe": (GRANITE_MOE, None),
     "qwen3": (QWEN3, None),
     "qwen3_5": (QWEN35, None),
     "qwen3_5_moe": (QWEN35_MOE, None),

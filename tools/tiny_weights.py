@@ -51,6 +51,9 @@ def published_names(name: str, tensor: torch.Tensor, config: Json) -> Tensors:
             for index, expert in enumerate(tensor)
             for part, rows in zip(parts, expert.chunk(len(parts)), strict=True)
         }
+    if family == "granitemoe" and "block_sparse_moe" in stem:
+        modules = {"gate_up_proj": "input_linear", "down_proj": "output_linear", "weight": "router.layer"}
+        return {f"{stem.rpartition('.')[0]}.{modules[leaf]}.weight": tensor}
     if stem.endswith(".ngram_embedding"):
         shards = tensor.chunk(config["text_config"]["split_ngram_parts"])
         return {f"{stem}.shard_{index}.weight": rows for index, rows in enumerate(shards)}
@@ -110,9 +113,9 @@ def draw(name: str, shape: torch.Size, config: Json, rng: torch.Generator) -> to
 
 
 def write_weights(folder: Path, tensors: Tensors, config: Json) -> None:
-    """One file for Llama and Qwen3; otherwise two shards and an index."""
+    """One file for the families that are close to Llama; otherwise two shards and an index."""
     family = config["model_type"]
-    if family in ("llama", "qwen3"):
+    if family in ("llama", "smollm3", "granite", "granitemoe", "qwen3"):
         save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
         return
     stem = "model.safetensors" if family == "qwen3_5" else "model"

@@ -1,4 +1,4 @@
-"""Convert a Llama, Qwen3, Qwen3.5, qwen4_exp or Nemotron-H folder to GGUF, by llama.cpp's conventions.
+"""Convert a folder of any family that Dewar runs to GGUF, by llama.cpp's conventions.
 
     to_gguf.py FOLDER OUT.gguf [--pre NAME] [--no-mtp]
 

@@ -31,10 +31,11 @@ fn row_wise_ops() {
 fn functions_of_a_row() {
     let rng = &mut Rng::with_seed(18);
     let activate = Function::Activate { before: 0.5, activation: Activation::Sigmoid, after: 2.0 };
-    let cases: [(_, &[usize]); 9] = [
+    let cases: [(_, &[usize]); 10] = [
         (activate, &[1500]),
         (Function::Gelu, &[1500]),
         (Function::TanhGelu, &[1500]),
+        (Function::Scale(0.22), &[1500]),
         (Function::Center, &[1500]),
         (Function::Shift(floats(rng, 1500, 1.0)), &[1500]),
         (Function::Columns(3..1400), &[1500]),

@@ -1,4 +1,4 @@
-"""Llama and Qwen3."""
+"""Llama, SmolLM3 and Qwen3."""
 
 from __future__ import annotations
 
@@ -35,6 +35,6 @@ def tensors(config: Json, stored: Tensors) -> Iterator[tuple[str, torch.Tensor]]
     if config.get("rope_scaling"):
         yield "rope_freqs.weight", rope_divisors(config)
     for name, tensor in stored.items():
-        if config["model_type"] == "llama" and re.search(r"[qk]_proj", name):
+        if config["model_type"] != "qwen3" and re.search(r"[qk]_proj", name):
             tensor = pair_rows(tensor, config)
         yield renamed(name, OUTER_NAMES, LAYER_NAMES), tensor

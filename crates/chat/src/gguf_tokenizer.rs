@@ -55,10 +55,12 @@ fn byte_level_recipe(name: &str) -> Option<Recipe> {
     let composed = |pre_tokenizer| Recipe { normalizer: json!({"type": "NFC"}), ..plain(pre_tokenizer) };
     Some(match name {
         "gpt-2" => plain(bytes(true)),
-        "smollm" => plain(sequence(json!({"type": "Digits", "individual_digits": true}), true)),
+        "smollm" | "refact" => plain(sequence(json!({"type": "Digits", "individual_digits": true}), true)),
         "llama3" | "llama-v3" | "llama-bpe" => {
             Recipe { ignore_merges: true, adds_start_token: true, ..plain(pattern(r"\p{L}", "{1,3}")) }
         }
+        // llama.cpp merges even words that are in the vocabulary, unlike SmolLM3's publisher.
+        "smaug-bpe" => Recipe { ignore_merges: true, ..plain(pattern(r"\p{L}", "{1,3}")) },
         "qwen2" | "deepseek-r1-qwen" => composed(pattern(r"\p{L}", "")),
         "qwen35" => composed(pattern(r"\p{L}\p{M}", "")),
         // Nemotron-H's files have either name. llama.cpp splits `pixtral` as Llama 3, unlike its publisher.
@@ -109,7 +111,11 @@ pub fn build(metadata: &Settings) -> Result<Tokenizer> {
     let model = metadata.required("tokenizer.ggml.model", Settings::text)?;
     let (recipe, merges) = match model {
         "gpt2" => {
-            let name = metadata.required("tokenizer.ggml.pre", Settings::text)?;
+            let name = match metadata.required("tokenizer.ggml.pre", Settings::text)? {
+                // The converter takes Granite's for Refact's, which cuts digits off first.
+                "refact" if vocab.contains_key("<|start_of_role|>") => "gpt-2",
+                name => name,
+            };
             let unknown =
                 || metadata.error(format!("unknown pre-tokenizer `{name}`; guessing would give wrong tokens"));
             (byte_level_recipe(name).ok_or_else(unknown)?, listed_merges(metadata, &vocab)?)

@@ -19,7 +19,7 @@ use crate::engines::Started;
 use crate::files::Files;
 use crate::placement::{self, Placed, Placement};
 use crate::start::Starter;
-use crate::{machine, native, vision};
+use crate::{machine, native, terminal, vision};
 
 /// A model whose headers have been checked and whose memory has been planned. Its weights have not been read.
 pub struct Opened {
@@ -52,6 +52,10 @@ impl Opened {
         };
         let mut model = dewar_models::load(&checkpoint, quant)?;
         let mut notes: Vec<_> = [files].into_iter().chain(named).filter_map(Files::caveat).collect();
+        if !model.unknown_settings.is_empty() {
+            let keys = terminal::harmless(&model.unknown_settings.join("`, `"));
+            notes.push(format!("warning: {name} has settings that Dewar does not know, and runs without: `{keys}`"));
+        }
         if quant.is_some() && checkpoint.is_quantized() {
             notes.push(format!(
                 "{name} is already quantized, and --quant changes only weights that are stored as floats."

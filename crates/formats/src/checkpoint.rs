@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use crate::module::Module;
 use crate::preview::Files;
@@ -18,7 +19,8 @@ pub struct Checkpoint {
     path: PathBuf,
     container: Container,
     settings: Settings,
-    tensors: HashMap<String, Tensor>,
+    /// Each with whether anything has read it.
+    tensors: HashMap<String, (Tensor, AtomicBool)>,
     is_preview: bool,
 }
 
@@ -63,7 +65,7 @@ impl Checkpoint {
     fn new(path: &Path, container: Container, settings: Settings, listed: Vec<Tensor>) -> Result<Self> {
         let mut tensors = HashMap::new();
         for tensor in listed {
-            if let Some(twin) = tensors.insert(tensor.name.clone(), tensor) {
+            if let Some((twin, _)) = tensors.insert(tensor.name.clone(), (tensor, false.into())) {
                 return Err(Error::new(&twin.file, format!("tensor `{}` is stored twice", twin.name)));
             }
         }
@@ -85,13 +87,13 @@ impl Checkpoint {
 
     /// The size of all tensors as stored.
     pub fn stored_bytes(&self) -> usize {
-        self.tensors.values().map(|tensor| tensor.data.len()).sum()
+        self.tensors.values().map(|(tensor, _)| tensor.data.len()).sum()
     }
 
     pub fn is_quantized(&self) -> bool {
         self.tensors
             .values()
-            .any(|tensor| !matches!(tensor.dtype, Dtype::Float(_) | Dtype::I64 | Dtype::Unsupported(_)))
+            .any(|(tensor, _)| !matches!(tensor.dtype, Dtype::Float(_) | Dtype::I64 | Dtype::Unsupported(_)))
     }
 
     pub fn names(&self) -> impl Iterator<Item = &str> {
@@ -100,11 +102,22 @@ impl Checkpoint {
 
     /// `None` when there is no such tensor.
     pub fn shape(&self, name: &str) -> Option<&[usize]> {
-        self.tensors.get(name).map(|tensor| tensor.shape.as_slice())
+        self.tensors.get(name).map(|(tensor, _)| tensor.shape.as_slice())
     }
 
+    /// The tensors that nothing has read, in order of name. Asking for a shape is not reading.
+    pub fn unread(&self) -> Vec<&str> {
+        let unread = self.tensors.iter().filter(|(_, (_, is_read))| !is_read.load(Ordering::Relaxed));
+        let mut names: Vec<_> = unread.map(|(name, _)| name.as_str()).collect();
+        names.sort_unstable();
+        names
+    }
+
+    /// Counts the tensor as read.
     pub(crate) fn find(&self, name: &str) -> Option<&Tensor> {
-        self.tensors.get(name)
+        let (tensor, is_read) = self.tensors.get(name)?;
+        is_read.store(true, Ordering::Relaxed);
+        Some(tensor)
     }
 
     pub(crate) fn tensor(&self, name: &str) -> Result<&Tensor> {
@@ -126,7 +139,9 @@ impl Checkpoint {
 
     /// Whether there are weights for `module`, in any format.
     pub fn has_module(&self, module: &str) -> bool {
-        ["", ".weight", ".weight_packed", ".trellis"].iter().any(|part| self.find(&format!("{module}{part}")).is_some())
+        ["", ".weight", ".weight_packed", ".trellis"]
+            .iter()
+            .any(|part| self.shape(&format!("{module}{part}")).is_some())
     }
 
     /// A module's weights, in whatever format they are.

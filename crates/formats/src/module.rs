@@ -111,7 +111,7 @@ impl Module<'_> {
         let Self { count, rows, cols, .. } = *self;
         self.expect_width(weight, cols)?;
         let parent = || self.checkpoint.find(&format!("{}.weight_scale", self.name.rsplit_once('.')?.0));
-        let scales = self.find("weight_scale").or(self.find("weight_scale_inv")).or_else(parent);
+        let scales = self.find("weight_scale").or_else(|| self.find("weight_scale_inv")).or_else(parent);
         let scales = scales.map_or_else(|| self.part("weight_scale"), Ok)?;
         let float = scales.float_type()?;
         let tile = match scales.data.len() / float.size() {

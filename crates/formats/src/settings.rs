@@ -1,7 +1,8 @@
 //! JSON configs and GGUF metadata, behind getters whose errors name the file and the key.
 
+use std::collections::HashSet;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use serde_json::{Map, Value};
 
@@ -43,16 +44,56 @@ fn without_infinities(text: &str) -> String {
     text.split_inclusive('"').map(&mut mend).collect()
 }
 
-/// A null counts as a missing key.
+/// A null counts as a missing key. Clones and sections share one record of the keys that were asked for.
 #[derive(Clone)]
 pub struct Settings {
     file: Arc<Path>,
-    values: Map<String, Value>,
+    values: Arc<Map<String, Value>>,
+    /// What comes before a key in its full name, such as `text_config.`.
+    scope: String,
+    /// Full names, and the scope of each section.
+    asked: Arc<Mutex<HashSet<String>>>,
 }
 
 impl Settings {
     pub fn new(file: &Path, values: Map<String, Value>) -> Self {
-        Self { file: file.into(), values }
+        Self { file: file.into(), values: values.into(), scope: String::new(), asked: Arc::default() }
+    }
+
+    /// The same values, with an empty record.
+    pub fn unread_copy(&self) -> Self {
+        Self { asked: Arc::default(), ..self.clone() }
+    }
+
+    /// Gives a key this value if it has none.
+    pub fn set_default(&mut self, key: &str, value: Value) {
+        if self.values.get(key).is_none_or(Value::is_null) {
+            Arc::make_mut(&mut self.values).insert(key.into(), value);
+        }
+    }
+
+    fn asked(&self) -> MutexGuard<'_, HashSet<String>> {
+        self.asked.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn was_read(&self, key: &str) -> bool {
+        self.asked().contains(&format!("{}{key}", self.scope))
+    }
+
+    /// What nobody has asked for, by full name. That includes the keys of a section that was opened.
+    pub fn unread(&self) -> Vec<(String, &Value)> {
+        let (asked, mut unread, mut sections) = (self.asked(), Vec::new(), vec![(self.scope.clone(), &*self.values)]);
+        while let Some((scope, values)) = sections.pop() {
+            for (key, value) in values.iter().filter(|(_, value)| !value.is_null()) {
+                let (name, inner_scope) = (format!("{scope}{key}"), format!("{scope}{key}."));
+                match value {
+                    Value::Object(inner) if asked.contains(&inner_scope) => sections.push((inner_scope, inner)),
+                    _ if asked.contains(&name) => {}
+                    _ => unread.push((name, value)),
+                }
+            }
+        }
+        unread
     }
 
     pub fn read(file: &Path) -> Result<Self> {
@@ -75,6 +116,7 @@ impl Settings {
     }
 
     pub fn get(&self, key: &str) -> Option<&Value> {
+        self.asked().insert(format!("{}{key}", self.scope));
         self.values.get(key).filter(|value| !value.is_null())
     }
 
@@ -129,6 +171,9 @@ impl Settings {
     }
 
     pub fn section(&self, key: &str) -> Result<Option<Self>> {
-        self.optional(key, "an object", |value| Some(Self::new(&self.file, value.as_object()?.clone())))
+        let Some(values) = self.optional(key, "an object", Value::as_object)? else { return Ok(None) };
+        let scope = format!("{}{key}.", self.scope);
+        self.asked().insert(scope.clone());
+        Ok(Some(Self { values: values.clone().into(), scope, ..self.clone() }))
     }
 }

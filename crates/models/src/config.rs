@@ -1,22 +1,54 @@
 //! A text model's settings, under the names that `config.json` gives them.
 
 use dewar_formats::{Result, Settings};
+use serde_json::Value;
+
+use crate::gguf;
 
 pub struct Config {
     pub settings: Settings,
+    /// The whole `config.json`, which may hold `settings` as its `text_config`.
+    pub outer: Settings,
+    pub gguf: Option<gguf::Origin>,
     pub tied_head: bool,
     /// Whatever `partial_rotary_factor` says.
     pub turns_whole_heads: bool,
+    /// The rows of queries and keys are stored with each rotary pair side by side.
+    pub pairs_neighbours: bool,
 }
 
 impl Config {
-    pub fn from_folder(outer: &Settings) -> Result<Self> {
-        let settings = outer.section("text_config")?.unwrap_or_else(|| outer.clone());
-        let tied_head = outer.flag("tie_word_embeddings")?.or(settings.flag("tie_word_embeddings")?).unwrap_or(false);
-        if let Some(other) = settings.text("hidden_act")?.filter(|name| !["silu", "swish"].contains(name)) {
-            return Err(settings.error(format!("the activation `{other}` is not supported")));
+    pub fn new(settings: Settings, tied_head: bool) -> Self {
+        let outer = settings.clone();
+        Self { settings, outer, gguf: None, tied_head, turns_whole_heads: false, pairs_neighbours: false }
+    }
+
+    /// `defaults` are in JSON.
+    pub fn from_folder(stored: &Settings, defaults: &[(&str, &str)]) -> Result<Self> {
+        let outer = stored.unread_copy();
+        let mut settings = outer.section("text_config")?.unwrap_or_else(|| outer.clone());
+        for (key, value) in defaults {
+            settings.set_default(key, serde_json::from_str(value).expect("a family's default is JSON"));
         }
-        Ok(Self { settings, tied_head, turns_whole_heads: false })
+        let tied_head = outer.flag("tie_word_embeddings")?.or(settings.flag("tie_word_embeddings")?).unwrap_or(false);
+        Ok(Self { outer, ..Self::new(settings, tied_head) })
+    }
+
+    /// What the file calls a setting.
+    pub fn stored_name(&self, key: &str) -> String {
+        self.gguf.as_ref().and_then(|gguf| gguf.stored_name(key)).unwrap_or(key).into()
+    }
+
+    /// The settings that nothing read, under the file's own names, less those whose published name `is_ignored`.
+    pub fn unread(&self, is_ignored: impl Fn(&str) -> bool) -> Vec<(String, &Value)> {
+        if let Some(gguf) = &self.gguf {
+            return gguf.unread(|key| self.settings.was_read(key) || is_ignored(key));
+        }
+        let mut unread = self.outer.unread();
+        // Some exports repeat the text model's settings beside its section.
+        unread
+            .retain(|(name, _)| !self.settings.was_read(name) && !is_ignored(name.trim_start_matches("text_config.")));
+        unread
     }
 
     pub fn size(&self, key: &str) -> Result<usize> {

@@ -1,25 +1,21 @@
-//! The pre-norm stack that the families share: in each layer a mixer, then an MLP or experts.
+//! A program in the making, and the parts of it that the families share.
 
 use dewar_formats::{Matrix, Result};
-use dewar_program::{Attention, Choice, Function, Linear, Mask, Norm, Op, Program, Rope, Value};
+use dewar_program::{Attention, Function, Linear, Mask, Norm, Op, Program, Rope, Value};
 
+use crate::layer::Layer;
 use crate::{Config, Model, Taps, Weights, rope};
 
-/// Gets the weights under a layer's `mlp`, and the normed input.
-pub type FeedForward<'a> = fn(&mut Decoder<'a>, &Weights, Value) -> Result<Value>;
-
-/// A program in the making. A family may change the settings from layer to layer.
 pub struct Decoder<'a> {
     pub config: &'a Config,
     pub program: Program,
     pub hidden: usize,
     pub attention: Attention,
     pub rope: Option<Rope>,
-    /// What the next attention takes, beyond its shape.
-    pub sinks: Option<Vec<f32>>,
-    pub chosen: Option<(Value, Choice)>,
-    pub feed_forward: FeedForward<'a>,
     pub epsilon: f32,
+    /// What the embeddings are multiplied by, and the logits.
+    pub embedding_scale: f32,
+    pub logit_scale: f32,
     /// What to add to a stored norm gain: 1 where the checkpoint centres gains on zero.
     pub gain_offset: f32,
     /// Norms that a converter may have left centred on zero, each with the mean gain below which it has.
@@ -45,30 +41,21 @@ impl<'a> Decoder<'a> {
             hidden,
             attention: Attention { heads, kv_heads, head_dim, mask: Mask::default() },
             rope: None,
-            sinks: None,
-            chosen: None,
-            feed_forward: Self::mlp,
+            embedding_scale: 1.0,
+            logit_scale: 1.0,
             epsilon: config.settings.positive("rms_norm_eps")?.unwrap_or(1e-6) as f32,
             gain_offset: 0.0,
             repairs: Vec::new(),
         })
     }
 
-    /// `body` holds the embedding and the layers, and `outer` the head. `mixer` gets a layer's index, its weights
-    /// and its normed input.
-    pub fn stack(
-        mut self,
-        body: &Weights,
-        outer: &Weights,
-        mixer: impl Fn(&mut Self, usize, &Weights, Value) -> Result<Value>,
-    ) -> Result<Model> {
-        let (layers, (embedding, mut stream)) =
-            (self.config.size("num_hidden_layers")?, self.embed(body, "embed_tokens")?);
-        let mut outputs = Vec::new();
+    /// The whole model, given a description of the layer at each index.
+    pub fn stack(mut self, root: &Weights, layer: impl Fn(usize) -> Result<Layer>) -> Result<Model> {
+        let ((body, outer), layers) = (&root.text_model(), self.config.size("num_hidden_layers")?);
+        let ((embedding, mut stream), mut outputs) = (self.embed(body, "embed_tokens")?, Vec::new());
         for index in 0..layers {
-            let layer = body.at(&format!("layers.{index}"));
             stream =
-                self.layer(stream, &layer, index + 1 == layers, |this, input| mixer(this, index, &layer, input))?;
+                layer(index)?.build(&mut self, &body.at(&format!("layers.{index}")), stream, index + 1 == layers)?;
             outputs.push(stream);
         }
         let normed = self.norm(stream, body, "norm", self.hidden)?;
@@ -77,7 +64,8 @@ impl<'a> Decoder<'a> {
 
     pub fn embed(&mut self, body: &Weights, module: &str) -> Result<(Matrix, Value)> {
         let embedding = body.precise().table(module, self.config.size("vocab_size")?, self.hidden)?;
-        Ok((embedding.clone(), self.program.push(Op::Embed(embedding))))
+        let embedded = self.program.push(Op::Embed(embedding.clone()));
+        Ok((embedding, self.scaled(embedded, self.embedding_scale)))
     }
 
     /// Adds the output layer, which reads `normed`. An MTP head reads `state`.
@@ -89,37 +77,20 @@ impl<'a> Decoder<'a> {
         [normed, state]: [Value; 2],
     ) -> Result<Model> {
         let (vocab_size, context) = (embedding.rows(), self.config.size("max_position_embeddings")?);
-        let head = match self.config.tied_head {
+        let head = match self.config.tied_head && !outer.has_own_head(&embedding)? {
             true => Linear { weight: embedding.clone(), bias: None },
             false => outer.precise().linear("lm_head", vocab_size, self.hidden)?,
         };
-        self.program.push(Op::Linear(normed, head.clone()));
+        let logits = self.program.push(Op::Linear(normed, head.clone()));
+        self.scaled(logits, self.logit_scale);
         Ok(Model {
             program: self.program,
             vocab_size,
             context,
             tower: None,
+            unknown_settings: Vec::new(),
             taps: Taps { embedding, head, layers, state },
         })
-    }
-
-    pub fn layer(
-        &mut self,
-        stream: Value,
-        layer: &Weights,
-        is_last: bool,
-        mixer: impl FnOnce(&mut Self, Value) -> Result<Value>,
-    ) -> Result<Value> {
-        let normed = self.norm(stream, layer, "input_layernorm", self.hidden)?;
-        let mixed = mixer(self, normed)?;
-        let mut stream = self.program.push(Op::Add(stream, mixed));
-        if is_last {
-            // No later op looks at other rows, so a prompt skips the last MLP.
-            stream = self.program.push(Op::SelectRows(stream));
-        }
-        let normed = self.norm(stream, layer, "post_attention_layernorm", self.hidden)?;
-        let update = (self.feed_forward)(self, &layer.at("mlp"), normed)?;
-        Ok(self.program.push(Op::Add(stream, update)))
     }
 
     pub fn norm(&mut self, input: Value, weights: &Weights, module: &str, width: usize) -> Result<Value> {
@@ -168,29 +139,17 @@ impl<'a> Decoder<'a> {
         self.program.push(Op::Apply(inputs.to_vec(), function))
     }
 
-    /// After RoPE, if the layer has it.
+    /// After RoPE, if the model has it.
     pub fn turned(&mut self, value: Value) -> Value {
         self.rope.clone().map_or(value, |rope| self.program.push(Op::Rope(value, rope)))
     }
 
-    /// RoPE, then attention.
-    pub fn attend(&mut self, queries: Value, keys: Value, values: Value) -> Value {
-        let ([queries, keys], shape) = ([queries, keys].map(|value| self.turned(value)), self.attention);
-        self.program.push(Op::Attention {
-            queries,
-            keys,
-            values,
-            shape,
-            sinks: self.sinks.take(),
-            chosen: self.chosen.take(),
-        })
+    pub fn scaled(&mut self, value: Value, factor: f32) -> Value {
+        if factor == 1.0 { value } else { self.apply(&[value], Function::Scale(factor)) }
     }
 
-    pub fn mlp(&mut self, mlp: &Weights, input: Value) -> Result<Value> {
-        self.gated_mlp(mlp, input, "intermediate_size")
-    }
-
-    pub fn gated_mlp(&mut self, mlp: &Weights, input: Value, size_key: &str) -> Result<Value> {
+    /// SwiGLU
+    pub fn mlp(&mut self, mlp: &Weights, input: Value, size_key: &str) -> Result<Value> {
         let inner = self.config.size(size_key)?;
         let gate = mlp.linear("gate_proj", inner, self.hidden)?;
         let up = mlp.linear("up_proj", inner, self.hidden)?;

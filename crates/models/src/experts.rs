@@ -3,10 +3,62 @@
 use std::sync::Arc;
 
 use dewar_formats::{Matrix, Result};
-use dewar_program::{Experts, Op, Routing, Scoring, Value};
+use dewar_program::{Activation, Experts, Function, Op, Routing, Scoring, Value};
 
 use crate::decoder::Decoder;
 use crate::{Config, Weights};
+
+/// SwiGLU experts in an MLP's place.
+#[derive(Clone, Copy)]
+pub struct Mixture {
+    /// The settings that give the number of experts, and their inner width.
+    pub count_key: &'static str,
+    pub width_key: &'static str,
+    /// Scores are sigmoids, perhaps with a bias for choosing, and not a softmax.
+    pub sigmoid: bool,
+    pub shared: Shared,
+}
+
+/// An expert that every token goes through.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Shared {
+    None,
+    Added,
+    /// Weighted by a sigmoid of the input.
+    Gated,
+}
+
+impl Mixture {
+    pub const PLAIN: Self =
+        Self { count_key: "num_experts", width_key: "moe_intermediate_size", sigmoid: false, shared: Shared::None };
+
+    pub fn build(self, decoder: &mut Decoder, mlp: &Weights, input: Value) -> Result<Value> {
+        let scoring =
+            if self.sigmoid { Scoring::Sigmoid { bias: self.bias(decoder.config, mlp)? } } else { Scoring::Softmax };
+        let router = router(decoder, mlp, input, self.count_key, scoring)?;
+        let gate = (self.shared == Shared::Gated).then(|| decoder.linear(input, &mlp.exact(), "shared_expert_gate", 1));
+        let (gate, routed) = (gate.transpose()?, routed(decoder, mlp, input, router, self.width_key, true)?);
+        if self.shared == Shared::None {
+            return Ok(routed);
+        }
+        let mut shared = decoder.mlp(&mlp.at("shared_expert"), input, "shared_expert_intermediate_size")?;
+        if let Some(gate) = gate {
+            let sigmoid = Function::Activate { before: 1.0, activation: Activation::Sigmoid, after: 1.0 };
+            let weight = decoder.apply(&[gate], sigmoid);
+            shared = decoder.apply(&[shared, weight], Function::Spread);
+        }
+        Ok(decoder.program.push(Op::Add(routed, shared)))
+    }
+
+    fn bias(self, config: &Config, mlp: &Weights) -> Result<Option<Vec<f32>>> {
+        let name =
+            ["expert_bias", "gate.expert_bias", "gate.e_score_correction_bias"].into_iter().find(|name| mlp.has(name));
+        let bias = name.map(|name| mlp.floats(name, &[config.size(self.count_key)?])).transpose()?;
+        // A file may hold a bias that its config says not to use.
+        let is_used = config.settings.get("router_expert_bias").is_none_or(|used| used != false);
+        Ok(bias.filter(|_| is_used))
+    }
+}
 
 /// The router's logits, and how they choose among `config[count_key]` experts.
 pub fn router(
@@ -36,10 +88,11 @@ pub fn routed(
     mixture: &Weights,
     input: Value,
     (logits, routing): (Value, Routing),
+    width_key: &str,
     gated: bool,
 ) -> Result<Value> {
     let [count, width] = [logits, input].map(|value| decoder.program.shape(value).width);
-    let inner = decoder.config.size("moe_intermediate_size")?;
+    let inner = decoder.config.size(width_key)?;
     let read = |name: &str, mlx_name: &str, rows, cols| -> Result<Vec<Matrix>> {
         let stacks = [format!("experts.{name}"), format!("switch_mlp.{name}"), format!("switch_mlp.{mlx_name}")];
         match stacks.iter().find(|stack| mixture.has_module(stack) || mixture.is_gguf()) {

@@ -2,12 +2,18 @@
 //!
 //! Internal to Dewar: this API may change in any release.
 
+mod attention;
+mod audit;
 mod config;
 mod decoder;
+mod delta_net;
 pub mod drafters;
 mod experts;
+mod family;
 mod flint;
 mod gguf;
+mod granite;
+mod layer;
 mod llama;
 mod nemotron_h;
 mod qwen3;
@@ -15,14 +21,15 @@ mod qwen3_5;
 mod qwen3_5_moe;
 mod qwen4_exp;
 mod rope;
+mod smollm3;
 pub mod vision;
 mod weights;
 
-use dewar_formats::{Checkpoint, Container, Matrix, Quant, Result, Settings};
+use dewar_formats::{Checkpoint, Matrix, Quant, Result};
 use dewar_program::{Linear, Program, Tower, Value};
 
 use config::Config;
-use drafters::mtp;
+use family::Family;
 use weights::Weights;
 
 pub struct Model {
@@ -32,6 +39,8 @@ pub struct Model {
     pub context: usize,
     /// `load` leaves it out.
     pub tower: Option<Tower>,
+    /// Keys of `config.json` that nothing read, and whose names do not suggest that they change the arithmetic.
+    pub unknown_settings: Vec<String>,
     taps: Taps,
 }
 
@@ -45,63 +54,13 @@ struct Taps {
     state: Value,
 }
 
-struct Family {
-    model_types: &'static [&'static str],
-    gguf_architectures: &'static [&'static str],
-    build: fn(&Config, &Weights) -> Result<Model>,
-    head: Option<mtp::Build>,
-}
-
-const FAMILIES: &[Family] = &[
-    Family { model_types: &["llama"], gguf_architectures: &["llama"], build: llama::build, head: None },
-    Family { model_types: &["qwen3"], gguf_architectures: &["qwen3"], build: qwen3::build, head: None },
-    Family {
-        model_types: &["qwen3_5", "qwen3_5_text"],
-        gguf_architectures: &["qwen35"],
-        build: qwen3_5::build,
-        head: Some(mtp::qwen3_5::dense),
-    },
-    Family {
-        model_types: &["qwen3_5_moe", "qwen3_5_moe_text"],
-        gguf_architectures: &["qwen35moe"],
-        build: qwen3_5_moe::build,
-        head: Some(mtp::qwen3_5::with_experts),
-    },
-    Family {
-        model_types: &["qwen4_exp", "qwen4_exp_text"],
-        gguf_architectures: &["qwen4exp"],
-        build: qwen4_exp::build,
-        head: Some(mtp::qwen4_exp::build),
-    },
-    Family {
-        model_types: &["nemotron_h"],
-        gguf_architectures: &["nemotron_h", "nemotron_h_moe"],
-        build: nemotron_h::build,
-        head: Some(mtp::nemotron_h::build),
-    },
-    Family { model_types: &["flint"], gguf_architectures: &["flint"], build: flint::build, head: None },
-];
-
-/// Checks the settings and every tensor's shape. Large weights are not read.
+/// Checks the settings and every tensor's shape, and that none of either was left out of account. Large weights are
+/// read only to tell whether a stored head is a copy of a tied embedding.
 pub fn load(checkpoint: &Checkpoint, quant: Option<Quant>) -> Result<Model> {
-    let (family, config) = identify(checkpoint)?;
-    (family.build)(&config, &Weights::new(checkpoint, quant))
-}
-
-fn identify(checkpoint: &Checkpoint) -> Result<(&'static Family, Config)> {
-    let settings = checkpoint.settings();
-    let is_gguf = checkpoint.container() == Container::Gguf;
-    let name = settings.required(if is_gguf { "general.architecture" } else { "model_type" }, Settings::text)?;
-    let names = |family: &'static Family| {
-        if is_gguf { family.gguf_architectures } else { family.model_types }
-    };
-    let Some(family) = FAMILIES.iter().find(|family| names(family).contains(&name)) else {
-        let known: Vec<_> = FAMILIES.iter().map(|family| names(family)[0]).collect();
-        return Err(settings.error(format!("unknown architecture `{name}`; Dewar runs {}", known.join(", "))));
-    };
-    let config = if is_gguf { gguf::config(checkpoint, name)? } else { Config::from_folder(settings)? };
-    if name != "flint" && config.settings.flag("use_sliding_window")? == Some(true) {
-        return Err(settings.error("`use_sliding_window` is not supported"));
-    }
-    Ok((family, config))
+    let (family, config) = Family::of(checkpoint)?;
+    audit::check_assumptions(family, &config)?;
+    let model = (family.build)(&config, &Weights::new(checkpoint, quant).named(family.names))?;
+    let unknown_settings = audit::check_settings(family, &config)?;
+    audit::check_tensors(checkpoint, family, &config)?;
+    Ok(Model { unknown_settings, ..model })
 }

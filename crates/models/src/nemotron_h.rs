@@ -3,9 +3,30 @@
 use dewar_formats::Result;
 use dewar_program::{Activation, Conv, Function, Op, Scan, Scoring, Value};
 
+use crate::attention::SelfAttention;
 use crate::decoder::Decoder;
+use crate::drafters::mtp;
 use crate::weights::select_outputs;
-use crate::{Config, Model, Weights, experts};
+use crate::{Config, Family, Model, Weights, experts};
+
+pub const FAMILY: Family = Family {
+    head: Some(mtp::nemotron_h::build),
+    assumes: &[("mlp_hidden_act", "relu2"), ("mamba_hidden_act", "silu"), ("expert_gating_func", "2")],
+    #[rustfmt::skip]
+    ignored_settings: &[
+        // Its attention has no RoPE, whatever these say.
+        "rope_*", "rotary_*", "partial_rotary_factor",
+        // Initial values, and how other programs run it
+        "time_step_floor", "time_step_max", "time_step_min", "rescale_prenorm_residual", "residual_in_fp32", "chunk_size",
+        "use_mamba_kernels", "moe_shared_expert_overlap",
+        // The blocks and their tensors decide
+        "num_hidden_layers", "expand", "attention_head_dim", "num_query_groups", "mamba_num_groups", "mamba_state_dim",
+        "time_step_rank", "use_conv_bias", "mamba_*_bias", "*intermediate_size", "n_shared_experts", "norm_eps",
+        // A model without experts may still describe them.
+        "n_routed_experts", "num_experts_per_tok", "n_group", "norm_topk_prob", "routed_scaling_factor",
+    ],
+    ..Family::new(&["nemotron_h"], &["nemotron_h", "nemotron_h_moe"], build)
+};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Block {
@@ -15,7 +36,7 @@ pub enum Block {
     Experts,
 }
 
-pub fn build(config: &Config, root: &Weights) -> Result<Model> {
+fn build(config: &Config, root: &Weights) -> Result<Model> {
     let (blocks, mut decoder) = (blocks(config)?, decoder(config)?);
     let body = root.at(if root.has("model.norm_f.weight") { "model" } else { "backbone" });
     let (embedding, mut stream) = decoder.embed(&body, "embeddings")?;
@@ -33,11 +54,6 @@ pub fn build(config: &Config, root: &Weights) -> Result<Model> {
 
 pub fn decoder(config: &Config) -> Result<Decoder<'_>> {
     let settings = &config.settings;
-    for (key, known) in [("mlp_hidden_act", "relu2"), ("mamba_hidden_act", "silu")] {
-        if let Some(other) = settings.text(key)?.filter(|&name| name != known) {
-            return Err(settings.error(format!("the activation `{other}` is not supported")));
-        }
-    }
     let epsilon = settings.positive("layer_norm_epsilon")?.or(settings.positive("rms_norm_eps")?).unwrap_or(1e-5);
     let mut decoder = Decoder::without_positions(config)?;
     decoder.epsilon = epsilon as f32;
@@ -79,14 +95,7 @@ pub fn block(
     let mixed = match kind {
         Block::Mamba => mamba(decoder, &mixer, input)?,
         Block::Attention => {
-            let (query_width, kv_width) = decoder.attention_widths();
-            let queries = decoder.linear(input, &mixer, "q_proj", query_width)?;
-            let (keys, values) = (
-                decoder.linear(input, &mixer, "k_proj", kv_width)?,
-                decoder.linear(input, &mixer, "v_proj", kv_width)?,
-            );
-            let attended = decoder.attend(queries, keys, values);
-            decoder.linear(attended, &mixer, "o_proj", decoder.hidden)?
+            SelfAttention { rope: false, ..SelfAttention::PLAIN }.build(decoder, &mixer, input, None)?
         }
         Block::Mlp => mlp(decoder, &mixer, input, "intermediate_size")?,
         Block::Experts => mixture(decoder, &mixer, input)?,
@@ -105,10 +114,10 @@ fn mixture(decoder: &mut Decoder, mixer: &Weights, input: Value) -> Result<Value
     let bias = mixer.floats("gate.e_score_correction_bias", &[decoder.config.size("n_routed_experts")?])?;
     let router = experts::router(decoder, mixer, input, "n_routed_experts", Scoring::Sigmoid { bias: Some(bias) })?;
     let routed = match decoder.config.settings.dimension("moe_latent_size")? {
-        None => experts::routed(decoder, mixer, input, router, false)?,
+        None => experts::routed(decoder, mixer, input, router, "moe_intermediate_size", false)?,
         Some(latent) => {
             let narrow = decoder.linear(input, mixer, "fc1_latent_proj", latent)?;
-            let routed = experts::routed(decoder, mixer, narrow, router, false)?;
+            let routed = experts::routed(decoder, mixer, narrow, router, "moe_intermediate_size", false)?;
             decoder.linear(routed, mixer, "fc2_latent_proj", decoder.hidden)?
         }
     };

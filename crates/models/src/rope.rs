@@ -12,9 +12,19 @@ const DIVISORS: &str = "rope_freqs.weight";
 
 pub fn read(config: &Config, root: &Weights, head_dim: usize) -> Result<Rope> {
     let outer = &config.settings;
-    let section = outer.section("rope_scaling")?.or(outer.section("rope_parameters")?);
-    let section = section.unwrap_or_else(|| Settings::new(outer.file(), Default::default()));
-    let setting = |key| -> Result<_> { Ok(section.positive(key)?.or(outer.positive(key)?)) };
+    let (scaling, parameters) = (outer.section("rope_scaling")?, outer.section("rope_parameters")?);
+    let section = scaling.or(parameters.clone()).unwrap_or_else(|| Settings::new(outer.file(), Default::default()));
+    let setting = |key| -> Result<_> {
+        let in_parameters = parameters.as_ref().map_or(Ok(None), |parameters| parameters.positive(key))?;
+        Ok(section.positive(key)?.or(in_parameters).or(outer.positive(key)?))
+    };
+    // A file that has both sections repeats the scaling in the second.
+    for (key, _) in section.unread() {
+        parameters.iter().for_each(|parameters| _ = parameters.get(key.rsplit('.').next().unwrap_or_default()));
+    }
+    if section.flag("mrope_interleaved")? == Some(false) {
+        return Err(outer.error("`mrope_interleaved` is false, which is not supported"));
+    }
     let base = setting("rope_theta")?.unwrap_or(10_000.0);
     let share = setting("partial_rotary_factor")?.filter(|_| !config.turns_whole_heads).unwrap_or(1.0);
     let dims = outer.dimension("rotary_dim")?.unwrap_or((head_dim as f64 * share) as usize);

@@ -5,10 +5,11 @@ use dewar_program::{Attention, Framing, Function, Linear, MERGE, Mask, Norm, Op,
 
 use crate::decoder::Decoder;
 use crate::weights::select_outputs;
-use crate::{Weights, identify};
+use crate::{Family, Weights, audit};
 
 const MODEL_TYPES: [&str; 3] = ["qwen3_5", "qwen3_5_moe", "qwen4_exp"];
 const SCOPES: [&str; 3] = ["model.visual", "vision_tower", "visual"];
+const ROPE_BASE: f64 = 10_000.0;
 /// A GPU's dispatch has a workgroup for each, and at most 65,535.
 const MOST_PATCHES: usize = 1 << 15;
 
@@ -22,8 +23,11 @@ pub fn load(checkpoint: &Checkpoint, quant: Option<Quant>, most_pixels: usize) -
     };
     let size = |key| settings.required(key, Settings::dimension);
     let (width, heads, patch) = (size("hidden_size")?, size("num_heads")?, size("patch_size")?);
-    let (config, entries) = (identify(checkpoint)?.1, size("num_position_embeddings")?);
+    let (config, entries) = (Family::of(checkpoint)?.1, size("num_position_embeddings")?);
+    let rope_theta = settings.section("rope_parameters")?.map_or(Ok(None), |rope| rope.number("rope_theta"))?;
     let faults = [
+        (settings.dimension("in_channels")?.is_some_and(|channels| channels != 3), "in_channels"),
+        (rope_theta.is_some_and(|base| base != ROPE_BASE), "rope_parameters"),
         (size("spatial_merge_size")? != MERGE, "spatial_merge_size"),
         (!width.is_multiple_of(4 * heads), "num_heads"),
         (entries.isqrt().pow(2) != entries, "num_position_embeddings"),
@@ -48,6 +52,7 @@ pub fn load(checkpoint: &Checkpoint, quant: Option<Quant>, most_pixels: usize) -
     let (framing, colours) = preprocessing(checkpoint, patch, most_pixels)?;
     let mut tower = Tower::new(passes, shape, framing, tower.exact().table("pos_embed", entries, width)?, colours);
     tower.model_axes = Decoder::new(&config, &root)?.rope.map(|rope| rope.axes).unwrap_or_default();
+    audit::refuse_unread(checkpoint, |name| scope.is_some_and(|scope| name.starts_with(&format!("{scope}."))))?;
     Ok(Some(tower))
 }
 
@@ -95,7 +100,7 @@ fn embedding(projection: &Weights, width: usize, frames: usize, patch: usize) ->
 
 fn block(block: &Weights, shape: Attention, inner: usize) -> Result<Program> {
     let (width, quarter, mut pass) = (shape.heads * shape.head_dim, shape.head_dim / 4, Program::default());
-    let frequency = |pair: usize| libm::pow(10_000.0, -((pair % quarter) as f64) / quarter as f64) as f32;
+    let frequency = |pair: usize| libm::pow(ROPE_BASE, -((pair % quarter) as f64) / quarter as f64) as f32;
     let (frequencies, axes) = (0..2 * quarter).map(|pair| (frequency(pair), 1 + pair / quarter)).unzip();
     let rope = Rope { head_dim: shape.head_dim, frequencies, lag: 0, axes };
 

@@ -5,16 +5,37 @@ use dewar_program::Linear;
 
 use crate::gguf;
 
+/// Each usual name of a module, and what a file calls it instead. A name may be listed more than once.
+pub type Names = &'static [(&'static str, &'static str)];
+
 #[derive(Clone)]
 pub struct Weights<'a> {
     checkpoint: &'a Checkpoint,
     quant: Option<Quant>,
     prefix: String,
+    /// For the modules of a layer, in a folder.
+    names: Names,
 }
 
 impl<'a> Weights<'a> {
     pub fn new(checkpoint: &'a Checkpoint, quant: Option<Quant>) -> Self {
-        Self { checkpoint, quant, prefix: String::new() }
+        Self { checkpoint, quant, prefix: String::new(), names: &[] }
+    }
+
+    pub fn named(self, names: Names) -> Self {
+        Self { names, ..self }
+    }
+
+    /// Where the layers are, and where the output head is. Official releases, MLX packs and text-only exports each nest
+    /// the text model in their own way.
+    pub fn text_model(&self) -> (Self, Self) {
+        if self.has_scope("model.language_model") {
+            (self.at("model.language_model"), self.clone())
+        } else if self.has_scope("language_model.model") {
+            (self.at("language_model.model"), self.at("language_model"))
+        } else {
+            (self.at("model"), self.clone())
+        }
     }
 
     pub fn at(&self, scope: &str) -> Self {
@@ -37,7 +58,17 @@ impl<'a> Weights<'a> {
 
     fn stored_name(&self, name: &str) -> String {
         let published = format!("{}{name}", self.prefix);
-        if self.is_gguf() { gguf::tensor_name(self.checkpoint, &published) } else { published }
+        if self.is_gguf() {
+            return gguf::tensor_name(self.checkpoint, &published);
+        }
+        let Some((_, local)) = published.split_once("layers.").and_then(|(_, rest)| rest.split_once('.')) else {
+            return published;
+        };
+        let prefix = &published[..published.len() - local.len()];
+        match self.checkpoint.has_module(&published) {
+            true => published,
+            false => rename(self.checkpoint, prefix, local, self.names).unwrap_or(published),
+        }
     }
 
     pub fn shape(&self, name: &str) -> Option<&[usize]> {
@@ -97,11 +128,30 @@ impl<'a> Weights<'a> {
         }
     }
 
+    /// Files with a tied embedding often store the head as well, as a copy or quantized. As in transformers, one that
+    /// differs is used.
+    pub fn has_own_head(&self, embedding: &Matrix) -> Result<bool> {
+        if !self.has_module("lm_head") {
+            return Ok(false);
+        }
+        let head = self.precise().matrix("lm_head", embedding.rows(), embedding.cols())?;
+        Ok(head.format() == embedding.format() && head.digest() != embedding.digest())
+    }
+
     pub fn linear(&self, module: &str, rows: usize, cols: usize) -> Result<Linear> {
         let weight = self.matrix(module, rows, cols)?;
         let bias = format!("{module}.bias");
         Ok(Linear { weight, bias: self.has(&bias).then(|| self.floats(&bias, &[rows])).transpose()? })
     }
+}
+
+/// `prefix`, and what `names` make of `local`. Of several spellings, the one that the file has wins.
+pub fn rename(checkpoint: &Checkpoint, prefix: &str, local: &str, names: Names) -> Option<String> {
+    let mut spellings = names.iter().filter_map(|(from, to)| {
+        let rest = local.strip_prefix(from).filter(|rest| rest.is_empty() || rest.starts_with('.'))?;
+        Some(format!("{prefix}{to}{rest}"))
+    });
+    spellings.clone().find(|name| checkpoint.has_module(name)).or_else(|| spellings.next())
 }
 
 /// The given outputs of a layer, in the given order.

@@ -141,6 +141,7 @@ impl Recipe {
             Function::Gelu => self.name("gelu"),
             Function::TanhGelu => self.name("tanh gelu"),
             Function::Center => self.name("center"),
+            Function::Scale(factor) => self.name("scale").floats(&[factor]),
             Function::Shift(ref values) => self.name("shift").floats(values),
             Function::Columns(ref columns) => self.name("columns").sizes(&[columns.start, columns.end]),
             Function::Mean { parts } => self.name("mean").sizes(&[parts]),

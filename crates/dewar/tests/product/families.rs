@@ -4,15 +4,23 @@ use dewar_chat::Chat;
 use dewar_cpu::Kernels;
 use dewar_engine::{Native, Request};
 use dewar_formats::{Checkpoint, Quant};
+use dewar_models::drafters;
 use dewar_program::Op;
 
 use crate::support::*;
 use crate::tensors::*;
 
-pub const MODELS: [&str; 26] = [
+pub const MODELS: [&str; 33] = [
     "llama",
     "llama.gguf",
     "llama-exl3",
+    "smollm3",
+    "smollm3.gguf",
+    "granite",
+    "granite.gguf",
+    "granitemoe",
+    "granitemoe.gguf",
+    "granitemoe-mlx-4bit",
     "qwen3",
     "qwen3.gguf",
     "qwen3_5",
@@ -133,4 +141,40 @@ fn flash_next_runs_in_the_layout_of_mlx_lm() {
         model.program.ops().iter().any(|op| matches!(op, Op::Ngrams(ngrams)
         if model.program.matrices().iter().all(|held| ngrams.shards.iter().all(|(_, shard)| shard.id() != held.id()))))
     );
+}
+
+/// Disk caches are keyed by these, so they must not move. Flash-Next's includes its file's date, and is left out.
+#[test]
+fn each_family_keeps_its_fingerprint() {
+    for (name, expected) in [
+        ("llama.gguf", "51148caad981"),
+        ("llama-exl3", "6583fe933c6d"),
+        ("qwen3", "3b5e099e94ed"),
+        ("qwen3.gguf", "3b5e099e94ed"),
+        ("qwen3_5.gguf", "bd345fefb64f"),
+        ("qwen3_5-mlx-fp", "f508c45cb862"),
+        ("qwen3_5-ct-nvfp4", "0816297b8300"),
+        ("qwen3_5_moe", "81102b4c5d52"),
+        ("qwen3_5_moe.gguf", "6f84bdfb6c72"),
+        ("qwen3_5_moe-mlx-mixed", "3051cf86a054"),
+        ("qwen3_5_moe-fp8", "9a3f7653d29d"),
+        ("nemotron_h", "2aaade6c7225"),
+        ("nemotron_h.gguf", "c216f3345f6c"),
+        ("nemotron_h_moe", "fafa2877c6c9"),
+        ("nemotron_h_moe.gguf", "a287e602754f"),
+        ("nemotron_h_moe-mlx-4bit", "feba16ab158e"),
+        ("nemotron_h_moe-modelopt", "c41f31ca913f"),
+        ("flint", "736278be92a3"),
+        ("flint.gguf", "31e94d838de0"),
+        ("flint-mlx-4bit", "719b493533d7"),
+        ("qwen3_5-mtp", "6ec4ba9f4b6e"),
+        ("qwen3_5-mtp.gguf", "59b17f7d71b5"),
+        ("qwen3_5-mtp-mlx", "18b63a27f38e"),
+    ] {
+        let (checkpoint, mut model) = (Checkpoint::open(&fixture(name)).unwrap(), load(name));
+        if drafters::has_head(&checkpoint) {
+            drafters::attach_head(&mut model, &checkpoint, &checkpoint, None).unwrap();
+        }
+        assert_eq!(&blake3::hash(&model.program.fingerprint()).to_hex()[..12], expected, "{name}");
+    }
 }

@@ -2,6 +2,7 @@
 
 mod access;
 mod api;
+mod audit;
 mod bad_files;
 #[cfg(unix)]
 mod bundles;

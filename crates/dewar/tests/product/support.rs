@@ -45,7 +45,7 @@ pub fn copy_of(name: &str) -> TempDir {
 
 pub const FIRST_MODELS: [&str; 3] = ["llama", "qwen3_5", "qwen3_5-mlx-4bit"];
 /// With those, every family and every kind of kernel.
-const LATER_MODELS: [&str; 7] = [
+const LATER_MODELS: [&str; 9] = [
     "qwen3_5_moe-mlx-mixed",
     "qwen4_exp-mlx-4bit",
     "nemotron_h",
@@ -53,6 +53,8 @@ const LATER_MODELS: [&str; 7] = [
     "flint-mlx-4bit",
     "llama-exl3",
     "qwen3",
+    "smollm3",
+    "granitemoe-mlx-4bit",
 ];
 
 /// With the cache that `serve` would give the model.

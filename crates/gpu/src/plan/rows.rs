@@ -25,8 +25,8 @@ codes! {
     Activate = "ACTIVATE", Add = "ADD", Agreement = "AGREEMENT", Bias = "BIAS", Blend = "BLEND", Center = "CENTER",
     Copy = "COPY", Gate = "GATE", Gelu = "GELU", Keep = "KEEP", Mean = "MEAN", Merge = "MERGE", Mix = "MIX",
     Narrow = "NARROW", Norm = "NORM", Quantize = "QUANTIZE", Rope = "ROPE", Rotate = "ROTATE", Route = "ROUTE",
-    Select = "SELECT", Settle = "SETTLE", Spread = "SPREAD", SquaredRelu = "SQUARED_RELU", Store = "STORE",
-    TanhGelu = "TANH_GELU", Trim = "TRIM"
+    Scale = "SCALE", Select = "SELECT", Settle = "SETTLE", Spread = "SPREAD", SquaredRelu = "SQUARED_RELU",
+    Store = "STORE", TanhGelu = "TANH_GELU", Trim = "TRIM"
 }
 
 impl Code {
@@ -179,6 +179,7 @@ impl Compiler<'_> {
             Function::Gelu => (Code::Gelu, Params::default()),
             Function::TanhGelu => (Code::TanhGelu, Params::default()),
             Function::Center => (Code::Center, Params::default()),
+            Function::Scale(factor) => (Code::Scale, Params::default().floats([factor])),
             Function::Shift(values) => return self.bias(inputs[0], values),
             Function::Mean { parts } => (Code::Mean, numbers([*parts])),
             Function::Spread => (Code::Spread, numbers([inputs[0].width])),

@@ -84,6 +84,7 @@ fn element(op: u32, it: Instruction, column: u32) -> f32 {
         case SELECT: { result = float_at(it.a, tables[tables[SELECTED_AT] + row], column); }
         case ADD: { result = float_at(it.a, row, column) + float_at(it.b, row, column); }
         case BIAS: { result = float_at(it.a, row, column) + constant(it.more + column); }
+        case SCALE: { result = float_at(it.a, row, column) * constant(it.more); }
         case GATE: { result = float_at(it.a, row, column) * activated(float_at(it.b, row, column), params[it.more]); }
         case TRIM: {
             if column < tables[LEAD_AT] { result = float_at(it.a, row, column); }

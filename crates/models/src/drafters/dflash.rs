@@ -6,9 +6,8 @@ use dewar_program::{Blend, DraftStyle, Mask, Op, Program, Value};
 
 use super::same_size;
 use crate::decoder::Decoder;
-use crate::qwen3::normed_attention;
 use crate::weights::select_outputs;
-use crate::{Config, Model, Weights};
+use crate::{Config, Model, Weights, audit, qwen3};
 
 pub fn attach(model: &mut Model, drafter: &Checkpoint, quant: Option<Quant>) -> Result<DraftStyle> {
     let (outer, root) = (drafter.settings(), Weights::new(drafter, quant));
@@ -17,8 +16,9 @@ pub fn attach(model: &mut Model, drafter: &Checkpoint, quant: Option<Quant>) -> 
     if let Some(other) = kind.filter(|kind| !["DFlashDraftModel", "DFlash2DraftModel"].contains(kind)) {
         return Err(outer.error(format!("the drafter `{other}` is not supported")));
     }
-    let (mut config, section) = (Config::from_folder(outer)?, outer.section("dflash_config")?);
+    let (mut config, section) = (Config::from_folder(outer, &[])?, outer.section("dflash_config")?);
     config.turns_whole_heads = true;
+    audit::check_values(&config, &audit::SWIGLU)?;
     let settings = |key| section.as_ref().filter(|section| section.get(key).is_some()).unwrap_or(outer);
     let size = |key| settings(key).required(key, Settings::dimension);
     let (vocab_size, hidden, depth) = (model.vocab_size, model.taps.embedding.cols(), model.taps.layers.len());
@@ -58,12 +58,9 @@ pub fn attach(model: &mut Model, drafter: &Checkpoint, quant: Option<Quant>) -> 
         decoder.attention.mask = mask;
         stream =
             sublayer(&mut decoder, stream, &layer, ["input_layernorm", "attention_conv"], conv, |decoder, input| {
-                let attn = layer.at("self_attn");
-                let queries = decoder.linear(input, &attn, "q_proj", decoder.attention_widths().0)?;
-                let attended = normed_attention(decoder, &attn, input, queries)?;
-                decoder.linear(attended, &attn, "o_proj", hidden)
+                qwen3::ATTENTION.build(decoder, &layer.at("self_attn"), input, None)
             })?;
-        let mlp = |decoder: &mut Decoder, input| decoder.mlp(&layer.at("mlp"), input);
+        let mlp = |decoder: &mut Decoder, input| decoder.mlp(&layer.at("mlp"), input, "intermediate_size");
         stream = sublayer(&mut decoder, stream, &layer, ["post_attention_layernorm", "mlp_conv"], conv, mlp)?;
     }
     let stream = decoder.program.push(Op::SelectRows(stream));

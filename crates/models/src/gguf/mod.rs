@@ -3,5 +3,5 @@
 mod settings;
 mod tensors;
 
-pub use settings::config;
+pub use settings::{Origin, config};
 pub use tensors::tensor_name;

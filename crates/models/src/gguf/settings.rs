@@ -24,6 +24,7 @@ const SIZES: &[(&str, &str)] = &[
     ("mamba_num_heads", "ssm.time_step_rank"),
     ("num_experts", "expert_count"),
     ("n_routed_experts", "expert_count"),
+    ("num_local_experts", "expert_count"),
     ("num_experts_per_tok", "expert_used_count"),
     ("moe_intermediate_size", "expert_feed_forward_length"),
     ("shared_expert_intermediate_size", "expert_shared_feed_forward_length"),
@@ -47,11 +48,66 @@ const COPIED: &[(&str, &str)] = &[
     ("routed_scaling_factor", "expert_weights_scale"),
     ("n_group", "expert_group_count"),
     ("topk_group", "expert_group_used_count"),
+    ("expert_gating_func", "expert_gating_func"),
+    ("is_causal", "attention.causal"),
+    ("attention_multiplier", "attention.scale"),
+    ("embedding_multiplier", "embedding_scale"),
+    ("residual_multiplier", "residual_scale"),
+    ("logits_scaling", "logit_scale"),
+    ("rope_finetuned", "rope.scaling.finetuned"),
+    ("rope_pattern", "attention.rope_pattern"),
     ("eos_token_id", "ple.eos_token_id"),
     ("layer_multipliers", "ple.layer_multipliers"),
     ("ngram_heads_offsets", "ple.head_offsets"),
     ("ngram_heads_vocab_sizes", "ple.head_vocab_sizes"),
 ];
+
+/// The tensors' shapes say the same, or they matter only with YaRN or with images.
+const IGNORED: &[&str] = &[
+    "attention.value_length",
+    "expert_shared_count",
+    "ple.image_token_id",
+    "rope.dimension_sections",
+    "rope.scaling.finetuned",
+    "rope.scaling.original_context_length",
+    "tensor_data_layout",
+    "vocab_size",
+];
+
+/// Published heads have one to three.
+const MOST_HEAD_BLOCKS: usize = 16;
+
+/// Lists of flags, each with the type of the layers that it marks.
+const LAYER_TYPES: [(&str, &str); 2] =
+    [("attention.sliding_window_pattern", "sliding_attention"), ("attention.recurrent_layers", "linear_attention")];
+
+/// Where translated settings came from.
+pub struct Origin {
+    /// What was read from it went into a setting that every family uses.
+    metadata: Settings,
+    /// The architecture, and a dot.
+    scope: String,
+    /// Each published name, with its key.
+    sources: Vec<(&'static str, String)>,
+    /// How the names of an MTP head's tensors start.
+    pub head_scopes: Vec<String>,
+}
+
+impl Origin {
+    pub fn stored_name(&self, published: &str) -> Option<&str> {
+        self.sources.iter().find(|(name, _)| *name == published).map(|(_, key)| key.as_str())
+    }
+
+    /// The architecture's keys, less those with a published name that `is_known`.
+    pub fn unread(&self, is_known: impl Fn(&str) -> bool) -> Vec<(String, &Value)> {
+        let mut unread = self.metadata.unread();
+        unread.retain(|(key, _)| {
+            key.strip_prefix(&self.scope).is_some_and(|local| !IGNORED.contains(&local))
+                && !self.sources.iter().any(|(published, source)| source == key && is_known(published))
+        });
+        unread
+    }
+}
 
 /// A size may be given for each layer, with zeros for the layers that have no use for it.
 fn size(metadata: &Settings, key: &str) -> Result<Option<usize>> {
@@ -90,36 +146,28 @@ fn block_types(
 }
 
 pub fn config(checkpoint: &Checkpoint, architecture: &str) -> Result<Config> {
-    let metadata = checkpoint.settings();
+    // Reading from `stored` leaves no record, so such a key counts as read only once its translation is.
+    let (stored, metadata) = (checkpoint.settings(), &checkpoint.settings().unread_copy());
     let key = |name: &str| format!("{architecture}.{name}");
-    let has_experts = size(metadata, &key("expert_count"))?.is_some();
-    if has_experts && ["llama", "qwen3", "qwen35"].contains(&architecture) {
-        return Err(
-            metadata.error(format!("mixtures of experts are not supported in the architecture `{architecture}`"))
-        );
-    }
+    let has_experts = size(stored, &key("expert_count"))?.is_some();
     let mut values = Map::new();
-    for (published, stored) in SIZES {
-        values.insert((*published).into(), json!(size(metadata, &key(stored))?));
+    for (published, name) in SIZES {
+        values.insert((*published).into(), json!(size(stored, &key(name))?));
     }
-    values.extend(COPIED.iter().map(|&(published, stored)| (published.into(), json!(metadata.get(&key(stored))))));
+    values.extend(COPIED.iter().map(|&(published, name)| (published.into(), json!(stored.get(&key(name))))));
+    let mut sources: Vec<_> = SIZES.iter().chain(COPIED).map(|&(published, name)| (published, key(name))).collect();
     // The block count includes the drafting head's blocks.
     let blocks = metadata.required(&key("block_count"), Settings::dimension)? as i64;
     let layers = blocks.saturating_sub(metadata.integer(&key("nextn_predict_layers"))?.unwrap_or(0));
     let value_heads = size(metadata, &key("ssm.time_step_rank"))?;
     let value_dim = size(metadata, &key("ssm.inner_size"))?.zip(value_heads).map(|(width, heads)| width / heads);
-    let flags = |name: &str| -> Result<Option<Vec<bool>>> {
-        metadata.optional(&key(name), "a list of flags", |flags| flags.as_array()?.iter().map(Value::as_bool).collect())
-    };
-    let (marked, kind) = match architecture {
-        "flint" => (flags("attention.sliding_window_pattern")?, "sliding_attention"),
-        _ => (flags("attention.recurrent_layers")?, "linear_attention"),
-    };
-    if architecture == "flint" && flags("attention.rope_pattern")? != marked {
-        return Err(metadata.error("RoPE must be in the sliding layers, and in no others"));
+    let mut layer_types = None;
+    if let Some((name, kind)) = LAYER_TYPES.into_iter().find(|(name, _)| stored.get(&key(name)).is_some()) {
+        let type_of = |flag: &Value| Some(if flag.as_bool()? { kind } else { "full_attention" });
+        let types = |flags: &Value| flags.as_array()?.iter().map(type_of).collect::<Option<Vec<_>>>();
+        layer_types = stored.optional(&key(name), "a list of flags", types)?;
+        sources.push(("layer_types", key(name)));
     }
-    let layer_types =
-        marked.map(|marked| marked.into_iter().map(|is| if is { kind } else { "full_attention" }).collect::<Vec<_>>());
     let dense_layers =
         metadata.integer(&key("leading_dense_block_count"))?.map(|count| Vec::from_iter(0..count.min(blocks)));
     let embedding = checkpoint.shape("token_embd.weight").and_then(|shape| shape.first());
@@ -148,8 +196,6 @@ pub fn config(checkpoint: &Checkpoint, architecture: &str) -> Result<Config> {
         ("layers_block_type", json!(block_types)),
         ("mlp_only_layers", json!(dense_layers)),
         ("mamba_head_dim", json!(value_dim)),
-        // Only Flash-Next reads this, and its GGUF has no other gate.
-        ("output_gate_type", json!("sigmoid")),
         ("ple_layer_ids", json!(ngram_layers)),
         ("ple_embed_dim", json!(ngram_width)),
         ("num_hidden_layers", json!(layers)),
@@ -165,5 +211,7 @@ pub fn config(checkpoint: &Checkpoint, architecture: &str) -> Result<Config> {
     ];
     values.extend(derived.map(|(name, value)| (name.to_owned(), value)));
     let tied_head = checkpoint.shape("output.weight").is_none();
-    Ok(Config { settings: Settings::new(metadata.file(), values), tied_head, turns_whole_heads: false })
+    let head_scopes = (layers.max(0)..blocks).take(MOST_HEAD_BLOCKS).map(|block| format!("blk.{block}.")).collect();
+    let gguf = Some(Origin { metadata: metadata.clone(), scope: key(""), sources, head_scopes });
+    Ok(Config { gguf, ..Config::new(Settings::new(metadata.file(), values), tied_head) })
 }

@@ -2,7 +2,7 @@
 
 use dewar_formats::Checkpoint;
 
-type Names = &'static [(&'static str, &'static str)];
+use crate::weights::{Names, rename};
 
 const OUTER: Names = &[
     ("model.embed_tokens", "token_embd"),
@@ -26,7 +26,7 @@ const LAYER: Names = &[
     ("self_attn.o_proj", "attn_output"),
     ("self_attn.q_norm", "attn_q_norm"),
     ("self_attn.k_norm", "attn_k_norm"),
-    ("self_attn.softmax_offset", "attn_sinks.weight"),
+    ("self_attn.sinks", "attn_sinks.weight"),
     ("self_attn.indexer.q_proj", "indexer.q_proj"),
     ("self_attn.indexer.k_proj", "indexer.k_proj"),
     ("self_attn.indexer.q_layernorm", "indexer.q_norm"),
@@ -106,7 +106,7 @@ const BLOCK: Names = &[
     ("final_layernorm", "nextn.shared_head_norm"),
 ];
 
-/// Translates a tensor's or a module's name. Of two spellings, the one that the file has wins.
+/// Translates a tensor's or a module's name.
 pub fn tensor_name(checkpoint: &Checkpoint, published: &str) -> String {
     let within = |scope: &str, table: Names| {
         let (layer, local) = published.strip_prefix(scope)?.split_once('.')?;
@@ -114,10 +114,5 @@ pub fn tensor_name(checkpoint: &Checkpoint, published: &str) -> String {
     };
     let layer = within("model.layers.", LAYER).or_else(|| within("backbone.layers.", BLOCK));
     let (prefix, local, table) = layer.unwrap_or((String::new(), published, OUTER));
-    let mut names = table.iter().filter_map(|(from, to)| {
-        let rest = local.strip_prefix(from).filter(|rest| rest.is_empty() || rest.starts_with('.'))?;
-        Some(format!("{prefix}{to}{rest}"))
-    });
-    let stored = names.clone().find(|name| checkpoint.has_module(name));
-    stored.or_else(|| names.next()).unwrap_or_else(|| published.to_owned())
+    rename(checkpoint, &prefix, local, table).unwrap_or_else(|| published.to_owned())
 }

@@ -6,11 +6,33 @@ use dewar_formats::Result;
 use dewar_program::{Activation, Choice, Conv, Function, Op, PAGE_TOKENS, Rope, Value};
 
 use crate::decoder::Decoder;
+use crate::delta_net::delta_net;
+use crate::drafters::mtp;
 use crate::weights::select_outputs;
-use crate::{Config, Model, Weights, qwen3_5, qwen3_5_moe};
+use crate::{Config, Family, Model, Weights, qwen3_5, qwen3_5_moe};
 
-pub fn build(config: &Config, root: &Weights) -> Result<Model> {
-    let ((body, outer), attends) = (qwen3_5::scopes(root), qwen3_5::attention_layers(config)?);
+pub const FAMILY: Family = Family {
+    head: Some(mtp::qwen4_exp::build),
+    assumes: &[
+        ("attn_output_gate", "true"),
+        ("output_gate_type", "sigmoid|swish|silu"),
+        ("indexer_kv_heads", "1"),
+        ("mlp_only_layers", "[]"),
+        ("expert_gating_func", "1"),
+    ],
+    #[rustfmt::skip]
+    ignored_settings: &[
+        "full_attention_interval", "intermediate_size", "vision_config", "language_model_only", "number_of_conv_states",
+        "mtp",
+        // The n-gram table's own tensors say the same, if there is one.
+        "*ngram*", "ple_*", "seed",
+    ],
+    ignored_tensors: qwen3_5::FAMILY.ignored_tensors,
+    ..Family::new(&["qwen4_exp", "qwen4_exp_text"], &["qwen4exp"], build)
+};
+
+fn build(config: &Config, root: &Weights) -> Result<Model> {
+    let ((body, outer), attends) = (root.text_model(), qwen3_5::attention_layers(config)?);
     let mut decoder = Decoder::new(config, root)?;
     decoder.gain_offset = gain_offset(root);
     let with_ngrams = config.settings.numbers("ple_layer_ids")?.unwrap_or_default();
@@ -31,19 +53,20 @@ pub fn build(config: &Config, root: &Weights) -> Result<Model> {
 
 /// GGUF adds the one to each gain. So does the MLX layout that merges the two projections of the normed streams.
 pub fn gain_offset(root: &Weights) -> f32 {
-    let is_apart = qwen3_5::scopes(root).0.has_module("layers.0.attn_hyper_connection.block_inject_weight");
+    let is_apart = root.text_model().0.has_module("layers.0.attn_hyper_connection.block_inject_weight");
     if is_apart && !root.is_gguf() { 1.0 } else { 0.0 }
 }
 
 pub fn layer(decoder: &mut Decoder, layer: &Weights, streams: Value, attends: bool, is_last: bool) -> Result<Value> {
     let mut streams = sublayer(decoder, &layer.at("attn_hyper_connection"), streams, |decoder, input| match attends {
         true => {
-            decoder.chosen = Some(choose_blocks(decoder, &layer.at("self_attn.indexer"), input)?);
-            qwen3_5::gated_attention(decoder, &layer.at("self_attn"), input)
+            let chosen = choose_blocks(decoder, &layer.at("self_attn.indexer"), input)?;
+            qwen3_5::ATTENTION.build(decoder, &layer.at("self_attn"), input, Some(chosen))
         }
         false => {
-            let is_sigmoid = decoder.config.settings.text("output_gate_type")? == Some("sigmoid");
-            qwen3_5::delta_net(
+            // GGUF has no key for it.
+            let is_sigmoid = layer.is_gguf() || decoder.config.settings.text("output_gate_type")? == Some("sigmoid");
+            delta_net(
                 decoder,
                 &layer.at("linear_attn"),
                 input,
@@ -54,7 +77,7 @@ pub fn layer(decoder: &mut Decoder, layer: &Weights, streams: Value, attends: bo
     if is_last {
         streams = decoder.program.push(Op::SelectRows(streams));
     }
-    let mixture = |decoder: &mut Decoder, input| qwen3_5_moe::mixture(decoder, &layer.at("mlp"), input);
+    let mixture = |decoder: &mut Decoder, input| qwen3_5_moe::MIXTURE.build(decoder, &layer.at("mlp"), input);
     sublayer(decoder, &layer.at("mlp_hyper_connection"), streams, mixture)
 }
 

@@ -20,6 +20,8 @@ pub enum Function {
     TanhGelu,
     /// A row less its mean.
     Center,
+    /// A row times a constant.
+    Scale(f32),
     /// A row plus these values.
     Shift(Vec<f32>),
     Columns(Range<usize>),
@@ -45,6 +47,7 @@ impl Function {
     pub(crate) fn width(&self, inputs: &[usize]) -> usize {
         match (self, inputs) {
             (Self::Activate { .. } | Self::SquaredRelu | Self::Gelu | Self::TanhGelu | Self::Center, &[width]) => width,
+            (Self::Scale(_), &[width]) => width,
             (Self::Shift(values), &[width]) if values.len() == width => width,
             (Self::Columns(columns), &[width]) if columns.end <= width => columns.len(),
             (&Self::Mean { parts }, &[width]) if width.is_multiple_of(parts) => width / parts,
@@ -74,6 +77,7 @@ impl Function {
                 let mean = first.iter().sum::<f32>() / first.len() as f32;
                 out.iter_mut().zip(first).for_each(|(out, x)| *out = x - mean);
             }
+            Self::Scale(factor) => out.iter_mut().zip(first).for_each(|(out, x)| *out = x * factor),
             Self::Shift(ref values) => {
                 out.iter_mut().zip(first).zip(values).for_each(|((out, x), value)| *out = x + value);
             }

@@ -8,7 +8,7 @@ use dewar_formats::{Checkpoint, Error, Quant, Result};
 use dewar_program::{DraftStyle, Op, Value};
 
 use crate::decoder::Decoder;
-use crate::{Config, Model, Weights};
+use crate::{Config, Family, Model, Weights};
 
 /// Official releases, oQ packs, text-only exports, and a head on its own.
 const PREFIXES: [&str; 4] = ["mtp.", "language_model.mtp.", "model.mtp.", ""];
@@ -54,6 +54,11 @@ impl<'a> Head<'a> {
     }
 }
 
+/// How the names of a head's tensors start, in its model's folder.
+pub fn scopes() -> Vec<String> {
+    PREFIXES.into_iter().filter(|prefix| !prefix.is_empty()).map(Into::into).collect()
+}
+
 fn prefix(source: &Checkpoint) -> Option<&'static str> {
     let is_used = |prefix: &&str| match *prefix {
         "" => ["pre_fc_norm_hidden", "layers.0.hnorm"].iter().any(|norm| source.has_module(norm)),
@@ -74,7 +79,7 @@ pub fn attach_head(
     source: &Checkpoint,
     quant: Option<Quant>,
 ) -> Result<DraftStyle> {
-    let (family, config) = crate::identify(own)?;
+    let (family, config) = Family::of(own)?;
     let Some(build) = family.head else {
         return Err(Error::new(
             source.path(),

@@ -4,8 +4,9 @@ use dewar_formats::Result;
 use dewar_program::{Op, Value};
 
 use super::{Head, prefix};
-use crate::decoder::{Decoder, FeedForward, mean};
+use crate::decoder::{Decoder, mean};
 use crate::drafters::same_size;
+use crate::layer::{FeedForward, Layer};
 use crate::{Config, Weights, qwen3_5, qwen3_5_moe};
 
 const INPUT_NORMS: [&str; 2] = ["pre_fc_norm_embedding", "pre_fc_norm_hidden"];
@@ -17,14 +18,14 @@ const LEAST_SHIFTED_MEAN: f32 = 0.15;
 const REPAIR_MARGIN: f32 = 0.4;
 
 pub fn dense<'a>(head: &Head<'a>) -> Result<(Decoder<'a>, [Value; 2])> {
-    build(head, Decoder::mlp)
+    build(head, FeedForward::Mlp)
 }
 
 pub fn with_experts<'a>(head: &Head<'a>) -> Result<(Decoder<'a>, [Value; 2])> {
-    build(head, qwen3_5_moe::mixture)
+    build(head, FeedForward::Experts(qwen3_5_moe::MIXTURE))
 }
 
-fn build<'a>(head: &Head<'a>, feed_forward: FeedForward<'a>) -> Result<(Decoder<'a>, [Value; 2])> {
+fn build<'a>(head: &Head<'a>, feed_forward: FeedForward) -> Result<(Decoder<'a>, [Value; 2])> {
     let (Head { config, root, source, .. }, outer, layer) = (head, head.outer(), head.layer("model", 0));
     let mut decoder = Decoder::new(config, root)?;
     let hidden = decoder.hidden;
@@ -38,21 +39,20 @@ fn build<'a>(head: &Head<'a>, feed_forward: FeedForward<'a>) -> Result<(Decoder<
     } else if prefix(source).is_some_and(|prefix| !prefix.is_empty()) {
         decoder.repairs = repairs(config, root, head.model.taps.layers.len())?;
     }
-    decoder.feed_forward = feed_forward;
 
     let parts = head.inputs(&mut decoder).into_iter().zip(INPUT_NORMS);
     let parts = parts.map(|(part, norm)| decoder.norm(part, &outer, norm, hidden)).collect::<Result<_>>()?;
     let joined = decoder.program.push(Op::Join(parts));
     let stream = decoder.linear(joined, &outer.precise(), "fc", hidden)?;
-    let attend = |decoder: &mut Decoder, input| qwen3_5::gated_attention(decoder, &layer.at("self_attn"), input);
-    let stream = decoder.layer(stream, &layer, true, attend)?;
+    let stream =
+        Layer { feed_forward, ..Layer::attending(qwen3_5::ATTENTION) }.build(&mut decoder, &layer, stream, true)?;
     let state = decoder.norm(stream, &outer, "norm", hidden)?;
     Ok((decoder, [state; 2]))
 }
 
 /// Each norm of the head, with the least mean gain that it can have once the one is added.
 fn repairs(config: &Config, root: &Weights, layers: usize) -> Result<Vec<(&'static str, f32)>> {
-    let (body, offset) = (qwen3_5::scopes(root).0, qwen3_5::gain_offset(config, root)?);
+    let (body, offset) = (root.text_model().0, qwen3_5::gain_offset(config, root)?);
     let least = |names: &mut dyn Iterator<Item = String>| -> Result<f32> {
         let gains = names.filter_map(|name| Some(body.floats(&name, body.shape(&name)?)));
         let means = gains.map(|gains| Ok(mean(&gains?))).collect::<Result<Vec<_>>>()?;

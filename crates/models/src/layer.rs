@@ -1,0 +1,63 @@
+//! A layer as data: a mixer and then a feed-forward block, each after a norm and added to the residual stream.
+
+use dewar_formats::Result;
+use dewar_program::{Activation, Op, Value};
+
+use crate::Weights;
+use crate::attention::SelfAttention;
+use crate::decoder::Decoder;
+use crate::delta_net::delta_net;
+use crate::experts::Mixture;
+
+#[derive(Clone, Copy)]
+pub struct Layer {
+    pub mixer: Mixer,
+    pub feed_forward: FeedForward,
+    /// What both branches are multiplied by before they are added.
+    pub residual_scale: f32,
+}
+
+#[derive(Clone, Copy)]
+pub enum Mixer {
+    Attention(SelfAttention),
+    /// With the activation of its output gate.
+    DeltaNet(Activation),
+}
+
+#[derive(Clone, Copy)]
+pub enum FeedForward {
+    /// SwiGLU
+    Mlp,
+    Experts(Mixture),
+}
+
+impl Layer {
+    /// With a dense MLP and plain residual sums.
+    pub const fn attending(attention: SelfAttention) -> Self {
+        Self { mixer: Mixer::Attention(attention), feed_forward: FeedForward::Mlp, residual_scale: 1.0 }
+    }
+
+    pub fn build(self, decoder: &mut Decoder, layer: &Weights, stream: Value, is_last: bool) -> Result<Value> {
+        let normed = decoder.norm(stream, layer, "input_layernorm", decoder.hidden)?;
+        let mixed = match self.mixer {
+            Mixer::Attention(attention) => attention.build(decoder, &layer.at("self_attn"), normed, None)?,
+            Mixer::DeltaNet(activation) => delta_net(decoder, &layer.at("linear_attn"), normed, activation)?,
+        };
+        let mut stream = self.add(decoder, stream, mixed);
+        if is_last {
+            // No later op looks at other rows, so a prompt skips the last MLP.
+            stream = decoder.program.push(Op::SelectRows(stream));
+        }
+        let normed = decoder.norm(stream, layer, "post_attention_layernorm", decoder.hidden)?;
+        let update = match self.feed_forward {
+            FeedForward::Mlp => decoder.mlp(&layer.at("mlp"), normed, "intermediate_size")?,
+            FeedForward::Experts(mixture) => mixture.build(decoder, &layer.at("mlp"), normed)?,
+        };
+        Ok(self.add(decoder, stream, update))
+    }
+
+    fn add(self, decoder: &mut Decoder, stream: Value, branch: Value) -> Value {
+        let branch = decoder.scaled(branch, self.residual_scale);
+        decoder.program.push(Op::Add(stream, branch))
+    }
+}
