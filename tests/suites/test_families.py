@@ -7,7 +7,19 @@ import numpy as np
 import pytest
 from conftest import ROOT, llama_cpp, run, serve, started, tool
 
-GGUF_CASES = ["llama", "smollm3", "granite", "granitemoe", "qwen3", "qwen3_5", "qwen3_5_moe", "qwen4_exp", "nemotron_h", "nemotron_h_moe", "flint"]
+GGUF_CASES = [
+    "llama",
+    "smollm3",
+    "granite",
+    "granitemoe",
+    "qwen3",
+    "qwen3_5",
+    "qwen3_5_moe",
+    "qwen4_exp",
+    "nemotron_h",
+    "nemotron_h_moe",
+    "flint",
+]
 PACKS = [
     "qwen3_5-mlx-4bit-g64",
     "qwen3_5-mlx-8bit-g128",

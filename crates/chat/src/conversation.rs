@@ -14,6 +14,12 @@ pub enum Role {
     Tool,
 }
 
+impl std::fmt::Display for Role {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        self.serialize(out)
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Message {
     pub role: Role,
@@ -142,6 +148,8 @@ pub struct Conversation {
     /// If given, no other tool may be called.
     pub allowed_tools: Option<Vec<String>>,
     pub one_call_at_most: bool,
+    /// Every call is held to a tool and its schema, as if all were strict.
+    pub checks_arguments: bool,
     pub format: Format,
     /// `None` leaves it to the template.
     pub thinking: Option<bool>,

@@ -21,7 +21,7 @@ mod testing;
 mod text_stream;
 mod tokenizer;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use dewar_formats::{Checkpoint, Container, Settings};
@@ -29,16 +29,16 @@ use dewar_formats::{Checkpoint, Container, Settings};
 pub use conversation::{Call, Conversation, Effort, Format, Message, Role, Tool, ToolChoice};
 pub use defaults::SamplingDefaults;
 pub use grammar::Guide;
-pub use markup::Opening;
+pub use markup::{Opening, ToolFormat};
 pub use output::{Part, Parts};
 pub use pictures::Pictures;
 pub use prompt::{Landmarks, Prompt};
 pub use python::dumps;
 pub use slots::Slot;
+pub use template::Date;
 pub use text_stream::TextStream;
 pub use tokenizer::Tokenizer;
 
-use markup::Syntax;
 use output::Parser;
 use prompt::{Memo, Style};
 use template::Template;
@@ -69,22 +69,56 @@ pub struct Chat {
     compiler: grammar::Compiler,
 }
 
+/// What a user may decide in the model's place.
+#[derive(Clone, Default)]
+pub struct Overrides {
+    /// A file with a chat template.
+    pub template: Option<PathBuf>,
+    pub tool_format: Option<&'static ToolFormat>,
+    pub date: Date,
+    /// For one who needs only the tokenizer.
+    pub ignores_template: bool,
+}
+
+impl Overrides {
+    /// The model's `own` is not even read if there is another, since it may be broken.
+    fn template(
+        &self,
+        specials: [Option<&str>; 2],
+        own: impl FnOnce() -> dewar_formats::Result<Option<Template>>,
+    ) -> dewar_formats::Result<Option<Template>> {
+        let own = || if self.ignores_template { Ok(None) } else { own() };
+        let template = self.template.as_ref().map_or_else(own, |file| Template::from_file(file, specials).map(Some))?;
+        Ok(template.map(|template| template.on(self.date)))
+    }
+}
+
 impl Chat {
-    fn new(tokenizer: Tokenizer, template: Option<Template>, end_tokens: Vec<u32>, defaults: SamplingDefaults) -> Self {
-        let (style, memo, compiler) =
-            (template.as_ref().map(Style::of).unwrap_or_default(), Memo::default(), grammar::Compiler::default());
-        Self { tokenizer: Arc::new(tokenizer), end_tokens, defaults, template, style, memo, compiler }
+    fn new(
+        tokenizer: Tokenizer,
+        template: Option<Template>,
+        tool_format: Option<&'static ToolFormat>,
+        end_tokens: Vec<u32>,
+        defaults: SamplingDefaults,
+    ) -> Self {
+        let style = Style::of(template.as_ref(), tool_format);
+        let tokenizer = Arc::new(tokenizer.with_markup(style.markup.tags()));
+        Self { tokenizer, end_tokens, defaults, template, style, memo: Memo::default(), compiler: Default::default() }
     }
 
     pub fn load(checkpoint: &Checkpoint) -> dewar_formats::Result<Self> {
+        Self::load_with(checkpoint, &Overrides::default())
+    }
+
+    pub fn load_with(checkpoint: &Checkpoint, overrides: &Overrides) -> dewar_formats::Result<Self> {
         match checkpoint.container() {
-            Container::Folder => Self::from_folder(checkpoint.path(), checkpoint.settings()),
-            Container::Gguf => Self::from_gguf(checkpoint.settings()),
+            Container::Folder => Self::from_folder(checkpoint.path(), checkpoint.settings(), overrides),
+            Container::Gguf => Self::from_gguf(checkpoint.settings(), overrides),
         }
     }
 
     /// The folder need hold no weights.
-    pub fn from_folder(folder: &Path, config: &Settings) -> dewar_formats::Result<Self> {
+    pub fn from_folder(folder: &Path, config: &Settings, overrides: &Overrides) -> dewar_formats::Result<Self> {
         let tokenizer = Tokenizer::from_file(&folder.join("tokenizer.json"))?;
         let tokenizer_config = Settings::read_optional(&folder.join("tokenizer_config.json"))?;
         let generation = Settings::read_optional(&folder.join("generation_config.json"))?;
@@ -99,11 +133,13 @@ impl Chat {
             })?;
             end_tokens.extend(listed.unwrap_or_default());
         }
-        let template = Template::from_folder(folder, &tokenizer_config, [special("bos_token"), special("eos_token")])?;
-        Ok(Self::new(tokenizer, template, end_tokens, SamplingDefaults::from_generation_config(&generation)?))
+        let specials = [special("bos_token"), special("eos_token")];
+        let template = overrides.template(specials, || Template::from_folder(folder, &tokenizer_config, specials))?;
+        let defaults = SamplingDefaults::from_generation_config(&generation)?;
+        Ok(Self::new(tokenizer, template, overrides.tool_format, end_tokens, defaults))
     }
 
-    fn from_gguf(metadata: &Settings) -> dewar_formats::Result<Self> {
+    fn from_gguf(metadata: &Settings, overrides: &Overrides) -> dewar_formats::Result<Self> {
         // GGUF has no room for a list of end tokens, so the usual ones are recognised by name.
         const END_MARKERS: [&str; 5] = ["<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>"];
         let tokenizer = gguf_tokenizer::build(metadata)?;
@@ -116,9 +152,11 @@ impl Chat {
             .chain(["<|user|>", "<|observation|>"].iter().filter(|_| is_flint).filter_map(|text| tokenizer.id(text)));
         let end_tokens = [eos, id("eot")?, id("eom")?].into_iter().flatten().chain(named).collect();
         let specials = [bos, eos].map(|id| id.map(|id| String::from_utf8_lossy(&tokenizer.bytes(id)).into_owned()));
-        let compile = |source| Template::new(metadata.file(), source, specials.each_ref().map(Option::as_deref));
-        let template = metadata.text("tokenizer.chat_template")?.map(compile).transpose()?;
-        Ok(Self::new(tokenizer, template, end_tokens, SamplingDefaults::from_gguf(metadata)?))
+        let specials = specials.each_ref().map(Option::as_deref);
+        let compile = |source| Template::new(metadata.file(), source, specials);
+        let template =
+            overrides.template(specials, || metadata.text("tokenizer.chat_template")?.map(compile).transpose())?;
+        Ok(Self::new(tokenizer, template, overrides.tool_format, end_tokens, SamplingDefaults::from_gguf(metadata)?))
     }
 
     /// The prompt for the assistant's next turn. Conversations with different salts share no work. One that has far
@@ -140,8 +178,9 @@ impl Chat {
     /// What reads the reply.
     pub fn reader(&self, conversation: &Conversation, opening: Opening, stops: Vec<String>) -> TextStream {
         let most_calls = if conversation.one_call_at_most { 1 } else { usize::MAX };
-        let parser = Parser::new(opening, self.syntax(), conversation.callable().cloned().collect(), most_calls)
-            .for_document(conversation.format != Format::Text);
+        let parser = Parser::new(opening, self.style.markup, conversation.callable().cloned().collect(), most_calls)
+            .for_document(conversation.format != Format::Text)
+            .ending_with_calls(true);
         if conversation.continues { TextStream::continuation(stops) } else { TextStream::reply(stops) }.parsed(parser)
     }
 
@@ -158,7 +197,12 @@ impl Chat {
         hasher.update(self.template.as_ref().map_or("", Template::source).as_bytes()).finalize()
     }
 
-    fn syntax(&self) -> Syntax {
-        self.style.syntax.unwrap_or(Syntax::Json)
+    pub fn tool_format(&self) -> &'static ToolFormat {
+        self.style.markup.tools
+    }
+
+    /// `None` for a model that does not reason.
+    pub fn reasoning_format(&self) -> Option<&'static str> {
+        self.style.reasons.then_some(self.style.markup.reasoning.name)
     }
 }

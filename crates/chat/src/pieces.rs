@@ -73,11 +73,11 @@ fn cut(tokenizer: &Tokenizer, text: &str) -> Result<(usize, usize), Error> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::testing::chat;
+    use crate::testing::{GENERIC, chat};
 
     #[test]
     fn pieces_give_the_tokens_of_the_whole() {
-        let (tokenizer, mut rng) = (chat(None).tokenizer, fastrand::Rng::with_seed(1));
+        let (tokenizer, mut rng) = (chat(&GENERIC).tokenizer, fastrand::Rng::with_seed(1));
         let words = ["the", "keeper", " ", "  ", "\n", "'s", "12", "灯台", "。", "<|im_", "end|>", "e\u{301}", "-"];
         let text: String = (0..120_000).map(|_| words[rng.usize(..words.len())]).collect();
         for text in [text.replace("<|im_end|>", ""), text, "a".repeat(3 * PIECE_BYTES)] {
@@ -87,7 +87,7 @@ mod tests {
 
     #[test]
     fn a_text_far_too_long_is_not_read_to_its_end() {
-        let (tokenizer, mut read) = (chat(None).tokenizer, 0);
+        let (tokenizer, mut read) = (chat(&GENERIC).tokenizer, 0);
         let found = encode(&tokenizer, &"1 ".repeat(400_000), 1000, |piece, tokens| {
             read += piece.len();
             tokens.extend(tokenizer.encode_piece(piece, false)?);

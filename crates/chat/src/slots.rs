@@ -1,6 +1,5 @@
 //! Prompts whose answer is one letter, so that the logits of the letters can be read in its place.
 
-use crate::markup::{Opening, THINK, THINK_END};
 use crate::{Chat, Conversation, Error, Prompt};
 
 /// Enough of a prompt's end to show how a label joins it.
@@ -20,12 +19,7 @@ impl Chat {
         salt: Option<&'a str>,
         most: usize,
     ) -> Result<Prompt<'a>, Error> {
-        let prompt = self.prompt(&Conversation { thinking: Some(false), ..conversation.clone() }, salt, most)?;
-        match prompt.opening {
-            Opening::Answer => Ok(prompt),
-            Opening::Reasoning => prompt.followed_by(&format!("\n{THINK_END}\n\n")),
-            Opening::Either => prompt.followed_by(&format!("{THINK}{THINK_END}")),
-        }
+        self.prompt(&Conversation { thinking: Some(false), ..conversation.clone() }, salt, most)?.without_reasoning()
     }
 
     /// Up to `count` of `A` to `ZZZ`: those that follow this prompt as a single token of their own.

@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use dewar_formats::{Settings, read_text};
+use jiff::civil;
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Serde;
 use minijinja::{Environment, ErrorKind};
@@ -14,6 +15,40 @@ use crate::python;
 const NAME: &str = "chat template";
 /// Ends a template that would never end by itself.
 const FUEL: u64 = 20_000_000;
+
+const FIXED_DATE: civil::Date = civil::date(2026, 1, 1);
+
+/// What a template is told the date is. The time is always midnight.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Date {
+    /// The template's own stand-in if it has one, and otherwise `FIXED_DATE`.
+    #[default]
+    Fixed,
+    Given(civil::Date),
+    Today,
+}
+
+impl std::str::FromStr for Date {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match text {
+            "fixed" => Ok(Self::Fixed),
+            "today" => Ok(Self::Today),
+            _ => text.parse().map(Self::Given).map_err(|_| "must be fixed, today, or a date such as 2026-03-31"),
+        }
+    }
+}
+
+impl std::fmt::Display for Date {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        match self {
+            Self::Fixed => out.write_str("fixed"),
+            Self::Given(date) => date.fmt(out),
+            Self::Today => out.write_str("today"),
+        }
+    }
+}
 
 pub struct Template {
     environment: Environment<'static>,
@@ -42,6 +77,26 @@ impl Template {
         Ok(Self { environment, source: source.into() })
     }
 
+    pub fn on(mut self, date: Date) -> Self {
+        if date == Date::Fixed && self.source.contains("strftime_now is defined") {
+            return self;
+        }
+        self.environment.add_function("strftime_now", move |pattern: &str| {
+            let day = match date {
+                Date::Fixed => FIXED_DATE,
+                Date::Given(day) => day,
+                Date::Today => jiff::ZonedDateTime::now().date(),
+            };
+            let written = jiff::fmt::strtime::format(pattern, day.at(0, 0, 0, 0));
+            written.map_err(|cause| minijinja::Error::new(ErrorKind::InvalidOperation, cause.to_string()))
+        });
+        self
+    }
+
+    pub(crate) fn from_file(file: &Path, specials: [Option<&str>; 2]) -> dewar_formats::Result<Self> {
+        Self::new(file, &read_text(file)?, specials)
+    }
+
     pub fn source(&self) -> &str {
         &self.source
     }
@@ -53,7 +108,7 @@ impl Template {
     ) -> dewar_formats::Result<Option<Self>> {
         let own_file = folder.join("chat_template.jinja");
         if own_file.exists() {
-            return Self::new(&own_file, &read_text(&own_file)?, specials).map(Some);
+            return Self::from_file(&own_file, specials).map(Some);
         }
         for settings in [tokenizer_config, &Settings::read_optional(&folder.join("chat_template.json"))?] {
             let source = settings.optional("chat_template", "a template, or a list with a default one", |value| {
@@ -67,7 +122,6 @@ impl Template {
         Ok(None)
     }
 
-    /// The date is not offered to templates, so that a prompt depends on the request alone.
     pub fn render(&self, variables: &Value) -> Result<String, Error> {
         let rendered = self.environment.get_template(NAME).and_then(|template| template.render(Serde(variables)));
         rendered.map_err(|error| Error::Template(error.detail().map_or_else(|| error.to_string(), str::to_owned)))
@@ -108,6 +162,21 @@ mod tests {
             Template::new(Path::new("test"), source, [None; 2]).unwrap().render(&json!({"rounds": rounds}))
         };
         assert!(run(500).is_ok() && run(10_000).unwrap_err().to_string().contains("fuel"));
+    }
+
+    #[test]
+    fn the_date_is_fixed_unless_one_is_asked_for() {
+        let render = |source: &str, date: &str| {
+            let template = Template::new(Path::new("test"), source, [None; 2]).unwrap();
+            template.on(date.parse().unwrap()).render(&json!({})).unwrap()
+        };
+        let asks = "{{ strftime_now('%d %B %Y, %b %-d %H:%M') }}";
+        assert_eq!(render(asks, "fixed"), "01 January 2026, Jan 1 00:00");
+        assert_eq!(render(asks, "2031-03-09"), "09 March 2031, Mar 9 00:00");
+        let has_own = "{{ strftime_now('%Y-%m-%d') if strftime_now is defined else 'its own' }}";
+        assert_eq!(render(has_own, "fixed"), "its own");
+        let (before, found) = (jiff::ZonedDateTime::now().date(), render(has_own, "today"));
+        assert!((before..=jiff::ZonedDateTime::now().date()).contains(&found.parse().unwrap()));
     }
 
     #[test]

@@ -1,32 +1,43 @@
-//! A small tokenizer with a template for each call syntax.
+//! A small tokenizer with a template for each tool format.
 
 use std::path::Path;
 
 use dewar_formats::{Settings, read_text};
 use serde_json::{Value, json};
 
-use crate::markup::{CALL, Syntax, THINK, THINK_END};
+pub use crate::markup::tools::{GENERIC, GRANITE, HERMES, KEY_VALUE, LLAMA3, NEMOTRON, PARAMETERS};
 use crate::*;
 
-pub const SYNTAXES: [Syntax; 3] = [Syntax::Json, Syntax::Parameters, Syntax::KeyValue];
+pub const CALL: &str = "<tool_call>";
+pub const CALL_END: &str = "</tool_call>";
+/// The formats of the models that have their own.
+pub const FORMATS: [&ToolFormat; 6] = [&HERMES, &PARAMETERS, &KEY_VALUE, &GRANITE, &LLAMA3, &NEMOTRON];
 
-/// Without a syntax, the template knows neither tools nor reasoning. Tags come in each kind of added token.
-pub fn chat(syntax: Option<Syntax>) -> Chat {
+/// With a template of that format. The generic one's knows neither tools nor reasoning.
+pub fn chat(format: &ToolFormat) -> Chat {
+    let file = match format.name {
+        "generic" => "llama/chat_template".into(),
+        "hermes" => "templates/json".into(),
+        name => format!("templates/{}", name.replace('-', "_")),
+    };
+    let chat = chat_with(&file, None);
+    assert_eq!(chat.tool_format().name, format.name);
+    chat
+}
+
+/// Tags come in each kind of added token.
+pub fn chat_with(template: &str, forced: Option<&'static ToolFormat>) -> Chat {
     let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures");
-    let file = fixtures.join(match syntax {
-        Some(Syntax::Json) => "templates/json.jinja",
-        Some(Syntax::Parameters) => "templates/parameters.jinja",
-        Some(Syntax::KeyValue) => "templates/key_value.jinja",
-        None => "llama/chat_template.jinja",
-    });
     let mut inner: tokenizers::Tokenizer = read_text(&fixtures.join("llama/tokenizer.json")).unwrap().parse().unwrap();
     let tag = |(text, special, normalized)| tokenizers::AddedToken::from(text, special).normalized(normalized);
-    inner.add_tokens([(THINK, true, false), (THINK_END, false, false), (CALL, false, true)].map(tag)).unwrap();
+    let tags = [("<think>", true, false), ("</think>", false, false), (CALL, false, true)];
+    let openers = [("<|tool_call|>", true, false), ("<|python_tag|>", true, false)];
+    inner.add_tokens(tags.into_iter().chain(openers).map(tag)).unwrap();
     let tokenizer = Tokenizer::new(inner).unwrap();
-    let template = Template::new(&file, &read_text(&file).unwrap(), [None; 2]).unwrap();
+    let template = Template::from_file(&fixtures.join(format!("{template}.jinja")), [None; 2]).unwrap();
     let defaults = SamplingDefaults::from_generation_config(&Settings::read_optional(Path::new("none")).unwrap());
     let end_tokens = vec![tokenizer.id("<|im_end|>").unwrap()];
-    Chat::new(tokenizer, Some(template), end_tokens, defaults.unwrap())
+    Chat::new(tokenizer, Some(template.on(Date::Fixed)), forced, end_tokens, defaults.unwrap())
 }
 
 pub fn decode(chat: &Chat, tokens: &[u32]) -> String {
@@ -78,5 +89,5 @@ pub fn written(chat: &Chat, conversation: &Conversation, reply: &Message) -> Str
     longer.messages.push(reply.clone());
     let [before, after] =
         [conversation, &longer].map(|one| decode(chat, &chat.prompt(one, None, usize::MAX).unwrap().tokens));
-    after.strip_prefix(&before).unwrap().rsplit_once("<|im_end|>").unwrap().0.into()
+    after.strip_prefix(&before).unwrap().split_once("<|im_end|>").unwrap().0.into()
 }

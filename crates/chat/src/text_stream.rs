@@ -70,6 +70,16 @@ impl TextStream {
         self.parser.as_ref().is_some_and(Parser::is_reasoning)
     }
 
+    /// Whether the model has gone on after its calls, which ends the turn.
+    pub fn has_ended(&self) -> bool {
+        self.parser.as_ref().is_some_and(Parser::has_ended)
+    }
+
+    /// For a reply that must run to its length: what follows a call is text.
+    pub fn unending(self) -> Self {
+        Self { parser: self.parser.map(|parser| parser.ending_with_calls(false)), ..self }
+    }
+
     /// The stop string that has ended the text.
     pub fn stop(&self) -> Option<&str> {
         self.stops.met.as_deref()

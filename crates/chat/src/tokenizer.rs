@@ -6,12 +6,11 @@ use aho_corasick::{AhoCorasick, MatchKind};
 use dewar_formats::read_text;
 use tokenizers::normalizers::{Replace, Sequence};
 
-use crate::markup::WHOLE_TAGS;
 use crate::{Error, pieces};
 
 /// Breaks up the text of a control token. Those are matched before the normalizer runs, and it removes the mark.
 /// Unicode reserves these code points for uses like this one.
-const SHIELD: &str = "\u{FDD0}\u{FDEF}\u{FDD1}";
+pub(crate) const SHIELD: &str = "\u{FDD0}\u{FDEF}\u{FDD1}";
 
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
@@ -20,6 +19,8 @@ pub struct Tokenizer {
     /// The added tokens that are found before anything else, and whether each makes a clean cut before itself.
     added: AhoCorasick,
     cuts: Vec<bool>,
+    /// The control tokens that the output parser reads.
+    markup: Vec<u32>,
     id_limit: u32,
     /// Whether tokens spell bytes in GPT-2's alphabet, and not in SentencePiece's way.
     byte_level: bool,
@@ -50,7 +51,11 @@ impl Tokenizer {
         let byte_level = serde_json::to_string(&inner.get_decoder())?.contains("\"ByteLevel\"");
         let sizes = [inner.get_vocab_size(false) as u32].into_iter();
         let id_limit = sizes.chain(inner.get_added_tokens_decoder().keys().map(|id| id + 1)).max().unwrap_or(0);
-        Ok(Self { inner, controls, added, cuts, id_limit, byte_level })
+        Ok(Self { inner, controls, added, cuts, markup: Vec::new(), id_limit, byte_level })
+    }
+
+    pub(crate) fn with_markup<'a>(self, tags: impl Iterator<Item = &'a str>) -> Self {
+        Self { markup: tags.filter_map(|tag| self.id(tag)).collect(), ..self }
     }
 
     /// `add_special` adds what the model expects around a text, such as a start token.
@@ -118,7 +123,7 @@ impl Tokenizer {
 
     /// Whether it is a control token that means nothing to the output parser.
     pub(crate) fn is_hidden(&self, id: u32) -> bool {
-        self.is_control(id) && !WHOLE_TAGS.iter().any(|tag| tag.as_bytes() == self.bytes(id))
+        self.is_control(id) && !self.markup.contains(&id)
     }
 
     /// One more than the largest id.

@@ -9,6 +9,7 @@ use indicatif::DecimalBytes;
 use crate::cli::{Draft, ModelArgs};
 use crate::files::Files;
 use crate::load::Opened;
+use crate::prepare::Declined;
 use crate::{download, machine};
 
 /// The tokens that a coding agent needs to be of use.
@@ -31,9 +32,10 @@ impl Room {
 
     /// By the catalog's rough figures, so that the hub need not be asked. `None` if it has none.
     pub fn fits(self, entry: &Entry) -> Option<bool> {
-        let Needs { resident, cache_per_token, short_context, .. } = entry.needs?;
+        let Needs { resident, cache_per_token, short_context, least_context, .. } = entry.needs?;
         let (weights, longest) = (resident as usize, short_context.map_or(usize::MAX, |tokens| tokens as usize));
-        let context = self.context.unwrap_or(AGENT_CONTEXT.min(longest));
+        let context =
+            self.context.unwrap_or(least_context.map_or(AGENT_CONTEXT, |tokens| tokens as usize).min(longest));
         // Scratch and recurrent state grow more slowly than the weights.
         let scratch = (weights / 8).min(1 << 30);
         let footprint = Footprint { weights, scratch, page: cache_per_token as usize * PAGE_TOKENS, slot: 0 };
@@ -50,9 +52,15 @@ impl Room {
         self.best().unwrap_or(smallest())
     }
 
-    /// Of the entries that are known to run.
-    fn last_resort(self) -> &'static Entry {
-        CATALOG.iter().find(|entry| entry.was_run && self.fits(entry) == Some(true)).unwrap_or(smallest())
+    /// The entries that are known to run and that fit, with other weights than `failed`.
+    fn last_resorts(self, failed: &Entry) -> Vec<&'static Entry> {
+        let mut entries: Vec<_> =
+            CATALOG.iter().filter(|entry| entry.was_run && self.fits(entry) == Some(true)).collect();
+        entries.dedup_by_key(|entry| entry.name);
+        entries.retain(|entry| entry.name != failed.name);
+        // The best of each of two families is enough to tell that the hub is of no use.
+        entries.truncate(if failed.was_run { 0 } else { 2 });
+        entries
     }
 }
 
@@ -60,33 +68,32 @@ fn smallest() -> &'static Entry {
     &CATALOG[CATALOG.len() - 1]
 }
 
-pub fn open_best(args: &ModelArgs, open: impl Fn(Files) -> Result<Opened>) -> Result<Opened> {
+pub fn open_best(args: &ModelArgs, open: impl Fn(&Entry, Files) -> Result<Opened>) -> Result<Opened> {
     let room = Room::new(args);
     let best = room.default_entry();
     if let Some(flag) = args.flag_against_downloads() {
-        let Some((Entry { alias, name, .. }, files)) = best_at_hand(args, None) else {
-            return open(Files::of(&best.repo(), Some(flag))?);
+        let Some((entry @ Entry { alias, name, .. }, files)) = best_at_hand(args, None) else {
+            return open(best, Files::of(&best.repo(), Some(flag))?);
         };
         eprintln!("No --model was given, so this is {alias} ({name}), the best stored model that fits. {OTHERS}");
-        return open(files);
+        return open(entry, files);
     }
     eprintln!("No --model was given, so this is {}, the best for this machine's memory. {OTHERS}", described(best));
-    let fetch = |entry: &Entry| open(Files::of(&entry.repo(), None)?);
-    let cause = match fetch(best) {
-        Ok(opened) => return Ok(opened),
-        Err(cause) => cause,
-    };
-    let (stored, small) = (best_at_hand(args, Some(best)), room.last_resort());
-    if stored.is_none() && small.alias == best.alias {
-        return Err(cause);
+    let fetch = |entry: &Entry| open(entry, Files::of(&entry.repo(), None)?);
+    let (mut tried, mut resorts) = (best, room.last_resorts(best).into_iter());
+    loop {
+        let cause = match fetch(tried) {
+            Err(cause) if !cause.is::<Declined>() => cause,
+            outcome => return outcome,
+        };
+        let warning = format!("warning: {} cannot be used: {cause:#}", tried.alias);
+        if let Some((entry @ Entry { alias, name, .. }, files)) = best_at_hand(args, Some(tried)) {
+            eprintln!("{warning}\nGoing on with {alias} ({name}), the best stored model that fits.");
+            return open(entry, files);
+        }
+        tried = resorts.next().ok_or(cause)?;
+        eprintln!("{warning}\nGoing on with {}, since no other model that fits is stored.", described(tried));
     }
-    eprintln!("warning: {} cannot be used: {cause:#}", best.alias);
-    let Some((Entry { alias, name, .. }, files)) = stored else {
-        eprintln!("Going on with {}, since no other model that fits is stored.", described(small));
-        return fetch(small);
-    };
-    eprintln!("Going on with {alias} ({name}), the best stored model that fits.");
-    open(files)
 }
 
 fn described(entry @ Entry { alias, name, needs, .. }: &Entry) -> String {
@@ -102,7 +109,7 @@ fn best_at_hand(args: &ModelArgs, except: Option<&Entry>) -> Option<(&'static En
     let (alone, mut cramped) = (ModelArgs { draft: Draft::Off, ..args.clone() }, None);
     for entry in CATALOG.iter().filter(|entry| except.is_none_or(|except| except.alias != entry.alias)) {
         let Ok(Some(files)) = Files::at_hand(&entry.repo()) else { continue };
-        match Opened::plan(&alone, &files, None) {
+        match Opened::plan(&alone.as_in(Some(entry)), &files, None) {
             Ok(opened) if is_roomy(args, opened.context(), opened.model.context) => return Some((entry, files)),
             Ok(_) => cramped = cramped.or(Some((entry, files))),
             Err(cause) => eprintln!("warning: {} is stored, but cannot be used: {cause:#}", entry.alias),
@@ -123,8 +130,11 @@ mod tests {
     #[test]
     fn more_memory_gets_a_better_entry_and_a_longer_context_a_smaller_one() {
         let best = |gib: usize, context| Room { bytes: gib << 30, context }.best().map_or("none", |entry| entry.alias);
-        let aliases = [0, 1, 2, 5, 6, 12, 24, 48, 96].map(|gib| best(gib, None));
-        assert_eq!(aliases, ["none", "smol:135m", "smol:360m", "smol:360m", "4b", "9b", "35b", "35b", "flash-next"]);
+        let aliases = [0, 1, 2, 3, 5, 6, 12, 24, 48, 96].map(|gib| best(gib, None));
+        assert_eq!(
+            aliases,
+            ["none", "smol:135m", "smol:360m", "smol3:4bit", "smol3", "4b", "9b", "35b", "35b", "flash-next"]
+        );
         assert_eq!([best(12, Some(131_072)), best(2, Some(16_384))], ["4b", "none"]);
     }
 }

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
-use dewar_chat::Chat;
+use dewar_chat::{Chat, Overrides};
 use dewar_engine::draft::{Drafter, Drafting, Lookup, Neural};
 use dewar_formats::{Checkpoint, Quant};
 use dewar_models::Model;
@@ -116,7 +116,10 @@ fn attach(
     ensure!(!is_lone || kind == Kind::Head, "{} is no MTP head; for another drafter, give its folder", file.display());
     let style = drafters::attach(model, own, &drafter, quant)?;
     if let Some(notes) = notes.filter(|_| kind == Kind::Model) {
-        let (ours, theirs) = (Chat::load(own)?.tokenizer, Chat::load(&drafter)?.tokenizer);
+        // Their templates have no part in it, and may be broken.
+        let without_template = Overrides { ignores_template: true, ..Overrides::default() };
+        let tokenizer = |checkpoint| Chat::load_with(checkpoint, &without_template).map(|chat| chat.tokenizer);
+        let (ours, theirs) = (tokenizer(own)?, tokenizer(&drafter)?);
         // One file may name the ids that only pad a vocabulary, and another leave them out.
         let differs = |&id: &u32| {
             let (ours, theirs) = (ours.bytes(id), theirs.bytes(id));

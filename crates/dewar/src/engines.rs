@@ -4,9 +4,10 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use anyhow::Result;
-use dewar_server::{About, Service};
+use dewar_hub::Entry;
+use dewar_server::{About, App, Defaults, Service, Summary};
 
-use crate::cli::{EngineArgs, EngineKind, ModelArgs};
+use crate::cli::{EngineArgs, EngineKind, ModelArgs, ReplyArgs};
 use crate::load::Opened;
 use crate::{splash, upstream};
 
@@ -19,11 +20,50 @@ pub struct Started {
     pub place: String,
 }
 
+/// Whom a server is started for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Clients {
+    Any,
+    /// Every request is an agent's, whether or not it has tools.
+    Agent,
+}
+
 impl Started {
-    pub fn announcement(&self, address: SocketAddr) -> String {
-        let (name, place, context) = (&self.service.name, &self.place, self.service.context());
-        format!("Serving {name} at http://{address} on {place}, and a context of {context} tokens")
+    /// Hands the model to the server, and returns the lines that announce it.
+    pub fn load_into(
+        self,
+        app: &App,
+        (address, summary): (SocketAddr, Summary),
+        (model, replies): (&ModelArgs, ReplyArgs),
+        clients: Clients,
+    ) -> String {
+        let Self { mut service, about, place } = self;
+        let entry = Entry::named(&service.name);
+        service.agent_defaults = entry.map(agent_defaults).unwrap_or_default();
+        service.defaults =
+            replies.defaults().or(if clients == Clients::Agent { service.agent_defaults } else { Defaults::default() });
+        service.stops_loops = replies.stop_loops.unwrap_or(clients == Clients::Agent);
+        let (name, context) = (&service.name, service.context());
+        let formats = formats(service.chat.tool_format().name, service.chat.reasoning_format());
+        let lines = format!(
+            "Formats   {formats}\nServing {name} at http://{address} on {place}, and a context of {context} tokens"
+        );
+        let (template, date) = (model.template.template_name(), model.template.date.unwrap_or_default().to_string());
+        app.load(service, About { summary, alias: entry.map(|entry| entry.alias.into()), template, date, ..about });
+        lines
     }
+}
+
+pub fn agent_defaults(entry: &Entry) -> Defaults {
+    let dewar_hub::ForAgents { temperature, thinking, parallel_calls } = entry.for_agents;
+    Defaults { temperature, thinking, parallel_calls, ..Defaults::default() }
+}
+
+/// For the start-up lines, and `dewar status`.
+pub fn formats(tools: &str, reasoning: Option<&str>) -> String {
+    let is_generic = dewar_chat::ToolFormat::named(tools).is_some_and(|format| format.is_generic());
+    let caveat = if is_generic { " (a last resort, which the model may not know; see --tool-format)" } else { "" };
+    format!("tool calls {tools}{caveat}, reasoning {}", reasoning.unwrap_or("none"))
 }
 
 pub fn start(engine: &EngineArgs, model: &ModelArgs, idle_release: Option<Duration>) -> Result<Started> {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use dewar_chat::Chat;
+use dewar_chat::{Chat, Overrides};
 use dewar_engine::{MemoryPlan, Shortfall};
 use dewar_formats::{Checkpoint, Quant};
 use dewar_gpu::Share;
@@ -32,7 +32,8 @@ pub struct Opened {
     fallback: Option<Placement>,
     disk_quota: Option<u64>,
     ffn_split: Option<Share>,
-    quant: Option<Quant>,
+    pub quant: Option<Quant>,
+    overrides: Overrides,
     pub drafters: Drafters,
     checkpoint: Checkpoint,
     /// What is left to download, if the model or its drafter is still on the hub.
@@ -45,7 +46,7 @@ impl Opened {
     /// `named` is the drafter that `--draft` or the catalog names.
     pub fn plan(args: &ModelArgs, files: &Files, named: Option<&Files>) -> Result<Self> {
         let (name, checkpoint) = (&files.name, files.open()?);
-        let quant = match args.quant {
+        let quant = match args.quant.unwrap_or_default() {
             Quantize::None => None,
             Quantize::Bits8 => Some(Quant::Bits8),
             Quantize::Bits4 => Some(Quant::Bits4),
@@ -127,13 +128,14 @@ impl Opened {
             fallback,
             ffn_split: args.ffn_split,
             quant,
+            overrides: args.template.overrides(),
             checkpoint,
             notes,
         })
     }
 
     pub fn check_chat(&self) -> Result<()> {
-        Ok(Chat::load(&self.checkpoint).map(drop)?)
+        Ok(Chat::load_with(&self.checkpoint, &self.overrides).map(drop)?)
     }
 
     /// Without any drafter's part.
@@ -162,7 +164,8 @@ impl Opened {
     }
 
     pub fn start(self, idle_release: Option<Duration>) -> Result<Started> {
-        let Self { name, path, model, threads, quant, checkpoint, disk_quota, drafters, ffn_split, .. } = self;
+        let Self { name, path, model, threads, quant, checkpoint, disk_quota, drafters, ffn_split, overrides, .. } =
+            self;
         assert!(self.missing_bytes.is_none(), "a preview has zeros for weights");
         rayon::ThreadPoolBuilder::new().num_threads(threads).build_global().context("cannot start --threads")?;
         let tower = model.tower.as_ref().map(|tower| vision::Planned::new(tower, &path, quant));
@@ -171,7 +174,7 @@ impl Opened {
             Starter { name, path, quant, drafters, tower, vocab_size, threads, disk_quota, idle_release, ffn_split };
         native::serve(
             Arc::new(starter),
-            (program, checkpoint),
+            (program, checkpoint, overrides),
             Placed { chosen: self.placement, fallback: self.fallback },
         )
     }

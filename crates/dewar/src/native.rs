@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result};
-use dewar_chat::Chat;
+use dewar_chat::{Chat, Overrides};
 use dewar_engine::Engine;
 use dewar_formats::Checkpoint;
 use dewar_gpu::{SplitState, SplitWatch};
@@ -20,7 +20,11 @@ fn warn_of_move(why: impl std::fmt::Display) {
     eprintln!("warning: {why:#}; going on with the CPU");
 }
 
-pub fn serve(starter: Arc<Starter>, (program, checkpoint): (Program, Checkpoint), placed: Placed) -> Result<Started> {
+pub fn serve(
+    starter: Arc<Starter>,
+    (program, checkpoint, overrides): (Program, Checkpoint, Overrides),
+    placed: Placed,
+) -> Result<Started> {
     let Placed { chosen, mut fallback } = placed;
     let start = || {
         starter.start(&program, chosen).or_else(|cause| {
@@ -31,7 +35,7 @@ pub fn serve(starter: Arc<Starter>, (program, checkpoint): (Program, Checkpoint)
     };
     // Not on the global pool, which a split's calibration needs whole while it waits.
     let (chat, running) = std::thread::scope(|scope| {
-        let (chat, running) = (scope.spawn(move || Chat::load(&checkpoint)), start());
+        let (chat, running) = (scope.spawn(move || Chat::load_with(&checkpoint, &overrides)), start());
         (chat.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), running)
     });
     let (chat, running) = (chat?, running.with_context(|| starter.path.display().to_string())?);
@@ -48,9 +52,11 @@ pub fn serve(starter: Arc<Starter>, (program, checkpoint): (Program, Checkpoint)
         let trouble = move || device.trouble().filter(|_| can_move || device.check().is_err());
         engine = Box::new(Failover::new(engine, Box::new(trouble), replace));
     }
+    let mut service = Service::new(starter.name.clone(), chat, engine).with(media);
+    service.checks_arguments = true;
     Ok(Started {
-        service: Service::new(starter.name.clone(), chat, engine).with(media),
-        about: about(&starter, current),
+        service,
+        about: About { attention_parity: program.attention_parity(), ..about(&starter, current) },
         place,
     })
 }
@@ -72,13 +78,12 @@ fn about(starter: &Starter, current: Arc<Mutex<(Placement, SplitWatch)>>) -> Abo
         }
     };
     About {
-        summary: Default::default(),
-        alias: None,
         revision: download::revision(&starter.path),
         drafters: starter.drafters.names(),
         threads: starter.threads,
         whereabouts: Box::new(whereabouts),
         resident_bytes: || machine::resident_memory(std::process::id()).map(|bytes| bytes as usize),
+        ..About::default()
     }
 }
 

@@ -306,7 +306,9 @@ mod tests {
             if is_lost_at_start {
                 found.device.lose();
             }
-            let started = crate::native::serve(Arc::new(starter), (model.program, checkpoint), placed).unwrap();
+            let started =
+                crate::native::serve(Arc::new(starter), (model.program, checkpoint, Default::default()), placed)
+                    .unwrap();
             // Whether a request is answered, and where the model is then.
             let ask = || {
                 let request = Request { prompt: vec![1, 2], max_tokens: 2, ..Request::default() };

@@ -2,11 +2,19 @@
 
 use anyhow::{Result, anyhow};
 use dewar_hub::Entry;
+use indicatif::DecimalBytes;
 
-use crate::choice;
 use crate::cli::{Draft, ModelArgs};
 use crate::files::Files;
 use crate::load::{Opened, TooLarge};
+use crate::{choice, terminal};
+
+/// In a terminal, a larger download needs a yes unless the user named it.
+const UNASKED_BYTES: u64 = 2_000_000_000;
+
+#[derive(Debug, thiserror::Error)]
+#[error("nothing was downloaded; --model picks a model from `dewar list --catalog`, a folder or a .gguf file")]
+pub struct Declined;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Weights {
@@ -27,10 +35,12 @@ impl Opened {
 }
 
 fn prepare(args: &ModelArgs, weights: Weights) -> Result<Opened> {
-    let open = |files: Files| with_files(args, &files, weights);
     let opened = match &args.model {
-        Some(model) => open(Files::locate(model, args.flag_against_downloads())?)?,
-        None => choice::open_best(args, open)?,
+        Some(model) => {
+            let entry = Entry::aliased(&model.to_string_lossy()).filter(|_| !model.exists());
+            with_files(&args.as_in(entry), &Files::locate(model, args.flag_against_downloads())?, weights)?
+        }
+        None => choice::open_best(args, |entry, files| with_files(&args.as_in(Some(entry)), &files, weights))?,
     };
     opened.notes.iter().for_each(|note| eprintln!("{note}"));
     Ok(opened)
@@ -53,8 +63,14 @@ fn with_files(args: &ModelArgs, model: &Files, weights: Weights) -> Result<Opene
     let drafter = drafter.map_or(Ok(None), &mut or_without)?;
     let mut opened = check(args, model, drafter.as_ref())?;
     if weights == Weights::Download && opened.missing_bytes.is_some() {
+        let mut wanted = drafter.filter(|_| opened.drafters.named_file().is_some());
+        let unnamed = wanted.iter().filter(|_| args.draft == Draft::Auto);
+        if args.model.is_none() && !may_download([model].into_iter().chain(unnamed.clone()))? {
+            return Err(Declined.into());
+        } else if args.model.is_some() && !may_download(unnamed)? {
+            wanted = None;
+        }
         let model = model.download()?;
-        let wanted = drafter.filter(|_| opened.drafters.named_file().is_some());
         // The second plan will not meet a drafter that the first one left out.
         let about_drafter = std::mem::take(&mut opened.notes);
         let drafter = wanted.map_or(Ok(None), |drafter| or_without(drafter.download()))?;
@@ -63,6 +79,14 @@ fn with_files(args: &ModelArgs, model: &Files, weights: Weights) -> Result<Opene
     }
     opened.notes.splice(..0, notes);
     Ok(opened)
+}
+
+fn may_download<'a>(unnamed: impl Iterator<Item = &'a Files>) -> Result<bool> {
+    let missing: Vec<_> = unnamed.filter(|files| files.missing_bytes() > 0).collect();
+    let (names, bytes): (Vec<_>, u64) =
+        (missing.iter().map(|files| &*files.name).collect(), missing.iter().map(|files| files.missing_bytes()).sum());
+    let question = format!("Download {} ({})?", names.join(" and "), DecimalBytes(bytes));
+    Ok(bytes <= UNASKED_BYTES || terminal::confirm(&question)?.unwrap_or(true))
 }
 
 /// Plans a model that may still be on the hub. Its tokenizer and template are then tried too.

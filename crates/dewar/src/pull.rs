@@ -40,14 +40,18 @@ fn checked(args: &PullArgs, repo: &Repo) -> Result<PathBuf> {
     let is_drafter = || files.open_drafter().is_ok_and(|found| drafters::kind(&found) != Kind::Model);
     if files.is_remote() && !is_drafter() {
         let plan = |quant| {
-            let options = ModelArgs { quant, draft: Draft::Off, memory: args.memory, ..ModelArgs::default() };
+            let options =
+                ModelArgs { quant: Some(quant), draft: Draft::Off, memory: args.memory, ..ModelArgs::default() };
             check(&options, &files, None)
         };
         if let Err(cause) = plan(Quantize::None) {
             let smaller = [(Quantize::Bits8, "8bit"), (Quantize::Bits4, "4bit")];
             let fitting = smaller.into_iter().find(|&(quant, _)| plan(quant).is_ok());
             let (_, word) = fitting.ok_or_else(|| anyhow!("{cause:#}; --force downloads it all the same"))?;
-            eprintln!("warning: {repo} is too large for the memory as it is stored, and will need --quant {word}");
+            let by_alias = Entry::aliased(&args.name.model.to_string_lossy()).and_then(|entry| entry.bits);
+            if by_alias.is_none_or(|bits| bits == 8 && word == "4bit") {
+                eprintln!("warning: {repo} is too large for the memory as it is stored, and will need --quant {word}");
+            }
         }
     }
     Ok(files.download()?.path)

@@ -45,6 +45,7 @@ pub fn run(args: &RunArgs) -> Result<ExitCode> {
     let started = opened.map_or_else(|| engines::start(&args.engine, &args.model, None), start)?;
     let speaker = Speaker { service: started.service, args, interrupted: Arc::default() };
     let (attached, mut conversation) = attach(&speaker.service, args.image.iter().zip(files))?;
+    conversation.thinking = args.sampling.thinking;
     flag::register(SIGINT, speaker.interrupted.clone())?;
     match prompt {
         Some(content) => {
@@ -132,8 +133,7 @@ impl Speaker<'_> {
     /// Prints the reply as it comes, and returns it.
     fn reply(&self, conversation: &Conversation) -> Result<Message> {
         let Service { chat, engine, name, .. } = &self.service;
-        let mut sampling = self.service.default_sampling();
-        sampling.temperature = self.args.temperature.unwrap_or(sampling.temperature);
+        let mut sampling = self.service.sampling(self.args.sampling.defaults());
         sampling.seed = self.args.seed.unwrap_or(sampling.seed);
         let max_tokens = self.args.max_tokens.unwrap_or(usize::MAX);
         let request = Request {

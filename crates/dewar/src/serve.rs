@@ -5,10 +5,11 @@ use std::net::SocketAddr;
 
 use anyhow::{Result, anyhow};
 use dewar_server::limits::{DRAIN_TIME, OPEN_CONNECTIONS};
-use dewar_server::{About, App, Config, Peering, Summary};
+use dewar_server::{App, Config, Peering, Summary};
 
 use crate::cli::{DoctorArgs, EngineKind, ServeArgs};
 use crate::cluster::Membership;
+use crate::engines::Clients;
 use crate::load::TooLarge;
 use crate::{doctor, engines, exposure, splash, upstream};
 
@@ -91,10 +92,11 @@ async fn run(args: ServeArgs) -> Result<()> {
             (Err(cause), Some(peering)) => return leave_to_peers(cause.downcast()?, &peering, address, summary),
             (started, _) => started?,
         };
-        let banner = format!("{}\n{}", exposure::in_lines(&summary), started.announcement(address));
-        let alias = dewar_hub::Entry::named(&started.service.name).map(|entry| entry.alias.into());
-        loaded.load(started.service, About { summary, alias, ..started.about });
-        eprintln!("{banner}");
+        let exposure = exposure::in_lines(&summary);
+        eprintln!(
+            "{exposure}\n{}",
+            started.load_into(&loaded, (address, summary), (&args.model, args.replies), Clients::Any)
+        );
         Ok(())
     });
     tokio::select! {

@@ -57,7 +57,7 @@ impl Found {
         let binary = binary.canonicalize().with_context(|| format!("--splash-binary {}", binary.display()))?;
         let model = places.model(engine.splash_model.as_deref()).map_err(anyhow::Error::msg)?;
         let config = Settings::read_optional(&model.folder.join("target/config.json"))?;
-        let chat = Chat::from_folder(&model.folder.join("tokenizer"), &config)?;
+        let chat = Chat::from_folder(&model.folder.join("tokenizer"), &config, &args.template.overrides())?;
         let launch = Launch { binary, arguments: arguments(engine, args, &model.folder, idle_release)? };
         Ok(Self {
             launch,

@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use crate::cli::StatusArgs;
 use crate::client::{self, Found};
-use crate::{cluster, exposure, terminal};
+use crate::{cluster, engines, exposure, terminal};
 
 pub fn status(args: &StatusArgs) -> Result<()> {
     let (host, port) = match args.host.trim_matches(['[', ']']) {
@@ -47,8 +47,12 @@ fn in_words(status: &Value) -> Result<String> {
         Value::Null => String::new(),
         peers => format!("Peers     {}\n", cluster::in_lines(peers).join("\n          ")),
     };
+    let misses = at("/cache/last_miss/explanation").as_str().map_or(String::new(), |last| {
+        format!(", turns that missed {}\n          In the last of them, {last}.", text("/cache/misses"))
+    });
+    let formats = engines::formats(&text("/model/tool_format"), at("/model/reasoning_format").as_str());
     let lines = [
-        exposure::in_lines(&summary) + "\n" + &peers,
+        format!("{}\nFormats   {formats}\n{peers}", exposure::in_lines(&summary)),
         format!(
             "Server    Dewar {}{}, {}, up for {uptime}, engine restarts {}",
             text("/version"),
@@ -82,7 +86,7 @@ fn in_words(status: &Value) -> Result<String> {
             text("/queue/waiting")
         ),
         format!(
-            "Cache     {} of {}, prompt tokens reused {}",
+            "Cache     {} of {}, prompt tokens reused {}{misses}",
             bytes("/cache/bytes"),
             bytes("/cache/limit_bytes"),
             figure("/cache/reuse", 100.0, "%")

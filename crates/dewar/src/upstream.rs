@@ -52,9 +52,10 @@ pub fn start(engine: &EngineArgs, args: &ModelArgs) -> Result<Started> {
     whereabouts(engine, args)?;
     let model = args.model.as_deref().context("--engine upstream needs --model, for the tokenizer and the template")?;
     let files = Files::locate(model, args.flag_against_downloads())?;
+    let overrides = args.template.overrides();
     let chat = match files.path.is_dir() {
-        true => Chat::from_folder(&files.path, &Settings::read_optional(&files.path.join("config.json"))?)?,
-        false => Chat::load(&files.open()?)?,
+        true => Chat::from_folder(&files.path, &Settings::read_optional(&files.path.join("config.json"))?, &overrides)?,
+        false => Chat::load_with(&files.open()?, &overrides)?,
     };
     let vocabulary: Vec<_> = (0..chat.tokenizer.id_limit()).map(|id| chat.tokenizer.bytes(id)).collect();
     let text = sample(&chat, &vocabulary);

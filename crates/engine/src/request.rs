@@ -131,6 +131,8 @@ pub enum Refusal {
 pub struct Load {
     pub running: usize,
     pub waiting: usize,
+    /// Of the prompts that are being read: the tokens that are done, cached ones included, and all of them.
+    pub prefill: [usize; 2],
     /// For running and cached sequences together.
     pub cache_bytes: usize,
     pub cache_limit: usize,

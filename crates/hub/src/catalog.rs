@@ -11,7 +11,20 @@ pub struct Entry {
     pub needs: Option<Needs>,
     /// Whether Dewar has run these very weights.
     pub was_run: bool,
+    /// The bits that its float weights are quantized to on loading.
+    pub bits: Option<u8>,
+    pub for_agents: ForAgents,
 }
+
+/// The defaults with which an agent solved most on this model. What is `None` is left to the model's own files.
+#[derive(Clone, Copy)]
+pub struct ForAgents {
+    pub temperature: Option<f64>,
+    pub thinking: Option<bool>,
+    pub parallel_calls: Option<bool>,
+}
+
+const UNMEASURED: ForAgents = ForAgents { temperature: None, thinking: None, parallel_calls: None };
 
 /// In bytes, and rough: enough to choose an entry before the hub is asked about it.
 #[derive(Clone, Copy)]
@@ -23,6 +36,8 @@ pub struct Needs {
     pub cache_per_token: u64,
     /// The model's own, where that is shorter than an agent wants.
     pub short_context: Option<u64>,
+    /// With this many tokens it is still better than the entries after it.
+    pub least_context: Option<u64>,
 }
 
 const MB: u64 = 1_000_000;
@@ -31,6 +46,8 @@ const QWEN_4B_DRAFTER: &str = "z-lab/Qwen3.5-4B-DFlash@9a1996c";
 const QWEN_9B_DRAFTER: &str = "z-lab/Qwen3.5-9B-DFlash@5fc3b3d";
 const QWEN_27B_DRAFTER: &str = "nace-ai/Qwen3.8-27B-DFlash2-Kapitsa@4f95046";
 const QWEN_35B_DRAFTER: &str = "incoai/Qwen3.6-35B-A3B-DFlash2@51ef7b6";
+
+const SMOL3: Entry = Entry { for_agents: UNMEASURED, ..entry("", "HuggingFaceTB/SmolLM3-3B").sized(6_168, 39).run() };
 
 /// The best comes first.
 pub const CATALOG: &[Entry] = &[
@@ -58,17 +75,25 @@ pub const CATALOG: &[Entry] = &[
     entry("nano-9b", "nvidia/NVIDIA-Nemotron-Nano-9B-v2-NVFP4").sized(7_850, 16),
     entry("nano-4b", "nvidia/NVIDIA-Nemotron-3-Nano-4B-FP8@3fe6dab").sized(5_290, 16),
     entry("nano-4b:bf16", "nvidia/NVIDIA-Nemotron-3-Nano-4B-BF16"),
+    SMOL3.called("smol3").quantized(8, 3_270),
+    SMOL3.called("smol3:4bit").quantized(4, 1_865).least_context(8192),
     entry("smol", "HuggingFaceTB/SmolLM2-1.7B-Instruct").sized(3_425, 192).context(8192).run(),
     entry("smol:360m", "HuggingFaceTB/SmolLM2-360M-Instruct").sized(726, 40).context(8192).run(),
     entry("smol:135m", "HuggingFaceTB/SmolLM2-135M-Instruct").sized(271, 23).context(8192).run(),
 ];
 
 const fn entry(alias: &'static str, name: &'static str) -> Entry {
-    Entry { alias, name, drafter: None, needs: None, was_run: false }
+    Entry { alias, name, drafter: None, needs: None, was_run: false, bits: None, for_agents: UNMEASURED }
 }
 
 impl Entry {
-    /// The entry with just this repository, variant and revision. The store keeps a variant in lower case.
+    /// `name` may have a revision.
+    pub fn aliased(name: &str) -> Option<&'static Self> {
+        let alias = name.split_once('@').map_or(name, |(alias, _)| alias);
+        CATALOG.iter().find(|entry| entry.alias.eq_ignore_ascii_case(alias))
+    }
+
+    /// The first entry with just this repository, variant and revision. The store keeps a variant in lower case.
     pub fn named(name: &str) -> Option<&'static Self> {
         CATALOG.iter().find(|entry| entry.name.eq_ignore_ascii_case(name))
     }
@@ -87,7 +112,16 @@ impl Entry {
 
     const fn sized(self, megabytes: u64, kib_per_token: u64) -> Self {
         let (download, cache_per_token) = (megabytes * MB, kib_per_token << 10);
-        Self { needs: Some(Needs { download, resident: download, cache_per_token, short_context: None }), ..self }
+        Self {
+            needs: Some(Needs {
+                download,
+                resident: download,
+                cache_per_token,
+                short_context: None,
+                least_context: None,
+            }),
+            ..self
+        }
     }
 
     const fn mapping(self, megabytes: u64) -> Self {
@@ -97,6 +131,19 @@ impl Entry {
 
     const fn context(self, tokens: u64) -> Self {
         Self { needs: Some(Needs { short_context: Some(tokens), ..self.needs.expect("it has a size") }), ..self }
+    }
+
+    const fn least_context(self, tokens: u64) -> Self {
+        Self { needs: Some(Needs { least_context: Some(tokens), ..self.needs.expect("it has a size") }), ..self }
+    }
+
+    const fn called(self, alias: &'static str) -> Self {
+        Self { alias, ..self }
+    }
+
+    const fn quantized(self, bits: u8, megabytes: u64) -> Self {
+        let needs = Needs { resident: megabytes * MB, ..self.needs.expect("it has a size") };
+        Self { bits: Some(bits), needs: Some(needs), ..self }
     }
 
     const fn run(self) -> Self {

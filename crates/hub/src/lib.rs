@@ -13,7 +13,7 @@ mod store;
 
 use std::path::{Path, PathBuf};
 
-pub use catalog::{CATALOG, Entry, Needs};
+pub use catalog::{CATALOG, Entry, ForAgents, Needs};
 pub use client::Client;
 pub use download::{Progress, Silent};
 pub use head::Head;

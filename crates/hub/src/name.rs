@@ -49,8 +49,8 @@ impl Source {
             return Ok(Self::Local(name.to_owned()));
         }
         let text = name.to_string_lossy();
-        let (named, revision) = split(&text, '@');
-        if let Some(Entry { name: pinned, .. }) = CATALOG.iter().find(|entry| entry.alias.eq_ignore_ascii_case(named))
+        let (_, revision) = split(&text, '@');
+        if let Some(Entry { name: pinned, .. }) = Entry::aliased(&text)
             && revision.is_none_or(is_plain_path)
         {
             let pinned = Repo::unchecked(pinned);

@@ -7,10 +7,11 @@ use dewar_hub::{CATALOG, Entry, Source};
 const START: &str = "<!-- Generated: DEWAR_TEST_REWRITE=1 cargo test -p dewar-hub --test catalog -->\n";
 const END: &str = "<!-- End of the generated table -->";
 
-fn row(Entry { alias, name, drafter, needs, was_run }: &Entry) -> String {
+fn row(Entry { alias, name, drafter, needs, was_run, bits, .. }: &Entry) -> String {
     let drafter = drafter.map_or("none".into(), |drafter| format!("`{drafter}`"));
     let size = needs.map_or("unknown".into(), |needs| format!("{:.1} GB", needs.download as f64 / 1e9));
-    format!("| `{alias}` | `{name}` | {drafter} | {size} | {} |\n", if *was_run { "yes" } else { "no" })
+    let bits = bits.map_or(String::new(), |bits| format!(", with `--quant {bits}bit`"));
+    format!("| `{alias}` | `{name}`{bits} | {drafter} | {size} | {} |\n", if *was_run { "yes" } else { "no" })
 }
 
 #[test]
@@ -34,6 +35,8 @@ fn every_name_is_one_that_a_user_could_give() {
     for entry in CATALOG {
         assert_eq!([parse(entry.alias), parse(entry.name)], [(); 2].map(|()| Source::Hub(entry.repo())));
         assert_eq!(entry.drafter.map(parse), entry.drafter_repo().map(Source::Hub));
-        assert_eq!(Entry::named(&entry.repo().to_string()).unwrap().alias, entry.alias);
+        // Entries that share weights differ in how they are quantized on loading.
+        let first = Entry::named(&entry.repo().to_string()).unwrap();
+        assert!(first.alias == entry.alias || first.bits != entry.bits);
     }
 }

@@ -13,14 +13,15 @@ const DIVISORS: &str = "rope_freqs.weight";
 pub fn read(config: &Config, root: &Weights, head_dim: usize) -> Result<Rope> {
     let outer = &config.settings;
     let (scaling, parameters) = (outer.section("rope_scaling")?, outer.section("rope_parameters")?);
-    let section = scaling.or(parameters.clone()).unwrap_or_else(|| Settings::new(outer.file(), Default::default()));
+    let section =
+        scaling.clone().or(parameters.clone()).unwrap_or_else(|| Settings::new(outer.file(), Default::default()));
     let setting = |key| -> Result<_> {
         let in_parameters = parameters.as_ref().map_or(Ok(None), |parameters| parameters.positive(key))?;
         Ok(section.positive(key)?.or(in_parameters).or(outer.positive(key)?))
     };
     // A file that has both sections repeats the scaling in the second.
-    for (key, _) in section.unread() {
-        parameters.iter().for_each(|parameters| _ = parameters.get(key.rsplit('.').next().unwrap_or_default()));
+    if let (Some(scaling), Some(parameters)) = (&scaling, &parameters) {
+        scaling.unread().iter().for_each(|(name, _)| _ = parameters.get(name.rsplit('.').next().unwrap_or_default()));
     }
     if section.flag("mrope_interleaved")? == Some(false) {
         return Err(outer.error("`mrope_interleaved` is false, which is not supported"));

@@ -85,6 +85,15 @@ impl Program {
         self.ops.iter().zip(&self.shapes).map(macs).sum()
     }
 
+    /// How deep in a prompt a token takes as many multiply-adds in attention as in all else. `None` if it never does.
+    pub fn attention_parity(&self) -> Option<usize> {
+        // Long enough for sliding windows to have filled.
+        const SPAN: usize = 4096;
+        let [first, second, third] = [1, 2, 3].map(|spans| self.prefill_macs(spans * SPAN));
+        let growth = ((third - second) - (second - first)) / (SPAN * SPAN);
+        (first / SPAN).saturating_sub(growth * SPAN / 2).checked_div(growth)
+    }
+
     /// The bytes of weights, and of keys and values of `cell_size` each, that must be read to decode a token after
     /// `context` others.
     pub fn decode_bytes(&self, context: usize, cell_size: usize) -> usize {

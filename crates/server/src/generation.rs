@@ -3,16 +3,19 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use dewar_chat::{Conversation, Opening, Parts, TextStream};
+use dewar_chat::{Conversation, Format, Opening, Parts, Role, TextStream};
 use dewar_engine::{Event, Failure, Finish, Refusal, Request, Score, Sink};
 use serde_json::{Value, json};
 use tokio::sync::{OwnedSemaphorePermit, mpsc};
 use tokio::time::Instant;
 
-use crate::Service;
+use crate::cache_misses::Comparison;
 use crate::call::{Ticket, in_time};
 use crate::error::{ApiError, Result};
 use crate::metrics::Meter;
+use crate::options::Ends;
+use crate::repetition::{Loop, Repetition};
+use crate::{Service, warn};
 
 pub struct Token {
     pub id: u32,
@@ -101,6 +104,8 @@ pub struct Turn<'a> {
     field: &'a str,
     request: Request,
     reader: TextStream,
+    repetition: Option<Repetition>,
+    comparison: Comparison,
     pub opening: Opening,
 }
 
@@ -110,17 +115,26 @@ impl<'a> Turn<'a> {
         field: &'a str,
         request: Request,
         conversation: &Conversation,
-        stops: Vec<String>,
+        Ends { stops, runs_on }: Ends,
     ) -> Result<Self> {
         let service = &ticket.service;
         let prepared = service.with_conversation(request, conversation);
         let (request, opening) = prepared.map_err(|cause| ApiError::unreadable(field, cause, service.context()))?;
-        Ok(Self { ticket, field, request, reader: service.chat.reader(conversation, opening, stops), opening })
+        let reader = service.chat.reader(conversation, opening, stops);
+        let repetition = (service.stops_loops && !runs_on).then(|| {
+            let given = conversation.messages.iter().filter(|message| message.role != Role::Assistant);
+            Repetition::new(given.map(|message| &*message.content).collect(), conversation.format != Format::Text)
+        });
+        let knows_cache = service.engine.load().cache_limit > 0;
+        let comparison = service.cache_misses.compare(&service.chat, conversation, &request, knows_cache);
+        let reader = if runs_on { reader.unending() } else { reader };
+        Ok(Self { ticket, field, request, reader, repetition, comparison, opening })
     }
 
     pub fn start(&self, choice: usize) -> Result<Generation> {
-        Generation::start(self.ticket, for_choice(&self.request, choice), self.reader.clone())
-            .map_err(|refusal| ApiError::refused(self.field, refusal))
+        let generation = Generation::start(self.ticket, for_choice(&self.request, choice), self.reader.clone());
+        let generation = generation.map_err(|refusal| ApiError::refused(self.field, refusal))?;
+        Ok(generation.watched(self.repetition.clone(), (choice == 0).then(|| self.comparison.clone())))
     }
 }
 
@@ -131,6 +145,8 @@ pub struct Generation {
     prompt: Vec<u32>,
     end_tokens: Vec<u32>,
     text: TextStream,
+    repetition: Option<Repetition>,
+    comparison: Option<Comparison>,
     pub counts: Counts,
     pub has_ended: bool,
 }
@@ -165,7 +181,23 @@ impl Generation {
         service.engine.submit(request, Box::new(channel))?;
         totals.replies.inc();
         let counts = Counts { prompt: prompt.len(), ..Counts::default() };
-        Ok(Self { service, events, deadline, prompt, end_tokens, text, counts, has_ended: false })
+        Ok(Self {
+            service,
+            events,
+            deadline,
+            prompt,
+            end_tokens,
+            text,
+            repetition: None,
+            comparison: None,
+            counts,
+            has_ended: false,
+        })
+    }
+
+    pub fn watched(mut self, repetition: Option<Repetition>, comparison: Option<Comparison>) -> Self {
+        (self.repetition, self.comparison) = (repetition, comparison);
+        self
     }
 
     /// The piece with an ending is the last. Nothing is lost if the future is dropped.
@@ -194,6 +226,7 @@ impl Generation {
             }
             Event::Prefilled { cached, elapsed, scores } => {
                 (self.counts.cached, self.counts.prompt_time) = (cached, elapsed);
+                self.comparison.iter_mut().for_each(|turn| self.service.cache_misses.settle(turn, cached));
                 // Nothing predicts the first token.
                 let mut scores = std::iter::once(None).chain(scores.into_iter().map(Some));
                 piece.prompt = self.prompt.drain(..).map(|id| Token { id, score: scores.next().flatten() }).collect();
@@ -204,8 +237,9 @@ impl Generation {
                 self.counts.generation_time = elapsed;
                 piece.tokens.push(Token { id, score });
                 self.counts.reasoning += usize::from(self.text.is_reasoning());
+                self.comparison.iter_mut().for_each(|turn| turn.add_to_reply(id));
                 if !self.end_tokens.contains(&id) {
-                    self.text.push(&self.service.chat.tokenizer, id, &mut piece.parts);
+                    self.add_token(id, piece);
                 }
             }
             Event::Finished(finish) => {
@@ -218,10 +252,30 @@ impl Generation {
             }
         }
         if let Some(stop) = self.text.stop() {
-            self.events.close();
             piece.ending = Some(Ending::StopString(stop.into()));
         }
         self.has_ended = piece.ending.is_some();
+        if self.has_ended {
+            self.events.close();
+            self.comparison.take().into_iter().for_each(|turn| self.service.cache_misses.remember(turn));
+        }
         Ok(())
+    }
+
+    /// Ends the reply if it has gone on after its calls, or is in a loop.
+    fn add_token(&mut self, id: u32, piece: &mut Piece) {
+        let (tokenizer, mut parts) = (&self.service.chat.tokenizer, Parts::default());
+        self.text.push(tokenizer, id, &mut parts);
+        let found = self.repetition.as_mut().and_then(|repetition| repetition.push(tokenizer, id, &parts.0));
+        parts.0.into_iter().for_each(|part| piece.parts.push(part));
+        if self.text.has_ended() {
+            piece.ending = Some(Ending::EndToken);
+        } else if let Some(Loop { period, rounds }) = found {
+            warn::log(&format!(
+                "warning: a reply was ended as too long, since it repeated {period} tokens {rounds} times"
+            ));
+            piece.ending = Some(Ending::Length);
+        }
+        piece.ending.iter().for_each(|ending| self.text.finish(*ending == Ending::Length, &mut piece.parts));
     }
 }

@@ -11,8 +11,16 @@ use crate::limits::{STOP_BYTES, STOP_TOKENS, STOPS};
 pub struct Options {
     /// Without its prompt, length and scoring, which each route reads in its own way.
     pub request: Request,
-    pub stops: Vec<String>,
+    pub ends: Ends,
     pub stream: bool,
+}
+
+/// What ends a reply, beside its end tokens and its length.
+#[derive(Clone)]
+pub struct Ends {
+    pub stops: Vec<String>,
+    /// Under `ignore_eos`, neither a loop nor text after a call does.
+    pub runs_on: bool,
 }
 
 impl Options {
@@ -24,11 +32,12 @@ impl Options {
         let mut end_tokens = fields
             .optional("stop_token_ids", &format!("a list of at most {STOP_TOKENS} token ids"), few_ids)?
             .unwrap_or_default();
-        if !fields.flag("ignore_eos")? {
+        let runs_on = fields.flag("ignore_eos")?;
+        if !runs_on {
             end_tokens.extend(&service.chat.end_tokens);
         }
         let request = Request {
-            sampling: sampling(fields, service.default_sampling())?,
+            sampling: sampling(fields, service.sampling(service.defaults_for(fields)))?,
             logit_bias: logit_bias(fields, service.engine.capacity().vocab_size)?,
             end_tokens,
             reports_progress: fields.flag("return_progress")? && fields.flag("stream")?,
@@ -49,7 +58,7 @@ impl Options {
                 })?
             },
         )?;
-        Ok(Self { request, stops: stops.unwrap_or_default(), stream: fields.flag("stream")? })
+        Ok(Self { request, ends: Ends { stops: stops.unwrap_or_default(), runs_on }, stream: fields.flag("stream")? })
     }
 }
 

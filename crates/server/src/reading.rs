@@ -3,6 +3,7 @@
 use dewar_chat::{Call, Conversation, Effort, Format, Pictures, Role, Tool, ToolChoice};
 use serde_json::{Value, json};
 
+use crate::Service;
 use crate::attachments::Attachments;
 use crate::error::Result;
 use crate::fields::Fields;
@@ -125,8 +126,9 @@ pub fn openai_tool_choice(
     conversation: &mut Conversation,
     named: impl Fn(&Fields) -> Result<String>,
 ) -> Result<()> {
-    conversation.one_call_at_most =
-        fields.get("parallel_tool_calls").is_some() && !fields.flag("parallel_tool_calls")?;
+    if fields.get("parallel_tool_calls").is_some() {
+        conversation.one_call_at_most = !fields.flag("parallel_tool_calls")?;
+    }
     conversation.tool_choice = match fields.get("tool_choice") {
         None => ToolChoice::Auto,
         Some(choice) if choice["type"] == "allowed_tools" => {
@@ -148,10 +150,26 @@ pub fn openai_tool_choice(
     Ok(())
 }
 
-/// Reads `chat_template_kwargs`, and checks that the conversation's demands can be met together.
-pub fn complete(fields: &Fields, messages_key: &str, mut conversation: Conversation) -> Result<Conversation> {
+/// One with nothing in it but the server's own choices, which a request's fields then replace.
+pub fn blank(service: &Service, fields: &Fields) -> Conversation {
+    let one_call_at_most = service.defaults_for(fields).parallel_calls == Some(false);
+    Conversation { one_call_at_most, checks_arguments: service.checks_arguments, ..Conversation::default() }
+}
+
+/// Reads `chat_template_kwargs` and the switches for thinking that are not a dialect's own, and checks that the
+/// conversation's demands can be met together.
+pub fn complete(
+    service: &Service,
+    fields: &Fields,
+    messages_key: &str,
+    mut conversation: Conversation,
+) -> Result<Conversation> {
     conversation.variables =
         fields.optional("chat_template_kwargs", "an object", Value::as_object)?.cloned().unwrap_or_default();
+    let in_variables =
+        ["enable_thinking", "thinking"].iter().find_map(|key| conversation.variables.get(*key)?.as_bool());
+    let switched = in_variables.or(fields.optional("enable_thinking", "true or false", Value::as_bool)?);
+    conversation.thinking = switched.or(conversation.thinking).or(service.defaults_for(fields).thinking);
     let Conversation { messages, format, continues, .. } = &conversation;
     let (key, problem) = match messages.last() {
         None => (messages_key, "must hold at least one message"),

@@ -6,6 +6,8 @@ use dewar_chat::{Chat, Conversation, Opening, Prompt, Role};
 use dewar_engine::{Engine, Guidance, Guide, Request, Sampling};
 use dewar_media::Media;
 
+use crate::Defaults;
+use crate::cache_misses::CacheMisses;
 use crate::error::ApiError;
 use crate::fields::Fields;
 use crate::responses::Store;
@@ -18,7 +20,15 @@ pub struct Service {
     pub media: Media,
     /// Whether a conversation without a salt gets one of its own.
     pub salts_conversations: bool,
+    /// For any request, and beneath those, for one that offers tools.
+    pub defaults: Defaults,
+    pub agent_defaults: Defaults,
+    /// Whether calls keep to their schemas unasked. An engine in another process pays too much for a grammar.
+    pub checks_arguments: bool,
+    /// Whether a reply that only repeats itself is ended.
+    pub stops_loops: bool,
     pub(crate) responses: Store,
+    pub(crate) cache_misses: CacheMisses,
 }
 
 struct ChatGuide(dewar_chat::Guide);
@@ -51,7 +61,19 @@ fn opening_of(Conversation { messages, .. }: &Conversation) -> String {
 
 impl Service {
     pub fn new(name: String, chat: Chat, engine: Box<dyn Engine>) -> Self {
-        Self { name, chat, engine, media: Media::default(), salts_conversations: false, responses: Store::default() }
+        Self {
+            name,
+            chat,
+            engine,
+            media: Media::default(),
+            salts_conversations: false,
+            defaults: Defaults::default(),
+            agent_defaults: Defaults::default(),
+            checks_arguments: false,
+            stops_loops: false,
+            responses: Store::default(),
+            cache_misses: CacheMisses::default(),
+        }
     }
 
     pub fn with(self, media: Media) -> Self {
@@ -92,14 +114,20 @@ impl Service {
         Ok((Request { prompt: prompt.tokens, pictures: prompt.pictures, ..request }, opening))
     }
 
-    /// The model's recommended settings, with a fresh seed.
-    pub fn default_sampling(&self) -> Sampling {
-        let defaults = self.chat.defaults;
+    pub(crate) fn defaults_for(&self, request: &Fields) -> Defaults {
+        let has_tools = request.get("tools").and_then(|tools| tools.get(0)).is_some();
+        if has_tools { self.defaults.or(self.agent_defaults) } else { self.defaults }
+    }
+
+    /// `chosen`, and then the model's recommended settings, with a fresh seed.
+    pub fn sampling(&self, chosen: Defaults) -> Sampling {
+        let (defaults, or) =
+            (self.chat.defaults, |chosen: Option<f64>, own| chosen.map_or(own, |chosen| chosen as f32));
         Sampling {
-            temperature: defaults.temperature,
-            top_k: defaults.top_k,
-            top_p: defaults.top_p,
-            min_p: defaults.min_p,
+            temperature: or(chosen.temperature, defaults.temperature),
+            top_k: chosen.top_k.unwrap_or(defaults.top_k),
+            top_p: or(chosen.top_p, defaults.top_p),
+            min_p: or(chosen.min_p, defaults.min_p),
             repetition_penalty: defaults.repetition_penalty,
             presence_penalty: defaults.presence_penalty,
             frequency_penalty: defaults.frequency_penalty,

@@ -59,6 +59,11 @@ pub struct About {
     pub alias: Option<String>,
     pub drafters: Vec<String>,
     pub threads: usize,
+    /// How deep in a prompt a token takes as many multiply-adds in attention as in all else.
+    pub attention_parity: Option<usize>,
+    /// The file that took the place of the model's template, by its name alone, and what the template is told the date is.
+    pub template: Option<String>,
+    pub date: String,
     pub whereabouts: Box<dyn Fn() -> Whereabouts + Send + Sync>,
     pub resident_bytes: fn() -> Option<usize>,
 }
@@ -72,6 +77,9 @@ impl Default for About {
             alias: None,
             drafters: Vec::new(),
             threads: 0,
+            attention_parity: None,
+            template: None,
+            date: dewar_chat::Date::default().to_string(),
             whereabouts: Box::new(|| Whereabouts { engine: "unknown", device: "unknown", ..Whereabouts::default() }),
             resident_bytes: || None,
         }
@@ -86,6 +94,7 @@ pub async fn status(State(app): State<Arc<App>>) -> Result<Json<Value>> {
     let as_json = |value: f64| if value.fract() == 0.0 { json!(value as u64) } else { json!(value) };
     let states = [(app.is_draining(), "stopping"), (load.has_stopped, "failed"), (load.is_restarting, "restarting")];
     let state = states.into_iter().find_map(|(holds, state)| holds.then_some(state)).unwrap_or("ready");
+    let (misses, last_miss) = service.cache_misses.report();
     Ok(Json(json!({
         "summary": about.summary,
         "version": env!("CARGO_PKG_VERSION"),
@@ -94,7 +103,11 @@ pub async fn status(State(app): State<Arc<App>>) -> Result<Json<Value>> {
         "uptime_seconds": app.started.elapsed().as_secs(),
         "engine_restarts": load.restarts,
         "model": {"name": service.name, "revision": about.revision, "context": service.context(),
-            "drafters": about.drafters, "vision": service.media.framing.is_some()},
+            "drafters": about.drafters, "vision": service.media.framing.is_some(),
+            "tool_format": service.chat.tool_format().name, "reasoning_format": service.chat.reasoning_format(),
+            "chat_template": about.template, "date": about.date, "attention_parity_tokens": about.attention_parity},
+        "defaults": {"all": service.defaults, "with_tools": service.defaults.or(service.agent_defaults),
+            "stop_loops": service.stops_loops},
         "device": {"name": place.device, "kernels": place.kernels, "threads": about.threads},
         "machine": app.config.peering.as_ref().map(|peering| &peering.cluster.machine),
         "peers": app.config.peering.as_ref().map(|peering| peering.status()),
@@ -106,10 +119,11 @@ pub async fn status(State(app): State<Arc<App>>) -> Result<Json<Value>> {
         },
         "queue": {
             "requests": app.queued(), "size": app.config.queue_size, "running": load.running, "waiting": load.waiting,
+            "prefill": (load.prefill[1] > 0).then(|| json!({"done": load.prefill[0], "total": load.prefill[1]})),
             "connections": app.connections.load(Ordering::Relaxed),
         },
         "cache": {"bytes": load.cache_bytes, "limit_bytes": load.cache_limit, "encoded_images": load.encoded_pictures,
-            "reuse": ratio(total("cached_tokens"), "prompt_tokens")},
+            "reuse": ratio(total("cached_tokens"), "prompt_tokens"), "misses": misses, "last_miss": last_miss},
         "speeds": {
             "prefill_tokens_per_second": ratio(total("prompt_tokens") - total("cached_tokens"), "prefill_seconds"),
             "decode_tokens_per_second": ratio(total("decoded_tokens"), "decode_seconds"),

@@ -5,7 +5,8 @@ use std::fmt::Write;
 use serde_json::{Value, json};
 
 use super::values::Values;
-use crate::markup::*;
+use crate::markup::tools::{Grouping, Syntax};
+use crate::markup::{Markup, Opening};
 use crate::schema::Walk;
 use crate::{Conversation, Format, Tool, ToolChoice};
 
@@ -19,23 +20,30 @@ pub fn literal(text: &str) -> String {
     Value::from(text).to_string().replace('\x7F', "\\u007F")
 }
 
+/// The text as a part of a regular expression.
+fn regex(text: &str) -> String {
+    let escape = |letter: char| r"\/.^$*+?()[]{}|-&~".contains(letter).then_some('\\').into_iter().chain([letter]);
+    text.chars().flat_map(escape).collect()
+}
+
 /// A terminal for any text without these tags. A negation would be shorter, but beside a limit on length it takes
 /// llguidance too long to see where one can no longer match.
 pub fn text_without(tags: &[&str]) -> String {
     let without = |tag: &&str| {
         // After each `<`, the text ends, or parts from the tag, before the tag is whole.
         let other = tag[1..].chars().rev().fold(None, |deeper: Option<String>, letter| {
+            let letter = regex(&letter.to_string());
             let further = deeper.map_or(String::new(), |deeper| format!("|{letter}{deeper}"));
             Some(format!("([^<{letter}][^<]*{further})?"))
         });
-        format!("/{}/", format!("[^<]*(<{})*", other.unwrap_or_default()).replace('/', "\\/"))
+        format!("/[^<]*(<{})*/", other.unwrap_or_default())
     };
-    format!("({})", tags.iter().map(without).collect::<Vec<_>>().join(" & "))
+    format!("({})", tags.iter().filter(|tag| !tag.is_empty()).map(without).collect::<Vec<_>>().join(" & "))
 }
 
 pub struct Writer<'a> {
     pub conversation: &'a Conversation,
-    pub syntax: Syntax,
+    pub markup: Markup,
     /// `None` leaves all arguments and JSON free.
     pub values: Option<Values<'a>>,
 }
@@ -45,22 +53,28 @@ impl Writer<'_> {
         let conversation = self.conversation;
         let (mut rules, mut answers) = (String::new(), Vec::new());
         let mut add = |rule: String| _ = writeln!(rules, "{rule}");
-        let is_free = conversation.format == Format::Text && !conversation.must_call();
-        let (opens, optional) =
-            if opening == Opening::Either { (format!("{GAP} {}", literal(THINK)), "?") } else { (String::new(), "") };
+        let (Markup { tools: format, reasoning }, is_free) = (self.markup, self.is_free());
+        let (opens, optional) = match opening {
+            Opening::Either => (format!("{GAP} {}", literal(reasoning.start)), "?"),
+            _ => (String::new(), ""),
+        };
         if opening == Opening::Answer {
             add("start: answer".into());
         } else {
             // A turn may end in its reasoning, where the parser may yet find a call.
             add(format!("start: thought{optional} answer {}", if is_free { "| ONLY_THOUGHT" } else { "" }));
-            add(format!("ONLY_THOUGHT: {opens} {}", text_without(&[THINK_END])));
-            add(format!("thought[lazy]: ONLY_THOUGHT {}", literal(THINK_END)));
+            add(format!("ONLY_THOUGHT: {opens} {}", text_without(&[reasoning.end])));
+            add(format!("thought[lazy]: ONLY_THOUGHT {}", literal(reasoning.end)));
         }
-        let not_thought = if opening == Opening::Either { r" & ~/\s*<think>(?s:.*)/" } else { "" };
-        add(format!("TEXT: {}{not_thought}", text_without(&[CALL])));
-        add(format!("ANY_VALUE: {}", Values::any_tagged(self.syntax)));
-        add(format!("REST_OF_CALL: {} {}", text_without(&[CALL_END]), literal(CALL_END)));
-        add(format!("OPEN: {GAP} {0}\nTEXT_THEN_OPEN: TEXT {0}", literal(CALL)));
+        let mut text = text_without(format.openers);
+        if opening == Opening::Either {
+            text += &format!(r" & ~/\s*{}(?s:.*)/", regex(reasoning.start));
+        }
+        if format.grouping == Grouping::Bare && !conversation.tools.is_empty() {
+            let names: Vec<_> = conversation.tools.iter().map(|tool| regex(&tool.name)).collect();
+            text += &format!(r#" & ~/\s*\{{\s*"name"\s*:\s*"\s*({})\s*"(?s:.*)/"#, names.join("|"));
+        }
+        add(format!("TEXT: {text}"));
 
         if !conversation.must_call() {
             answers.push(match (&conversation.format, &self.values) {
@@ -70,60 +84,103 @@ impl Writer<'_> {
                 (Format::Exactly(text), _) => format!("{GAP} {}", literal(text)),
             });
         }
-        let calls: Vec<_> = conversation.callable().enumerate().map(|(n, tool)| self.call(n, tool, &mut add)).collect();
-        if !calls.is_empty() {
-            let is_single = conversation.one_call_at_most || matches!(conversation.tool_choice, ToolChoice::Named(_));
-            let (first, more) =
-                (if is_free { "TEXT_THEN_OPEN" } else { "OPEN" }, if is_single { "" } else { "(OPEN call)*" });
-            answers.push(format!("{first} call {more} {GAP}"));
-            add(format!("call: {}", calls.join(" | ")));
+        if conversation.callable().next().is_some() {
+            answers.push(self.calls(&mut add));
         }
         add(format!("answer: {}", answers.join(" | ")));
         rules
     }
 
-    /// All that follows `<tool_call>`, as the templates write it.
-    fn call(&self, number: usize, tool: &Tool, add: &mut impl FnMut(String)) -> String {
-        let name = &tool.name;
-        let (before, after) = match self.syntax {
-            Syntax::Json => (format!("\n{{\"name\": \"{name}\", \"arguments\": "), format!("}}\n{CALL_END}")),
-            Syntax::Parameters => (format!("\n{FUNCTION}{name}>\n"), format!("{FUNCTION_END}\n{CALL_END}")),
-            Syntax::KeyValue => (name.clone(), CALL_END.into()),
-        };
-        let (before, after) = (literal(&before), literal(&after));
-        let any_object = || json!({"type": "object", "x-guidance": Values::options()});
-        match (self.arguments(number, tool, add), self.syntax) {
-            (Some(arguments), _) => format!("{before} {arguments} {after}"),
-            (None, Syntax::Json) => format!("{before} %json {} {after}", any_object()),
-            // Only the parser can tell which tags belong to a value.
-            (None, Syntax::Parameters) => format!("{before} ({} REST_OF_CALL | {after})", literal(PARAMETER)),
-            (None, Syntax::KeyValue) => format!("{before} ({} REST_OF_CALL | {after})", literal(KEY)),
+    /// Whether the reply may have any text.
+    fn is_free(&self) -> bool {
+        self.conversation.format == Format::Text && !self.conversation.must_call()
+    }
+
+    /// An answer that has calls.
+    fn calls(&self, add: &mut impl FnMut(String)) -> String {
+        let (conversation, format) = (self.conversation, self.markup.tools);
+        let openers = format.openers.iter().map(|opener| literal(opener)).collect::<Vec<_>>().join(" | ");
+        add(format!("OPEN: {GAP} ({openers})\nTEXT_THEN_OPEN: TEXT ({openers})"));
+        if let Syntax::Tags(tags) = format.syntax {
+            let closer = format.closer.unwrap_or_default();
+            add(format!("ANY_VALUE: {}", Values::any_tagged(tags)));
+            add(format!("REST_OF_CALL: {} {}", text_without(&[closer]), literal(closer)));
         }
+        let (mut calls, mut bare_calls) = (Vec::new(), Vec::new());
+        for (number, tool) in conversation.callable().enumerate() {
+            let (head, rest) = self.call(number, tool, add);
+            add(format!("after_name{number}: {rest}"));
+            calls.push(format!("{} after_name{number}", literal(&head)));
+            if let (Grouping::Bare, Syntax::Json(key)) = (format.grouping, format.syntax) {
+                // One terminal, as the lexer cannot back out of text. Until the name, the model may space it freely.
+                let (name, blank) = (regex(&tool.name), r"\s{0,8}");
+                let head = format!(r#"{blank}\{{{blank}"name" ?: ?"{name}",{blank}"{key}" ?: ?"#);
+                bare_calls.push(format!(" | /{head}/ after_name{number}"));
+            }
+        }
+        add(format!("call: {}", calls.join(" | ")));
+
+        let is_single = conversation.one_call_at_most || matches!(conversation.tool_choice, ToolChoice::Named(_));
+        let first = if self.is_free() { "TEXT_THEN_OPEN" } else { "OPEN" };
+        let more = |separator: &str| if is_single { String::new() } else { format!("({separator} call)*") };
+        let calls = match format.grouping {
+            Grouping::Each => format!("{first} call {}", more("OPEN")),
+            Grouping::List => {
+                let end = literal(&format!("]{}", format.closer.unwrap_or_default()));
+                format!(r#"{first} "[" call {} {end}"#, more(r#"", ""#))
+            }
+            Grouping::Bare => format!("({first} call{})", bare_calls.concat()),
+        };
+        if is_single || !self.is_free() {
+            return format!("{calls} {GAP}");
+        }
+        // Text after the calls ends the turn. If it were ruled out, a second draw could turn it into another call.
+        add(format!(r"AFTER_CALLS: {} & ~/\s*[,\]}}](?s:.*)/", text_without(format.openers)));
+        format!("{calls} AFTER_CALLS")
+    }
+
+    /// One call as the templates write it: the fixed text up to its arguments, and a rule for the rest.
+    fn call(&self, number: usize, tool: &Tool, add: &mut impl FnMut(String)) -> (String, String) {
+        let (format, arguments) = (self.markup.tools, self.arguments(number, tool, add));
+        let (padding, closer) = (format.padding, format.closer.filter(|_| format.grouping == Grouping::Each));
+        let (head, end) = match format.syntax {
+            Syntax::Json(key) => (format!("{{\"name\": \"{}\", \"{key}\": ", tool.name), "}"),
+            Syntax::Tags(tags) => (tags.before_arguments(&tool.name), tags.end),
+        };
+        let after = literal(&[end, padding, closer.unwrap_or_default()].concat());
+        let rest = match (arguments, format.syntax) {
+            (Some(arguments), _) => format!("{arguments} {after}"),
+            (None, Syntax::Json(_)) => {
+                format!("%json {} {after}", json!({"type": "object", "x-guidance": Values::options()}))
+            }
+            // Only the parser can tell which tags belong to a value.
+            (None, Syntax::Tags(tags)) => format!("{} REST_OF_CALL | {after}", literal(tags.key[0])),
+        };
+        (padding.to_owned() + &head, rest)
     }
 
     /// Each argument at most once, in any order, and none of the required ones left out. `None` leaves them free.
     fn arguments(&self, number: usize, tool: &Tool, add: &mut impl FnMut(String)) -> Option<String> {
-        let (values, root) =
-            (self.values.as_ref().filter(|_| tool.strict || self.conversation.must_call())?, &tool.parameters);
-        let Some((required, properties)) = plain_properties(root) else {
-            let object = json!({"allOf": [root], "type": "object"});
-            return (self.syntax == Syntax::Json).then(|| values.json(root, &object));
+        let (root, syntax) = (&tool.parameters, self.markup.tools.syntax);
+        let is_demanded = tool.strict || self.conversation.must_call();
+        let values = self.values.as_ref().filter(|_| is_demanded || self.conversation.checks_arguments)?;
+        let is_json = matches!(syntax, Syntax::Json(_));
+        // Unless a request demands it, a schema that lists no properties is not taken to forbid them.
+        let listed = plain_properties(root).filter(|(_, properties)| is_demanded || !properties.is_empty());
+        let Some((required, properties)) = listed else {
+            return is_json.then(|| values.json(root, &json!({"allOf": [root], "type": "object"})));
         };
-        let is_json = self.syntax == Syntax::Json;
         let (close, comma) = if is_json { (r#""}""#, r#"", ""#) } else { (r#""""#, "") };
         let rest = format!("rest{number}");
         let mut firsts = if required == 0 { vec![close.to_owned()] } else { Vec::new() };
         let mut nexts = vec![if required == 0 { close.into() } else { format!("{close} %if is_ones([0:{required}])") }];
         for (bit, (key, schema)) in properties.into_iter().enumerate() {
             let rule = format!("argument{number}_{bit}");
-            let label = match self.syntax {
-                Syntax::Json => format!("{}: ", Value::from(key)),
-                Syntax::Parameters => format!("{PARAMETER}{key}>\n"),
-                Syntax::KeyValue => format!("{KEY}{key}{KEY_END}{VALUE}"),
-            };
-            let value = match is_json {
-                true => values.json(root, schema),
-                false => values.tagged(root, schema, self.syntax, &rule.to_uppercase(), add),
+            let (label, value) = match syntax {
+                Syntax::Json(_) => (format!("{}: ", Value::from(key)), values.json(root, schema)),
+                Syntax::Tags(tags) => {
+                    (tags.before_value(key), values.tagged(root, schema, tags, &rule.to_uppercase(), add))
+                }
             };
             add(format!("{rule}: {} ({value})", literal(&label)));
             firsts.push(format!("{rule} {rest}::{:#x}", 1u64 << bit));

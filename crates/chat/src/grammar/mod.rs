@@ -12,7 +12,7 @@ use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{TokEnv, TokRxInfo, TokTrie, TokenizerEnv};
 use llguidance::{Matcher, ParserFactory};
 
-use crate::markup::{Opening, Syntax, THINK_END};
+use crate::markup::Opening;
 use crate::output::{Parser, Parts};
 use crate::{Chat, Conversation, Error, Format, Tokenizer, ToolChoice};
 
@@ -87,17 +87,18 @@ impl Clone for Guide {
 }
 
 fn needs_grammar(conversation: &Conversation) -> bool {
-    let Conversation { tools, tool_choice, allowed_tools, one_call_at_most, format, .. } = conversation;
+    let Conversation { tools, tool_choice, allowed_tools, one_call_at_most, checks_arguments, format, .. } =
+        conversation;
     let limits_tools = *tool_choice != ToolChoice::Auto || allowed_tools.is_some();
-    let limits_calls = limits_tools || *one_call_at_most || tools.iter().any(|tool| tool.strict);
+    let limits_calls = limits_tools || *one_call_at_most || *checks_arguments || tools.iter().any(|tool| tool.strict);
     *format != Format::Text || limits_calls && !tools.is_empty()
 }
 
 impl Guide {
     /// `None` if anything goes.
     pub(crate) fn new(chat: &Chat, conversation: &Conversation, opening: Opening) -> Result<Option<Self>, Error> {
-        let (compile, syntax) = (|grammar: &str| chat.compiler.compile(chat, grammar), chat.syntax());
-        let with = |values| compile(&lark::Writer { conversation, syntax, values }.grammar(opening));
+        let (compile, markup) = (|grammar: &str| chat.compiler.compile(chat, grammar), chat.style.markup);
+        let with = |values| compile(&lark::Writer { conversation, markup, values }.grammar(opening));
         let compiles = |grammar: &str| compile(grammar).is_some_and(|mut matcher| matcher.compute_mask().is_ok());
         let build = || with(Some(values::Values { compiles: &compiles })).or_else(|| with(None));
         let on_deep_stack = || {
@@ -109,8 +110,8 @@ impl Guide {
             Some(left) if opening != Opening::Answer => Some(Budget {
                 // A model that may open its reasoning has a token for that.
                 left: left.max(usize::from(opening == Opening::Either)),
-                parser: Parser::new(opening, Syntax::Json, Arc::default(), 0),
-                ending: chat.tokenizer.encode(&format!("\n{THINK_END}\n\n"), false)?.into(),
+                parser: Parser::new(opening, markup, Arc::default(), 0),
+                ending: chat.tokenizer.encode(&format!("\n{}\n\n", markup.reasoning.end), false)?.into(),
             }),
             _ => None,
         };

@@ -1,6 +1,5 @@
 use serde_json::{Value, json};
 
-use crate::markup::Syntax;
 use crate::testing::*;
 use crate::*;
 
@@ -44,10 +43,11 @@ fn strict() -> Tool {
 
 #[test]
 fn strict_arguments_come_in_any_order_and_match_their_schema() {
-    for syntax in SYNTAXES {
-        let (chat, conversation) = (chat(Some(syntax)), asking(vec![strict(), every_kind()]));
+    for format in FORMATS {
+        let (chat, conversation) = (chat(format), asking(vec![strict(), every_kind()]));
+        let name = format.name;
         let accepts = |name, arguments| accepts_reply(&chat, &conversation, "Let me.", &[call(name, arguments)]);
-        assert!(accepts("open", json!({"note": "a\nb", "count": 20, "code": "ab1", "mode": "rw"})), "{syntax:?}");
+        assert!(accepts("open", json!({"note": "a\nb", "count": 20, "code": "ab1", "mode": "rw"})), "{name}");
         assert!(accepts("open", json!({"mode": "r", "on": true, "point": {"x": 1}, "code": null, "count": 1})));
         assert!(accepts("f", json!({"count": "not strict </parameter> </arg_value>."})) && !accepts("g", json!({})));
         assert!(accepts_reply(&chat, &conversation, "No call <tool", &[]));
@@ -61,7 +61,7 @@ fn strict_arguments_come_in_any_order_and_match_their_schema() {
         ] {
             let mut arguments = json!({"mode": "r", "count": 1});
             arguments[key] = wrong;
-            assert!(!accepts("open", arguments), "{syntax:?} {key}");
+            assert!(!accepts("open", arguments), "{name} {key}");
         }
         assert!(!accepts("open", json!({"mode": "r"})));
     }
@@ -69,8 +69,8 @@ fn strict_arguments_come_in_any_order_and_match_their_schema() {
 
 #[test]
 fn the_tool_choice_decides_which_calls_may_come() {
-    for syntax in SYNTAXES.map(Some).into_iter().chain([None]) {
-        let chat = chat(syntax);
+    for format in ToolFormat::ALL {
+        let (chat, name) = (chat(format), format.name);
         let [f, g] = [call("f", json!({"count": 1})), call("g", json!({}))];
         let replies = [("Text", vec![]), ("", vec![f.clone()]), ("", vec![g.clone()]), ("", vec![f, g])];
         for (tool_choice, one_call_at_most, expected) in [
@@ -86,8 +86,29 @@ fn the_tool_choice_decides_which_calls_may_come() {
                 ..asking(vec![every_kind(), Tool::new("g", None, None)])
             };
             let found = replies.each_ref().map(|(text, calls)| accepts_reply(&chat, &conversation, text, calls));
-            assert_eq!(found, expected, "{syntax:?} {:?}", conversation.tool_choice);
+            // Llama 3 has no turn with two calls.
+            let cases = if name == LLAMA3.name { 3 } else { 4 };
+            assert_eq!(found[..cases], expected[..cases], "{name} {:?}", conversation.tool_choice);
         }
+    }
+}
+
+#[test]
+fn checked_arguments_keep_to_their_schema_and_text_may_follow_a_call() {
+    for format in ToolFormat::ALL {
+        let (chat, tools) = (chat(format), vec![Tool { strict: false, ..strict() }, Tool::new("free", None, None)]);
+        let loose = Conversation { thinking: Some(false), ..asking(tools) };
+        assert!(chat.guide(&loose, Opening::Answer).unwrap().is_none());
+        let checked = Conversation { checks_arguments: true, ..loose };
+        let accepts = |name, arguments, after: &str| {
+            accepts(&chat, &checked, &(format.write("", &[call(name, arguments)]) + after))
+        };
+        let right = json!({"mode": "r", "count": 1});
+        assert!(accepts("open", right.clone(), "") && accepts("free", json!({"any": [1]}), ""), "{}", format.name);
+        assert!(accepts("open", right.clone(), "\n<tool_response>") && !accepts("open", right, ", {"));
+        assert!(!accepts("open", json!({"mode": "r"}), "") && !accepts("open", json!({"mode": "x", "count": 1}), ""));
+        // Without an opener, JSON that names no tool is text.
+        assert_eq!(accepts("other", json!({}), ""), format.name == LLAMA3.name);
     }
 }
 
@@ -95,7 +116,7 @@ fn the_tool_choice_decides_which_calls_may_come() {
 fn a_format_starts_after_the_reasoning() {
     let format = Format::Json(json!({"type": "object", "properties": {"a": {"type": "integer"}}, "required": ["a"]}));
     let conversation = Conversation { format, ..asking(Vec::new()) };
-    let (opened, either) = (chat(Some(Syntax::Parameters)), chat(Some(Syntax::Json)));
+    let (opened, either) = (chat(&PARAMETERS), chat(&HERMES));
     assert!(accepts(&opened, &conversation, "Any {text}.</think>\n\n{\n  \"a\": 1\n}"));
     assert!(!accepts(&opened, &conversation, "{\"a\": 1}") && !accepts(&opened, &conversation, "</think>{\"a\": 1.5}"));
     assert!(
@@ -135,20 +156,20 @@ fn no_valid_schema_is_refused() {
     ] {
         let schema = json!({"$schema": "http://json-schema.org/draft-07/schema#", "type": "object",
             "properties": {"p": property}, "required": ["p"]});
-        for syntax in SYNTAXES {
-            let (chat, tools) = (chat(Some(syntax)), vec![Tool { strict: true, ..tool("f", schema.clone()) }]);
+        for format in FORMATS {
+            let (chat, tools) = (chat(format), vec![Tool { strict: true, ..tool("f", schema.clone()) }]);
             let accepts = |arguments| accepts_reply(&chat, &asking(tools.clone()), "", &[call("f", arguments)]);
-            assert!(accepts(json!({"p": value})) && !accepts(json!({})), "{syntax:?} {schema}");
+            assert!(accepts(json!({"p": value})) && !accepts(json!({})), "{} {schema}", format.name);
         }
         let conversation = Conversation { format: Format::Json(schema.clone()), ..asking(Vec::new()) };
-        let accepts = |value: Value| accepts(&chat(None), &conversation, &value.to_string());
+        let accepts = |value: Value| accepts(&chat(&GENERIC), &conversation, &value.to_string());
         assert!(accepts(json!({"p": value})) && !accepts(json!([])), "{schema}");
     }
 }
 
 #[test]
 fn a_turn_may_end_after_a_call_or_in_its_reasoning() {
-    let (chat, call) = (chat(Some(Syntax::Parameters)), "<tool_call>\n<function=f>\n</function>\n</tool_call>");
+    let (chat, call) = (chat(&PARAMETERS), "<tool_call>\n<function=f>\n</function>\n</tool_call>");
     let free = Conversation { one_call_at_most: true, ..asking(vec![every_kind()]) };
     let forced = Conversation { tool_choice: ToolChoice::Required, ..asking(vec![every_kind()]) };
     assert!(accepts(&chat, &forced, &format!("</think>\n{call}\n")));
@@ -157,7 +178,7 @@ fn a_turn_may_end_after_a_call_or_in_its_reasoning() {
 
 #[test]
 fn a_schema_that_is_relaxed_keeps_what_it_can() {
-    let chat = chat(None);
+    let chat = chat(&GENERIC);
     let accepts = |schema: &Value, text| {
         accepts(&chat, &Conversation { format: Format::Json(schema.clone()), ..asking(Vec::new()) }, text)
     };
@@ -180,9 +201,8 @@ fn a_schema_that_is_relaxed_keeps_what_it_can() {
 fn a_grammar_holds_through_a_long_value() {
     let schema =
         json!({"properties": {"text": {"type": "string", "maxLength": 524288}, "n": {}}, "required": ["text", "n"]});
-    for syntax in SYNTAXES {
-        let (chat, conversation) =
-            (chat(Some(syntax)), asking(vec![Tool { strict: true, ..tool("f", schema.clone()) }]));
+    for format in FORMATS {
+        let (chat, conversation) = (chat(format), asking(vec![Tool { strict: true, ..tool("f", schema.clone()) }]));
         let calls = vec![call("f", json!({"text": "The keeper wrote. ".repeat(5000)}))];
         let text = written(&chat, &conversation, &Message { calls, ..Message::new(Role::Assistant, "") });
         let (mut guide, tokens) = (guide(&chat, &conversation), chat.tokenizer.encode(&text, false).unwrap());
@@ -200,8 +220,8 @@ fn a_grammar_holds_through_a_long_value() {
 #[test]
 fn whatever_the_guide_permits_is_read_as_a_valid_call() {
     let mut rng = fastrand::Rng::with_seed(4);
-    for syntax in SYNTAXES {
-        let chat = chat(Some(syntax));
+    for format in FORMATS {
+        let chat = chat(format);
         let conversation = Conversation {
             tool_choice: ToolChoice::Named("open".into()),
             thinking_budget: Some(9),

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::lark::{literal, text_without};
-use crate::markup::*;
+use crate::markup::tools::Tags;
 use crate::schema::{Kinds, Walk, listed_values};
 
 /// What is kept of a schema that does not compile: first its shape and bounds, and then its shape alone.
@@ -59,8 +59,8 @@ impl Values<'_> {
     }
 
     /// A terminal for any value between tags, with the tag that ends it.
-    pub fn any_tagged(syntax: Syntax) -> String {
-        let (text, end) = tagged_text(syntax);
+    pub fn any_tagged(tags: &Tags) -> String {
+        let (text, end) = tagged_text(tags);
         format!("{text} {end}")
     }
 
@@ -69,11 +69,11 @@ impl Values<'_> {
         &self,
         root: &Value,
         schema: &Value,
-        syntax: Syntax,
+        tags: &Tags,
         name: &str,
         add: &mut impl FnMut(String),
     ) -> String {
-        let (kinds, (text, end)) = (Walk::new(root).kinds(schema), tagged_text(syntax));
+        let (kinds, (text, end)) = (Walk::new(root).kinds(schema), tagged_text(tags));
         // Some models were taught Python's words.
         let words = [(Kinds::BOOLEAN, &["true", "false", "True", "False"][..]), (Kinds::NULL, &["null", "None"])];
         let words = words.iter().filter(|(kind, _)| kinds.has(*kind)).flat_map(|(_, words)| *words);
@@ -102,11 +102,8 @@ impl Values<'_> {
 }
 
 /// Terminals for text that the parser takes for one value, and for what ends it.
-fn tagged_text(syntax: Syntax) -> (String, String) {
-    match syntax {
-        Syntax::KeyValue => (text_without(&[VALUE_END]), literal(VALUE_END)),
-        _ => (text_without(&[PARAMETER_END, FUNCTION_END]), literal(&format!("\n{PARAMETER_END}\n"))),
-    }
+fn tagged_text(tags: &Tags) -> (String, String) {
+    (text_without(&[tags.value[1], tags.end]), literal(&tags.after_value()))
 }
 
 /// A terminal for the strings that a schema allows, or `None` for all.

@@ -9,14 +9,15 @@ use super::mender::Mender;
 use super::scan::{Cursor, Lookout, Miss};
 use super::{Part, Parts};
 use crate::Tool;
-use crate::markup::*;
+use crate::markup::Markup;
+use crate::markup::tools::{Grouping, Syntax, ToolFormat};
 
 const LONGEST_HEADER: usize = Tool::LONGEST_NAME + 256;
 
 #[derive(Clone)]
 enum State {
     Text(Lookout),
-    /// From `<tool_call>` until it is certain to be a call. The header starts at `start`.
+    /// From an opener until it is certain to be a call. The header starts at `start`, which is 0 for a bare call.
     Header {
         held: String,
         start: usize,
@@ -25,6 +26,7 @@ enum State {
     Unusual {
         held: String,
         start: usize,
+        mender: Mender,
     },
     Json(JsonArguments),
     Tags(TagArguments, Option<usize>),
@@ -34,12 +36,17 @@ enum State {
 
 #[derive(Clone)]
 pub struct Answer {
-    syntax: Syntax,
+    format: &'static ToolFormat,
     tools: Arc<[Tool]>,
+    /// What is looked for in text: the openers if there are tools, and the tags around an answer.
+    tags: Arc<[&'static str]>,
     state: State,
     pub trims_start: bool,
     /// The text is structured output, so a tag within it is data.
     pub is_document: bool,
+    /// Text after a call ends the turn, since the model is making up the call's result.
+    pub ends_with_calls: bool,
+    pub has_ended: bool,
     has_text: bool,
     pub calls: usize,
     /// Whether a call was broken, or named no tool or one whose arguments must be checked.
@@ -47,14 +54,17 @@ pub struct Answer {
 }
 
 impl Answer {
-    pub fn new(syntax: Syntax, tools: Arc<[Tool]>) -> Self {
-        let state = State::Text(Lookout::default());
+    pub fn new(markup: Markup, tools: Arc<[Tool]>) -> Self {
+        let openers = markup.tools.openers.iter().filter(|_| !tools.is_empty());
         Self {
-            syntax,
+            format: markup.tools,
+            tags: openers.chain(markup.reasoning.around_answer).copied().collect(),
             tools,
-            state,
+            state: State::Text(Lookout::default()),
             trims_start: false,
             is_document: false,
+            ends_with_calls: false,
+            has_ended: false,
             has_text: false,
             calls: 0,
             has_doubts: false,
@@ -70,25 +80,35 @@ impl Answer {
     }
 
     pub fn push(&mut self, letter: char, parts: &mut Parts) {
-        let mut out = String::new();
+        let (mut out, closer) = (String::new(), self.format.closer.unwrap_or_default());
+        let may_be_bare = self.format.grouping == Grouping::Bare && self.knows_tools() && !self.has_text;
         match &mut self.state {
-            State::Text(_) if self.tools.is_empty() || self.has_text && self.is_document => {
+            _ if self.has_ended => {}
+            State::Text(_) if self.tags.is_empty() || self.has_text && self.is_document => {
                 self.show(letter.encode_utf8(&mut [0; 4]), parts)
             }
             State::Text(lookout) => {
-                if lookout.push(letter, &[CALL], &mut out).is_some() {
-                    let held = lookout.take();
-                    self.state = State::Header { start: held.len(), held };
+                match lookout.push(letter, &self.tags, &mut out) {
+                    Some(tag) if self.format.openers.contains(&tag) => {
+                        let held = lookout.take();
+                        self.state = State::Header { start: held.len(), held };
+                    }
+                    Some(_) => (*lookout, self.trims_start) = (Lookout::default(), true),
+                    None if may_be_bare && self.calls == 0 && out.trim_start() == "{" => {
+                        self.state = State::Header { start: 0, held: std::mem::take(&mut out) };
+                    }
+                    None => {}
                 }
                 self.show(&out, parts);
             }
             State::Header { held, start } => {
                 held.push(letter);
-                let text = &held[*start..];
-                match header(self.syntax, text) {
-                    // With this syntax, any word between the tags would do.
-                    Ok((name, CALL_END))
-                        if self.syntax == Syntax::KeyValue && self.tools.iter().all(|tool| tool.name != name) =>
+                let (text, is_bare) = (&held[*start..], *start == 0);
+                match header(self.format, text) {
+                    // Without a tag that only a call has, any JSON or any word between the tags would do.
+                    Ok((name, next))
+                        if (is_bare || next == closer && text.trim_start().starts_with(name))
+                            && self.tools.iter().all(|tool| tool.name != name) =>
                     {
                         self.give_up(parts);
                     }
@@ -97,16 +117,20 @@ impl Answer {
                         self.begin_call(name, next, parts);
                     }
                     Err(Miss::Unfinished) if text.len() <= LONGEST_HEADER => {}
-                    Err(_) if self.syntax == Syntax::Json && text.trim_start().starts_with(['{', '[']) => {
-                        self.state = State::Unusual { held: std::mem::take(held), start: *start };
+                    Err(_) if matches!(self.format.syntax, Syntax::Json(_)) && !is_bare && is_bracketed(text) => {
+                        let (text, start) = (held.split_off(*start), *start);
+                        self.state = State::Unusual { held: std::mem::take(held), start, mender: Mender::default() };
+                        self.push_str(&text, parts);
                     }
                     Err(_) => self.give_up(parts),
                 }
             }
-            State::Unusual { held, .. } => {
+            State::Unusual { held, start, mender } => {
                 held.push(letter);
-                if held.ends_with(CALL_END) || held.ends_with(CALL) {
-                    self.read_unusual(parts);
+                let is_broken = mender.push(letter, &mut out).is_err();
+                if is_broken || mender.is_done() {
+                    let calls = whole_calls(&held[*start..]);
+                    self.end_unusual(calls, parts);
                 }
             }
             State::Json(arguments) => {
@@ -120,14 +144,14 @@ impl Answer {
             }
             State::Tail(held, is_in_braces) => {
                 held.push(letter);
-                let next = Cursor(held).one_of(&[CALL_END, "}", "]", ","]);
+                let next = Cursor(held).one_of(&[closer, "}", "]", ","]);
                 match next {
-                    Ok(CALL_END) => self.state = State::Text(Lookout::default()),
+                    Ok(tag) if tag == closer => self.state = State::Text(Lookout::default()),
                     Ok("}") => (*held, *is_in_braces) = (String::new(), false),
                     // Further keys beside the name and the arguments.
                     Ok(",") if *is_in_braces && letter == '}' => (*held, *is_in_braces) = (String::new(), false),
                     Ok(",") if *is_in_braces && held.len() <= LONGEST_HEADER => {}
-                    // Some models list their calls in one tag.
+                    // The next call of a list, which some models write whatever their format is.
                     Ok(",") => self.state = State::Header { start: held.len(), held: std::mem::take(held) },
                     Ok(_) => held.clear(),
                     Err(Miss::Unfinished) if held.len() <= LONGEST_HEADER => {}
@@ -149,7 +173,7 @@ impl Answer {
                 return self.show(if self.calls > 0 { held.trim_end() } else { &held }, parts);
             }
             State::Header { .. } | State::Unusual { .. } => {
-                self.read_unusual(parts);
+                self.give_up(parts);
                 return self.finish(cut_off, parts);
             }
             State::Json(arguments) => arguments.finish(&mut out),
@@ -160,6 +184,10 @@ impl Answer {
     }
 
     fn show(&mut self, text: &str, parts: &mut Parts) {
+        if self.ends_with_calls && self.calls > 0 {
+            self.has_ended |= !text.trim().is_empty();
+            return;
+        }
         let text = if self.trims_start && !self.has_text { text.trim_start() } else { text };
         self.has_text |= !text.is_empty();
         parts.push(Part::Text(text.into()));
@@ -168,7 +196,7 @@ impl Answer {
     /// What was held is text, though its last tag may start a call.
     fn give_up(&mut self, parts: &mut Parts) {
         let state = std::mem::replace(&mut self.state, State::Text(Lookout::default()));
-        let (State::Header { held, start } | State::Unusual { held, start }) = state else { return };
+        let (State::Header { held, start } | State::Unusual { held, start, .. }) = state else { return };
         let again = held[start..].rfind('<').map_or(held.len(), |at| start + at);
         let (text, again) = held.split_at(held[..again].trim_end().len());
         self.show(text, parts);
@@ -186,18 +214,18 @@ impl Answer {
 
     /// `next` is what followed the name.
     fn begin_call(&mut self, name: String, next: &str, parts: &mut Parts) {
-        let (tool, mut out) = (self.announce(name, parts), String::new());
-        match next {
-            "{" => {
-                self.state = State::Json(JsonArguments::default());
+        let (tool, mut out, closer) = (self.announce(name, parts), String::new(), self.format.closer);
+        match self.format.syntax {
+            Syntax::Json(_) => {
+                self.state = State::Json(JsonArguments::new(closer));
                 self.push('{', parts);
             }
-            PARAMETER | KEY => {
-                self.state = State::Tags(TagArguments::new(self.syntax, &mut out), tool);
+            Syntax::Tags(tags) if next == tags.key[0] => {
+                self.state = State::Tags(TagArguments::new(tags, closer.unwrap_or_default(), &mut out), tool);
                 parts.push(Part::Arguments(out));
             }
-            CALL_END => self.pass_on("{}".into(), Status::ClosedCall, parts),
-            _ => self.pass_on("{}".into(), Status::Closed, parts),
+            Syntax::Tags(tags) if next == tags.end => self.pass_on("{}".into(), Status::Closed, parts),
+            Syntax::Tags(_) => self.pass_on("{}".into(), Status::ClosedCall, parts),
         }
     }
 
@@ -206,42 +234,43 @@ impl Answer {
         self.has_doubts |= status == Status::Broken;
         match status {
             Status::Open => {}
-            Status::Closed => self.state = State::Tail(String::new(), self.syntax == Syntax::Json),
+            Status::Closed => self.state = State::Tail(String::new(), matches!(self.state, State::Json(_))),
             Status::ClosedCall | Status::Broken => self.state = State::Text(Lookout::default()),
         }
     }
 
-    fn read_unusual(&mut self, parts: &mut Parts) {
-        let calls = match &self.state {
-            State::Unusual { held, start } => whole_calls(held[*start..].trim_end_matches(CALL_END)),
-            _ => None,
-        };
+    fn end_unusual(&mut self, calls: Option<Vec<(String, String)>>, parts: &mut Parts) {
         let Some(calls) = calls else { return self.give_up(parts) };
         for (name, arguments) in calls {
             self.announce(name, parts);
-            self.pass_on(arguments, Status::ClosedCall, parts);
+            self.pass_on(arguments, Status::Closed, parts);
         }
     }
 }
 
+fn is_bracketed(text: &str) -> bool {
+    text.trim_start().starts_with(['{', '['])
+}
+
 /// A call's name, and the tag or brace that follows it.
-fn header(syntax: Syntax, text: &str) -> Result<(&str, &'static str), Miss> {
+fn header<'a>(format: &ToolFormat, text: &'a str) -> Result<(&'a str, &'static str), Miss> {
     let mut cursor = Cursor(text);
-    match syntax {
-        Syntax::Json if cursor.one_of(&["[", "{"])? == "[" => cursor.expect(&["{", "\"name\"", ":", "\""])?,
-        Syntax::Json => cursor.expect(&["\"name\"", ":", "\""])?,
-        Syntax::Parameters => cursor.expect(&[FUNCTION])?,
-        Syntax::KeyValue => {}
+    match format.syntax {
+        Syntax::Json(_) if cursor.one_of(&["[", "{"])? == "[" => cursor.expect(&["{", "\"name\"", ":", "\""])?,
+        Syntax::Json(_) => cursor.expect(&["\"name\"", ":", "\""])?,
+        Syntax::Tags(tags) => cursor.expect(&[tags.name[0]])?,
     }
     let name = cursor.word(Tool::can_be_in_name)?;
-    let next = match syntax {
-        Syntax::Json => {
+    let next = match format.syntax {
+        Syntax::Json(_) => {
             cursor.expect(&["\"", ","])?;
             cursor.one_of(&["\"arguments\"", "\"parameters\""])?;
             cursor.expect(&[":"]).and_then(|()| cursor.one_of(&["{"]))
         }
-        Syntax::Parameters => cursor.expect(&[">"]).and_then(|()| cursor.one_of(&[PARAMETER, FUNCTION_END, CALL_END])),
-        Syntax::KeyValue => cursor.one_of(&[KEY, CALL_END]),
+        Syntax::Tags(tags) => {
+            cursor.expect(&[tags.name[1]])?;
+            cursor.one_of(&[tags.key[0], tags.end, format.closer.unwrap_or_default()])
+        }
     };
     Ok((name, next?))
 }

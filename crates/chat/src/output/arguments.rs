@@ -8,7 +8,7 @@ use serde_json::Value;
 use super::mender::{Mender, escape};
 use super::scan::{Cursor, Miss};
 use crate::Call;
-use crate::markup::*;
+use crate::markup::tools::Tags;
 use crate::schema::{Kinds, Walk};
 
 /// A longer value is no number, and a longer run of tags and white space does not end a value.
@@ -18,7 +18,7 @@ const LONGEST_HELD: usize = 128;
 pub enum Status {
     Open,
     Closed,
-    /// Closed, along with its `<tool_call>`.
+    /// Closed, along with the tag that closes the call.
     ClosedCall,
     Broken,
 }
@@ -30,19 +30,24 @@ fn disown(key: Option<&str>, written: &str, out: &mut String) {
     *out += &key.map_or(note.clone(), |key| format!(",{}:{{{note}}}", Value::from(key)));
 }
 
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub struct JsonArguments {
+    closer: Option<&'static str>,
     mender: Mender,
     written: String,
     is_broken: bool,
 }
 
 impl JsonArguments {
+    pub fn new(closer: Option<&'static str>) -> Self {
+        Self { closer, mender: Mender::default(), written: String::new(), is_broken: false }
+    }
+
     /// The first character is the opening brace.
     pub fn push(&mut self, letter: char, out: &mut String) -> Status {
         self.written.push(letter);
         self.is_broken = self.is_broken || self.mender.push(letter, out).is_err();
-        if self.is_broken && self.written.ends_with(CALL_END) {
+        if self.is_broken && self.closer.is_some_and(|closer| self.written.ends_with(closer)) {
             return self.finish(out);
         }
         if self.mender.is_done() { Status::Closed } else { Status::Open }
@@ -50,7 +55,7 @@ impl JsonArguments {
 
     pub fn finish(&mut self, out: &mut String) -> Status {
         self.mender.close(1, out);
-        disown(self.mender.key.as_deref(), self.written.trim_end_matches(CALL_END), out);
+        disown(self.mender.key.as_deref(), self.written.trim_end_matches(self.closer.unwrap_or_default()), out);
         Status::Broken
     }
 }
@@ -126,7 +131,8 @@ impl Argument {
 
 #[derive(Clone)]
 pub struct TagArguments {
-    syntax: Syntax,
+    tags: &'static Tags,
+    closer: &'static str,
     /// What has been read of the next key.
     key: String,
     last_key: Option<String>,
@@ -135,9 +141,9 @@ pub struct TagArguments {
 
 impl TagArguments {
     /// Starts after the tag that opens the first key.
-    pub fn new(syntax: Syntax, out: &mut String) -> Self {
+    pub fn new(tags: &'static Tags, closer: &'static str, out: &mut String) -> Self {
         out.push('{');
-        Self { syntax, key: String::new(), last_key: None, argument: None }
+        Self { tags, closer, key: String::new(), last_key: None, argument: None }
     }
 
     pub fn push(&mut self, letter: char, schema: &Value, out: &mut String) -> Status {
@@ -150,7 +156,7 @@ impl TagArguments {
         }
         argument.held.push(letter);
         while !argument.held.is_empty() {
-            match value_end(self.syntax, &argument.held) {
+            match value_end(self.tags, self.closer, &argument.held) {
                 Err(Miss::Unfinished) if argument.held.len() <= LONGEST_HELD => break,
                 Err(_) => {
                     let letter = argument.held.remove(0);
@@ -164,9 +170,9 @@ impl TagArguments {
 
     fn push_key(&mut self, letter: char, schema: &Value, out: &mut String) {
         self.key.push(letter);
-        let key = match self.syntax {
-            Syntax::KeyValue => self.key.strip_suffix(VALUE).map(|key| key.trim_end().trim_end_matches(KEY_END)),
-            _ => self.key.strip_suffix('>'),
+        let key = match (self.tags.key[1], self.tags.value[0]) {
+            (key_end, "") => self.key.strip_suffix(key_end),
+            (key_end, value) => self.key.strip_suffix(value).map(|key| key.trim_end().trim_end_matches(key_end)),
         };
         let Some(key) = key.map(|key| key.trim().to_owned()) else { return };
         out.extend(self.last_key.replace(key.clone()).map(|_| ','));
@@ -178,26 +184,24 @@ impl TagArguments {
             written: String::new(),
             form: Form::Unknown,
             held: String::new(),
-            skips_line_break: self.syntax == Syntax::Parameters,
+            skips_line_break: !self.tags.line_break.is_empty(),
         });
     }
 
     fn close_argument(&mut self, next: &str, out: &mut String) -> Status {
         self.argument.take().iter_mut().for_each(|argument| argument.close(out));
-        if [PARAMETER, KEY].contains(&next) {
+        if next == self.tags.key[0] {
             return Status::Open;
         }
         out.push('}');
-        if next == CALL_END { Status::ClosedCall } else { Status::Closed }
+        if next == self.closer { Status::ClosedCall } else { Status::Closed }
     }
 
     /// The turn has ended inside the call.
     pub fn finish(&mut self, cut_off: bool, out: &mut String) -> Status {
         let written = match &mut self.argument {
-            Some(Argument { held, .. })
-                if !cut_off && [PARAMETER_END, VALUE_END].iter().any(|end| held.contains(end)) =>
-            {
-                return self.close_argument(CALL_END, out);
+            Some(Argument { held, .. }) if !cut_off && held.contains(self.tags.value[1]) => {
+                return self.close_argument(self.closer, out);
             }
             Some(argument) => {
                 argument.close(out);
@@ -211,15 +215,14 @@ impl TagArguments {
 }
 
 /// The tag after the value that `text` ends. A value may hold a closing tag, as long as no tag of a call follows that.
-fn value_end(syntax: Syntax, text: &str) -> Result<&'static str, Miss> {
-    let tags = if syntax == Syntax::Parameters { text.strip_prefix('\n').unwrap_or(text) } else { text };
-    if tags.starts_with(char::is_whitespace) {
+fn value_end(tags: &Tags, closer: &'static str, text: &str) -> Result<&'static str, Miss> {
+    let text = text.strip_prefix(tags.line_break).unwrap_or(text);
+    if text.starts_with(char::is_whitespace) {
         return Err(Miss::Wrong);
     }
-    let mut cursor = Cursor(tags);
-    match cursor.one_of(if syntax == Syntax::KeyValue { &[VALUE_END] } else { &[PARAMETER_END, FUNCTION_END] })? {
-        VALUE_END => cursor.one_of(&[KEY, CALL_END]),
-        PARAMETER_END => cursor.one_of(&[PARAMETER, FUNCTION_END, CALL_END]),
-        _ => cursor.one_of(&[CALL_END]),
+    let mut cursor = Cursor(text);
+    match cursor.one_of(&[tags.value[1], tags.end])? == tags.end {
+        true => cursor.one_of(&[closer]),
+        false => cursor.one_of(&[tags.key[0], tags.end, closer]),
     }
 }

@@ -11,7 +11,7 @@ mod tests;
 use std::sync::Arc;
 
 use crate::Tool;
-use crate::markup::{CALL, Opening, Syntax, THINK, THINK_END};
+use crate::markup::{Markup, Opening};
 use answer::Answer;
 use scan::Lookout;
 
@@ -59,6 +59,9 @@ struct Stray {
 
 #[derive(Clone)]
 pub struct Parser {
+    markup: Markup,
+    /// What is looked for in the reasoning: its end, and the openers of calls.
+    reasoning_tags: Arc<[&'static str]>,
     place: Opening,
     lookout: Lookout,
     has_reasoning: bool,
@@ -69,9 +72,27 @@ pub struct Parser {
 
 impl Parser {
     /// Without tools, nothing is a call.
-    pub(crate) fn new(opening: Opening, syntax: Syntax, tools: Arc<[Tool]>, most_calls: usize) -> Self {
-        let answer = Answer::new(syntax, tools);
-        Self { place: opening, lookout: Lookout::default(), has_reasoning: false, stray: None, most_calls, answer }
+    pub(crate) fn new(opening: Opening, markup: Markup, tools: Arc<[Tool]>, most_calls: usize) -> Self {
+        Self {
+            markup,
+            reasoning_tags: [&[markup.reasoning.end], markup.tools.openers].concat().into(),
+            place: opening,
+            lookout: Lookout::default(),
+            has_reasoning: false,
+            stray: None,
+            most_calls,
+            answer: Answer::new(markup, tools),
+        }
+    }
+
+    /// Whether text after a call ends the turn. If not, it is passed on.
+    pub(crate) fn ending_with_calls(mut self, ends_with_calls: bool) -> Self {
+        self.answer.ends_with_calls = ends_with_calls;
+        self
+    }
+
+    pub(crate) fn has_ended(&self) -> bool {
+        self.answer.has_ended
     }
 
     pub(crate) fn for_document(mut self, is_document: bool) -> Self {
@@ -92,18 +113,22 @@ impl Parser {
             let mut plain = String::new();
             match self.place {
                 Opening::Either => {
-                    if self.lookout.push(letter, &[THINK], &mut plain).is_some() {
+                    if self.lookout.push(letter, &[self.markup.reasoning.start], &mut plain).is_some() {
                         (self.place, self.lookout) = (Opening::Reasoning, Lookout::default());
                     } else if !plain.is_empty() {
                         self.place = Opening::Answer;
                         self.answer.push_str(&(plain + &self.lookout.take()), parts);
                     }
                 }
-                Opening::Reasoning => match self.lookout.push(letter, &[THINK_END, CALL], &mut plain) {
-                    Some(THINK_END) => (self.place, self.answer.trims_start) = (Opening::Answer, true),
+                Opening::Reasoning => match self.lookout.push(letter, &self.reasoning_tags, &mut plain) {
+                    Some(tag) if tag == self.markup.reasoning.end => {
+                        (self.place, self.answer.trims_start) = (Opening::Answer, true);
+                    }
                     Some(_) => {
                         if self.stray.is_none() && self.answer.knows_tools() {
-                            let answer = self.answer.clone();
+                            let mut answer = self.answer.clone();
+                            // Text after such a call shows that it was only talked about.
+                            answer.ends_with_calls = false;
                             self.stray = Some(Stray { written: String::new(), answer, parts: Parts::default() });
                         }
                         let held = self.lookout.take();

@@ -45,20 +45,21 @@ pub enum Miss {
 pub struct Cursor<'a>(pub &'a str);
 
 impl<'a> Cursor<'a> {
+    /// An empty choice is a tag that the format lacks, and never matches.
     pub fn one_of(&mut self, choices: &[&'static str]) -> Result<&'static str, Miss> {
-        let rest = self.0.trim_start();
-        match choices.iter().find(|choice| rest.starts_with(**choice)) {
+        let (rest, mut choices) = (self.0.trim_start(), choices.iter().filter(|choice| !choice.is_empty()));
+        match choices.clone().find(|choice| rest.starts_with(**choice)) {
             Some(choice) => {
                 self.0 = &rest[choice.len()..];
                 Ok(choice)
             }
-            None if choices.iter().any(|choice| choice.starts_with(rest)) => Err(Miss::Unfinished),
+            None if choices.any(|choice| choice.starts_with(rest)) => Err(Miss::Unfinished),
             None => Err(Miss::Wrong),
         }
     }
 
     pub fn expect(&mut self, parts: &[&'static str]) -> Result<(), Miss> {
-        parts.iter().try_for_each(|&part| self.one_of(&[part]).map(drop))
+        parts.iter().filter(|part| !part.is_empty()).try_for_each(|&part| self.one_of(&[part]).map(drop))
     }
 
     pub fn word(&mut self, can_hold: fn(char) -> bool) -> Result<&'a str, Miss> {

@@ -1,12 +1,12 @@
 use serde_json::{Value, json};
 
 use super::*;
-use crate::markup::*;
+use crate::markup::reasoning::{self, THINK};
 use crate::testing::*;
-use crate::{Call, Message, Role, TextStream};
+use crate::{Call, Message, Role, TextStream, ToolFormat};
 
-fn stream(opening: Opening, syntax: Syntax, stops: &[&str]) -> TextStream {
-    let parser = Parser::new(opening, syntax, [every_kind()].into(), usize::MAX);
+fn stream(opening: Opening, format: &'static ToolFormat, stops: &[&str]) -> TextStream {
+    let parser = Parser::new(opening, Markup { tools: format, reasoning: &THINK }, [every_kind()].into(), usize::MAX);
     TextStream::continuation(stops.iter().map(|&stop| stop.into()).collect()).parsed(parser)
 }
 
@@ -19,60 +19,104 @@ fn read<'a>(mut stream: TextStream, chunks: impl IntoIterator<Item = &'a [u8]>, 
 
 /// `calls` are the arguments of calls to `f`.
 #[track_caller]
-fn check(opening: Opening, syntax: Syntax, output: &str, [reasoning, text]: [&str; 2], calls: &[Value]) {
-    let found = as_message(&read(stream(opening, syntax, &[]), [output.as_bytes()], false));
+fn check(opening: Opening, format: &'static ToolFormat, output: &str, [reasoning, text]: [&str; 2], calls: &[Value]) {
+    let found = as_message(&read(stream(opening, format, &[]), [output.as_bytes()], false));
     let calls = calls.iter().map(|arguments| call("f", arguments.clone())).collect();
     assert_eq!(found, Message { reasoning: reasoning.into(), calls, ..Message::new(Role::Assistant, text) });
 }
 
 #[track_caller]
-fn check_call(syntax: Syntax, inside: &str, arguments: Value) {
-    check(Opening::Answer, syntax, &format!("{CALL}{inside}{CALL_END}"), ["", ""], &[arguments]);
+fn check_call(format: &'static ToolFormat, inside: &str, arguments: Value) {
+    check(Opening::Answer, format, &format!("{CALL}{inside}{CALL_END}"), ["", ""], &[arguments]);
 }
 
 const ONE: &str = "<tool_call>\n<function=f>\n<parameter=count>\n1\n</parameter>\n</function>\n</tool_call>";
 
 #[test]
 fn reasoning_starts_where_the_prompt_leaves_it() {
-    check(Opening::Reasoning, Syntax::Json, "\nHm.\n\nSo.\n</think>\n\nYes. ", ["Hm.\n\nSo.", "Yes. "], &[]);
-    check(Opening::Either, Syntax::Json, "\n<think>a</think>b</think>", ["a", "b</think>"], &[]);
-    check(Opening::Either, Syntax::Json, " <thin <think>a", ["", " <thin <think>a"], &[]);
-    check(Opening::Answer, Syntax::Json, "<think>a</think>", ["", "<think>a</think>"], &[]);
-    check(Opening::Reasoning, Syntax::Json, "a </thi", ["a </thi", ""], &[]);
+    check(Opening::Reasoning, &HERMES, "\nHm.\n\nSo.\n</think>\n\nYes. ", ["Hm.\n\nSo.", "Yes. "], &[]);
+    check(Opening::Either, &HERMES, "\n<think>a</think>b</think>", ["a", "b</think>"], &[]);
+    check(Opening::Either, &HERMES, " <thin <think>a", ["", " <thin <think>a"], &[]);
+    check(Opening::Answer, &HERMES, "<think>a</think>", ["", "<think>a</think>"], &[]);
+    check(Opening::Reasoning, &HERMES, "a </thi", ["a </thi", ""], &[]);
 }
 
 #[test]
 fn what_is_not_a_call_is_text() {
     let one = [json!({"count": 1})];
-    check(Opening::Answer, Syntax::Parameters, &format!("First.\n\n{ONE}\n\nThen.\n"), ["", "First.\n\nThen."], &one);
-    check(Opening::Answer, Syntax::Parameters, &format!("{CALL}\n{ONE}"), ["", CALL], &one);
-    for syntax in SYNTAXES {
+    check(Opening::Answer, &PARAMETERS, &format!("First.\n\n{ONE}\n\nThen.\n"), ["", "First.\n\nThen."], &one);
+    check(Opening::Answer, &PARAMETERS, &format!("{CALL}\n{ONE}"), ["", CALL], &one);
+    for format in FORMATS {
         for text in [
+            r#"{"name": "Ann", "parameters": {}} <|python_tag|>print(1) <TOOLCALL>[1] <|tool_call|>"#,
             "Use `<tool_call>` tags. ",
             "a <tool_call>",
             "Use <tool_call>...</tool_call> tags",
             "<tool_call>{no} </tool_call>",
             "<tool_call>\n<function=a b>",
         ] {
-            check(Opening::Answer, syntax, text, ["", text], &[]);
+            check(Opening::Answer, format, text, ["", text], &[]);
         }
+    }
+}
+
+/// As their publishers' templates and model cards give them.
+#[test]
+fn lists_and_bare_calls_are_read() {
+    let (one, two) = (json!({"count": 1}), json!({"text": "]}"}));
+    let list = r#"[{"name": "f", "arguments": {"count": 1}}, {"arguments": {"text": "]}"}, "name": "f"}]"#;
+    for (format, output) in [
+        (&GRANITE, format!("So.<|tool_call|>{list}")),
+        (&GRANITE, format!("So.\n<tool_call>{list}\n")),
+        (&NEMOTRON, format!("So.\n<TOOLCALL>{list}</TOOLCALL>\n")),
+    ] {
+        check(Opening::Answer, format, &output, ["", "So."], &[one.clone(), two.clone()]);
+    }
+    let bare = r#"{"name": "f", "parameters": {"count": 1}}"#;
+    check(Opening::Answer, &LLAMA3, &format!("\n{bare}"), ["", ""], std::slice::from_ref(&one));
+    check(Opening::Answer, &LLAMA3, &format!("So.<|python_tag|>{bare}"), ["", "So."], &[one]);
+    check(Opening::Answer, &LLAMA3, &format!("Like {bare}"), ["", &format!("Like {bare}")], &[]);
+}
+
+#[test]
+fn the_tags_around_granites_answer_are_left_out() {
+    let parser =
+        Parser::new(Opening::Either, Markup { tools: &GRANITE, reasoning: &reasoning::GRANITE }, Arc::default(), 1);
+    let output = "<think>Hm.</think><response>\nA <b>.\n</response>";
+    let found = read(TextStream::continuation(Vec::new()).parsed(parser), [output.as_bytes()], false);
+    assert_eq!(found.0, [Part::Reasoning("Hm.".into()), Part::Text("A <b>.".into())]);
+}
+
+#[test]
+fn a_turn_ends_with_its_calls() {
+    for format in ToolFormat::ALL {
+        let (chat, calls) = (chat(format), [call("f", json!({"count": 1}))]);
+        let reader = || chat.reader(&asking(vec![every_kind()]), Opening::Answer, Vec::new());
+        let (mut stream, mut parts, written) = (reader(), Parts::default(), format.write("So.", &calls));
+        stream.push_bytes(format!("{written}\n").as_bytes(), &mut parts);
+        assert!(!stream.has_ended());
+        let invented = format!("<tool_response>\nIt worked.\n{written}");
+        stream.push_bytes(invented.as_bytes(), &mut parts);
+        assert!(stream.has_ended(), "{}", format.name);
+        stream.finish(false, &mut parts);
+        assert_eq!(as_message(&parts), Message { calls: calls.into(), ..Message::new(Role::Assistant, "So.") });
+        let unended = as_message(&read(reader().unending(), [written.as_bytes(), invented.as_bytes()], false));
+        assert!(unended.content.contains("It worked.") && unended.calls.len() == 2);
     }
 }
 
 #[test]
 fn a_tag_in_structured_output_is_data() {
     let conversation = crate::Conversation { format: crate::Format::Json(json!({})), ..asking(vec![every_kind()]) };
-    let (reader, text) = (
-        chat(Some(Syntax::KeyValue)).reader(&conversation, Opening::Answer, Vec::new()),
-        r#"["<tool_call>f</tool_call>"]"#,
-    );
+    let (reader, text) =
+        (chat(&KEY_VALUE).reader(&conversation, Opening::Answer, Vec::new()), r#"["<tool_call>f</tool_call>"]"#);
     assert_eq!(read(reader, [text.as_bytes()], false).0, [Part::Text(text.into())]);
 }
 
 #[test]
 fn a_call_in_reasoning_counts_only_if_it_ends_an_empty_turn() {
     let check_tags = |output: &str, texts: [&str; 2], calls: usize| {
-        check(Opening::Reasoning, Syntax::Parameters, output, texts, &vec![json!({"count": 1}); calls]);
+        check(Opening::Reasoning, &PARAMETERS, output, texts, &vec![json!({"count": 1}); calls]);
     };
     check_tags(&format!("Now.\n{ONE}"), ["Now.", ""], 1);
     check_tags(&format!("Now.\n{ONE}\n{ONE}\n</think>\n\n"), ["Now.", ""], 2);
@@ -108,9 +152,9 @@ fn the_schema_decides_the_type_of_a_tagged_value() {
         ("undeclared", "[]", json!([])),
     ] {
         let tags = format!("\n<function=f>\n<parameter={key}>\n{written}\n</parameter>\n</function>\n");
-        check_call(Syntax::Parameters, &tags, json!({key: expected}));
+        check_call(&PARAMETERS, &tags, json!({key: expected}));
         check_call(
-            Syntax::KeyValue,
+            &KEY_VALUE,
             &format!("f<arg_key>{key}</arg_key><arg_value>{written}</arg_value>"),
             json!({key: expected}),
         );
@@ -119,38 +163,38 @@ fn the_schema_decides_the_type_of_a_tagged_value() {
 
 #[test]
 fn slips_with_one_meaning_are_mended() {
-    check_call(Syntax::Parameters, "<function=f><parameter=text>a\n</function>\n", json!({"text": "a"}));
-    check_call(Syntax::KeyValue, "f\n<arg_key>on</arg_key>\n<arg_value>false</arg_value>\n", json!({"on": false}));
-    check_call(Syntax::Json, r#"{"arguments": {"a": 1}, "name": "f"}"#, json!({"a": 1}));
-    check_call(Syntax::Json, r#"{"name": "f", "arguments": "{\"a\": 1}"}"#, json!({"a": 1}));
-    check_call(Syntax::Json, r#"{"name": "f"}"#, json!({}));
-    check_call(Syntax::Json, "{\"name\":\"f\",\"parameters\":{'a':\"\n\\d\\ud83e\\udd80\",}", json!({"a": "\n\\d🦀"}));
-    check_call(Syntax::Json, r#"{"name": "f", "arguments": {}, "id": "1"} "#, json!({}));
+    check_call(&PARAMETERS, "<function=f><parameter=text>a\n</function>\n", json!({"text": "a"}));
+    check_call(&KEY_VALUE, "f\n<arg_key>on</arg_key>\n<arg_value>false</arg_value>\n", json!({"on": false}));
+    check_call(&HERMES, r#"{"arguments": {"a": 1}, "name": "f"}"#, json!({"a": 1}));
+    check_call(&HERMES, r#"{"name": "f", "arguments": "{\"a\": 1}"}"#, json!({"a": 1}));
+    check_call(&HERMES, r#"{"name": "f"}"#, json!({}));
+    check_call(&HERMES, "{\"name\":\"f\",\"parameters\":{'a':\"\n\\d\\ud83e\\udd80\",}", json!({"a": "\n\\d🦀"}));
+    check_call(&HERMES, r#"{"name": "f", "arguments": {}, "id": "1"} "#, json!({}));
     let listed = r#"<tool_call>[{"name": "f", "arguments": {}}, {"name": "f", "arguments": {"a": 1}}]"#;
-    check(Opening::Answer, Syntax::Json, listed, ["", ""], &[json!({}), json!({"a": 1})]);
+    check(Opening::Answer, &HERMES, listed, ["", ""], &[json!({}), json!({"a": 1})]);
 }
 
 #[test]
 fn no_tool_gets_half_a_value() {
     let broken = r#"{"on": true, "text": "say "hi""}}"#;
     let expected = json!({"on": true, "text": {Call::UNPARSED: broken}});
-    check_call(Syntax::Json, &format!(r#"{{"name": "f", "arguments": {broken}"#), expected);
+    check_call(&HERMES, &format!(r#"{{"name": "f", "arguments": {broken}"#), expected);
     let half = "<tool_call><function=f><parameter=text>\nfirst half";
     for cut_off in [false, true] {
-        let parts = read(stream(Opening::Answer, Syntax::Parameters, &[]), [half.as_bytes()], cut_off);
+        let parts = read(stream(Opening::Answer, &PARAMETERS, &[]), [half.as_bytes()], cut_off);
         assert_eq!(as_message(&parts).calls, [call("f", json!({"text": {Call::UNPARSED: "first half"}}))]);
     }
 }
 
 #[test]
 fn arguments_stream_as_they_are_written() {
-    for (syntax, start, streamed) in [
-        (Syntax::Json, r#"{"name": "f", "arguments": {"text": "ab"#, r#"{"text":"ab"#),
-        (Syntax::Parameters, "<function=f><parameter=list>\n[{\"a\": \"b", r#"{"list":[{"a":"b"#),
-        (Syntax::KeyValue, "f<arg_key>text</arg_key><arg_value>a\"", r#"{"text":"a\""#),
+    for (format, start, streamed) in [
+        (&HERMES, r#"{"name": "f", "arguments": {"text": "ab"#, r#"{"text":"ab"#),
+        (&PARAMETERS, "<function=f><parameter=list>\n[{\"a\": \"b", r#"{"list":[{"a":"b"#),
+        (&KEY_VALUE, "f<arg_key>text</arg_key><arg_value>a\"", r#"{"text":"a\""#),
     ] {
         let mut parts = Parts::default();
-        stream(Opening::Answer, syntax, &[]).push_bytes(format!("{CALL}{start}").as_bytes(), &mut parts);
+        stream(Opening::Answer, format, &[]).push_bytes(format!("{CALL}{start}").as_bytes(), &mut parts);
         assert_eq!(parts.0, [Part::Call("f".into()), Part::Arguments(streamed.into())]);
     }
 }
@@ -158,8 +202,7 @@ fn arguments_stream_as_they_are_written() {
 #[test]
 fn stop_strings_count_in_text_alone() {
     let output = format!("count</think>a co{ONE}unt, then count and more");
-    let found =
-        as_message(&read(stream(Opening::Reasoning, Syntax::Parameters, &["count"]), [output.as_bytes()], false));
+    let found = as_message(&read(stream(Opening::Reasoning, &PARAMETERS, &["count"]), [output.as_bytes()], false));
     assert_eq!((&*found.reasoning, &*found.content, found.calls.len()), ("count", "a count, then ", 1));
 }
 
@@ -169,20 +212,29 @@ fn any_bytes_give_the_same_valid_parts_however_they_arrive() {
         "<tool_call>{\"name\": \"f\", \"arguments\": {",
         "<tool_call><function=f><parameter=",
         "<tool_call>f<arg_key>",
+        "<|tool_call|>[{\"name\": \"f\", \"arguments\": {",
+        "{\"name\": \"f\", \"parameters\": {",
+        "<TOOLCALL>[{\"name\": \"f\", \"arguments\": {",
     ];
-    let keys =
-        ["text>", "list>", "any>", "point</arg_key><arg_value>", "\"a\":", FUNCTION, PARAMETER, "\\u", "d83e", "1e999"];
+    let keys = ["text>", "list>", "any>", "point</arg_key><arg_value>", "\"a\":", "\\u", "d83e", "1e999"];
     let letters = "{}[]\"',:\\ \n<>1aé灯\0".split_inclusive(|_| true).chain(["null", "True"]);
-    let words = WHOLE_TAGS.into_iter().chain(headers).chain(keys).chain(letters).map(str::as_bytes);
+    let words = FORMATS
+        .into_iter()
+        .flat_map(ToolFormat::tags)
+        .chain(THINK.tags())
+        .chain(headers)
+        .chain(keys)
+        .chain(letters)
+        .map(str::as_bytes);
     let (words, mut rng): (Vec<_>, _) =
         (words.chain([&b"\xFF"[..], b"\xE7\x81"]).collect(), fastrand::Rng::with_seed(5));
     let mut calls = 0;
     for round in 0..30_000 {
-        let (syntax, opening) =
-            (SYNTAXES[round % 3], [Opening::Answer, Opening::Reasoning, Opening::Either][rng.usize(..3)]);
-        let mut bytes = if rng.bool() { headers[round % 3].as_bytes().to_vec() } else { Vec::new() };
+        let (format, opening) =
+            (FORMATS[round % FORMATS.len()], [Opening::Answer, Opening::Reasoning, Opening::Either][rng.usize(..3)]);
+        let mut bytes = if rng.bool() { headers[round % FORMATS.len()].as_bytes().to_vec() } else { Vec::new() };
         (0..rng.usize(..24)).for_each(|_| bytes.extend(words[rng.usize(..words.len())]));
-        let (cut_off, stream) = (rng.bool(), || stream(opening, syntax, &["a1"]));
+        let (cut_off, stream) = (rng.bool(), || stream(opening, format, &["a1"]));
         let whole = read(stream(), [&bytes[..]], cut_off);
         assert_eq!(read(stream(), bytes.chunks(rng.usize(1..8)), cut_off), whole);
         assert!(!whole.0.iter().skip(1).any(|part| matches!(part, Part::Reasoning(_))));
@@ -199,8 +251,8 @@ fn random_text(rng: &mut fastrand::Rng) -> String {
 #[test]
 fn what_a_template_writes_is_read_back() {
     let mut rng = fastrand::Rng::with_seed(6);
-    for syntax in SYNTAXES.map(Some).into_iter().chain([None]) {
-        let (chat, conversation) = (chat(syntax), asking(vec![every_kind()]));
+    for format in ToolFormat::ALL {
+        let (chat, conversation) = (chat(format), asking(vec![every_kind()]));
         for _ in 0..150 {
             let random_call = |rng: &mut fastrand::Rng| {
                 let mut all = [
@@ -216,8 +268,10 @@ fn what_a_template_writes_is_read_back() {
                 call("f", all.into_iter().take(rng.usize(..5)).map(|(key, value)| (key.to_owned(), value)).collect())
             };
             let reply = Message {
-                reasoning: if syntax.is_some() { random_text(&mut rng).trim().into() } else { String::new() },
-                calls: (0..rng.usize(..3)).map(|_| random_call(&mut rng)).collect(),
+                reasoning: if chat.style.shows_reasoning { random_text(&mut rng).trim().into() } else { String::new() },
+                calls: (0..rng.usize(..if format.name == LLAMA3.name { 2 } else { 3 }))
+                    .map(|_| random_call(&mut rng))
+                    .collect(),
                 ..Message::new(Role::Assistant, random_text(&mut rng).trim())
             };
             let text = written(&chat, &conversation, &reply);

@@ -4,7 +4,7 @@
 use std::collections::HashMap;
 
 use super::style::Style;
-use crate::markup::{THINK, THINK_END};
+use crate::markup::ReasoningFormat;
 use crate::{Message, Role};
 
 pub fn arrange(messages: &[Message], style: &Style) -> Vec<Message> {
@@ -31,7 +31,7 @@ pub fn arrange(messages: &[Message], style: &Style) -> Vec<Message> {
             }
             Role::Assistant => {
                 flush(&mut waiting, &mut arranged);
-                arranged.push(if style.reasons { untag(message) } else { message.clone() });
+                arranged.push(if style.reasons { untag(message, style.markup.reasoning) } else { message.clone() });
             }
             Role::User | Role::Tool => {
                 waiting.append(&message.content);
@@ -48,8 +48,8 @@ pub fn arrange(messages: &[Message], style: &Style) -> Vec<Message> {
 }
 
 /// Some clients replay reasoning as tagged text.
-fn untag(message: &Message) -> Message {
-    let tagged = message.content.trim_start().strip_prefix(THINK).and_then(|rest| rest.split_once(THINK_END));
+fn untag(message: &Message, format: &ReasoningFormat) -> Message {
+    let tagged = message.content.trim_start().strip_prefix(format.start).and_then(|rest| rest.split_once(format.end));
     match tagged {
         Some((reasoning, content)) if message.reasoning.is_empty() => {
             Message { reasoning: reasoning.trim().into(), content: content.trim_start().into(), ..message.clone() }

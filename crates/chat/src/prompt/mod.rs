@@ -2,18 +2,20 @@
 
 mod history;
 mod memo;
-mod plain_tools;
+mod shield;
 mod style;
 #[cfg(test)]
 mod tests;
+mod tools;
 
 use serde_json::{Map, Value, json};
 
 pub(crate) use memo::Memo;
 pub(crate) use style::Style;
 
-use crate::markup::{Opening, THINK, THINK_END};
+use crate::markup::Opening;
 use crate::pictures::Placed;
+use crate::tokenizer::SHIELD;
 use crate::{Chat, Conversation, Error, Message, Pictures, Role, Tokenizer, pieces};
 
 /// Stands for text in a trial rendering. Unicode keeps these code points for such uses.
@@ -24,6 +26,7 @@ pub struct Prompt<'a> {
     pub pictures: Placed,
     pub opening: Opening,
     shielded: String,
+    /// Shielded, and as the template gets them.
     messages: Vec<Message>,
     renderer: Renderer<'a>,
 }
@@ -40,7 +43,7 @@ struct Renderer<'a> {
     salt: Option<&'a str>,
     most_tokens: usize,
     pictures: Pictures,
-    /// All but the messages.
+    /// All but the messages, shielded.
     variables: Map<String, Value>,
 }
 
@@ -52,35 +55,44 @@ impl<'a> Prompt<'a> {
         most_tokens: usize,
     ) -> Result<Self, Error> {
         pieces::check_size(conversation.size(), most_tokens)?;
-        let style = &chat.style;
-        let mut messages = history::arrange(&conversation.messages, style);
+        let (style, reasoning, thinking) = (&chat.style, chat.style.markup.reasoning, conversation.thinking);
         let mut variables = Map::from_iter([("preserve_thinking".to_owned(), json!(true))]);
-        variables.extend(conversation.thinking.map(|thinking| ("enable_thinking".into(), json!(thinking))));
+        variables.extend(thinking.map(|thinking| (reasoning.switch.into(), json!(thinking))));
         let effort = conversation.effort.and_then(|effort| style.effort(effort));
         variables.extend(effort.map(|effort| ("reasoning_effort".into(), json!(effort))));
-        variables.extend(conversation.variables.clone());
-        let tools: Vec<_> =
-            conversation.tools.iter().filter(|tool| !tool.deferred).map(|tool| tool.definition()).collect();
-        match style.syntax {
-            None => messages = plain_tools::spell_out(messages, &tools),
-            Some(_) if tools.is_empty() => {}
-            Some(_) => _ = variables.insert("tools".into(), tools.into()),
-        }
+        variables.extend(conversation.variables.iter().map(|(key, value)| chat.shield_field(key, value, false)));
+        let shown = conversation.tools.iter().filter(|tool| !tool.deferred);
+        let tools: Vec<_> = shown.map(|tool| chat.shield(&tool.definition(), false)).collect();
+        let arranged = history::arrange(&conversation.messages, style);
+        let messages = arranged.iter().map(|message| chat.shield_message(message)).collect();
+        let mut messages = tools::spell_out(messages, &tools, style, thinking != Some(false));
+        variables.extend(style.tools_variable.filter(|_| !tools.is_empty()).map(|name| (name.into(), tools.into())));
         if style.alternates {
             history::join_neighbours(&mut messages);
         }
+        let skips_reasoning = style.reasons && !style.has_switch && thinking == Some(false);
+        // Past turns get empty reasoning too, as they had when they were cached. The mark becomes no token.
+        let unreasoned = |message: &&mut Message| message.role == Role::Assistant && message.reasoning.is_empty();
+        messages
+            .iter_mut()
+            .filter(|_| skips_reasoning)
+            .filter(unreasoned)
+            .for_each(|past| past.reasoning = SHIELD.into());
 
         let renderer = Renderer { chat, salt, most_tokens, pictures: conversation.pictures.clone(), variables };
-        let text = match conversation.continues {
+        let mut text = match conversation.continues {
             true => renderer.render_unfinished(&messages)?,
             false => renderer.render(&messages, true)?,
         };
-        let opening = match text.trim_end() {
+        let mut opening = match text.trim_end() {
             _ if !style.reasons || conversation.continues => Opening::Answer,
-            end if end.ends_with(THINK) => Opening::Reasoning,
-            end if end.ends_with(THINK_END) => Opening::Answer,
+            end if end.ends_with(reasoning.start) => Opening::Reasoning,
+            end if end.ends_with(reasoning.end) => Opening::Answer,
             _ => Opening::Either,
         };
+        if skips_reasoning {
+            renderer.skip_reasoning(&mut text, std::mem::replace(&mut opening, Opening::Answer));
+        }
         let (tokens, pictures) = renderer.encode(&text)?;
         Ok(Self { tokens, pictures, opening, shielded: text, messages, renderer })
     }
@@ -89,9 +101,9 @@ impl<'a> Prompt<'a> {
         Tokenizer::unshield(&self.renderer.pictures.spell(&self.shielded).0)
     }
 
-    /// With markup that ends in the answer.
-    pub(crate) fn followed_by(mut self, markup: &str) -> Result<Self, Error> {
-        self.shielded += markup;
+    /// With any reasoning that the template leaves open ended at once.
+    pub(crate) fn without_reasoning(mut self) -> Result<Self, Error> {
+        self.renderer.skip_reasoning(&mut self.shielded, self.opening);
         Ok(Self { tokens: self.renderer.encode(&self.shielded)?.0, opening: Opening::Answer, ..self })
     }
 
@@ -104,7 +116,8 @@ impl<'a> Prompt<'a> {
         };
         let unknown = |role| Message::new(role, PLACEHOLDER);
         let system = messages.iter().take_while(|message| message.role == Role::System).cloned();
-        let (has_tools, has_system) = (renderer.variables.contains_key("tools"), system.clone().next().is_some());
+        let has_tools = renderer.chat.style.tools_variable.is_some_and(|name| renderer.variables.contains_key(name));
+        let has_system = system.clone().next().is_some();
         let mut others = Vec::new();
         if has_tools && has_system {
             others.push(vec![unknown(Role::System), unknown(Role::User)]);
@@ -122,7 +135,55 @@ impl<'a> Prompt<'a> {
     }
 }
 
+impl Chat {
+    /// The index of the message that holds the prompt's token at `position`. `None` if that comes before them all.
+    pub fn message_at(
+        &self,
+        conversation: &Conversation,
+        salt: Option<&str>,
+        prompt: &[u32],
+        position: usize,
+    ) -> Option<usize> {
+        let shared_with = |change: &dyn Fn(&mut Conversation)| {
+            let mut other = conversation.clone();
+            change(&mut other);
+            let tokens = self.prompt(&other, salt, usize::MAX).map_or(Vec::new(), |other| other.tokens);
+            prompt.iter().zip(tokens).take_while(|(ours, theirs)| *ours == theirs).count()
+        };
+        // A message starts where a change to its first word shows.
+        let start = |index: usize| {
+            shared_with(&|other| {
+                let Message { content, reasoning, .. } = &mut other.messages[index];
+                content.insert_str(0, PLACEHOLDER);
+                reasoning.insert_str(0, if reasoning.is_empty() { "" } else { PLACEHOLDER });
+            })
+        };
+        let indexes = Vec::from_iter(0..conversation.messages.len());
+        let index = indexes.partition_point(|&index| start(index) <= position).checked_sub(1)?;
+        // The next message's role comes before its first word.
+        let is_past = index + 1 < indexes.len()
+            && conversation.messages[index].role == Role::User
+            && shared_with(&|other| (other.messages, other.continues) = (other.messages[..=index].into(), false))
+                <= position;
+        Some(index + usize::from(is_past))
+    }
+}
+
 impl Renderer<'_> {
+    fn skip_reasoning(&self, text: &mut String, opening: Opening) {
+        let (start, end) = (self.chat.style.markup.reasoning.start, self.chat.style.markup.reasoning.end);
+        let empty = [start, end].concat();
+        match opening {
+            Opening::Answer => {}
+            Opening::Either => *text += &empty,
+            // As the template would write it under `/no_think`.
+            Opening::Reasoning if self.chat.template.as_ref().is_some_and(|own| own.source().contains(&empty)) => {
+                *text = [text.trim_end(), end].concat();
+            }
+            Opening::Reasoning => *text += &format!("\n{end}\n\n"),
+        }
+    }
+
     fn encode(&self, text: &str) -> Result<(Vec<u32>, Placed), Error> {
         let (Chat { tokenizer, memo, .. }, (text, shown)) = (self.chat, self.pictures.spell(text));
         let mut tokens = memo.encode(tokenizer, &text, self.salt, self.most_tokens)?;
@@ -134,7 +195,7 @@ impl Renderer<'_> {
         let mut variables = self.variables.clone();
         variables.insert("messages".into(), messages.iter().map(|message| self.as_json(message)).collect());
         variables.insert("add_generation_prompt".into(), json!(add_generation_prompt));
-        template.render(&self.shield(variables.into(), false))
+        template.render(&variables.into())
     }
 
     /// Up to the end of the last message's text.
@@ -153,38 +214,22 @@ impl Renderer<'_> {
     }
 
     fn as_json(&self, message: &Message) -> Value {
-        let mut fields = json!({"role": message.role, "content": message.content});
+        let (mut fields, call_id) =
+            (json!({"role": message.role, "content": message.content}), self.chat.style.markup.tools.call_id);
         // Even when empty, or templates look for reasoning in the content.
         if message.role == Role::Assistant && self.chat.style.reasons {
             fields["reasoning_content"] = json!(message.reasoning);
         }
         if !message.calls.is_empty() {
             let calls = message.calls.iter().map(|call| {
-                json!({"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}})
+                let function = json!({"name": call.name, "arguments": call.arguments});
+                json!({"id": call_id(&call.id), "type": "function", "function": function})
             });
             fields["tool_calls"] = calls.collect();
         }
         if let Some(id) = &message.call_id {
-            fields["tool_call_id"] = json!(id);
+            fields["tool_call_id"] = json!(call_id(id));
         }
         fields
-    }
-
-    /// Only the template can write control tokens: in a message, the text of one stays text.
-    fn shield(&self, value: Value, keys_are_names: bool) -> Value {
-        let tokenizer = &self.chat.tokenizer;
-        let field = |(key, item): (String, Value)| {
-            let item = match item {
-                Value::String(name) if key == "name" => tokenizer.shield_name(&name).into(),
-                _ => self.shield(item, keys_are_names || key == "arguments" || key == "parameters"),
-            };
-            (if keys_are_names { tokenizer.shield_name(&key) } else { tokenizer.shield(&key) }, item)
-        };
-        match value {
-            Value::String(text) => tokenizer.shield(&text).into(),
-            Value::Array(items) => items.into_iter().map(|item| self.shield(item, keys_are_names)).collect(),
-            Value::Object(fields) => fields.into_iter().map(field).collect(),
-            other => other,
-        }
     }
 }

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::ValueEnum;
+use dewar_formats::Quant;
 use dewar_gpu::Share;
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -71,12 +72,13 @@ fn flag_value(value: impl ValueEnum) -> String {
 
 impl Server {
     pub fn dewar(args: &ModelArgs, opened: &Opened, draft: Draft) -> Result<Self> {
+        let quant = opened.quant.map_or("none", |quant| if quant == Quant::Bits4 { "4bit" } else { "8bit" });
         Self::start(std::env::current_exe()?, false, |command, home| {
             command.env_remove("DEWAR_API_KEY").env_remove("DEWAR_REQUEST_TIMEOUT").env_remove("DEWAR_QUEUE_SIZE");
             command.env("DEWAR_HOME", home).args(["serve", "--idle-release", "off", "--model"]).arg(&opened.path);
             command.env_remove("DEWAR_UPSTREAM").args(["--engine", "native"]);
             command.args(["--threads", &opened.threads.to_string(), "--context", &opened.context().to_string()]);
-            command.args(["--device", &flag_value(args.device), "--quant", &flag_value(args.quant)]);
+            command.args(["--device", &flag_value(args.device), "--quant", quant]);
             command.args(["--kv-cache", &flag_value(args.kv_cache)]).arg("--draft").arg(draft.as_flag_value());
             let split = args
                 .ffn_split
@@ -88,6 +90,11 @@ impl Server {
                 split.as_deref().unwrap_or("off"),
             ]);
             command.args(["--cache-disk", &args.disk.cache_disk.unwrap_or(0).to_string()]);
+            command.args(
+                args.template.chat_template.iter().flat_map(|file| ["--chat-template".as_ref(), file.as_os_str()]),
+            );
+            command.args(args.template.tool_format.map(|format| format!("--tool-format={}", format.name)));
+            command.args(args.template.date.map(|date| format!("--date={date}")));
             command.args(args.memory.max_memory.map(|bytes| format!("--max-memory={bytes}")));
         })
     }

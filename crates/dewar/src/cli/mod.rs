@@ -4,6 +4,7 @@ mod cluster;
 mod engines;
 mod measuring;
 mod model;
+mod replies;
 mod values;
 
 use std::ffi::OsString;
@@ -17,6 +18,7 @@ pub use cluster::{ClusterAction, ClusterArgs, PeerArgs};
 pub use engines::{EngineArgs, EngineKind};
 pub use measuring::*;
 pub use model::*;
+pub use replies::{ReplyArgs, SamplingArgs, TemplateArgs};
 use values::*;
 
 pub const DEFAULT_PORT: u16 = 8000;
@@ -116,6 +118,8 @@ pub struct ServeArgs {
     #[arg(long)]
     pub check: bool,
     #[command(flatten)]
+    pub replies: ReplyArgs,
+    #[command(flatten)]
     pub engine: EngineArgs,
 }
 
@@ -208,6 +212,8 @@ pub struct LaunchArgs {
     #[arg(last = true, value_name = "AGENT ARGUMENTS")]
     pub arguments: Vec<OsString>,
     #[command(flatten)]
+    pub replies: ReplyArgs,
+    #[command(flatten)]
     pub engine: EngineArgs,
 }
 
@@ -218,9 +224,8 @@ pub struct RunArgs {
     /// The most tokens in a reply [default: until the context is full]
     #[arg(long, env = "DEWAR_MAX_TOKENS", value_name = "N", value_parser = from_one_to(u32::MAX.into()))]
     pub max_tokens: Option<usize>,
-    /// 0 always picks the likeliest token [default: the model's recommendation]
-    #[arg(long, env = "DEWAR_TEMPERATURE", value_name = "T", value_parser = temperature, allow_negative_numbers = true)]
-    pub temperature: Option<f32>,
+    #[command(flatten)]
+    pub sampling: SamplingArgs,
     /// Makes sampling repeatable [default: a fresh one]
     #[arg(long, env = "DEWAR_SEED", value_name = "N")]
     pub seed: Option<u64>,

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use clap::builder::{BoolishValueParser, PathBufValueParser, TypedValueParser};
 use clap::{Args, ValueEnum};
 
+use super::TemplateArgs;
 use super::values::*;
 
 #[derive(Args, Clone, Default)]
@@ -29,9 +30,9 @@ pub struct ModelArgs {
     /// a little, and they no longer repeat bit for bit
     #[arg(long, env = "DEWAR_FFN_SPLIT", value_name = "auto|off|SHARE", default_value = "off", value_parser = share_or_off)]
     pub ffn_split: OrOff<dewar_gpu::Share>,
-    /// Quantize float weights on loading
-    #[arg(long, env = "DEWAR_QUANT", value_enum, default_value_t = Quantize::None)]
-    pub quant: Quantize,
+    /// Quantize float weights on loading [default: none, unless the alias says otherwise]
+    #[arg(long, env = "DEWAR_QUANT", value_enum)]
+    pub quant: Option<Quantize>,
     /// How precisely the CPU keeps keys and values
     #[arg(long, env = "DEWAR_KV_CACHE", value_enum, default_value_t = KvCache::Auto)]
     pub kv_cache: KvCache,
@@ -46,6 +47,8 @@ pub struct ModelArgs {
     /// Larger images are scaled down to this many pixels; 1,024 make a token [default: 1310720]
     #[arg(long, env = "DEWAR_MAX_IMAGE_PIXELS", value_name = "N", value_parser = from_one_to(1 << 23))]
     pub max_image_pixels: Option<usize>,
+    #[command(flatten)]
+    pub template: TemplateArgs,
     #[command(flatten)]
     pub memory: MemoryArgs,
     /// Refuse whatever would listen beyond this machine or send a request off it, downloads included
@@ -62,6 +65,13 @@ impl ModelArgs {
     /// `None` if no image is to be seen.
     pub fn image_pixels(&self) -> Option<usize> {
         (!self.language_only).then(|| self.max_image_pixels.unwrap_or(crate::vision::DEFAULT_PIXELS))
+    }
+
+    /// With the quantization that a catalog entry has, unless one was given.
+    pub fn as_in(&self, entry: Option<&dewar_hub::Entry>) -> Self {
+        let own =
+            entry.and_then(|entry| entry.bits).map(|bits| if bits == 4 { Quantize::Bits4 } else { Quantize::Bits8 });
+        Self { quant: self.quant.or(own), ..self.clone() }
     }
 
     pub fn flag_against_downloads(&self) -> Option<&'static str> {

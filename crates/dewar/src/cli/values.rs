@@ -41,8 +41,20 @@ pub fn share_or_off(text: &str) -> Result<OrOff<Share>, &'static str> {
     }
 }
 
-pub fn temperature(text: &str) -> Result<f32, &'static str> {
+pub fn temperature(text: &str) -> Result<f64, &'static str> {
     text.parse().ok().filter(|value| (0.0..=100.0).contains(value)).ok_or("must be a number from 0 to 100")
+}
+
+pub fn probability(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|value| (0.0..=1.0).contains(value)).ok_or("must be a number from 0 to 1")
+}
+
+pub fn on_or_off(text: &str) -> Result<bool, &'static str> {
+    match text {
+        "on" | "true" | "1" => Ok(true),
+        "off" | "false" | "0" => Ok(false),
+        _ => Err("must be on or off"),
+    }
 }
 
 pub fn host(text: &str) -> Result<String, &'static str> {

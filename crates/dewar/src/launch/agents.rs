@@ -14,6 +14,8 @@ const KEY_VARIABLE: &str = "DEWAR_AGENT_KEY";
 pub struct Agent {
     pub program: &'static str,
     pub install: &'static str,
+    /// The tokens of its first prompt, in an empty project.
+    pub first_prompt: usize,
     /// Its first request, with some room to work.
     pub least_context: usize,
     pub set_up: fn(&Target, Vec<OsString>) -> Result<Setup>,
@@ -22,23 +24,57 @@ pub struct Agent {
 pub const CLAUDE: Agent = Agent {
     program: "claude",
     install: "npm install -g @anthropic-ai/claude-code",
+    first_prompt: 12_000,
     least_context: 32_000,
     set_up: claude,
 };
-pub const CODEX: Agent =
-    Agent { program: "codex", install: "npm install -g @openai/codex", least_context: 16_000, set_up: codex };
-pub const OPENCODE: Agent =
-    Agent { program: "opencode", install: "npm install -g opencode-ai", least_context: 16_000, set_up: opencode };
-pub const PI: Agent =
-    Agent { program: "pi", install: "npm install -g @mariozechner/pi-coding-agent", least_context: 4_000, set_up: pi };
-pub const HERMES: Agent =
-    Agent { program: "hermes", install: "pipx install hermes-agent", least_context: 64_000, set_up: hermes };
-pub const AIDER: Agent =
-    Agent { program: "aider", install: "pipx install aider-chat", least_context: 4_000, set_up: aider };
-pub const GOOSE: Agent =
-    Agent { program: "goose", install: "brew install block-goose-cli", least_context: 16_000, set_up: goose };
+pub const CODEX: Agent = Agent {
+    program: "codex",
+    install: "npm install -g @openai/codex",
+    first_prompt: 7_000,
+    least_context: 16_000,
+    set_up: codex,
+};
+pub const OPENCODE: Agent = Agent {
+    program: "opencode",
+    install: "npm install -g opencode-ai",
+    first_prompt: 7_000,
+    least_context: 16_000,
+    set_up: opencode,
+};
+pub const PI: Agent = Agent {
+    program: "pi",
+    install: "npm install -g @mariozechner/pi-coding-agent",
+    first_prompt: 1_400,
+    least_context: 4_000,
+    set_up: pi,
+};
+pub const HERMES: Agent = Agent {
+    program: "hermes",
+    install: "pipx install hermes-agent",
+    first_prompt: 14_000,
+    least_context: 64_000,
+    set_up: hermes,
+};
+pub const AIDER: Agent = Agent {
+    program: "aider",
+    install: "pipx install aider-chat",
+    first_prompt: 700,
+    least_context: 4_000,
+    set_up: aider,
+};
+pub const GOOSE: Agent = Agent {
+    program: "goose",
+    install: "brew install block-goose-cli",
+    first_prompt: 5_000,
+    least_context: 16_000,
+    set_up: goose,
+};
 
-fn claude(Target { url, key, model, context, reply, .. }: &Target, own: Vec<OsString>) -> Result<Setup> {
+fn claude(
+    Target { url, key, model, context, reply, skips_thinking, .. }: &Target,
+    own: Vec<OsString>,
+) -> Result<Setup> {
     let mut setup = Setup::new();
     setup.set("ANTHROPIC_BASE_URL", url);
     for name in [
@@ -72,6 +108,9 @@ fn claude(Target { url, key, model, context, reply, .. }: &Target, own: Vec<OsSt
     setup.set("CLAUDE_CODE_PROVIDER_MANAGED_BY_HOST", 1);
     setup.variables.extend([("ANTHROPIC_API_KEY", None), ("ANTHROPIC_UNIX_SOCKET", None)]);
     setup.suggest("CLAUDE_CODE_MAX_OUTPUT_TOKENS", reply);
+    if *skips_thinking {
+        setup.suggest("MAX_THINKING_TOKENS", 0);
+    }
     setup.suggest("CLAUDE_CODE_ATTRIBUTION_HEADER", 0);
     setup.suggest("CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC", 1);
     setup.add(["--settings", &settings.to_string()]);
@@ -121,7 +160,7 @@ fn codex(Target { url, key, model, context, inputs, .. }: &Target, own: Vec<OsSt
 }
 
 fn opencode(
-    Target { url, key, model, context, reply, inputs, is_shown }: &Target,
+    Target { url, key, model, context, reply, inputs, is_shown, .. }: &Target,
     own: Vec<OsString>,
 ) -> Result<Setup> {
     const VARIABLE: &str = "OPENCODE_CONFIG_CONTENT";
@@ -163,7 +202,10 @@ fn merge(base: &mut Value, more: Value) {
     }
 }
 
-fn pi(Target { url, key, model, context, reply, inputs, .. }: &Target, own: Vec<OsString>) -> Result<Setup> {
+fn pi(
+    Target { url, key, model, context, reply, inputs, skips_thinking, .. }: &Target,
+    own: Vec<OsString>,
+) -> Result<Setup> {
     let provider = json!({
         "name": "Dewar", "baseUrl": format!("{url}/v1"), "api": "openai-completions", "apiKey": KEY_VARIABLE,
         "models": [{
@@ -181,6 +223,7 @@ fn pi(Target { url, key, model, context, reply, inputs, .. }: &Target, own: Vec<
     let subcommands = ["config", "install", "list", "remove", "uninstall", "update"];
     if own.first().is_none_or(|first| subcommands.iter().all(|name| first != name)) {
         setup.add(["--extension", &file("dewar.js", text)?, "--provider", "dewar", "--model", model]);
+        setup.add(["--thinking", "off"].into_iter().filter(|_| *skips_thinking));
     }
     setup.add(own);
     Ok(setup)

@@ -5,11 +5,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use dewar_server::{About, Access, App, Config};
+use dewar_server::{Access, App, Config};
+use serde_json::{Value, json};
 
 use super::setup::Target;
 use crate::cli::{DEFAULT_PORT, LaunchArgs};
 use crate::client::{self, Found};
+use crate::engines::Clients;
 use crate::{engines, exposure, files, serve};
 
 const ASK_EVERY: Duration = Duration::from_millis(250);
@@ -38,16 +40,18 @@ impl Backend {
         std::thread::Builder::new().name("dewar-server".into()).spawn(move || runtime.block_on(server))?;
 
         let started = engines::start(&args.engine, &args.model, None)?;
-        let target = Target::new(
+        let mut target = Target::new(
             args,
             address.port(),
             &started.service.name,
             started.service.context(),
             started.service.media.framing.is_some(),
         );
-        let line = started.announcement(address);
-        app.load(started.service, About { summary, ..started.about });
-        eprintln!("{line}, until the agent ends");
+        eprintln!(
+            "{}, until the agent ends",
+            started.load_into(&app, (address, summary), (&args.model, args.replies), Clients::Agent)
+        );
+        target.skips_thinking = target.link.status()["defaults"]["with_tools"]["thinking"] == false;
         Ok(Self { target, own: Some(app) })
     }
 
@@ -76,24 +80,44 @@ pub fn find(args: &LaunchArgs) -> Result<Option<Target>> {
         }
     };
     let wanted = args.model.model.as_deref().map(files::name).transpose()?;
-    let is_wanted = |model: &&serde_json::Value| wanted.as_ref().is_some_and(|wanted| model["id"] == **wanted);
+    let is_wanted = |model: &&Value| wanted.as_ref().is_some_and(|wanted| model["id"] == **wanted);
     let model = models["data"].as_array().into_iter().flatten().find(is_wanted).unwrap_or(&models["data"][0]);
     let (name, context) = model["id"].as_str().zip(model["max_model_len"].as_u64()).with_context(foreign)?;
     if let Some(wanted) = wanted.as_ref().filter(|wanted| *wanted != name) {
         bail!("the Dewar on port {port} serves {name}, not {wanted}; drop --model, or try another --port");
     }
-    if args.model.private {
-        let status = client::ask("127.0.0.1", port, "/status", args.key.api_key.as_deref())?;
-        ensure!(
-            matches!(status, Found::Answer(status) if status["summary"]["may_leave"] != true),
-            "--private keeps requests on this machine, and the Dewar on port {port} may send them elsewhere; try --port 0"
+    let mut target = Target::new(args, port, name, context as usize, model["vision"] == true);
+    let status = target.link.status();
+    ensure!(
+        !args.model.private || !status.is_null() && status["summary"]["may_leave"] != true,
+        "--private keeps requests on this machine, and the Dewar on port {port} may send them elsewhere; try --port 0"
+    );
+    if let Some(flag) = unmet_flag(args, &status) {
+        bail!(
+            "the Dewar on port {port} was not started with this {flag}; drop it, or try --port 0 for a server of its own"
         );
     }
-    let mut target = Target::new(args, port, name, context as usize, model["vision"] == true);
+    target.skips_thinking = status["defaults"]["with_tools"]["thinking"] == false;
     let names = models["data"].as_array().into_iter().flatten().filter_map(|model| model["id"].as_str());
     if names.filter(|other| dewar_cluster::plain_name(other) == target.model).count() > 1 {
         target.model = name.into();
     }
     eprintln!("Using the Dewar at {}, as it was started: {name}, with a context of {context} tokens", target.url);
     Ok(Some(target))
+}
+
+/// An option that would change the replies, and that a running server does not have.
+fn unmet_flag(args: &LaunchArgs, status: &Value) -> Option<String> {
+    let (template, mut wanted) = (&args.model.template, json!(args.replies.defaults()));
+    let mut running = status["defaults"]["with_tools"].clone();
+    for (key, ours, theirs) in [
+        ("stop_loops", json!(args.replies.stop_loops), &status["defaults"]),
+        ("tool_format", json!(template.tool_format.map(|format| format.name)), &status["model"]),
+        ("chat_template", json!(template.template_name()), &status["model"]),
+        ("date", json!(template.date.map(|date| date.to_string())), &status["model"]),
+    ] {
+        (wanted[key], running[key]) = (ours, theirs[key].clone());
+    }
+    let unmet = wanted.as_object()?.iter().find(|(key, value)| !value.is_null() && running[key] != **value)?;
+    Some(format!("--{}", unmet.0.replace('_', "-")))
 }

@@ -3,9 +3,13 @@
 use std::io;
 use std::process::{Command, ExitCode};
 
+use super::link::Link;
+use super::progress::Progress;
+
 /// Calls `after` once the agent has ended, and returns the agent's exit status.
 #[cfg(unix)]
-pub fn run(mut command: Command, after: impl FnOnce()) -> io::Result<ExitCode> {
+pub fn run(mut command: Command, link: Link, after: impl FnOnce()) -> io::Result<ExitCode> {
+    use std::os::fd::AsFd;
     use std::os::unix::process::ExitStatusExt;
 
     use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM};
@@ -13,6 +17,7 @@ pub fn run(mut command: Command, after: impl FnOnce()) -> io::Result<ExitCode> {
     // The terminal sends the agent its own Ctrl-C, which mostly means to stop a turn and not to leave.
     let wanted: Vec<_> = [SIGHUP, SIGINT, SIGQUIT, SIGTERM].into_iter().filter(|&signal| !is_ignored(signal)).collect();
     let mut signals = signal_hook::iterator::Signals::new(wanted.iter().chain(&[SIGCHLD]))?;
+    let progress = Progress::start(link, std::fs::File::from(io::stderr().as_fd().try_clone_to_owned()?), is_raw)?;
     let mut child = command.spawn()?;
     let held = HeldWarnings::start();
     let status = loop {
@@ -24,7 +29,7 @@ pub fn run(mut command: Command, after: impl FnOnce()) -> io::Result<ExitCode> {
             unsafe { libc::kill(child.id() as libc::pid_t, signal) };
         }
     };
-    drop(held);
+    drop((progress, held));
     for signal in wanted {
         signal_hook::flag::register_conditional_default(signal, std::sync::Arc::new(true.into()))?;
     }
@@ -34,6 +39,16 @@ pub fn run(mut command: Command, after: impl FnOnce()) -> io::Result<ExitCode> {
         signal_hook::low_level::emulate_default_handler(SIGINT)?;
     }
     Ok(ExitCode::from(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8))
+}
+
+/// A program that draws its own screen turns the terminal's line editing off.
+#[cfg(unix)]
+fn is_raw(terminal: &std::fs::File) -> bool {
+    // SAFETY: zeros are a valid `termios`, the descriptor is open, and the call only fills the struct in.
+    unsafe {
+        let mut modes: libc::termios = std::mem::zeroed();
+        libc::tcgetattr(std::os::fd::AsRawFd::as_raw_fd(terminal), &mut modes) != 0 || modes.c_lflag & libc::ICANON == 0
+    }
 }
 
 /// As under `nohup`. The agent should then inherit that.
@@ -47,8 +62,10 @@ fn is_ignored(signal: libc::c_int) -> bool {
 }
 
 #[cfg(not(unix))]
-pub fn run(mut command: Command, after: impl FnOnce()) -> io::Result<ExitCode> {
+pub fn run(mut command: Command, link: Link, after: impl FnOnce()) -> io::Result<ExitCode> {
+    let progress = Progress::start(link, io::stderr(), |_| true)?;
     let status = command.status()?;
+    drop(progress);
     after();
     Ok(ExitCode::from(status.code().unwrap_or(1) as u8))
 }

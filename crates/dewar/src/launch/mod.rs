@@ -3,6 +3,9 @@
 mod agents;
 mod backend;
 mod child;
+mod estimate;
+mod link;
+mod progress;
 mod setup;
 
 use std::io::Write;
@@ -10,10 +13,12 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
+use dewar_hub::Entry;
 
 pub use agents::*;
 
 use crate::cli::{DEFAULT_PORT, EngineKind, LaunchArgs};
+use crate::engines::agent_defaults;
 use crate::load::Opened;
 use backend::Backend;
 use setup::Target;
@@ -37,13 +42,13 @@ pub fn launch(agent: &Agent, args: &LaunchArgs) -> Result<ExitCode> {
                 );
                 let opened = Opened::preview(&args.model)?;
                 eprintln!("No Dewar runs there yet: start `dewar serve` with the same options.");
-                Target::new(
-                    args,
-                    args.port.unwrap_or(DEFAULT_PORT),
-                    &opened.name,
-                    opened.context(),
-                    opened.placement.tower_bytes > 0,
-                )
+                let (port, sees) = (args.port.unwrap_or(DEFAULT_PORT), opened.placement.tower_bytes > 0);
+                let defaults =
+                    args.replies.defaults().or(Entry::named(&opened.name).map(agent_defaults).unwrap_or_default());
+                Target {
+                    skips_thinking: defaults.thinking == Some(false),
+                    ..Target::new(args, port, &opened.name, opened.context(), sees)
+                }
             }
         };
         writeln!(std::io::stdout(), "{}", set_up(&target)?.as_shell_command(agent.program))?;
@@ -53,7 +58,13 @@ pub fn launch(agent: &Agent, args: &LaunchArgs) -> Result<ExitCode> {
     let program = find_program(agent.program).with_context(missing)?;
     let backend = Backend::find_or_start(args)?;
     let command = set_up(&backend.target)?.command(&program);
-    child::run(command, || backend.stop()).with_context(|| format!("cannot run {}", program.display()))
+    let (link, tokens) = (backend.target.link.clone(), agent.first_prompt);
+    if let Some(time) = estimate::first_prompt(&link, tokens).map(estimate::roughly) {
+        eprintln!(
+            "The first prompt has about {tokens} tokens, and takes about {time} to read here unless it is cached."
+        );
+    }
+    child::run(command, link, || backend.stop()).with_context(|| format!("cannot run {}", program.display()))
 }
 
 /// Not in the current folder, which may be somebody else's project.

@@ -7,6 +7,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
+use super::link::Link;
 use crate::cli::LaunchArgs;
 use crate::download;
 
@@ -18,6 +19,7 @@ const LONGEST_REPLY: usize = 32_768;
 
 pub struct Target {
     pub url: String,
+    pub link: Link,
     pub model: String,
     /// Only for the environment.
     pub key: String,
@@ -26,6 +28,8 @@ pub struct Target {
     pub inputs: &'static [&'static str],
     /// The room that an agent should leave for a reply.
     pub reply: usize,
+    /// The server's default is not to think. Some agents ask for thinking unless they are told that.
+    pub skips_thinking: bool,
     /// The set-up will be shown, so it must hold nothing of the user's that could be a key.
     pub is_shown: bool,
 }
@@ -36,6 +40,8 @@ impl Target {
         let key = args.key.api_key.as_deref().map_or(NO_KEY, |key| if args.print { SHOWN_KEY } else { key }).into();
         Self {
             key,
+            link: Link { port, key: args.key.api_key.clone() },
+            skips_thinking: false,
             url: format!("http://127.0.0.1:{port}"),
             model,
             context,

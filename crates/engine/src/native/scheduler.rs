@@ -90,7 +90,9 @@ impl Scheduler {
 
     pub fn load(&self) -> Load {
         let (cache_bytes, cache_limit) = self.cache.usage();
+        let prompts = self.running.iter().filter_map(|running| running.job.sequence.prefill());
         Load {
+            prefill: prompts.fold([0; 2], |[done, all], [computed, len]| [done + computed, all + len]),
             running: self.running.len(),
             waiting: self.waiting.len(),
             cache_bytes,

@@ -127,6 +127,11 @@ impl Sequence {
         self.computed
     }
 
+    /// Until the prompt has been read: how much of it is done, and its length.
+    pub fn prefill(&self) -> Option<[usize; 2]> {
+        (self.computed < self.prompt_len).then_some([self.computed, self.prompt_len])
+    }
+
     /// The names of the tokens whose logits it has no use for.
     pub fn reusable(&self) -> &[u32] {
         &self.names()[..self.prompt_scores.as_ref().map_or(self.tokens.len() - 1, Vec::len)]

@@ -36,7 +36,7 @@ fn start(ticket: &Ticket, fields: &Fields) -> Result<Reply<Blocks>> {
         (Options::read(service, fields, "stop_sequences")?, request::conversation(service, fields)?);
     let display = fields.object("thinking")?.map_or(Ok(None), |thinking| thinking.text("display"))?;
     let request = Request { max_tokens: token_limit(fields, "max_tokens")?.unwrap_or(usize::MAX), ..options.request };
-    let turn = Turn::new(ticket, "messages", request, &conversation, options.stops)?;
+    let turn = Turn::new(ticket, "messages", request, &conversation, options.ends)?;
     let will_think =
         turn.opening == Opening::Reasoning || turn.opening == Opening::Either && conversation.thinking == Some(true);
     let presenter = Blocks::new(&service.name, will_think, display == Some("omitted"));

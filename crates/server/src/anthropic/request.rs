@@ -18,7 +18,7 @@ const NO_SEARCH: &str = "Web search is not available: this model runs on the use
 
 pub fn conversation(service: &Service, fields: &Fields) -> Result<Conversation> {
     let attachments = Attachments::new(service, fields.text("cache_salt")?);
-    let mut conversation = Conversation::default();
+    let mut conversation = reading::blank(service, fields);
     let offers_search = read_tools(fields, &mut conversation)?;
     let system = system(fields, &attachments)?;
     // Any other reply to a request that is made only to search would be passed on as results.
@@ -26,6 +26,8 @@ pub fn conversation(service: &Service, fields: &Fields) -> Result<Conversation> 
     if offers_search && wants_search && conversation.tools.is_empty() {
         (conversation.format, conversation.tool_choice) = (Format::Exactly(NO_SEARCH.into()), ToolChoice::Auto);
     }
+    // In this dialect, a model thinks only when it is asked to.
+    conversation.thinking = service.defaults_for(fields).thinking.or(Some(false));
     read_thinking(fields, &mut conversation)?;
     let config = fields.object("output_config")?;
     config.iter().try_for_each(|config| reading::effort(config, "effort", &mut conversation))?;
@@ -44,7 +46,7 @@ pub fn conversation(service: &Service, fields: &Fields) -> Result<Conversation> 
     let is_unfinished = |last: &Message| last.role == Role::Assistant && last.calls.is_empty();
     messages.pop_if(|last| is_unfinished(last) && last.content.is_empty() && last.reasoning.is_empty());
     conversation.continues = messages.last().is_some_and(is_unfinished);
-    reading::complete(fields, "messages", Conversation { messages, ..conversation })
+    reading::complete(service, fields, "messages", Conversation { messages, ..conversation })
 }
 
 fn client_tool(fields: &Fields) -> Result<Option<Tool>> {
@@ -63,7 +65,9 @@ fn read_tools(fields: &Fields, conversation: &mut Conversation) -> Result<bool> 
         conversation.tools.extend(client_tool(&tool)?);
     }
     if let Some(choice) = fields.object("tool_choice")? {
-        conversation.one_call_at_most = choice.flag("disable_parallel_tool_use")?;
+        if choice.get("disable_parallel_tool_use").is_some() {
+            conversation.one_call_at_most = choice.flag("disable_parallel_tool_use")?;
+        }
         conversation.tool_choice = match choice.required("type", Fields::text)? {
             "auto" => ToolChoice::Auto,
             "none" => ToolChoice::None,
@@ -75,9 +79,7 @@ fn read_tools(fields: &Fields, conversation: &mut Conversation) -> Result<bool> 
     Ok(offers_search)
 }
 
-/// In this dialect, a model thinks only when it is asked to.
 fn read_thinking(fields: &Fields, conversation: &mut Conversation) -> Result<()> {
-    conversation.thinking = Some(false);
     let Some(thinking) = fields.object("thinking")? else { return Ok(()) };
     conversation.thinking_budget = thinking.count("budget_tokens", u32::MAX as usize)?;
     conversation.thinking = match thinking.required("type", Fields::text)? {

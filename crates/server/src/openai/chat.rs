@@ -29,7 +29,7 @@ pub fn start(ticket: &Ticket, fields: &Fields) -> Result<Reply<ChatChoice>> {
         Request { max_tokens: max_tokens.unwrap_or(usize::MAX), logprobs, ..options.request },
         conversation(service, fields)?,
     );
-    let turn = Turn::new(ticket, "messages", request, &conversation, options.stops)?;
+    let turn = Turn::new(ticket, "messages", request, &conversation, options.ends)?;
     let choice = |index| Ok((turn.start(index)?, ChatChoice { logprobs: logprobs.is_some(), calls: 0 }));
     let choices = (0..own.choices).map(choice).collect::<Result<_>>()?;
     Ok(Reply::new(service, options.stream, own, choices))
@@ -45,7 +45,7 @@ pub fn conversation(service: &Service, fields: &Fields) -> Result<Conversation> 
         (Attachments::new(service, fields.text("cache_salt")?), fields.required("messages", Fields::objects)?);
     let messages = messages.iter().map(|fields| message(fields, &attachments)).collect::<Result<_>>()?;
     let mut conversation =
-        Conversation { messages, pictures: attachments.into_pictures(), continues, ..Conversation::default() };
+        Conversation { messages, pictures: attachments.into_pictures(), continues, ..reading::blank(service, fields) };
     for tool in fields.objects("tools")?.unwrap_or_default() {
         match tool.required("type", Fields::text)? {
             "function" => conversation.tools.push(reading::tool(&function(&tool)?, "parameters")?),
@@ -59,7 +59,7 @@ pub fn conversation(service: &Service, fields: &Fields) -> Result<Conversation> 
     if let Some(format) = fields.object("response_format")? {
         conversation.format = reading::format(&format, format.object("json_schema")?.as_ref().unwrap_or(&format))?;
     }
-    reading::complete(fields, "messages", conversation)
+    reading::complete(service, fields, "messages", conversation)
 }
 
 fn function<'a>(fields: &Fields<'a>) -> Result<Fields<'a>> {

@@ -12,6 +12,7 @@ use crate::fields::Fields;
 use crate::generation::{Generation, Piece, for_choice};
 use crate::limits::ECHOED_LOGPROBS;
 use crate::options::{Options, token_ids, token_limit};
+use crate::repetition::Repetition;
 
 const DEFAULT_MAX_TOKENS: usize = 16;
 
@@ -60,12 +61,14 @@ pub fn start(ticket: &Ticket, fields: &Fields) -> Result<Reply<TextChoice>> {
             String::from_utf8_lossy(&prompt.iter().flat_map(|&id| tokenizer.bytes(id)).collect::<Vec<_>>()).into_owned()
         };
         let echo_text = echo.then(|| text.map_or_else(decoded, str::to_owned));
+        let repetition = (service.stops_loops && !options.ends.runs_on).then(|| Repetition::new(decoded(), true));
         let unwritten = if text.is_some() { tokenizer.encode("", true).map_or(0, |added| added.len()) } else { 0 };
         let request = Request { prompt, max_tokens, logprobs, score_prompt: echo, ..options.request.clone() };
         let (logprobs, token_ids) = (logprobs.is_some(), own.token_ids);
         let start = |index| {
-            let text = TextStream::continuation(options.stops.clone());
+            let text = TextStream::continuation(options.ends.stops.clone());
             let generation = Generation::start(ticket, for_choice(&request, index), text);
+            let generation = generation.map(|generation| generation.watched(repetition.clone(), None));
             let choice = TextChoice { echo_text: echo_text.clone(), unwritten, logprobs, token_ids, offset: 0 };
             Ok((generation.map_err(|refusal| ApiError::refused("prompt", refusal))?, choice))
         };

@@ -60,7 +60,7 @@ fn start(ticket: &Ticket, fields: &Fields) -> Result<Reply<Items>> {
         messages: instructions.into_iter().chain(history.iter().cloned()).collect(),
         pictures: attachments.into_pictures(),
         tools: tools.offered(),
-        ..Conversation::default()
+        ..reading::blank(service, fields)
     };
     reading::openai_tool_choice(fields, &mut conversation, tools::flat_name)?;
     let mut summarizes = false;
@@ -71,12 +71,12 @@ fn start(ticket: &Ticket, fields: &Fields) -> Result<Reply<Items>> {
     if let Some(format) = fields.object("text")?.map_or(Ok(None), |text| text.object("format"))? {
         conversation.format = reading::format(&format, &format)?;
     }
-    let conversation = reading::complete(fields, "input", conversation)?;
+    let conversation = reading::complete(service, fields, "input", conversation)?;
 
     let max_tokens = token_limit(fields, "max_output_tokens")?.unwrap_or(usize::MAX);
     let kept = (fields.get("store").is_none() || fields.flag("store")?)
         .then(|| History { messages: history, pictures: conversation.pictures.clone() });
-    let turn = Turn::new(ticket, "input", Request { max_tokens, ..options.request }, &conversation, options.stops)?;
+    let turn = Turn::new(ticket, "input", Request { max_tokens, ..options.request }, &conversation, options.ends)?;
     let presenter = Items::new(service, fields, tools, summarizes, kept);
     Ok(Reply { generation: turn.start(0)?, presenter, stream: options.stream })
 }

@@ -1,0 +1,74 @@
+//! Writes into the messages whatever a template would leave out about tools: their list, how to call one, past calls
+//! and their results. All of that is in the model's own tool format.
+
+use serde_json::{Map, Value};
+
+use super::style::Style;
+use crate::markup::ToolFormat;
+use crate::markup::tools::Grouping;
+use crate::python::dumps;
+use crate::{Call, Message, Role};
+
+/// The messages have been shielded, so the markup that is added here stays markup.
+pub fn spell_out(mut messages: Vec<Message>, tools: &[Value], style: &Style, may_think: bool) -> Vec<Message> {
+    let format = style.markup.tools;
+    if format.grouping == Grouping::Bare {
+        messages = one_call_a_turn(messages);
+    }
+    for message in messages.iter_mut().filter(|message| !style.shows_calls && !message.calls.is_empty()) {
+        message.content = format.write(&message.content, &std::mem::take(&mut message.calls));
+        // The model goes on from its reasoning once it has the results, and the cache holds that already.
+        if style.reasons && may_think && !style.shows_reasoning && !message.reasoning.is_empty() {
+            let (start, end) = (style.markup.reasoning.start, style.markup.reasoning.end);
+            message.content =
+                format!("{start}\n{}\n{end}\n{}", std::mem::take(&mut message.reasoning), message.content);
+        }
+    }
+    if !style.shows_results {
+        let as_user = |turn: &[Message]| match turn[0].role {
+            Role::Tool => {
+                let results: Vec<_> = turn.iter().map(|result| result.content.as_str()).collect();
+                Message::new(Role::User, (format.results)(&results))
+            }
+            _ => turn[0].clone(),
+        };
+        messages = messages.chunk_by(|last, next| [last.role, next.role] == [Role::Tool; 2]).map(as_user).collect();
+    }
+    let has_system = messages.first().is_some_and(|first| first.role == Role::System);
+    match style.tools_variable {
+        _ if tools.is_empty() => {}
+        Some(_) if style.forgets_instructions && has_system => messages[0].append(&instructions(format)),
+        Some(_) => {}
+        None => {
+            messages.splice(..0, (!has_system).then(|| Message::new(Role::System, "")));
+            let listed: String = tools.iter().map(|tool| dumps(&tool["function"]) + "\n").collect();
+            messages[0]
+                .append(&format!("You have these tools:\n<tools>\n{listed}</tools>\n\n{}", instructions(format)));
+        }
+    }
+    messages
+}
+
+fn instructions(format: &ToolFormat) -> String {
+    let arguments = Map::from_iter([("parameter".into(), "value".into())]);
+    let example = format.write("", &[Call { id: String::new(), name: "tool_name".into(), arguments }]);
+    format!(
+        "When a tool helps, call it in exactly this form, and then wait for its result:\n{example}\n\
+         Never repeat a call. When you have the results, or no tool is needed, answer in plain words."
+    )
+}
+
+/// A history from another model may have several calls in a turn. Each becomes a turn, with its result after it.
+fn one_call_a_turn(messages: Vec<Message>) -> Vec<Message> {
+    let mut split = Vec::new();
+    for turn in messages.chunk_by(|_, next| next.role == Role::Tool) {
+        let (caller, mut results) = (&turn[0], turn[1..].iter().cloned());
+        split.push(Message { calls: caller.calls.iter().take(1).cloned().collect(), ..caller.clone() });
+        for call in caller.calls.iter().skip(1) {
+            split.extend(results.next());
+            split.push(Message { calls: vec![call.clone()], ..Message::new(Role::Assistant, "") });
+        }
+        split.extend(results);
+    }
+    split
+}

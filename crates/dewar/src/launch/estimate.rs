@@ -1,0 +1,36 @@
+//! How long an agent's first prompt will take to read.
+
+use std::time::Duration;
+
+use serde_json::json;
+
+use super::link::Link;
+
+/// The prompt that is timed. It is too short for the disk cache.
+const TRIAL_TOKENS: usize = 64;
+/// How much longer a multiply-add takes in attention than in a linear layer.
+const ATTENTION_COST: f64 = 1.5;
+
+/// `None` for an engine in another process, which is sent nothing that the user did not ask for.
+pub fn first_prompt(link: &Link, tokens: usize) -> Option<Duration> {
+    let status = Some(link.status()).filter(|status| status["engine"]["name"] == "native")?;
+    let prompt = Vec::from_iter(1..=TRIAL_TOKENS.min(status["model"]["context"].as_u64()? as usize - 1));
+    let trial = json!({"prompt": prompt, "max_tokens": 1, "cache_salt": fastrand::u128(..).to_string()});
+    let seconds = link.ask("/v1/completions", Some(&trial))["timings"]["prompt_ms"].as_f64()? / 1e3;
+    Some(extrapolate(seconds / prompt.len() as f64, status["model"]["attention_parity_tokens"].as_f64(), tokens))
+}
+
+/// At `parity`, attention has as much to do for a token as all else. The mean token lies half way.
+fn extrapolate(seconds_a_token: f64, parity: Option<f64>, tokens: usize) -> Duration {
+    let attention = parity.map_or(0.0, |parity| ATTENTION_COST * tokens as f64 / 2.0 / parity.max(1.0));
+    Duration::from_secs_f64(seconds_a_token * tokens as f64 * (1.0 + attention))
+}
+
+/// With no more digits than an estimate deserves.
+pub fn roughly(time: Duration) -> String {
+    match time.as_secs_f64().ceil() as u64 {
+        seconds @ ..20 => format!("{seconds} s"),
+        seconds @ ..100 => format!("{} s", seconds.next_multiple_of(5)),
+        seconds => format!("{} min", (seconds + 30) / 60),
+    }
+}
