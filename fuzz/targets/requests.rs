@@ -54,17 +54,20 @@ impl Engine for Curt {
 }
 
 static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| Builder::new_current_thread().enable_time().build().unwrap());
-static ROUTERS: LazyLock<[Router; 3]> = LazyLock::new(|| {
+static ROUTERS: LazyLock<[Router; 6]> = LazyLock::new(|| {
     dewar_fuzz::chats().map(|chat| {
         let app = App::new(Config::default());
-        app.load(Service::new("curt".into(), chat, Box::new(Curt)), About::default());
+        let mut service = Service::new("curt".into(), chat, Box::new(Curt));
+        service.checks_arguments = true;
+        service.defaults.coaching = Some(service.chat.tool_format().closer.is_some());
+        app.load(service, About::default());
         dewar_server::router(app)
     })
 });
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let Some((&choice, body)) = input.split_first() else { return };
-    let (route, template) = (usize::from(choice.wrapping_sub(b'0')) % ROUTES.len(), usize::from(choice) / 16 % 3);
+    let (route, template) = (usize::from(choice.wrapping_sub(b'0')) % ROUTES.len(), usize::from(choice) / 16 % 6);
     RUNTIME.block_on(async {
         let request = Http::post(ROUTES[route]).body(Body::from(body.to_vec())).unwrap();
         let response = ROUTERS[template].clone().oneshot(request).await.unwrap();

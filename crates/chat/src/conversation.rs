@@ -150,6 +150,8 @@ pub struct Conversation {
     pub one_call_at_most: bool,
     /// Every call is held to a tool and its schema, as if all were strict.
     pub checks_arguments: bool,
+    /// Whether the model is helped to keep at work, if it has tools.
+    pub coaching: bool,
     pub format: Format,
     /// `None` leaves it to the template.
     pub thinking: Option<bool>,

@@ -2,6 +2,7 @@
 //!
 //! Internal to Dewar: this API may change in any release.
 
+mod coaching;
 mod conversation;
 mod defaults;
 mod gguf_tokenizer;
@@ -172,16 +173,18 @@ impl Chat {
 
     /// What keeps the reply to the conversation's demands, if it makes any.
     pub fn guide(&self, conversation: &Conversation, opening: Opening) -> Result<Option<Guide>, Error> {
-        Guide::new(self, conversation, opening)
+        Guide::new(self, &conversation.coached(), opening)
     }
 
     /// What reads the reply.
     pub fn reader(&self, conversation: &Conversation, opening: Opening, stops: Vec<String>) -> TextStream {
+        let (is_coached, conversation) = (conversation.is_coached(), conversation.coached());
         let most_calls = if conversation.one_call_at_most { 1 } else { usize::MAX };
         let parser = Parser::new(opening, self.style.markup, conversation.callable().cloned().collect(), most_calls)
             .for_document(conversation.format != Format::Text)
             .ending_with_calls(true);
-        if conversation.continues { TextStream::continuation(stops) } else { TextStream::reply(stops) }.parsed(parser)
+        let stream = if conversation.continues { TextStream::continuation(stops) } else { TextStream::reply(stops) };
+        stream.parsed(parser, is_coached.then(Default::default))
     }
 
     pub fn has_template(&self) -> bool {

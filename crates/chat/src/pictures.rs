@@ -42,6 +42,10 @@ impl Pictures {
         text
     }
 
+    pub(crate) fn unmarked(text: &str) -> String {
+        text.split(OPEN).map(|piece| piece.split_once(CLOSE).map_or(piece, |(_, rest)| rest)).collect()
+    }
+
     /// The text with the model's markup for each mark, and those pictures in order.
     pub(crate) fn spell(&self, text: &str) -> (String, Vec<&Arc<Picture>>) {
         let (mut pieces, mut shown) = (text.split(OPEN), Vec::new());

@@ -1,6 +1,7 @@
 //! Turns tokens into a reply's parts as they arrive. It never splits a character. Stop strings count in text alone.
 
 use crate::Tokenizer;
+use crate::coaching::FinalAnswer;
 use crate::output::{Parser, Part, Parts};
 use crate::stops::Stops;
 
@@ -11,6 +12,7 @@ pub struct TextStream {
     at_start: bool,
     /// Without one, all is text.
     parser: Option<Parser>,
+    final_answer: Option<FinalAnswer>,
     stops: Stops,
 }
 
@@ -25,8 +27,8 @@ impl TextStream {
         Self { at_start: true, ..Self::continuation(stops) }
     }
 
-    pub(crate) fn parsed(self, parser: Parser) -> Self {
-        Self { parser: Some(parser), ..self }
+    pub(crate) fn parsed(self, parser: Parser, final_answer: Option<FinalAnswer>) -> Self {
+        Self { parser: Some(parser), final_answer, ..self }
     }
 
     /// Adds what is now safe to show. Control tokens have no text, but for the tags that a parser reads.
@@ -55,6 +57,8 @@ impl TextStream {
 
     fn pass_on(&mut self, new: Parts, parts: &mut Parts) {
         for part in new.0 {
+            let part = if let Some(answer) = &mut self.final_answer { answer.translate(part) } else { Some(part) };
+            let Some(part) = part else { continue };
             match part {
                 _ if self.stops.met.is_some() => {}
                 Part::Text(text) => parts.push(Part::Text(self.stops.push(&text))),
@@ -70,9 +74,10 @@ impl TextStream {
         self.parser.as_ref().is_some_and(Parser::is_reasoning)
     }
 
-    /// Whether the model has gone on after its calls, which ends the turn.
+    /// Whether the model has gone on after its calls, or has given its final answer, which ends the turn.
     pub fn has_ended(&self) -> bool {
-        self.parser.as_ref().is_some_and(Parser::has_ended)
+        let has_answered = self.final_answer.as_ref().is_some_and(FinalAnswer::has_ended);
+        self.parser.as_ref().is_some_and(|parser| parser.has_ended() || has_answered && parser.ends_with_calls())
     }
 
     /// For a reply that must run to its length: what follows a call is text.

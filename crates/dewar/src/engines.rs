@@ -6,6 +6,7 @@ use std::time::Duration;
 use anyhow::Result;
 use dewar_hub::Entry;
 use dewar_server::{About, App, Defaults, Service, Summary};
+use serde_json::{Value, json};
 
 use crate::cli::{EngineArgs, EngineKind, ModelArgs, ReplyArgs};
 use crate::load::Opened;
@@ -39,14 +40,14 @@ impl Started {
     ) -> String {
         let Self { mut service, about, place } = self;
         let entry = Entry::named(&service.name);
-        service.agent_defaults = entry.map(agent_defaults).unwrap_or_default();
         service.defaults =
             replies.defaults().or(if clients == Clients::Agent { service.agent_defaults } else { Defaults::default() });
         service.stops_loops = replies.stop_loops.unwrap_or(clients == Clients::Agent);
         let (name, context) = (&service.name, service.context());
         let formats = formats(service.chat.tool_format().name, service.chat.reasoning_format());
+        let defaults = defaults(&json!(service.defaults.or(service.agent_defaults)));
         let lines = format!(
-            "Formats   {formats}\nServing {name} at http://{address} on {place}, and a context of {context} tokens"
+            "Formats   {formats}\n{defaults}Serving {name} at http://{address} on {place}, and a context of {context} tokens"
         );
         let (template, date) = (model.template.template_name(), model.template.date.unwrap_or_default().to_string());
         app.load(service, About { summary, alias: entry.map(|entry| entry.alias.into()), template, date, ..about });
@@ -54,16 +55,24 @@ impl Started {
     }
 }
 
-pub fn agent_defaults(entry: &Entry) -> Defaults {
-    let dewar_hub::ForAgents { temperature, thinking, parallel_calls } = entry.for_agents;
-    Defaults { temperature, thinking, parallel_calls, ..Defaults::default() }
-}
-
 /// For the start-up lines, and `dewar status`.
 pub fn formats(tools: &str, reasoning: Option<&str>) -> String {
     let is_generic = dewar_chat::ToolFormat::named(tools).is_some_and(|format| format.is_generic());
     let caveat = if is_generic { " (a last resort, which the model may not know; see --tool-format)" } else { "" };
     format!("tool calls {tools}{caveat}, reasoning {}", reasoning.unwrap_or("none"))
+}
+
+/// A line with what a request that has tools gets unasked, from the fields of `Defaults`. Empty if that is nothing.
+pub fn defaults(with_tools: &Value) -> String {
+    let describe = |(key, value): (&String, &Value)| {
+        let value = value
+            .as_bool()
+            .map(|is_on| if is_on { "on" } else { "off" }.into())
+            .or(value.as_f64().map(|number| number.to_string()))?;
+        Some(format!("--{} {value}", key.replace('_', "-")))
+    };
+    let flags: Vec<_> = with_tools.as_object().into_iter().flatten().filter_map(describe).collect();
+    if flags.is_empty() { String::new() } else { format!("Defaults  with tools, {}\n", flags.join(" ")) }
 }
 
 pub fn start(engine: &EngineArgs, model: &ModelArgs, idle_release: Option<Duration>) -> Result<Started> {

@@ -9,8 +9,10 @@ use dewar_chat::{Chat, Overrides};
 use dewar_engine::{MemoryPlan, Shortfall};
 use dewar_formats::{Checkpoint, Quant};
 use dewar_gpu::Share;
+use dewar_hub::ForAgents;
 use dewar_models::Model;
 use dewar_program::Program;
+use dewar_server::Defaults;
 
 use crate::choice::{self, Room};
 use crate::cli::{Device, Draft, ModelArgs, Quantize};
@@ -34,6 +36,7 @@ pub struct Opened {
     ffn_split: Option<Share>,
     pub quant: Option<Quant>,
     overrides: Overrides,
+    pub agent_defaults: Defaults,
     pub drafters: Drafters,
     checkpoint: Checkpoint,
     /// What is left to download, if the model or its drafter is still on the hub.
@@ -52,6 +55,7 @@ impl Opened {
             Quantize::Bits4 => Some(Quant::Bits4),
         };
         let mut model = dewar_models::load(&checkpoint, quant)?;
+        let agent_defaults = agent_defaults(&model.program);
         let mut notes: Vec<_> = [files].into_iter().chain(named).filter_map(Files::caveat).collect();
         if !model.unknown_settings.is_empty() {
             let keys = terminal::harmless(&model.unknown_settings.join("`, `"));
@@ -129,6 +133,7 @@ impl Opened {
             ffn_split: args.ffn_split,
             quant,
             overrides: args.template.overrides(),
+            agent_defaults,
             checkpoint,
             notes,
         })
@@ -172,12 +177,25 @@ impl Opened {
         let Model { program, vocab_size, .. } = { model };
         let starter =
             Starter { name, path, quant, drafters, tower, vocab_size, threads, disk_quota, idle_release, ffn_split };
-        native::serve(
+        let mut started = native::serve(
             Arc::new(starter),
             (program, checkpoint, overrides),
             Placed { chosen: self.placement, fallback: self.fallback },
-        )
+        )?;
+        started.service.agent_defaults = self.agent_defaults;
+        Ok(started)
     }
+}
+
+fn agent_defaults(program: &Program) -> Defaults {
+    let measured = ForAgents::of(program.active_weights() as u64);
+    measured.map_or_else(Defaults::default, |measured| Defaults {
+        temperature: Some(measured.temperature),
+        thinking: Some(measured.thinking),
+        parallel_calls: Some(measured.parallel_calls),
+        coaching: Some(measured.coaching),
+        ..Defaults::default()
+    })
 }
 
 #[derive(Debug, thiserror::Error)]

@@ -51,8 +51,9 @@ fn in_words(status: &Value) -> Result<String> {
         format!(", turns that missed {}\n          In the last of them, {last}.", text("/cache/misses"))
     });
     let formats = engines::formats(&text("/model/tool_format"), at("/model/reasoning_format").as_str());
+    let defaults = engines::defaults(at("/defaults/with_tools"));
     let lines = [
-        format!("{}\nFormats   {formats}\n{peers}", exposure::in_lines(&summary)),
+        format!("{}\nFormats   {formats}\n{defaults}{peers}", exposure::in_lines(&summary)),
         format!(
             "Server    Dewar {}{}, {}, up for {uptime}, engine restarts {}",
             text("/version"),

@@ -13,18 +13,25 @@ pub struct Entry {
     pub was_run: bool,
     /// The bits that its float weights are quantized to on loading.
     pub bits: Option<u8>,
-    pub for_agents: ForAgents,
+    pub for_agents: Option<ForAgents>,
 }
 
-/// The defaults with which an agent solved most on this model. What is `None` is left to the model's own files.
+/// The defaults with which an agent solved most on this model.
 #[derive(Clone, Copy)]
 pub struct ForAgents {
-    pub temperature: Option<f64>,
-    pub thinking: Option<bool>,
-    pub parallel_calls: Option<bool>,
+    /// The weights that a token meets. They tell the model in any file, whatever that is called.
+    pub active_weights: u64,
+    pub temperature: f64,
+    pub thinking: bool,
+    pub parallel_calls: bool,
+    pub coaching: bool,
 }
 
-const UNMEASURED: ForAgents = ForAgents { temperature: None, thinking: None, parallel_calls: None };
+impl ForAgents {
+    pub fn of(active_weights: u64) -> Option<Self> {
+        CATALOG.iter().filter_map(|entry| entry.for_agents).find(|known| known.active_weights == active_weights)
+    }
+}
 
 /// In bytes, and rough: enough to choose an entry before the hub is asked about it.
 #[derive(Clone, Copy)]
@@ -47,7 +54,16 @@ const QWEN_9B_DRAFTER: &str = "z-lab/Qwen3.5-9B-DFlash@5fc3b3d";
 const QWEN_27B_DRAFTER: &str = "nace-ai/Qwen3.8-27B-DFlash2-Kapitsa@4f95046";
 const QWEN_35B_DRAFTER: &str = "incoai/Qwen3.6-35B-A3B-DFlash2@51ef7b6";
 
-const SMOL3: Entry = Entry { for_agents: UNMEASURED, ..entry("", "HuggingFaceTB/SmolLM3-3B").sized(6_168, 39).run() };
+const SMOL3: Entry = Entry {
+    for_agents: Some(ForAgents {
+        active_weights: 3_074_949_120,
+        temperature: 0.0,
+        thinking: false,
+        parallel_calls: false,
+        coaching: true,
+    }),
+    ..entry("", "HuggingFaceTB/SmolLM3-3B").sized(6_168, 39).run()
+};
 
 /// The best comes first.
 pub const CATALOG: &[Entry] = &[
@@ -83,7 +99,7 @@ pub const CATALOG: &[Entry] = &[
 ];
 
 const fn entry(alias: &'static str, name: &'static str) -> Entry {
-    Entry { alias, name, drafter: None, needs: None, was_run: false, bits: None, for_agents: UNMEASURED }
+    Entry { alias, name, drafter: None, needs: None, was_run: false, bits: None, for_agents: None }
 }
 
 impl Entry {

@@ -74,6 +74,11 @@ impl Program {
         self.ops.iter().map(rows).max().unwrap_or(0)
     }
 
+    /// The weights that one token is multiplied by.
+    pub fn active_weights(&self) -> usize {
+        self.ops.iter().map(|op| op.for_one_row(|matrix| matrix.rows() * matrix.cols())).sum()
+    }
+
     /// The multiply-adds of the linear layers and of attention, to read a prompt and predict one token.
     pub fn prefill_macs(&self, tokens: usize) -> usize {
         let macs = |(op, shape): (&Op, &Shape)| match op {

@@ -21,8 +21,8 @@ fn main() {
             ["silence", "pace"].map(|key| Duration::from_secs_f64(reply[key].as_f64().unwrap_or(0.0)));
         scripted::Line { text: reply["text"].as_str().map(Into::into), silence, pace }
     };
-    let app = scripted::app(folder.as_ref(), context.parse().unwrap(), Default::default(), Arc::new(script));
-    println!("{}", scripted::serve(app).port());
+    let service = scripted::service(folder.as_ref(), context.parse().unwrap(), Arc::new(script));
+    println!("{}", scripted::serve(scripted::app(Default::default(), service)).port());
     loop {
         std::thread::park();
     }

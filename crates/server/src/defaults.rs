@@ -11,6 +11,7 @@ pub struct Defaults {
     pub min_p: Option<f64>,
     pub thinking: Option<bool>,
     pub parallel_calls: Option<bool>,
+    pub coaching: Option<bool>,
 }
 
 impl Defaults {
@@ -22,6 +23,7 @@ impl Defaults {
             min_p: self.min_p.or(other.min_p),
             thinking: self.thinking.or(other.thinking),
             parallel_calls: self.parallel_calls.or(other.parallel_calls),
+            coaching: self.coaching.or(other.coaching),
         }
     }
 }

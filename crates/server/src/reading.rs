@@ -152,8 +152,13 @@ pub fn openai_tool_choice(
 
 /// One with nothing in it but the server's own choices, which a request's fields then replace.
 pub fn blank(service: &Service, fields: &Fields) -> Conversation {
-    let one_call_at_most = service.defaults_for(fields).parallel_calls == Some(false);
-    Conversation { one_call_at_most, checks_arguments: service.checks_arguments, ..Conversation::default() }
+    let defaults = service.defaults_for(fields);
+    Conversation {
+        one_call_at_most: defaults.parallel_calls == Some(false),
+        coaching: defaults.coaching == Some(true),
+        checks_arguments: service.checks_arguments,
+        ..Conversation::default()
+    }
 }
 
 /// Reads `chat_template_kwargs` and the switches for thinking that are not a dialect's own, and checks that the

@@ -91,6 +91,10 @@ impl Parser {
         self
     }
 
+    pub(crate) fn ends_with_calls(&self) -> bool {
+        self.answer.ends_with_calls
+    }
+
     pub(crate) fn has_ended(&self) -> bool {
         self.answer.has_ended
     }

@@ -16,7 +16,7 @@ pub(crate) use style::Style;
 use crate::markup::Opening;
 use crate::pictures::Placed;
 use crate::tokenizer::SHIELD;
-use crate::{Chat, Conversation, Error, Message, Pictures, Role, Tokenizer, pieces};
+use crate::{Chat, Conversation, Error, Message, Pictures, Role, Tokenizer, coaching, pieces};
 
 /// Stands for text in a trial rendering. Unicode keeps these code points for such uses.
 const PLACEHOLDER: &str = "\u{FDD2}\u{FDD3}";
@@ -55,6 +55,7 @@ impl<'a> Prompt<'a> {
         most_tokens: usize,
     ) -> Result<Self, Error> {
         pieces::check_size(conversation.size(), most_tokens)?;
+        let (is_coached, conversation) = (conversation.is_coached(), conversation.coached());
         let (style, reasoning, thinking) = (&chat.style, chat.style.markup.reasoning, conversation.thinking);
         let mut variables = Map::from_iter([("preserve_thinking".to_owned(), json!(true))]);
         variables.extend(thinking.map(|thinking| (reasoning.switch.into(), json!(thinking))));
@@ -64,10 +65,18 @@ impl<'a> Prompt<'a> {
         let shown = conversation.tools.iter().filter(|tool| !tool.deferred);
         let tools: Vec<_> = shown.map(|tool| chat.shield(&tool.definition(), false)).collect();
         let arranged = history::arrange(&conversation.messages, style);
-        let messages = arranged.iter().map(|message| chat.shield_message(message)).collect();
+        let mut messages: Vec<_> = arranged.iter().map(|message| chat.shield_message(message)).collect();
+        let reminders = if is_coached { coaching::reminders(&arranged) } else { Vec::new() };
+        for (index, reminder) in reminders.into_iter().rev() {
+            let reminder = chat.shield_message(&Message::new(Role::User, reminder));
+            match messages[index].role {
+                Role::Tool => messages.insert(index + 1, reminder),
+                _ => messages[index].append(&reminder.content),
+            }
+        }
         let mut messages = tools::spell_out(messages, &tools, style, thinking != Some(false));
         variables.extend(style.tools_variable.filter(|_| !tools.is_empty()).map(|name| (name.into(), tools.into())));
-        if style.alternates {
+        if style.alternates || is_coached {
             history::join_neighbours(&mut messages);
         }
         let skips_reasoning = style.reasons && !style.has_switch && thinking == Some(false);

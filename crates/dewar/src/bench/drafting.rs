@@ -67,8 +67,7 @@ pub struct Report {
 
 pub fn run(args: &BenchArgs, opened: &Opened) -> Result<Report> {
     let (max_tokens, mut rows) = (args.decode_tokens.unwrap_or(160), Vec::new());
-    // The servers have homes of their own, so a drafter is given as the file that was found for it.
-    let draft = opened.drafters.named_file().map_or(args.model.draft.clone(), |file| Draft::Model(file.into()));
+    let draft = super::draft_flag(args, opened);
     let mut peer_flags = PEER_DRAFTERS.map(|drafter| vec!["--spec-type", drafter]).to_vec();
     let small_model = args.peer_draft.as_deref().map(Path::to_string_lossy);
     peer_flags.extend(small_model.as_deref().map(|file| vec!["--spec-type", "draft-simple", "--model-draft", file]));

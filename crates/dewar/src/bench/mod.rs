@@ -1,10 +1,12 @@
 //! `dewar bench`. Each round measures Dewar and the peer in turn, so that both meet the same noise.
 
+mod agent;
 mod conversations;
 mod drafting;
 mod endurance;
 mod latency;
 mod llama_bench;
+mod recording;
 mod server;
 mod speed;
 mod speed_report;
@@ -20,12 +22,15 @@ use crate::load::Opened;
 use crate::machine;
 
 pub fn bench(args: &BenchArgs) -> Result<()> {
-    let draft = if matches!(args.suite, Suite::Drafting) { args.model.draft.clone() } else { Draft::Off };
+    ensure!(args.runs.is_none() || matches!(args.suite, Suite::Agent), "--runs is only for --suite agent");
+    let draft =
+        if matches!(args.suite, Suite::Drafting | Suite::Agent) { args.model.draft.clone() } else { Draft::Off };
     let opened = Opened::new(&ModelArgs { draft, ..args.model.clone() })?;
     match args.suite {
         Suite::Speed => print(args, &speed::run(args, opened)?, speed_report::Report::print),
         Suite::Conversations => print(args, &conversations::run(args, &opened)?, conversations::Report::print),
         Suite::Drafting => print(args, &drafting::run(args, &opened)?, drafting::Report::print),
+        Suite::Agent => print(args, &agent::run(args, &opened)?, agent::Report::print),
         Suite::Latency => print(args, &latency::run(args, opened)?, latency::Report::print),
         Suite::Endurance => print(args, &endurance::run(args, &opened)?, endurance::Report::print),
     }
@@ -69,6 +74,11 @@ impl std::fmt::Display for Setting {
     fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
         write!(out, "{} on {}, {}, {} threads", self.model, self.cpu, self.device, self.threads)
     }
+}
+
+/// The servers have homes of their own, so a drafter is given as the file that was found for it.
+fn draft_flag(args: &BenchArgs, opened: &Opened) -> Draft {
+    opened.drafters.named_file().map_or(args.model.draft.clone(), |file| Draft::Model(file.into()))
 }
 
 fn median(values: impl Iterator<Item = f64>) -> Option<f64> {

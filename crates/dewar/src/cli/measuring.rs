@@ -33,6 +33,9 @@ pub struct BenchArgs {
     /// A smaller GGUF model that the peer may draft with, in the drafting suite
     #[arg(long, env = "DEWAR_PEER_DRAFT", value_name = "FILE", requires = "peer")]
     pub peer_draft: Option<PathBuf>,
+    /// The runs that the agent suite replays, from tools/agent_bench.py --out [default: built in]
+    #[arg(long, env = "DEWAR_RUNS", value_name = "DIR")]
+    pub runs: Option<PathBuf>,
     /// Print the report as JSON
     #[arg(long, env = "DEWAR_JSON", value_parser = BoolishValueParser::new())]
     pub json: bool,
@@ -50,6 +53,8 @@ pub enum Suite {
     Drafting,
     /// Steps of a few rows, and the time from starting a server to its first token
     Latency,
+    /// Recorded runs of a coding agent, replayed
+    Agent,
 }
 
 #[derive(Subcommand)]

@@ -66,7 +66,7 @@ pub struct SamplingArgs {
 impl SamplingArgs {
     pub fn defaults(self) -> Defaults {
         let Self { temperature, top_p, top_k, min_p, thinking } = self;
-        Defaults { temperature, top_p, top_k, min_p, thinking, parallel_calls: None }
+        Defaults { temperature, top_p, top_k, min_p, thinking, ..Defaults::default() }
     }
 }
 
@@ -78,6 +78,10 @@ pub struct ReplyArgs {
     /// off allows one tool call a turn [default: on, unless the catalog knows better]
     #[arg(long, env = "DEWAR_PARALLEL_CALLS", value_name = "on|off", value_parser = on_or_off)]
     pub parallel_calls: Option<bool>,
+    /// Keep a small model at work: make each reply a call or an answer, and remind it of the request [default: off,
+    /// unless the catalog knows better]
+    #[arg(long, env = "DEWAR_COACHING", value_name = "on|off", value_parser = on_or_off)]
+    pub coaching: Option<bool>,
     /// End a reply that only repeats itself [default: on in the launchers, and off in serve]
     #[arg(long, env = "DEWAR_STOP_LOOPS", value_name = "on|off", value_parser = on_or_off, num_args = 0..=1,
           default_missing_value = "on")]
@@ -86,6 +90,6 @@ pub struct ReplyArgs {
 
 impl ReplyArgs {
     pub fn defaults(self) -> Defaults {
-        Defaults { parallel_calls: self.parallel_calls, ..self.sampling.defaults() }
+        Defaults { parallel_calls: self.parallel_calls, coaching: self.coaching, ..self.sampling.defaults() }
     }
 }

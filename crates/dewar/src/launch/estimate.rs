@@ -34,3 +34,16 @@ pub fn roughly(time: Duration) -> String {
         seconds => format!("{} min", (seconds + 30) / 60),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_estimate_is_the_sum_over_the_tokens_and_is_rounded() {
+        let summed: f64 = (0..8000).map(|depth| 0.01 * (1.0 + ATTENTION_COST * f64::from(depth) / 5000.0)).sum();
+        assert!((extrapolate(0.01, Some(5000.0), 8000).as_secs_f64() - summed).abs() < 0.1);
+        let said = [0.2, 19.0, 61.0, 100.0, 400.0].map(|seconds| roughly(Duration::from_secs_f64(seconds)));
+        assert_eq!(said, ["1 s", "19 s", "65 s", "2 min", "7 min"]);
+    }
+}

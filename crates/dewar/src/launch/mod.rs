@@ -13,12 +13,10 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
-use dewar_hub::Entry;
 
 pub use agents::*;
 
 use crate::cli::{DEFAULT_PORT, EngineKind, LaunchArgs};
-use crate::engines::agent_defaults;
 use crate::load::Opened;
 use backend::Backend;
 use setup::Target;
@@ -43,8 +41,7 @@ pub fn launch(agent: &Agent, args: &LaunchArgs) -> Result<ExitCode> {
                 let opened = Opened::preview(&args.model)?;
                 eprintln!("No Dewar runs there yet: start `dewar serve` with the same options.");
                 let (port, sees) = (args.port.unwrap_or(DEFAULT_PORT), opened.placement.tower_bytes > 0);
-                let defaults =
-                    args.replies.defaults().or(Entry::named(&opened.name).map(agent_defaults).unwrap_or_default());
+                let defaults = args.replies.defaults().or(opened.agent_defaults);
                 Target {
                     skips_thinking: defaults.thinking == Some(false),
                     ..Target::new(args, port, &opened.name, opened.context(), sees)

@@ -100,3 +100,21 @@ impl<W: Write> Display<W> {
         });
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn progress_leaves_nothing_behind_and_a_log_gets_few_lines() {
+        let written = |place| {
+            let mut display = Display { out: Vec::new(), shown: None };
+            ["a", "b"].into_iter().for_each(|text| display.show(place, text));
+            display.clear();
+            String::from_utf8(display.out).unwrap().replace('\x1B', "^")
+        };
+        assert_eq!(written(Place::Log), "a\n");
+        assert_eq!(written(Place::Line), "\ra^[K\r\rb^[K\r^[K");
+        assert_eq!(written(Place::Title), "^[22;2t^]2;a\x07^]2;b\x07^]2;\x07^[23;2t");
+    }
+}

@@ -99,3 +99,35 @@ fn the_latency_suite_times_each_row_count_and_a_start() {
     assert_eq!(steps.iter().map(|step| step["rows"].as_u64().unwrap()).collect::<Vec<_>>(), [1, 2, 4, 8, 16]);
     assert!(steps[0]["over_one_row"] == 1.0 && report["start_seconds"].as_f64().unwrap() > 0.0);
 }
+
+#[test]
+fn the_agent_suite_replays_runs_at_their_lengths_and_counts_what_is_read_twice() {
+    let (home, runs) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+    let mut command = dewar(&home);
+    command.args(["bench", "--suite=agent", "--json", "--rounds=1", "--runs"]).arg(runs.path());
+    command.arg("-m").arg(fixture("llama"));
+    assert!(failure(&mut command, 1).contains("holds no answered request"));
+
+    let messages = [("user", "Count the boats."), ("assistant", "Four."), ("user", "And the lamps?")];
+    let messages = messages.map(|(role, content)| json!({"role": role, "content": content}));
+    let record = |route: &str| {
+        let turns = [(1, json!(5)), (3, json!(7)), (3, Value::Null)].map(|(count, tokens)| {
+            json!({"route": route, "request": {"messages": messages[..count], "stream": true}, "reply_tokens": tokens})
+        });
+        let run = json!({"version": 1, "task": "boats", "turns": turns});
+        std::fs::write(runs.path().join("boats.json"), format!("\u{FEFF}{run}\r\n")).unwrap();
+    };
+    record("/v1/messages");
+    assert!(failure(&mut command, 1).contains("boats.json: only runs on /v1/chat/completions"));
+    record("/v1/chat/completions");
+    let totals = |command: &mut std::process::Command| {
+        let report: Value = serde_json::from_slice(&command.output().unwrap().stdout).unwrap();
+        ["reply_tokens", "read_twice"].map(|key| report["rows"][0][key].as_u64().unwrap())
+    };
+    assert_eq!(totals(&mut command), [12, 0]);
+
+    // This template starts each prompt with the count of its messages.
+    let template = home.path().join("restless.jinja");
+    std::fs::write(&template, "{{ messages | length }}{% for one in messages %}{{ one.content }}{% endfor %}").unwrap();
+    assert!(totals(command.arg("--chat-template").arg(template))[1] > 3);
+}

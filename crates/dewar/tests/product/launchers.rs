@@ -134,3 +134,28 @@ fn a_key_reaches_the_agents_environment_and_nothing_else() {
         assert!(!printed.contains("sesame") && printed.contains(r#"="$DEWAR_API_KEY""#));
     }
 }
+
+#[test]
+fn the_first_prompts_time_is_said_before_the_agent_starts() {
+    let home = tempfile::tempdir().unwrap();
+    let mut command = launcher(&home, "claude", "echo started >&2");
+    let said = command.args(["--port", "0", "--model"]).arg(fixture("llama")).output().unwrap().stderr;
+    let said = String::from_utf8(said).unwrap();
+    assert!(said.contains("tokens, and takes about ") && said.ends_with("unless it is cached.\nstarted\n"), "{said}");
+}
+
+#[test]
+fn a_flag_that_the_running_server_lacks_is_refused() {
+    let (home, server) = (tempfile::tempdir().unwrap(), Server::start(&fixture("llama"), &["--top-k", "5"]));
+    let command = |flag: &str| {
+        let mut command = launcher(&home, "pi", "");
+        command.args(["--port", port(&server.url), flag]);
+        command
+    };
+    output(&mut command("--top-k=5"));
+    for flag in
+        ["--top-k=6", "--thinking=off", "--coaching=on", "--stop-loops=on", "--date=today", "--tool-format=hermes"]
+    {
+        assert!(failure(&mut command(flag), 1).contains(flag.split('=').next().unwrap()));
+    }
+}

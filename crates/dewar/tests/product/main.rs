@@ -20,6 +20,7 @@ mod mock_hub;
 mod models;
 mod project;
 mod pulling;
+mod replies;
 mod steering;
 mod support;
 mod tensors;

@@ -198,3 +198,20 @@ fn a_split_gguf_in_a_subfolder_is_checked_downloaded_and_run() {
     let answer = |model: &str| hub.run(&[&RUN[..], &[model]].concat()).0;
     assert_eq!(answer("owner/repo:Q4_K_XL"), answer(fixture("llama.gguf").to_str().unwrap()));
 }
+
+#[cfg(target_os = "linux")]
+#[test]
+fn in_a_terminal_a_large_download_that_was_not_named_is_asked_for() {
+    let (folder, hub) = (widened(2_700_000), Hub::start());
+    hub.serve("HuggingFaceTB/SmolLM3-3B", folder.path());
+    let keys = hub.home.path().join("keys");
+    fs::write(&keys, "n\n").unwrap();
+    // `script` gives its command a terminal.
+    let line = format!("'{}' run hi --max-memory 5GiB", env!("CARGO_BIN_EXE_dewar"));
+    let mut command = std::process::Command::new("/usr/bin/script");
+    command.env_clear().envs(hub.dewar(&[]).get_envs().filter_map(|(name, value)| Some((name, value?))));
+    let output = command.args(["-qec", &line, "/dev/null"]).stdin(fs::File::open(keys).unwrap()).output().unwrap();
+    let said = String::from_utf8_lossy(&output.stdout);
+    assert!(said.contains("Download HuggingFaceTB/SmolLM3-3B (2.07 GB)? [y/N]"), "{said}");
+    assert!(output.status.code() == Some(1) && said.contains("nothing was downloaded") && hub.downloads().is_empty());
+}

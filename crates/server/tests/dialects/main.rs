@@ -1,5 +1,6 @@
 //! The three dialects, over HTTP, with a scripted engine.
 
+mod agents;
 mod all;
 mod messages;
 mod responses;

@@ -71,12 +71,17 @@ fn say(request: &Request, tokens: Vec<u32>, pace: Duration, sink: &mut dyn Sink)
     Some(finish)
 }
 
-/// A server with the tokenizer and template in `folder`.
-pub fn app(folder: &Path, context: usize, config: Config, script: Script) -> Arc<App> {
+/// With the tokenizer and template in `folder`.
+pub fn service(folder: &Path, context: usize, script: Script) -> Service {
     let chat = Chat::load(&Checkpoint::open(folder).unwrap()).unwrap();
     let capacity = Capacity { vocab_size: chat.tokenizer.id_limit() as usize, context, recurrent: true };
-    let (engine, app) = (Scripted { tokenizer: chat.tokenizer.clone(), capacity, script }, App::new(config));
-    app.load(Service::new("scripted".into(), chat, Box::new(engine)), About::default());
+    let engine = Scripted { tokenizer: chat.tokenizer.clone(), capacity, script };
+    Service::new("scripted".into(), chat, Box::new(engine))
+}
+
+pub fn app(config: Config, service: Service) -> Arc<App> {
+    let app = App::new(config);
+    app.load(service, About::default());
     app
 }
 

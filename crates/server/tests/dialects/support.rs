@@ -2,7 +2,7 @@ use std::path::Path;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use dewar_server::Config;
+use dewar_server::{Config, Service};
 use serde_json::{Value, json};
 
 use crate::scripted::{self, Line};
@@ -32,6 +32,14 @@ impl Server {
     }
 
     pub fn with(config: Config, reply: &str) -> Self {
+        Self::start(config, reply, CONTEXT, |_| {})
+    }
+
+    pub fn set_up(reply: &str, context: usize, change: impl FnOnce(&mut Service)) -> Self {
+        Self::start(Config::default(), reply, context, change)
+    }
+
+    fn start(config: Config, reply: &str, context: usize, change: impl FnOnce(&mut Service)) -> Self {
         let (fixtures, folder) =
             (Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures"), tempfile::tempdir().unwrap());
         for name in ["config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"] {
@@ -45,10 +53,9 @@ impl Server {
             stage.prompt = prompt;
             Line { text: stage.reply.clone(), silence: stage.silence, pace: Duration::ZERO }
         };
-        Self {
-            url: format!("http://{}", scripted::serve(scripted::app(folder.path(), CONTEXT, config, Arc::new(script)))),
-            stage,
-        }
+        let mut service = scripted::service(folder.path(), context, Arc::new(script));
+        change(&mut service);
+        Self { url: format!("http://{}", scripted::serve(scripted::app(config, service))), stage }
     }
 
     pub fn say(&self, reply: Option<&str>, silence: Duration) {
