@@ -19,7 +19,8 @@ const BEFORE_WORK: &str = "(Files are in the current directory. Never guess what
 const AFTER_RESULTS: &str = "If all of it is done, call final_answer. If not, take the next step.";
 /// How much of a request's end is repeated, in bytes.
 const LONGEST_REQUEST: usize = 400;
-/// A call that has given the same result this often is followed by the answer.
+/// A call that has given the same result this often is followed by the answer. Barring its tool instead drives a model
+/// to edits that nobody asked for.
 const MOST_ROUNDS: usize = 3;
 
 impl Conversation {

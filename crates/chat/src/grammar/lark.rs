@@ -131,7 +131,10 @@ impl Writer<'_> {
             }
             Grouping::Bare => format!("({first} call{})", bare_calls.concat()),
         };
-        if is_single || !self.is_free() {
+        if is_single {
+            // Only what a template would write, since the next prompt must match the reply for the cache to hold it.
+            return format!(r"{calls} /\n?/");
+        } else if !self.is_free() {
             return format!("{calls} {GAP}");
         }
         // Text after the calls ends the turn. If it were ruled out, a second draw could turn it into another call.

@@ -1,6 +1,7 @@
 //! Keeps a reply to what its conversation demands: a format, which calls, and how much reasoning.
 
 mod lark;
+mod opener;
 #[cfg(test)]
 mod tests;
 mod values;
@@ -12,6 +13,7 @@ use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{TokEnv, TokRxInfo, TokTrie, TokenizerEnv};
 use llguidance::{Matcher, ParserFactory};
 
+use self::opener::Opener;
 use crate::markup::Opening;
 use crate::output::{Parser, Parts};
 use crate::{Chat, Conversation, Error, Format, Tokenizer, ToolChoice};
@@ -75,6 +77,7 @@ pub struct Guide {
     /// Gone once the reply has ended, or the grammar has met one of llguidance's limits.
     matcher: Option<Matcher>,
     budget: Option<Budget>,
+    opener: Option<Opener>,
     tokens: usize,
 }
 
@@ -82,7 +85,8 @@ pub struct Guide {
 impl Clone for Guide {
     fn clone(&self) -> Self {
         let (matcher, budget) = (self.matcher.as_ref().map(Matcher::deep_clone), self.budget.clone());
-        Self { tokenizer: self.tokenizer.clone(), end_tokens: self.end_tokens.clone(), matcher, budget, ..*self }
+        let (tokenizer, end_tokens, opener) = (self.tokenizer.clone(), self.end_tokens.clone(), self.opener.clone());
+        Self { tokenizer, end_tokens, matcher, budget, opener, ..*self }
     }
 }
 
@@ -115,12 +119,16 @@ impl Guide {
             }),
             _ => None,
         };
+        let vocabulary =
+            matcher.as_ref().filter(|_| conversation.must_call()).and_then(|matcher| matcher.tok_env().ok());
+        let opener = vocabulary.and_then(|vocabulary| Opener::new(vocabulary.tok_trie(), markup, opening));
         let (tokenizer, end_tokens) = (chat.tokenizer.clone(), chat.end_tokens.clone());
         Ok((matcher.is_some() || budget.is_some()).then_some(Self {
             tokenizer,
             end_tokens,
             matcher,
             budget,
+            opener,
             tokens: 0,
         }))
     }
@@ -137,7 +145,11 @@ impl Guide {
             return matcher.is_accepting().unwrap_or(true);
         }
         let is_text = token < self.tokenizer.id_limit() && !self.tokenizer.is_hidden(token);
-        is_text && !matcher.is_stopped() && matcher.validate_tokens(&[token]).is_ok_and(|count| count == 1)
+        let is_fragment = self.opener.as_ref().is_some_and(|opener| opener.refuses(token));
+        is_text
+            && !is_fragment
+            && !matcher.is_stopped()
+            && matcher.validate_tokens(&[token]).is_ok_and(|count| count == 1)
     }
 
     pub fn permits(&mut self, token: u32) -> bool {
@@ -151,6 +163,7 @@ impl Guide {
         }
         let mask = self.matcher.as_mut().and_then(|matcher| matcher.compute_mask_or_eos().ok());
         let mut tokens = mask.map_or(Vec::new(), |mask| mask.to_list());
+        self.opener.iter().for_each(|opener| tokens.retain(|&token| !opener.refuses(token)));
         if tokens.pop_if(|last| *last == self.tokenizer.id_limit()).is_some() {
             tokens.extend(&self.end_tokens);
         }
@@ -169,6 +182,7 @@ impl Guide {
                 self.budget = None;
             }
         }
+        self.opener.take_if(|opener| opener.advance(&String::from_utf8_lossy(&self.tokenizer.bytes(token))));
         let is_end = self.end_tokens.contains(&token);
         self.matcher.take_if(|matcher| is_end || matcher.consume_token(token).is_err());
         self.tokens += 1;

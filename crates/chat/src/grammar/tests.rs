@@ -257,3 +257,25 @@ fn whatever_the_guide_permits_is_read_as_a_valid_call() {
         }
     }
 }
+
+#[test]
+fn a_demanded_call_starts_with_its_openers_own_token() {
+    let chat = chat(&HERMES);
+    let (bracket, tokens) = (chat.tokenizer.id("<").unwrap(), |text| chat.tokenizer.encode(text, false).unwrap());
+    let call = "<tool_call>\n{\"name\": \"f\", \"arguments\": {\"text\": \"";
+    for (tool_choice, thinking, written, is_permitted) in [
+        (ToolChoice::Required, false, "", false),
+        (ToolChoice::Required, false, "\n", false),
+        (ToolChoice::Required, false, call, true),
+        (ToolChoice::Required, true, "<think>a", true),
+        (ToolChoice::Required, true, "<think>a</think>\n", false),
+        (ToolChoice::Auto, false, "", true),
+    ] {
+        let tools = vec![tool("f", json!({"properties": {"text": {"type": "string"}}}))];
+        let conversation =
+            Conversation { tool_choice, thinking: Some(thinking), one_call_at_most: true, ..asking(tools) };
+        let mut guide = guide(&chat, &conversation);
+        tokens(written).into_iter().for_each(|token| guide.advance(token));
+        assert_eq!([guide.permits(bracket), guide.permitted().contains(&bracket)], [is_permitted; 2], "{written}");
+    }
+}
