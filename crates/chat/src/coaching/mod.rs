@@ -13,12 +13,14 @@ use std::collections::HashMap;
 
 pub(crate) use final_answer::FinalAnswer;
 
-use crate::{Conversation, Format, Message, Pictures, Role, ToolChoice};
+use crate::{Call, Conversation, Format, Message, Pictures, Role, ToolChoice};
 
 const BEFORE_WORK: &str = "(Files are in the current directory. Never guess what a file contains: read it first.)";
 const AFTER_RESULTS: &str = "If all of it is done, call final_answer. If not, take the next step.";
 /// How much of a request's end is repeated, in bytes.
 const LONGEST_REQUEST: usize = 400;
+/// How much of a call's first argument is.
+const LONGEST_SUBJECT: usize = 80;
 /// A call that has given the same result this often is followed by the answer. Barring its tool instead drives a model
 /// to edits that nobody asked for.
 const MOST_ROUNDS: usize = 3;
@@ -58,12 +60,25 @@ pub(crate) fn reminders(messages: &[Message]) -> Vec<(usize, String)> {
         }
         if message.role != Role::System && messages.get(index + 1).is_none_or(|next| next.role == Role::Assistant) {
             let goes_on = !std::mem::take(&mut is_new) && !request.is_empty();
-            let reminder =
-                if goes_on { format!("The request was: {request}\n{AFTER_RESULTS}") } else { BEFORE_WORK.into() };
+            let reminder = match goes_on {
+                true => format!("{}The request was: {request}\n{AFTER_RESULTS}", last_step(&messages[..index])),
+                false => BEFORE_WORK.into(),
+            };
             reminders.push((index, reminder));
         }
     }
     reminders
+}
+
+/// A small model does not tie a result to its call, and would ask for it again.
+fn last_step(messages: &[Message]) -> String {
+    let turn = messages.iter().rfind(|message| message.role == Role::Assistant);
+    let call = turn.and_then(|turn| turn.calls.last()).filter(|call| call.name != FinalAnswer::NAME);
+    call.map_or(String::new(), |Call { name, arguments, .. }| {
+        let subject = arguments.values().find_map(|value| value.as_str()).unwrap_or_default();
+        let subject = &subject[..subject.floor_char_boundary(LONGEST_SUBJECT)];
+        format!("That is the whole result of `{name} {subject}`. There is no need to call it again.\n")
+    })
 }
 
 /// The end of what a user has typed. Agents put notes of their own into the user's messages, between tags.

@@ -77,6 +77,7 @@ fn each_turn_follows_a_reminder_and_prompts_only_append() {
         let count = |text: &str| last.matches(text).count();
         let restated = ["Go", "Again"].map(|request| count(&format!("was: {request}\n{AFTER_RESULTS}")));
         assert_eq!((count(BEFORE_WORK), restated), (2, [2, 1]), "{last}");
+        assert_eq!(["a", "b", "c"].map(|path| count(&format!("result of `read {path}`"))), [1; 3], "{last}");
     }
 }
 
