@@ -68,7 +68,9 @@ def test_log_probabilities_are_those_of_transformers(model, windows):
 def test_perplexity_is_that_of_llama_cpp(model, windows, prose, kind):
     # llama.cpp scores the second half of each window.
     found = math.exp(-scores(model[kind], windows)[:, WINDOW // 2 :].mean())
-    peer = run(llama_cpp("llama-perplexity"), "-m", model[kind], "-f", prose, "-c", WINDOW, "--chunks", WINDOWS, "-t", 2)
+    peer = run(
+        llama_cpp("llama-perplexity"), "-m", model[kind], "-f", prose, "-c", WINDOW, "--chunks", WINDOWS, "-t", 2
+    )
     expected = float(re.search(r"Final estimate: PPL = ([\d.]+)", peer.stdout + peer.stderr)[1])
     print(f"{kind}: {found:.3f}, and llama.cpp's {expected:.3f}")
     assert found == pytest.approx(expected, rel=0.01)

@@ -73,7 +73,9 @@ fn each_turn_follows_a_reminder_and_prompts_only_append() {
         prompts.push(text(&chat, &conversation));
         add_round(&mut conversation, "c", "text");
         let last = text(&chat, &conversation);
-        assert!(prompts.iter().all(|earlier| last.starts_with(earlier)), "{}: {prompts:#?}", format.name);
+        // Some templates open a reply in a way that they do not keep.
+        let mut histories = prompts.iter().map(|earlier| earlier.rsplit_once("<|im_start|>assistant").unwrap().0);
+        assert!(histories.all(|earlier| last.starts_with(earlier)), "{}: {prompts:#?}", format.name);
         let count = |text: &str| last.matches(text).count();
         let restated = ["Go", "Again"].map(|request| count(&format!("was: {request}\n{AFTER_RESULTS}")));
         assert_eq!((count(BEFORE_WORK), restated), (2, [2, 1]), "{last}");

@@ -7,7 +7,7 @@ use crate::{Call, Message, Role, TextStream, ToolFormat};
 
 fn stream(opening: Opening, format: &'static ToolFormat, stops: &[&str]) -> TextStream {
     let parser = Parser::new(opening, Markup { tools: format, reasoning: &THINK }, [every_kind()].into(), usize::MAX);
-    TextStream::continuation(stops.iter().map(|&stop| stop.into()).collect()).parsed(parser)
+    TextStream::continuation(stops.iter().map(|&stop| stop.into()).collect()).parsed(parser, None)
 }
 
 fn read<'a>(mut stream: TextStream, chunks: impl IntoIterator<Item = &'a [u8]>, cut_off: bool) -> Parts {
@@ -83,7 +83,7 @@ fn the_tags_around_granites_answer_are_left_out() {
     let parser =
         Parser::new(Opening::Either, Markup { tools: &GRANITE, reasoning: &reasoning::GRANITE }, Arc::default(), 1);
     let output = "<think>Hm.</think><response>\nA <b>.\n</response>";
-    let found = read(TextStream::continuation(Vec::new()).parsed(parser), [output.as_bytes()], false);
+    let found = read(TextStream::continuation(Vec::new()).parsed(parser, None), [output.as_bytes()], false);
     assert_eq!(found.0, [Part::Reasoning("Hm.".into()), Part::Text("A <b>.".into())]);
 }
 

@@ -20,14 +20,18 @@ fn hub_with(folder: &Path) -> Hub {
 
 /// The llama fixture with so wide an MLP that each unit of `width` takes 768 bytes. Its weights are a hole in the file.
 fn widened(width: u64) -> TempDir {
+    widened_as(("BF16", 2), width)
+}
+
+fn widened_as((dtype, bytes): (&str, u64), width: u64) -> TempDir {
     let folder = copy_of("llama");
     edit_json(&folder.path().join("config.json"), |config| config["intermediate_size"] = json!(width));
     let path = folder.path().join("model.safetensors");
     let (old, mut header, mut end) = (fs::read(&path).unwrap(), Map::new(), 0);
     for (name, tensor) in safetensors::SafeTensors::deserialize(&old).unwrap().tensors() {
         let shape: Vec<_> = tensor.shape().iter().map(|&dim| if dim == 96 { width } else { dim as u64 }).collect();
-        let offsets = [end, end + 2 * shape.iter().product::<u64>()];
-        header.insert(name, json!({"dtype": "BF16", "shape": shape, "data_offsets": offsets}));
+        let offsets = [end, end + bytes * shape.iter().product::<u64>()];
+        header.insert(name, json!({"dtype": dtype, "shape": shape, "data_offsets": offsets}));
         end = offsets[1];
     }
     let (header, mut file) = (Value::from(header).to_string(), fs::File::create(path).unwrap());
@@ -202,7 +206,7 @@ fn a_split_gguf_in_a_subfolder_is_checked_downloaded_and_run() {
 #[cfg(target_os = "linux")]
 #[test]
 fn in_a_terminal_a_large_download_that_was_not_named_is_asked_for() {
-    let (folder, hub) = (widened(2_700_000), Hub::start());
+    let (folder, hub) = (widened_as(("F32", 4), 1_350_000), Hub::start());
     hub.serve("HuggingFaceTB/SmolLM3-3B", folder.path());
     let keys = hub.home.path().join("keys");
     fs::write(&keys, "n\n").unwrap();

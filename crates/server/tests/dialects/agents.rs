@@ -54,7 +54,7 @@ fn defaults_for_agents_need_tools_and_yield_to_a_requests_own_fields() {
 
 #[test]
 fn a_coached_answer_is_text_and_goes_back_as_it_was_written() {
-    let written = format!("Hm.\n</think>\n{}", tagged("final_answer", "answer", "It is \"7\".\nBye"));
+    let written = format!("Hm.\n</think>\n\n{}", tagged("final_answer", "answer", "It is \"7\".\nBye"));
     let server = Server::set_up(&written, CONTEXT, |service| service.defaults.coaching = Some(true));
     for route in ROUTES {
         let (first, reply) = (server.prompt(route, &question(route)), server.post(route, &question(route)));
