@@ -14,6 +14,7 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import pytest
+import tokenizers
 
 ROOT = Path(__file__).resolve().parents[2]
 TARGET = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target"))
@@ -115,6 +116,18 @@ def greedy_smol(smol, tmp_path_factory):
     """For clients that send no temperature, and tests that must not depend on luck."""
     folder = shutil.copytree(smol["folder"], tmp_path_factory.mktemp("greedy") / "greedy")
     (folder / "generation_config.json").write_text('{"do_sample": false}')
+    return folder
+
+
+@pytest.fixture(scope="session")
+def scripted_model(smol, tmp_path_factory):
+    """SmolLM2's tokenizer, with Qwen's tags as tokens, and Qwen3.6's template."""
+    folder = shutil.copytree(smol["folder"], tmp_path_factory.mktemp("scripted") / "model")
+    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tags = [f"<{slash}{name}>" for name in ["think", "tool_call", "tool_response"] for slash in ["", "/"]]
+    tokenizer.add_tokens([tokenizers.AddedToken(tag, normalized=False) for tag in tags])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    shutil.copyfile(TEMPLATES / "qwen3_6_v2.jinja", folder / "chat_template.jinja")
     return folder
 
 

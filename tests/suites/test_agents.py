@@ -1,23 +1,14 @@
-"""Real coding agents edit a file, through their launchers and the real server.
+"""Real coding agents edit a file, through their launchers and the real server, on replies from a script."""
 
-A script supplies the tokens behind Qwen3.6's template. Each agent runs in a network namespace of its own, which needs
-root, with an empty environment and a fresh home. `DEWAR_TEST_AGENTS` lists the folders that hold them, as PATH does.
-"""
-
-import contextlib
 import json
 import os
-import shutil
-import subprocess
-import threading
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import pytest
 import tokenizers
-from conftest import BUILD, DEWAR, TEMPLATES
-from network import namespace
+from scripted_agents import after_thought, call, machine
 
 pytestmark = pytest.mark.slow
 
@@ -31,12 +22,6 @@ HABIT = "Always mention lighthouses."
 NOWHERE = "http://127.0.0.1:1"
 
 
-def call(name, **arguments):
-    values = {key: value if isinstance(value, str) else json.dumps(value) for key, value in arguments.items()}
-    tags = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in values.items())
-    return f"<tool_call>\n<function={name}>\n{tags}</function>\n</tool_call>"
-
-
 def block(old, new):
     return f"greet.py\n```python\n<<<<<<< SEARCH\n{old}\n=======\n{new}\n>>>>>>> REPLACE\n```"
 
@@ -48,6 +33,8 @@ class Agent:
     replies: list
     # The user's own files. Some name another model or server.
     home: dict
+    # The shortest that it should work in.
+    context: int
     only_appends: bool = True
     awaits_last_word: bool = True
 
@@ -63,6 +50,7 @@ AGENTS = {
             call("Edit", file_path="PATH", old_string="Hello", new_string="Goodbye"),
         ],
         {".claude/CLAUDE.md": HABIT, ".claude/settings.json": json.dumps({"env": {"ANTHROPIC_BASE_URL": NOWHERE}})},
+        32768,
     ),
     "codex": Agent(
         ["exec", "--skip-git-repo-check", "-c", 'sandbox_mode="danger-full-access"', TASK],
@@ -71,16 +59,19 @@ AGENTS = {
             call("apply_patch", input=PATCH),
         ],
         {".codex/AGENTS.md": HABIT, ".codex/config.toml": 'model = "gpt-5.5"\n'},
+        16384,
     ),
     "opencode": Agent(
         ["run", TASK],
         [call("read", filePath="PATH"), call("edit", filePath="PATH", oldString="Hello", newString="Goodbye")],
         {".config/opencode/AGENTS.md": HABIT, ".config/opencode/opencode.json": OPENCODE_CONFIG},
+        16384,
     ),
     "pi": Agent(
         ["-p", TASK],
         [call("read", path="PATH"), call("edit", path="PATH", edits=[{"oldText": "Hello", "newText": "Goodbye"}])],
         {".pi/agent/AGENTS.md": HABIT, ".pi/agent/models.json": '{"providers": {}}'},
+        8192,
     ),
     "hermes": Agent(
         ["chat", "--quiet", "--query", TASK],
@@ -90,6 +81,7 @@ AGENTS = {
             ".hermes/.env": f"CUSTOM_BASE_URL={NOWHERE}\n",
             ".hermes/config.yaml": json.dumps({"model": {"provider": "custom", "base_url": NOWHERE}}),
         },
+        65536,
         # It drops the reasoning of earlier turns.
         only_appends=False,
     ),
@@ -102,93 +94,62 @@ AGENTS = {
             "habits.md": HABIT,
             ".env": f"OPENAI_BASE_URL={NOWHERE}\n",
         },
+        8192,
         only_appends=False,
         awaits_last_word=False,
     ),
+    "goose": Agent(
+        ["run", "-t", TASK],
+        [call("shell", command="cat greet.py"), call("edit", path="PATH", before="Hello", after="Goodbye")],
+        {".config/goose/.goosehints": HABIT},
+        16384,
+        only_appends=False,
+    ),
 }
-
-
-@pytest.fixture(scope="module")
-def model(smol, tmp_path_factory):
-    """SmolLM2's tokenizer, with Qwen's tags as tokens."""
-    folder = shutil.copytree(smol["folder"], tmp_path_factory.mktemp("scripted") / "model")
-    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-    tags = [f"<{slash}{name}>" for name in ["think", "tool_call", "tool_response"] for slash in ["", "/"]]
-    tokenizer.add_tokens([tokenizers.AddedToken(tag, normalized=False) for tag in tags])
-    tokenizer.save(str(folder / "tokenizer.json"))
-    shutil.copyfile(TEMPLATES / "qwen3_6_v2.jinja", folder / "chat_template.jinja")
-    return folder
-
-
-@contextlib.contextmanager
-def isolated(home):
-    """Gives the start of a command that can reach nothing but its own loopback."""
-    with namespace() as name:
-        path = f"{os.environ['DEWAR_TEST_AGENTS']}:{os.path.dirname(shutil.which('node'))}:/usr/bin:/bin"
-        yield ["ip", "netns", "exec", name, "env", "-i", f"HOME={home}", f"PATH={path}", "LANG=C.UTF-8"]
-
-
-def launch(start, project, *arguments, timeout):
-    command = [*start, DEWAR, *map(str, arguments)]
-    return subprocess.run(
-        command, cwd=project, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=timeout
-    )
-
-
-@dataclass
-class Session:
-    replies: list
-    turns: list = field(default_factory=list)
-
-    def direct(self, server):
-        for line in server.stdout:
-            request = json.loads(line)
-            reply = {"text": "A title" if request["prompt"].endswith("</think>\n\n") else "Hm.\n</think>\n\nA title"}
-            if HABIT in request["prompt"] and TASK in request["prompt"]:
-                text = self.replies[len(self.turns)] if len(self.turns) < len(self.replies) else "It is done."
-                thought = "" if request["prompt"].endswith("</think>\n\n") else f"Turn {len(self.turns)}.\n</think>\n\n"
-                reply = {"text": thought + text, "silence": 0 if self.turns else SILENCE}
-                self.turns.append(request | reply)
-            print(json.dumps(reply), file=server.stdin, flush=True)
+AGENTS["pi-next"] = AGENTS["pi"]
+AGENTS["opencode-next"] = replace(
+    AGENTS["opencode"],
+    replies=[call("read", path="PATH"), call("edit", path="PATH", oldString="Hello", newString="Goodbye")],
+    context=32768,
+)
 
 
 def work(name, model, home):
-    agent, project = AGENTS[name], home / "project"
-    for path, text in (agent.home | {"project/greet.py": BEFORE + TRAP}).items():
-        (home / path).parent.mkdir(parents=True, exist_ok=True)
-        (home / path).write_text(text)
-    session = Session([reply.replace("PATH", str(project / "greet.py")) for reply in agent.replies])
-    with isolated(home) as start:
-        command = [*start, BUILD / "examples/scripted", model, "131072"]
-        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as server:
-            try:
-                port = int(server.stdout.readline())
-                threading.Thread(target=session.direct, args=[server], daemon=True).start()
-                done = launch(start, project, name, "--port", port, "--", *agent.arguments, timeout=SILENCE + 300)
-            finally:
-                server.kill()
-    return home, session.turns, done
+    agent, turns = AGENTS[name], []
+    replies = [reply.replace("PATH", str(home / "project/greet.py")) for reply in agent.replies]
+
+    def answer(request):
+        if HABIT not in request["prompt"] or TASK not in request["prompt"]:
+            return {"text": after_thought(request, "Hm.", "A title")}
+        text = replies[len(turns)] if len(turns) < len(replies) else "It is done."
+        reply = {"text": after_thought(request, f"Turn {len(turns)}.", text), "silence": 0 if turns else SILENCE}
+        turns.append(request | reply)
+        return reply
+
+    with machine(home, name) as here, here.serving(model, agent.context, answer) as port:
+        here.write(agent.home | {"project/greet.py": BEFORE + TRAP})
+        return home, turns, here.launch("--port", port, "--", *agent.arguments, timeout=SILENCE + 300)
 
 
 @pytest.fixture(scope="module")
-def sessions(model, tmp_path_factory, request):
+def sessions(scripted_model, tmp_path_factory, request):
     """All at once, since each mostly waits."""
     names = [item.callspec.params["name"] for item in request.session.items if "sessions" in item.fixturenames]
     with ThreadPoolExecutor(len(names)) as pool:
-        yield {name: pool.submit(work, name, model, tmp_path_factory.mktemp(name)) for name in names}
+        yield {name: pool.submit(work, name, scripted_model, tmp_path_factory.mktemp(name)) for name in names}
 
 
 @pytest.mark.parametrize("name", AGENTS)
-def test_an_agent_edits_a_file_after_a_long_silence(sessions, model, name):
+def test_an_agent_edits_a_file_after_a_long_silence(sessions, scripted_model, name):
     agent, (home, turns, done) = AGENTS[name], sessions[name].result()
     (home / "prompts.txt").write_text("\n=====\n".join(turn["prompt"] for turn in turns))
     report = f"{done.stdout[-2000:]}\n{done.stderr[-2000:]}\nThe prompts are in {home}"
     assert done.returncode == 0 and (home / "project/greet.py").read_text() == AFTER + TRAP, report
-    # One more would be a retry.
+    # One more would be a retry, or a compaction.
     assert len(turns) == len(agent.replies) + agent.awaits_last_word, report
     assert {path: (home / path).read_text() for path in agent.home} == agent.home
 
-    end = tokenizers.Tokenizer.from_file(str(model / "tokenizer.json")).token_to_id("<|im_end|>")
+    end = tokenizers.Tokenizer.from_file(str(scripted_model / "tokenizer.json")).token_to_id("<|im_end|>")
     last = turns[-1]
     assert last["tokens"].count(end) == last["prompt"].count("<|im_end|>") - last["prompt"].count("<|im_end|>!")
     assert "<|im_end|>!" in last["prompt"]
@@ -198,10 +159,25 @@ def test_an_agent_edits_a_file_after_a_long_silence(sessions, model, name):
             assert after["prompt"].removeprefix(before["prompt"]).startswith(before["text"].split("<parameter")[0])
 
 
+@pytest.mark.parametrize("name", ["pi", "pi-next"])
+def test_pi_compacts_a_short_context_in_time_and_no_sooner(name, scripted_model, tmp_path):
+    prompts, questions = [], [f"Question {number}." for number in range(16)]
+
+    def answer(request):
+        prompts.append(request["prompt"])
+        is_turn = "<tools>" in request["prompt"]
+        return {"text": after_thought(request, "Hm.", "The keeper wrote it down. " * (100 if is_turn else 5))}
+
+    with machine(tmp_path, name) as here, here.serving(scripted_model, 8192, answer) as port:
+        done = here.launch("--port", port, "--", "-p", *questions)
+    turns = sum("<tools>" in prompt for prompt in prompts)
+    assert done.returncode == 0 and turns == len(questions) and 1 <= len(prompts) - turns <= 6, (len(prompts), done)
+
+
 def test_pi_completes_a_turn_on_a_real_model_and_a_server_of_its_own(greedy_smol, tmp_path):
-    with isolated(tmp_path) as start:
+    with machine(tmp_path, "pi-next") as here:
         # A model that is not scripted gets no shell.
         question = ["--no-tools", "-p", "What is the capital of France?"]
-        done = launch(start, tmp_path, "pi", "--model", greedy_smol, "--", *question, timeout=900)
+        done = here.launch("--model", greedy_smol, "--", *question, timeout=900)
     print(done.stdout)
     assert done.returncode == 0 and done.stdout.strip() and "until the agent ends" in done.stderr, done.stderr

@@ -18,7 +18,7 @@ from pathlib import Path
 
 import pytest
 import zstandard
-from conftest import ROOT, serve, until
+from conftest import ROOT, run, serve, until
 from prometheus_client.openmetrics.parser import text_string_to_metric_families
 
 pytestmark = pytest.mark.slow
@@ -107,6 +107,49 @@ def test_slow_and_stalled_clients_keep_nobody_out_and_are_let_go():
         last = opened(stack, server, b"GET /hea")
         assert uploads[0].recv(100).startswith(b"HTTP/1.1 408") and last.recv(100) == b""
         until(lambda: status(server)["queue"]["connections"] == 1)
+
+
+def test_a_client_that_reads_slowly_gets_all_of_a_long_stream():
+    with capped() as server, contextlib.ExitStack() as stack:
+        connection, began, received = (
+            opened(stack, server, raw("/v1/completions", LONG | {"stream": True, "n": 4})),
+            time.monotonic(),
+            0,
+        )
+        while time.monotonic() - began < 75:
+            received += len(connection.recv(800))
+            time.sleep(0.1)
+        rest = connection.makefile("rb").read()
+        assert received < 700_000 < 5 * MIB < len(rest) and b"[DONE]" in rest[-100:]
+
+
+def test_a_full_disk_is_warned_of(tmp_path, monkeypatch):
+    monkeypatch.setenv("DEWAR_HOME", str(tmp_path))
+    run("mount", "-t", "tmpfs", "-o", "size=16k", "tmpfs", tmp_path)
+    try:
+        with serve(MODEL) as server:
+            server.post("/v1/completions", prompt=[5] * 600, max_tokens=1)
+            server.process.terminate()
+            assert "the disk is nearly full" in server.process.stderr.read()
+    finally:
+        run("umount", "--lazy", tmp_path)
+
+
+def test_tokenizing_stops_when_its_client_leaves():
+    def cpu_seconds():
+        return sum(map(int, Path(f"/proc/{server.process.pid}/stat").read_text().split()[13:15])) / os.sysconf(
+            "SC_CLK_TCK"
+        )
+
+    with capped() as server:
+        with contextlib.ExitStack() as stack:
+            before = cpu_seconds()
+            opened(stack, server, raw("/tokenize", {"content": "1 " * (15 * MIB)}))
+            until(lambda: cpu_seconds() > before + 1.5)
+        time.sleep(0.5)
+        before = cpu_seconds()
+        time.sleep(1)
+        assert cpu_seconds() - before < 0.1
 
 
 def test_large_bodies_share_a_budget_and_small_ones_pass():

@@ -78,6 +78,19 @@ def test_a_responses_tool_loop(chat):
     events = list(chat.responses.create(**ask, input=[*QUESTION, call, result], tool_choice="none", stream=True))
     assert stored.output_text and stored.output_text == events[-1].response.output_text
     assert chat.responses.retrieve(stored.id).output == stored.output
+    items = chat.responses.input_items.list(stored.id, order="asc", limit=2)
+    assert [item.type for item in items] == ["message", "function_call", "function_call_output"]
+
+
+def test_responses_counts_and_scores_as_chat_does(chat):
+    ask = dict(model="any", temperature=0, top_logprobs=2)
+    response = chat.responses.create(
+        **ask, input=CAPITAL, max_output_tokens=4, include=["message.output_text.logprobs"]
+    )
+    (choice,) = chat.chat.completions.create(**ask, messages=CAPITAL, max_tokens=4, logprobs=True).choices
+    scores = [response.output[0].content[0].logprobs, choice.logprobs.content]
+    assert len(scores[0]) == 4 and [one.model_dump() for one in scores[0]] == [one.model_dump() for one in scores[1]]
+    assert chat.responses.input_tokens.count(input=CAPITAL).input_tokens == response.usage.input_tokens
 
 
 def test_a_messages_tool_loop(claude):

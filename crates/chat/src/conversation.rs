@@ -3,7 +3,7 @@
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
-use crate::Pictures;
+use crate::{Pictures, replace_lone_surrogates};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -56,9 +56,11 @@ impl Call {
     pub const UNPARSED: &str = "unparsed";
 
     pub fn parse_arguments(text: &str) -> Map<String, Value> {
-        match serde_json::from_str(text) {
+        let mut json = Vec::from(text);
+        replace_lone_surrogates(&mut json);
+        match serde_json::from_slice(&json) {
             Ok(arguments) => arguments,
-            Err(_) if text.trim().is_empty() => Map::new(),
+            Err(_) if ["", "null"].contains(&text.trim()) => Map::new(),
             Err(_) => Map::from_iter([(Self::UNPARSED.to_owned(), text.into())]),
         }
     }
@@ -114,7 +116,10 @@ pub enum Format {
     #[default]
     Text,
     Json(Value),
-    Exactly(String),
+    OneOf(Vec<String>),
+    /// A regular expression for the whole text.
+    Pattern(String),
+    Gbnf(String),
 }
 
 /// How hard a model should think.

@@ -2,6 +2,7 @@
 //!
 //! Internal to Dewar: this API may change in any release.
 
+mod abandon;
 mod coaching;
 mod conversation;
 mod defaults;
@@ -16,6 +17,7 @@ mod python;
 mod schema;
 mod slots;
 mod stops;
+mod surrogates;
 mod template;
 #[cfg(test)]
 mod testing;
@@ -27,6 +29,7 @@ use std::sync::Arc;
 
 use dewar_formats::{Checkpoint, Container, Settings};
 
+pub use abandon::{Waiter, check_waiter};
 pub use conversation::{Call, Conversation, Effort, Format, Message, Role, Tool, ToolChoice};
 pub use defaults::SamplingDefaults;
 pub use grammar::Guide;
@@ -36,6 +39,7 @@ pub use pictures::Pictures;
 pub use prompt::{Landmarks, Prompt};
 pub use python::dumps;
 pub use slots::Slot;
+pub use surrogates::replace_lone_surrogates;
 pub use template::Date;
 pub use text_stream::TextStream;
 pub use tokenizer::Tokenizer;
@@ -57,6 +61,11 @@ pub enum Error {
     TooLong { tokens: usize },
     #[error("no grammar could be made; there may be too many tools")]
     Grammar,
+    /// Of a regular expression or a grammar. Unlike a schema, it has no part that could be relaxed.
+    #[error("it cannot be enforced: {0}")]
+    Format(String),
+    #[error("the client has left")]
+    Abandoned,
 }
 
 /// All that a model says about text.
@@ -99,11 +108,16 @@ impl Chat {
         tokenizer: Tokenizer,
         template: Option<Template>,
         tool_format: Option<&'static ToolFormat>,
-        end_tokens: Vec<u32>,
+        mut end_tokens: Vec<u32>,
         defaults: SamplingDefaults,
     ) -> Self {
         let style = Style::of(template.as_ref(), tool_format);
         let tokenizer = Arc::new(tokenizer.with_markup(style.markup.tags()));
+        // Files often name only the token that ends a document.
+        let after_reply = tokenizer.encode(style.after_reply.trim_start(), false).unwrap_or_default();
+        let end_of_turn =
+            after_reply.first().filter(|&&token| tokenizer.is_hidden(token) && !end_tokens.contains(&token));
+        end_tokens.extend(end_of_turn);
         Self { tokenizer, end_tokens, defaults, template, style, memo: Memo::default(), compiler: Default::default() }
     }
 
@@ -174,6 +188,11 @@ impl Chat {
     /// What keeps the reply to the conversation's demands, if it makes any.
     pub fn guide(&self, conversation: &Conversation, opening: Opening) -> Result<Option<Guide>, Error> {
         Guide::new(self, &conversation.coached(), opening)
+    }
+
+    /// The same for a text that continues a prompt, and so has no reasoning to come before its format.
+    pub fn guide_to(&self, format: Format) -> Result<Option<Guide>, Error> {
+        Guide::new(self, &Conversation { format, ..Conversation::default() }, Opening::Answer)
     }
 
     /// What reads the reply.

@@ -1,6 +1,6 @@
 //! Tokenizes a long text piece by piece. That takes little memory, and can stop once there are too many tokens.
 
-use crate::{Error, Tokenizer};
+use crate::{Error, Tokenizer, check_waiter};
 
 const PIECE_BYTES: usize = 16 << 10;
 /// Tokenizing takes about 200 bytes for each byte of a piece.
@@ -35,6 +35,7 @@ pub fn encode(
             if tokens.len() > most.saturating_add(most / 8) && text.len() - done > PIECE_BYTES {
                 return Err(Error::TooLong { tokens: tokens.len().saturating_mul(text.len()) / done });
             }
+            check_waiter()?;
             let (end, next) = cut(tokenizer, turn)?;
             encode(&turn[..end], &mut tokens)?;
             (turn, done) = (&turn[next..], done + next);
@@ -83,6 +84,22 @@ mod tests {
         for text in [text.replace("<|im_end|>", ""), text, "a".repeat(3 * PIECE_BYTES)] {
             assert_eq!(tokenizer.encode(&text, false).unwrap(), tokenizer.encode_piece(&text, false).unwrap());
         }
+    }
+
+    #[test]
+    fn a_text_that_nobody_waits_for_is_not_read_to_its_end() {
+        let (tokenizer, waiter, mut pieces) = (chat(&GENERIC).tokenizer, crate::Waiter::default(), 0);
+        let (text, held) = ("1 ".repeat(40_000), std::cell::Cell::new(None));
+        let work = waiter.watch(|| {
+            encode(&tokenizer, &text, usize::MAX, |_, _| {
+                pieces += 1;
+                held.set(held.take().filter(|_| pieces < 2));
+                Ok(())
+            })
+        });
+        held.set(Some(waiter));
+        assert!(matches!(work(), Err(Error::Abandoned)) && pieces == 2);
+        assert!(tokenizer.encode(&text, false).is_ok());
     }
 
     #[test]

@@ -7,6 +7,10 @@ use serde_json::Value;
 /// The most subschemas that one question visits. References may loop, or branch without end.
 const VISITS: usize = 256;
 
+/// Some models were taught these.
+pub const PYTHON_WORDS: [(Kinds, &str); 3] =
+    [(Kinds::BOOLEAN, "True"), (Kinds::BOOLEAN, "False"), (Kinds::NULL, "None")];
+
 /// A set of JSON types.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Kinds(u8);
@@ -44,6 +48,11 @@ impl Kinds {
         self.0 & kind.0 != 0
     }
 
+    /// Whether it has strings, and not merely because it has everything.
+    pub fn names_strings(self) -> bool {
+        self.has(Self::STRING) && self != Self::ALL
+    }
+
     pub fn names(self) -> impl Iterator<Item = &'static str> {
         Self::NAMES.into_iter().filter(move |&(_, kind)| self.has(kind)).map(|(name, _)| name)
     }
@@ -57,11 +66,28 @@ impl Kinds {
 pub struct Walk<'a> {
     root: &'a Value,
     visits: Cell<usize>,
+    /// The one string that is asked about, if not all are.
+    text: Option<&'a str>,
 }
 
 impl<'a> Walk<'a> {
     pub fn new(root: &'a Value) -> Self {
-        Self { root, visits: Cell::new(0) }
+        Self { root, visits: Cell::new(0), text: None }
+    }
+
+    /// One whose kinds have strings only if `text` is sure to be among them.
+    pub fn for_text(root: &'a Value, text: &'a str) -> Self {
+        Self { text: Some(text), ..Self::new(root) }
+    }
+
+    fn may_refuse_text(&self, schema: &Value) -> bool {
+        self.text.is_some_and(|text| {
+            let length = |key, default| schema[key].as_f64().unwrap_or(default);
+            !(length("minLength", 0.0)..=length("maxLength", f64::MAX)).contains(&(text.len() as f64))
+                || listed_values(schema).is_some_and(|values| values.iter().all(|value| value != text))
+                || schema["pattern"].is_string()
+                || schema["format"].is_string()
+        })
     }
 
     fn visit(&self) -> bool {
@@ -70,7 +96,7 @@ impl<'a> Walk<'a> {
 
     /// The schemas that a value must also match.
     pub fn parts(&self, schema: &'a Value) -> Vec<&'a Value> {
-        let target = schema["$ref"].as_str().and_then(|path| self.root.pointer(path.strip_prefix('#')?));
+        let target = schema["$ref"].as_str().and_then(|path| follow(self.root, path));
         target.into_iter().chain(schema["allOf"].as_array().into_iter().flatten()).filter(|_| self.visit()).collect()
     }
 
@@ -90,6 +116,7 @@ impl<'a> Walk<'a> {
         let listed = listed_values(schema).map(|values| Kinds::union(values.iter().map(Kinds::of)));
         let branched = self.branches(schema).map(|branches| Kinds::union(branches.iter().map(|one| self.kinds(one))));
         let parts = self.parts(schema).into_iter().map(|part| self.kinds(part));
+        let typed = Kinds(typed.0 & !if self.may_refuse_text(schema) { Kinds::STRING.0 } else { 0 });
         Kinds(listed.into_iter().chain(branched).chain(parts).fold(typed.0, |all, kinds| all & kinds.0))
     }
 
@@ -105,6 +132,12 @@ impl<'a> Walk<'a> {
             others => others.is_object().then(|| self.kinds(others)),
         }
     }
+}
+
+/// Where a reference within the schema leads. It is a URI's fragment, and so percent-encoded.
+pub fn follow<'a>(root: &'a Value, reference: &str) -> Option<&'a Value> {
+    let pointer = reference.strip_prefix('#')?;
+    root.pointer(&percent_encoding::percent_decode_str(pointer).decode_utf8_lossy()).or_else(|| root.pointer(pointer))
 }
 
 /// Those of `const` or `enum`.

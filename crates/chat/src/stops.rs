@@ -1,4 +1,4 @@
-//! Ends a text at a stop string, and never shows part of one.
+//! Ends a text at a stop string, and never shows only a part of one.
 
 #[derive(Clone, Default)]
 pub struct Stops {
@@ -6,6 +6,8 @@ pub struct Stops {
     /// Text that may be the start of one.
     held: String,
     pub met: Option<String>,
+    /// The text ends after the stop string, and not before.
+    pub is_shown: bool,
 }
 
 impl Stops {
@@ -21,7 +23,7 @@ impl Stops {
         let found = self.stops.iter().filter_map(|stop| self.held.find(stop).map(|at| (at + stop.len(), at))).min();
         if let Some((end, at)) = found {
             self.met = Some(self.held[at..end].to_owned());
-            self.held.truncate(at);
+            self.held.truncate(if self.is_shown { end } else { at });
             return self.release();
         }
         let may_stop = |&at: &usize| self.stops.iter().any(|stop| stop.starts_with(&self.held[at..]));

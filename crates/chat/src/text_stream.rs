@@ -14,6 +14,7 @@ pub struct TextStream {
     parser: Option<Parser>,
     final_answer: Option<FinalAnswer>,
     stops: Stops,
+    shows_controls: bool,
 }
 
 impl TextStream {
@@ -31,9 +32,16 @@ impl TextStream {
         Self { parser: Some(parser), final_answer, ..self }
     }
 
+    /// With the stop string that ends it, or with the text of control tokens.
+    pub fn showing(mut self, stop: bool, controls: bool) -> Self {
+        (self.stops.is_shown, self.shows_controls) = (stop, controls);
+        self
+    }
+
     /// Adds what is now safe to show. Control tokens have no text, but for the tags that a parser reads.
     pub fn push(&mut self, tokenizer: &Tokenizer, token: u32, parts: &mut Parts) {
-        if if self.parser.is_some() { tokenizer.is_hidden(token) } else { tokenizer.is_control(token) } {
+        let is_control = if self.parser.is_some() { tokenizer.is_hidden(token) } else { tokenizer.is_control(token) };
+        if is_control && !self.shows_controls {
             return;
         }
         let bytes = tokenizer.bytes(token);

@@ -58,7 +58,7 @@ impl Tokenizer {
         Self { markup: tags.filter_map(|tag| self.id(tag)).collect(), ..self }
     }
 
-    /// `add_special` adds what the model expects around a text, such as a start token.
+    /// `add_special` adds what the model expects around a text, such as a start token, unless the text has that itself.
     pub fn encode(&self, text: &str, add_special: bool) -> Result<Vec<u32>, Error> {
         self.encode_within(text, add_special, usize::MAX)
     }
@@ -73,7 +73,9 @@ impl Tokenizer {
         }
         let (bare, framed) = (self.encode_piece("a", false)?, self.encode_piece("a", true)?);
         let start = (0..framed.len()).find(|&at| framed[at..].starts_with(&bare)).unwrap_or(0);
-        Ok([&framed[..start], &tokens, framed.get(start + bare.len()..).unwrap_or_default()].concat())
+        let (before, after) = (&framed[..start], framed.get(start + bare.len()..).unwrap_or_default());
+        let before = if tokens.starts_with(before) { &[] } else { before };
+        Ok([before, &tokens, if tokens.ends_with(after) { &[] } else { after }].concat())
     }
 
     pub(crate) fn encode_piece(&self, text: &str, add_special: bool) -> Result<Vec<u32>, Error> {
@@ -90,7 +92,7 @@ impl Tokenizer {
     }
 
     /// The text, marked so that `encode` finds no control token in it.
-    pub(crate) fn shield(&self, text: &str) -> String {
+    pub fn shield(&self, text: &str) -> String {
         let mut starts: Vec<usize> = self.controls.find_overlapping_iter(text).map(|found| found.start()).collect();
         starts.sort_unstable();
         starts.dedup();

@@ -98,6 +98,8 @@ impl Peer {
             };
             let stream = TcpStream::connect(&self.address).await.map_err(unreachable)?;
             let _ = stream.set_nodelay(true);
+            // Out of a larger buffer a slow client would read for so long that the peer took it to have stopped.
+            let _ = SockRef::from(&stream).set_recv_buffer_size(128 << 10);
             // If this machine sleeps, it misses the other's hanging up.
             let _ = SockRef::from(&stream).set_tcp_keepalive(&TcpKeepalive::new().with_time(HANDSHAKE_TIME));
             // An address as the name keeps any name out of the greeting, which is not encrypted.

@@ -10,6 +10,7 @@ use crate::cli::{Draft, ModelArgs};
 use crate::files::Files;
 use crate::load::Opened;
 use crate::prepare::Declined;
+use crate::terminal::say;
 use crate::{download, machine};
 
 /// The tokens that a coding agent needs to be of use.
@@ -75,10 +76,10 @@ pub fn open_best(args: &ModelArgs, open: impl Fn(&Entry, Files) -> Result<Opened
         let Some((entry @ Entry { alias, name, .. }, files)) = best_at_hand(args, None) else {
             return open(best, Files::of(&best.repo(), Some(flag))?);
         };
-        eprintln!("No --model was given, so this is {alias} ({name}), the best stored model that fits. {OTHERS}");
+        say!("No --model was given, so this is {alias} ({name}), the best stored model that fits. {OTHERS}");
         return open(entry, files);
     }
-    eprintln!("No --model was given, so this is {}, the best for this machine's memory. {OTHERS}", described(best));
+    say!("No --model was given, so this is {}, the best for this machine's memory. {OTHERS}", described(best));
     let fetch = |entry: &Entry| open(entry, Files::of(&entry.repo(), None)?);
     let (mut tried, mut resorts) = (best, room.last_resorts(best).into_iter());
     loop {
@@ -88,11 +89,11 @@ pub fn open_best(args: &ModelArgs, open: impl Fn(&Entry, Files) -> Result<Opened
         };
         let warning = format!("warning: {} cannot be used: {cause:#}", tried.alias);
         if let Some((entry @ Entry { alias, name, .. }, files)) = best_at_hand(args, Some(tried)) {
-            eprintln!("{warning}\nGoing on with {alias} ({name}), the best stored model that fits.");
+            say!("{warning}\nGoing on with {alias} ({name}), the best stored model that fits.");
             return open(entry, files);
         }
         tried = resorts.next().ok_or(cause)?;
-        eprintln!("{warning}\nGoing on with {}, since no other model that fits is stored.", described(tried));
+        say!("{warning}\nGoing on with {}, since no other model that fits is stored.", described(tried));
     }
 }
 
@@ -112,7 +113,7 @@ fn best_at_hand(args: &ModelArgs, except: Option<&Entry>) -> Option<(&'static En
         match Opened::plan(&alone.as_in(Some(entry)), &files, None) {
             Ok(opened) if is_roomy(args, opened.context(), opened.model.context) => return Some((entry, files)),
             Ok(_) => cramped = cramped.or(Some((entry, files))),
-            Err(cause) => eprintln!("warning: {} is stored, but cannot be used: {cause:#}", entry.alias),
+            Err(cause) => say!("warning: {} is stored, but cannot be used: {cause:#}", entry.alias),
         }
     }
     cramped

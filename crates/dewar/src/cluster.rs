@@ -11,6 +11,7 @@ use dewar_server::{Peering, Summary};
 use serde_json::{Value, json};
 
 use crate::cli::{ClusterAction, ClusterArgs, ServeArgs};
+use crate::terminal::say;
 use crate::{download, terminal};
 
 const NO_MDNS: &str = "cannot use mDNS; name the other machines with --peer HOST:PORT";
@@ -33,24 +34,24 @@ pub fn cluster(args: &ClusterArgs) -> Result<()> {
             let known = if *replace { None } else { Secret::read(&file)? };
             match known {
                 Some(_) => {
-                    eprintln!("This machine is in a cluster already, with this secret. --replace makes another.")
+                    say!("This machine is in a cluster already, with this secret. --replace makes another.")
                 }
                 None => Secret::generate().write(&file)?,
             }
             writeln!(io::stdout(), "{}", secret()?.reveal())?;
-            eprintln!("Give it to `dewar cluster join` on your other machines. Whoever has it can read their prompts.");
+            say!("Give it to `dewar cluster join` on your other machines. Whoever has it can read their prompts.");
         }
         Some(ClusterAction::Join { secret, replace }) => {
             let secret: Secret = secret.clone().map_or_else(ask_for_secret, Ok)?.parse()?;
             let is_free = *replace || Secret::read(&file)?.is_none_or(|known| known == secret);
             ensure!(is_free, "this machine is in another cluster; --replace leaves that one");
             secret.write(&file)?;
-            eprintln!("Joined. `dewar serve --cluster` finds the others.");
+            say!("Joined. `dewar serve --cluster` finds the others.");
         }
         Some(ClusterAction::Leave) => {
             ensure!(file.exists(), "this machine is in no cluster");
             std::fs::remove_file(&file).with_context(|| file.display().to_string())?;
-            eprintln!("Left. A server that runs stays in the cluster until it stops.");
+            say!("Left. A server that runs stays in the cluster until it stops.");
         }
     }
     Ok(())
@@ -60,7 +61,7 @@ fn ask_for_secret() -> Result<String> {
     if !io::stdin().is_terminal() {
         return io::read_to_string(io::Read::take(io::stdin(), 4096)).context("the secret is not UTF-8 text");
     }
-    eprint!("Paste the secret that `dewar cluster init` shows: ");
+    write!(io::stderr(), "Paste the secret that `dewar cluster init` shows: ")?;
     Ok(io::stdin().lines().next().transpose()?.unwrap_or_default())
 }
 
@@ -69,7 +70,7 @@ fn list(args: &ClusterArgs) -> Result<()> {
     let (secret, runtime) = (secret()?, tokio::runtime::Builder::new_current_thread().enable_all().build()?);
     let cluster = runtime.block_on(async {
         let cluster = Cluster::new(&secret, String::new(), &args.peers.peer);
-        cluster.discover(None).unwrap_or_else(|cause| eprintln!("warning: {NO_MDNS} ({cause})"));
+        cluster.discover(None).unwrap_or_else(|cause| say!("warning: {NO_MDNS} ({cause})"));
         let _spinner = terminal::spinner("Looking for peers".into());
         cluster.settled().await;
         cluster
@@ -81,7 +82,7 @@ fn list(args: &ClusterArgs) -> Result<()> {
             outsiders.iter().map(|(at, why)| json!({"address": at, "reason": why.to_string()})).collect();
         return Ok(writeln!(io::stdout(), "{:#}", json!({"peers": peers, "others": others}))?);
     }
-    outsiders.iter().for_each(|(address, why)| eprintln!("{address} is no peer: {why}"));
+    outsiders.iter().for_each(|(address, why)| say!("{address} is no peer: {why}"));
     Ok(writeln!(io::stdout(), "{}", in_lines(&peers).join("\n"))?)
 }
 
@@ -133,7 +134,7 @@ impl<'a> Membership<'a> {
             sysinfo::System::host_name().unwrap_or_default().replace(|letter: char| !letter.is_ascii_graphic(), "-");
         let cluster = Cluster::new(&self.secret, format!("{host}:{port}"), &peers.peer);
         if *is_open {
-            cluster.discover(Some(port)).unwrap_or_else(|cause| eprintln!("warning: {NO_MDNS} ({cause})"));
+            cluster.discover(Some(port)).unwrap_or_else(|cause| say!("warning: {NO_MDNS} ({cause})"));
             summary.reach += &format!(" Machines with the cluster's secret can use port {port} too, and need no key.");
         }
         let found = is_open.then(|| "found on the local network".to_owned());

@@ -8,13 +8,26 @@ pub fn default_threads() -> usize {
 
 #[cfg(target_os = "macos")]
 fn performance_cores() -> Option<usize> {
-    [c"hw.perflevel0.physicalcpu", c"hw.physicalcpu"].into_iter().find_map(|name| {
-        let (mut count, mut size) = (0i32, size_of::<i32>());
-        // SAFETY: the name ends in a NUL, and the call writes at most `size` bytes to `count`.
+    count_on_mac(&|name| {
+        let (name, mut value, mut size) = (std::ffi::CString::new(name).ok()?, [0u8; 64], 64);
+        // SAFETY: the name ends in a NUL, and the call writes at most `size` bytes to `value`.
         let status =
-            unsafe { libc::sysctlbyname(name.as_ptr(), (&raw mut count).cast(), &mut size, std::ptr::null_mut(), 0) };
-        usize::try_from(count).ok().filter(|_| status == 0)
+            unsafe { libc::sysctlbyname(name.as_ptr(), value.as_mut_ptr().cast(), &mut size, std::ptr::null_mut(), 0) };
+        (status == 0).then(|| value[..size].to_vec())
     })
+}
+
+/// From the bytes of each sysctl. The first level is the fastest. The second is the slow one up to the M4, but an M5 Pro
+/// has "Super" and "Performance" cores, so a level's name decides.
+#[cfg(any(target_os = "macos", test))]
+fn count_on_mac(read: &dyn Fn(&str) -> Option<Vec<u8>>) -> Option<usize> {
+    let number = |name: &str| usize::try_from(i32::from_ne_bytes(*read(name)?.first_chunk()?)).ok();
+    let is_fast = |&level: &usize| {
+        level == 0 || read(&format!("hw.perflevel{level}.name")).is_some_and(|name| !name.starts_with(b"Efficiency"))
+    };
+    let levels = (0..number("hw.nperflevels").unwrap_or(1)).filter(is_fast);
+    let cores: Option<usize> = levels.map(|level| number(&format!("hw.perflevel{level}.physicalcpu"))).sum();
+    cores.or_else(|| number("hw.physicalcpu"))
 }
 
 #[cfg(not(target_os = "macos"))]
@@ -71,6 +84,25 @@ mod tests {
                 (cpu, _) => Some(format!("{cpu}\n")),
             }
         })
+    }
+
+    #[test]
+    fn on_a_mac_every_level_counts_but_the_efficiency_cores() {
+        let count = |levels: &[(&str, i32)]| {
+            count_on_mac(&|name| {
+                let number = |number: i32| Some(number.to_ne_bytes().to_vec());
+                match name.strip_prefix("hw.perflevel").and_then(|rest| rest.split_once('.')) {
+                    Some((level, "name")) => Some(format!("{}\0", levels.get(level.parse::<usize>().ok()?)?.0).into()),
+                    Some((level, _)) => number(levels.get(level.parse::<usize>().ok()?)?.1),
+                    None if name == "hw.physicalcpu" => number(8),
+                    None => number(levels.len() as i32).filter(|_| !levels.is_empty()),
+                }
+            })
+        };
+        assert_eq!(count(&[("Performance", 10), ("Efficiency", 4)]), Some(10));
+        assert_eq!(count(&[("Super", 6), ("Performance", 12)]), Some(18));
+        assert_eq!(count(&[("Super", 4), ("Efficiency", 6)]), Some(4));
+        assert_eq!(count(&[]), Some(8));
     }
 
     #[test]

@@ -1,15 +1,14 @@
-//! The store and the hub as the environment names them, and what a download shows.
+//! The store as the environment names it, and what a download shows.
 
 use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use dewar_hub::{Client, Progress, Repo, Store};
+use dewar_hub::{Progress, Repo, Store};
 use indicatif::{HumanBytes, ProgressBar, ProgressFinish, ProgressStyle};
 
-fn variable(name: &str) -> Option<String> {
-    std::env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
-}
+use crate::hub_settings;
+use crate::terminal::say;
 
 /// Everything that Dewar writes goes here.
 pub fn home() -> Result<PathBuf> {
@@ -18,15 +17,7 @@ pub fn home() -> Result<PathBuf> {
 }
 
 pub fn store() -> Result<Store> {
-    // Where Hugging Face's own library looks, on every system.
-    let under = |name, rest: &str| variable(name).map(|folder| Path::new(&folder).join(rest));
-    let shared = under("HF_HUB_CACHE", "").or(under("HF_HOME", "hub")).or(under("XDG_CACHE_HOME", "huggingface/hub"));
-    Ok(Store::new(home()?.join("models"), shared.or(dirs::home_dir().map(|home| home.join(".cache/huggingface/hub")))))
-}
-
-pub fn client() -> Client {
-    let endpoint = variable("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into());
-    Client::new(&endpoint, variable("HF_TOKEN"))
+    Ok(Store::new(home()?.join("models"), hub_settings::cache()))
 }
 
 /// The hub's commit, if this is a model in the store.
@@ -50,10 +41,10 @@ impl Progress for Bars<'_> {
     fn begin(&mut self, file: &str, size: u64) {
         const TEMPLATE: &str = "{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}";
         if self.bar.take().is_none() {
-            eprintln!("Downloading {}", self.repo);
+            say!("Downloading {}", self.repo);
         }
         if !std::io::stderr().is_terminal() {
-            eprintln!("  {file} ({})", HumanBytes(size));
+            say!("  {file} ({})", HumanBytes(size));
         }
         let bar = ProgressBar::new(size).with_style(ProgressStyle::with_template(TEMPLATE).expect("a valid template"));
         self.bar = Some(bar.with_message(file.to_owned()).with_finish(ProgressFinish::AndClear));
@@ -69,6 +60,6 @@ impl Progress for Bars<'_> {
     }
 
     fn wait(&mut self) {
-        eprintln!("Waiting for another download of {}", self.repo);
+        say!("Waiting for another download of {}", self.repo);
     }
 }

@@ -12,6 +12,7 @@ use dewar_program::DraftStyle;
 
 use crate::cli::Draft;
 use crate::files::Files;
+use crate::terminal::say;
 
 pub struct Drafters {
     draft: Draft,
@@ -96,7 +97,7 @@ impl Drafters {
         }
         if let Some(Attached { name, style, .. }) = &self.attached {
             let message = format!("warning: {name} is left out: its logits are not finite, so it may be damaged");
-            drafters.push(Box::new(Neural::new(*style, Box::new(move || eprintln!("{message}")))));
+            drafters.push(Box::new(Neural::new(*style, Box::new(move || say!("{message}")))));
         }
         if self.draft == Draft::Auto { Drafting::new(drafters) } else { Drafting::new(drafters).always() }
     }

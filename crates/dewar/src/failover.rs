@@ -1,5 +1,6 @@
 //! An engine that can be replaced, once, when its device fails.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use dewar_engine::{Capacity, Engine, Event, Failure, Load, Refusal, Request, Sink};
@@ -39,9 +40,12 @@ impl Failover {
         let Some((why, replace)) = trouble().and_then(|why| Some((why, replace.take()?))) else { return inner };
         let (failed, shared) = (inner.engine.take(), self.0.clone());
         (inner.watched, inner.waiting) = (None, Some(Vec::new()));
-        std::thread::spawn(move || {
-            failed.into_iter().for_each(|engine| engine.stop());
-            let engine = replace(why).map(Arc::<dyn Engine>::from);
+        let thread = std::thread::Builder::new().name("dewar-failover".into()).spawn(move || {
+            let take_over = || {
+                failed.into_iter().for_each(|engine| engine.stop());
+                replace(why)
+            };
+            let engine = catch_unwind(AssertUnwindSafe(take_over)).unwrap_or(None).map(Arc::<dyn Engine>::from);
             let mut inner = lock(&shared);
             // The server may have been stopped meanwhile.
             let Some(waiting) = inner.waiting.take() else { return };
@@ -54,6 +58,7 @@ impl Failover {
             inner.capacity = engine.as_ref().map_or(inner.capacity, |engine| engine.capacity());
             inner.engine = engine;
         });
+        inner.waiting.take_if(|_| thread.is_err());
         inner
     }
 }
@@ -156,7 +161,8 @@ mod tests {
 
     #[test]
     fn with_nothing_to_take_over_the_engine_counts_as_stopped() {
-        for (replace, answerer) in [(None, "first"), (Some(Box::new(|_| None) as Replace), "nobody")] {
+        let [fails, panics]: [Replace; 2] = [Box::new(|_| None), Box::new(|_| panic!("a fault in taking over"))];
+        for (replace, answerer) in [(None, "first"), (Some(fails), "nobody"), (Some(panics), "nobody")] {
             let (engine, is_lost) = start(replace);
             assert!(!engine.load().has_stopped);
             is_lost.store(true, Ordering::Relaxed);

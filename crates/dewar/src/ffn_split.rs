@@ -10,6 +10,7 @@ use dewar_engine::PREFILL_ROWS;
 use dewar_gpu::{Calibration, Device, Gpu, Limits, Share, SplitOptions, SplitReport, SplitState, SplitWatch};
 use serde::{Deserialize, Serialize};
 
+use crate::terminal::say;
 use crate::{download, machine};
 
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -41,10 +42,10 @@ pub fn start(
         remembered: recall(&file),
         remember: Box::new(move |calibration| {
             if let Err(cause) = remember(&file, calibration) {
-                eprintln!("warning: {}: {cause}", file.display());
+                say!("warning: {}: {cause}", file.display());
             }
         }),
-        warn: |reason| eprintln!("warning: --ffn-split has stopped, and the GPU goes on alone: {reason}"),
+        warn: |reason| say!("warning: --ffn-split has stopped, and the GPU goes on alone: {reason}"),
     };
     Ok(gpu.start_split(Box::new(SecondCpu(Kernels::best())), options)?)
 }

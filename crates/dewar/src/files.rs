@@ -8,7 +8,7 @@ use dewar_formats::{Checkpoint, HEAD_FILES, Preview};
 use dewar_hub::{Head, Offer, Repo, Source};
 
 use crate::download::{self, Bars};
-use crate::terminal;
+use crate::{hub_settings, terminal};
 
 #[derive(Clone)]
 pub struct Files {
@@ -63,6 +63,9 @@ impl Files {
     }
 
     pub fn of(repo: &Repo, forbidding_flag: Option<&str>) -> Result<Self> {
+        if let Some(variable) = hub_settings::offline().filter(|_| forbidding_flag.is_none()) {
+            return Self::at_hand(repo)?.with_context(|| format!("{variable} forbids downloading {repo}"));
+        }
         if let Some(flag) = forbidding_flag {
             let short = dewar_hub::Entry::named(&repo.to_string()).map_or(repo.to_string(), |entry| entry.alias.into());
             let missing = || format!("{flag} forbids downloading {repo}; first run `dewar pull {short}`");
@@ -72,8 +75,8 @@ impl Files {
         if let Some(path) = store.find(repo)? {
             return Ok(Self::whole(repo, path));
         }
-        let remote = || -> dewar_hub::Result<_> {
-            let offer = store.offer(repo, &download::client())?;
+        let remote = || -> Result<_> {
+            let offer = store.offer(repo, &hub_settings::client()?)?;
             let previews = offer.heads(holds_header)?.into_iter().map(preview).collect();
             Ok(Remote { repo: repo.clone(), offer, previews })
         };

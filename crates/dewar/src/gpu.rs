@@ -7,6 +7,7 @@ use dewar_gpu::{Adapter, Method};
 
 use crate::cli::{Device, GpuMethod, ModelArgs};
 use crate::machine;
+use crate::terminal::say;
 
 /// A GPU that has passed its check.
 pub struct Found {
@@ -19,7 +20,7 @@ pub fn find(args: &ModelArgs) -> Result<Option<&'static Found>> {
     static FOUND: OnceLock<Result<Option<Found>, String>> = OnceLock::new();
     let find = || match (open(args), args.device) {
         (Err(cause), Device::Auto) => {
-            eprintln!("warning: {cause:#}; going on with the CPU");
+            say!("warning: {cause:#}; going on with the CPU");
             Ok(None)
         }
         (found, _) => found.map_err(|cause| format!("{cause:#}; try --device cpu")),

@@ -175,8 +175,22 @@ impl Opened {
         rayon::ThreadPoolBuilder::new().num_threads(threads).build_global().context("cannot start --threads")?;
         let tower = model.tower.as_ref().map(|tower| vision::Planned::new(tower, &path, quant));
         let Model { program, vocab_size, .. } = { model };
-        let starter =
-            Starter { name, path, quant, drafters, tower, vocab_size, threads, disk_quota, idle_release, ffn_split };
+        checkpoint.check_sources()?;
+        let (watch, released) = Default::default();
+        let starter = Starter {
+            name,
+            path,
+            quant,
+            drafters,
+            tower,
+            vocab_size,
+            threads,
+            disk_quota,
+            idle_release,
+            ffn_split,
+            watch,
+            released,
+        };
         let mut started = native::serve(
             Arc::new(starter),
             (program, checkpoint, overrides),

@@ -1,5 +1,8 @@
 //! The command line, and the only place that wires the other crates together.
 
+// `eprintln!` panics when the standard error has been closed; `say!` does not.
+#![deny(clippy::print_stderr)]
+
 mod bench;
 mod cache;
 mod catalog;
@@ -19,6 +22,7 @@ mod ffn_split;
 mod files;
 mod gpu;
 mod help;
+mod hub_settings;
 mod launch;
 mod load;
 mod machine;
@@ -35,17 +39,19 @@ mod status;
 mod terminal;
 mod upstream;
 mod vision;
+mod watch;
 
 use std::io::ErrorKind;
 use std::process::ExitCode;
 
-use clap::Parser;
-
 use cli::Command;
+use terminal::say;
 
 fn main() -> ExitCode {
+    // Beside a server's connections, there are the cache's files, and all of a model's.
+    let _ = rlimit::increase_nofile_limit(2 * dewar_server::limits::OPEN_CONNECTIONS as u64);
     let success = |()| ExitCode::SUCCESS;
-    let result = match cli::Cli::parse().command {
+    let result = match cli::parse() {
         Command::Serve(args) => serve::serve(args).map(success),
         Command::Run(args) => run::run(&args),
         Command::Claude(args) => launch::launch(&launch::CLAUDE, &args),
@@ -77,7 +83,7 @@ fn main() -> ExitCode {
             Some(ErrorKind::StorageFull | ErrorKind::QuotaExceeded) => "; make room, such as with `dewar cache clear`",
             _ => "",
         };
-        eprintln!("error: {error:#}{advice}");
+        say!("error: {error:#}{advice}");
         ExitCode::FAILURE
     })
 }

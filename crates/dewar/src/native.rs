@@ -14,10 +14,11 @@ use crate::engines::Started;
 use crate::failover::{Failover, Replace};
 use crate::placement::{Placed, Placement, Target};
 use crate::start::{Running, Starter};
+use crate::terminal::say;
 use crate::{download, ffn_split, machine, vision};
 
 fn warn_of_move(why: impl std::fmt::Display) {
-    eprintln!("warning: {why:#}; going on with the CPU");
+    say!("warning: {why:#}; going on with the CPU");
 }
 
 pub fn serve(
@@ -62,7 +63,7 @@ pub fn serve(
 }
 
 /// `current` changes if the CPU takes over.
-fn about(starter: &Starter, current: Arc<Mutex<(Placement, SplitWatch)>>) -> About {
+fn about(starter: &Arc<Starter>, current: Arc<Mutex<(Placement, SplitWatch)>>) -> About {
     let whereabouts = move || {
         let (Placement { target, footprint, plan, .. }, split) = &*current.lock().expect("no holder panics");
         let split = split.get();
@@ -77,7 +78,9 @@ fn about(starter: &Starter, current: Arc<Mutex<(Placement, SplitWatch)>>) -> Abo
             ffn_split: Some(ffn_split::status(&split)),
         }
     };
+    let watcher = starter.clone();
     About {
+        trouble: Box::new(move || watcher.trouble()),
         revision: download::revision(&starter.path),
         drafters: starter.drafters.names(),
         threads: starter.threads,
@@ -91,7 +94,7 @@ fn replacement(starter: Arc<Starter>, cpu: Placement, current: Arc<Mutex<(Placem
     Box::new(move |why| {
         warn_of_move(why);
         let running = starter.reload().and_then(|program| starter.start(&program, cpu));
-        let Running { engine, placement, split } = running.inspect_err(|cause| eprintln!("error: {cause:#}")).ok()?;
+        let Running { engine, placement, split } = running.inspect_err(|cause| say!("error: {cause:#}")).ok()?;
         *current.lock().expect("no holder panics") = (placement, split);
         Some(Box::new(engine))
     })

@@ -292,6 +292,8 @@ mod tests {
             let (name, vocab_size, placed) =
                 ("llama".into(), model.vocab_size, placed(&ModelArgs::default(), &model, &found).0);
             let starter = Starter {
+                watch: Default::default(),
+                released: Default::default(),
                 tower: None,
                 name,
                 path,

@@ -7,6 +7,7 @@ use indicatif::DecimalBytes;
 use crate::cli::{Draft, ModelArgs};
 use crate::files::Files;
 use crate::load::{Opened, TooLarge};
+use crate::terminal::say;
 use crate::{choice, terminal};
 
 /// In a terminal, a larger download needs a yes unless the user named it.
@@ -42,7 +43,7 @@ fn prepare(args: &ModelArgs, weights: Weights) -> Result<Opened> {
         }
         None => choice::open_best(args, |entry, files| with_files(&args.as_in(Some(entry)), &files, weights))?,
     };
-    opened.notes.iter().for_each(|note| eprintln!("{note}"));
+    opened.notes.iter().for_each(|note| say!("{note}"));
     Ok(opened)
 }
 

@@ -10,7 +10,9 @@ use dewar_models::drafters::{self, Kind};
 use crate::cli::{Draft, ModelArgs, PullArgs, Quantize};
 use crate::download::{self, Bars};
 use crate::files::Files;
+use crate::hub_settings;
 use crate::prepare::check;
+use crate::terminal::say;
 
 pub fn pull(args: &PullArgs) -> Result<()> {
     let path = match Source::parse(&args.name.model)? {
@@ -20,7 +22,7 @@ pub fn pull(args: &PullArgs) -> Result<()> {
             let path = fetch(&repo)?;
             let drafter = Entry::named(&repo.to_string()).and_then(Entry::drafter_repo).filter(|_| !args.no_drafter);
             if let Some(Err(cause)) = drafter.as_ref().map(fetch) {
-                eprintln!("warning: the drafter of {repo} is left out: {cause:#}");
+                say!("warning: the drafter of {repo} is left out: {cause:#}");
             }
             path
         }
@@ -30,7 +32,7 @@ pub fn pull(args: &PullArgs) -> Result<()> {
 
 fn unchecked(repo: &Repo) -> Result<PathBuf> {
     let store = download::store()?;
-    let fetch = || store.offer(repo, &download::client())?.download(&mut Bars::new(repo));
+    let fetch = || anyhow::Ok(store.offer(repo, &hub_settings::client()?)?.download(&mut Bars::new(repo))?);
     store.find(repo)?.map_or_else(fetch, Ok).with_context(|| format!("cannot download {repo}"))
 }
 
@@ -50,7 +52,7 @@ fn checked(args: &PullArgs, repo: &Repo) -> Result<PathBuf> {
             let (_, word) = fitting.ok_or_else(|| anyhow!("{cause:#}; --force downloads it all the same"))?;
             let by_alias = Entry::aliased(&args.name.model.to_string_lossy()).and_then(|entry| entry.bits);
             if by_alias.is_none_or(|bits| bits == 8 && word == "4bit") {
-                eprintln!("warning: {repo} is too large for the memory as it is stored, and will need --quant {word}");
+                say!("warning: {repo} is too large for the memory as it is stored, and will need --quant {word}");
             }
         }
     }

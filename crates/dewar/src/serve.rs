@@ -3,14 +3,15 @@
 use std::io::{ErrorKind, Write};
 use std::net::SocketAddr;
 
-use anyhow::{Result, anyhow};
-use dewar_server::limits::{DRAIN_TIME, OPEN_CONNECTIONS};
+use anyhow::{Result, anyhow, bail};
+use dewar_server::limits::DRAIN_TIME;
 use dewar_server::{App, Config, Peering, Summary};
 
 use crate::cli::{DoctorArgs, EngineKind, ServeArgs};
 use crate::cluster::Membership;
 use crate::engines::Clients;
 use crate::load::TooLarge;
+use crate::terminal::say;
 use crate::{doctor, engines, exposure, splash, upstream};
 
 pub fn serve(args: ServeArgs) -> Result<()> {
@@ -18,8 +19,6 @@ pub fn serve(args: ServeArgs) -> Result<()> {
         return check(args);
     }
     keep_text_out_of_panics();
-    // Beside the connections, there are the model's and the cache's files.
-    let _ = rlimit::increase_nofile_limit(2 * OPEN_CONNECTIONS as u64);
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let result = runtime.block_on(run(args));
     // A download or a load in progress is not waited for.
@@ -57,7 +56,7 @@ fn check(args: ServeArgs) -> Result<()> {
 pub fn keep_text_out_of_panics() {
     std::panic::set_hook(Box::new(|panic| {
         let place = panic.location().map_or("an unknown place".into(), ToString::to_string);
-        let _ = writeln!(std::io::stderr(), "error: Dewar met a fault of its own at {place}");
+        say!("error: Dewar met a fault of its own at {place}");
     }));
 }
 
@@ -84,7 +83,7 @@ async fn run(args: ServeArgs) -> Result<()> {
     let peering = membership.map(|member| member.join(address, &mut summary));
     let (queue_size, request_timeout) = (args.queue_size, args.request_timeout);
     let app = App::new(Config { access, queue_size, request_timeout, peering: peering.clone() });
-    tokio::spawn(dewar_server::serve(listener, app.clone()));
+    let mut listening = tokio::spawn(dewar_server::serve(listener, app.clone()));
 
     let loaded = app.clone();
     let loading = tokio::task::spawn_blocking(move || -> Result<()> {
@@ -93,20 +92,21 @@ async fn run(args: ServeArgs) -> Result<()> {
             (started, _) => started?,
         };
         let exposure = exposure::in_lines(&summary);
-        eprintln!(
+        say!(
             "{exposure}\n{}",
             started.load_into(&loaded, (address, summary), (&args.model, args.replies), Clients::Any)
         );
         Ok(())
     });
     tokio::select! {
-        result = loading => result?.map(|()| stop.next())?.await,
+        Err(cause) = async { loading.await? } => return Err(cause),
+        Err(_) = &mut listening => bail!("the server no longer takes connections"),
         () = stop.next() => {}
     }
 
     if !app.is_idle() {
         let seconds = DRAIN_TIME.as_secs();
-        let _ = writeln!(std::io::stderr(), "Waiting up to {seconds} s for requests; a second signal ends them");
+        say!("Waiting up to {seconds} s for requests; a second signal ends them");
     }
     tokio::select! {
         () = app.drain() => {}
@@ -132,7 +132,7 @@ fn leave_to_peers(large: TooLarge, peering: &Peering, address: SocketAddr, mut s
     summary.keeps = vec!["Nothing on this machine. Each peer keeps what its own `dewar status` says.".into()];
     let banner = exposure::in_lines(&summary);
     peering.leave_to_peers(name.clone(), summary);
-    eprintln!("warning: {large}\n{banner}\nServing {name} at http://{address} through the peers that hold it");
+    say!("warning: {large}\n{banner}\nServing {name} at http://{address} through the peers that hold it");
     Ok(())
 }
 

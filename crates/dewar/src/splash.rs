@@ -15,6 +15,7 @@ use indicatif::HumanBytes;
 
 use crate::cli::{EngineArgs, ModelArgs};
 use crate::engines::Started;
+use crate::terminal::say;
 use crate::{download, machine, vision};
 
 /// Splash's own, which it applies to every model.
@@ -100,9 +101,8 @@ impl Found {
         };
         let release = dewar_splash::release(&launch.binary).map_or(String::new(), |version| format!(" {version}"));
         let failed = |why| anyhow!("Splash{release} at {} could not start: {why}", launch.binary.display());
-        eprintln!("Starting Splash{release} with {}", model.name);
-        let child =
-            Splash::start(launch.clone(), vocabulary, |message| eprintln!("warning: {message}")).map_err(failed)?;
+        say!("Starting Splash{release} with {}", model.name);
+        let child = Splash::start(launch.clone(), vocabulary, |message| say!("warning: {message}")).map_err(failed)?;
         chat.end_tokens.extend(&child.stop_tokens);
         chat.defaults = DEFAULTS;
 

@@ -1,7 +1,7 @@
 //! From a placed program to a running engine.
 
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -15,6 +15,8 @@ use dewar_program::{Executor, Program};
 
 use crate::drafters::Drafters;
 use crate::placement::{POOL_SLACK, Placement, Target};
+use crate::terminal::say;
+use crate::watch::{Watch, Watched};
 use crate::{cache, ffn_split, vision};
 
 /// All that it takes to start an engine, on any device and at any time.
@@ -29,6 +31,9 @@ pub struct Starter {
     pub disk_quota: Option<u64>,
     pub idle_release: Option<Duration>,
     pub ffn_split: Option<Share>,
+    pub watch: Arc<Watch>,
+    /// That of the weights which are released when idle.
+    pub released: OnceLock<[u8; 32]>,
 }
 
 pub struct Running {
@@ -73,8 +78,11 @@ impl Starter {
                 (Box::new(gpu), device.arithmetic())
             }
         };
+        let maps_all = matches!(placement.target, Target::Reference);
+        let executor = Box::new(Watched::new(executor, program, maps_all, self.watch.clone())?);
+        self.watch.start(program, &self.path);
         if self.ffn_split.is_some() {
-            eprintln!("{}", ffn_split::announcement(&split.get()));
+            say!("{}", ffn_split::announcement(&split.get()));
         }
         if split.get().state == SplitState::Split {
             arithmetic += ", with --ffn-split";
@@ -87,11 +95,11 @@ impl Starter {
         options.least_prefill_rows = options.least_prefill_rows.max(split.get().minimum_rows);
         if let Some((quota, fingerprint)) = self.disk_quota.zip(fingerprint) {
             let (folder, model, warn) =
-                (cache::folder()?, self.name.clone(), |message: &str| eprintln!("warning: {message}"));
+                (cache::folder()?, self.name.clone(), |message: &str| say!("warning: {message}"));
             options.disk = Some(DiskOptions { folder, quota, model, fingerprint, arithmetic, warn });
         }
         if let Some((after, fingerprint)) = self.idle_release.zip(fingerprint) {
-            let this = self.clone();
+            let (this, _) = (self.clone(), self.released.set(fingerprint));
             let reload = move || this.reload_same(fingerprint).map_err(|cause| format!("{cause:#}"));
             options.idle_release = Some(IdleRelease { after, reload: Box::new(reload) });
         }
@@ -107,7 +115,13 @@ impl Starter {
         let mut model = dewar_models::load(&checkpoint, self.quant)?;
         ensure!(model.vocab_size == self.vocab_size, "{}", self.has_changed());
         self.drafters.attach_again(&mut model, &checkpoint, self.quant)?;
+        checkpoint.check_sources()?;
         Ok(model.program)
+    }
+
+    /// Why a request would fail, if that lies with the model's files.
+    pub fn trouble(&self) -> Option<String> {
+        self.watch.trouble(|| self.released.get().map_or(Ok(()), |&known| self.reload_same(known).map(drop)))
     }
 
     /// The caches hold what the first weights computed, so no others will do.

@@ -55,10 +55,11 @@ fn in_words(status: &Value) -> Result<String> {
     let lines = [
         format!("{}\nFormats   {formats}\n{defaults}{peers}", exposure::in_lines(&summary)),
         format!(
-            "Server    Dewar {}{}, {}, up for {uptime}, engine restarts {}",
+            "Server    Dewar {}{}, {}{}, up for {uptime}, engine restarts {}",
             text("/version"),
             aside("/machine", "on "),
             text("/state"),
+            aside("/trouble", "since "),
             text("/engine_restarts")
         ),
         format!(

@@ -1,12 +1,20 @@
 //! What commands share in showing things to a person, and in reading what one has saved.
 
-use std::io::{self, IsTerminal};
+use std::io::{self, IsTerminal, Write};
 use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressFinish};
 
 /// As a shell reports Ctrl-C.
 pub const INTERRUPTED: u8 = 130;
+
+/// Writes a line to the standard error. If that has been closed, the line is lost and nothing else is.
+macro_rules! say {
+    ($($arguments:tt)*) => {{
+        let _ = std::io::Write::write_fmt(&mut std::io::stderr(), format_args!("{}\n", format_args!($($arguments)*)));
+    }};
+}
+pub(crate) use say;
 
 /// Turns on a terminal until it is dropped.
 pub fn spinner(message: String) -> ProgressBar {
@@ -20,7 +28,7 @@ pub fn confirm(question: &str) -> io::Result<Option<bool>> {
     if !io::stdin().is_terminal() || !io::stderr().is_terminal() {
         return Ok(None);
     }
-    eprint!("{question} [y/N] ");
+    write!(io::stderr(), "{question} [y/N] ")?;
     let mut answer = String::new();
     io::stdin().read_line(&mut answer)?;
     Ok(Some(["y", "yes"].contains(&answer.trim().to_lowercase().as_str())))

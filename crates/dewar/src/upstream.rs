@@ -12,6 +12,7 @@ use ureq::http::Uri;
 use crate::cli::{EngineArgs, ModelArgs};
 use crate::engines::Started;
 use crate::files::Files;
+use crate::terminal::say;
 use crate::vision;
 
 /// Without looking any name up, which would itself leave the machine.
@@ -65,7 +66,7 @@ pub fn start(engine: &EngineArgs, args: &ModelArgs) -> Result<Started> {
         context: args.context,
         sample: (text.clone(), chat.tokenizer.encode(&text, false)?),
         vocabulary,
-        warn: |message| eprintln!("warning: {message}"),
+        warn: |message| say!("warning: {message}"),
     };
     let upstream = Upstream::connect(options).map_err(anyhow::Error::msg)?;
     let whereabouts = || Whereabouts { engine: "upstream", device: "upstream", ..Whereabouts::default() };

@@ -11,8 +11,8 @@ use dewar_media::{Media, PdfReader};
 use dewar_program::reference::Reference;
 use dewar_program::{Encoder, Executor, Footprint, Framing, PAGE_TOKENS, Tower};
 
-use crate::machine;
 use crate::placement::Target;
+use crate::{machine, watch};
 
 /// A screenshot of 1440 by 900, which is 1,280 tokens at most.
 pub const DEFAULT_PIXELS: usize = 1280 << 10;
@@ -88,7 +88,9 @@ impl Planned {
                 Box::new(Gpu::new(program, device.clone(), limits(tower), footprint(tower, target, threads).1)?)
             }
         };
-        Ok(Encoder::new(tower, executor))
+        let encoder = Encoder::new(tower, executor);
+        watch::check(&program.sources())?;
+        Ok(encoder)
     }
 }
 

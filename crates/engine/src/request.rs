@@ -15,6 +15,8 @@ pub struct Request {
     /// Generation also stops when the context is full.
     pub max_tokens: usize,
     pub sampling: Sampling,
+    /// Penalties count only so many of the latest tokens.
+    pub penalty_window: Option<usize>,
     /// Added to these tokens' logits, after the penalties.
     pub logit_bias: Vec<(u32, f32)>,
     pub guidance: Option<Guidance>,
@@ -29,6 +31,8 @@ pub struct Request {
     /// Requests with different salts share nothing that is cached.
     pub cache_salt: Option<String>,
     pub priority: Priority,
+    /// Requests of one group, such as a client's several choices, count as one when places are shared out.
+    pub group: Option<u64>,
     pub reports_progress: bool,
     /// Recurrent state is kept after each of these counts of tokens, for later prompts that part from this one there.
     pub landmarks: Vec<usize>,

@@ -2,7 +2,7 @@
 //! position.
 
 use std::borrow::Cow;
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 
 use crate::Guide;
 use crate::score::{best, by_rank, largest};
@@ -45,18 +45,34 @@ const NEGLIGIBLE: f32 = 30.0;
 /// Turns a seed into another.
 const SECOND_DRAW: u64 = 0x5EC0_D5EE_D5EC_0D5E;
 
+const IN_PROMPT: usize = 0;
+const IN_REPLY: usize = 1;
+
 pub(crate) struct Sampler {
     pub settings: Sampling,
-    /// The tokens to penalize, with their counts in the reply.
-    seen: HashMap<u32, u32>,
+    /// The tokens to penalize, with their counts in the prompt and in the reply.
+    seen: HashMap<u32, [u32; 2]>,
+    /// If only the latest count: how many, and those, each with its place in the counts.
+    window: Option<(usize, VecDeque<(u32, usize)>)>,
     bias: Vec<(u32, f32)>,
     guide: Option<Box<dyn Guide>>,
 }
 
 impl Sampler {
-    pub fn new(settings: Sampling, prompt: &[u32]) -> Self {
-        let penalized = if settings.repetition_penalty == 1.0 { &[] } else { prompt };
-        Self { settings, seen: penalized.iter().map(|&token| (token, 0)).collect(), bias: Vec::new(), guide: None }
+    pub fn new(settings: Sampling, prompt: &[u32], window: Option<usize>) -> Self {
+        let window = window.map(|len| (len, VecDeque::new()));
+        let mut sampler = Self { settings, seen: HashMap::new(), window, bias: Vec::new(), guide: None };
+        prompt.iter().filter(|_| settings.repetition_penalty != 1.0).for_each(|&token| sampler.count(token, IN_PROMPT));
+        sampler
+    }
+
+    fn count(&mut self, token: u32, place: usize) {
+        self.seen.entry(token).or_default()[place] += 1;
+        let Some((len, latest)) = &mut self.window else { return };
+        latest.push_back((token, place));
+        for (old, place) in latest.drain(..latest.len().saturating_sub(*len)) {
+            self.seen.entry(old).or_default()[place] -= 1;
+        }
     }
 
     pub fn steered(self, bias: Vec<(u32, f32)>, guide: Option<Box<dyn Guide>>) -> Self {
@@ -81,15 +97,15 @@ impl Sampler {
             }
             guide.advance(token);
         }
-        *self.seen.entry(token).or_default() += 1;
+        self.count(token, IN_REPLY);
         token
     }
 
     fn adjust<'a>(&self, logits: &'a [f32]) -> Cow<'a, [f32]> {
         let Sampling { repetition_penalty, presence_penalty, frequency_penalty, .. } = self.settings;
         let mut logits = Cow::Borrowed(logits);
-        if (repetition_penalty, presence_penalty, frequency_penalty) != (1.0, 0.0, 0.0) {
-            for (&token, &count) in &self.seen {
+        if self.settings.has_penalties() {
+            for (&token, &[_, count]) in self.seen.iter().filter(|(_, counts)| **counts != [0; 2]) {
                 let logit = &mut logits.to_mut()[token as usize];
                 let scaled = if *logit > 0.0 { *logit / repetition_penalty } else { *logit * repetition_penalty };
                 let lowered = scaled - presence_penalty * count.min(1) as f32 - frequency_penalty * count as f32;
@@ -102,6 +118,10 @@ impl Sampler {
 }
 
 impl Sampling {
+    pub fn has_penalties(&self) -> bool {
+        (self.repetition_penalty, self.presence_penalty, self.frequency_penalty) != (1.0, 0.0, 0.0)
+    }
+
     fn choose(&self, logits: &[f32], position: usize) -> u32 {
         let top = largest(logits);
         if self.temperature == 0.0 {
@@ -190,7 +210,7 @@ mod tests {
     /// `weights` are in proportion to the expected frequencies.
     #[track_caller]
     fn check_frequencies(settings: Sampling, weights: [f32; 5]) {
-        check_sampler(Sampler::new(settings, &[]), weights);
+        check_sampler(Sampler::new(settings, &[], None), weights);
     }
 
     #[track_caller]
@@ -236,11 +256,11 @@ mod tests {
                 Box::new(Even)
             }
         }
-        let even = |settings| Sampler::new(settings, &[]).steered(Vec::new(), Some(Box::new(Even)));
+        let even = |settings| Sampler::new(settings, &[], None).steered(Vec::new(), Some(Box::new(Even)));
         check_sampler(even(plain()), [0.1, 0.0, 0.05, 0.0, 0.15]);
         check_sampler(even(Sampling { top_k: 1, ..plain() }), [0.0, 0.0, 0.0, 0.0, 1.0]);
         let bias = vec![(1, -100.0), (2, 4f32.ln())];
-        check_sampler(Sampler::new(plain(), &[]).steered(bias, None), [0.1, 0.0, 0.2, 0.3, 0.15]);
+        check_sampler(Sampler::new(plain(), &[], None).steered(bias, None), [0.1, 0.0, 0.2, 0.3, 0.15]);
     }
 
     #[test]
@@ -258,7 +278,7 @@ mod tests {
 
     #[track_caller]
     fn check_greedy(settings: Sampling, prompt: &[u32], logits: [f32; 3], expected: &[u32]) {
-        let mut sampler = Sampler::new(settings, prompt);
+        let mut sampler = Sampler::new(settings, prompt, None);
         assert_eq!((0..expected.len()).map(|at| sampler.pick(&logits, at)).collect::<Vec<_>>(), expected);
     }
 
@@ -272,9 +292,21 @@ mod tests {
     }
 
     #[test]
+    fn a_token_that_has_left_the_window_is_not_penalized() {
+        let picks = |settings, window| {
+            let mut sampler = Sampler::new(settings, &[0, 2], Some(window));
+            [0, 1, 2, 3].map(|at| sampler.pick(&[4.0, 3.0, 2.5], at))
+        };
+        let greedy = Sampling::default();
+        assert_eq!(picks(Sampling { repetition_penalty: 2.0, ..greedy }, 1), [0, 1, 0, 1]);
+        assert_eq!(picks(Sampling { repetition_penalty: 2.0, ..greedy }, 2), [1, 0, 2, 1]);
+        assert_eq!(picks(Sampling { presence_penalty: 2.0, ..greedy }, 2), [0, 1, 2, 0]);
+    }
+
+    #[test]
     fn a_draw_depends_on_seed_and_position_alone() {
         let draws = |seed, from: usize| -> Vec<u32> {
-            let mut sampler = Sampler::new(Sampling { seed, ..plain() }, &[]);
+            let mut sampler = Sampler::new(Sampling { seed, ..plain() }, &[], None);
             (from..40).map(|position| sampler.pick(&[0.0; 1000], position)).collect()
         };
         assert_eq!(draws(1, 0)[25..], draws(1, 25));

@@ -1,6 +1,5 @@
 //! Shared, read-only ranges of a mapped file.
 
-use std::fs::File;
 use std::ops::{Deref, Range};
 use std::path::Path;
 use std::sync::Arc;
@@ -8,11 +7,20 @@ use std::time::UNIX_EPOCH;
 
 use memmap2::{Mmap, MmapMut, MmapOptions};
 
-use crate::{Error, Preview, Result};
+use crate::{Error, Preview, Result, Source};
+
+struct Mapped {
+    /// Before the map, so that it is dropped first.
+    #[cfg(unix)]
+    _guard: crate::bus_errors::Guard,
+    map: Mmap,
+    source: Source,
+    /// When the file was written, in nanoseconds.
+    written: u128,
+}
 
 enum Backing {
-    /// With when the file was written, in nanoseconds.
-    Mapped(Mmap, u128),
+    Mapped(Mapped),
     Padded(MmapMut),
     Owned(Vec<u8>),
 }
@@ -31,17 +39,23 @@ impl Bytes {
         if !path.metadata().map_err(fail)?.is_file() {
             return Err(Error::new(path, "not a regular file"));
         }
-        let file = File::open(path).map_err(fail)?;
-        // SAFETY: the map is read-only. Like every reader of mapped weights, we rely on nobody rewriting the file
-        // in place while it is in use.
-        let map = unsafe { Mmap::map(&file) }.map_err(fail)?;
+        let (source, stamp) = Source::open(path).map_err(fail)?;
+        // SAFETY: the map is read-only. Another program may still change or cut the file. Any bytes are valid weights,
+        // a read beyond the end gives zeros, and what was computed is used only after `Source::check`.
+        let map = unsafe { Mmap::map(source.file()) }.map_err(fail)?;
         if map.is_empty() {
             return Err(Error::new(path, "the file is empty"));
         }
-        reject_stand_in(path, &map)?;
-        let written = file.metadata().and_then(|found| found.modified()).unwrap_or(UNIX_EPOCH);
-        let written = written.duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos();
-        Ok(Self { range: 0..map.len(), backing: Arc::new(Backing::Mapped(map, written)) })
+        let mapped = Mapped {
+            #[cfg(unix)]
+            _guard: crate::bus_errors::Guard::new(&map, &source)
+                .ok_or_else(|| Error::new(path, "too many files are open"))?,
+            written: stamp.written.and_then(|time| time.duration_since(UNIX_EPOCH).ok()).unwrap_or_default().as_nanos(),
+            map,
+            source,
+        };
+        reject_stand_in(path, &mapped.map)?;
+        Ok(Self { range: 0..mapped.map.len(), backing: Arc::new(Backing::Mapped(mapped)) })
     }
 
     /// The zeros after the head take no memory.
@@ -58,13 +72,17 @@ impl Bytes {
     }
 
     pub fn written(&self) -> u128 {
-        if let Backing::Mapped(_, written) = *self.backing { written } else { 0 }
+        if let Backing::Mapped(mapped) = &*self.backing { mapped.written } else { 0 }
+    }
+
+    pub fn source(&self) -> Option<&Source> {
+        if let Backing::Mapped(mapped) = &*self.backing { Some(&mapped.source) } else { None }
     }
 
     /// A refusal only leaves the system reading ahead.
     pub fn expect_lookups(&self) {
         #[cfg(unix)]
-        if let Backing::Mapped(map, _) = &*self.backing {
+        if let Backing::Mapped(Mapped { map, .. }) = &*self.backing {
             let _ = map.advise_range(memmap2::Advice::Random, self.range.start, self.range.len());
         }
     }
@@ -79,7 +97,7 @@ impl Bytes {
     pub fn release(&self, range: Range<usize>) {
         assert!(range.end <= self.len());
         #[cfg(unix)]
-        if let Backing::Mapped(map, _) = &*self.backing {
+        if let Backing::Mapped(Mapped { map, .. }) = &*self.backing {
             // A read may map the whole huge page around it, so that goes too.
             const HUGE_PAGE: usize = 2 << 20;
             let start = (self.range.start + range.start) / HUGE_PAGE * HUGE_PAGE;
@@ -102,7 +120,7 @@ impl Deref for Bytes {
 
     fn deref(&self) -> &[u8] {
         match &*self.backing {
-            Backing::Mapped(map, _) => &map[self.range.clone()],
+            Backing::Mapped(Mapped { map, .. }) => &map[self.range.clone()],
             Backing::Padded(map) => &map[self.range.clone()],
             Backing::Owned(bytes) => &bytes[self.range.clone()],
         }

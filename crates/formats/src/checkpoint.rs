@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use crate::module::Module;
 use crate::preview::Files;
 use crate::tensor::{Dtype, Tensor};
-use crate::{Error, Matrix, Preview, Result, Settings, folder, gguf};
+use crate::{Error, Matrix, Preview, Result, Settings, Source, folder, gguf};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Container {
@@ -88,6 +88,13 @@ impl Checkpoint {
     /// The size of all tensors as stored.
     pub fn stored_bytes(&self) -> usize {
         self.tensors.values().map(|(tensor, _)| tensor.data.len()).sum()
+    }
+
+    /// Fails if a file has changed since it was opened.
+    pub fn check_sources(&self) -> Result<()> {
+        Source::distinct(self.tensors.values().filter_map(|(tensor, _)| tensor.data.source()))
+            .iter()
+            .try_for_each(Source::check)
     }
 
     pub fn is_quantized(&self) -> bool {

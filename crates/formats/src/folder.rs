@@ -1,8 +1,7 @@
 //! The safetensors files of a model folder.
 
 use std::collections::BTreeSet;
-use std::ffi::OsStr;
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
 use safetensors::{SafeTensorError, SafeTensors};
@@ -48,7 +47,9 @@ fn weight_files(folder: &Path, known: Files) -> Result<Vec<PathBuf>> {
     }
     let index = Settings::read_optional(&folder.join("model.safetensors.index.json"))?;
     let shards: Option<BTreeSet<&str>> = index.optional("weight_map", "a map to files in this folder", |map| {
-        let is_plain = |name: &&str| Path::new(name).file_name() == Some(OsStr::new(name));
+        let is_plain = |name: &&str| {
+            Path::new(name).components().all(|step| matches!(step, Component::Normal(_) | Component::CurDir))
+        };
         map.as_object()?.values().map(|name| name.as_str().filter(is_plain)).collect()
     })?;
     let files = match shards {

@@ -3,6 +3,8 @@
 //! Internal to Dewar: this API may change in any release.
 
 mod blocks;
+#[cfg(unix)]
+mod bus_errors;
 mod bytes;
 mod checkpoint;
 mod float;
@@ -14,6 +16,7 @@ mod preview;
 mod quantize;
 mod scheme;
 mod settings;
+mod source;
 mod storage;
 mod tensor;
 mod trellis;
@@ -29,6 +32,7 @@ pub use preview::Preview;
 pub use quantize::Quant;
 pub use scheme::{Levels, QuantRow, Scheme, Subs};
 pub use settings::{Settings, read_text};
+pub use source::{Source, Stamp};
 pub use trellis::{Codebook, ROTATED, Trellis, TrellisCode};
 
 /// A file that cannot be used, and why.

@@ -234,6 +234,12 @@ impl Matrix {
         hasher.finalize().into()
     }
 
+    /// The files that it lies in.
+    pub fn sources(&self) -> impl Iterator<Item = &crate::Source> {
+        let tables = self.storage.tables(self.part.clone(), self.cols).into_iter().map(|(table, _)| table);
+        [&self.data].into_iter().chain(tables).filter_map(Bytes::source)
+    }
+
     /// Says that single rows will be looked up in the file, so that reading ahead of one is a waste.
     pub fn expect_lookups(&self) {
         self.data.expect_lookups();

@@ -6,6 +6,8 @@ pub struct Entry {
     pub alias: &'static str,
     /// `owner/repo[:variant][@revision]`
     pub name: &'static str,
+    /// Its name before the repository was renamed, under which stores may still hold it.
+    pub former_name: Option<&'static str>,
     pub drafter: Option<&'static str>,
     /// `None` where no size has been reported.
     pub needs: Option<Needs>,
@@ -69,7 +71,10 @@ const SMOL3: Entry = Entry {
 pub const CATALOG: &[Entry] = &[
     // Its n-gram table stays on disk.
     entry("flash-next", "nace-ai/Qwen3.8-Flash-Next-MLX-4bit@5d423f9").sized(105_860, 31).mapping(32_000),
-    entry("35b", "nace-ai/Qwen3.6-35B-A3B-MLX-4bit-KQuant@f99516b").drafted(QWEN_35B_DRAFTER).sized(22_070, 22),
+    entry("35b", "nace-ai/Qwen3.6-35B-A3B-MLX@37e804f")
+        .formerly("nace-ai/Qwen3.6-35B-A3B-MLX-4bit-KQuant@f99516b")
+        .drafted(QWEN_35B_DRAFTER)
+        .sized(22_070, 22),
     entry("35b:bf16", "mlx-community/Qwen3.6-35B-A3B-bf16").drafted(QWEN_35B_DRAFTER),
     entry("35b:8bit", "mlx-community/Qwen3.6-35B-A3B-8bit").drafted(QWEN_35B_DRAFTER),
     entry("35b:6bit", "mlx-community/Qwen3.6-35B-A3B-6bit").drafted(QWEN_35B_DRAFTER),
@@ -81,10 +86,16 @@ pub const CATALOG: &[Entry] = &[
     entry("27b:6bit", "lmstudio-community/Qwen3.8-27B-MLX-6bit").drafted(QWEN_27B_DRAFTER),
     entry("27b:5bit", "lmstudio-community/Qwen3.8-27B-MLX-5bit").drafted(QWEN_27B_DRAFTER),
     entry("flint", "RecursiveSI/flint-int4@3b93f90").sized(22_580, 28),
-    entry("flint:16gb", "unsloth/flint-GGUF"),
+    entry("flint:16gb", "unsloth/flint-GGUF:UD-IQ2_XXS@20468ed"),
     entry("lightning", "nvidia/NVIDIA-Nemotron-3.5-Lightning-30B-A3B-NVFP4@bee7596").sized(22_930, 6),
-    entry("9b", "nace-ai/Qwen3.5-9B-MLX-4bit-KQuant@867adaa").drafted(QWEN_9B_DRAFTER).sized(9_050, 36),
-    entry("4b", "nace-ai/Qwen3.5-4B-MLX-4bit-KQuant@9f7d327").drafted(QWEN_4B_DRAFTER).sized(4_570, 36),
+    entry("9b", "nace-ai/Qwen3.5-9B-MLX-4bit@867adaa")
+        .formerly("nace-ai/Qwen3.5-9B-MLX-4bit-KQuant@867adaa")
+        .drafted(QWEN_9B_DRAFTER)
+        .sized(9_050, 36),
+    entry("4b", "nace-ai/Qwen3.5-4B-MLX@9f7d327")
+        .formerly("nace-ai/Qwen3.5-4B-MLX-4bit-KQuant@9f7d327")
+        .drafted(QWEN_4B_DRAFTER)
+        .sized(4_570, 36),
     entry("4b:bf16", "mlx-community/Qwen3.5-4B-bf16").drafted(QWEN_4B_DRAFTER),
     entry("4b:8bit", "lmstudio-community/Qwen3.5-4B-MLX-8bit").drafted(QWEN_4B_DRAFTER),
     entry("4b:6bit", "mlx-community/Qwen3.5-4B-6bit").drafted(QWEN_4B_DRAFTER),
@@ -99,7 +110,7 @@ pub const CATALOG: &[Entry] = &[
 ];
 
 const fn entry(alias: &'static str, name: &'static str) -> Entry {
-    Entry { alias, name, drafter: None, needs: None, was_run: false, bits: None, for_agents: None }
+    Entry { alias, name, former_name: None, drafter: None, needs: None, was_run: false, bits: None, for_agents: None }
 }
 
 impl Entry {
@@ -111,7 +122,7 @@ impl Entry {
 
     /// The first entry with just this repository, variant and revision. The store keeps a variant in lower case.
     pub fn named(name: &str) -> Option<&'static Self> {
-        CATALOG.iter().find(|entry| entry.name.eq_ignore_ascii_case(name))
+        CATALOG.iter().find(|entry| entry.name.eq_ignore_ascii_case(name) || entry.former_name == Some(name))
     }
 
     pub fn repo(&self) -> Repo {
@@ -120,6 +131,10 @@ impl Entry {
 
     pub fn drafter_repo(&self) -> Option<Repo> {
         self.drafter.map(Repo::unchecked)
+    }
+
+    const fn formerly(self, name: &'static str) -> Self {
+        Self { former_name: Some(name), ..self }
     }
 
     const fn drafted(self, drafter: &'static str) -> Self {

@@ -9,7 +9,7 @@ use ureq::http::Response;
 use ureq::tls::{RootCerts, TlsConfig};
 
 use crate::name::{is_plain, is_plain_path};
-use crate::{Error, Repo, Result};
+use crate::{Error, Patience, Repo, Result, proxy, retry};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
 const SILENCE_TIMEOUT: Duration = Duration::from_secs(120);
@@ -37,21 +37,28 @@ pub struct Client {
     agent: ureq::Agent,
     endpoint: String,
     token: Option<String>,
+    pub(crate) patience: Patience,
 }
 
 impl Client {
-    /// The token goes to `endpoint` alone, and not to where it redirects.
-    pub fn new(endpoint: &str, token: Option<String>) -> Self {
+    /// The token goes to `endpoint` alone, and not to where it redirects. `variable` reads those that name a proxy.
+    pub fn new(
+        endpoint: &str,
+        token: Option<String>,
+        variable: &dyn Fn(&str) -> Option<String>,
+        patience: Patience,
+    ) -> Result<Self> {
         let tls = TlsConfig::builder().root_certs(RootCerts::PlatformVerifier);
         let config = ureq::Agent::config_builder()
             .tls_config(tls.build())
+            .proxy(proxy::named(endpoint, variable)?)
             .http_status_as_error(false)
             .redirect_auth_headers(ureq::config::RedirectAuthHeaders::SameHost)
             .timeout_resolve(Some(CONNECT_TIMEOUT))
             .timeout_connect(Some(CONNECT_TIMEOUT))
             .timeout_per_read(Some(SILENCE_TIMEOUT))
             .user_agent("dewar");
-        Self { agent: config.build().into(), endpoint: endpoint.trim_end_matches('/').into(), token }
+        Ok(Self { agent: config.build().into(), endpoint: endpoint.trim_end_matches('/').into(), token, patience })
     }
 
     /// The commit that the revision names now, and all of its files.
@@ -62,14 +69,15 @@ impl Client {
         }
         let api = format!("{}/api/models/{}", self.endpoint, repo.id);
         let url = format!("{api}/revision/{}", repo.revision.as_deref().unwrap_or("main").replace('/', "%2F"));
-        let (Revision { sha }, _) = self.json(&url)?;
+        // A machine without a network should hear so at once.
+        let (Revision { sha }, _) = self.json(&url, false)?;
         if !is_plain(&sha) {
             return Err(Error::Hub { url, cause: "the reply names no commit".into() });
         }
         let tree = format!("{api}/tree/{sha}");
         let (mut files, mut url) = (Vec::new(), format!("{tree}?recursive=true"));
         for _ in 0..MOST_PAGES {
-            let (page, next): (Vec<RemoteFile>, _) = self.json(&url)?;
+            let (page, next): (Vec<RemoteFile>, _) = self.json(&url, true)?;
             files.extend(page.into_iter().filter(|file| file.kind != "directory" && is_plain_path(&file.path)));
             url = match next {
                 None => return Ok((sha, files)),
@@ -86,21 +94,33 @@ impl Client {
     }
 
     /// The reply, and its link to a next page.
-    fn json<T: DeserializeOwned>(&self, url: &str) -> Result<(T, Option<String>)> {
-        let mut response = self.get(url, 0, None)?;
+    fn json<T: DeserializeOwned>(&self, url: &str, was_reached: bool) -> Result<(T, Option<String>)> {
+        let mut failures = 0;
+        loop {
+            match self.try_json(url) {
+                Err(error @ Error::Network { was_answered, .. }) if was_reached || was_answered => {
+                    self.patience.wait(error, &mut failures)?;
+                }
+                outcome => return outcome,
+            }
+        }
+    }
+
+    fn try_json<T: DeserializeOwned>(&self, url: &str) -> Result<(T, Option<String>)> {
+        let mut response = self.get(url, None)?;
         let body = response.body_mut().read_to_vec().map_err(|cause| Error::network(url, cause))?;
         let reply = serde_json::from_slice(&body)
             .map_err(|cause| Error::Hub { url: url.into(), cause: format!("the reply is not the hub's: {cause}") })?;
         Ok((reply, response.headers().get_all("link").iter().find_map(|links| next_link(links.to_str().ok()?))))
     }
 
-    /// Asks for the bytes from `start` to `end`. A server may send them all instead.
-    pub(crate) fn get(&self, url: &str, start: u64, end: Option<u64>) -> Result<Response<Body>> {
+    /// Asks for the bytes from a start, to an end if there is one. A server may send them all instead.
+    pub(crate) fn get(&self, url: &str, range: Option<(u64, Option<u64>)>) -> Result<Response<Body>> {
         let mut request = self.agent.get(url);
         if let Some(token) = &self.token {
             request = request.header("Authorization", format!("Bearer {token}"));
         }
-        if start > 0 || end.is_some() {
+        if let Some((start, end)) = range {
             let last = end.map_or(String::new(), |end| (end - 1).to_string());
             request = request.header("Range", format!("bytes={start}-{last}"));
         }
@@ -108,9 +128,14 @@ impl Client {
         let status = response.status();
         let meaning = match status.as_u16() {
             200 | 206 => return Ok(response),
-            401 | 403 => "the model does not exist, or needs an HF_TOKEN with access to it",
+            401 | 403 => {
+                "the model does not exist, or needs a valid token with access to it, from HF_TOKEN or `hf auth login`"
+            }
             404 => "there is no such model, revision or file; check the name",
-            429 | 500.. => return Err(Error::network(url, status)),
+            408 | 429 | 500.. => {
+                let (cause, asked_pause) = (status.to_string(), retry::asked_pause(response.headers(), status == 429));
+                return Err(Error::Network { url: url.into(), cause, was_answered: true, asked_pause });
+            }
             _ => "the hub refused",
         };
         Err(Error::Hub { url: url.into(), cause: format!("{meaning} ({status})") })
@@ -126,6 +151,6 @@ fn next_link(links: &str) -> Option<String> {
 
 impl Error {
     pub(crate) fn network(url: &str, cause: impl ToString) -> Self {
-        Self::Network { url: url.into(), cause: cause.to_string() }
+        Self::Network { url: url.into(), cause: cause.to_string(), was_answered: false, asked_pause: None }
     }
 }

@@ -3,7 +3,6 @@
 use std::io::Read;
 use std::path::PathBuf;
 
-use crate::download::{FRUITLESS_TRIES, RETRY_PAUSE};
 use crate::{Client, Error, Result};
 
 const FIRST_TRY: u64 = 1 << 16;
@@ -30,19 +29,15 @@ impl Head {
             if held >= most {
                 return Err(Error::Hub { url: url.into(), cause: "its header is too large to be a model's".into() });
             }
-            match self.extend(client, url, (held * GROWTH).max(FIRST_TRY).min(most).min(self.size)) {
-                Err(Error::Network { .. }) if failures + 1 < FRUITLESS_TRIES => {
-                    failures += 1;
-                    self.bytes.truncate(held as usize);
-                    std::thread::sleep(RETRY_PAUSE * failures);
-                }
-                other => other?,
+            if let Err(error) = self.extend(client, url, (held * GROWTH).max(FIRST_TRY).min(most).min(self.size)) {
+                self.bytes.truncate(held as usize);
+                client.patience.wait(error, &mut failures)?;
             }
         }
     }
 
     fn extend(&mut self, client: &Client, url: &str, end: u64) -> Result<()> {
-        let response = client.get(url, self.bytes.len() as u64, Some(end))?;
+        let response = client.get(url, Some((self.bytes.len() as u64, Some(end))))?;
         if response.status() != 206 {
             self.bytes.clear();
         }
@@ -60,7 +55,9 @@ mod tests {
     #[test]
     fn a_header_that_does_not_end_is_given_up() {
         let mut head = Head { path: PathBuf::new(), size: 1 << 40, bytes: vec![0; 100] };
-        let refusal = head.fill(&Client::new("", None), "m.gguf", 100, |_| false).unwrap_err();
+        let refusal = head
+            .fill(&Client::new("", None, &|_| None, Default::default()).unwrap(), "m.gguf", 100, |_| false)
+            .unwrap_err();
         assert_eq!(refusal.to_string(), "m.gguf: its header is too large to be a model's");
     }
 }

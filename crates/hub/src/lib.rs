@@ -2,11 +2,14 @@
 //!
 //! Internal to Dewar: this API may change in any release.
 
+mod address;
 mod catalog;
 mod client;
 mod download;
 mod head;
 mod name;
+mod proxy;
+mod retry;
 mod selection;
 mod shared_cache;
 mod store;
@@ -18,6 +21,7 @@ pub use client::Client;
 pub use download::{Progress, Silent};
 pub use head::Head;
 pub use name::{Repo, Source};
+pub use retry::Patience;
 pub use store::{Offer, Store, Stored};
 
 #[derive(Debug, thiserror::Error)]
@@ -25,7 +29,7 @@ pub enum Error {
     #[error("{0}")]
     Name(String),
     #[error("cannot reach {url}: {cause}; check the connection and HF_ENDPOINT, and try again: downloads resume")]
-    Network { url: String, cause: String },
+    Network { url: String, cause: String, was_answered: bool, asked_pause: Option<std::time::Duration> },
     #[error("{url}: {cause}")]
     Hub { url: String, cause: String },
     #[error("{}: {cause}", path.display())]

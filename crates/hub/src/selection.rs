@@ -34,7 +34,7 @@ pub fn select(repo: &Repo, files: &[RemoteFile]) -> Result<Selection> {
     };
     let is_model = |path: &str| path.starts_with("model") && path.ends_with(".safetensors");
     let has = |wanted: &dyn Fn(&str) -> bool| !at_top(wanted).is_empty();
-    let is_indexed = has(&|path| path == INDEX) && has(&|path| path.ends_with(".safetensors"));
+    let is_indexed = has(&|path| path == INDEX) && files.iter().any(|file| file.path.ends_with(".safetensors"));
     let weights = at_top(&|path| is_model(path) || path == "mtp.safetensors");
     // A head beside GGUF files does not make a folder.
     if repo.variant.is_none() && (has(&is_model) || (is_indexed || !weights.is_empty()) && !has(&is_gguf)) {
@@ -64,6 +64,13 @@ fn is_gguf(path: &str) -> bool {
     path.ends_with(".gguf") && !path.contains("mmproj")
 }
 
+/// Drafters and importance matrices, which publishers put beside their models.
+fn is_accessory(path: &str) -> bool {
+    let name = file_name(stem(path).0).to_ascii_lowercase();
+    ["mtp-", "eagle3-", "dflash-", "dspark-", "imatrix"].iter().any(|start| name.starts_with(start))
+        || name.ends_with("imatrix")
+}
+
 /// A GGUF model: its path without any part's number or the extension, and its count of parts if it is split.
 type Stem<'a> = (&'a str, Option<usize>);
 
@@ -79,7 +86,15 @@ fn stem(path: &str) -> Stem<'_> {
 }
 
 fn select_gguf(repo: &Repo, files: &[RemoteFile]) -> Result<Vec<RemoteFile>> {
-    let paths = || files.iter().map(|file| file.path.as_str()).filter(|path| is_gguf(path));
+    let all = || files.iter().map(|file| file.path.as_str()).filter(|path| is_gguf(path));
+    // An accessory counts only if it is named in full, or if the repository has nothing else.
+    let is_spelled_out = |path: &str| {
+        repo.variant
+            .as_ref()
+            .is_some_and(|name| file_name(stem(path).0).eq_ignore_ascii_case(name.trim_end_matches(".gguf")))
+    };
+    let has_model = all().any(|path| !is_accessory(path));
+    let paths = || all().filter(|path| !has_model || !is_accessory(path) || is_spelled_out(path));
     let is_named = |path: &&str| repo.variant.as_ref().is_none_or(|variant| has_variant(path, variant));
     let mut chosen: BTreeSet<Stem> = paths().filter(is_named).map(stem).collect();
     let mut prefer = |is_better: &dyn Fn(&Stem) -> bool| {
@@ -170,6 +185,17 @@ mod tests {
         check(all, ":Q8_0", "Q8_0/m.gguf");
         check(all, ":BF16", "o/r/BF16/m-BF16-00002-of-00002.gguf: the repository lacks this part of the model");
         check(split, ":F16", "o/r:F16 does not name one file; give o/r:VARIANT for one of m-UD-Q4_K_XL.gguf");
+    }
+
+    #[test]
+    fn drafters_and_importance_matrices_are_not_taken_for_the_model() {
+        let all = "m-Q8_0.gguf mtp-m-Q8_0.gguf MTP/mtp-m-F16.gguf eagle3-m-Q8_0.gguf DFlash-m-BF16.gguf imatrix_x.gguf m.imatrix.gguf";
+        check(all, "", "m-Q8_0.gguf");
+        check(all, ":Q8_0", "m-Q8_0.gguf");
+        check(all, ":BF16", "o/r:BF16 does not name one file; give o/r:VARIANT for one of m-Q8_0.gguf");
+        check(all, ":mtp-m-F16", "MTP/mtp-m-F16.gguf");
+        check("dflash-m-BF16.gguf", "", "dflash-m-BF16.gguf");
+        check("m-imatrix-Q4_0.gguf m-MTP-Q8_0.gguf", ":Q4_0", "m-imatrix-Q4_0.gguf");
     }
 
     #[test]

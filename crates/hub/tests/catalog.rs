@@ -35,6 +35,8 @@ fn every_name_is_one_that_a_user_could_give() {
     for entry in CATALOG {
         assert_eq!([parse(entry.alias), parse(entry.name)], [(); 2].map(|()| Source::Hub(entry.repo())));
         assert_eq!(entry.drafter.map(parse), entry.drafter_repo().map(Source::Hub));
+        // A repository of GGUF files has many models.
+        assert!(!entry.name.contains("GGUF") || entry.repo().variant.is_some(), "{}", entry.alias);
         // Entries that share weights differ in how they are quantized on loading.
         let first = Entry::named(&entry.repo().to_string()).unwrap();
         assert!(first.alias == entry.alias || first.bits != entry.bits);

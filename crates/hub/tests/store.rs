@@ -4,8 +4,9 @@ use std::io::{BufRead, BufReader, Write};
 use std::net::TcpListener;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
-use dewar_hub::{Client, Offer, Repo, Silent, Store};
+use dewar_hub::{Client, Entry, Offer, Patience, Repo, Silent, Store};
 use serde_json::json;
 use sha2::{Digest, Sha256};
 use tempfile::TempDir;
@@ -28,6 +29,8 @@ struct Behaviour {
     cut_at: Option<usize>,
     ignore_ranges: bool,
     corrupt: bool,
+    /// Each request fails so often, with this status and these headers, before it is answered.
+    failures: (usize, &'static str),
     /// The size that the listing gives for the weights, in place of the true one.
     claimed_size: Option<u64>,
     /// Where the link to the listing's second page leads.
@@ -41,7 +44,11 @@ impl Behaviour {
     fn answer(&mut self, path: &str, range: Option<(usize, usize)>) -> Vec<u8> {
         const TREE: &str = "/api/models/owner/repo/tree/c0ffee";
         self.requests += 1;
-        let file = path.strip_prefix("/owner/repo/resolve/c0ffee/");
+        let (file, (failures, how)) = (path.strip_prefix("/owner/repo/resolve/c0ffee/"), self.failures);
+        if !self.requests.is_multiple_of(failures + 1) {
+            return format!("HTTP/1.1 {how}\r\nConnection: close\r\nContent-Length: 0\r\n\r\n").into();
+        }
+        assert!(file.is_none() || range.is_some(), "the hub's CDN sends a large file only in ranges");
         let logged = file.or(path.ends_with("recursive=true").then_some("tree"));
         self.log.extend(logged.map(|name| (name.into(), range.unwrap_or_default().0)));
         let page = |index: usize| {
@@ -111,7 +118,8 @@ impl Hub {
     }
 
     fn offer(&self, repo: &Repo) -> dewar_hub::Result<Offer> {
-        self.store().offer(repo, &Client::new(&self.url, Some("token".into())))
+        let patience = Patience { first_pause: Duration::from_millis(1), ..Patience::default() };
+        self.store().offer(repo, &Client::new(&self.url, Some("token".into()), &|_| None, patience)?)
     }
 
     fn fetch(&self, id: &str, variant: Option<&str>) -> Result<PathBuf, String> {
@@ -154,6 +162,32 @@ fn an_interrupted_download_resumes() {
         hub.check_whole();
         assert_eq!(hub.switch_to(Behaviour::default())[1..], [("model.safetensors".into(), 60_000)]);
     }
+}
+
+#[test]
+fn a_hub_that_is_busy_is_asked_five_more_times_and_no_sooner_than_it_says() {
+    Hub::start(Behaviour { failures: (5, "503 X"), ..Behaviour::default() }).check_whole();
+    let busy = Hub::start(Behaviour { failures: (6, "503 X"), ..Behaviour::default() });
+    assert!(busy.fetch("owner/repo", None).unwrap_err().contains("503"));
+    for how in ["429 X\r\nRateLimit: \"api\";r=0;t=1", "503 X\r\nRetry-After: 1"] {
+        let (hub, began) = (Hub::start(Behaviour { failures: (1, how), ..Behaviour::default() }), Instant::now());
+        assert!(
+            hub.fetch("owner/other", None).unwrap_err().contains("no such model") && began.elapsed().as_secs() >= 1
+        );
+    }
+}
+
+#[test]
+fn a_model_that_was_stored_before_its_repository_was_renamed_keeps_its_alias() {
+    let (hub, alias) = (Hub::start(Behaviour::default()), Entry::aliased("4b").unwrap().repo());
+    let repo = hub.home.path().join("nace-ai/Qwen3.5-4B-MLX-4bit-KQuant");
+    std::fs::create_dir_all(repo.join("abc")).unwrap();
+    std::fs::write(repo.join("abc/config.json"), "four").unwrap();
+    std::fs::write(repo.join("9f7d327.json"), r#"{"version": 1, "commit": "abc", "files": {"config.json": 4}}"#)
+        .unwrap();
+    assert_eq!(hub.store().find(&alias).unwrap(), Some(repo.join("abc")));
+    assert_eq!(Entry::named(&hub.store().list()[0].name).unwrap().alias, "4b");
+    assert_eq!(hub.store().remove(&alias, &mut Silent).unwrap(), Some(4));
 }
 
 #[test]
@@ -224,6 +258,24 @@ fn the_shared_cache_saves_a_download_if_its_file_checks_out() {
 
     hub.check_whole();
     assert_eq!(hub.switch_to(Behaviour::default())[1..], [("config.json".into(), 0)]);
+}
+
+#[cfg(unix)]
+#[test]
+fn weights_in_the_shared_cache_are_linked_and_never_written() {
+    use std::os::unix::fs::{MetadataExt, symlink};
+    for (held, names) in [("model.safetensors", 2), ("damaged", 1)] {
+        let hub = Hub::start(Behaviour::default());
+        let (blob, snapshot) =
+            (hub.shared.path().join("blob"), hub.shared.path().join("models--owner--repo/snapshots/c0ffee"));
+        std::fs::create_dir_all(&snapshot).and_then(|()| std::fs::write(&blob, contents(held))).unwrap();
+        symlink("../../../blob", snapshot.join("model.safetensors")).unwrap();
+        assert_eq!(hub.offer(&named("owner/repo", None)).unwrap().missing_bytes(), 0);
+        hub.check_whole();
+        assert_eq!(blob.metadata().unwrap().nlink(), names);
+        hub.store().remove(&named("owner/repo", None), &mut Silent).unwrap();
+        assert!(std::fs::read(&blob).unwrap() == contents(held));
+    }
 }
 
 #[test]

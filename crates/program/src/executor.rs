@@ -30,6 +30,8 @@ pub enum StepError {
     OutOfMemory(usize),
     #[error("the GPU failed: {0}")]
     Device(String),
+    #[error("{0}; start Dewar again once it is whole")]
+    File(String),
 }
 
 /// A row's results depend on its own sequence's tokens alone: never on how they were split into steps, on the other

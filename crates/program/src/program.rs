@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use dewar_formats::{Encoding, Matrix};
+use dewar_formats::{Encoding, Matrix, Source};
 
 use crate::{Choice, Linear, Op, PAGE_TOKENS, Value};
 
@@ -64,6 +64,22 @@ impl Program {
         let (ops, mut known) = (self.ops.iter().chain(self.passes.iter().flat_map(Self::ops)), HashSet::new());
         let all = ops.flat_map(|op| if let Op::Embed(table) = op { vec![table] } else { op.matrices() });
         all.filter(|matrix| known.insert(matrix.id())).collect()
+    }
+
+    /// The files of all its weights.
+    pub fn sources(&self) -> Vec<Source> {
+        Source::distinct(self.matrices().into_iter().chain(self.looked_up()).flat_map(Matrix::sources))
+    }
+
+    /// Those that every executor goes on reading, since their tables are too large to be copied.
+    pub fn looked_up_sources(&self) -> Vec<Source> {
+        Source::distinct(self.looked_up().flat_map(Matrix::sources))
+    }
+
+    fn looked_up(&self) -> impl Iterator<Item = &Matrix> {
+        let tables =
+            self.ops.iter().filter_map(|op| if let Op::Ngrams(ngrams) = op { Some(&ngrams.shards) } else { None });
+        tables.flatten().map(|(_, shard)| shard)
     }
 
     /// The rows that a prompt's step needs for each expert to have several. With fewer, the step mostly waits for weights.

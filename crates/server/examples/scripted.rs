@@ -1,4 +1,5 @@
 //! A server whose replies another program writes, for the suites with real clients: `scripted FOLDER CONTEXT`.
+//! It takes `DEWAR_API_KEY`.
 //!
 //! It prints its port. For each request it then prints `{"prompt", "tokens"}`, and reads `{"text", "silence", "pace"}`.
 
@@ -9,6 +10,7 @@ use std::io::stdin;
 use std::sync::Arc;
 use std::time::Duration;
 
+use dewar_server::{Access, Config};
 use serde_json::{Value, json};
 
 fn main() {
@@ -22,7 +24,8 @@ fn main() {
         scripted::Line { text: reply["text"].as_str().map(Into::into), silence, pace }
     };
     let service = scripted::service(folder.as_ref(), context.parse().unwrap(), Arc::new(script));
-    println!("{}", scripted::serve(scripted::app(Default::default(), service)).port());
+    let access = Access::new(std::env::var("DEWAR_API_KEY").ok().as_deref(), Vec::new(), Vec::new());
+    println!("{}", scripted::serve(scripted::app(Config { access, ..Config::default() }, service)).port());
     loop {
         std::thread::park();
     }

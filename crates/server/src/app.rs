@@ -1,9 +1,10 @@
 //! What all requests share.
 
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
+use dewar_chat::Waiter;
 use dewar_cluster::Held;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
@@ -45,6 +46,7 @@ pub struct App {
     pub(crate) connections: AtomicUsize,
     /// Requests whose answers have not all been sent.
     pub(crate) answering: AtomicUsize,
+    pub(crate) tickets: AtomicU64,
     pub(crate) started: Instant,
     is_draining: AtomicBool,
 }
@@ -62,6 +64,7 @@ impl App {
             totals: Arc::default(),
             connections: AtomicUsize::new(0),
             answering: AtomicUsize::new(0),
+            tickets: AtomicU64::new(0),
             started: Instant::now(),
             is_draining: AtomicBool::new(false),
         })
@@ -96,6 +99,13 @@ impl App {
         }
     }
 
+    /// Why requests would fail, though they are taken. They are, since the cause may have passed by then.
+    pub(crate) async fn trouble(self: &Arc<Self>) -> Option<String> {
+        let app = self.clone();
+        let look = tokio::task::spawn_blocking(move || (app.model.get()?.1.trouble)());
+        look.await.unwrap_or_else(|_| Some(ApiError::fault().message))
+    }
+
     pub(crate) fn join_queue(&self) -> Result<OwnedSemaphorePermit> {
         let size = self.config.queue_size;
         let full = |_| {
@@ -104,14 +114,16 @@ impl App {
         self.queue.clone().try_acquire_owned().map_err(full)
     }
 
-    /// Parsing and tokenizing can take a while, so they run off the thread that serves connections.
+    /// Parsing and tokenizing can take a while, so they run off the thread that serves connections. Dropping the
+    /// future cuts the work short.
     pub(crate) async fn prepare<T: Send + 'static>(
         &self,
         body: Body,
         work: impl FnOnce(Body) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let turn = self.preparations[body.line()].clone().acquire_owned().await;
-        tokio::task::spawn_blocking(move || (work(body), turn).0).await.map_err(|_| ApiError::fault())?
+        let waiter = Waiter::default();
+        tokio::task::spawn_blocking(waiter.watch(move || (work(body), turn).0)).await.map_err(|_| ApiError::fault())?
     }
 
     pub(crate) fn queued(&self) -> usize {

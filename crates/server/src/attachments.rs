@@ -122,6 +122,7 @@ impl<'a> Attachments<'a> {
         if add(&self.files, 1) > ATTACHED_FILES {
             return Err(fields.invalid(key, format!("a request may have {ATTACHED_FILES} images and files at most")));
         }
+        dewar_chat::check_waiter().map_err(|cause| fields.invalid(key, cause))?;
         // The `base64` command wraps its lines.
         let letters = || data.bytes().filter(|byte| !byte.is_ascii_whitespace()).collect::<Vec<_>>();
         let bytes = match head.ends_with(";base64") {

@@ -107,7 +107,10 @@ impl Body {
     }
 
     fn plain(self) -> Result<Self> {
-        if self.is_zstd { self.decompress() } else { Ok(self) }
+        let mut plain = if self.is_zstd { self.decompress()? } else { self };
+        // A refusal would last for ever, since the text stays in the conversation.
+        dewar_chat::replace_lone_surrogates(&mut plain.bytes);
+        Ok(plain)
     }
 
     /// The object, and the charge that stands for it.
@@ -132,6 +135,7 @@ impl AsRef<[u8]> for Body {
 
 fn object(bytes: &[u8]) -> Result<Map<String, Value>> {
     let text = bytes.strip_prefix("\u{FEFF}".as_bytes()).unwrap_or(bytes);
+    str::from_utf8(text).map_err(|cause| malformed(format!("is not UTF-8: {cause}")))?;
     check_shape(text)?;
     let mut reader = serde_json::Deserializer::from_slice(text);
     reader.disable_recursion_limit();

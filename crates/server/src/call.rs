@@ -1,6 +1,7 @@
 //! A request with a body, from its arrival until it is ready for the engine.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use axum::extract::{FromRequest, Request};
@@ -25,6 +26,8 @@ pub struct Ticket {
     pub totals: Arc<Totals>,
     pub deadline: Option<Instant>,
     pub place: Arc<OwnedSemaphorePermit>,
+    /// No other request has the same.
+    pub number: u64,
 }
 
 impl Ticket {
@@ -57,8 +60,9 @@ impl Call {
     pub async fn start<T: Send + 'static>(self, read: fn(&Ticket, &Fields) -> Result<T>) -> Result<T> {
         let app = &self.app;
         let (service, place) = (app.ready()?, Arc::new(app.join_queue()?));
-        let ticket =
-            Ticket { service, totals: app.totals.clone(), deadline: None, place }.within(app.config.request_timeout);
+        let number = app.tickets.fetch_add(1, Ordering::Relaxed);
+        let ticket = Ticket { service, totals: app.totals.clone(), deadline: None, place, number }
+            .within(app.config.request_timeout);
         in_time(ticket.deadline, self.prepare(move |fields| read(&ticket, fields))).await?
     }
 

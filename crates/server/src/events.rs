@@ -35,12 +35,18 @@ pub struct Reply<P> {
 }
 
 impl<P: Presenter> Reply<P> {
-    pub async fn respond(mut self) -> Result<Response> {
+    pub async fn respond(self) -> Result<Response> {
+        Ok((self.generation.relaxed.headers(), self.body().await?).into_response())
+    }
+
+    async fn body(mut self) -> Result<Response> {
         let mut first = Vec::new();
         self.presenter.begin(self.generation.counts, &mut first);
         if !self.stream {
-            let piece = self.generation.whole().await?;
-            self.presenter.present(piece, self.generation.counts, &mut first);
+            while !self.generation.has_ended {
+                let piece = self.generation.next().await?;
+                self.presenter.present(piece, self.generation.counts, &mut Vec::new());
+            }
             return Ok(Json(self.presenter.into_whole()).into_response());
         }
         let rest = stream::unfold((self, Instant::now()), async |(mut reply, mut last_news)| {

@@ -48,7 +48,11 @@ impl<'a> Fields<'a> {
     }
 
     pub fn flag(&self, key: &str) -> Result<bool> {
-        Ok(self.optional(key, "true or false", Value::as_bool)?.unwrap_or(false))
+        self.flag_or(key, false)
+    }
+
+    pub fn flag_or(&self, key: &str, default: bool) -> Result<bool> {
+        Ok(self.optional(key, "true or false", Value::as_bool)?.unwrap_or(default))
     }
 
     pub fn text(&self, key: &str) -> Result<Option<&'a str>> {
@@ -63,11 +67,11 @@ impl<'a> Fields<'a> {
 
     pub fn count(&self, key: &str, most: usize) -> Result<Option<usize>> {
         self.optional(key, &format!("a whole number from 0 to {most}"), |value| {
-            usize::try_from(value.as_u64()?).ok().filter(|&count| count <= most)
+            whole(value).filter(|&count| count <= most)
         })
     }
 
-    fn nested(&self, name: &str, value: &'a Value) -> Result<Self> {
+    pub fn nested(&self, name: &str, value: &'a Value) -> Result<Self> {
         let values = value.as_object().ok_or_else(|| self.invalid(name, "must be an object"))?;
         Ok(Self { path: format!("{}{name}.", self.path), values })
     }
@@ -85,9 +89,21 @@ impl<'a> Fields<'a> {
 
     /// Refuses a field that would change the answer if it were honoured, unless its value asks for nothing.
     pub fn unsupported(&self, key: &str, harmless: &[Value]) -> Result<()> {
+        let is_equal = |a: &Value, b: &Value| a == b || a.is_number() && a.as_f64() == b.as_f64();
+        self.unsupported_unless(key, |value| harmless.iter().any(|harmless| is_equal(value, harmless)))
+    }
+
+    pub fn unsupported_unless(&self, key: &str, is_harmless: impl Fn(&Value) -> bool) -> Result<()> {
         match self.get(key) {
-            Some(value) if !harmless.contains(value) => Err(self.invalid(key, "this value is not supported")),
+            Some(value) if !is_harmless(value) => Err(self.invalid(key, "this value is not supported")),
             _ => Ok(()),
         }
     }
+}
+
+/// A whole number, also if it is written as `6.0` or `1e3`.
+pub fn whole<T: TryFrom<i128>>(value: &Value) -> Option<T> {
+    let number = value.as_number()?;
+    let written_as_float = || number.as_f64().filter(|float| float.fract() == 0.0).map(|float| float as i128);
+    number.as_i128().or_else(written_as_float)?.try_into().ok()
 }

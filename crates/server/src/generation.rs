@@ -14,8 +14,9 @@ use crate::call::{Ticket, in_time};
 use crate::error::{ApiError, Result};
 use crate::metrics::Meter;
 use crate::options::Ends;
+use crate::relaxed::Relaxed;
 use crate::repetition::{Loop, Repetition};
-use crate::{Service, warn};
+use crate::{Prepared, Service, warn};
 
 pub struct Token {
     pub id: u32,
@@ -106,6 +107,7 @@ pub struct Turn<'a> {
     reader: TextStream,
     repetition: Option<Repetition>,
     comparison: Comparison,
+    relaxed: Relaxed,
     pub opening: Opening,
 }
 
@@ -115,26 +117,30 @@ impl<'a> Turn<'a> {
         field: &'a str,
         request: Request,
         conversation: &Conversation,
-        Ends { stops, runs_on }: Ends,
+        ends: Ends,
     ) -> Result<Self> {
         let service = &ticket.service;
         let prepared = service.with_conversation(request, conversation);
-        let (request, opening) = prepared.map_err(|cause| ApiError::unreadable(field, cause, service.context()))?;
-        let reader = service.chat.reader(conversation, opening, stops);
-        let repetition = (service.stops_loops && !runs_on).then(|| {
+        let Prepared { request, opening, relaxed } =
+            prepared.map_err(|cause| ApiError::unreadable(field, cause, service.context()))?;
+        let reader = ends.apply(service.chat.reader(conversation, opening, ends.stops.clone()));
+        let repetition = (service.stops_loops && !ends.runs_on).then(|| {
             let given = conversation.messages.iter().filter(|message| message.role != Role::Assistant);
             Repetition::new(given.map(|message| &*message.content).collect(), conversation.format != Format::Text)
         });
         let knows_cache = service.engine.load().cache_limit > 0;
         let comparison = service.cache_misses.compare(&service.chat, conversation, &request, knows_cache);
-        let reader = if runs_on { reader.unending() } else { reader };
-        Ok(Self { ticket, field, request, reader, repetition, comparison, opening })
+        Ok(Self { ticket, field, request, reader, repetition, comparison, relaxed, opening })
     }
 
     pub fn start(&self, choice: usize) -> Result<Generation> {
         let generation = Generation::start(self.ticket, for_choice(&self.request, choice), self.reader.clone());
         let generation = generation.map_err(|refusal| ApiError::refused(self.field, refusal))?;
-        Ok(generation.watched(self.repetition.clone(), (choice == 0).then(|| self.comparison.clone())))
+        Ok(generation.watched(
+            self.repetition.clone(),
+            (choice == 0).then(|| self.comparison.clone()),
+            self.relaxed.clone(),
+        ))
     }
 }
 
@@ -147,6 +153,7 @@ pub struct Generation {
     text: TextStream,
     repetition: Option<Repetition>,
     comparison: Option<Comparison>,
+    pub relaxed: Relaxed,
     pub counts: Counts,
     pub has_ended: bool,
 }
@@ -174,11 +181,11 @@ impl Sink for Channel {
 
 impl Generation {
     pub fn start(ticket: &Ticket, request: Request, text: TextStream) -> std::result::Result<Self, Refusal> {
-        let (Ticket { service, totals, deadline, place }, (sender, events)) =
+        let (Ticket { service, totals, deadline, place, number }, (sender, events)) =
             (ticket.clone(), mpsc::unbounded_channel());
         let (prompt, end_tokens) = (request.prompt.clone(), request.end_tokens.clone());
         let channel = Channel { events: sender, meter: Meter::new(&totals, prompt.len()), _place: place };
-        service.engine.submit(request, Box::new(channel))?;
+        service.engine.submit(Request { group: Some(number), ..request }, Box::new(channel))?;
         totals.replies.inc();
         let counts = Counts { prompt: prompt.len(), ..Counts::default() };
         Ok(Self {
@@ -190,13 +197,14 @@ impl Generation {
             text,
             repetition: None,
             comparison: None,
+            relaxed: Relaxed::default(),
             counts,
             has_ended: false,
         })
     }
 
-    pub fn watched(mut self, repetition: Option<Repetition>, comparison: Option<Comparison>) -> Self {
-        (self.repetition, self.comparison) = (repetition, comparison);
+    pub fn watched(mut self, repetition: Option<Repetition>, comparison: Option<Comparison>, relaxed: Relaxed) -> Self {
+        (self.repetition, self.comparison, self.relaxed) = (repetition, comparison, relaxed);
         self
     }
 

@@ -37,6 +37,9 @@ pub const UPLOAD_TIME: Duration = Duration::from_secs(30);
 pub const UPLOAD_RATE: usize = 512 << 10;
 /// For a client that has stopped reading.
 pub const WRITE_TIME: Duration = Duration::from_secs(60);
+/// A write wakes only once a third of the buffer is free. In the megabytes that it would grow to, a slow reader looks
+/// like one that has stopped.
+pub const SEND_BUFFER_BYTES: u32 = 96 << 10;
 /// Closing a socket with unread input resets it, and the client may lose its answer. So input is dropped until
 /// there is this much silence, or for `UPLOAD_TIME`.
 pub const LINGER_TIME: Duration = Duration::from_secs(2);

@@ -87,6 +87,7 @@ impl Totals {
 }
 
 pub async fn metrics(State(app): State<Arc<App>>) -> Result<Response> {
+    let is_ready = app.ready().is_ok() && app.trouble().await.is_none();
     let mut registry = Registry::with_prefix("dewar");
     for (name, help, value) in app.totals.list() {
         registry.register(name, help, ConstCounter::new(value));
@@ -99,7 +100,7 @@ pub async fn metrics(State(app): State<Arc<App>>) -> Result<Response> {
         ConstCounter::new(load.restarts as f64),
     );
     for (name, help, value) in [
-        ("ready", "Whether new requests are taken", usize::from(app.ready().is_ok())),
+        ("ready", "Whether new requests are taken", usize::from(is_ready)),
         ("connections", "Open connections", app.connections.load(Ordering::Relaxed)),
         ("queue_requests", "Requests that run or wait", app.queued()),
         ("queue_size", "The most requests that may", app.config.queue_size),

@@ -1,16 +1,18 @@
 //! The request fields that every route which generates takes.
 
+use dewar_chat::TextStream;
 use dewar_engine::{Priority, Request, Sampling};
-use serde_json::{Value, json};
+use serde_json::Value;
 
-use crate::Service;
 use crate::error::Result;
-use crate::fields::Fields;
+use crate::fields::{Fields, whole};
 use crate::limits::{STOP_BYTES, STOP_TOKENS, STOPS};
+use crate::{Service, foreign};
 
 pub struct Options {
-    /// Without its prompt, length and scoring, which each route reads in its own way.
+    /// Without its prompt and scoring, which each route reads in its own way.
     pub request: Request,
+    pub has_limit: bool,
     pub ends: Ends,
     pub stream: bool,
 }
@@ -21,13 +23,25 @@ pub struct Ends {
     pub stops: Vec<String>,
     /// Under `ignore_eos`, neither a loop nor text after a call does.
     pub runs_on: bool,
+    shows_stop: bool,
+    shows_controls: bool,
 }
 
+impl Ends {
+    pub fn apply(&self, text: TextStream) -> TextStream {
+        let text = text.showing(self.shows_stop, self.shows_controls);
+        if self.runs_on { text.unending() } else { text }
+    }
+}
+
+/// What a bias of `false` comes to.
+const BAN: f32 = -100.0;
+
 impl Options {
-    pub fn read(service: &Service, fields: &Fields, stops_key: &str) -> Result<Self> {
+    /// `limit_key` is the route's own name for the most tokens.
+    pub fn read(service: &Service, fields: &Fields, limit_key: &str) -> Result<Self> {
         // Any name is served by the loaded model.
         fields.text("model")?;
-        fields.unsupported("min_tokens", &[json!(0)])?;
         let few_ids = |value| token_ids(value).filter(|ids| ids.len() <= STOP_TOKENS);
         let mut end_tokens = fields
             .optional("stop_token_ids", &format!("a list of at most {STOP_TOKENS} token ids"), few_ids)?
@@ -36,53 +50,85 @@ impl Options {
         if !runs_on {
             end_tokens.extend(&service.chat.end_tokens);
         }
+        let mut sampling = sampling(fields, service.sampling(service.defaults_for(fields)))?;
+        let mut penalty_window = no_more_than(fields, "repeat_last_n")?;
+        if penalty_window == Some(0) {
+            (sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty) = (1.0, 0.0, 0.0);
+        }
+        penalty_window.take_if(|window| *window >= service.context() || !sampling.has_penalties());
+        foreign::check_reply(fields, &sampling)?;
+        let limit = token_limit(fields, limit_key)?;
         let request = Request {
-            sampling: sampling(fields, service.sampling(service.defaults_for(fields)))?,
-            logit_bias: logit_bias(fields, service.engine.capacity().vocab_size)?,
+            max_tokens: limit.unwrap_or(usize::MAX),
+            sampling,
+            penalty_window,
+            logit_bias: logit_bias(service, fields)?,
             end_tokens,
             reports_progress: fields.flag("return_progress")? && fields.flag("stream")?,
             cache_salt: fields.text("cache_salt")?.map(str::to_owned),
             priority: read_priority(fields)?,
             ..Request::default()
         };
-        let stops = fields.optional(
-            stops_key,
-            &format!("a string, or a list of at most {STOPS}, of up to {STOP_BYTES} bytes"),
-            |value| {
-                let stops = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
-                (stops.len() <= STOPS).then(|| {
-                    stops
-                        .iter()
-                        .map(|stop| stop.as_str().filter(|stop| stop.len() <= STOP_BYTES).map(str::to_owned))
-                        .collect()
-                })?
-            },
-        )?;
-        Ok(Self { request, ends: Ends { stops: stops.unwrap_or_default(), runs_on }, stream: fields.flag("stream")? })
+        let ends = Ends {
+            stops: [stops(fields, "stop")?, stops(fields, "stop_sequences")?].concat(),
+            runs_on,
+            shows_stop: fields.flag("include_stop_str_in_output")? || fields.flag("no_stop_trim")?,
+            shows_controls: fields.flag_or("skip_special_tokens", true).map(|skips| !skips)?,
+        };
+        Ok(Self { request, has_limit: limit.is_some(), ends, stream: fields.flag("stream")? })
     }
 }
 
-pub fn token_ids(value: &Value) -> Option<Vec<u32>> {
-    value.as_array()?.iter().map(|id| id.as_u64()?.try_into().ok()).collect()
+fn stops(fields: &Fields, key: &str) -> Result<Vec<String>> {
+    let one = |stop: &Value| stop.as_str().filter(|stop| stop.len() <= STOP_BYTES).map(str::to_owned);
+    let all = |value: &Value| {
+        let stops = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+        (stops.len() <= STOPS).then(|| stops.iter().map(one).collect())?
+    };
+    let expected = format!("a string, or a list of at most {STOPS}, of up to {STOP_BYTES} bytes");
+    Ok(fields.optional(key, &expected, all)?.unwrap_or_default())
 }
 
-pub fn token_limit(fields: &Fields, key: &str) -> Result<Option<usize>> {
+pub fn token_ids(value: &Value) -> Option<Vec<u32>> {
+    value.as_array()?.iter().map(whole).collect()
+}
+
+fn no_more_than(fields: &Fields, key: &str) -> Result<Option<usize>> {
     fields.optional(key, "a whole number, or -1 for no limit", |value| {
-        if value == -1 { Some(usize::MAX) } else { value.as_u64()?.try_into().ok() }
+        whole::<i128>(value).filter(|&count| count >= -1).map(|count| count.try_into().unwrap_or(usize::MAX))
     })
 }
 
-fn logit_bias(fields: &Fields, vocab_size: usize) -> Result<Vec<(u32, f32)>> {
-    let entry = |(token, bias): (&String, &Value)| {
-        let token = token.parse().ok().filter(|&token| (token as usize) < vocab_size)?;
-        Some((token, bias.as_f64().filter(|bias| bias.abs() <= 100.0)? as f32))
+/// Of the vendors' names the route's own wins. llama.cpp's holds beside it.
+fn token_limit(fields: &Fields, own_key: &str) -> Result<Option<usize>> {
+    let mut limit = None;
+    for key in [own_key, "max_tokens", "max_completion_tokens", "max_output_tokens"] {
+        limit = limit.or(no_more_than(fields, key)?);
+    }
+    Ok(limit.into_iter().chain(no_more_than(fields, "n_predict")?).min())
+}
+
+/// OpenAI's object, or llama.cpp's list of pairs, in which a text stands for all of its tokens.
+fn logit_bias(service: &Service, fields: &Fields) -> Result<Vec<(u32, f32)>> {
+    let vocab_size = service.engine.capacity().vocab_size;
+    let entry = |tokens: Vec<u32>, bias: &Value| {
+        let bias = if *bias == false { BAN } else { bias.as_f64().filter(|bias| bias.abs() <= 100.0)? as f32 };
+        tokens.into_iter().map(|token| ((token as usize) < vocab_size).then_some((token, bias))).collect()
+    };
+    let pair = |pair: &Value| match &pair.as_array()?[..] {
+        [Value::String(text), bias] => entry(service.chat.tokenizer.encode_within(text, false, vocab_size).ok()?, bias),
+        [token, bias] => entry(vec![whole(token)?], bias),
+        _ => None,
+    };
+    let all = |value: &Value| {
+        let entries: Option<Vec<Vec<_>>> = match value {
+            Value::Array(pairs) => pairs.iter().map(pair).collect(),
+            _ => value.as_object()?.iter().map(|(token, bias)| entry(vec![token.parse().ok()?], bias)).collect(),
+        };
+        Some(entries?.concat()).filter(|biases| biases.len() <= vocab_size)
     };
     let expected = format!("an object from token ids below {vocab_size} to numbers from -100 to 100");
-    Ok(fields
-        .optional("logit_bias", &expected, |value| {
-            value.as_object().filter(|biases| biases.len() <= vocab_size)?.iter().map(entry).collect()
-        })?
-        .unwrap_or_default())
+    Ok(fields.optional("logit_bias", &expected, all)?.unwrap_or_default())
 }
 
 pub fn read_priority(fields: &Fields) -> Result<Priority> {
@@ -91,7 +137,7 @@ pub fn read_priority(fields: &Fields) -> Result<Priority> {
 
 /// A name, or as in vLLM a number, where lower is sooner.
 fn priority(value: &Value) -> Option<Priority> {
-    match (value.as_str(), value.as_i64()) {
+    match (value.as_str(), whole::<i128>(value)) {
         (Some("foreground"), _) | (_, Some(..0)) => Some(Priority::Foreground),
         (Some("normal"), _) | (_, Some(0)) => Some(Priority::Normal),
         (Some("background"), _) | (_, Some(1..)) => Some(Priority::Background),
@@ -101,11 +147,11 @@ fn priority(value: &Value) -> Option<Priority> {
 
 fn sampling(fields: &Fields, defaults: Sampling) -> Result<Sampling> {
     let top_k = fields.optional("top_k", "a whole number, or 0 or -1 to keep all tokens", |value| {
-        value.as_i64().filter(|&count| count >= -1).map(|count| count.max(0) as usize)
+        whole::<i64>(value).filter(|&count| count >= -1).map(|count| count.max(0) as usize)
     })?;
     // As in llama.cpp and vLLM, -1 asks for a fresh seed.
     let seed = |value: &Value| {
-        value.as_u64().or(value.as_i64().map(|seed| if seed == -1 { defaults.seed } else { seed.cast_unsigned() }))
+        whole(value).or(whole(value).map(|seed: i64| if seed == -1 { defaults.seed } else { seed.cast_unsigned() }))
     };
     // llama.cpp's clients use the second name.
     let repetition =

@@ -1,40 +1,52 @@
 //! The parts of a conversation that the dialects spell alike.
 
-use dewar_chat::{Call, Conversation, Effort, Format, Pictures, Role, Tool, ToolChoice};
+use dewar_chat::{Call, Conversation, Format, Pictures, Role, Tool, ToolChoice};
 use serde_json::{Value, json};
 
-use crate::Service;
 use crate::attachments::Attachments;
 use crate::error::Result;
 use crate::fields::Fields;
-use crate::limits::SCHEMA_DEPTH;
 use crate::warn::warn_once;
+use crate::{Service, foreign, format, thinking};
 
 pub fn role(fields: &Fields, allows_tool: bool) -> Result<Role> {
     match fields.required("role", Fields::text)? {
         "system" | "developer" => Ok(Role::System),
         "user" => Ok(Role::User),
         "assistant" => Ok(Role::Assistant),
-        "tool" if allows_tool => Ok(Role::Tool),
+        "tool" | "function" if allows_tool => Ok(Role::Tool),
         _ if allows_tool => Err(fields.invalid("role", "must be system, developer, user, assistant or tool")),
         _ => Err(fields.invalid("role", "must be system, developer, user or assistant")),
     }
 }
 
-/// A string, or a list of parts that each give a line.
+/// A string, or a list of parts that each give a line. What is null or missing is empty.
 pub fn content<'a>(
     fields: &Fields<'a>,
     key: &str,
-    part: impl FnMut(&Fields<'a>) -> Result<String>,
-) -> Result<Option<String>> {
+    mut part: impl FnMut(&Fields<'a>) -> Result<String>,
+) -> Result<String> {
     match fields.get(key) {
-        None => Ok(None),
-        Some(Value::String(text)) => Ok(Some(text.clone())),
-        Some(Value::Array(_)) => {
-            let parts = fields.required(key, Fields::objects)?.iter().map(part).collect::<Result<Vec<_>>>()?;
-            Ok(Some(Pictures::join(&parts)))
+        None => Ok(String::new()),
+        Some(Value::String(text)) => Ok(text.clone()),
+        Some(Value::Array(parts)) => {
+            let line = |(index, value): (usize, &'a Value)| match value {
+                Value::String(text) => Ok(text.clone()),
+                _ => part(&fields.nested(&format!("{key}[{index}]"), value)?),
+            };
+            Ok(Pictures::join(&parts.iter().enumerate().map(line).collect::<Result<Vec<_>>>()?))
         }
         Some(_) => Err(fields.invalid(key, "must be a string or a list of parts")),
+    }
+}
+
+/// The same for a tool's result, which clients also send as the JSON that their tool returned.
+pub fn result<'a>(fields: &Fields<'a>, key: &str, part: impl FnMut(&Fields<'a>) -> Result<String>) -> Result<String> {
+    let is_part = |value: &Value| value.is_string() || value["type"].is_string();
+    match fields.get(key) {
+        Some(Value::Array(values)) if values.is_empty() || values.iter().any(is_part) => content(fields, key, part),
+        Some(value) if !value.is_string() => Ok(dewar_chat::dumps(value)),
+        _ => content(fields, key, part),
     }
 }
 
@@ -75,49 +87,14 @@ pub fn tool_name<'a>(fields: &Fields<'a>) -> Result<&'a str> {
 }
 
 pub fn tool(fields: &Fields, schema_key: &str) -> Result<Tool> {
-    let tool = Tool::new(tool_name(fields)?, fields.text("description")?, schema(fields, schema_key)?);
+    let tool = Tool::new(tool_name(fields)?, fields.text("description")?, format::schema(fields, schema_key)?);
     Ok(Tool { strict: fields.flag("strict")?, ..tool })
-}
-
-pub fn schema(fields: &Fields, key: &str) -> Result<Option<Value>> {
-    let expected = format!("a JSON schema object, nested at most {SCHEMA_DEPTH} deep");
-    fields.optional(key, &expected, |value| (value.is_object() && depth(value) <= SCHEMA_DEPTH).then(|| value.clone()))
-}
-
-fn depth(value: &Value) -> usize {
-    match value {
-        Value::Object(fields) => 1 + fields.values().map(depth).max().unwrap_or(0),
-        Value::Array(items) => 1 + items.iter().map(depth).max().unwrap_or(0),
-        _ => 0,
-    }
 }
 
 /// Says once for each kind that a tool which only a vendor's servers run is left out.
 pub fn skip_hosted_tool(kind: &str) {
     let kind = format!("{kind:.64}");
     warn_once(&format!("tools of type {kind:?} are left out, since Dewar cannot run or describe them"));
-}
-
-/// `described` holds the schema, if the type asks for one.
-pub fn format(fields: &Fields, described: &Fields) -> Result<Format> {
-    match fields.required("type", Fields::text)? {
-        "text" => Ok(Format::Text),
-        "json_object" => Ok(Format::Json(schema(fields, "schema")?.unwrap_or_else(|| json!({"type": "object"})))),
-        "json_schema" => Ok(Format::Json(described.required("schema", schema)?)),
-        _ => Err(fields.invalid("type", "must be text, json_object or json_schema")),
-    }
-}
-
-/// `none` turns thinking off. Any other effort turns it on, unless that has been decided.
-pub fn effort(fields: &Fields, key: &str, conversation: &mut Conversation) -> Result<()> {
-    let expected = format!("one of none, {}", Effort::NAMES.map(|(name, _)| name).join(", "));
-    let effort = fields.optional(key, &expected, |value| match value.as_str()? {
-        "none" => Some(None),
-        name => Effort::NAMES.iter().find(|entry| entry.0 == name).map(|entry| Some(entry.1)),
-    })?;
-    conversation.thinking = conversation.thinking.or(effort.map(|effort| effort.is_some()));
-    conversation.effort = effort.flatten();
-    Ok(())
 }
 
 /// `tool_choice` and `parallel_tool_calls` as OpenAI has them. `named` reads the object that names a tool.
@@ -144,7 +121,7 @@ pub fn openai_tool_choice(
         Some(Value::Object(_)) => ToolChoice::Named(named(&fields.required("tool_choice", Fields::object)?)?),
         Some(word) if word == "auto" => ToolChoice::Auto,
         Some(word) if word == "none" => ToolChoice::None,
-        Some(word) if word == "required" => ToolChoice::Required,
+        Some(word) if word == "required" || word == "any" => ToolChoice::Required,
         Some(_) => return Err(fields.invalid("tool_choice", "must be auto, none, required or a tool")),
     };
     Ok(())
@@ -161,8 +138,7 @@ pub fn blank(service: &Service, fields: &Fields) -> Conversation {
     }
 }
 
-/// Reads `chat_template_kwargs` and the switches for thinking that are not a dialect's own, and checks that the
-/// conversation's demands can be met together.
+/// Reads the fields that count in every dialect, and checks that the conversation's demands can be met together.
 pub fn complete(
     service: &Service,
     fields: &Fields,
@@ -171,10 +147,19 @@ pub fn complete(
 ) -> Result<Conversation> {
     conversation.variables =
         fields.optional("chat_template_kwargs", "an object", Value::as_object)?.cloned().unwrap_or_default();
-    let in_variables =
-        ["enable_thinking", "thinking"].iter().find_map(|key| conversation.variables.get(*key)?.as_bool());
-    let switched = in_variables.or(fields.optional("enable_thinking", "true or false", Value::as_bool)?);
-    conversation.thinking = switched.or(conversation.thinking).or(service.defaults_for(fields).thinking);
+    foreign::check_prompt(fields)?;
+    thinking::read(fields, &mut conversation)?;
+    conversation.thinking = conversation.thinking.or(service.defaults_for(fields).thinking);
+    conversation.format = format::read(service, fields, conversation.format)?;
+    conversation.continues |= fields.flag("continue_final_message")?;
+    if !conversation.continues {
+        fields.unsupported("add_generation_prompt", &[json!(true)])?;
+    }
+    // A conversation's start token is the template's to write.
+    if service.chat.tokenizer.encode("", true).is_ok_and(|added| !added.is_empty()) {
+        fields.unsupported("add_special_tokens", &[json!(false)])?;
+    }
+    fields.get("web_search_options").into_iter().for_each(|_| skip_hosted_tool("web_search"));
     let Conversation { messages, format, continues, .. } = &conversation;
     let (key, problem) = match messages.last() {
         None => (messages_key, "must hold at least one message"),

@@ -19,12 +19,13 @@ use crate::limits::TOKENIZED_BYTES;
 use crate::{App, anthropic, judging, metrics, openai, page, responses, status};
 
 /// The routes whose body may name a model.
-pub const TAKE_A_MODEL: [&str; 9] = [
+pub const TAKE_A_MODEL: [&str; 10] = [
     "/tokenize",
     "/apply-template",
     "/v1/completions",
     "/v1/chat/completions",
     "/v1/responses",
+    "/v1/responses/input_tokens",
     "/v1/messages",
     "/v1/messages/count_tokens",
     "/v1/systemone",
@@ -34,7 +35,7 @@ pub const TAKE_A_MODEL: [&str; 9] = [
 pub fn router(app: Arc<App>) -> Router {
     page::routes()
         .route("/health", get(async || Json(json!({"status": "ok"}))))
-        .route("/ready", get(async |State(app): State<Arc<App>>| app.ready().map(|_| Json(json!({"status": "ready"})))))
+        .route("/ready", get(ready))
         .route("/status", get(status::status))
         .route("/metrics", get(metrics::metrics))
         .route("/v1/models", get(models))
@@ -44,16 +45,44 @@ pub fn router(app: Arc<App>) -> Router {
         .route("/v1/completions", post(openai::completions))
         .route("/v1/chat/completions", post(openai::chat))
         .route("/v1/responses", post(responses::create))
+        .route("/v1/responses/input_tokens", post(responses::input_tokens))
+        .route("/v1/responses/{id}/input_items", get(responses::input_items))
         .route("/v1/responses/{id}", get(responses::retrieve).delete(responses::delete))
         .route("/v1/messages", post(anthropic::messages))
         .route("/v1/messages/count_tokens", post(anthropic::count_tokens))
         .route("/v1/systemone", post(judging::system_one))
         .route("/v1/judgments", post(judging::judgments))
-        .fallback(async |uri: Uri| ApiError::new(StatusCode::NOT_FOUND, format!("there is no route {}", uri.path())))
+        .fallback(no_route)
         .method_not_allowed_fallback(async |method: Method, uri: Uri| {
             ApiError::new(StatusCode::METHOD_NOT_ALLOWED, format!("{} does not take {method}", uri.path()))
         })
         .with_state(app)
+}
+
+/// The address that a client means whose base URL lacks `/v1`, has one too many, or ends in a slash. `/completions` is
+/// left alone, since llama.cpp answers it in a form of its own.
+pub fn meant(uri: &Uri) -> Option<Uri> {
+    let steps: Vec<_> = uri.path().split('/').filter(|step| !step.is_empty()).collect();
+    let route = &steps[steps.iter().take_while(|step| **step == "v1").count()..];
+    let prefix = match *route.first()? {
+        "chat" | "responses" | "messages" | "models" | "systemone" | "judgments" => "/v1",
+        "completions" if route.len() < steps.len() => "/v1",
+        "health" | "ready" | "tokenize" | "apply-template" => "",
+        _ => return None,
+    };
+    format!("{prefix}/{}{}", route.join("/"), uri.query().map_or(String::new(), |query| format!("?{query}")))
+        .parse()
+        .ok()
+}
+
+async fn no_route(uri: Uri) -> ApiError {
+    let hint = if uri.path().starts_with("/completion") { "; OpenAI's is /v1/completions" } else { "" };
+    ApiError::new(StatusCode::NOT_FOUND, format!("there is no route {}{hint}", uri.path()))
+}
+
+async fn ready(State(app): State<Arc<App>>) -> Result<Json<Value>> {
+    app.ready()?;
+    app.trouble().await.map_or(Ok(Json(json!({"status": "ready"}))), |trouble| Err(ApiError::busy(trouble)))
 }
 
 /// With the fields of both vendors.
@@ -98,7 +127,11 @@ async fn tokenize(call: Call) -> Result<Response> {
             let message = format!("`content` is over {} MiB", TOKENIZED_BYTES >> 20);
             return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message));
         }
-        let tokens = service.chat.tokenizer.encode(text, fields.flag("add_special")?);
+        fields.unsupported("with_pieces", &[json!(false)])?;
+        let (tokenizer, adds_special) = (&service.chat.tokenizer, fields.flag("add_special_tokens")?);
+        let shielded = (!fields.flag_or("parse_special", true)?).then(|| tokenizer.shield(text));
+        let tokens =
+            tokenizer.encode(shielded.as_deref().unwrap_or(text), fields.flag_or("add_special", adds_special)?);
         Ok(Json(Tokens { tokens: tokens.map_err(|cause| fields.invalid("content", cause))? }).into_response())
     })
     .await
@@ -106,7 +139,7 @@ async fn tokenize(call: Call) -> Result<Response> {
 
 async fn apply_template(call: Call) -> Result<Response> {
     call.answer(|service, fields| {
-        let prompt = service.measure(&openai::conversation(service, fields)?, fields)?;
+        let prompt = service.measure(&openai::conversation(service, fields)?, fields, "messages")?;
         Ok(Json(json!({"prompt": prompt.text()})).into_response())
     })
     .await

@@ -10,7 +10,9 @@ use crate::Defaults;
 use crate::cache_misses::CacheMisses;
 use crate::error::ApiError;
 use crate::fields::Fields;
+use crate::relaxed::Relaxed;
 use crate::responses::Store;
+use crate::warn;
 
 /// A model that is ready to answer.
 pub struct Service {
@@ -31,6 +33,19 @@ pub struct Service {
     pub(crate) cache_misses: CacheMisses,
 }
 
+/// A conversation as a request to the engine.
+pub struct Prepared {
+    pub request: Request,
+    /// Where the reply begins.
+    pub opening: Opening,
+    pub(crate) relaxed: Relaxed,
+}
+
+pub(crate) fn guidance(guide: Option<dewar_chat::Guide>) -> (Option<Guidance>, Relaxed) {
+    let relaxed = Relaxed::report(guide.as_ref().map_or(&[], |guide| &guide.relaxed));
+    (guide.map(|guide| Guidance(Arc::new(move || Box::new(ChatGuide(guide.clone()))))), relaxed)
+}
+
 struct ChatGuide(dewar_chat::Guide);
 
 impl Guide for ChatGuide {
@@ -44,6 +59,9 @@ impl Guide for ChatGuide {
 
     fn advance(&mut self, token: u32) {
         self.0.advance(token);
+        if std::mem::take(&mut self.0.has_given_up) {
+            warn::log("warning: a reply's grammar became too costly to follow, so the rest of it is not held to that");
+        }
     }
 
     fn fork(&self) -> Box<dyn Guide> {
@@ -89,18 +107,19 @@ impl Service {
         &'a self,
         conversation: &Conversation,
         fields: &Fields<'a>,
+        key: &str,
     ) -> Result<Prompt<'a>, ApiError> {
         const CONTEXTS: usize = 4;
         let prompt = self.chat.prompt(conversation, fields.text("cache_salt")?, CONTEXTS * self.context());
-        prompt.map_err(|cause| ApiError::unreadable("messages", cause, self.context()))
+        prompt.map_err(|cause| ApiError::unreadable(key, cause, self.context()))
     }
 
-    /// `request` with a conversation as its prompt, and where the reply to that begins.
+    /// `request` with a conversation as its prompt.
     pub fn with_conversation(
         &self,
         mut request: Request,
         conversation: &Conversation,
-    ) -> Result<(Request, Opening), dewar_chat::Error> {
+    ) -> Result<Prepared, dewar_chat::Error> {
         if self.salts_conversations && request.cache_salt.is_none() {
             request.cache_salt = Some(opening_of(conversation));
         }
@@ -109,9 +128,10 @@ impl Service {
             let landmarks = prompt.landmarks();
             (request.landmarks, request.last_message) = (landmarks.lasting, landmarks.last_message);
         }
-        let (opening, guide) = (prompt.opening, self.chat.guide(conversation, prompt.opening)?);
-        request.guidance = guide.map(|guide| Guidance(Arc::new(move || Box::new(ChatGuide(guide.clone())))));
-        Ok((Request { prompt: prompt.tokens, pictures: prompt.pictures, ..request }, opening))
+        dewar_chat::check_waiter()?;
+        let (opening, (guidance, relaxed)) = (prompt.opening, guidance(self.chat.guide(conversation, prompt.opening)?));
+        let request = Request { prompt: prompt.tokens, pictures: prompt.pictures, guidance, ..request };
+        Ok(Prepared { request, opening, relaxed })
     }
 
     pub(crate) fn defaults_for(&self, request: &Fields) -> Defaults {

@@ -65,6 +65,8 @@ pub struct About {
     pub template: Option<String>,
     pub date: String,
     pub whereabouts: Box<dyn Fn() -> Whereabouts + Send + Sync>,
+    /// What keeps the model from running, of which the engine learns only by trying. It may read files.
+    pub trouble: Box<dyn Fn() -> Option<String> + Send + Sync>,
     pub resident_bytes: fn() -> Option<usize>,
 }
 
@@ -81,6 +83,7 @@ impl Default for About {
             template: None,
             date: dewar_chat::Date::default().to_string(),
             whereabouts: Box::new(|| Whereabouts { engine: "unknown", device: "unknown", ..Whereabouts::default() }),
+            trouble: Box::new(|| None),
             resident_bytes: || None,
         }
     }
@@ -92,13 +95,16 @@ pub async fn status(State(app): State<Arc<App>>) -> Result<Json<Value>> {
     let total = |name| list.iter().find(|total| total.0 == name).expect("a known name").2;
     let ratio = |part: f64, whole| Some(part / total(whole)).filter(|ratio| ratio.is_finite());
     let as_json = |value: f64| if value.fract() == 0.0 { json!(value as u64) } else { json!(value) };
-    let states = [(app.is_draining(), "stopping"), (load.has_stopped, "failed"), (load.is_restarting, "restarting")];
+    let trouble = app.trouble().await;
+    let has_failed = load.has_stopped || trouble.is_some();
+    let states = [(app.is_draining(), "stopping"), (has_failed, "failed"), (load.is_restarting, "restarting")];
     let state = states.into_iter().find_map(|(holds, state)| holds.then_some(state)).unwrap_or("ready");
     let (misses, last_miss) = service.cache_misses.report();
     Ok(Json(json!({
         "summary": about.summary,
         "version": env!("CARGO_PKG_VERSION"),
         "state": state,
+        "trouble": trouble,
         "engine": {"name": place.engine, "is_exact": place.is_exact},
         "uptime_seconds": app.started.elapsed().as_secs(),
         "engine_restarts": load.restarts,

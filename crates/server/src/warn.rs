@@ -1,6 +1,6 @@
 //! What clients can cause to be logged, bounded so that they cannot fill the log.
 
-use std::collections::BTreeSet;
+use std::collections::VecDeque;
 use std::io::Write;
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
@@ -10,12 +10,14 @@ const MOST_WARNINGS: usize = 64;
 const BURST: u32 = 32;
 const INTERVAL: Duration = Duration::from_secs(10);
 
+/// Once for as long as it is among the latest.
 pub fn warn_once(message: &str) {
-    static SEEN: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+    static SEEN: Mutex<VecDeque<String>> = Mutex::new(VecDeque::new());
     let mut seen = SEEN.lock().unwrap_or_else(PoisonError::into_inner);
-    if seen.len() < MOST_WARNINGS && seen.insert(message.into()) {
-        // A log that has been closed must not fail a request.
-        let _ = writeln!(std::io::stderr(), "warning: {message}");
+    if seen.iter().all(|known| known != message) {
+        seen.push_front(message.into());
+        seen.truncate(MOST_WARNINGS);
+        log(&format!("warning: {message}"));
     }
 }
 
@@ -26,6 +28,7 @@ pub fn log(line: &str) {
     let next = rested.unwrap_or(now).max(now) + INTERVAL;
     if next - now <= BURST * INTERVAL {
         *rested = Some(next);
+        // A log that has been closed must not fail a request.
         let _ = writeln!(std::io::stderr(), "{line}");
     }
 }

@@ -29,6 +29,7 @@ pub fn translate(request: &Request, context: usize, stop_tokens: &[u32]) -> Resu
     let faults = [
         (request.logprobs.is_some(), "logprobs", "Splash reports no log-probabilities"),
         (!request.logit_bias.is_empty(), "logit_bias", "Splash takes no bias"),
+        (request.penalty_window.is_some(), "repeat_last_n", "Splash's penalties have no window"),
         (sampling.temperature > 2.0, "temperature", "Splash takes at most 2"),
         (sampling.top_p <= 0.0, "top_p", "Splash needs it above 0"),
         (request.cache_salt.as_deref() == Some(""), "cache_salt", "Splash takes no empty one"),

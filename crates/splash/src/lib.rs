@@ -86,7 +86,10 @@ impl Engine for Splash {
     }
 
     fn load(&self) -> Load {
-        self.shared.lock().unwrap_or_else(PoisonError::into_inner).load
+        let load = self.shared.lock().unwrap_or_else(PoisonError::into_inner).load;
+        // The lock is held only while it stops.
+        let has_died = self.thread.try_lock().is_ok_and(|thread| thread.as_ref().is_some_and(JoinHandle::is_finished));
+        Load { has_stopped: load.has_stopped || has_died, ..load }
     }
 
     fn submit(&self, request: Request, sink: Box<dyn Sink>) -> Result<(), Refusal> {

@@ -85,6 +85,7 @@ impl Upstream {
             [true, false].map(|kind| self.shared.servers.iter().any(|server| server.is_llama_cpp == kind));
         let faults = [
             (request.logprobs.is_some(), "logprobs", "they are not passed on from an upstream"),
+            (request.penalty_window.is_some(), "repeat_last_n", "it is not passed on to an upstream"),
             (!request.readout.is_empty(), "options", "an upstream gives no logits to score them by"),
             (has_llama_cpp && request.cache_salt.is_some(), "cache_salt", "llama.cpp shares its cache among all"),
             (has_others && sampling.temperature > 2.0, "temperature", "the upstream takes at most 2"),

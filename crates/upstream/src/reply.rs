@@ -33,6 +33,13 @@ pub struct Reply {
     legs: u64,
 }
 
+/// No client is left waiting, even after a panic.
+impl Drop for Reply {
+    fn drop(&mut self) {
+        self.end(Event::Failed(Failure::Stopped));
+    }
+}
+
 impl Reply {
     pub fn new(shared: Arc<Shared>, request: Request, outlet: Outlet) -> Self {
         let guide = request.guidance.as_ref().map(|guidance| guidance.0());

@@ -4,7 +4,8 @@ use std::fmt::Write;
 
 use serde_json::{Value, json};
 
-use super::values::Values;
+use super::flat::{below, narrows};
+use super::values::{Place, Values};
 use crate::markup::tools::{Grouping, Syntax};
 use crate::markup::{Markup, Opening};
 use crate::schema::Walk;
@@ -45,7 +46,9 @@ pub struct Writer<'a> {
     pub conversation: &'a Conversation,
     pub markup: Markup,
     /// `None` leaves all arguments and JSON free.
-    pub values: Option<Values<'a>>,
+    pub values: Option<&'a Values<'a>>,
+    /// For a format that is no JSON: its rules, of which one is called `given`.
+    pub given: Option<&'a str>,
 }
 
 impl Writer<'_> {
@@ -54,6 +57,11 @@ impl Writer<'_> {
         let (mut rules, mut answers) = (String::new(), Vec::new());
         let mut add = |rule: String| _ = writeln!(rules, "{rule}");
         let (Markup { tools: format, reasoning }, is_free) = (self.markup, self.is_free());
+        let opening = match (opening, &conversation.format) {
+            // The start of reasoning could not be told from a grammar's own characters.
+            (Opening::Either, Format::Gbnf(_)) => Opening::Answer,
+            _ => opening,
+        };
         let (opens, optional) = match opening {
             Opening::Either => (format!("{GAP} {}", literal(reasoning.start)), "?"),
             _ => (String::new(), ""),
@@ -62,11 +70,13 @@ impl Writer<'_> {
             add("start: answer".into());
         } else {
             // A turn may end in its reasoning, where the parser may yet find a call.
-            add(format!("start: thought{optional} answer {}", if is_free { "| ONLY_THOUGHT" } else { "" }));
+            // The parser drops white space after reasoning, and nowhere else.
+            let thought = if self.given.is_some() { format!("(thought {GAP})") } else { "thought".into() };
+            add(format!("start: {thought}{optional} answer {}", if is_free { "| ONLY_THOUGHT" } else { "" }));
             add(format!("ONLY_THOUGHT: {opens} {}", text_without(&[reasoning.end])));
             add(format!("thought[lazy]: ONLY_THOUGHT {}", literal(reasoning.end)));
         }
-        let mut text = text_without(format.openers);
+        let mut text = text_without(&format.starts());
         if opening == Opening::Either {
             text += &format!(r" & ~/\s*{}(?s:.*)/", regex(reasoning.start));
         }
@@ -81,8 +91,9 @@ impl Writer<'_> {
                 (Format::Text, _) => "TEXT".into(),
                 (Format::Json(schema), Some(values)) => format!("{GAP} {}", values.document(schema)),
                 (Format::Json(_), None) => format!("{GAP} %json {{}}"),
-                (Format::Exactly(text), _) => format!("{GAP} {}", literal(text)),
+                (Format::OneOf(_) | Format::Pattern(_) | Format::Gbnf(_), _) => "given".into(),
             });
+            self.given.iter().for_each(|rules| add(rules.to_string()));
         }
         if conversation.callable().next().is_some() {
             answers.push(self.calls(&mut add));
@@ -106,11 +117,13 @@ impl Writer<'_> {
             add(format!("ANY_VALUE: {}", Values::any_tagged(tags)));
             add(format!("REST_OF_CALL: {} {}", text_without(&[closer]), literal(closer)));
         }
-        let (mut calls, mut bare_calls) = (Vec::new(), Vec::new());
+        let (mut calls, mut bare_calls, mut after_name_tag) = (Vec::new(), Vec::new(), Vec::new());
         for (number, tool) in conversation.callable().enumerate() {
             let (head, rest) = self.call(number, tool, add);
             add(format!("after_name{number}: {rest}"));
             calls.push(format!("{} after_name{number}", literal(&head)));
+            let name = format.name_tag().and_then(|tag| head.trim_start().strip_prefix(tag));
+            after_name_tag.extend(name.map(|name| format!("{} after_name{number}", literal(name))));
             if let (Grouping::Bare, Syntax::Json(key)) = (format.grouping, format.syntax) {
                 // One terminal, as the lexer cannot back out of text. Until the name, the model may space it freely.
                 let (name, blank) = (regex(&tool.name), r"\s{0,8}");
@@ -124,6 +137,13 @@ impl Writer<'_> {
         let first = if self.is_free() { "TEXT_THEN_OPEN" } else { "OPEN" };
         let more = |separator: &str| if is_single { String::new() } else { format!("({separator} call)*") };
         let calls = match format.grouping {
+            Grouping::Each if self.is_free() && !after_name_tag.is_empty() => {
+                let tag = literal(format.name_tag().unwrap_or_default());
+                add(format!("NAME_TAG: {GAP} {tag}\nTEXT_THEN_NAME_TAG: TEXT {tag}"));
+                add(format!("after_name_tag: {}", after_name_tag.join(" | ")));
+                let later = if is_single { "" } else { "(OPEN call | NAME_TAG after_name_tag)*" };
+                format!("({first} call | TEXT_THEN_NAME_TAG after_name_tag) {later}")
+            }
             Grouping::Each => format!("{first} call {}", more("OPEN")),
             Grouping::List => {
                 let end = literal(&format!("]{}", format.closer.unwrap_or_default()));
@@ -134,11 +154,9 @@ impl Writer<'_> {
         if is_single {
             // Only what a template would write, since the next prompt must match the reply for the cache to hold it.
             return format!(r"{calls} /\n?/");
-        } else if !self.is_free() {
-            return format!("{calls} {GAP}");
         }
         // Text after the calls ends the turn. If it were ruled out, a second draw could turn it into another call.
-        add(format!(r"AFTER_CALLS: {} & ~/\s*[,\]}}](?s:.*)/", text_without(format.openers)));
+        add(format!(r"AFTER_CALLS: {} & ~/\s*[,\]}}](?s:.*)/", text_without(&format.starts())));
         format!("{calls} AFTER_CALLS")
     }
 
@@ -166,24 +184,37 @@ impl Writer<'_> {
     fn arguments(&self, number: usize, tool: &Tool, add: &mut impl FnMut(String)) -> Option<String> {
         let (root, syntax) = (&tool.parameters, self.markup.tools.syntax);
         let is_demanded = tool.strict || self.conversation.must_call();
-        let values = self.values.as_ref().filter(|_| is_demanded || self.conversation.checks_arguments)?;
+        let values = self.values.filter(|_| is_demanded || self.conversation.checks_arguments)?;
         let is_json = matches!(syntax, Syntax::Json(_));
         // Unless a request demands it, a schema that lists no properties is not taken to forbid them.
-        let listed = plain_properties(root).filter(|(_, properties)| is_demanded || !properties.is_empty());
-        let Some((required, properties)) = listed else {
-            return is_json.then(|| values.json(root, &json!({"allOf": [root], "type": "object"})));
+        let listed = plain_properties(root).filter(|listed| is_demanded || !listed.properties.is_empty());
+        let whole = Place::whole(&tool.name, root);
+        let Some(Listed { pointer, schema, required, properties }) = listed else {
+            if !is_json && keywords(root).any(|(key, value)| key != "type" && narrows(key, value) || key == "$ref") {
+                values.note_relaxed(&tool.name, "#");
+            }
+            let mut object = root.clone();
+            object["type"] = json!("object");
+            return is_json.then(|| values.json(Place { schema: &object, ..whole }));
         };
+        let is_enforced = |key| ["type", "properties", "required", "additionalProperties"].contains(&key);
+        for (key, _) in
+            keywords(schema).filter(|&(key, value)| (narrows(key, value) || key == "$ref") && !is_enforced(key))
+        {
+            values.note_relaxed(&tool.name, &below(pointer, key));
+        }
         let (close, comma) = if is_json { (r#""}""#, r#"", ""#) } else { (r#""""#, "") };
         let rest = format!("rest{number}");
         let mut firsts = if required == 0 { vec![close.to_owned()] } else { Vec::new() };
         let mut nexts = vec![if required == 0 { close.into() } else { format!("{close} %if is_ones([0:{required}])") }];
-        for (bit, (key, schema)) in properties.into_iter().enumerate() {
+        // A property whose schema is `false` may not be given.
+        let may_come = |&(bit, (_, schema)): &(usize, (&str, &Value))| bit < required || *schema != false;
+        for (bit, (key, schema)) in properties.into_iter().enumerate().filter(may_come) {
             let rule = format!("argument{number}_{bit}");
+            let place = Place { schema, pointer: &below(&below(pointer, "properties"), key), ..whole };
             let (label, value) = match syntax {
-                Syntax::Json(_) => (format!("{}: ", Value::from(key)), values.json(root, schema)),
-                Syntax::Tags(tags) => {
-                    (tags.before_value(key), values.tagged(root, schema, tags, &rule.to_uppercase(), add))
-                }
+                Syntax::Json(_) => (format!("{}: ", Value::from(key)), values.json(place)),
+                Syntax::Tags(tags) => (tags.before_value(key), values.tagged(place, tags, &rule.to_uppercase(), add)),
             };
             add(format!("{rule}: {} ({value})", literal(&label)));
             firsts.push(format!("{rule} {rest}::{:#x}", 1u64 << bit));
@@ -197,12 +228,26 @@ impl Writer<'_> {
     }
 }
 
-/// The count of required properties, and all properties with those first. `None` unless the schema simply lists them.
-fn plain_properties(root: &Value) -> Option<(usize, Vec<(&str, &Value)>)> {
+fn keywords(schema: &Value) -> impl Iterator<Item = (&str, &Value)> {
+    schema.as_object().into_iter().flatten().map(|(key, value)| (key.as_str(), value))
+}
+
+/// A schema that simply lists its properties.
+struct Listed<'a> {
+    pointer: &'a str,
+    schema: &'a Value,
+    /// So many of the properties are required, and they come first.
+    required: usize,
+    properties: Vec<(&'a str, &'a Value)>,
+}
+
+fn plain_properties(root: &Value) -> Option<Listed<'_>> {
     let walk = Walk::new(root);
-    let schema = match walk.parts(root)[..] {
-        [] => root,
-        [only] if root.get("properties").is_none() && walk.parts(only).is_empty() => only,
+    let (pointer, schema) = match walk.parts(root)[..] {
+        [] => ("#", root),
+        [only] if root.get("properties").is_none() && walk.parts(only).is_empty() => {
+            (root["$ref"].as_str().unwrap_or("#/allOf/0"), only)
+        }
         _ => return None,
     };
     let listed = schema["properties"].as_object();
@@ -223,5 +268,6 @@ fn plain_properties(root: &Value) -> Option<(usize, Vec<(&str, &Value)>)> {
             return None;
         }
     }
-    Some((properties.iter().filter(|(key, _)| required.contains(key)).count(), properties))
+    let required = properties.iter().filter(|(key, _)| required.contains(key)).count();
+    Some(Listed { pointer, schema, required, properties })
 }

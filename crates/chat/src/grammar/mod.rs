@@ -1,18 +1,21 @@
 //! Keeps a reply to what its conversation demands: a format, which calls, and how much reasoning.
 
+mod compiler;
+mod flat;
+mod gbnf;
 mod lark;
 mod opener;
+mod relax;
 #[cfg(test)]
 mod tests;
 mod values;
 
 use std::collections::VecDeque;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
-use llguidance::api::TopLevelGrammar;
-use llguidance::toktrie::{TokEnv, TokRxInfo, TokTrie, TokenizerEnv};
-use llguidance::{Matcher, ParserFactory};
+use llguidance::Matcher;
 
+pub(crate) use self::compiler::Compiler;
 use self::opener::Opener;
 use crate::markup::Opening;
 use crate::output::{Parser, Parts};
@@ -20,47 +23,6 @@ use crate::{Chat, Conversation, Error, Format, Tokenizer, ToolChoice};
 
 /// llguidance limits its work from one whole mask to the next, so one is computed this often.
 const REFUEL_EVERY: usize = 128;
-
-/// The vocabulary as llguidance needs it. It takes a while to make, so that waits for the first grammar.
-#[derive(Default)]
-pub(crate) struct Compiler(OnceLock<Option<ParserFactory>>);
-
-struct Vocabulary(TokTrie);
-
-impl TokenizerEnv for Vocabulary {
-    fn tok_trie(&self) -> &TokTrie {
-        &self.0
-    }
-
-    fn tokenize_bytes(&self, bytes: &[u8]) -> Vec<u32> {
-        self.0.greedy_tokenize(bytes)
-    }
-
-    /// So the model may spell fixed text with the tokens that it prefers.
-    fn tokenize_is_canonical(&self) -> bool {
-        false
-    }
-}
-
-impl Compiler {
-    fn compile(&self, chat: &Chat, grammar: &str) -> Option<Matcher> {
-        let factory = self.0.get_or_init(|| {
-            let tokenizer = &chat.tokenizer;
-            let is_text = |id| !chat.end_tokens.contains(&id) && !tokenizer.is_hidden(id);
-            let mut words: Vec<_> = (0..tokenizer.id_limit())
-                .map(|id| if is_text(id) { tokenizer.bytes(id) } else { Vec::new() })
-                .collect();
-            // One token of our own stands for all that end a reply.
-            words.push([&[TokTrie::SPECIAL_TOKEN_MARKER], &b"<end>"[..]].concat());
-            let info = TokRxInfo::new(words.len() as u32, tokenizer.id_limit());
-            let vocabulary: TokEnv = Arc::new(Vocabulary(TokTrie::from(&info, &words)));
-            let mut factory = ParserFactory::new_simple(&vocabulary).ok()?;
-            factory.quiet();
-            Some(factory)
-        });
-        Some(Matcher::new(Ok(factory.as_ref()?.create_parser(TopLevelGrammar::from_lark(grammar.into())).ok()?)))
-    }
-}
 
 /// Ends the reasoning when its tokens run out.
 #[derive(Clone)]
@@ -79,6 +41,10 @@ pub struct Guide {
     budget: Option<Budget>,
     opener: Option<Opener>,
     tokens: usize,
+    /// The parts of schemas that are not enforced: a tool's name, if it is a tool's, and a JSON pointer.
+    pub relaxed: Arc<[String]>,
+    /// The grammar has met one of llguidance's limits.
+    pub has_given_up: bool,
 }
 
 /// Copies share no cache, so what a reply is allowed cannot depend on another.
@@ -86,7 +52,7 @@ impl Clone for Guide {
     fn clone(&self) -> Self {
         let (matcher, budget) = (self.matcher.as_ref().map(Matcher::deep_clone), self.budget.clone());
         let (tokenizer, end_tokens, opener) = (self.tokenizer.clone(), self.end_tokens.clone(), self.opener.clone());
-        Self { tokenizer, end_tokens, matcher, budget, opener, ..*self }
+        Self { tokenizer, end_tokens, matcher, budget, opener, relaxed: self.relaxed.clone(), ..*self }
     }
 }
 
@@ -101,15 +67,8 @@ fn needs_grammar(conversation: &Conversation) -> bool {
 impl Guide {
     /// `None` if anything goes.
     pub(crate) fn new(chat: &Chat, conversation: &Conversation, opening: Opening) -> Result<Option<Self>, Error> {
-        let (compile, markup) = (|grammar: &str| chat.compiler.compile(chat, grammar), chat.style.markup);
-        let with = |values| compile(&lark::Writer { conversation, markup, values }.grammar(opening));
-        let compiles = |grammar: &str| compile(grammar).is_some_and(|mut matcher| matcher.compute_mask().is_ok());
-        let build = || with(Some(values::Values { compiles: &compiles })).or_else(|| with(None));
-        let on_deep_stack = || {
-            let builder = std::thread::Builder::new().stack_size(values::COMPILER_STACK);
-            std::thread::scope(|scope| builder.spawn_scoped(scope, build).ok()?.join().ok()?).ok_or(Error::Grammar)
-        };
-        let matcher = needs_grammar(conversation).then(on_deep_stack).transpose()?;
+        let compiled = needs_grammar(conversation).then(|| Compiler::matcher(chat, conversation, opening));
+        let (markup, (matcher, relaxed)) = (chat.style.markup, compiled.transpose()?.unzip());
         let budget = match conversation.thinking_budget {
             Some(left) if opening != Opening::Answer => Some(Budget {
                 // A model that may open its reasoning has a token for that.
@@ -130,6 +89,8 @@ impl Guide {
             budget,
             opener,
             tokens: 0,
+            relaxed: relaxed.unwrap_or_default().into(),
+            has_given_up: false,
         }))
     }
 
@@ -184,7 +145,8 @@ impl Guide {
         }
         self.opener.take_if(|opener| opener.advance(&String::from_utf8_lossy(&self.tokenizer.bytes(token))));
         let is_end = self.end_tokens.contains(&token);
-        self.matcher.take_if(|matcher| is_end || matcher.consume_token(token).is_err());
+        let ended = self.matcher.take_if(|matcher| is_end || matcher.consume_token(token).is_err());
+        self.has_given_up |= ended.is_some_and(|matcher| matcher.is_error());
         self.tokens += 1;
         if self.tokens.is_multiple_of(REFUEL_EVERY) {
             self.permitted();

@@ -173,6 +173,7 @@ fn a_turn_may_end_after_a_call_or_in_its_reasoning() {
     let free = Conversation { one_call_at_most: true, ..asking(vec![every_kind()]) };
     let forced = Conversation { tool_choice: ToolChoice::Required, ..asking(vec![every_kind()]) };
     assert!(accepts(&chat, &forced, &format!("</think>\n{call}\n")));
+    assert!(accepts(&chat, &forced, &format!("</think>\n{call}\nIt worked")));
     assert!(accepts(&chat, &free, call) && !accepts(&chat, &forced, call));
 }
 
@@ -195,6 +196,91 @@ fn a_schema_that_is_relaxed_keeps_what_it_can() {
         let chain = json!({"$ref": "#/$defs/0", "$defs": links});
         assert!(accepts(&chain, r#"{"x": {}}"#) && !accepts(&chain, "[]"));
     }
+}
+
+#[test]
+fn only_the_node_that_cannot_be_enforced_is_relaxed_and_named() {
+    let branches = |one: fn(usize) -> Value, count| json!({"anyOf": (0..count).map(one).collect::<Value>()});
+    let object = |at| json!({"type": "object", "properties": {"k": {"const": at}}, "required": ["k"]});
+    for (odd, value, lost) in [
+        (json!({"$ref": "#/$defs/gone"}), json!(1), Some("#/properties/p/$ref")),
+        (json!({"$ref": "#/$defs/a%20%C3%A9"}), json!(7), None),
+        (json!({"type": "array", "items": {"$ref": "#seven"}}), json!([7]), None),
+        (
+            json!({"type": "array", "items": {"type": "string", "pattern": "(?=a)"}}),
+            json!(["b"]),
+            Some("#/properties/p/items/pattern"),
+        ),
+        (
+            json!({"type": "array", "uniqueItems": true, "maxItems": 2.0}),
+            json!([1, 1]),
+            Some("#/properties/p/uniqueItems"),
+        ),
+        (json!({"type": "integer", "minimum": "one"}), json!(0), Some("#/properties/p/minimum")),
+        (json!({"type": "integer", "allOf": [{"$ref": "#/$defs/word"}]}), json!(1), Some("#/$defs/word")),
+        (branches(|at| json!({"const": at}), 1000), json!(999), None),
+        (branches(object, 1000), json!({"k": 99}), None),
+        (branches(object, 2001), json!({"k": 5}), Some("#/properties/p/anyOf")),
+    ] {
+        let schema = json!({
+            "type": "object", "properties": {"mode": {"enum": ["r"]}, "p": odd}, "required": ["mode", "p"],
+            "$defs": {"a é": {"const": 7, "$anchor": "seven"}, "word": {"type": "string"}},
+        });
+        let (tools, format) = (vec![Tool { strict: true, ..tool("f", schema.clone()) }], Format::Json(schema));
+        let (in_tool, in_text) = (asking(tools), Conversation { format, ..asking(Vec::new()) });
+        for (format, conversation, owner) in
+            [(&HERMES, &in_tool, "f"), (&PARAMETERS, &in_tool, "f"), (&GENERIC, &in_text, "")]
+        {
+            let chat = chat(format);
+            let accepts = |value: Value| match owner {
+                "" => accepts(&chat, conversation, &value.to_string()),
+                _ => accepts_reply(&chat, conversation, "", &[call("f", value)]),
+            };
+            assert_eq!(*guide(&chat, conversation).relaxed, Vec::from_iter(lost.map(|lost| format!("{owner}{lost}"))));
+            assert!(
+                accepts(json!({"mode": "r", "p": value})) && !accepts(json!({"mode": "w", "p": value})),
+                "{lost:?}"
+            );
+            assert!(!accepts(json!({})) && (lost.is_some() || !accepts(json!({"mode": "r", "p": 1000}))));
+        }
+    }
+}
+
+#[test]
+fn a_choice_a_pattern_and_gbnf_allow_just_what_they_say() {
+    let gbnf = |text: &str| Format::Gbnf(text.into());
+    let list = "# Lists.\r\nroot ::= item\r\nitem ::= [a-c]+ \"c\" |\n \"(\" ws (item (\",\" item){0,2})? \")\"\nws ::= | \" \"";
+    for (format, allowed, forbidden) in [
+        (Format::OneOf(vec!["no".into(), "not \"é\"".into()]), &["no", "not \"é\""][..], &[" no", "not", "non"][..]),
+        (Format::Pattern(r"(?i)^a/\d+$|b".into()), &["a/12", "B"], &["a/", "bb", " b"]),
+        (gbnf(r#"root ::= [^\x00-\x2F"\]-]* "\u00e9" .? | "<t" "a""#), &["é", "aéé\n", "<ta"], &["-é", "]é", "éaa"]),
+        (gbnf(list), &["cc", "( abc,(),cc)"], &["c", "(cc,cc,cc,cc)", "(  )", "(cc"]),
+    ] {
+        let conversation = Conversation { format, ..asking(Vec::new()) };
+        for (chat, thought) in [(chat(&HERMES), ""), (chat(&PARAMETERS), "Hm.</think>\n\n")] {
+            let accepts = |text: &&str| accepts(&chat, &conversation, &format!("{thought}{text}"));
+            // The parser drops white space after reasoning.
+            let mut forbidden = forbidden.iter().filter(|text| thought.is_empty() || !text.starts_with(' '));
+            assert_eq!(
+                (allowed.iter().find(|text| !accepts(text)), forbidden.find(|text| accepts(text))),
+                (None, None)
+            );
+        }
+    }
+    for (grammar, cause) in
+        [("a ::= \"b\"", "no rule `root`"), ("root ::= \"a", "not closed"), ("root ::= <[5]>", "tokens")]
+    {
+        assert!(chat(&HERMES).guide_to(gbnf(grammar)).err().unwrap().to_string().contains(cause));
+    }
+}
+
+#[test]
+fn a_call_without_its_opener_keeps_to_its_schema_too() {
+    let (chat, conversation) = (chat(&PARAMETERS), Conversation { thinking: Some(false), ..asking(vec![strict()]) });
+    let accepts = |arguments| {
+        accepts(&chat, &conversation, &PARAMETERS.write("So.", &[call("open", arguments)]).replace(CALL, ""))
+    };
+    assert!(accepts(json!({"mode": "r", "count": 1})) && !accepts(json!({"mode": "w", "count": 1})));
 }
 
 #[test]

@@ -1,29 +1,47 @@
 //! Grammars for the values that a schema allows. What llguidance cannot compile is relaxed, so no schema fails.
 
+use std::cell::{Cell, RefCell};
+
 use serde_json::{Value, json};
 
 use super::lark::{literal, text_without};
+use super::relax::{Relaxer, TRIALS};
 use crate::markup::tools::Tags;
-use crate::schema::{Kinds, Walk, listed_values};
+use crate::schema::{Kinds, PYTHON_WORDS, Walk, listed_values};
 
-/// What is kept of a schema that does not compile: first its shape and bounds, and then its shape alone.
-const SHAPE: [&str; 5] = ["type", "required", "enum", "const", "$ref"];
-const BOUNDS: [&str; 8] =
-    ["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "minLength", "maxLength", "minItems", "maxItems"];
-/// Counting costs llguidance a state for each character, so a longer limit is left out.
-const LONGEST_COUNTED: u64 = 4096;
-/// llguidance recurses along references. With `COMPILER_STACK`, it has room for this many subschemas in a row.
-const MOST_SUBSCHEMAS: usize = 4000;
-pub const COMPILER_STACK: usize = 256 << 20;
-const SCHEMA_MAPS: [&str; 3] = ["properties", "$defs", "definitions"];
-const SCHEMA_LISTS: [&str; 4] = ["allOf", "anyOf", "oneOf", "prefixItems"];
+/// A schema, or a part of one.
+#[derive(Clone, Copy)]
+pub struct Place<'a> {
+    /// The name of its tool. It is empty for a reply's format.
+    pub owner: &'a str,
+    pub root: &'a Value,
+    pub schema: &'a Value,
+    pub pointer: &'a str,
+}
+
+impl<'a> Place<'a> {
+    pub fn whole(owner: &'a str, root: &'a Value) -> Self {
+        Self { owner, root, schema: root, pointer: "#" }
+    }
+}
 
 pub struct Values<'a> {
     /// Whether a whole grammar compiles, and can take its first step.
-    pub compiles: &'a dyn Fn(&str) -> bool,
+    compiles: &'a dyn Fn(&str) -> bool,
+    trials_left: Cell<usize>,
+    /// What is not enforced, each as its owner and its pointer.
+    pub relaxed: RefCell<Vec<String>>,
 }
 
-impl Values<'_> {
+impl<'a> Values<'a> {
+    pub fn new(compiles: &'a dyn Fn(&str) -> bool) -> Self {
+        Self { compiles, trials_left: TRIALS.into(), relaxed: RefCell::default() }
+    }
+
+    pub fn note_relaxed(&self, owner: &str, pointer: &str) {
+        self.relaxed.borrow_mut().push(format!("{owner}{pointer}"));
+    }
+
     /// JSON as templates write it.
     pub fn options() -> Value {
         json!({
@@ -35,27 +53,19 @@ impl Values<'_> {
     /// A reply's whole text, which may be indented.
     pub fn document(&self, schema: &Value) -> String {
         let options = json!({"whitespace_pattern": r"[\x20\n\t]{1,40}", "lenient": true, "coerce_one_of": true});
-        self.relaxed(schema, schema, options)
+        rule(&self.enforceable(Place::whole("", schema), &options), &options)
     }
 
-    pub fn json(&self, root: &Value, schema: &Value) -> String {
-        self.relaxed(root, schema, Self::options())
+    pub fn json(&self, place: Place) -> String {
+        rule(&self.enforceable(place, &Self::options()), &Self::options())
     }
 
-    fn relaxed(&self, root: &Value, schema: &Value, options: Value) -> String {
-        let rule = |mut schema: Value| {
-            schema["x-guidance"] = options.clone();
-            if objects(&schema) > MOST_SUBSCHEMAS {
-                return None;
-            }
-            Some(format!("%json {schema}")).filter(|rule| (self.compiles)(&format!("start: {rule}")))
-        };
-        let types = || json!({"type": Walk::new(root).kinds(schema).names().collect::<Vec<_>>()});
-        rule(standalone(root, schema))
-            .or_else(|| rule(standalone(&shape(root, &BOUNDS), &shape(schema, &BOUNDS))))
-            .or_else(|| rule(standalone(&shape(root, &[]), &shape(schema, &[]))))
-            .or_else(|| rule(types()))
-            .unwrap_or_else(|| format!("%json {}", json!({"x-guidance": options})))
+    fn enforceable(&self, Place { owner, root, schema, pointer }: Place, options: &Value) -> Value {
+        let compiles = |schema: &Value| (self.compiles)(&format!("start: {}", rule(schema, options)));
+        let mut relaxer = Relaxer { compiles: &compiles, trials_left: &self.trials_left, relaxed: Vec::new() };
+        let schema = relaxer.enforceable(root, schema, pointer);
+        relaxer.relaxed.iter().for_each(|pointer| self.note_relaxed(owner, pointer));
+        schema
     }
 
     /// A terminal for any value between tags, with the tag that ends it.
@@ -65,40 +75,43 @@ impl Values<'_> {
     }
 
     /// A value with the tag that ends it. It may `add` a terminal called `name`.
-    pub fn tagged(
-        &self,
-        root: &Value,
-        schema: &Value,
-        tags: &Tags,
-        name: &str,
-        add: &mut impl FnMut(String),
-    ) -> String {
+    pub fn tagged(&self, place: Place, tags: &Tags, name: &str, add: &mut impl FnMut(String)) -> String {
+        let Place { owner, root, schema, pointer } = place;
         let (kinds, (text, end)) = (Walk::new(root).kinds(schema), tagged_text(tags));
-        // Some models were taught Python's words.
-        let words = [(Kinds::BOOLEAN, &["true", "false", "True", "False"][..]), (Kinds::NULL, &["null", "None"])];
-        let words = words.iter().filter(|(kind, _)| kinds.has(*kind)).flat_map(|(_, words)| *words);
+        let is_no_string = |word| !Walk::for_text(root, word).kinds(schema).names_strings();
+        let python_words = PYTHON_WORDS.into_iter().filter(|&(kind, word)| kinds.has(kind) && is_no_string(word));
         if !kinds.has(Kinds::STRING) {
-            let words = words.filter(|word| word.starts_with(char::is_uppercase) && listed_values(schema).is_none());
-            let choices: Vec<_> =
-                [self.json(root, schema)].into_iter().chain(words.map(|word| literal(word))).collect();
-            return format!("({}) {end}", choices.join(" | "));
+            let words = python_words.filter(|_| listed_values(schema).is_none()).map(|(_, word)| literal(word));
+            return format!("({}) {end}", Vec::from_iter([self.json(place)].into_iter().chain(words)).join(" | "));
         }
         // The lexer cannot back out of a string, so all else that the value may be must be in the same terminal.
-        let words: String = words.map(|word| format!(" | {}", literal(word))).collect();
-        let terminal = |(root, schema): (&Value, &Value)| {
-            let terminal = format!("{name}: (({text} & {}){words}) {end}", strings(&Walk::new(root), schema)?);
-            (self.compiles)(&format!("start: {name}\n{terminal}")).then_some(terminal)
-        };
+        let words = [(Kinds::BOOLEAN, "true"), (Kinds::BOOLEAN, "false"), (Kinds::NULL, "null")];
+        let words = words.into_iter().filter(|&(kind, _)| kinds.has(kind)).chain(python_words);
+        let words: String = words.map(|(_, word)| format!(" | {}", literal(word))).collect();
+        let schema = self.enforceable(place, &Self::options());
+        let terminal =
+            strings(&Walk::new(&schema), &schema).map(|strings| format!("{name}: (({text} & {strings}){words}) {end}"));
         let is_mixed = [Kinds::NUMBER, Kinds::ARRAY, Kinds::OBJECT].into_iter().any(|kind| kinds.has(kind));
-        let relaxed = || terminal((&shape(root, &BOUNDS), &shape(schema, &BOUNDS)));
-        match if is_mixed { None } else { terminal((root, schema)).or_else(relaxed) } {
-            Some(terminal) => {
-                add(terminal);
-                name.into()
-            }
-            None => "ANY_VALUE".into(),
+        let is_narrowed = terminal.is_some() || is_mixed && kinds != Kinds::ALL;
+        let terminal = terminal.filter(|terminal| !is_mixed && (self.compiles)(&format!("start: {name}\n{terminal}")));
+        if is_narrowed && terminal.is_none() {
+            self.note_relaxed(owner, pointer);
+        } else if has_format(&Walk::new(&schema), &schema) {
+            self.note_relaxed(owner, &format!("{pointer}/format"));
         }
+        terminal.map(add).map_or("ANY_VALUE".into(), |()| name.into())
     }
+}
+
+fn rule(schema: &Value, options: &Value) -> String {
+    let mut schema = schema.clone();
+    schema["x-guidance"] = options.clone();
+    format!("%json {schema}")
+}
+
+fn has_format<'a>(walk: &Walk<'a>, schema: &'a Value) -> bool {
+    let mut inner = walk.parts(schema).into_iter().chain(walk.branches(schema).into_iter().flatten());
+    schema["format"].is_string() || inner.any(|inner| has_format(walk, inner))
 }
 
 /// Terminals for text that the parser takes for one value, and for what ends it.
@@ -113,10 +126,9 @@ fn strings<'a>(walk: &Walk<'a>, schema: &'a Value) -> Option<String> {
         terms.push(values.iter().filter_map(Value::as_str).map(literal).collect::<Vec<_>>().join(" | "));
     }
     if let Some(pattern) = schema["pattern"].as_str() {
-        terms.push(alternatives(pattern).map(searching).collect::<Vec<_>>().join(" | "));
+        terms.push(matching(pattern, "(?s:.*)"));
     }
-    let [least, most] =
-        ["minLength", "maxLength"].map(|key| schema[key].as_u64().filter(|&bound| bound <= LONGEST_COUNTED));
+    let [least, most] = ["minLength", "maxLength"].map(|key| schema[key].as_u64());
     if least.or(most).is_some() {
         terms.push(format!(
             "/(?s:.{{{},{}}})/",
@@ -150,65 +162,17 @@ fn alternatives(pattern: &str) -> impl Iterator<Item = &str> {
     })
 }
 
-/// A terminal for the texts in which a pattern is found.
-fn searching(pattern: &str) -> String {
-    let (before, pattern) = pattern.strip_prefix('^').map_or(("(?s:.*)", pattern), |rest| ("", rest));
-    let anchored = pattern.strip_suffix('$').filter(|rest| !rest.ends_with('\\'));
-    let (pattern, after) = anchored.map_or((pattern, "(?s:.*)"), |rest| (rest, ""));
-    format!("/{before}({}){after}/", llguidance::regex_to_lark(pattern, "dw"))
-}
-
-fn objects(value: &Value) -> usize {
-    match value {
-        Value::Object(fields) => 1 + fields.values().map(objects).sum::<usize>(),
-        Value::Array(items) => items.iter().map(objects).sum(),
-        _ => 0,
-    }
-}
-
-/// A part of `root` as a schema of its own, in which references still lead where they did.
-fn standalone(root: &Value, schema: &Value) -> Value {
-    fn redirect(value: &mut Value) -> bool {
-        match value {
-            Value::Object(fields) => {
-                fields.retain(|key, most| key != "maxLength" || most.as_u64() <= Some(LONGEST_COUNTED));
-                fields.iter_mut().fold(false, |found, (key, value)| match value {
-                    Value::String(path) if key == "$ref" && (path == "#" || path.starts_with("#/")) => {
-                        path.insert_str(1, "/$defs/root");
-                        true
-                    }
-                    _ => redirect(value) | found,
-                })
-            }
-            Value::Array(items) => items.iter_mut().fold(false, |found, item| redirect(item) | found),
-            _ => false,
-        }
-    }
-    let moved = |schema: &Value| {
-        let mut schema = if schema.is_null() { json!({}) } else { schema.clone() };
-        schema.as_object_mut().into_iter().for_each(|fields| fields.retain(|key, _| key != "$id" && key != "$schema"));
-        (redirect(&mut schema), schema)
+/// A terminal for the texts that match a pattern, with `around` at each end that has no anchor.
+pub fn matching(pattern: &str, around: &str) -> String {
+    let terminal = |pattern: &str| {
+        let (before, pattern) = pattern.strip_prefix('^').map_or((around, pattern), |rest| ("", rest));
+        let anchored = pattern.strip_suffix('$').filter(|rest| !rest.ends_with('\\'));
+        let (pattern, after) = anchored.map_or((pattern, around), |rest| (rest, ""));
+        format!("{before}({}){after}", llguidance::regex_to_lark(pattern, "dw"))
     };
-    match moved(schema) {
-        (true, schema) => json!({"allOf": [schema], "$defs": {"root": moved(root).1}}),
-        (false, schema) => json!({"allOf": [schema]}),
-    }
-}
-
-/// Without what narrows a value, but for the keywords in `also`.
-fn shape(schema: &Value, also: &[&str]) -> Value {
-    let shape = |schema| shape(schema, also);
-    let Value::Object(fields) = schema else { return schema.clone() };
-    let kept = fields.iter().filter_map(|(key, value)| {
-        let (holds_map, holds_list) = (SCHEMA_MAPS.contains(&key.as_str()), SCHEMA_LISTS.contains(&key.as_str()));
-        let value = match value {
-            Value::Object(each) if holds_map => each.iter().map(|(key, one)| (key.clone(), shape(one))).collect(),
-            Value::Array(each) if holds_list => each.iter().map(shape).collect(),
-            _ if key == "additionalProperties" && fields.contains_key("patternProperties") => return None,
-            _ if key == "items" || key == "additionalProperties" => shape(value),
-            _ => SHAPE.iter().chain(also).any(|kept| kept == key).then(|| value.clone())?,
-        };
-        Some((key.clone(), value))
-    });
-    kept.collect()
+    // Flags at the start hold for all alternatives.
+    let is_flags = |flags: &&str| flags.bytes().all(|flag| flag.is_ascii_lowercase());
+    let flags = pattern.strip_prefix("(?").and_then(|rest| Some(rest.split_once(')')?.0)).filter(is_flags);
+    let (flags, pattern) = pattern.split_at(flags.map_or(0, |flags| flags.len() + 3));
+    format!("/{flags}{}/", Vec::from_iter(alternatives(pattern).map(terminal)).join("|"))
 }

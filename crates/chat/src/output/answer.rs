@@ -17,7 +17,7 @@ const LONGEST_HEADER: usize = Tool::LONGEST_NAME + 256;
 #[derive(Clone)]
 enum State {
     Text(Lookout),
-    /// From an opener until it is certain to be a call. The header starts at `start`, which is 0 for a bare call.
+    /// From an opener until it is certain to be a call. The header starts at `start`, which is 0 for a call without one.
     Header {
         held: String,
         start: usize,
@@ -55,10 +55,10 @@ pub struct Answer {
 
 impl Answer {
     pub fn new(markup: Markup, tools: Arc<[Tool]>) -> Self {
-        let openers = markup.tools.openers.iter().filter(|_| !tools.is_empty());
+        let starts = markup.tools.starts().into_iter().filter(|_| !tools.is_empty());
         Self {
             format: markup.tools,
-            tags: openers.chain(markup.reasoning.around_answer).copied().collect(),
+            tags: starts.chain(markup.reasoning.around_answer.iter().copied()).collect(),
             tools,
             state: State::Text(Lookout::default()),
             trims_start: false,
@@ -92,6 +92,9 @@ impl Answer {
                     Some(tag) if self.format.openers.contains(&tag) => {
                         let held = lookout.take();
                         self.state = State::Header { start: held.len(), held };
+                    }
+                    Some(tag) if self.format.name_tag() == Some(tag) => {
+                        self.state = State::Header { start: 0, held: lookout.take() };
                     }
                     Some(_) => (*lookout, self.trims_start) = (Lookout::default(), true),
                     None if may_be_bare && self.calls == 0 && out.trim_start() == "{" => {
@@ -197,7 +200,9 @@ impl Answer {
     fn give_up(&mut self, parts: &mut Parts) {
         let state = std::mem::replace(&mut self.state, State::Text(Lookout::default()));
         let (State::Header { held, start } | State::Unusual { held, start, .. }) = state else { return };
-        let again = held[start..].rfind('<').map_or(held.len(), |at| start + at);
+        // The tag that it began with would only begin it again.
+        let is_later = |&at: &usize| at >= start && !held[..at].trim_start().is_empty();
+        let again = held.rfind('<').filter(is_later).unwrap_or(held.len());
         let (text, again) = held.split_at(held[..again].trim_end().len());
         self.show(text, parts);
         self.push_str(again, parts);

@@ -9,7 +9,7 @@ use super::mender::{Mender, escape};
 use super::scan::{Cursor, Miss};
 use crate::Call;
 use crate::markup::tools::Tags;
-use crate::schema::{Kinds, Walk};
+use crate::schema::{Kinds, PYTHON_WORDS, Walk};
 
 /// A longer value is no number, and a longer run of tags and white space does not end a value.
 const LONGEST_HELD: usize = 128;
@@ -74,6 +74,8 @@ enum Form {
 struct Argument {
     key: String,
     kinds: Kinds,
+    /// Those of Python's words that the schema takes as strings. They are then no slip to be mended.
+    string_words: Vec<&'static str>,
     written: String,
     form: Form,
     /// What may be the tags that end it.
@@ -122,7 +124,8 @@ impl Argument {
             }
             Form::Unknown => {
                 let fits = |value: Value| !value.is_string() && self.kinds.has(Kinds::of(&value));
-                let typed = Mender::mend(&self.written).filter(|json| serde_json::from_str(json).is_ok_and(fits));
+                let mended = Mender::mend(&self.written).filter(|_| !self.string_words.contains(&self.written.trim()));
+                let typed = mended.filter(|json| serde_json::from_str(json).is_ok_and(fits));
                 *out += &typed.unwrap_or_else(|| as_text.to_string());
             }
         }
@@ -178,8 +181,11 @@ impl TagArguments {
         out.extend(self.last_key.replace(key.clone()).map(|_| ','));
         *out += &format!("{}:", Value::from(key.as_str()));
         self.key.clear();
+        let kinds = |walk: Walk| walk.property_kinds(schema, &key).unwrap_or(Kinds::ALL);
+        let is_string = |word: &&str| kinds(Walk::for_text(schema, word)).names_strings();
         self.argument = Some(Argument {
-            kinds: Walk::new(schema).property_kinds(schema, &key).unwrap_or(Kinds::ALL),
+            kinds: kinds(Walk::new(schema)),
+            string_words: PYTHON_WORDS.into_iter().map(|(_, word)| word).filter(is_string).collect(),
             key,
             written: String::new(),
             form: Form::Unknown,

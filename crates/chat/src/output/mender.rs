@@ -1,5 +1,5 @@
 //! Copies one JSON value as it is written, and mends the slips that have only one meaning: a raw line break or an
-//! unknown escape in a string, a trailing comma, and Python's quotes and words.
+//! unknown escape in a string, half an emoji, a trailing comma, and Python's quotes and words.
 
 use serde_json::Value;
 
@@ -133,9 +133,14 @@ impl Mender {
                 held.push(letter);
                 match serde_json::from_str(&format!("\"{held}\"")) {
                     Ok(text) => text,
-                    // The longest escape is a surrogate pair.
-                    Err(_) if held.len() < 12 && (letter.is_ascii_hexdigit() || "\\u".contains(letter)) => {
-                        return Ok(());
+                    Err(_) if is_unfinished(held) => return Ok(()),
+                    // Four digits that are no character are half of one.
+                    Err(_)
+                        if held.get(2..6).is_some_and(|unit| unit.bytes().all(|digit| digit.is_ascii_hexdigit())) =>
+                    {
+                        let after = std::mem::take(held).split_off(6);
+                        let mut letters = [char::REPLACEMENT_CHARACTER].into_iter().chain(after.chars());
+                        return letters.try_for_each(|letter| self.push(letter, out));
                     }
                     Err(_) => return Err(Broken),
                 }
@@ -163,6 +168,16 @@ impl Mender {
         }
         out.extend(self.open.drain(kept.min(self.open.len())..).rev());
     }
+}
+
+/// The longest escape is a surrogate pair.
+fn is_unfinished(escape: &str) -> bool {
+    let fits = |(at, byte): (usize, u8)| match at % 6 {
+        0 => byte == b'\\',
+        1 => byte == b'u',
+        _ => byte.is_ascii_hexdigit(),
+    };
+    escape.len() < 12 && escape.bytes().enumerate().all(fits)
 }
 
 fn is_in_word(letter: char) -> bool {

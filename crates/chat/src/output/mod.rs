@@ -75,7 +75,7 @@ impl Parser {
     pub(crate) fn new(opening: Opening, markup: Markup, tools: Arc<[Tool]>, most_calls: usize) -> Self {
         Self {
             markup,
-            reasoning_tags: [&[markup.reasoning.end], markup.tools.openers].concat().into(),
+            reasoning_tags: [vec![markup.reasoning.end], markup.tools.starts()].concat().into(),
             place: opening,
             lookout: Lookout::default(),
             has_reasoning: false,

@@ -60,6 +60,23 @@ fn what_is_not_a_call_is_text() {
     }
 }
 
+#[test]
+fn a_call_whose_opener_was_forgotten_is_a_call() {
+    let (one, unopened) = ([json!({"count": 1})], ONE.strip_prefix(CALL).unwrap());
+    check(Opening::Answer, &PARAMETERS, &format!("So.{unopened}"), ["", "So."], &one);
+    check(Opening::Answer, &PARAMETERS, &format!("{ONE}{unopened}"), ["", ""], &[one[0].clone(), one[0].clone()]);
+    check(Opening::Reasoning, &PARAMETERS, &format!("Hm.{unopened}"), ["Hm.", ""], &one);
+    for text in ["Write <function=f> first. <function= <function=", &unopened.replace("=f>", "=other>")] {
+        check(Opening::Answer, &PARAMETERS, text, ["", text], &[]);
+    }
+}
+
+#[test]
+fn half_an_emoji_in_a_call_becomes_the_replacement_character() {
+    let written = r#"{"name": "f", "arguments": {"text": "\ud83d\ud83d\ude00\ude00\n\ud83d", "any": "\ud83da"}}"#;
+    check_call(&HERMES, written, json!({"text": "\u{FFFD}😀\u{FFFD}\n\u{FFFD}", "any": "\u{FFFD}a"}));
+}
+
 /// As their publishers' templates and model cards give them.
 #[test]
 fn lists_and_bare_calls_are_read() {
@@ -143,6 +160,8 @@ fn the_schema_decides_the_type_of_a_tagged_value() {
         ("point", r#"{"x": 1}"#, json!({"x": 1})),
         ("either", r#"{"x": [1]}"#, json!({"x": [1]})),
         ("maybe", "null", json!(null)),
+        ("maybe", "None", json!("None")),
+        ("any", "None", json!(null)),
         ("maybe", "[3]", json!("[3]")),
         ("word", "true", json!("true")),
         ("any", "2.5", json!(2.5)),

@@ -64,7 +64,8 @@ impl<'a> Prompt<'a> {
         variables.extend(conversation.variables.iter().map(|(key, value)| chat.shield_field(key, value, false)));
         let shown = conversation.tools.iter().filter(|tool| !tool.deferred);
         let tools: Vec<_> = shown.map(|tool| chat.shield(&tool.definition(), false)).collect();
-        let arranged = history::arrange(&conversation.messages, style);
+        let mut arranged = history::arrange(&conversation.messages, style);
+        tools::avoid_python_words(&mut arranged, &conversation.tools, style);
         let mut messages: Vec<_> = arranged.iter().map(|message| chat.shield_message(message)).collect();
         let reminders = if is_coached { coaching::reminders(&arranged) } else { Vec::new() };
         for (index, reminder) in reminders.into_iter().rev() {

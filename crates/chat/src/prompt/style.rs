@@ -34,6 +34,8 @@ pub struct Style {
     pub alternates: bool,
     /// It refuses a conversation without a user message.
     pub needs_user: bool,
+    /// What it writes after the text of the assistant's turn.
+    pub after_reply: String,
     efforts: Vec<(&'static str, Effort)>,
 }
 
@@ -62,6 +64,15 @@ impl Trials<'_> {
 
     fn shows(&self, messages: &[Value], variables: Value, text: &str) -> bool {
         self.render(messages, variables).is_some_and(|rendered| rendered.contains(text))
+    }
+
+    /// Some templates end a turn only by starting the next.
+    fn after_reply(&self) -> Option<String> {
+        let turns = [say(Role::User, "a"), say(Role::Assistant, TEXT), say(Role::User, "a")];
+        [&turns[..2], &turns].into_iter().find_map(|messages| {
+            let rendered = self.0?.render(&json!({"messages": messages, "add_generation_prompt": false})).ok()?;
+            Some(rendered.split_once(TEXT)?.1.to_owned()).filter(|after| !after.trim().is_empty())
+        })
     }
 
     /// A question, an answer with a call, and its result.
@@ -129,6 +140,7 @@ impl Style {
             shows_results: is_own && as_result.is_some() && as_result != trials.round("", Role::User),
             alternates: trials.render(&[user.clone(), user], json!({})).is_none(),
             needs_user: trials.render(&[system], json!({})).is_none(),
+            after_reply: trials.after_reply().unwrap_or_default(),
             efforts: Effort::NAMES.into_iter().filter(takes_effort).collect(),
         }
     }

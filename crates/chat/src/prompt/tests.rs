@@ -194,3 +194,22 @@ fn a_position_is_traced_to_its_message() {
         );
     }
 }
+
+#[test]
+fn the_token_that_ends_a_templates_turn_ends_a_reply() {
+    let fixture = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures/llama.gguf");
+    let (checkpoint, file) =
+        (dewar_formats::Checkpoint::open(&fixture).unwrap(), tempfile::NamedTempFile::new().unwrap());
+    let own = Chat::load(&checkpoint).unwrap();
+    let unlisted = own.tokenizer.id("<|im_start|>").filter(|token| !own.end_tokens.contains(token)).unwrap();
+    for (turn, added) in [
+        ("{{ one.content }}<|im_start|>\n", Some(unlisted)),
+        ("<|im_start|>{{ one.content }}\n", Some(unlisted)),
+        ("{{ one.content }}\nUser: ", None),
+    ] {
+        std::fs::write(&file, format!("{{% for one in messages %}}{turn}{{% endfor %}}")).unwrap();
+        let chat =
+            Chat::load_with(&checkpoint, &Overrides { template: Some(file.path().into()), ..Overrides::default() });
+        assert_eq!(chat.unwrap().end_tokens, [&own.end_tokens[..], added.as_slice()].concat());
+    }
+}

@@ -5,9 +5,10 @@ use serde_json::{Map, Value};
 
 use super::style::Style;
 use crate::markup::ToolFormat;
-use crate::markup::tools::Grouping;
+use crate::markup::tools::{Grouping, Syntax};
 use crate::python::dumps;
-use crate::{Call, Message, Role};
+use crate::schema::{Kinds, Walk};
+use crate::{Call, Message, Role, Tool};
 
 /// The messages have been shielded, so the markup that is added here stays markup.
 pub fn spell_out(mut messages: Vec<Message>, tools: &[Value], style: &Style, may_think: bool) -> Vec<Message> {
@@ -71,4 +72,23 @@ fn one_call_a_turn(messages: Vec<Message>) -> Vec<Message> {
         split.extend(results);
     }
     split
+}
+
+/// Some templates write a null between tags as `None`. Where that would be read as a string, they are given JSON's word.
+pub fn avoid_python_words(messages: &mut [Message], tools: &[Tool], style: &Style) {
+    let calls = messages.iter_mut().flat_map(|message| &mut message.calls);
+    for call in calls.filter(|_| matches!(style.markup.tools.syntax, Syntax::Tags(_))) {
+        let Some(Tool { parameters, .. }) = tools.iter().find(|tool| tool.name == call.name) else { continue };
+        for (key, value) in &mut call.arguments {
+            let word = match value {
+                Value::Null => "None",
+                Value::Bool(true) => "True",
+                Value::Bool(false) => "False",
+                _ => continue,
+            };
+            if Walk::for_text(parameters, word).property_kinds(parameters, key).is_some_and(Kinds::names_strings) {
+                *value = value.to_string().into();
+            }
+        }
+    }
 }

@@ -14,6 +14,7 @@ use super::server::{Answer, Server};
 use super::{Setting, median};
 use crate::cli::BenchArgs;
 use crate::load::Opened;
+use crate::terminal::say;
 
 /// llama-server as it comes, and with its best drafter that needs no second model.
 const PEER_MODES: [(&str, &[&str]); 2] =
@@ -76,7 +77,7 @@ pub fn run(args: &BenchArgs, opened: &Opened) -> Result<Report> {
     let runs = args.runs.as_deref().map_or_else(|| Ok(recording::built_in()), recording::read)?;
     let mut rounds = Vec::new();
     for round in 1..=args.rounds {
-        eprintln!("Round {round} of {}", args.rounds);
+        say!("Round {round} of {}", args.rounds);
         rounds.push(replay(args, opened, &runs)?);
     }
     let names = ["Dewar"].into_iter().chain(PEER_MODES.map(|(name, _)| name)).take(rounds[0].len());

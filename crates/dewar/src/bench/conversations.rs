@@ -12,6 +12,7 @@ use super::server::{Answer, Server};
 use super::{Setting, median};
 use crate::cli::{BenchArgs, Draft};
 use crate::load::Opened;
+use crate::terminal::say;
 
 const STREAMS: usize = 4;
 const REPLY_TOKENS: usize = 16;
@@ -76,7 +77,7 @@ pub fn run(args: &BenchArgs, opened: &Opened) -> Result<Report> {
     ensure!(needed <= context, "--prompt-tokens {prompt_tokens} needs a context of {needed}, and there is {context}");
     let mut figures = [Vec::new(), Vec::new()];
     for round in 1..=args.rounds {
-        eprintln!("Round {round} of {}", args.rounds);
+        say!("Round {round} of {}", args.rounds);
         let mut servers = vec![Server::dewar(&args.model, opened, Draft::Off)?];
         servers.extend(args.peer.as_deref().map(|peer| Server::llama(peer, opened, STREAMS, needed, &[])).transpose()?);
         let system = text_of_length(&servers[0], prompt_tokens, round as u64)?;

@@ -11,6 +11,7 @@ use super::Setting;
 use super::server::{Answer, Server};
 use crate::cli::{BenchArgs, Draft};
 use crate::load::Opened;
+use crate::terminal::say;
 
 const EDITS: &str = include_str!("prompts/edit.txt");
 /// Each kind of work, its temperature, and its prompts.
@@ -72,7 +73,7 @@ pub fn run(args: &BenchArgs, opened: &Opened) -> Result<Report> {
     let small_model = args.peer_draft.as_deref().map(Path::to_string_lossy);
     peer_flags.extend(small_model.as_deref().map(|file| vec!["--spec-type", "draft-simple", "--model-draft", file]));
     for (work, temperature, prompts) in WORK {
-        eprintln!("{work}");
+        say!("{work}");
         let mut totals = [Totals::default(); 3 + PEER_DRAFTERS.len()];
         for round in 0..args.rounds {
             // New servers, since drafters remember earlier replies.

@@ -14,6 +14,7 @@ use crate::cli::BenchArgs;
 use crate::load::Opened;
 use crate::machine;
 use crate::placement::Target;
+use crate::terminal::say;
 
 pub fn run(args: &BenchArgs, mut opened: Opened) -> Result<Report> {
     let (prompt_tokens, decode_tokens, threads) =
@@ -46,7 +47,7 @@ pub fn run(args: &BenchArgs, mut opened: Opened) -> Result<Report> {
     let mut limits = Limits::new(Kernels::best(), threads)?;
     let mut rounds = Vec::new();
     for round in 1..=args.rounds {
-        eprintln!("Round {round} of {}", args.rounds);
+        say!("Round {round} of {}", args.rounds);
         rounds.push(Round {
             int8_peak: limits.int8_peak(),
             dewar: measure(&*service.engine, &work, round)?,

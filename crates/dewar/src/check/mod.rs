@@ -14,7 +14,7 @@ use anyhow::{Context, Result, ensure};
 use serde::Serialize;
 
 use crate::cli::{CheckAction, CheckArgs};
-use crate::terminal;
+use crate::terminal::{self, say};
 use bundle::{Bundle, Case};
 use difference::{Change, Difference};
 
@@ -67,7 +67,7 @@ pub fn check(action: &CheckAction) -> Result<ExitCode> {
         }
     };
     for Verdict { name, faults, .. } in &report.cases {
-        faults.iter().for_each(|fault| eprintln!("warning: the reply to {name:?} is malformed: {fault}"));
+        faults.iter().for_each(|fault| say!("warning: the reply to {name:?} is malformed: {fault}"));
     }
     let text = if args.json { serde_json::to_string_pretty(&report)? } else { report.in_words(args) };
     // A reader that has left must not turn a failure into success.

@@ -12,7 +12,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::builder::BoolishValueParser;
-use clap::{Args, Parser, Subcommand};
+use clap::parser::ValueSource;
+use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 
 pub use cluster::{ClusterAction, ClusterArgs, PeerArgs};
 pub use engines::{EngineArgs, EngineKind};
@@ -28,6 +29,22 @@ pub const DEFAULT_PORT: u16 = 8000;
 pub struct Cli {
     #[command(subcommand)]
     pub command: Command,
+}
+
+/// Ends the process after bad usage, or help.
+pub fn parse() -> Command {
+    let matches = Cli::command().get_matches();
+    let mut command = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()).command;
+    if let (Command::Run(args), Some(given)) = (&mut command, matches.subcommand_matches("run"))
+        && given.value_source("model") != Some(ValueSource::CommandLine)
+        && let [first, rest @ ..] = &args.prompt[..]
+        // A prompt without quotes may well start with a word that is also an alias.
+        && (rest.len() < 2 || !first.chars().all(char::is_alphabetic))
+        && dewar_hub::Source::is_plainly_named(first)
+    {
+        args.model.model = Some(args.prompt.remove(0).into());
+    }
+    command
 }
 
 #[derive(Subcommand)]
@@ -232,7 +249,10 @@ pub struct RunArgs {
     /// An image or a PDF to go before the first prompt; repeat it for several
     #[arg(long, env = "DEWAR_IMAGE", value_name = "FILE")]
     pub image: Vec<PathBuf>,
-    /// Without one, Dewar answers what is piped in, or starts a chat
+    /// Beside a prompt, wait for piped text however long it takes to begin [default: 5 s]
+    #[arg(long, env = "DEWAR_WAIT_FOR_INPUT", value_parser = BoolishValueParser::new())]
+    pub wait_for_input: bool,
+    /// It follows any text that is piped in; with neither, a chat starts. Without --model, a model's name may come first
     pub prompt: Vec<String>,
     #[command(flatten)]
     pub engine: EngineArgs,

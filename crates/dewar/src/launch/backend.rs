@@ -12,6 +12,7 @@ use super::setup::Target;
 use crate::cli::{DEFAULT_PORT, LaunchArgs};
 use crate::client::{self, Found};
 use crate::engines::Clients;
+use crate::terminal::say;
 use crate::{engines, exposure, files, serve};
 
 const ASK_EVERY: Duration = Duration::from_millis(250);
@@ -47,7 +48,7 @@ impl Backend {
             started.service.context(),
             started.service.media.framing.is_some(),
         );
-        eprintln!(
+        say!(
             "{}, until the agent ends",
             started.load_into(&app, (address, summary), (&args.model, args.replies), Clients::Agent)
         );
@@ -70,11 +71,11 @@ pub fn find(args: &LaunchArgs) -> Result<Option<Target>> {
             Found::Nothing => return Ok(None),
             Found::AnotherProgram if args.port.is_some() || args.print => bail!(foreign()),
             Found::AnotherProgram => {
-                eprintln!("Port {port} is held by another program; --port names a Dewar that runs elsewhere.");
+                say!("Port {port} is held by another program; --port names a Dewar that runs elsewhere.");
                 return Ok(None);
             }
             Found::Busy(reason) if !std::mem::replace(&mut has_waited, true) => {
-                eprintln!("Waiting for the Dewar on port {port}: {reason}");
+                say!("Waiting for the Dewar on port {port}: {reason}");
             }
             Found::Busy(_) => std::thread::sleep(ASK_EVERY),
         }
@@ -102,7 +103,7 @@ pub fn find(args: &LaunchArgs) -> Result<Option<Target>> {
     if names.filter(|other| dewar_cluster::plain_name(other) == target.model).count() > 1 {
         target.model = name.into();
     }
-    eprintln!("Using the Dewar at {}, as it was started: {name}, with a context of {context} tokens", target.url);
+    say!("Using the Dewar at {}, as it was started: {name}, with a context of {context} tokens", target.url);
     Ok(Some(target))
 }
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::link::Link;
 
@@ -17,13 +17,14 @@ pub fn first_prompt(link: &Link, tokens: usize) -> Option<Duration> {
     let prompt = Vec::from_iter(1..=TRIAL_TOKENS.min(status["model"]["context"].as_u64()? as usize - 1));
     let trial = json!({"prompt": prompt, "max_tokens": 1, "cache_salt": fastrand::u128(..).to_string()});
     let seconds = link.ask("/v1/completions", Some(&trial))["timings"]["prompt_ms"].as_f64()? / 1e3;
-    Some(extrapolate(seconds / prompt.len() as f64, status["model"]["attention_parity_tokens"].as_f64(), tokens))
+    Some(Duration::from_secs_f64(seconds / prompt.len() as f64 * work(&status, tokens as u64)))
 }
 
-/// At `parity`, attention has as much to do for a token as all else. The mean token lies half way.
-fn extrapolate(seconds_a_token: f64, parity: Option<f64>, tokens: usize) -> Duration {
-    let attention = parity.map_or(0.0, |parity| ATTENTION_COST * tokens as f64 / 2.0 / parity.max(1.0));
-    Duration::from_secs_f64(seconds_a_token * tokens as f64 * (1.0 + attention))
+/// What a prompt's first `tokens` cost, in tokens at its start. At the parity that a server's `status` gives, attention has
+/// as much to do for a token as all else. The mean token lies half way.
+pub fn work(status: &Value, tokens: u64) -> f64 {
+    let parity = status["model"]["attention_parity_tokens"].as_f64();
+    tokens as f64 * (1.0 + parity.map_or(0.0, |parity| ATTENTION_COST * tokens as f64 / 2.0 / parity.max(1.0)))
 }
 
 /// With no more digits than an estimate deserves.
@@ -42,7 +43,7 @@ mod tests {
     #[test]
     fn the_estimate_is_the_sum_over_the_tokens_and_is_rounded() {
         let summed: f64 = (0..8000).map(|depth| 0.01 * (1.0 + ATTENTION_COST * f64::from(depth) / 5000.0)).sum();
-        assert!((extrapolate(0.01, Some(5000.0), 8000).as_secs_f64() - summed).abs() < 0.1);
+        assert!((0.01 * work(&json!({"model": {"attention_parity_tokens": 5000}}), 8000) - summed).abs() < 0.1);
         let said = [0.2, 19.0, 61.0, 100.0, 400.0].map(|seconds| roughly(Duration::from_secs_f64(seconds)));
         assert_eq!(said, ["1 s", "19 s", "65 s", "2 min", "7 min"]);
     }

@@ -7,7 +7,9 @@ mod estimate;
 mod link;
 mod progress;
 mod setup;
+mod version;
 
+use std::ffi::OsString;
 use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -18,19 +20,21 @@ pub use agents::*;
 
 use crate::cli::{DEFAULT_PORT, EngineKind, LaunchArgs};
 use crate::load::Opened;
+use crate::terminal::say;
 use backend::Backend;
 use setup::Target;
 
 pub fn launch(agent: &Agent, args: &LaunchArgs) -> Result<ExitCode> {
-    let set_up = |target: &Target| -> Result<_> {
-        let (least, Target { context, .. }) = (agent.least_context, target);
-        if *context < least {
-            eprintln!("warning: {} needs a context of about {least} tokens, and this one is {context}", agent.program);
-        }
+    let program = find_program(agent.program);
+    // Beside the model's load, since some agents take seconds to say it.
+    let asked = program.clone().map(|program| std::thread::spawn(move || version::major(&program)));
+    let set_up = |target: &mut Target| -> Result<_> {
+        target.installed = program.clone().zip(asked.map(|asked| asked.join().unwrap_or(None)));
+        warn(agent, target, &args.arguments);
         (agent.set_up)(target, args.arguments.clone())
     };
     if args.print {
-        let target = match backend::find(args)? {
+        let mut target = match backend::find(args)? {
             Some(running) => running,
             None => {
                 ensure!(args.port != Some(0), "--print needs a --port other than 0");
@@ -39,7 +43,7 @@ pub fn launch(agent: &Agent, args: &LaunchArgs) -> Result<ExitCode> {
                     "with another --engine, --print needs `dewar serve` to be running"
                 );
                 let opened = Opened::preview(&args.model)?;
-                eprintln!("No Dewar runs there yet: start `dewar serve` with the same options.");
+                say!("No Dewar runs there yet: start `dewar serve` with the same options.");
                 let (port, sees) = (args.port.unwrap_or(DEFAULT_PORT), opened.placement.tower_bytes > 0);
                 let defaults = args.replies.defaults().or(opened.agent_defaults);
                 Target {
@@ -48,20 +52,38 @@ pub fn launch(agent: &Agent, args: &LaunchArgs) -> Result<ExitCode> {
                 }
             }
         };
-        writeln!(std::io::stdout(), "{}", set_up(&target)?.as_shell_command(agent.program))?;
+        writeln!(std::io::stdout(), "{}", set_up(&mut target)?.as_shell_command(agent.program))?;
         return Ok(ExitCode::SUCCESS);
     }
     let missing = || format!("{} is not on the PATH; install it with: {}", agent.program, agent.install);
-    let program = find_program(agent.program).with_context(missing)?;
-    let backend = Backend::find_or_start(args)?;
-    let command = set_up(&backend.target)?.command(&program);
+    let program = program.clone().with_context(missing)?;
+    let mut backend = Backend::find_or_start(args)?;
+    let command = set_up(&mut backend.target)?.command(&program);
     let (link, tokens) = (backend.target.link.clone(), agent.first_prompt);
     if let Some(time) = estimate::first_prompt(&link, tokens).map(estimate::roughly) {
-        eprintln!(
-            "The first prompt has about {tokens} tokens, and takes about {time} to read here unless it is cached."
-        );
+        say!("The first prompt has about {tokens} tokens, and takes about {time} to read here unless it is cached.");
     }
     child::run(command, link, || backend.stop()).with_context(|| format!("cannot run {}", program.display()))
+}
+
+fn warn(Agent { program, least_context, majors, runs_elsewhere, .. }: &Agent, target: &Target, own: &[OsString]) {
+    if target.context < *least_context {
+        say!("warning: {program} needs a context of about {least_context} tokens, and this one is {}", target.context);
+    }
+    const RISK: &str = "so Dewar cannot be sure that it sends all prompts here, and none to a provider of its own";
+    match target.installed {
+        Some((_, None)) => say!("warning: {program} did not say its version, {RISK}"),
+        Some((_, Some(major))) if !majors.contains(&major) => {
+            say!("warning: version {major} of {program} is unknown, {RISK}")
+        }
+        _ => {}
+    }
+    let words = own.iter().enumerate().filter_map(|(index, word)| Some((index, word.to_str()?.split('=').next()?)));
+    for (_, word) in
+        words.filter(|&(index, word)| runs_elsewhere.contains(&word) && (index == 0 || word.starts_with('-')))
+    {
+        say!("warning: with `{word}`, {program} may use another server than this one");
+    }
 }
 
 /// Not in the current folder, which may be somebody else's project.

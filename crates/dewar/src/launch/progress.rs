@@ -5,7 +5,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use super::estimate::roughly;
+use super::estimate::{roughly, work};
 use super::link::Link;
 
 const ASK_EVERY: Duration = Duration::from_secs(1);
@@ -42,7 +42,8 @@ impl Progress {
         let follow = move || {
             let (mut display, mut began) = (Display { out, shown: None }, None);
             while stopped.recv_timeout(ASK_EVERY) == Err(RecvTimeoutError::Timeout) {
-                let prefill = link.status()["queue"]["prefill"].take();
+                let status = link.status();
+                let prefill = &status["queue"]["prefill"];
                 let Some((done, total)) = prefill["done"].as_u64().zip(prefill["total"].as_u64()) else {
                     began = None;
                     display.clear();
@@ -51,7 +52,8 @@ impl Progress {
                 began = began.filter(|&(_, first, known)| known == total && first <= done);
                 let &mut (since, first, _) = began.get_or_insert((Instant::now(), done, total));
                 if since.elapsed() >= SILENCE && done > first {
-                    let left = roughly(since.elapsed().mul_f64((total - done) as f64 / (done - first) as f64));
+                    let [at_first, at_done, at_end] = [first, done, total].map(|tokens| work(&status, tokens));
+                    let left = roughly(since.elapsed().mul_f64((at_end - at_done) / (at_done - at_first)));
                     let place = match display.out.is_terminal() {
                         true if is_drawn_on(&display.out) => Place::Title,
                         true => Place::Line,

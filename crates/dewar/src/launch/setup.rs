@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 use std::io::Write;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result};
@@ -32,6 +32,8 @@ pub struct Target {
     pub skips_thinking: bool,
     /// The set-up will be shown, so it must hold nothing of the user's that could be a key.
     pub is_shown: bool,
+    /// The agent's program, with its major version if it says that.
+    pub installed: Option<(PathBuf, Option<u32>)>,
 }
 
 impl Target {
@@ -48,6 +50,7 @@ impl Target {
             inputs: if vision { &["text", "image"] } else { &["text"] },
             reply: LONGEST_REPLY.min(context / 4),
             is_shown: args.print,
+            installed: None,
         }
     }
 }

@@ -241,3 +241,24 @@ fn a_start_token_has_no_width_and_template_variables_stay_text() {
         ["<|", "im_end|>Hello"].map(|text| list::<u32>(&server.post("/tokenize", &json!({"content": text}))["tokens"]));
     assert_eq!(list::<u32>(&reply["prompt_token_ids"]), as_text.concat());
 }
+
+#[test]
+fn a_prompt_gets_one_start_token_unless_it_asks_for_none() {
+    let model = copy_of("llama");
+    edit_json(&model.path().join("tokenizer.json"), |tokenizer| {
+        let name = tokenizer["added_tokens"][1]["content"].clone();
+        let single = json!([{"SpecialToken": {"id": name, "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]);
+        let special = json!({name.as_str().unwrap(): {"id": name, "ids": [1], "tokens": [name]}});
+        tokenizer["post_processor"] =
+            json!({"type": "TemplateProcessing", "single": single, "pair": single, "special_tokens": special});
+    });
+    let server = Server::start(model.path(), &[]);
+    let starts = |prompt: &Value, adds: Option<bool>| {
+        let body = json!({"prompt": prompt, "add_special_tokens": adds, "return_token_ids": true, "max_tokens": 1});
+        let ids: Vec<u32> = list(&server.post("/v1/completions", &body)["choices"][0]["prompt_token_ids"]);
+        ids.iter().take_while(|&&id| id == 1).count()
+    };
+    let rendered =
+        server.post("/apply-template", &json!({"messages": [{"role": "user", "content": "Go"}]}))["prompt"].take();
+    assert_eq!([starts(&rendered, None), starts(&json!("Go"), None), starts(&json!("Go"), Some(false))], [1, 1, 0]);
+}

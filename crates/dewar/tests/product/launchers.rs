@@ -159,3 +159,25 @@ fn a_flag_that_the_running_server_lacks_is_refused() {
         assert!(failure(&mut command(flag), 1).contains(flag.split('=').next().unwrap()));
     }
 }
+
+#[test]
+fn a_version_that_is_unknown_is_a_warning_and_opencode_2_stands_alone_or_not_at_all() {
+    let (home, server) = (tempfile::tempdir().unwrap(), Server::start(&fixture("llama"), &[]));
+    let launch = |agent, version: &str, models: &str, arguments: &[&str]| {
+        let script = format!(r#"case $1 in --version) echo {version};; models) echo {models};; *) echo "$@";; esac"#);
+        let output =
+            launcher(&home, agent, &script).args(["--port", port(&server.url), "--"]).args(arguments).output().unwrap();
+        [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap())
+    };
+    for agent in AGENTS {
+        assert!(
+            launch(agent, "v9.0.1", "dewar/m", &[])[1].contains(&format!("warning: version 9 of {agent} is unknown"))
+        );
+    }
+    let [ran, said] = launch("opencode", "v2.2.5", "dewar/m", &["run", "hi"]);
+    assert!(ran == "--standalone run hi\n" && !said.contains("unknown"), "{said}");
+    assert_eq!(launch("opencode", "1.19.5", "", &["run", "hi"])[0], "run hi\n");
+    let [ran, said] = launch("opencode", "v2.2.5", "own/x", &["run", "hi"]);
+    assert!(ran.is_empty() && said.contains("enabled_providers"), "{said}");
+    assert!(launch("claude", "2.1.358", "", &["--cloud"])[1].contains("with `--cloud`, claude may use another server"));
+}

@@ -20,10 +20,12 @@ struct State {
     /// The weights files that were asked for without an end.
     downloads: Vec<String>,
     requests: usize,
+    /// That of the last request.
+    token: Option<String>,
 }
 
 pub struct Hub {
-    url: String,
+    pub url: String,
     state: Arc<Mutex<State>>,
     pub home: TempDir,
 }
@@ -51,6 +53,10 @@ impl Hub {
 
     pub fn requests(&self) -> usize {
         self.state.lock().unwrap().requests
+    }
+
+    pub fn token(&self) -> Option<String> {
+        self.state.lock().unwrap().token.clone()
     }
 
     pub fn dewar(&self, arguments: &[&str]) -> Command {
@@ -88,7 +94,24 @@ fn tree(folder: &Path, prefix: &str) -> Vec<Value> {
     folder.read_dir().into_iter().flatten().flatten().flat_map(describe).collect()
 }
 
+/// The hub is its own SOCKS 5 proxy, for any host that is given by name.
+fn answer_socks(stream: &mut TcpStream) -> io::Result<()> {
+    let mut first = [0];
+    if stream.peek(&mut first)? == 0 || first != [5] {
+        return Ok(());
+    }
+    // The greeting and the request each have a length after their head, and the request ends with a port.
+    for (head, tail, reply) in [(2, 0, &[5, 0][..]), (5, 2, &[5, 0, 0, 1, 0, 0, 0, 0, 0, 0])] {
+        let mut bytes = vec![0; head];
+        stream.read_exact(&mut bytes)?;
+        stream.read_exact(&mut vec![0; usize::from(bytes[head - 1]) + tail])?;
+        stream.write_all(reply)?;
+    }
+    Ok(())
+}
+
 fn answer(mut stream: TcpStream, state: &Mutex<State>) -> io::Result<()> {
+    answer_socks(&mut stream)?;
     let lines = BufReader::new(&stream).lines().map_while(Result::ok);
     let head: Vec<String> = lines.take_while(|line| !line.is_empty()).collect();
     let mut send = |status: u16, len: u64, body: &mut dyn Read| {
@@ -97,6 +120,7 @@ fn answer(mut stream: TcpStream, state: &Mutex<State>) -> io::Result<()> {
     };
     let mut state = state.lock().unwrap();
     state.requests += 1;
+    state.token = head.iter().find_map(|line| line.strip_prefix("authorization: Bearer ")).map(Into::into);
     let path = head[0].split(' ').nth(1).unwrap();
     let parts: Vec<_> = path.trim_start_matches("/api/models").splitn(6, '/').collect();
     let Some(folder) = state.folders.get(&parts[1..3].join("/")).cloned() else {

@@ -219,3 +219,45 @@ fn in_a_terminal_a_large_download_that_was_not_named_is_asked_for() {
     assert!(said.contains("Download HuggingFaceTB/SmolLM3-3B (2.07 GB)? [y/N]"), "{said}");
     assert!(output.status.code() == Some(1) && said.contains("nothing was downloaded") && hub.downloads().is_empty());
 }
+
+#[test]
+fn the_stored_token_a_socks_proxy_and_offline_mode_count_as_in_hugging_faces_library() {
+    let hub = hub_with(&fixture("llama"));
+    let stored = hub.home.path().join("hf");
+    fs::create_dir(&stored).and_then(|()| fs::write(stored.join("token"), "\u{FEFF}hf_stored\r\n")).unwrap();
+    let token = |variables: &[(&str, &str)]| {
+        let output =
+            hub.dewar(&["serve", "--check", "-m", "owner/repo"]).envs(variables.iter().copied()).output().unwrap();
+        assert!(output.status.success(), "{output:?}");
+        hub.token()
+    };
+    assert_eq!(token(&[("HF_TOKEN", "hf_given")]).unwrap(), "hf_given");
+    assert_eq!(token(&[("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")]), None);
+    let socks = hub.url.replace("http", "socks5");
+    assert_eq!(token(&[("ALL_PROXY", &socks), ("HF_ENDPOINT", "http://hub.invalid")]).unwrap(), "hf_stored");
+    let before = hub.requests();
+    assert!(failure(hub.dewar(&["pull", "owner/repo"]).env("HF_HUB_OFFLINE", "1"), 1).contains("HF_HUB_OFFLINE"));
+    assert_eq!(hub.requests(), before);
+}
+
+#[test]
+fn an_index_may_name_a_shard_in_a_subfolder() {
+    let folder = copy_of("llama");
+    let names = dewar_formats::Checkpoint::open(folder.path()).unwrap().names().map(String::from).collect::<Vec<_>>();
+    let index = |shard: &str| {
+        let map: serde_json::Map<_, _> = names.iter().map(|name| (name.clone(), shard.into())).collect();
+        fs::write(
+            folder.path().join("model.safetensors.index.json"),
+            serde_json::json!({"weight_map": map}).to_string(),
+        )
+        .unwrap();
+    };
+    fs::create_dir(folder.path().join("Q4")).unwrap();
+    fs::rename(folder.path().join("model.safetensors"), folder.path().join("Q4/model.safetensors")).unwrap();
+    index("Q4/../../model.safetensors");
+    assert!(dewar_formats::Checkpoint::open(folder.path()).err().unwrap().to_string().contains("weight_map"));
+    index("Q4/model.safetensors");
+    let hub = hub_with(folder.path());
+    let answer = |model: &str| hub.run(&[&RUN[..], &[model]].concat()).0;
+    assert_eq!(answer("owner/repo"), answer(fixture("llama").to_str().unwrap()));
+}

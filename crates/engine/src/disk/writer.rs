@@ -1,5 +1,6 @@
 //! The thread that writes the cache's files, and keeps the folder within its quota and its age limit.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -37,17 +38,22 @@ pub struct Writer {
     allowance: u64,
     /// The size and time of the last file that found no room. Nothing as large and as old will.
     refused: Option<(u64, SystemTime)>,
+    /// The disk, and not the quota, set the limit when the folder was last measured.
+    is_disk_short: bool,
     warned: bool,
 }
 
 impl Writer {
     pub fn new(options: DiskOptions, shelf: PathBuf, shared: Arc<Shared>) -> Self {
-        Self { options, shelf, shared, allowance: 0, refused: None, warned: false }
+        Self { options, shelf, shared, allowance: 0, refused: None, is_disk_short: false, warned: false }
     }
 
     pub fn run(mut self, queue: &Receiver<Job>) {
         loop {
-            self.sweep(0, SystemTime::now());
+            self.attempt(|writer| {
+                writer.sweep(0, SystemTime::now());
+                Ok(())
+            });
             let next_sweep = Instant::now() + SWEEP_EVERY;
             while let Some(wait) = next_sweep.checked_duration_since(Instant::now()) {
                 match queue.recv_timeout(wait) {
@@ -59,18 +65,23 @@ impl Writer {
         }
     }
 
+    /// The engine waits for every job, so no failure may end this thread: not even one of the warning itself.
+    fn attempt(&mut self, work: impl FnOnce(&mut Self) -> io::Result<()>) {
+        let outcome = catch_unwind(AssertUnwindSafe(|| work(self)));
+        if let Err(cause) = outcome.unwrap_or_else(|_| Err(io::Error::other("Dewar met a fault of its own")))
+            && !std::mem::replace(&mut self.warned, true)
+        {
+            let (warn, folder) = (self.options.warn, self.options.folder.display());
+            let message = format!("cannot write to the disk cache in {folder}: {cause}; serving goes on");
+            let _ = catch_unwind(|| warn(&message));
+        }
+    }
+
     fn finish(&mut self, Job { entry, work }: Job) {
         match work {
             Work::Mark(used) => _ = file::mark(&entry.path, used),
             Work::Write(part, time, bytes) => {
-                if let Err(cause) = self.write(&entry, (*bytes).as_ref(), time)
-                    && !std::mem::replace(&mut self.warned, true)
-                {
-                    let folder = self.options.folder.display();
-                    (self.options.warn)(&format!(
-                        "cannot write to the disk cache in {folder}: {cause}; serving goes on"
-                    ));
-                }
+                self.attempt(|writer| writer.write(&entry, (*bytes).as_ref(), time));
                 drop(bytes);
                 self.shared.in_flight[part as usize].fetch_sub(1, Ordering::Release);
             }
@@ -87,7 +98,7 @@ impl Writer {
             }
             if self.allowance < size {
                 self.refused = Some((size, time));
-                return Ok(());
+                return if self.is_disk_short { Err(io::Error::other("the disk is nearly full")) } else { Ok(()) };
             }
         }
         self.allowance -= size;
@@ -113,6 +124,7 @@ impl Writer {
         // Whatever the quota, half of the room that the cache could take is left to others.
         let room = fs4::available_space(&self.options.folder).map_or(u64::MAX, |free| free.saturating_add(used) / 2);
         let quota = self.options.quota.min(room);
+        self.is_disk_short = room < self.options.quota;
         let wanted = if size == 0 || size > quota { 0 } else { size.max(quota / ALLOWANCE_DIVISOR) };
         for file in files {
             let is_draft = file.path.extension().is_some_and(|extension| extension == file::DRAFT);

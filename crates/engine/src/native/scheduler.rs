@@ -226,7 +226,7 @@ impl Scheduler {
                 continue;
             }
             let must_displace = blocked || self.running.len() >= LANES;
-            if must_displace && self.victim(job.sequence.priority).is_none() {
+            if must_displace && self.victim(&job.sequence).is_none() {
                 blocked = true;
                 self.waiting.push(job);
                 continue;
@@ -270,18 +270,24 @@ impl Scheduler {
         true
     }
 
-    /// The running request that one of this priority would displace first.
-    fn victim(&self, priority: Priority) -> Option<usize> {
-        let yields = |(_, running): &(usize, &Running)| !running.job.overdue && running.urgency > priority;
-        self.running
-            .iter()
-            .enumerate()
-            .filter(yields)
+    /// The running request that this one would displace first: one of a lower priority, or else an equal of the group that
+    /// has the most places, if that would still have as many as this one's.
+    fn victim(&self, sequence: &Sequence) -> Option<usize> {
+        let places = |group: Option<u64>| {
+            self.running.iter().filter(|running| group.is_some() && running.job.sequence.group == group).count()
+        };
+        let all = || self.running.iter().enumerate();
+        let lower = all().filter(|(_, running)| !running.job.overdue && running.urgency > sequence.priority);
+        let crowding = all().filter(|(_, running)| {
+            running.urgency >= sequence.priority && places(running.job.sequence.group) >= places(sequence.group) + 2
+        });
+        let victim = lower
             .max_by_key(|(_, running)| running.job.rank())
-            .map(|(index, _)| index)
+            .or_else(|| crowding.max_by_key(|(_, running)| (places(running.job.sequence.group), running.job.rank())));
+        victim.map(|(index, _)| index)
     }
 
-    /// Memory, if need be taken from requests of lower priority. Without a `start`, one is displaced in any case.
+    /// Memory, if need be taken from requests that it may displace. Without a `start`, one is displaced in any case.
     fn find_room(&mut self, sequence: &Sequence, mut start: Option<Start>) -> Result<Option<(Start, Hold)>, Failure> {
         loop {
             if let Some(start) = start
@@ -289,7 +295,7 @@ impl Scheduler {
             {
                 return Ok(Some((start, hold)));
             }
-            let Some(victim) = self.victim(sequence.priority) else { return Ok(None) };
+            let Some(victim) = self.victim(sequence) else { return Ok(None) };
             self.suspend(victim);
             start = Some(self.cache.lookup(sequence.root, sequence.reusable()));
         }

@@ -29,6 +29,7 @@ pub struct Chunk {
 pub struct Sequence {
     pub root: Key,
     pub priority: Priority,
+    pub group: Option<u64>,
     /// The prompt, then the reply so far.
     tokens: Vec<u32>,
     /// The same as the caches name them, if there are pictures.
@@ -71,7 +72,8 @@ impl Sequence {
         Self {
             root: Key::root(request.cache_salt.as_deref()),
             priority: request.priority,
-            sampler: Sampler::new(request.sampling, &request.prompt)
+            group: request.group,
+            sampler: Sampler::new(request.sampling, &request.prompt, request.penalty_window)
                 .steered(request.logit_bias, request.guidance.map(|guidance| guidance.0())),
             reports_progress: request.reports_progress,
             readout: request.readout,

@@ -56,9 +56,12 @@ fn size_of_all(files: &[PathBuf]) -> u64 {
     files.iter().filter_map(|file| file.metadata().ok()).map(|found| found.len()).sum()
 }
 
-/// Returns the bytes freed.
+/// Returns the bytes freed. A file that Hugging Face's cache has too frees none.
 fn delete(repo_folder: &Path, files: &[PathBuf]) -> Result<u64> {
-    let bytes = size_of_all(files);
+    let found = files.iter().filter_map(|file| file.metadata().ok());
+    #[cfg(unix)]
+    let found = found.filter(|found| std::os::unix::fs::MetadataExt::nlink(found) == 1);
+    let bytes = found.map(|found| found.len()).sum();
     for file in files.iter().filter(|file| file.exists()) {
         fs::remove_file(file).map_err(|cause| Error::file(file, cause))?;
         // This fails until a folder is empty.
@@ -105,7 +108,7 @@ impl Store {
     pub fn remove(&self, repo: &Repo, progress: &mut dyn Progress) -> Result<Option<u64>> {
         let (folder, path) = self.places(repo);
         if !path.exists() {
-            return Ok(None);
+            return repo.formerly().map_or(Ok(None), |former| self.remove(&former, progress));
         }
         let _lock = lock(&folder.join("lock"), progress)?;
         understood(&folder, &repo.id)?;

@@ -25,7 +25,8 @@ impl Store {
 
     /// The model's folder or file, without the network: in the store, or else where the shared cache has it.
     pub fn find_offline(&self, repo: &Repo) -> Result<Option<PathBuf>> {
-        Ok(self.find(repo)?.or_else(|| shared_cache::find(self.shared_cache.as_ref()?, repo)))
+        let shared = |repo: &Repo| shared_cache::find(self.shared_cache.as_ref()?, repo);
+        Ok(self.find(repo)?.or_else(|| shared(repo)).or_else(|| shared(&repo.formerly()?)))
     }
 
     /// The repository's folder, and the name's manifest.
@@ -40,7 +41,10 @@ impl Store {
     /// The model's folder or file, if the store has all of it.
     pub fn find(&self, repo: &Repo) -> Result<Option<PathBuf>> {
         let (folder, manifest) = self.places(repo);
-        Ok(Manifest::read(&manifest)?.and_then(|manifest| manifest.model(&folder)))
+        match (Manifest::read(&manifest)?.and_then(|manifest| manifest.model(&folder)), repo.formerly()) {
+            (None, Some(former)) => self.find(&former),
+            (found, _) => Ok(found),
+        }
     }
 }
 

@@ -8,7 +8,7 @@ use tempfile::TempDir;
 
 use super::{Manifest, Store, lock};
 use crate::client::RemoteFile;
-use crate::download::{adopt, download, has_size};
+use crate::download::{adopt, can_link, download, has_size};
 use crate::selection::{INDEX, Selection, further_shards, select};
 use crate::{Client, Error, Head, Progress, Repo, Result, Silent, shared_cache};
 
@@ -108,7 +108,10 @@ impl Offer {
             let held = target.metadata().or_else(|_| target.with_added_extension("part").metadata());
             file.size.saturating_sub(held.map_or(0, |held| held.len()))
         };
-        self.weights.iter().map(missing).fold(0, u64::saturating_add)
+        let is_at_hand = |file: &RemoteFile| {
+            self.shared.as_ref().is_some_and(|shared| can_link(&shared.join(&file.path), file, self.scratch()))
+        };
+        self.weights.iter().filter(|file| !is_at_hand(file)).map(missing).fold(0, u64::saturating_add)
     }
 
     pub fn check_space(&self) -> Result<()> {

@@ -6,7 +6,6 @@ mod request;
 use axum::Json;
 use axum::response::Response;
 use dewar_chat::Opening;
-use dewar_engine::Request;
 use serde_json::{Value, json};
 
 use crate::call::{Call, Ticket};
@@ -14,7 +13,7 @@ use crate::error::Result;
 use crate::events::Reply;
 use crate::fields::Fields;
 use crate::generation::Turn;
-use crate::options::{Options, token_limit};
+use crate::options::Options;
 use reply::Blocks;
 
 pub async fn messages(call: Call) -> Result<Response> {
@@ -24,7 +23,7 @@ pub async fn messages(call: Call) -> Result<Response> {
 pub async fn count_tokens(call: Call) -> Result<Json<Value>> {
     call.answer(|service, fields| {
         Ok(Json(
-            json!({"input_tokens": service.measure(&request::conversation(service, fields)?, fields)?.tokens.len()}),
+            json!({"input_tokens": service.measure(&request::conversation(service, fields)?, fields, "messages")?.tokens.len()}),
         ))
     })
     .await
@@ -33,10 +32,10 @@ pub async fn count_tokens(call: Call) -> Result<Json<Value>> {
 fn start(ticket: &Ticket, fields: &Fields) -> Result<Reply<Blocks>> {
     let service = &ticket.service;
     let (options, conversation) =
-        (Options::read(service, fields, "stop_sequences")?, request::conversation(service, fields)?);
-    let display = fields.object("thinking")?.map_or(Ok(None), |thinking| thinking.text("display"))?;
-    let request = Request { max_tokens: token_limit(fields, "max_tokens")?.unwrap_or(usize::MAX), ..options.request };
-    let turn = Turn::new(ticket, "messages", request, &conversation, options.ends)?;
+        (Options::read(service, fields, "max_tokens")?, request::conversation(service, fields)?);
+    fields.unsupported("n", &[json!(1)])?;
+    let display = fields.object("thinking").unwrap_or(None).map_or(Ok(None), |thinking| thinking.text("display"))?;
+    let turn = Turn::new(ticket, "messages", options.request, &conversation, options.ends)?;
     let will_think =
         turn.opening == Opening::Reasoning || turn.opening == Opening::Either && conversation.thinking == Some(true);
     let presenter = Blocks::new(&service.name, will_think, display == Some("omitted"));

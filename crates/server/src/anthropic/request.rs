@@ -10,7 +10,7 @@ use crate::attachments::Attachments;
 use crate::error::Result;
 use crate::fields::Fields;
 use crate::opaque::unwrap_reasoning;
-use crate::{Service, reading};
+use crate::{Service, format, reading, thinking};
 
 /// Claude Code's first system block. It differs between conversations, and so would spoil every cache.
 const BILLING: &str = "x-anthropic-billing-header:";
@@ -24,18 +24,16 @@ pub fn conversation(service: &Service, fields: &Fields) -> Result<Conversation> 
     // Any other reply to a request that is made only to search would be passed on as results.
     let wants_search = conversation.must_call() || system.as_ref().is_some_and(|text| text.contains("web search"));
     if offers_search && wants_search && conversation.tools.is_empty() {
-        (conversation.format, conversation.tool_choice) = (Format::Exactly(NO_SEARCH.into()), ToolChoice::Auto);
+        (conversation.format, conversation.tool_choice) = (Format::OneOf(vec![NO_SEARCH.into()]), ToolChoice::Auto);
     }
     // In this dialect, a model thinks only when it is asked to.
     conversation.thinking = service.defaults_for(fields).thinking.or(Some(false));
-    read_thinking(fields, &mut conversation)?;
-    let config = fields.object("output_config")?;
-    config.iter().try_for_each(|config| reading::effort(config, "effort", &mut conversation))?;
-    if let Some(format) = config.map_or(Ok(None), |config| config.object("format"))?.or(fields.object("output_format")?)
-    {
-        conversation.format = reading::format(&format, &format)?;
+    let mut format = format::typed(fields, "output_format")?;
+    if let Some(config) = fields.object("output_config")? {
+        conversation.effort = thinking::level(&config, "effort")?.flatten();
+        format = format::typed(&config, "format")?.or(format);
     }
-
+    conversation.format = format.unwrap_or(conversation.format);
     let mut messages = Vec::from_iter(system.map(|text| Message::new(Role::System, text)));
     let mut tools = Library::default();
     std::mem::take(&mut conversation.tools).into_iter().for_each(|tool| tools.add(tool));
@@ -79,20 +77,8 @@ fn read_tools(fields: &Fields, conversation: &mut Conversation) -> Result<bool> 
     Ok(offers_search)
 }
 
-fn read_thinking(fields: &Fields, conversation: &mut Conversation) -> Result<()> {
-    let Some(thinking) = fields.object("thinking")? else { return Ok(()) };
-    conversation.thinking_budget = thinking.count("budget_tokens", u32::MAX as usize)?;
-    conversation.thinking = match thinking.required("type", Fields::text)? {
-        "enabled" | "adaptive" | "between_tools" => Some(true),
-        "disabled" => Some(false),
-        _ => return Err(thinking.invalid("type", "must be enabled, adaptive, between_tools or disabled")),
-    };
-    Ok(())
-}
-
 fn system(fields: &Fields, attachments: &Attachments) -> Result<Option<String>> {
-    let text =
-        reading::content(fields, "system", |block| text(block, &Library::default(), attachments))?.unwrap_or_default();
+    let text = reading::content(fields, "system", |block| text(block, &Library::default(), attachments))?;
     let lines: Vec<_> = text.split('\n').filter(|line| !line.starts_with(BILLING)).collect();
     Ok(Some(lines.join("\n")).filter(|text| !text.is_empty()))
 }
@@ -112,7 +98,8 @@ fn read_message(
             lines.push(text.clone());
             Vec::new()
         }
-        _ => return Err(fields.invalid("content", "must be a string or a list of blocks")),
+        None => Vec::new(),
+        Some(_) => return Err(fields.invalid("content", "must be a string or a list of blocks")),
     };
     for block in blocks {
         match (message.role, block.required("type", Fields::text)?) {
@@ -124,12 +111,11 @@ fn read_message(
             (Role::Assistant, "redacted_thinking") => {}
             (Role::Assistant, "tool_use") => message.calls.push(reading::call(&block, block.text("id")?, "input")?),
             (Role::User, "tool_result") => {
-                let mut result =
-                    reading::content(&block, "content", |part| text(part, tools, attachments))?.unwrap_or_default();
+                let mut result = reading::result(&block, "content", |part| text(part, tools, attachments))?;
                 if block.flag("is_error")? {
                     result.insert_str(0, "Error: ");
                 }
-                let call_id = Some(block.required("tool_use_id", Fields::text)?.into());
+                let call_id = block.text("tool_use_id")?.or(block.text("id")?).map(Into::into);
                 messages.push(Message { call_id, ..Message::new(Role::Tool, result) });
                 has_results = true;
             }
@@ -152,9 +138,7 @@ fn read_message(
 
 /// A block that is only read.
 fn text(block: &Fields, tools: &Library, attachments: &Attachments) -> Result<String> {
-    let nested = |fields: &Fields| {
-        Ok(reading::content(fields, "content", |part| text(part, tools, attachments))?.unwrap_or_default())
-    };
+    let nested = |fields: &Fields| reading::content(fields, "content", |part| text(part, tools, attachments));
     match block.required("type", Fields::text)? {
         "text" => block.required("text", Fields::text).map(Into::into),
         "image" => attachments.image(block.object("source").ok().flatten().as_ref().unwrap_or(block), "data"),

@@ -19,7 +19,7 @@ pub use access::{Access, host_name, origin_name};
 use crate::error::{ApiError, Dialect, Result};
 use crate::limits::CONNECTIONS;
 use crate::peers::{MACHINE_HEADER, Outcome};
-use crate::{App, body, opaque, page};
+use crate::{App, body, opaque, page, routes};
 
 /// In the `Server` header of every answer, so that a launcher knows a Dewar that is still loading.
 pub const SERVER_NAME: &str = "dewar";
@@ -34,7 +34,10 @@ pub struct Arrival {
 }
 
 /// An answer's extensions may hold its charge to the bodies' budget.
-pub async fn answer(app: &App, router: Router, request: Request, arrival: Arrival) -> Response {
+pub async fn answer(app: &App, router: Router, mut request: Request, arrival: Arrival) -> Response {
+    if let Some(meant) = routes::meant(request.uri()) {
+        *request.uri_mut() = meant;
+    }
     let (dialect, mut origin) = (Dialect::of(request.uri().path()), None);
     let is_work = request.method() == Method::POST;
     let outcome = pass(app, router, request, &arrival, &mut origin).await;
@@ -53,7 +56,10 @@ pub async fn answer(app: &App, router: Router, request: Request, arrival: Arriva
         set("connection", "close");
     }
     if let Some(origin) = origin {
-        set("access-control-expose-headers", "retry-after, www-authenticate, x-dewar-machine, x-typesafe-request-id");
+        set(
+            "access-control-expose-headers",
+            "retry-after, www-authenticate, x-dewar-machine, x-dewar-relaxed-schema, x-typesafe-request-id",
+        );
         set("vary", "origin");
         headers.insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, origin);
     }

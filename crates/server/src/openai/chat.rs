@@ -10,25 +10,21 @@ use crate::attachments::Attachments;
 use crate::call::Ticket;
 use crate::error::Result;
 use crate::fields::Fields;
-use crate::generation::{Ending, Piece, Turn};
+use crate::generation::{Ending, Piece, Token, Turn};
 use crate::json::append;
 use crate::opaque::id;
-use crate::options::{Options, token_limit};
+use crate::options::Options;
 use crate::{Service, reading};
 
 pub fn start(ticket: &Ticket, fields: &Fields) -> Result<Reply<ChatChoice>> {
     let service = &ticket.service;
-    let (options, own) = (Options::read(service, fields, "stop")?, OpenAiOptions::read(fields)?);
-    let max_tokens = token_limit(fields, "max_completion_tokens")?.or(token_limit(fields, "max_tokens")?);
+    let (options, own) = (Options::read(service, fields, "max_completion_tokens")?, OpenAiOptions::read(fields)?);
     let logprobs = match (fields.flag("logprobs")?, fields.count("top_logprobs", MAX_ALTERNATIVES)?) {
         (true, alternatives) => Some(alternatives.unwrap_or(0)),
         (false, None | Some(0)) => None,
         (false, _) => return Err(fields.invalid("top_logprobs", "needs `logprobs` to be true")),
     };
-    let (request, conversation) = (
-        Request { max_tokens: max_tokens.unwrap_or(usize::MAX), logprobs, ..options.request },
-        conversation(service, fields)?,
-    );
+    let (request, conversation) = (Request { logprobs, ..options.request }, conversation(service, fields)?);
     let turn = Turn::new(ticket, "messages", request, &conversation, options.ends)?;
     let choice = |index| Ok((turn.start(index)?, ChatChoice { logprobs: logprobs.is_some(), calls: 0 }));
     let choices = (0..own.choices).map(choice).collect::<Result<_>>()?;
@@ -37,17 +33,15 @@ pub fn start(ticket: &Ticket, fields: &Fields) -> Result<Reply<ChatChoice>> {
 
 pub fn conversation(service: &Service, fields: &Fields) -> Result<Conversation> {
     fields.unsupported("functions", &[json!([])])?;
-    let continues = fields.flag("continue_final_message")?;
-    if !continues {
-        fields.unsupported("add_generation_prompt", &[json!(true)])?;
-    }
     let (attachments, messages) =
         (Attachments::new(service, fields.text("cache_salt")?), fields.required("messages", Fields::objects)?);
+    // DeepSeek's, Mistral's and Kimi's ways to ask for that.
+    let continues = messages.last().map_or(Ok(false), |last| Ok(last.flag("prefix")? || last.flag("partial")?))?;
     let messages = messages.iter().map(|fields| message(fields, &attachments)).collect::<Result<_>>()?;
     let mut conversation =
         Conversation { messages, pictures: attachments.into_pictures(), continues, ..reading::blank(service, fields) };
     for tool in fields.objects("tools")?.unwrap_or_default() {
-        match tool.required("type", Fields::text)? {
+        match if tool.get("function").is_some() { "function" } else { tool.required("type", Fields::text)? } {
             "function" => conversation.tools.push(reading::tool(&function(&tool)?, "parameters")?),
             "custom" => return Err(tool.invalid("type", "custom tools are served by /v1/responses")),
             hosted => reading::skip_hosted_tool(hosted),
@@ -55,10 +49,6 @@ pub fn conversation(service: &Service, fields: &Fields) -> Result<Conversation> 
     }
     let named = |choice: &Fields| Ok(function(choice)?.required("name", Fields::text)?.into());
     reading::openai_tool_choice(fields, &mut conversation, named)?;
-    reading::effort(fields, "reasoning_effort", &mut conversation)?;
-    if let Some(format) = fields.object("response_format")? {
-        conversation.format = reading::format(&format, format.object("json_schema")?.as_ref().unwrap_or(&format))?;
-    }
     reading::complete(service, fields, "messages", conversation)
 }
 
@@ -67,22 +57,63 @@ fn function<'a>(fields: &Fields<'a>) -> Result<Fields<'a>> {
 }
 
 fn message(fields: &Fields, attachments: &Attachments) -> Result<Message> {
-    let role = reading::role(fields, true)?;
-    let content = match reading::content(fields, "content", |part| reading::openai_part(part, attachments))? {
-        Some(content) => content,
-        None if role == Role::Assistant => fields.text("refusal")?.unwrap_or_default().into(),
-        None => return Err(fields.invalid("content", "must be a string or a list of parts")),
+    fields.unsupported("tools", &[json!([])])?;
+    let (role, part) = (reading::role(fields, true)?, |part: &Fields| reading::openai_part(part, attachments));
+    let content = match role {
+        Role::Assistant => return assistant(fields, attachments),
+        Role::Tool => reading::result(fields, "content", part)?,
+        Role::System | Role::User => reading::content(fields, "content", part)?,
     };
     fields.unsupported("function_call", &[])?;
-    let mut message = Message { call_id: fields.text("tool_call_id")?.map(Into::into), ..Message::new(role, content) };
-    if role != Role::Assistant {
-        return fields.unsupported("tool_calls", &[json!([])]).map(|()| message);
-    }
-    message.reasoning = fields.text("reasoning_content")?.or(fields.text("reasoning")?).unwrap_or_default().into();
+    fields.unsupported("tool_calls", &[json!([])])?;
+    Ok(Message { call_id: fields.text("tool_call_id")?.map(Into::into), ..Message::new(role, content) })
+}
+
+/// Clients that speak several dialects leave the others' blocks among its parts.
+fn assistant(fields: &Fields, attachments: &Attachments) -> Result<Message> {
+    let (mut thoughts, mut calls) = (Vec::new(), Vec::new());
+    let text = |part: &Fields| reading::openai_part(part, attachments);
+    let content = reading::content(fields, "content", |part| {
+        match part.required("type", Fields::text)? {
+            kind @ ("thinking" | "reasoning" | "reasoning_content") => {
+                thoughts.push(reading::content(part, if part.get(kind).is_some() { kind } else { "text" }, text)?);
+            }
+            "redacted_thinking" => {}
+            "tool_use" => calls.push(reading::call(part, part.text("id")?, "input")?),
+            _ => return text(part),
+        }
+        Ok(String::new())
+    })?;
+    let has_other_parts = !thoughts.is_empty() || !calls.is_empty();
+    let content = match fields.text("refusal")? {
+        Some(refusal) if content.is_empty() => refusal,
+        _ if has_other_parts => content.trim_matches('\n'),
+        _ => &content,
+    };
+    let mut message = Message::new(Role::Assistant, content);
+    let reasoning = fields.text("reasoning_content")?.or(fields.text("reasoning")?);
+    message.reasoning = reasoning.map_or_else(|| thoughts.join("\n"), Into::into);
     for call in fields.objects("tool_calls")?.unwrap_or_default() {
         message.calls.push(reading::call(&function(&call)?, call.text("id")?, "arguments")?);
     }
+    // The other two forms mostly repeat `tool_calls`.
+    if message.calls.is_empty() {
+        let legacy = fields.object("function_call")?.map(|call| reading::call(&call, None, "arguments"));
+        message.calls = legacy.transpose()?.map_or(calls, |call| vec![call]);
+    }
     Ok(message)
+}
+
+/// `None` for a token that was not scored.
+pub fn logprob_entry(tokenizer: &Tokenizer, token: &Token) -> Option<Value> {
+    let entry = |id, logprob: f32| {
+        let bytes = tokenizer.bytes(id);
+        json!({"token": token_name(bytes.clone()), "logprob": logprob, "bytes": bytes})
+    };
+    let score = token.score.as_ref()?;
+    let mut chosen = entry(token.id, score.logprob);
+    chosen["top_logprobs"] = score.top.iter().map(|&(id, logprob)| entry(id, logprob)).collect();
+    Some(chosen)
 }
 
 pub struct ChatChoice {
@@ -139,16 +170,7 @@ impl Choice for ChatChoice {
     }
 
     fn present(&mut self, tokenizer: &Tokenizer, piece: &Piece, streamed: bool) -> Option<Value> {
-        let entry = |id, logprob: f32| {
-            let bytes = tokenizer.bytes(id);
-            json!({"token": token_name(bytes.clone()), "logprob": logprob, "bytes": bytes})
-        };
-        let entries = piece.tokens.iter().filter_map(|token| {
-            let score = token.score.as_ref()?;
-            let mut chosen = entry(token.id, score.logprob);
-            chosen["top_logprobs"] = score.top.iter().map(|&(id, logprob)| entry(id, logprob)).collect();
-            Some(chosen)
-        });
+        let entries = piece.tokens.iter().filter_map(|token| logprob_entry(tokenizer, token));
         let logprobs = self.logprobs.then(|| json!({"content": entries.collect::<Value>()}));
         let mut choice =
             json!({if streamed { "delta" } else { "message" }: self.message(piece, streamed), "logprobs": logprobs});

@@ -1,6 +1,6 @@
 //! `/v1/completions`
 
-use dewar_chat::{TextStream, Tokenizer};
+use dewar_chat::{Format, TextStream, Tokenizer};
 use dewar_engine::Request;
 use serde_json::{Map, Value, json};
 
@@ -11,8 +11,10 @@ use crate::error::{ApiError, Result};
 use crate::fields::Fields;
 use crate::generation::{Generation, Piece, for_choice};
 use crate::limits::ECHOED_LOGPROBS;
-use crate::options::{Options, token_ids, token_limit};
+use crate::options::{Options, token_ids};
 use crate::repetition::Repetition;
+use crate::service::guidance;
+use crate::{foreign, format};
 
 const DEFAULT_MAX_TOKENS: usize = 16;
 
@@ -35,11 +37,17 @@ fn prompts<'a>(fields: &Fields<'a>, key: &str) -> Result<Option<Vec<Prompt<'a>>>
 
 pub fn start(ticket: &Ticket, fields: &Fields) -> Result<Reply<TextChoice>> {
     let service = &ticket.service;
-    let (options, own) = (Options::read(service, fields, "stop")?, OpenAiOptions::read(fields)?);
-    fields.unsupported("best_of", &[json!(1), json!(own.choices)])?;
-    fields.unsupported("response_format", &[json!({"type": "text"})])?;
+    let (options, own) = (Options::read(service, fields, "max_tokens")?, OpenAiOptions::read(fields)?);
+    foreign::check_prompt(fields)?;
     fields.unsupported("suffix", &[json!("")])?;
-    let max_tokens = token_limit(fields, "max_tokens")?.unwrap_or(DEFAULT_MAX_TOKENS);
+    // Only a template knows where reasoning is.
+    for key in ["reasoning_budget_tokens", "thinking_token_budget"] {
+        fields.unsupported(key, &[json!(-1)])?;
+    }
+    let guide = service.chat.guide_to(format::read(service, fields, Format::Text)?);
+    let (guidance, relaxed) = guidance(guide.map_err(|cause| fields.invalid("response_format", cause))?);
+    let max_tokens = if options.has_limit { options.request.max_tokens } else { DEFAULT_MAX_TOKENS };
+    let adds_special = fields.flag_or("add_special_tokens", true)?;
     let (logprobs, echo) = (fields.count("logprobs", MAX_ALTERNATIVES)?, fields.flag("echo")?);
     let (tokenizer, context) = (&service.chat.tokenizer, service.context());
     let mut echoed = 0;
@@ -47,7 +55,7 @@ pub fn start(ticket: &Ticket, fields: &Fields) -> Result<Reply<TextChoice>> {
         let (prompt, text) = match prompt {
             Prompt::Text(text) => (
                 tokenizer
-                    .encode_within(text, true, context)
+                    .encode_within(text, adds_special, context)
                     .map_err(|cause| ApiError::unreadable("prompt", cause, context))?,
                 Some(text),
             ),
@@ -62,13 +70,15 @@ pub fn start(ticket: &Ticket, fields: &Fields) -> Result<Reply<TextChoice>> {
         };
         let echo_text = echo.then(|| text.map_or_else(decoded, str::to_owned));
         let repetition = (service.stops_loops && !options.ends.runs_on).then(|| Repetition::new(decoded(), true));
-        let unwritten = if text.is_some() { tokenizer.encode("", true).map_or(0, |added| added.len()) } else { 0 };
-        let request = Request { prompt, max_tokens, logprobs, score_prompt: echo, ..options.request.clone() };
+        let added = tokenizer.encode("", adds_special).unwrap_or_default();
+        let is_unwritten = |&&id: &&u32| text.is_some_and(|text| !text.as_bytes().starts_with(&tokenizer.bytes(id)));
+        let (unwritten, guidance) = (added.iter().take_while(is_unwritten).count(), guidance.clone());
+        let request = Request { prompt, max_tokens, guidance, logprobs, score_prompt: echo, ..options.request.clone() };
         let (logprobs, token_ids) = (logprobs.is_some(), own.token_ids);
         let start = |index| {
-            let text = TextStream::continuation(options.ends.stops.clone());
+            let text = options.ends.apply(TextStream::continuation(options.ends.stops.clone()));
             let generation = Generation::start(ticket, for_choice(&request, index), text);
-            let generation = generation.map(|generation| generation.watched(repetition.clone(), None));
+            let generation = generation.map(|generation| generation.watched(repetition.clone(), None, relaxed.clone()));
             let choice = TextChoice { echo_text: echo_text.clone(), unwritten, logprobs, token_ids, offset: 0 };
             Ok((generation.map_err(|refusal| ApiError::refused("prompt", refusal))?, choice))
         };

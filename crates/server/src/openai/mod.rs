@@ -6,13 +6,13 @@ mod reply;
 
 use axum::response::Response;
 
-pub use chat::conversation;
+pub use chat::{conversation, logprob_entry};
 
 use crate::call::Call;
 use crate::error::Result;
-use crate::fields::Fields;
+use crate::fields::{Fields, whole};
 
-const MAX_ALTERNATIVES: usize = 20;
+pub const MAX_ALTERNATIVES: usize = 20;
 const MAX_CHOICES: usize = 128;
 
 pub async fn chat(call: Call) -> Result<Response> {
@@ -34,11 +34,15 @@ struct OpenAiOptions {
 
 impl OpenAiOptions {
     fn read(fields: &Fields) -> Result<Self> {
-        let choices = fields.optional("n", &format!("a whole number from 1 to {MAX_CHOICES}"), |value| {
-            usize::try_from(value.as_u64()?).ok().filter(|count| (1..=MAX_CHOICES).contains(count))
-        })?;
+        let count = |key| {
+            fields.optional(key, &format!("a whole number from 1 to {MAX_CHOICES}"), |value| {
+                whole(value).filter(|count| (1..=MAX_CHOICES).contains(count))
+            })
+        };
+        let choices = count("n_cmpl")?.or(count("n")?).unwrap_or(1);
+        fields.unsupported("best_of", &[1.into(), choices.into()])?;
         Ok(Self {
-            choices: choices.unwrap_or(1),
+            choices,
             stream_usage: fields
                 .object("stream_options")?
                 .map_or(Ok(false), |options| options.flag("include_usage"))?,

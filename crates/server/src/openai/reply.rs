@@ -50,7 +50,12 @@ impl<C: Choice> Reply<C> {
         Self { service: service.clone(), stream, options, choices, id: id(C::ID_PREFIX), created }
     }
 
-    pub async fn respond(mut self) -> Result<Response> {
+    pub async fn respond(self) -> Result<Response> {
+        let headers = self.choices.first().map(|(generation, _)| generation.relaxed.headers());
+        Ok((headers, self.body().await?).into_response())
+    }
+
+    async fn body(mut self) -> Result<Response> {
         if self.stream {
             let chunks = stream::unfold(Some(self), async |reply| {
                 let mut reply = reply?;

@@ -83,11 +83,13 @@ impl Peering {
         if method == Method::POST && routes::TAKE_A_MODEL.contains(&path.as_str()) {
             return self.place(app, request).await;
         }
-        if let Some(id) = path.strip_prefix(STORED_PATH).filter(|_| [Method::GET, Method::DELETE].contains(&method))
+        let stored = path.strip_prefix(STORED_PATH).map(|rest| rest.trim_end_matches("/input_items"));
+        if let Some(id) = stored.filter(|_| [Method::GET, Method::DELETE].contains(&method))
             && app.loaded().ok().is_none_or(|service| service.responses.find(id).is_none())
         {
             let keeper = keeper(self.cluster.members(), id).await.ok_or_else(crate::responses::not_stored)?;
-            return Errand::bare(method, path).run(vec![keeper], None).await.map(Outcome::Answered);
+            let address = request.uri().path_and_query().map_or(path.clone(), ToString::to_string);
+            return Errand::bare(method, address).run(vec![keeper], None).await.map(Outcome::Answered);
         }
         let Some((model, summary)) = self.absent.get().filter(|_| method == Method::GET) else {
             return Ok(Outcome::Ours(request));

@@ -46,6 +46,7 @@ pub struct Item {
     index: usize,
     fields: Value,
     text: String,
+    logprobs: Vec<Value>,
     /// A custom call's arguments, and how many of their bytes have been turned into its text.
     arguments: String,
     unquoted: Option<usize>,
@@ -77,7 +78,15 @@ impl Item {
     fn start(kind: Kind, index: usize, mut fields: Value, out: &mut Vec<Value>) -> Self {
         fields["status"] = json!("in_progress");
         out.push(json!({"type": "response.output_item.added", "output_index": index, "item": fields}));
-        let item = Self { kind, index, fields, text: String::new(), arguments: String::new(), unquoted: None };
+        let item = Self {
+            kind,
+            index,
+            fields,
+            text: String::new(),
+            logprobs: Vec::new(),
+            arguments: String::new(),
+            unquoted: None,
+        };
         out.extend(kind.part("").map(|(stem, _, part)| item.event(stem, "added", json!({"part": part}))));
         item
     }
@@ -89,19 +98,23 @@ impl Item {
         if let Some((_, list, _)) = self.kind.part("") {
             event[format!("{list}_index")] = json!(0);
         }
-        match stem {
-            "output_text" => event["logprobs"] = json!([]),
-            "function_call_arguments" if stage == "done" => event["name"] = self.fields["name"].clone(),
-            _ => {}
+        if stem == "function_call_arguments" && stage == "done" {
+            event["name"] = self.fields["name"].clone();
         }
         with(event, fields)
     }
 
-    pub fn write(&mut self, text: &str, out: &mut Vec<Value>) {
+    /// Only a message has log-probabilities.
+    fn scored(&self, fields: Value, logprobs: &[Value]) -> Value {
+        if self.kind == Kind::Message { with(fields, json!({"logprobs": logprobs})) } else { fields }
+    }
+
+    pub fn write(&mut self, text: &str, logprobs: Vec<Value>, out: &mut Vec<Value>) {
         let text = if self.kind == Kind::Custom { &self.unquote(text) } else { text };
         if !text.is_empty() {
             self.text += text;
-            out.push(self.event(self.kind.text().0, "delta", json!({"delta": text})));
+            out.push(self.event(self.kind.text().0, "delta", self.scored(json!({"delta": text}), &logprobs)));
+            self.logprobs.extend(logprobs);
         }
     }
 
@@ -132,9 +145,10 @@ impl Item {
             self.text = std::mem::take(&mut self.arguments);
         }
         let (stem, key) = self.kind.text();
-        out.push(self.event(stem, "done", json!({key: self.text})));
+        out.push(self.event(stem, "done", self.scored(json!({key: self.text}), &self.logprobs)));
         match self.kind.part(&self.text) {
             Some((stem, list, part)) => {
+                let part = self.scored(part, &self.logprobs);
                 out.push(self.event(stem, "done", json!({"part": part})));
                 self.fields[list] = json!([part]);
             }

@@ -1,7 +1,9 @@
 //! OpenAI's Responses.
 
 mod input;
+mod input_items;
 mod item;
+mod logprobs;
 mod reply;
 mod store;
 mod tools;
@@ -10,7 +12,7 @@ use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::{Path, State};
-use axum::http::StatusCode;
+use axum::http::{StatusCode, Uri};
 use axum::response::Response;
 use dewar_chat::{Conversation, Message, Role};
 use dewar_engine::Request;
@@ -24,11 +26,13 @@ use crate::error::{ApiError, Result};
 use crate::events::Reply;
 use crate::fields::Fields;
 use crate::generation::Turn;
-use crate::options::{Options, token_limit};
-use crate::{App, reading};
+use crate::openai::MAX_ALTERNATIVES;
+use crate::options::Options;
+use crate::{App, Service, format, reading};
 use input::Input;
 use reply::Items;
 use store::History;
+use tools::Tools;
 
 pub async fn create(call: Call) -> Result<Response> {
     call.start(start).await?.respond().await
@@ -36,6 +40,18 @@ pub async fn create(call: Call) -> Result<Response> {
 
 pub async fn retrieve(State(app): State<Arc<App>>, Path(id): Path<String>) -> Result<Json<Value>> {
     app.loaded()?.responses.find(&id).map(|stored| Json(stored.response.clone())).ok_or_else(not_stored)
+}
+
+pub async fn input_items(State(app): State<Arc<App>>, Path(id): Path<String>, uri: Uri) -> Result<Json<Value>> {
+    input_items::page(&app.loaded()?.responses.find(&id).ok_or_else(not_stored)?.history.items, &uri).map(Json)
+}
+
+pub async fn input_tokens(call: Call) -> Result<Json<Value>> {
+    call.answer(|service, fields| {
+        let tokens = service.measure(&conversation(service, fields)?.0, fields, "input")?.tokens.len();
+        Ok(Json(json!({"object": "response.input_tokens", "input_tokens": tokens})))
+    })
+    .await
 }
 
 pub async fn delete(State(app): State<Arc<App>>, Path(id): Path<String>) -> Result<Json<Value>> {
@@ -49,12 +65,30 @@ pub fn not_stored() -> ApiError {
 
 fn start(ticket: &Ticket, fields: &Fields) -> Result<Reply<Items>> {
     let service = &ticket.service;
-    let options = Options::read(service, fields, "stop")?;
+    let options = Options::read(service, fields, "max_output_tokens")?;
     fields.unsupported("background", &[json!(false)])?;
+    fields.unsupported("n", &[json!(1)])?;
+    let (conversation, history, tools) = conversation(service, fields)?;
+    let summarizes = fields.object("reasoning")?.map_or(Ok(None), |reasoning| reasoning.text("summary"))?.is_some();
+    let request = Request { logprobs: logprobs(fields)?, ..options.request };
+    let turn = Turn::new(ticket, "input", request, &conversation, options.ends)?;
+    let presenter = Items::new(service, fields, tools, summarizes, fields.flag_or("store", true)?.then_some(history));
+    Ok(Reply { generation: turn.start(0)?, presenter, stream: options.stream })
+}
+
+/// The count of alternatives, if log-probabilities are asked for.
+fn logprobs(fields: &Fields) -> Result<Option<usize>> {
+    let included = fields.optional("include", "a list", Value::as_array)?;
+    let is_included = included.is_some_and(|names| names.iter().any(|name| name == "message.output_text.logprobs"));
+    let alternatives = fields.count("top_logprobs", MAX_ALTERNATIVES)?.unwrap_or(0);
+    Ok((is_included || alternatives > 0).then_some(alternatives))
+}
+
+fn conversation(service: &Service, fields: &Fields) -> Result<(Conversation, History, Tools)> {
     fields.unsupported("conversation", &[])?;
     fields.unsupported("prompt", &[])?;
     let attachments = Attachments::new(service, fields.text("cache_salt")?);
-    let Input { history, tools } = Input::read(fields, &service.responses, &attachments)?;
+    let Input { history, items, tools } = Input::read(fields, &service.responses, &attachments)?;
     let instructions = fields.text("instructions")?.map(|text| Message::new(Role::System, text));
     let mut conversation = Conversation {
         messages: instructions.into_iter().chain(history.iter().cloned()).collect(),
@@ -63,20 +97,8 @@ fn start(ticket: &Ticket, fields: &Fields) -> Result<Reply<Items>> {
         ..reading::blank(service, fields)
     };
     reading::openai_tool_choice(fields, &mut conversation, tools::flat_name)?;
-    let mut summarizes = false;
-    if let Some(reasoning) = fields.object("reasoning")? {
-        reading::effort(&reasoning, "effort", &mut conversation)?;
-        summarizes = reasoning.text("summary")?.is_some();
-    }
-    if let Some(format) = fields.object("text")?.map_or(Ok(None), |text| text.object("format"))? {
-        conversation.format = reading::format(&format, &format)?;
-    }
-    let conversation = reading::complete(service, fields, "input", conversation)?;
-
-    let max_tokens = token_limit(fields, "max_output_tokens")?.unwrap_or(usize::MAX);
-    let kept = (fields.get("store").is_none() || fields.flag("store")?)
-        .then(|| History { messages: history, pictures: conversation.pictures.clone() });
-    let turn = Turn::new(ticket, "input", Request { max_tokens, ..options.request }, &conversation, options.ends)?;
-    let presenter = Items::new(service, fields, tools, summarizes, kept);
-    Ok(Reply { generation: turn.start(0)?, presenter, stream: options.stream })
+    let format = fields.object("text")?.map_or(Ok(None), |text| format::typed(&text, "format"))?;
+    conversation.format = format.unwrap_or_default();
+    let history = History { messages: history, items, pictures: conversation.pictures.clone() };
+    Ok((reading::complete(service, fields, "input", conversation)?, history, tools))
 }

@@ -7,6 +7,7 @@ use dewar_chat::Part;
 use serde_json::{Value, json};
 
 use super::item::{Item, Kind};
+use super::logprobs::Logprobs;
 use super::store::History;
 use super::tools::Tools;
 use crate::Service;
@@ -27,6 +28,7 @@ pub struct Items {
     history: Option<History>,
     closed: Vec<Value>,
     open: Option<Item>,
+    logprobs: Logprobs,
     events: usize,
 }
 
@@ -46,13 +48,23 @@ impl Items {
         let echoed = json!({
             "instructions": null, "previous_response_id": null, "max_output_tokens": null, "metadata": {},
             "temperature": null, "top_p": null, "reasoning": null, "text": {"format": {"type": "text"}},
-            "tools": [], "tool_choice": "auto", "parallel_tool_calls": true,
+            "tools": [], "tool_choice": "auto", "parallel_tool_calls": true, "top_logprobs": 0,
         });
         for (key, default) in echoed.as_object().into_iter().flatten() {
             response[key] = request.get(key).unwrap_or(default).clone();
         }
         let (service, reasoning) = (service.clone(), if summarizes { Kind::Summary } else { Kind::Reasoning });
-        Self { service, response, tools, reasoning, history, closed: Vec::new(), open: None, events: 0 }
+        Self {
+            service,
+            response,
+            tools,
+            reasoning,
+            history,
+            closed: Vec::new(),
+            open: None,
+            logprobs: Logprobs::default(),
+            events: 0,
+        }
     }
 
     fn state(&self, stage: &str) -> Value {
@@ -71,6 +83,7 @@ impl Items {
     }
 
     fn add(&mut self, part: Part, out: &mut Vec<Value>) {
+        let logprobs = self.logprobs.take(&part);
         let (kind, text) = match part {
             Part::Reasoning(text) => (Some(self.reasoning), text),
             Part::Text(text) => (Some(Kind::Message), text),
@@ -85,7 +98,9 @@ impl Items {
             self.close(false, out);
             self.open = Some(Item::of_text(kind, self.closed.len(), out));
         }
-        self.open.iter_mut().for_each(|item| item.write(&text, out));
+        if let Some(item) = &mut self.open {
+            item.write(&text, logprobs, out);
+        }
     }
 
     fn end(&mut self, cut_off: bool, counts: Counts, out: &mut Vec<Value>) {
@@ -118,6 +133,7 @@ impl Presenter for Items {
         out.extend(
             piece.progress.map(|progress| with(self.state("in_progress"), json!({"prompt_progress": progress}))),
         );
+        piece.tokens.iter().for_each(|token| self.logprobs.add(&self.service.chat.tokenizer, token));
         piece.parts.0.into_iter().for_each(|part| self.add(part, out));
         piece.ending.into_iter().for_each(|ending| self.end(ending == Ending::Length, counts, out));
         self.number(out);

@@ -18,6 +18,8 @@ pub const NOT_STORED: &str = "no stored response has this id; only the latest ar
 #[derive(Default)]
 pub struct History {
     pub messages: Vec<Message>,
+    /// The same, as they are listed.
+    pub items: Vec<Arc<Value>>,
     pub pictures: Pictures,
 }
 
@@ -52,7 +54,8 @@ impl Store {
             let calls: usize = message.calls.iter().map(|call| json!(call.arguments).to_string().len()).sum();
             size_of::<Message>() + message.content.len() + message.reasoning.len() + calls
         };
-        let bytes = history.messages.iter().map(size).sum::<usize>() + response.to_string().len();
+        let items = history.items.iter().map(|item| item.to_string().len());
+        let bytes = history.messages.iter().map(size).chain(items).sum::<usize>() + response.to_string().len();
         // It would push out all the others, and then itself.
         if bytes > MOST_BYTES
             || history.pictures.iter().map(|picture| picture.rgb.len()).sum::<usize>() > MOST_PICTURE_BYTES

@@ -2,6 +2,7 @@
 
 mod agents;
 mod all;
+mod foreign;
 mod messages;
 mod responses;
 mod scripted;

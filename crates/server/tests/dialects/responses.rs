@@ -56,3 +56,41 @@ fn a_stored_response_can_be_continued_read_and_deleted() {
     assert_eq!([send("DELETE", &second).0, send("DELETE", &second).0], [200, 404]);
     assert_eq!(server.answer(RESPONSES, &third, 400)["error"]["code"], "previous_response_not_found");
 }
+
+#[test]
+fn a_message_has_the_log_probabilities_of_its_own_tokens() {
+    let said = "t 灯台 <b>  and so";
+    let server = Server::saying(&format!("Hm, t.\n</think>\n\n{said}{}", tagged("read", "path", "a")));
+    let body = with(&question(RESPONSES), json!({"include": ["message.output_text.logprobs"], "top_logprobs": 2}));
+    let (part, events) =
+        (server.post(RESPONSES, &body)["output"][1]["content"][0].take(), server.stream(RESPONSES, &body));
+    let bytes =
+        list(&part["logprobs"]).iter().flat_map(|entry| list(&entry["bytes"])).map(|byte| byte.as_u64().unwrap() as u8);
+    assert_eq!(String::from_utf8(bytes.collect()).unwrap(), said);
+    assert_eq!(list(&part["logprobs"][0]["top_logprobs"]).len(), 2);
+    for kind in ["response.output_text.delta", "response.output_text.done"] {
+        let streamed = events.iter().filter(|event| event["type"] == kind).flat_map(|event| list(&event["logprobs"]));
+        assert_eq!(streamed.cloned().collect::<Value>(), part["logprobs"]);
+    }
+    assert_eq!(server.post(RESPONSES, &question(RESPONSES))["output"][1]["content"][0]["logprobs"], json!([]));
+}
+
+#[test]
+fn an_input_can_be_counted_and_listed_in_pages() {
+    let server = Server::saying("Hm.</think>One.");
+    let body = json!({"previous_response_id": server.post(RESPONSES, &question(RESPONSES))["id"], "input": "More"});
+    let response = server.post(RESPONSES, &body);
+    let counted = json!({"object": "response.input_tokens", "input_tokens": response["usage"]["input_tokens"]});
+    assert_eq!(server.post("/v1/responses/input_tokens", &body), counted);
+    let page = |query: &str| {
+        let route = format!("{RESPONSES}/{}/input_items?{query}", response["id"].as_str().unwrap());
+        serde_json::from_str::<Value>(&server.send("GET", &route, &Value::Null).1).unwrap()
+    };
+    let (all, first) = (page("order=asc"), page("limit=3"));
+    let texts: Vec<_> = list(&all["data"]).iter().map(|item| &item["content"][0]["text"]).collect();
+    assert_eq!(texts, ["Go", "Hm.", "One.", "More"]);
+    let rest = page(&format!("limit=3&after={}", first["last_id"].as_str().unwrap()));
+    assert_eq!([&first["has_more"], &rest["has_more"]], [true, false]);
+    assert_eq!((&first["data"][0], list(&rest["data"])), (&all["data"][3], &list(&all["data"])[..1]));
+    assert_eq!([&page("limit=0")["error"]["param"], &page("after=a")["error"]["param"]], ["limit", "after"]);
+}

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use dewar_chat::{Chat, Tokenizer};
-use dewar_engine::{Capacity, Drafts, Engine, Event, Failure, Finish, Load, Refusal, Request, Sink};
+use dewar_engine::{Capacity, Drafts, Engine, Event, Failure, Finish, Load, Refusal, Request, Score, Sink};
 use dewar_formats::Checkpoint;
 use dewar_server::{About, App, Config, Service};
 
@@ -66,7 +66,8 @@ fn say(request: &Request, tokens: Vec<u32>, pace: Duration, sink: &mut dyn Sink)
             guide.permits(id).then(|| guide.advance(id))?;
         }
         (!sink.is_closed()).then(|| std::thread::sleep(pace))?;
-        sink.send(Event::Token { id, score: None, drafts: Drafts::default(), elapsed });
+        let score = request.logprobs.map(|top| Score { logprob: -1.0, top: vec![(id, -1.0); top] });
+        sink.send(Event::Token { id, score, drafts: Drafts::default(), elapsed });
     }
     Some(finish)
 }

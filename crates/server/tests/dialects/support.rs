@@ -62,15 +62,24 @@ impl Server {
         *self.stage.lock().unwrap() = Stage { reply: reply.map(Into::into), silence, ..Stage::default() };
     }
 
-    pub fn send(&self, method: &str, route: &str, body: &Value) -> (u16, String) {
+    pub fn exchange(&self, method: &str, route: &str, body: &str) -> ureq::http::Response<String> {
         let agent: ureq::Agent = ureq::Agent::config_builder().http_status_as_error(false).proxy(None).build().into();
-        let request = ureq::http::Request::builder().method(method).uri(format!("{}{route}?beta=true", self.url));
-        let mut response = match body {
-            Value::Null => agent.run(request.body(()).unwrap()),
-            _ => agent.run(request.body(body.to_string()).unwrap()),
-        }
-        .unwrap();
-        (response.status().as_u16(), response.body_mut().read_to_string().unwrap())
+        let query = if route.contains('?') { "" } else { "?beta=true" };
+        let request = ureq::http::Request::builder().method(method).uri(format!("{}{route}{query}", self.url));
+        let response = match body {
+            "null" => agent.run(request.body(()).unwrap()),
+            _ => agent.run(request.body(body).unwrap()),
+        };
+        response.unwrap().map(|mut body| body.read_to_string().unwrap())
+    }
+
+    pub fn send(&self, method: &str, route: &str, body: &Value) -> (u16, String) {
+        let response = self.exchange(method, route, &body.to_string());
+        (response.status().as_u16(), response.into_body())
+    }
+
+    pub fn last_prompt(&self) -> String {
+        self.stage.lock().unwrap().prompt.clone()
     }
 
     #[track_caller]
@@ -89,7 +98,7 @@ impl Server {
     #[track_caller]
     pub fn prompt(&self, route: &str, body: &Value) -> String {
         self.post(route, body);
-        self.stage.lock().unwrap().prompt.clone()
+        self.last_prompt()
     }
 
     #[track_caller]

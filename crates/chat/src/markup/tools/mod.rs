@@ -93,6 +93,16 @@ impl ToolFormat {
         self.name == GENERIC.name
     }
 
+    /// The tag before a call's name, if it has one. Models forget the opener, so this starts a call too.
+    pub fn name_tag(&self) -> Option<&'static str> {
+        if let Syntax::Tags(tags) = self.syntax { Some(tags.name[0]).filter(|tag| !tag.is_empty()) } else { None }
+    }
+
+    /// All that may start a call.
+    pub fn starts(&self) -> Vec<&'static str> {
+        self.openers.iter().copied().chain(self.name_tag()).collect()
+    }
+
     pub fn tags(&self) -> impl Iterator<Item = &'static str> {
         let inner = match self.syntax {
             Syntax::Json(_) => Vec::new(),

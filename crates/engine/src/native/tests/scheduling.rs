@@ -70,6 +70,25 @@ fn a_higher_priority_takes_a_lane_and_nothing_is_read_twice() {
 }
 
 #[test]
+fn places_are_shared_among_groups() {
+    for recurrent in [false, true] {
+        let mut rig = Setup::new(recurrent).start();
+        let member = |group, seed: usize| Request { group: Some(group), ..job(seed as u64, 3, 40, Priority::Normal) };
+        let first: Vec<_> = (0..2 * LANES).map(|seed| rig.submit(member(1, seed))).collect();
+        rig.turns(3);
+        rig.world().elapsed += PATIENCE;
+        let lone = rig.submit(job(60, 3, 4, Priority::Normal));
+        rig.turns(5);
+        assert!(lone.is_done());
+        let second: Vec<_> = (0..LANES).map(|seed| rig.submit(member(2, 2 * LANES + seed))).collect();
+        rig.turns(5);
+        assert_eq!(second.iter().filter(|client| client.reply().len() >= 4).count(), LANES / 2);
+        first.iter().chain(&second).for_each(|client| rig.finish(client));
+        assert_eq!(rig.rows_run(), 3 * LANES * 42 + 6);
+    }
+}
+
+#[test]
 fn a_request_that_memory_refuses_is_not_starved() {
     for (priority, wait) in [(Priority::Normal, Duration::ZERO), (Priority::Foreground, PATIENCE)] {
         let mut rig = Setup { budget: 10 * PAGE, ..Setup::new(false) }.start();

@@ -1,5 +1,7 @@
 //! `dewar run`: one answer, or a chat in the terminal. Only the model's text goes to standard output.
 
+mod piped;
+
 use std::io::{self, IsTerminal, Read, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -12,24 +14,26 @@ use anyhow::{Context, Result, ensure};
 use dewar_chat::{Conversation, Message, Opening, Parts, Pictures, Role, TextStream};
 use dewar_engine::{Event, Finish, Refusal, Request};
 use dewar_media::{FILE_BYTES, Kind};
-use dewar_server::{Attachments, Service};
+use dewar_server::{Attachments, Prepared, Service};
 use rustyline::error::ReadlineError;
+use rustyline::history::MemHistory;
 use signal_hook::consts::SIGINT;
 use signal_hook::flag;
 
 use crate::cli::{EngineKind, RunArgs};
 use crate::engines;
 use crate::load::Opened;
-use crate::terminal::{self, INTERRUPTED};
+use crate::terminal::{self, INTERRUPTED, say};
+use piped::Piped;
 
 /// How soon Ctrl-C is noticed while the engine says nothing.
 const LOOK_EVERY: Duration = Duration::from_millis(50);
 
 pub fn run(args: &RunArgs) -> Result<ExitCode> {
-    let prompt = match args.prompt.is_empty() {
-        false => Some(args.prompt.join(" ")),
-        true if io::stdin().is_terminal() => None,
-        true => Some(piped_prompt()?),
+    let (mut piped, given) = (Piped::start(), Some(args.prompt.join(" ")).filter(|text| !text.trim().is_empty()));
+    let mut prompt = match piped.take_if(|_| given.is_none()) {
+        Some(piped) => Some(piped.text(args.prompt.is_empty() || args.wait_for_input)?),
+        None => given.or((!args.prompt.is_empty()).then(String::new)),
     };
     let files = args.image.iter().map(|path| read_file(path)).collect::<Result<Vec<_>>>()?;
     crate::exposure::runs(&args.model, &args.engine)?;
@@ -46,6 +50,11 @@ pub fn run(args: &RunArgs) -> Result<ExitCode> {
     let speaker = Speaker { service: started.service, args, interrupted: Arc::default() };
     let (attached, mut conversation) = attach(&speaker.service, args.image.iter().zip(files))?;
     conversation.thinking = args.sampling.thinking;
+    // Only now, so that a slow command has had the time of the load as well.
+    if let Some(text) = piped.map(|piped| piped.text(args.wait_for_input)).transpose()?.filter(|text| !text.is_empty())
+    {
+        prompt = prompt.map(|prompt| format!("{text}\n\n{prompt}"));
+    }
     flag::register(SIGINT, speaker.interrupted.clone())?;
     match prompt {
         Some(content) => {
@@ -75,15 +84,17 @@ fn attach<'a>(
     for (path, bytes) in files {
         texts.extend(attachments.take(&bytes).transpose().with_context(|| format!("--image {}", path.display()))?);
         if Kind::of(&bytes) == Kind::Image && service.media.framing.is_none() {
-            eprintln!("warning: {} cannot see images, so it is only told that there was one", service.name);
+            say!("warning: {} cannot see images, so it is only told that there was one", service.name);
         }
     }
     Ok((texts, Conversation { pictures: attachments.into_pictures(), ..Conversation::default() }))
 }
 
-fn piped_prompt() -> Result<String> {
-    let text = io::read_to_string(io::stdin()).context("cannot read the prompt from standard input")?;
-    Ok(terminal::as_typed(&text).trim_end().to_owned())
+/// An editor takes Ctrl-C for itself as long as it lives, so each line has its own.
+fn read_line(earlier: &mut Vec<String>) -> rustyline::Result<String> {
+    let mut editor = rustyline::Editor::<(), _>::with_history(rustyline::Config::default(), MemHistory::new())?;
+    earlier.iter().try_for_each(|line| editor.add_history_entry(line).map(drop))?;
+    editor.readline("> ").inspect(|line| earlier.push(line.clone()))
 }
 
 struct Speaker<'a> {
@@ -94,14 +105,17 @@ struct Speaker<'a> {
 
 impl Speaker<'_> {
     fn chat(&self, mut attached: Vec<String>, mut conversation: Conversation) -> Result<()> {
-        eprintln!("{}. Ctrl-C stops a reply, /clear starts afresh, and Ctrl-D or /exit leaves.", self.service.name);
-        let mut editor = rustyline::DefaultEditor::new()?;
+        say!("{}. Ctrl-C stops a reply, /clear starts afresh, and Ctrl-D or /exit leaves.", self.service.name);
+        let mut history = Vec::new();
         loop {
-            let line = match editor.readline("> ") {
-                Err(ReadlineError::Eof | ReadlineError::Interrupted) => return Ok(()),
+            let line = match read_line(&mut history) {
+                Err(ReadlineError::Eof) => return Ok(()),
+                Err(ReadlineError::Interrupted) => {
+                    say!("Ctrl-D or /exit leaves.");
+                    continue;
+                }
                 line => line?,
             };
-            editor.add_history_entry(&line)?;
             match line.trim() {
                 "" => {}
                 "/exit" => return Ok(()),
@@ -123,7 +137,7 @@ impl Speaker<'_> {
                 if error.is::<Refusal>() || matches!(error.downcast_ref(), Some(dewar_chat::Error::TooLong { .. })) =>
             {
                 conversation.messages.pop();
-                eprintln!("{error}; /clear starts afresh");
+                say!("{error}; /clear starts afresh");
             }
             Err(error) => return Err(error),
         }
@@ -146,10 +160,10 @@ impl Speaker<'_> {
         let (request, opening) =
             match (self.service.with_conversation(request.clone(), conversation), conversation.messages.last()) {
                 (Err(dewar_chat::Error::NoTemplate), Some(last)) => {
-                    eprintln!("{name} has no chat template, so it continues the text.");
+                    say!("{name} has no chat template, so it continues the text.");
                     (Request { prompt: chat.tokenizer.encode(&last.content, true)?, ..request }, Opening::Answer)
                 }
-                (request, _) => request?,
+                (prepared, _) => prepared.map(|Prepared { request, opening, .. }| (request, opening))?,
             };
 
         // All that the model writes is shown, while the history keeps its reasoning apart.
@@ -189,7 +203,7 @@ impl Speaker<'_> {
         drop(reading);
         writeln!(out)?;
         if full {
-            eprintln!(
+            say!(
                 "The reply stopped because the context of {} tokens is full; see --context.",
                 engine.capacity().context
             );

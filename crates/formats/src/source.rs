@@ -1,0 +1,98 @@
+//! A mapped file, and whether it still holds what it did. Anyone may write to one, and a map then shows that at once.
+
+use std::fs::{File, Metadata};
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::SystemTime;
+
+use crate::{Error, Result};
+
+/// What the system says of a file. Any write changes it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Stamp {
+    len: u64,
+    pub(crate) written: Option<SystemTime>,
+    /// When anything about it last changed. No program can set this back.
+    touched: [i64; 2],
+    inode: u64,
+    /// Its count of names, its mode and its owners.
+    standing: [u64; 4],
+}
+
+impl Stamp {
+    /// `None` if there is no such file.
+    pub fn at(path: &Path) -> Option<Self> {
+        path.metadata().ok().map(|found| Self::of(&found))
+    }
+
+    fn of(found: &Metadata) -> Self {
+        #[cfg(unix)]
+        let (touched, inode, standing) = {
+            use std::os::unix::fs::MetadataExt;
+            let standing = [found.nlink(), found.mode().into(), found.uid().into(), found.gid().into()];
+            ([found.ctime(), found.ctime_nsec()], found.ino(), standing)
+        };
+        #[cfg(not(unix))]
+        let (touched, inode, standing) = Default::default();
+        Self { len: found.len(), written: found.modified().ok(), touched, inode, standing }
+    }
+}
+
+struct Inner {
+    path: PathBuf,
+    file: File,
+    /// `None` once it has changed.
+    stamp: Mutex<Option<Stamp>>,
+    is_unreadable: AtomicBool,
+}
+
+/// It does not keep the map alive.
+#[derive(Clone)]
+pub struct Source(Arc<Inner>);
+
+impl Source {
+    pub(crate) fn open(path: &Path) -> std::io::Result<(Self, Stamp)> {
+        let file = File::open(path)?;
+        let stamp = Stamp::of(&file.metadata()?);
+        let inner = Inner { path: path.into(), file, stamp: Some(stamp.clone()).into(), is_unreadable: false.into() };
+        Ok((Self(Arc::new(inner)), stamp))
+    }
+
+    pub(crate) fn file(&self) -> &File {
+        &self.0.file
+    }
+
+    /// Set when a read of the map has failed, and given zeros.
+    pub(crate) fn is_unreadable(&self) -> &AtomicBool {
+        &self.0.is_unreadable
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.0.path
+    }
+
+    /// Succeeds if all that has been read from the map so far is what the file held when it was opened.
+    pub fn check(&self) -> Result<()> {
+        let Inner { path, file, stamp, is_unreadable } = &*self.0;
+        let mut stamp = stamp.lock().unwrap_or_else(PoisonError::into_inner);
+        let now = Stamp::of(&file.metadata().map_err(|cause| Error::new(path, cause))?);
+        *stamp = stamp.take().and_then(|known| {
+            // Linking, moving, removing and `chmod` touch a file too, and leave its contents alone.
+            let has_moved = || Stamp::at(path).is_none_or(|there| there.inode != now.inode);
+            let is_explained = now.touched == known.touched || now.standing != known.standing || has_moved();
+            ((now.len, now.written) == (known.len, known.written) && is_explained).then_some(now)
+        });
+        match (stamp.is_none(), is_unreadable.load(Ordering::SeqCst)) {
+            (true, _) => Err(Error::new(path, "the file has changed while it was in use")),
+            (_, true) => Err(Error::new(path, "a part of the file could not be read")),
+            _ => Ok(()),
+        }
+    }
+
+    /// Each once.
+    pub fn distinct<'a>(all: impl IntoIterator<Item = &'a Self>) -> Vec<Self> {
+        let mut known = std::collections::HashSet::new();
+        all.into_iter().filter(|source| known.insert(Arc::as_ptr(&source.0))).cloned().collect()
+    }
+}
