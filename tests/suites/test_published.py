@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from conftest import DEWAR, llama_cpp, run, serve
+from conftest import DEWAR, ROOT, llama_cpp, run, serve
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 pytestmark = pytest.mark.slow
@@ -119,3 +119,32 @@ def test_a_tool_is_called_and_its_result_is_used_from_the_cache(model):
         second = server.post("/v1/chat/completions", messages=messages, tools=TOOLS, max_tokens=200)
     assert "sleet" in second["choices"][0]["message"]["content"].lower()
     assert second["timings"]["cache_n"] >= first["usage"]["prompt_tokens"]
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "written"),
+    [
+        ("HuggingFaceTB-SmolLM3-3B", "hermes", '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}'),
+        ("ibm-granite-granite-3.3-2B-Instruct", "granite", '<|tool_call|>[{"name": "weather", "arguments": {"city"'),
+        ("meta-llama-Llama-3.1-8B-Instruct", "llama3", '{"name": "weather", "parameters": {"city": "Oslo"}}'),
+        ("meta-llama-Llama-3.2-3B-Instruct", "llama3", '{"name": "weather", "parameters": {"city": "Oslo"}}'),
+        ("meta-llama-Llama-3.3-70B-Instruct", "llama3", '{"name": "weather", "parameters": {"city": "Oslo"}}'),
+        ("NVIDIA-Nemotron-Nano-v2", "nemotron", '<TOOLCALL>[{"name": "weather", "arguments": {"city": "Oslo"}}]'),
+    ],
+)
+def test_a_publishers_template_has_its_format_and_shows_past_calls(name, kind, written):
+    template = Path(os.environ["LLAMA_CPP_SOURCE"]) / f"models/templates/{name}.jinja"
+    call = {"id": "a", "type": "function", "function": {"name": "weather", "arguments": '{"city": "Oslo"}'}}
+    messages = [
+        {"role": "user", "content": "Weather?"},
+        {"role": "assistant", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "a", "content": "Sleet"},
+    ]
+    with serve(ROOT / "tests/fixtures/llama", "--chat-template", template) as server:
+        model = server.status()["model"]
+        on, off = (
+            server.post("/apply-template", messages=messages, tools=TOOLS, enable_thinking=thinks)["prompt"]
+            for thinks in [True, False]
+        )
+    assert model["tool_format"] == kind and (on != off) == (kind != "llama3")
+    assert all(text in off for text in [written, "Sleet", "A city's weather"]), off

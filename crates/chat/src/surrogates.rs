@@ -1,4 +1,5 @@
-//! JavaScript cuts strings between the halves of an emoji, and JSON can spell such a half. Rust's strings cannot hold one.
+//! JavaScript cuts strings between the halves of an emoji, and JSON can spell such a half. Rust's strings cannot hold
+//! one.
 
 /// The UTF-16 unit of a `\uXXXX` at the start.
 fn unit(json: &[u8]) -> Option<u16> {

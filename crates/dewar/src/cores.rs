@@ -17,8 +17,8 @@ fn performance_cores() -> Option<usize> {
     })
 }
 
-/// From the bytes of each sysctl. The first level is the fastest. The second is the slow one up to the M4, but an M5 Pro
-/// has "Super" and "Performance" cores, so a level's name decides.
+/// From the bytes of each sysctl. The first level is the fastest. The second is the slow one up to the M4, but an M5
+/// Pro has "Super" and "Performance" cores, so a level's name decides.
 #[cfg(any(target_os = "macos", test))]
 fn count_on_mac(read: &dyn Fn(&str) -> Option<Vec<u8>>) -> Option<usize> {
     let number = |name: &str| usize::try_from(i32::from_ne_bytes(*read(name)?.first_chunk()?)).ok();

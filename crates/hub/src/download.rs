@@ -55,8 +55,8 @@ pub fn has_size(path: &Path, size: u64) -> bool {
     path.metadata().is_ok_and(|found| found.len() == size)
 }
 
-/// Whether a file that is on this machine already would take no further room in `folder`. Only weights are linked, since
-/// people edit the other files.
+/// Whether a file that is on this machine already would take no further room in `folder`. Only weights are linked,
+/// since people edit the other files.
 pub fn can_link(source: &Path, remote: &RemoteFile, folder: &Path) -> bool {
     #[cfg(unix)]
     let device = |path: &Path| path.metadata().ok().map(|found| std::os::unix::fs::MetadataExt::dev(&found));

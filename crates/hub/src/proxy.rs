@@ -4,7 +4,8 @@ use ureq::{Proxy, ProxyProtocol};
 
 use crate::{Error, Result};
 
-/// For `endpoint`, from the variables that `read` gives. One that cannot be used is an error, and no reason to go without.
+/// For `endpoint`, from the variables that `read` gives. One that cannot be used is an error, and no reason to go
+/// without.
 pub fn named(endpoint: &str, read: &dyn Fn(&str) -> Option<String>) -> Result<Option<Proxy>> {
     let either_case =
         |name: &str| [name.into(), name.to_uppercase()].into_iter().find_map(|name| Some((read(&name)?, name)));

@@ -82,7 +82,8 @@ impl Program {
         tables.flatten().map(|(_, shard)| shard)
     }
 
-    /// The rows that a prompt's step needs for each expert to have several. With fewer, the step mostly waits for weights.
+    /// The rows that a prompt's step needs for each expert to have several. With fewer, the step mostly waits for
+    /// weights.
     pub fn rows_for_all_experts(&self) -> usize {
         let rows = |op: &Op| {
             if let Op::Experts { experts, .. } = op { 8 * experts.ups.len() / experts.routing.chosen } else { 0 }

@@ -61,7 +61,8 @@ pub struct About {
     pub threads: usize,
     /// How deep in a prompt a token takes as many multiply-adds in attention as in all else.
     pub attention_parity: Option<usize>,
-    /// The file that took the place of the model's template, by its name alone, and what the template is told the date is.
+    /// The file that took the place of the model's template, by its name alone, and what the template is told the date
+    /// is.
     pub template: Option<String>,
     pub date: String,
     pub whereabouts: Box<dyn Fn() -> Whereabouts + Send + Sync>,

@@ -1,4 +1,5 @@
-//! Whether a model is to think, and how much. Clients use one server's field with another's route, so all count on each.
+//! Whether a model is to think, and how much. Clients use one server's field with another's route, so all count on
+//! each.
 
 use dewar_chat::{Conversation, Effort};
 use serde_json::Value;

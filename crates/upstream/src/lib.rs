@@ -68,7 +68,8 @@ impl Upstream {
         Ok(Self { shared: Arc::new(Shared { servers, router, fragments, warn }), capacity, outlets: Mutex::default() })
     }
 
-    /// A silent server holds its request's thread, but that must not keep a place in the queue for a client who has left.
+    /// A silent server holds its request's thread, but that must not keep a place in the queue for a client who has
+    /// left.
     fn open_outlets(&self) -> MutexGuard<'_, Vec<Outlet>> {
         let mut outlets = lock(&self.outlets);
         outlets.retain(|outlet| {

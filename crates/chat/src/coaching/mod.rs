@@ -1,8 +1,9 @@
 //! Keeps a small model at work. Left alone, it describes its calls in prose, forgets the request once it has a result,
 //! and makes one call for ever.
 //!
-//! So each of its replies must be a call, and it answers by calling one more function, which the client never sees. Each
-//! of its turns comes after a reminder. What a turn gains depends only on those before it, so prompts still only append.
+//! So each of its replies must be a call, and it answers by calling one more function, which the client never sees.
+//! Each of its turns comes after a reminder. What a turn gains depends only on those before it, so prompts still only
+//! append.
 
 mod final_answer;
 #[cfg(test)]

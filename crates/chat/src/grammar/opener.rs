@@ -1,5 +1,6 @@
 //! Makes a demanded call start with its opener's own token. A model that would rather write prose can otherwise be left
-//! with `<` as its likeliest choice. It then spells the tag in a way that it never learnt, and that no later prompt has.
+//! with `<` as its likeliest choice. It then spells the tag in a way that it never learnt, and that no later prompt
+//! has.
 
 use llguidance::toktrie::TokTrie;
 

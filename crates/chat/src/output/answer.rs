@@ -17,7 +17,8 @@ const LONGEST_HEADER: usize = Tool::LONGEST_NAME + 256;
 #[derive(Clone)]
 enum State {
     Text(Lookout),
-    /// From an opener until it is certain to be a call. The header starts at `start`, which is 0 for a call without one.
+    /// From an opener until it is certain to be a call. The header starts at `start`, which is 0 for a call without
+    /// one.
     Header {
         held: String,
         start: usize,

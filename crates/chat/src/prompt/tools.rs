@@ -74,7 +74,8 @@ fn one_call_a_turn(messages: Vec<Message>) -> Vec<Message> {
     split
 }
 
-/// Some templates write a null between tags as `None`. Where that would be read as a string, they are given JSON's word.
+/// Some templates write a null between tags as `None`. Where that would be read as a string, they are given JSON's
+/// word.
 pub fn avoid_python_words(messages: &mut [Message], tools: &[Tool], style: &Style) {
     let calls = messages.iter_mut().flat_map(|message| &mut message.calls);
     for call in calls.filter(|_| matches!(style.markup.tools.syntax, Syntax::Tags(_))) {

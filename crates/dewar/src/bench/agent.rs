@@ -1,7 +1,8 @@
 //! The agent suite: recorded runs, replayed turn by turn. Times are the client's own.
 //!
-//! Dewar gets each request as the agent sent it, and replies with as many tokens as were recorded. The peer gets Dewar's
-//! prompt as tokens, and a grammar that holds it to Dewar's reply. So both read, write and cache the very same tokens.
+//! Dewar gets each request as the agent sent it, and replies with as many tokens as were recorded. The peer gets
+//! Dewar's prompt as tokens, and a grammar that holds it to Dewar's reply. So both read, write and cache the very same
+//! tokens.
 
 use std::io::{self, Write};
 

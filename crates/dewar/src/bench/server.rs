@@ -28,7 +28,8 @@ static RUNNING: LazyLock<Mutex<Vec<(u32, PathBuf)>>> = LazyLock::new(|| {
             signals.forever().next();
             let running = running();
             for (process, home) in running.iter() {
-                // SAFETY: neither call touches memory. A child leaves the list before it is told to stop and waited for.
+                // SAFETY: neither call touches memory. A child leaves the list before it is told to stop and waited
+                // for.
                 unsafe {
                     libc::kill(*process as libc::pid_t, libc::SIGKILL);
                     libc::waitpid(*process as libc::pid_t, std::ptr::null_mut(), 0);

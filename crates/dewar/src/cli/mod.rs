@@ -252,7 +252,8 @@ pub struct RunArgs {
     /// Beside a prompt, wait for piped text however long it takes to begin [default: 5 s]
     #[arg(long, env = "DEWAR_WAIT_FOR_INPUT", value_parser = BoolishValueParser::new())]
     pub wait_for_input: bool,
-    /// It follows any text that is piped in; with neither, a chat starts. Without --model, a model's name may come first
+    /// It follows any text that is piped in; with neither, a chat starts. Without --model, a model's name may come
+    /// first
     pub prompt: Vec<String>,
     #[command(flatten)]
     pub engine: EngineArgs,

@@ -26,8 +26,8 @@ pub struct ModelArgs {
     /// How a GPU multiplies by weights
     #[arg(long, env = "DEWAR_GPU_METHOD", value_enum, default_value_t = GpuMethod::Auto)]
     pub gpu_method: GpuMethod,
-    /// Give the CPU a share of a GPU's feed-forward work on prompts, such as 0.3; auto measures it. This changes answers
-    /// a little, and they no longer repeat bit for bit
+    /// Give the CPU a share of a GPU's feed-forward work on prompts, such as 0.3; auto measures it. This changes
+    /// answers a little, and they no longer repeat bit for bit
     #[arg(long, env = "DEWAR_FFN_SPLIT", value_name = "auto|off|SHARE", default_value = "off", value_parser = share_or_off)]
     pub ffn_split: OrOff<dewar_gpu::Share>,
     /// Quantize float weights on loading [default: none, unless the alias says otherwise]

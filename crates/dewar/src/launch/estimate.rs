@@ -20,8 +20,8 @@ pub fn first_prompt(link: &Link, tokens: usize) -> Option<Duration> {
     Some(Duration::from_secs_f64(seconds / prompt.len() as f64 * work(&status, tokens as u64)))
 }
 
-/// What a prompt's first `tokens` cost, in tokens at its start. At the parity that a server's `status` gives, attention has
-/// as much to do for a token as all else. The mean token lies half way.
+/// What a prompt's first `tokens` cost, in tokens at its start. At the parity that a server's `status` gives, attention
+/// has as much to do for a token as all else. The mean token lies half way.
 pub fn work(status: &Value, tokens: u64) -> f64 {
     let parity = status["model"]["attention_parity_tokens"].as_f64();
     tokens as f64 * (1.0 + parity.map_or(0.0, |parity| ATTENTION_COST * tokens as f64 / 2.0 / parity.max(1.0)))

@@ -8,7 +8,8 @@ use anyhow::{Context, Result};
 
 use crate::terminal::{self, say};
 
-/// Scripts often leave a pipe open that they never write to. Beside a prompt, one that is silent for this long is left out.
+/// Scripts often leave a pipe open that they never write to. Beside a prompt, one that is silent for this long is left
+/// out.
 const PATIENCE: Duration = Duration::from_secs(5);
 /// A longer wait is explained.
 const MOMENT: Duration = Duration::from_secs(1);

@@ -270,8 +270,8 @@ impl Scheduler {
         true
     }
 
-    /// The running request that this one would displace first: one of a lower priority, or else an equal of the group that
-    /// has the most places, if that would still have as many as this one's.
+    /// The running request that this one would displace first: one of a lower priority, or else an equal of the group
+    /// that has the most places, if that would still have as many as this one's.
     fn victim(&self, sequence: &Sequence) -> Option<usize> {
         let places = |group: Option<u64>| {
             self.running.iter().filter(|running| group.is_some() && running.job.sequence.group == group).count()

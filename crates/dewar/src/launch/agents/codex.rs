@@ -46,6 +46,8 @@ fn set_up(Target { url, key, model, context, inputs, .. }: &Target, own: Vec<OsS
     ] {
         setup.add(["-c".into(), setting]);
     }
+    // It would offer the tool all the same, and a small model takes it for the way to read a file.
+    setup.add(["-c", "features.view_image=false"].into_iter().filter(|_| !inputs.contains(&"image")));
     // Settings after a subcommand would replace all that are before it.
     let (mut own, mut others) = (own.into_iter(), Vec::new());
     while let Some(argument) = own.next() {

@@ -71,7 +71,8 @@ fn can_stand_alone(own: &[OsString]) -> bool {
     own.first().is_none_or(|first| others.iter().all(|name| first != name)) && !own.iter().any(names_server)
 }
 
-/// In version 2 the first file that lists providers wins, and a model of ours that is not allowed is replaced in silence.
+/// In version 2 the first file that lists providers wins, and a model of ours that is not allowed is replaced in
+/// silence.
 fn leave_no_other_provider(program: &Path, setup: &mut Setup) -> Result<()> {
     let has_only_ours = |setup: &Setup| {
         let listed =
