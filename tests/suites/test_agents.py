@@ -171,6 +171,7 @@ def test_pi_compacts_a_short_context_in_time_and_no_sooner(name, scripted_model,
     with machine(tmp_path, name) as here, here.serving(scripted_model, 8192, answer) as port:
         done = here.launch("--port", port, "--", "-p", *questions)
     turns = sum("<tools>" in prompt for prompt in prompts)
+    assert done.stdout.count("keeper") == 100, done
     assert done.returncode == 0 and turns == len(questions) and 1 <= len(prompts) - turns <= 6, (len(prompts), done)
 
 

@@ -71,7 +71,10 @@ GOOSE = {
 }
 USERS = {
     "claude": User(
-        {".claude/settings.json": json.dumps({"env": {"ANTHROPIC_BASE_URL": THEIRS, "ANTHROPIC_AUTH_TOKEN": "k"}})},
+        {
+            ".claude/settings.json": json.dumps({"env": {"ANTHROPIC_BASE_URL": THEIRS, "ANTHROPIC_AUTH_TOKEN": "k"}}),
+            ".claude.json": json.dumps({"projects": {"{project}": {"hasTrustDialogAccepted": True}}}),
+        },
         [["-p"], ["--continue", "-p"]],
         ("--bg", "Wait."),
     ),
@@ -129,7 +132,7 @@ def test_no_prompt_reaches_the_users_own_provider(name, scripted_model, tmp_path
         return {"text": after_thought(request, "Hm.", "Noted.")}
 
     with machine(tmp_path, name.split(",")[0]) as here, provider(here.name) as bodies:
-        here.write(user.files)
+        here.write({path: text.replace("{project}", str(here.project)) for path, text in user.files.items()})
         if user.background:
             done = here.run(here.agent, *user.background)
             assert done.returncode == 0, done

@@ -11,9 +11,14 @@ const fit = (name, limit) => {
     return limit(own.apply(this, given));
   };
 };
-fit("getCompactionReserveTokens", (tokens) => Math.min(tokens, budget));
-fit("getCompactionKeepRecentTokens", (tokens) => Math.min(tokens, budget));
-fit("getBranchSummarySettings", (own) => ({ ...own, reserveTokens: Math.min(own.reserveTokens, budget) }));
+// Later releases take this much off each reply's room, which in a short context leaves one token. So it is added to the
+// context, and to what is held in reserve.
+const margin = budget < 16384 ? 4096 : 0;
+provider.models[0].contextWindow += margin;
+const reserve = (tokens) => Math.min(tokens, budget) + margin;
+fit("getCompactionReserveTokens", reserve);
+fit("getCompactionKeepRecentTokens", (tokens) => Math.min(tokens, Math.floor(budget / 2)));
+fit("getBranchSummarySettings", (own) => ({ ...own, reserveTokens: reserve(own.reserveTokens) }));
 
 // Since 0.77, a variable's name needs a dollar sign.
 const apiKey = major > 0 || minor >= 77 ? `$${keyVariable}` : keyVariable;
