@@ -170,9 +170,10 @@ def test_pi_compacts_a_short_context_in_time_and_no_sooner(name, scripted_model,
 
     with machine(tmp_path, name) as here, here.serving(scripted_model, 8192, answer) as port:
         done = here.launch("--port", port, "--", "-p", *questions)
-    turns = sum("<tools>" in prompt for prompt in prompts)
-    assert done.stdout.count("keeper") == 100, done
-    assert done.returncode == 0 and turns == len(questions) and 1 <= len(prompts) - turns <= 6, (len(prompts), done)
+    lengths = [len(prompt) for prompt in prompts if "<tools>" in prompt]
+    assert done.returncode == 0 and done.stdout.count("keeper") == 100 and len(lengths) == len(questions), done
+    # The context holds five or six turns.
+    assert 2 <= sum(after <= before for before, after in pairwise(lengths)) <= 4, lengths
 
 
 def test_pi_completes_a_turn_on_a_real_model_and_a_server_of_its_own(greedy_smol, tmp_path):
