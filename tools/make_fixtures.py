@@ -22,7 +22,7 @@ import heads
 import make_tiny
 import mlx.core as mx
 import numpy as np
-import pictures
+import images
 import tiny_configs
 import tiny_oracles
 import tiny_weights
@@ -64,7 +64,7 @@ def write_floats(config: Json, folder: Path) -> None:
     if config["model_type"] in FAMILIES:
         to_gguf.convert(folder, folder.with_suffix(".gguf"), pre="qwen35")
     if "vision_config" in config:
-        write_json(folder / "pictures.json", pictures.expected(folder))
+        write_json(folder / "images.json", images.expected(folder))
     if heads.has_head(config):
         model, ids = (
             tiny_oracles.TransformersOracle(folder, config).model,

@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 use dewar_chat::Chat;
 use dewar_cpu::{Cpu, Kernels};
 use dewar_formats::Checkpoint;
-use dewar_program::{Executor, PageId, Segment, SlotId, Step};
+use dewar_program::{Executor, PageId, RecurrentSlot, Segment, Step};
 use tempfile::NamedTempFile;
 
 static FILE: LazyLock<NamedTempFile> = LazyLock::new(|| NamedTempFile::new().unwrap());
@@ -14,7 +14,7 @@ static FILE: LazyLock<NamedTempFile> = LazyLock::new(|| NamedTempFile::new().unw
 fn attempt() -> Option<()> {
     let checkpoint = Checkpoint::open(FILE.path()).ok()?;
     let model = dewar_models::load(&checkpoint, None).ok()?;
-    let segment = Segment::chain(&[0, 0], 0, &[PageId(0)], SlotId(0), 1);
+    let segment = Segment::chain(&[0, 0], 0, &[PageId(0)], RecurrentSlot(0), 1);
     Cpu::new(&model.program, Kernels::best(), 1).ok()?.run(Step { segments: &[segment] }).ok()?;
     Chat::load(&checkpoint).ok()?.tokenizer.encode("The keeper 灯台", true).ok().map(drop)
 }

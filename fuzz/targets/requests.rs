@@ -7,8 +7,8 @@ use std::time::Duration;
 use axum::Router;
 use axum::body::{Body, to_bytes};
 use axum::http::Request as Http;
-use dewar_engine::{Capacity, Drafts, Engine, Event, Finish, Load, Refusal, Request, Sink};
-use dewar_server::{About, App, Config, Service};
+use dewar_engine::{DraftCounts, Engine, EngineStats, Event, Finish, ModelLimits, Request, Sink, ValidationError};
+use dewar_server::{App, Config, ModelInfo, Service};
 use tokio::runtime::{Builder, Runtime};
 use tower::ServiceExt;
 
@@ -28,23 +28,23 @@ const ROUTES: [&str; 9] = [
 struct Curt;
 
 impl Engine for Curt {
-    fn capacity(&self) -> Capacity {
-        Capacity { vocab_size: 512, context: 4096, recurrent: true }
+    fn limits(&self) -> ModelLimits {
+        ModelLimits { vocab_size: 512, context: 4096, recurrent: true }
     }
 
-    fn load(&self) -> Load {
-        Load::default()
+    fn stats(&self) -> EngineStats {
+        EngineStats::default()
     }
 
-    fn submit(&self, request: Request, mut sink: Box<dyn Sink>) -> Result<(), Refusal> {
-        self.capacity().check(&request)?;
+    fn submit(&self, request: Request, mut sink: Box<dyn Sink>) -> Result<(), ValidationError> {
+        self.limits().check(&request)?;
         let (elapsed, mut guide) = (Duration::ZERO, request.guidance.map(|guidance| guidance.0()));
-        sink.send(Event::Readout(vec![0.0; request.readout.len()]));
+        sink.send(Event::SelectedLogits(vec![0.0; request.selected_logits.len()]));
         sink.send(Event::Prefilled { cached: 0, elapsed, scores: Vec::new() });
         for _ in 0..request.max_tokens.min(3) {
             let id = guide.as_mut().and_then(|guide| guide.permitted().pop()).unwrap_or(40);
             guide.iter_mut().for_each(|guide| guide.advance(id));
-            sink.send(Event::Token { id, score: None, drafts: Drafts::default(), elapsed });
+            sink.send(Event::Token { id, score: None, drafts: DraftCounts::default(), elapsed });
         }
         sink.send(Event::Finished(Finish::Length));
         Ok(())
@@ -60,7 +60,7 @@ static ROUTERS: LazyLock<[Router; 6]> = LazyLock::new(|| {
         let mut service = Service::new("curt".into(), chat, Box::new(Curt));
         service.checks_arguments = true;
         service.defaults.coaching = Some(service.chat.tool_format().closer.is_some());
-        app.load(service, About::default());
+        app.load(service, ModelInfo::default());
         dewar_server::router(app)
     })
 });

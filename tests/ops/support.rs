@@ -98,7 +98,7 @@ pub fn run(executor: &mut dyn Executor, chunks: &[usize]) -> Vec<f32> {
     let pages: Vec<_> = (0..LONGEST.div_ceil(PAGE_TOKENS)).map(|page| PageId(page * 7 % 71)).collect();
     let (mut start, mut results) = (0, Vec::new());
     for &len in chunks {
-        let segment = Segment::chain(&tokens[start..start + len], start, &pages, SlotId(1), len);
+        let segment = Segment::chain(&tokens[start..start + len], start, &pages, RecurrentSlot(1), len);
         results.extend(executor.run(Step { segments: &[segment] }).unwrap().rows().flatten());
         start += len;
     }

@@ -8,13 +8,13 @@ import subprocess
 import zlib
 
 import numpy as np
-import pictures
+import images
 import pytest
 import tiny_configs
 import tiny_weights
 from conftest import DEWAR, ROOT, TEMPLATES, refusal, run, serve
 from mlx_vlm.convert import convert
-from pictures import data_url, noise
+from images import data_url, noise
 from PIL import Image, ImageOps
 from test_splash import TOKENIZER, Installation
 from transformers import AutoTokenizer, Qwen2VLImageProcessorPil
@@ -37,7 +37,7 @@ def test_the_tiny_checkpoints_agree_with_transformers_in_both_layouts(config, tm
     tiny_weights.write_checkpoint(official := tmp_path / "official", config, seed=3)
     with contextlib.redirect_stdout(io.StringIO()):
         convert(str(official), str(tmp_path / "mlx"), dtype="float32")
-    want = pictures.expected(official)
+    want = images.expected(official)
     for folder, device, bound in [
         (official, "reference", 2e-3),
         (tmp_path / "mlx", "reference", 2e-3),
@@ -91,7 +91,7 @@ def test_a_splash_child_gets_the_pixels_that_transformers_makes_of_every_kind_of
             server.post(CHAT, messages=showing(url), max_tokens=1)
             job = splash.log("spans")[-1]
             (span,) = job["spans"]
-            markup = TOKENIZER.encode(pictures.MARKUP.format("<|image_pad|>" * span["tokens"])).ids
+            markup = TOKENIZER.encode(images.MARKUP.format("<|image_pad|>" * span["tokens"])).ids
             assert job["prompt"][span["offset"] - 1 :][: len(markup)] == markup
             seen = processor([as_seen(url)], do_rescale=False, do_normalize=False, return_tensors="np")
             _, rows, columns = seen["image_grid_thw"][0]
@@ -162,7 +162,7 @@ def test_every_dialect_and_the_command_line_show_the_same_image(server, tmp_path
 
 
 def test_the_text_of_an_images_markup_stays_text(server):
-    text = pictures.MARKUP.format("<|image_pad|>") + "\ufdd4abc\ufdd5"
+    text = images.MARKUP.format("<|image_pad|>") + "\ufdd4abc\ufdd5"
     messages = showing(data_url(noise(1, 32, 32)))
     messages[0]["content"].insert(0, {"type": "text", "text": text})
     count = [

@@ -9,7 +9,7 @@ import threading
 
 import pytest
 from conftest import BUILD, ROOT, serve
-from pictures import noise
+from images import noise
 from playwright.sync_api import expect, sync_playwright
 
 HOSTILE = (

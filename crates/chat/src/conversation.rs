@@ -3,7 +3,7 @@
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
-use crate::{Pictures, replace_lone_surrogates};
+use crate::{Images, replace_lone_surrogates};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -147,7 +147,7 @@ impl Effort {
 #[derive(Clone, Debug, Default)]
 pub struct Conversation {
     pub messages: Vec<Message>,
-    pub pictures: Pictures,
+    pub images: Images,
     pub tools: Vec<Tool>,
     pub tool_choice: ToolChoice,
     /// If given, no other tool may be called.

@@ -2,7 +2,7 @@
 
 use std::ops::RangeInclusive;
 
-use dewar_formats::{Result, Settings};
+use dewar_formats::{ModelMetadata, Result};
 
 /// For a model that recommends nothing. Small models ramble at 1 and loop at 0.
 const FALLBACK_TEMPERATURE: f32 = 0.7;
@@ -19,7 +19,7 @@ pub struct SamplingDefaults {
 }
 
 impl SamplingDefaults {
-    pub(crate) fn from_generation_config(config: &Settings) -> Result<Self> {
+    pub(crate) fn from_generation_config(config: &ModelMetadata) -> Result<Self> {
         let mut defaults = Self::read(config, "", ["temperature", "repetition_penalty"])?;
         match config.flag("do_sample")? {
             Some(false) => defaults.temperature = 0.0,
@@ -29,11 +29,11 @@ impl SamplingDefaults {
         Ok(defaults)
     }
 
-    pub(crate) fn from_gguf(metadata: &Settings) -> Result<Self> {
+    pub(crate) fn from_gguf(metadata: &ModelMetadata) -> Result<Self> {
         Self::read(metadata, "general.sampling.", ["temp", "penalty_repeat"])
     }
 
-    fn read(settings: &Settings, prefix: &str, [temperature, repetition]: [&str; 2]) -> Result<Self> {
+    fn read(settings: &ModelMetadata, prefix: &str, [temperature, repetition]: [&str; 2]) -> Result<Self> {
         let within = |name: &str, range: RangeInclusive<f64>, fallback: f32| -> Result<f32> {
             let expected = format!("a number from {} to {}", range.start(), range.end());
             let found = settings.optional(&format!("{prefix}{name}"), &expected, |value| {

@@ -1,6 +1,6 @@
 //! Rebuilds a model's own tokenizer from GGUF metadata.
 
-use dewar_formats::{Result, Settings};
+use dewar_formats::{ModelMetadata, Result};
 use serde_json::{Value, from_value, json};
 use tokenizers::models::bpe::{BPE, Vocab};
 use tokenizers::processors::template::{SpecialToken, TemplateProcessing};
@@ -92,26 +92,26 @@ fn merges_by_score(tokens: &[&str], scores: &[f64], vocab: &Vocab) -> Vec<(Strin
     known.map(|(left, right)| (left.into(), right.into())).collect()
 }
 
-fn listed_merges(metadata: &Settings, vocab: &Vocab) -> Result<Vec<(String, String)>> {
+fn listed_merges(metadata: &ModelMetadata, vocab: &Vocab) -> Result<Vec<(String, String)>> {
     let split = |merge: &str| {
         let halves = merge.split_once(' ').filter(|(left, right)| vocab.contains_key(&format!("{left}{right}")));
         let (left, right) = halves.ok_or_else(|| metadata.error(format!("the merge {merge:?} makes no token")))?;
         Ok((left.into(), right.into()))
     };
-    metadata.required("tokenizer.ggml.merges", Settings::texts)?.into_iter().map(split).collect()
+    metadata.required("tokenizer.ggml.merges", ModelMetadata::texts)?.into_iter().map(split).collect()
 }
 
-pub fn special_id(metadata: &Settings, name: &str) -> Result<Option<u32>> {
+pub fn special_id(metadata: &ModelMetadata, name: &str) -> Result<Option<u32>> {
     Ok(metadata.integer(&format!("tokenizer.ggml.{name}_token_id"))?.and_then(|id| id.try_into().ok()))
 }
 
-pub fn build(metadata: &Settings) -> Result<Tokenizer> {
-    let tokens = metadata.required("tokenizer.ggml.tokens", Settings::texts)?;
+pub fn build(metadata: &ModelMetadata) -> Result<Tokenizer> {
+    let tokens = metadata.required("tokenizer.ggml.tokens", ModelMetadata::texts)?;
     let vocab: Vocab = tokens.iter().map(|&token| token.to_owned()).zip(0..).collect();
-    let model = metadata.required("tokenizer.ggml.model", Settings::text)?;
+    let model = metadata.required("tokenizer.ggml.model", ModelMetadata::text)?;
     let (recipe, merges) = match model {
         "gpt2" => {
-            let name = match metadata.required("tokenizer.ggml.pre", Settings::text)? {
+            let name = match metadata.required("tokenizer.ggml.pre", ModelMetadata::text)? {
                 // The converter takes Granite's for Refact's, which cuts digits off first.
                 "refact" if vocab.contains_key("<|start_of_role|>") => "gpt-2",
                 name => name,
@@ -122,7 +122,7 @@ pub fn build(metadata: &Settings) -> Result<Tokenizer> {
         }
         "llama" => (
             sentencepiece_recipe(metadata.flag("tokenizer.ggml.add_space_prefix")?.unwrap_or(true)),
-            merges_by_score(&tokens, &metadata.required("tokenizer.ggml.scores", Settings::numbers)?, &vocab),
+            merges_by_score(&tokens, &metadata.required("tokenizer.ggml.scores", ModelMetadata::numbers)?, &vocab),
         ),
         _ => return Err(metadata.error(format!("unknown tokenizer model `{model}`"))),
     };

@@ -8,9 +8,9 @@ mod conversation;
 mod defaults;
 mod gguf_tokenizer;
 mod grammar;
+mod images;
 mod markup;
 mod output;
-mod pictures;
 mod pieces;
 mod prompt;
 mod python;
@@ -27,16 +27,16 @@ mod tokenizer;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use dewar_formats::{Checkpoint, Container, Settings};
+use dewar_formats::{Checkpoint, Container, ModelMetadata};
 
 pub use abandon::{Waiter, check_waiter};
 pub use conversation::{Call, Conversation, Effort, Format, Message, Role, Tool, ToolChoice};
 pub use defaults::SamplingDefaults;
 pub use grammar::Guide;
-pub use markup::{Opening, ToolFormat};
+pub use images::Images;
+pub use markup::{ReplyStart, ToolFormat};
 pub use output::{Part, Parts};
-pub use pictures::Pictures;
-pub use prompt::{Landmarks, Prompt};
+pub use prompt::{Prompt, StateCheckpoints};
 pub use python::dumps;
 pub use slots::Slot;
 pub use surrogates::replace_lone_surrogates;
@@ -133,10 +133,10 @@ impl Chat {
     }
 
     /// The folder need hold no weights.
-    pub fn from_folder(folder: &Path, config: &Settings, overrides: &Overrides) -> dewar_formats::Result<Self> {
+    pub fn from_folder(folder: &Path, config: &ModelMetadata, overrides: &Overrides) -> dewar_formats::Result<Self> {
         let tokenizer = Tokenizer::from_file(&folder.join("tokenizer.json"))?;
-        let tokenizer_config = Settings::read_optional(&folder.join("tokenizer_config.json"))?;
-        let generation = Settings::read_optional(&folder.join("generation_config.json"))?;
+        let tokenizer_config = ModelMetadata::read_optional(&folder.join("tokenizer_config.json"))?;
+        let generation = ModelMetadata::read_optional(&folder.join("generation_config.json"))?;
         // A special token is given as its text, or as an object that holds it.
         let special = |key| tokenizer_config.get(key).and_then(|token| token.get("content").unwrap_or(token).as_str());
 
@@ -154,7 +154,7 @@ impl Chat {
         Ok(Self::new(tokenizer, template, overrides.tool_format, end_tokens, defaults))
     }
 
-    fn from_gguf(metadata: &Settings, overrides: &Overrides) -> dewar_formats::Result<Self> {
+    fn from_gguf(metadata: &ModelMetadata, overrides: &Overrides) -> dewar_formats::Result<Self> {
         // GGUF has no room for a list of end tokens, so the usual ones are recognised by name.
         const END_MARKERS: [&str; 5] = ["<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>"];
         let tokenizer = gguf_tokenizer::build(metadata)?;
@@ -186,17 +186,17 @@ impl Chat {
     }
 
     /// What keeps the reply to the conversation's demands, if it makes any.
-    pub fn guide(&self, conversation: &Conversation, opening: Opening) -> Result<Option<Guide>, Error> {
+    pub fn guide(&self, conversation: &Conversation, opening: ReplyStart) -> Result<Option<Guide>, Error> {
         Guide::new(self, &conversation.coached(), opening)
     }
 
     /// The same for a text that continues a prompt, and so has no reasoning to come before its format.
     pub fn guide_to(&self, format: Format) -> Result<Option<Guide>, Error> {
-        Guide::new(self, &Conversation { format, ..Conversation::default() }, Opening::Answer)
+        Guide::new(self, &Conversation { format, ..Conversation::default() }, ReplyStart::Answer)
     }
 
     /// What reads the reply.
-    pub fn reader(&self, conversation: &Conversation, opening: Opening, stops: Vec<String>) -> TextStream {
+    pub fn reader(&self, conversation: &Conversation, opening: ReplyStart, stops: Vec<String>) -> TextStream {
         let (is_coached, conversation) = (conversation.is_coached(), conversation.coached());
         let most_calls = if conversation.one_call_at_most { 1 } else { usize::MAX };
         let parser = Parser::new(opening, self.style.markup, conversation.callable().cloned().collect(), most_calls)

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use dewar_formats::{Settings, read_text};
+use dewar_formats::{ModelMetadata, read_text};
 use jiff::civil;
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Serde;
@@ -103,14 +103,14 @@ impl Template {
 
     pub(crate) fn from_folder(
         folder: &Path,
-        tokenizer_config: &Settings,
+        tokenizer_config: &ModelMetadata,
         specials: [Option<&str>; 2],
     ) -> dewar_formats::Result<Option<Self>> {
         let own_file = folder.join("chat_template.jinja");
         if own_file.exists() {
             return Self::from_file(&own_file, specials).map(Some);
         }
-        for settings in [tokenizer_config, &Settings::read_optional(&folder.join("chat_template.json"))?] {
+        for settings in [tokenizer_config, &ModelMetadata::read_optional(&folder.join("chat_template.json"))?] {
             let source = settings.optional("chat_template", "a template, or a list with a default one", |value| {
                 let Value::Array(named) = value else { return value.as_str() };
                 named.iter().find(|entry| entry["name"] == "default")?["template"].as_str()

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use dewar_formats::{Settings, read_text};
+use dewar_formats::{ModelMetadata, read_text};
 use serde_json::{Value, json};
 
 pub use crate::markup::tools::{GENERIC, GRANITE, HERMES, KEY_VALUE, LLAMA3, NEMOTRON, PARAMETERS};
@@ -35,7 +35,7 @@ pub fn chat_with(template: &str, forced: Option<&'static ToolFormat>) -> Chat {
     inner.add_tokens(tags.into_iter().chain(openers).map(tag)).unwrap();
     let tokenizer = Tokenizer::new(inner).unwrap();
     let template = Template::from_file(&fixtures.join(format!("{template}.jinja")), [None; 2]).unwrap();
-    let defaults = SamplingDefaults::from_generation_config(&Settings::read_optional(Path::new("none")).unwrap());
+    let defaults = SamplingDefaults::from_generation_config(&ModelMetadata::read_optional(Path::new("none")).unwrap());
     let end_tokens = vec![tokenizer.id("<|im_end|>").unwrap()];
     Chat::new(tokenizer, Some(template.on(Date::Fixed)), forced, end_tokens, defaults.unwrap())
 }

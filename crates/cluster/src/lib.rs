@@ -22,7 +22,7 @@ use tokio_rustls::server::TlsStream;
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
 pub use marks::Marks;
-pub use peer::{Held, Hello, Lease, Peer, Trouble, plain_name};
+pub use peer::{Hello, Lease, Peer, ServedModel, Trouble, plain_name};
 pub use secret::{Secret, SecretError};
 
 pub const HELLO_PATH: &str = "/peer/1";
@@ -191,7 +191,7 @@ impl Cluster {
     }
 
     /// This machine's answer to one that asks with `marks`.
-    pub fn hello(&self, model: Option<Held>, load: usize, marks: &Marks) -> Hello {
+    pub fn hello(&self, model: Option<ServedModel>, load: usize, marks: &Marks) -> Hello {
         let depth = lock(&self.seen).depth(marks);
         Hello { instance: self.instance.clone(), machine: self.machine.clone(), model, load, depth }
     }

@@ -26,7 +26,7 @@ pub struct Hello {
     /// New at each start.
     pub instance: String,
     pub machine: String,
-    pub model: Option<Held>,
+    pub model: Option<ServedModel>,
     /// The requests that run or wait there.
     pub load: usize,
     /// How many of the asker's marks it has had.
@@ -34,7 +34,7 @@ pub struct Hello {
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
-pub struct Held {
+pub struct ServedModel {
     pub name: String,
     pub alias: Option<String>,
     pub context: usize,
@@ -42,7 +42,7 @@ pub struct Held {
     pub vision: bool,
 }
 
-impl Held {
+impl ServedModel {
     pub fn is_exactly(&self, name: &str) -> bool {
         self.name == name || self.alias.as_deref() == Some(name)
     }

@@ -20,6 +20,8 @@ pub struct Var(pub usize);
 #[derive(Clone, Copy)]
 pub struct Place {
     pub buffer: usize,
+    /// The stages from its first use to just after its last. Outside them, the buffer is another variable's.
+    pub live: [usize; 2],
     /// The floats or blocks in a row.
     pub width: usize,
     /// The bytes between rows. Rows of floats have room for whole panels.
@@ -43,6 +45,8 @@ pub fn buffer_sizes(places: &[Place], rows: [usize; 2]) -> Vec<usize> {
 pub struct Frame {
     places: Vec<Place>,
     buffers: Vec<Memory>,
+    /// The index of the stage that is running.
+    pub stage: usize,
     /// The step's rows: all, and the selected ones.
     rows: [usize; 2],
     /// Among each, the rows that open their sequences, in runs of at most `OPENING`.
@@ -95,6 +99,13 @@ impl Frame {
 
     fn locate<T>(&self, var: Var) -> (&Memory, usize) {
         let place = &self.places[var.0];
+        // Every unsafe access passes here, so a slip in `Stage::vars` is a panic and never an alias.
+        let [first, end] = place.live;
+        assert!(
+            (first..end).contains(&self.stage),
+            "stage {} uses {var:?}, which `Stage::vars` leaves out",
+            self.stage
+        );
         (&self.buffers[place.buffer], place.stride / size_of::<T>())
     }
 

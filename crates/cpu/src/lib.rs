@@ -16,7 +16,7 @@ use dewar_program::{
     Executor, Fill, Footprint, Logits, PASS_OUTPUTS, Program, Segment, Snapshot, StateId, Step, StepError,
 };
 
-pub use dewar_kernels::{Cells, Kernels, Tier};
+pub use dewar_kernels::{Kernels, KvDtype, Tier};
 pub use limits::Limits;
 pub use second::SecondCpu;
 
@@ -28,7 +28,7 @@ use stages::{Context, Scratch, Stage, Turns};
 use state::State;
 
 /// Raise this with any change that moves a bit of the cached state, or its layout, so that old disk caches miss.
-const ARITHMETIC: u32 = 1;
+const NUMERICS_VERSION: u32 = 1;
 
 pub struct Cpu {
     kernels: Kernels,
@@ -68,25 +68,22 @@ impl Cpu {
         let plan = &plans[which];
         frame.prepare(&plan.places, step)?;
         state.prepare(step)?;
-        let context = Context {
-            kernels: *kernels,
-            weights: weights.as_mut().expect("the weights are loaded before a step").all(),
-            frame,
-            state,
-            step,
-            tokens: &step.tokens().collect::<Vec<_>>(),
-            selected: &step.selected_rows().collect::<Vec<_>>(),
-            branches: &step.segments.iter().map(Segment::branches).collect::<Vec<_>>(),
-            turns: &plan.ropes.iter().map(|rope| Turns::new(rope, step)).collect::<Vec<_>>(),
-        };
-        plan.stages.iter().for_each(|stage| visit(stage, &context, pool, kept));
+        let weights = weights.as_mut().expect("the weights are loaded before a step").all();
+        let (tokens, selected) = (&Vec::from_iter(step.tokens()), &Vec::from_iter(step.selected_rows()));
+        let branches = &Vec::from_iter(step.segments.iter().map(Segment::branches));
+        let turns = &Vec::from_iter(plan.ropes.iter().map(|rope| Turns::new(rope, step)));
+        for (index, stage) in plan.stages.iter().enumerate() {
+            frame.stage = index;
+            let context = Context { kernels: *kernels, weights, frame, state, step, tokens, selected, branches, turns };
+            visit(stage, &context, pool, kept);
+        }
         Ok(())
     }
 
     /// Names all that decides the bits of cached state, besides the program.
-    pub fn arithmetic(kernels: Kernels) -> String {
-        let cells = if kernels.cells == Cells::F16 { "f16" } else { "8-bit" };
-        format!("cpu ({}), {cells} cache, arithmetic {ARITHMETIC}", kernels.tier().name())
+    pub fn numerics_version(kernels: Kernels) -> String {
+        let kv_dtype = if kernels.kv_dtype == KvDtype::F16 { "f16" } else { "8-bit" };
+        format!("cpu ({}), {kv_dtype} cache, arithmetic {NUMERICS_VERSION}", kernels.tier().name())
     }
 
     /// For steps of at most `rows` rows and `outputs` outputs.

@@ -89,7 +89,7 @@ impl Compiler<'_> {
             }
             Op::Gate { input, gate, activation } => RowOp::Gate(var(input), var(gate), *activation),
             Op::Add(a, b) => RowOp::Add(var(a), var(b)),
-            Op::Given(_) => RowOp::Given,
+            Op::InputEmbeddings(_) => RowOp::Given,
             Op::Join(parts) => RowOp::Join(parts.iter().map(var).collect()),
             Op::Apply(inputs, function) => RowOp::Apply(inputs.iter().map(var).collect(), function.clone()),
             Op::Blend { input, terms, blend } => RowOp::Blend(var(input), var(terms), blend.clone()),
@@ -144,9 +144,9 @@ impl Compiler<'_> {
     }
 
     fn store(&mut self, keys: &Value, values: &Value, &shape: &Attention) -> Store {
-        let cells = self.kernels.cells;
-        let start = reserve(&mut self.plan.state.page, shape.kv_heads * cells.head_len(shape.head_dim));
-        Store { keys: var(keys), values: var(values), shape, cells, start }
+        let kv_dtype = self.kernels.kv_dtype;
+        let start = reserve(&mut self.plan.state.page, shape.kv_heads * kv_dtype.head_len(shape.head_dim));
+        Store { keys: var(keys), values: var(values), shape, kv_dtype, start }
     }
 
     fn push_row_op(&mut self, out: Var, op: RowOp) {
@@ -247,7 +247,7 @@ impl Compiler<'_> {
             None => (cols, (cols.next_multiple_of(PANEL) + PANEL) * size_of::<f32>()),
             Some(_) => (cols / BLOCK, (cols / BLOCK + 4).next_multiple_of(4) * size_of::<Block>()),
         };
-        self.plan.places.push(Place { buffer: 0, width, stride, selected, turns });
+        self.plan.places.push(Place { buffer: 0, live: [0, 0], width, stride, selected, turns });
         Var(self.plan.places.len() - 1)
     }
 }
@@ -270,7 +270,37 @@ fn assign_buffers(stages: &[Stage], places: &mut [Place], output: Var) {
                 holders.len() - 1
             });
             holders[buffer] = var;
-            places[var.0].buffer = buffer;
+            (places[var.0].buffer, places[var.0].live) = (buffer, [index, last_use[&var] + 1]);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::panic::{AssertUnwindSafe, catch_unwind};
+
+    use dewar_program::{PageId, RecurrentSlot, Segment, Step};
+
+    use super::*;
+    use crate::frame::Frame;
+    use crate::stages::Delay;
+
+    #[test]
+    fn a_stage_cannot_touch_a_variable_whose_buffer_it_has_not_claimed() {
+        let stages = [(0, 1), (1, 2), (2, 3)]
+            .map(|(input, out)| Stage::Delay(Delay { input: Var(input), out: Var(out), part: 0..4 }));
+        let mut places = [Place { buffer: 0, live: [0, 0], width: 4, stride: 64, selected: false, turns: 1 }; 5];
+        assign_buffers(&stages, &mut places, Var(3));
+        let mut frame = Frame::default();
+        let segments = [Segment::chain(&[1], 0, &[PageId(0)], RecurrentSlot(0), 0)];
+        frame.prepare(&places, Step { segments: &segments }).unwrap();
+        for (index, stage) in stages.iter().enumerate() {
+            frame.stage = index;
+            for var in (0..places.len()).map(Var) {
+                // SAFETY: nothing writes to the frame.
+                let read = catch_unwind(AssertUnwindSafe(|| unsafe { frame.read_row::<f32>(var, 0).len() }));
+                assert_eq!(read.is_ok(), stage.vars().contains(&var), "stage {index}, {var:?}");
+            }
         }
     }
 }

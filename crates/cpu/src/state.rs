@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex};
 
-use dewar_program::{Fill, PAGE_TOKENS, PageId, SlotId, Snapshot, StateId, Step, StepError};
+use dewar_program::{Fill, PAGE_TOKENS, PageId, RecurrentSlot, Snapshot, StateId, Step, StepError};
 
 use crate::memory::Memory;
 use crate::plan::StateLens;
@@ -19,7 +19,7 @@ pub struct State {
 fn locate(id: StateId) -> (usize, usize) {
     match id {
         StateId::Page(PageId(index)) => (0, index),
-        StateId::Slot(SlotId(index)) => (1, index),
+        StateId::Slot(RecurrentSlot(index)) => (1, index),
     }
 }
 
@@ -62,7 +62,7 @@ impl State {
         self.get(StateId::Page(page))
     }
 
-    pub fn slot(&self, slot: SlotId) -> &Memory {
+    pub fn slot(&self, slot: RecurrentSlot) -> &Memory {
         self.get(StateId::Slot(slot))
     }
 

@@ -11,11 +11,11 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use dewar_chat::Chat;
-use dewar_cpu::{Cells, Cpu, Kernels, SecondCpu};
+use dewar_cpu::{Cpu, Kernels, KvDtype, SecondCpu};
 use dewar_formats::{Checkpoint, read_text};
 use dewar_gpu::{Adapter, Device, Gpu, Limits, Method, Share, SplitOptions, SplitState};
 use dewar_program::reference::Reference;
-use dewar_program::{Executor, PAGE_TOKENS, PageId, Program, Segment, SlotId, SplitShape, Step};
+use dewar_program::{Executor, PAGE_TOKENS, PageId, Program, RecurrentSlot, Segment, SplitShape, Step};
 use serde_json::json;
 
 const CHUNK: usize = 256;
@@ -26,7 +26,7 @@ fn logprobs(executor: &mut dyn Executor, tokens: &[u32], chunk: usize) -> Result
     let pages: Vec<_> = (0..tokens.len().div_ceil(PAGE_TOKENS)).map(PageId).collect();
     let mut rows = Vec::new();
     for tokens in tokens.chunks(chunk) {
-        let segment = Segment::chain(tokens, rows.len(), &pages, SlotId(0), tokens.len());
+        let segment = Segment::chain(tokens, rows.len(), &pages, RecurrentSlot(0), tokens.len());
         for logits in executor.run(Step { segments: &[segment] })?.rows() {
             let total = logits.iter().map(|&logit| f64::from(logit).exp()).sum::<f64>().ln();
             rows.push(logits.iter().map(|&logit| f64::from(logit) - total).collect());
@@ -35,8 +35,8 @@ fn logprobs(executor: &mut dyn Executor, tokens: &[u32], chunk: usize) -> Result
     Ok(rows)
 }
 
-fn cpu(program: &Program, cells: Cells, threads: usize) -> Result<Box<dyn Executor>> {
-    Ok(Box::new(Cpu::new(program, Kernels::best().with_cells(cells), threads)?))
+fn cpu(program: &Program, kv_dtype: KvDtype, threads: usize) -> Result<Box<dyn Executor>> {
+    Ok(Box::new(Cpu::new(program, Kernels::best().with_kv_dtype(kv_dtype), threads)?))
 }
 
 /// Alone, and with half of each feed-forward block at the CPU.
@@ -52,7 +52,6 @@ fn gpus(program: &Program, context: usize) -> Result<Vec<Named>> {
         patience: Duration::from_secs(600),
         remembered: None,
         remember: Box::new(drop),
-        warn: |reason| panic!("the split stopped, so this would not measure it: {reason}"),
     };
     let report = split.start_split(Box::new(SecondCpu(Kernels::best())), options)?.get().clone();
     ensure!(report.state == SplitState::Split, report.reason);
@@ -70,7 +69,7 @@ fn main() -> Result<()> {
     let (program, windows): (_, Vec<_>) =
         (dewar_models::load(&checkpoint, None)?.program, tokens.chunks(size).take(windows).collect());
     let executors = match device.as_str() {
-        "cpu" => vec![("8bit", cpu(&program, Cells::Bytes, 2)?), ("f16", cpu(&program, Cells::F16, 2)?)],
+        "cpu" => vec![("8bit", cpu(&program, KvDtype::Int8, 2)?), ("f16", cpu(&program, KvDtype::F16, 2)?)],
         "gpu" => gpus(&program, size)?,
         _ => bail!("the device is cpu or gpu"),
     };
@@ -93,7 +92,7 @@ fn main() -> Result<()> {
         let divergence = pairs.map(|(q, p)| p.exp() * (p - q)).sum::<f64>() / (windows.len() * size) as f64;
         report[name] = json!({"kl_divergence": divergence, "perplexity": perplexity(&found)});
         if name == "8bit" {
-            let again = logprobs(&mut *cpu(&program, Cells::Bytes, 3)?, windows[0], 37)?;
+            let again = logprobs(&mut *cpu(&program, KvDtype::Int8, 3)?, windows[0], 37)?;
             report["same_bits_with_other_threads_and_chunks"] = json!(again == found[0]);
         }
     }

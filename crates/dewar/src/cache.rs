@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::time::SystemTime;
 
 use anyhow::{Context, Result};
-use dewar_engine::disk::{self, MAX_AGE, MIN_TOKENS, Shelf};
+use dewar_engine::disk::{self, MAX_AGE, MIN_TOKENS, Namespace};
 use indicatif::HumanBytes;
 use serde_json::json;
 
@@ -20,9 +20,9 @@ pub fn folder() -> Result<PathBuf> {
 
 pub fn cache(args: &CacheArgs) -> Result<()> {
     let (folder, clearing) = (folder()?, matches!(args.action, Some(CacheAction::Clear)));
-    let shelves = if clearing { disk::clear(&folder) } else { disk::list(&folder) };
-    let shelves = shelves.with_context(|| folder.display().to_string())?;
-    let (bytes, quota) = (shelves.iter().map(|shelf| shelf.bytes).sum(), args.disk.cache_disk);
+    let namespaces = if clearing { disk::clear(&folder) } else { disk::list(&folder) };
+    let namespaces = namespaces.with_context(|| folder.display().to_string())?;
+    let (bytes, quota) = (namespaces.iter().map(|namespace| namespace.bytes).sum(), args.disk.cache_disk);
     let mut out = io::stdout().lock();
     if args.json {
         let report = json!({
@@ -32,7 +32,7 @@ pub fn cache(args: &CacheArgs) -> Result<()> {
             "quota_bytes": quota,
             "max_age_seconds": MAX_AGE.as_secs(),
             "min_tokens": MIN_TOKENS,
-            "models": shelves.iter().filter(|_| !clearing).map(describe).collect::<Vec<_>>(),
+            "models": namespaces.iter().filter(|_| !clearing).map(describe).collect::<Vec<_>>(),
         });
         return Ok(writeln!(out, "{report:#}")?);
     }
@@ -42,34 +42,40 @@ pub fn cache(args: &CacheArgs) -> Result<()> {
     let limit = quota.map_or("with --cache-disk off".into(), |quota| format!("of at most {}", HumanBytes(quota)));
     writeln!(out, "{} holds {} {limit}.", folder.display(), HumanBytes(bytes))?;
     writeln!(out, "Conversations of {MIN_TOKENS} tokens or more are kept for {KEPT_DAYS} days after their last use.")?;
-    for shelf in &shelves {
+    for namespace in &namespaces {
         let named = |name: &Option<String>| name.as_deref().unwrap_or("unknown").replace(char::is_control, " ");
-        writeln!(out, "\n{} on {}", named(&shelf.model), named(&shelf.arithmetic))?;
-        writeln!(out, "  {} in {} files, under {}", HumanBytes(shelf.bytes), shelf.files, shelf.path.display())?;
-        if let Some((used, gone)) = dates(shelf) {
+        writeln!(out, "\n{} on {}", named(&namespace.model), named(&namespace.numerics_version))?;
+        writeln!(
+            out,
+            "  {} in {} files, under {}",
+            HumanBytes(namespace.bytes),
+            namespace.files,
+            namespace.path.display()
+        )?;
+        if let Some((used, gone)) = dates(namespace) {
             writeln!(out, "  last used {used}, and kept until {gone}")?;
         }
     }
     Ok(())
 }
 
-fn describe(shelf: &Shelf) -> serde_json::Value {
-    let (last_use, kept_until) = dates(shelf).unzip();
+fn describe(namespace: &Namespace) -> serde_json::Value {
+    let (last_use, kept_until) = dates(namespace).unzip();
     json!({
-        "model": shelf.model,
-        "arithmetic": shelf.arithmetic,
-        "folder": shelf.path.to_string_lossy(),
-        "files": shelf.files,
-        "bytes": shelf.bytes,
+        "model": namespace.model,
+        "arithmetic": namespace.numerics_version,
+        "folder": namespace.path.to_string_lossy(),
+        "files": namespace.files,
+        "bytes": namespace.bytes,
         "last_use": last_use,
         "kept_until": kept_until,
     })
 }
 
 /// The last use and the expiry, in UTC.
-fn dates(shelf: &Shelf) -> Option<(String, String)> {
+fn dates(namespace: &Namespace) -> Option<(String, String)> {
     // A file's time can be anything, and the formatter takes only sensible ones.
-    let used = shelf.last_use?.min(SystemTime::now()).max(SystemTime::UNIX_EPOCH);
+    let used = namespace.last_use?.min(SystemTime::now()).max(SystemTime::UNIX_EPOCH);
     let format = |time| humantime::format_rfc3339_seconds(time).to_string();
     Some((format(used), format(used + MAX_AGE)))
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use dewar_hub::Entry;
-use dewar_server::{About, App, Defaults, Service, Summary};
+use dewar_server::{App, Defaults, ModelInfo, Service, Summary};
 use serde_json::{Value, json};
 
 use crate::cli::{EngineArgs, EngineKind, ModelArgs, ReplyArgs};
@@ -16,7 +16,7 @@ use crate::{splash, upstream};
 pub struct Started {
     pub service: Service,
     /// Without its summary.
-    pub about: About,
+    pub about: ModelInfo,
     /// Where it runs, as words that follow its address.
     pub place: String,
 }
@@ -50,7 +50,7 @@ impl Started {
             "Formats   {formats}\n{defaults}Serving {name} at http://{address} on {place}, and a context of {context} tokens"
         );
         let (template, date) = (model.template.template_name(), model.template.date.unwrap_or_default().to_string());
-        app.load(service, About { summary, alias: entry.map(|entry| entry.alias.into()), template, date, ..about });
+        app.load(service, ModelInfo { summary, alias: entry.map(|entry| entry.alias.into()), template, date, ..about });
         lines
     }
 }

@@ -3,7 +3,7 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use dewar_engine::{Capacity, Engine, Event, Failure, Load, Refusal, Request, Sink};
+use dewar_engine::{Engine, EngineStats, Event, Failure, ModelLimits, Request, Sink, ValidationError};
 
 /// Starts the engine that takes over, after being told why. `None` if it could not.
 pub type Replace = Box<dyn FnOnce(String) -> Option<Box<dyn Engine>> + Send>;
@@ -14,7 +14,7 @@ pub type Trouble = Box<dyn Fn() -> Option<String> + Send>;
 struct Inner {
     /// `None` while it is being replaced, and if that failed.
     engine: Option<Arc<dyn Engine>>,
-    capacity: Capacity,
+    limits: ModelLimits,
     watched: Option<(Trouble, Option<Replace>)>,
     /// `Some` while the engine is being replaced.
     waiting: Option<Vec<(Request, Box<dyn Sink>)>>,
@@ -29,8 +29,8 @@ fn lock(inner: &Mutex<Inner>) -> MutexGuard<'_, Inner> {
 impl Failover {
     /// Without a replacement, trouble only shows as an engine that has stopped.
     pub fn new(engine: Box<dyn Engine>, trouble: Trouble, replace: Option<Replace>) -> Self {
-        let (capacity, watched) = (engine.capacity(), Some((trouble, replace)));
-        Self(Arc::new(Mutex::new(Inner { engine: Some(engine.into()), capacity, watched, waiting: None })))
+        let (limits, watched) = (engine.limits(), Some((trouble, replace)));
+        Self(Arc::new(Mutex::new(Inner { engine: Some(engine.into()), limits, watched, waiting: None })))
     }
 
     /// Loading takes long, so it happens on a thread of its own while requests wait.
@@ -50,12 +50,12 @@ impl Failover {
             // The server may have been stopped meanwhile.
             let Some(waiting) = inner.waiting.take() else { return };
             for (request, mut sink) in waiting {
-                match engine.as_ref().filter(|engine| engine.capacity().check(&request).is_ok()) {
+                match engine.as_ref().filter(|engine| engine.limits().check(&request).is_ok()) {
                     Some(engine) => _ = engine.submit(request, sink),
                     None => sink.send(Event::Failed(Failure::Stopped)),
                 }
             }
-            inner.capacity = engine.as_ref().map_or(inner.capacity, |engine| engine.capacity());
+            inner.limits = engine.as_ref().map_or(inner.limits, |engine| engine.limits());
             inner.engine = engine;
         });
         inner.waiting.take_if(|_| thread.is_err());
@@ -64,23 +64,23 @@ impl Failover {
 }
 
 impl Engine for Failover {
-    fn capacity(&self) -> Capacity {
-        lock(&self.0).capacity
+    fn limits(&self) -> ModelLimits {
+        lock(&self.0).limits
     }
 
-    fn load(&self) -> Load {
+    fn stats(&self) -> EngineStats {
         let inner = self.checked();
         let is_lost = inner.watched.as_ref().is_some_and(|(trouble, replace)| replace.is_none() && trouble().is_some());
-        match (inner.engine.as_ref().map(|engine| engine.load()), &inner.waiting) {
-            (Some(load), _) => Load { has_stopped: load.has_stopped || is_lost, ..load },
-            (None, Some(waiting)) => Load { waiting: waiting.len(), ..Load::default() },
-            (None, None) => Load { has_stopped: true, ..Load::default() },
+        match (inner.engine.as_ref().map(|engine| engine.stats()), &inner.waiting) {
+            (Some(load), _) => EngineStats { has_stopped: load.has_stopped || is_lost, ..load },
+            (None, Some(waiting)) => EngineStats { waiting: waiting.len(), ..EngineStats::default() },
+            (None, None) => EngineStats { has_stopped: true, ..EngineStats::default() },
         }
     }
 
-    fn submit(&self, request: Request, mut sink: Box<dyn Sink>) -> Result<(), Refusal> {
-        let Inner { engine, capacity, waiting, .. } = &mut *self.checked();
-        capacity.check(&request)?;
+    fn submit(&self, request: Request, mut sink: Box<dyn Sink>) -> Result<(), ValidationError> {
+        let Inner { engine, limits, waiting, .. } = &mut *self.checked();
+        limits.check(&request)?;
         match (engine, waiting) {
             (Some(engine), _) => return engine.submit(request, sink),
             (None, Some(waiting)) => waiting.push((request, sink)),
@@ -112,15 +112,15 @@ mod tests {
     struct Named(&'static str, usize);
 
     impl Engine for Named {
-        fn capacity(&self) -> Capacity {
-            Capacity { vocab_size: 10, context: self.1, recurrent: false }
+        fn limits(&self) -> ModelLimits {
+            ModelLimits { vocab_size: 10, context: self.1, recurrent: false }
         }
 
-        fn load(&self) -> Load {
-            Load::default()
+        fn stats(&self) -> EngineStats {
+            EngineStats::default()
         }
 
-        fn submit(&self, _: Request, mut sink: Box<dyn Sink>) -> Result<(), Refusal> {
+        fn submit(&self, _: Request, mut sink: Box<dyn Sink>) -> Result<(), ValidationError> {
             sink.send(Event::Failed(Failure::Reload(self.0.into())));
             Ok(())
         }
@@ -153,10 +153,10 @@ mod tests {
         assert_eq!(ask(&engine, 5)(), "first");
         is_lost.store(true, Ordering::Relaxed);
         let (short, long) = (ask(&engine, 5), ask(&engine, 70));
-        assert_eq!((engine.load().waiting, engine.load().has_stopped), (2, false));
+        assert_eq!((engine.stats().waiting, engine.stats().has_stopped), (2, false));
         drop(go_on);
         assert_eq!([short(), long(), ask(&engine, 5)()], ["second", "nobody", "second"]);
-        assert_eq!((engine.capacity().context, engine.load().has_stopped), (50, false));
+        assert_eq!((engine.limits().context, engine.stats().has_stopped), (50, false));
     }
 
     #[test]
@@ -164,9 +164,9 @@ mod tests {
         let [fails, panics]: [Replace; 2] = [Box::new(|_| None), Box::new(|_| panic!("a fault in taking over"))];
         for (replace, answerer) in [(None, "first"), (Some(fails), "nobody"), (Some(panics), "nobody")] {
             let (engine, is_lost) = start(replace);
-            assert!(!engine.load().has_stopped);
+            assert!(!engine.stats().has_stopped);
             is_lost.store(true, Ordering::Relaxed);
-            assert_eq!((ask(&engine, 5)(), engine.load().has_stopped), (answerer, true));
+            assert_eq!((ask(&engine, 5)(), engine.stats().has_stopped), (answerer, true));
         }
     }
 }

@@ -31,8 +31,14 @@ pub fn start(
     model: [u8; 32],
     threads: usize,
 ) -> Result<SplitWatch> {
-    let setting =
-        (env!("CARGO_PKG_VERSION"), device.arithmetic(), machine::cpu_name(), threads, limits.split_channels, model);
+    let setting = (
+        env!("CARGO_PKG_VERSION"),
+        device.numerics_version(),
+        machine::cpu_name(),
+        threads,
+        limits.split_channels,
+        model,
+    );
     let name = blake3::hash(&serde_json::to_vec(&setting)?).to_hex();
     let file: PathBuf = download::home()?.join("calibration").join(format!("{}.json", &name[..32]));
     let options = SplitOptions {
@@ -45,7 +51,6 @@ pub fn start(
                 say!("warning: {}: {cause}", file.display());
             }
         }),
-        warn: |reason| say!("warning: --ffn-split has stopped, and the GPU goes on alone: {reason}"),
     };
     Ok(gpu.start_split(Box::new(SecondCpu(Kernels::best())), options)?)
 }

@@ -4,8 +4,8 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use anyhow::{Context, Result};
-use dewar_formats::{Checkpoint, HEAD_FILES, Preview};
-use dewar_hub::{Head, Offer, Repo, Source};
+use dewar_formats::{Checkpoint, HEAD_FILES, HeaderOnlyFile};
+use dewar_hub::{FileHeader, PendingDownload, Repo, Source};
 
 use crate::download::{self, Bars};
 use crate::{hub_settings, terminal};
@@ -22,15 +22,15 @@ pub struct Files {
 
 struct Remote {
     repo: Repo,
-    offer: Offer,
-    previews: Vec<Preview>,
+    offer: PendingDownload,
+    previews: Vec<HeaderOnlyFile>,
 }
 
-fn preview(Head { path, size, bytes }: Head) -> Preview {
-    Preview { path, size, head: bytes }
+fn preview(FileHeader { path, size, bytes }: FileHeader) -> HeaderOnlyFile {
+    HeaderOnlyFile { path, size, head: bytes }
 }
 
-fn holds_header(head: &Head) -> bool {
+fn holds_header(head: &FileHeader) -> bool {
     preview(head.clone()).holds_header()
 }
 
@@ -76,8 +76,8 @@ impl Files {
             return Ok(Self::whole(repo, path));
         }
         let remote = || -> Result<_> {
-            let offer = store.offer(repo, &hub_settings::client()?)?;
-            let previews = offer.heads(holds_header)?.into_iter().map(preview).collect();
+            let offer = store.prepare_download(repo, &hub_settings::client()?)?;
+            let previews = offer.headers(holds_header)?.into_iter().map(preview).collect();
             Ok(Remote { repo: repo.clone(), offer, previews })
         };
         let _spinner = terminal::spinner(format!("Checking {repo}"));
@@ -129,12 +129,16 @@ impl Files {
         Some(Self { path, ..self.clone() })
     }
 
-    fn previews(&self) -> &[Preview] {
+    fn previews(&self) -> &[HeaderOnlyFile] {
         self.remote.as_ref().map_or(&[], |remote| &remote.previews)
     }
 
     pub fn open(&self) -> dewar_formats::Result<Checkpoint> {
-        if self.is_remote() { Checkpoint::preview(&self.path, self.previews()) } else { Checkpoint::open(&self.path) }
+        if self.is_remote() {
+            Checkpoint::from_headers(&self.path, self.previews())
+        } else {
+            Checkpoint::open(&self.path)
+        }
     }
 
     pub fn is_lone_tensors(&self) -> bool {
@@ -146,6 +150,10 @@ impl Files {
         if let Some(head) = self.head().filter(|_| !self.path.join("config.json").exists()) {
             return head.open_drafter();
         }
-        Ok(if self.is_lone_tensors() { Checkpoint::preview_tensors(&self.path, self.previews()) } else { self.open() }?)
+        Ok(if self.is_lone_tensors() {
+            Checkpoint::tensors_from_headers(&self.path, self.previews())
+        } else {
+            self.open()
+        }?)
     }
 }

@@ -52,6 +52,5 @@ fn token() -> Option<String> {
 
 pub fn client() -> Result<Client> {
     let endpoint = variable("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into());
-    let patience = Patience { warn: |message| say!("warning: {message}"), ..Patience::default() };
-    Ok(Client::new(&endpoint, token(), &variable, patience)?)
+    Ok(Client::new(&endpoint, token(), &variable, Patience::default())?)
 }

@@ -154,7 +154,7 @@ impl Opened {
 
     /// The bytes of weights, keys and values that must be read to decode a token after `context` others.
     pub fn decode_bytes(&self, context: usize) -> usize {
-        self.model.program.decode_bytes(context, self.placement.target.cell_size())
+        self.model.program.decode_bytes(context, self.placement.target.kv_element_bytes())
     }
 
     pub fn context(&self) -> usize {

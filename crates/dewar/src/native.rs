@@ -8,7 +8,7 @@ use dewar_engine::Engine;
 use dewar_formats::Checkpoint;
 use dewar_gpu::{SplitState, SplitWatch};
 use dewar_program::Program;
-use dewar_server::{About, Service, Whereabouts};
+use dewar_server::{DeviceInfo, ModelInfo, Service};
 
 use crate::engines::Started;
 use crate::failover::{Failover, Replace};
@@ -42,8 +42,8 @@ pub fn serve(
     let (chat, running) = (chat?, running.with_context(|| starter.path.display().to_string())?);
     let Running { engine, placement, split } = running;
     let place = format!("{} with {} threads", placement.target.name(), starter.threads);
-    let sees = placement.tower_bytes > 0 && chat.tokenizer.has_picture_markup();
-    let media = vision::media(starter.tower.as_ref().filter(|_| sees).map(|tower| tower.framing));
+    let sees = placement.tower_bytes > 0 && chat.tokenizer.has_image_markup();
+    let media = vision::media(starter.tower.as_ref().filter(|_| sees).map(|tower| tower.image_config));
     let device = if let Target::Gpu(device, _) = &placement.target { Some(device.clone()) } else { None };
     let (mut engine, current): (Box<dyn Engine>, _) = (Box::new(engine), Arc::new(Mutex::new((placement, split))));
     if let Some(device) = device {
@@ -57,17 +57,17 @@ pub fn serve(
     service.checks_arguments = true;
     Ok(Started {
         service,
-        about: About { attention_parity: program.attention_parity(), ..about(&starter, current) },
+        about: ModelInfo { attention_parity: program.attention_parity(), ..about(&starter, current) },
         place,
     })
 }
 
 /// `current` changes if the CPU takes over.
-fn about(starter: &Arc<Starter>, current: Arc<Mutex<(Placement, SplitWatch)>>) -> About {
+fn about(starter: &Arc<Starter>, current: Arc<Mutex<(Placement, SplitWatch)>>) -> ModelInfo {
     let whereabouts = move || {
         let (Placement { target, footprint, plan, .. }, split) = &*current.lock().expect("no holder panics");
         let split = split.get();
-        Whereabouts {
+        DeviceInfo {
             engine: "native",
             is_exact: split.state == SplitState::Off,
             ane_ffn: None,
@@ -79,14 +79,14 @@ fn about(starter: &Arc<Starter>, current: Arc<Mutex<(Placement, SplitWatch)>>) -
         }
     };
     let watcher = starter.clone();
-    About {
+    ModelInfo {
         trouble: Box::new(move || watcher.trouble()),
         revision: download::revision(&starter.path),
         drafters: starter.drafters.names(),
         threads: starter.threads,
-        whereabouts: Box::new(whereabouts),
+        device: Box::new(whereabouts),
         resident_bytes: || machine::resident_memory(std::process::id()).map(|bytes| bytes as usize),
-        ..About::default()
+        ..ModelInfo::default()
     }
 }
 

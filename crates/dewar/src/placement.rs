@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::{Result, bail};
-use dewar_cpu::{Cells, Cpu, Kernels};
+use dewar_cpu::{Cpu, Kernels, KvDtype};
 use dewar_engine::{MemoryPlan, STEP_OUTPUTS, STEP_ROWS, Shortfall};
 use dewar_gpu::{Limits, Needs, Share};
 use dewar_models::Model;
@@ -46,10 +46,10 @@ impl Target {
     }
 
     /// The bytes of one cached key or value.
-    pub fn cell_size(&self) -> usize {
+    pub fn kv_element_bytes(&self) -> usize {
         match self {
             Self::Reference => 4,
-            Self::Cpu(kernels) if kernels.cells == Cells::Bytes => 1,
+            Self::Cpu(kernels) if kernels.kv_dtype == KvDtype::Int8 => 1,
             _ => 2,
         }
     }
@@ -111,12 +111,12 @@ fn choose(
 
 fn on_host(args: &ModelArgs, model: &Model, is_quantized: bool) -> Result<Placement, Shortfall> {
     let cells = match args.kv_cache {
-        KvCache::Auto if is_quantized => Cells::Bytes,
-        KvCache::Bits8 => Cells::Bytes,
-        KvCache::Auto | KvCache::F16 => Cells::F16,
+        KvCache::Auto if is_quantized => KvDtype::Int8,
+        KvCache::Bits8 => KvDtype::Int8,
+        KvCache::Auto | KvCache::F16 => KvDtype::F16,
     };
     let (program, kernels, threads) =
-        (&model.program, Kernels::best().with_cells(cells), machine::threads(args.threads));
+        (&model.program, Kernels::best().with_kv_dtype(cells), machine::threads(args.threads));
     let (target, footprint) = match args.device {
         Device::Reference => (Target::Reference, Reference::footprint(program, STEP_ROWS, STEP_OUTPUTS)),
         _ => (Target::Cpu(kernels), Cpu::footprint(program, kernels, threads, STEP_ROWS, STEP_OUTPUTS)),
@@ -257,7 +257,7 @@ mod tests {
             bias: None,
         };
         (model.program, model.context) = (Program::default(), 1 << 20);
-        let input = model.program.push(Op::Given(256));
+        let input = model.program.push(Op::InputEmbeddings(256));
         let output = model.program.push(Op::GatedMlp {
             input,
             gate: linear(4096, 256),
@@ -315,7 +315,7 @@ mod tests {
             let ask = || {
                 let request = Request { prompt: vec![1, 2], max_tokens: 2, ..Request::default() };
                 let last = dewar_engine::events(&*started.service.engine, request).unwrap().last();
-                (matches!(last, Some(Event::Finished(_))), (started.about.whereabouts)().device)
+                (matches!(last, Some(Event::Finished(_))), (started.about.device)().device)
             };
             if !is_lost_at_start {
                 assert_eq!(ask(), (true, "gpu"));

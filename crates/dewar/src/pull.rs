@@ -32,7 +32,7 @@ pub fn pull(args: &PullArgs) -> Result<()> {
 
 fn unchecked(repo: &Repo) -> Result<PathBuf> {
     let store = download::store()?;
-    let fetch = || anyhow::Ok(store.offer(repo, &hub_settings::client()?)?.download(&mut Bars::new(repo))?);
+    let fetch = || anyhow::Ok(store.prepare_download(repo, &hub_settings::client()?)?.download(&mut Bars::new(repo))?);
     store.find(repo)?.map_or_else(fetch, Ok).with_context(|| format!("cannot download {repo}"))
 }
 

@@ -7,9 +7,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use dewar_chat::{Chat, SamplingDefaults};
-use dewar_engine::Framing;
-use dewar_formats::Settings;
-use dewar_server::{About, Service, Whereabouts};
+use dewar_engine::ImageConfig;
+use dewar_formats::ModelMetadata;
+use dewar_server::{DeviceInfo, ModelInfo, Service};
 use dewar_splash::{Installed, Launch, Places, Splash, Vocabulary};
 use indicatif::HumanBytes;
 
@@ -57,7 +57,7 @@ impl Found {
         let binary = engine.splash_binary.clone().map_or_else(|| places.binary(), Ok).map_err(anyhow::Error::msg)?;
         let binary = binary.canonicalize().with_context(|| format!("--splash-binary {}", binary.display()))?;
         let model = places.model(engine.splash_model.as_deref()).map_err(anyhow::Error::msg)?;
-        let config = Settings::read_optional(&model.folder.join("target/config.json"))?;
+        let config = ModelMetadata::read_optional(&model.folder.join("target/config.json"))?;
         let chat = Chat::from_folder(&model.folder.join("tokenizer"), &config, &args.template.overrides())?;
         let launch = Launch { binary, arguments: arguments(engine, args, &model.folder, idle_release)? };
         Ok(Self {
@@ -102,28 +102,28 @@ impl Found {
         let release = dewar_splash::release(&launch.binary).map_or(String::new(), |version| format!(" {version}"));
         let failed = |why| anyhow!("Splash{release} at {} could not start: {why}", launch.binary.display());
         say!("Starting Splash{release} with {}", model.name);
-        let child = Splash::start(launch.clone(), vocabulary, |message| say!("warning: {message}")).map_err(failed)?;
+        let child = Splash::start(launch.clone(), vocabulary).map_err(failed)?;
         chat.end_tokens.extend(&child.stop_tokens);
         chat.defaults = DEFAULTS;
 
         let (status, kernels) = (child.status_reader(), format!("Splash{release}, protocol {}", child.protocol));
         let place = format!("Splash{release} with protocol {}", child.protocol);
-        let whereabouts = move || Whereabouts {
+        let whereabouts = move || DeviceInfo {
             engine: "splash",
             device: "splash",
             kernels: Some(kernels.clone()),
             weight_bytes: model.weight_bytes as usize,
             memory_limit: memory_limit.unwrap_or(machine::memory()),
             ane_ffn: status().get("ane_ffn").cloned(),
-            ..Whereabouts::default()
+            ..DeviceInfo::default()
         };
-        let framing =
-            child.framing.filter(|_| chat.tokenizer.has_picture_markup()).zip(image_pixels).map(|(own, most)| {
-                Framing { least_pixels: own.least_pixels.min(most), most_pixels: own.most_pixels.min(most), ..own }
+        let image_config =
+            child.image_config.filter(|_| chat.tokenizer.has_image_markup()).zip(image_pixels).map(|(own, most)| {
+                ImageConfig { least_pixels: own.least_pixels.min(most), most_pixels: own.most_pixels.min(most), ..own }
             });
-        let mut service = Service::new(model.name, chat, Box::new(child)).with(vision::media(framing));
+        let mut service = Service::new(model.name, chat, Box::new(child)).with(vision::media(image_config));
         service.salts_conversations = engine.splash_conversation_salt;
-        Ok(Started { service, about: About { whereabouts: Box::new(whereabouts), ..About::default() }, place })
+        Ok(Started { service, about: ModelInfo { device: Box::new(whereabouts), ..ModelInfo::default() }, place })
     }
 }
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use dewar_cpu::Cpu;
 use dewar_engine::disk::DiskOptions;
-use dewar_engine::{Capacity, IdleRelease, Native, Options};
+use dewar_engine::{IdleRelease, ModelLimits, Native, Options};
 use dewar_formats::{Checkpoint, Quant};
 use dewar_gpu::{Gpu, Share, SplitState, SplitWatch};
 use dewar_program::reference::{self, Reference};
@@ -60,9 +60,9 @@ impl Starter {
         let fingerprint = needs_identity.then(|| program.fingerprint());
         let mut split =
             SplitWatch::off(if self.ffn_split.is_some() { placement.no_split } else { "--ffn-split is off" });
-        let (executor, mut arithmetic): (Box<dyn Executor>, _) = match &placement.target {
-            Target::Reference => (executor(program, &placement, self.threads)?, reference::ARITHMETIC.into()),
-            &Target::Cpu(kernels) => (executor(program, &placement, self.threads)?, Cpu::arithmetic(kernels)),
+        let (executor, mut numerics_version): (Box<dyn Executor>, _) = match &placement.target {
+            Target::Reference => (executor(program, &placement, self.threads)?, reference::NUMERICS_VERSION.into()),
+            &Target::Cpu(kernels) => (executor(program, &placement, self.threads)?, Cpu::numerics_version(kernels)),
             Target::Gpu(device, limits) => {
                 let mut gpu = Gpu::new(program, device.clone(), *limits, pool_bytes(&placement))?;
                 gpu.warm_up()?;
@@ -75,7 +75,7 @@ impl Starter {
                 if let Some((share, model)) = self.ffn_split.zip(fingerprint).filter(|_| limits.split_channels > 0) {
                     split = ffn_split::start(&mut gpu, share, (device, *limits), model, self.threads)?;
                 }
-                (Box::new(gpu), device.arithmetic())
+                (Box::new(gpu), device.numerics_version())
             }
         };
         let maps_all = matches!(placement.target, Target::Reference);
@@ -85,18 +85,17 @@ impl Starter {
             say!("{}", ffn_split::announcement(&split.get()));
         }
         if split.get().state == SplitState::Split {
-            arithmetic += ", with --ffn-split";
+            numerics_version += ", with --ffn-split";
         }
 
         let Placement { footprint, plan, .. } = placement;
-        let capacity = Capacity { vocab_size: self.vocab_size, context: plan.context, recurrent: footprint.slot > 0 };
-        let mut options = Options::new(capacity, footprint, plan.cache);
+        let limits = ModelLimits { vocab_size: self.vocab_size, context: plan.context, recurrent: footprint.slot > 0 };
+        let mut options = Options::new(limits, footprint, plan.cache);
         (options.drafting, options.least_prefill_rows) = (self.drafters.drafting(), program.rows_for_all_experts());
         options.least_prefill_rows = options.least_prefill_rows.max(split.get().minimum_rows);
         if let Some((quota, fingerprint)) = self.disk_quota.zip(fingerprint) {
-            let (folder, model, warn) =
-                (cache::folder()?, self.name.clone(), |message: &str| say!("warning: {message}"));
-            options.disk = Some(DiskOptions { folder, quota, model, fingerprint, arithmetic, warn });
+            let (folder, model) = (cache::folder()?, self.name.clone());
+            options.disk = Some(DiskOptions { folder, quota, model, fingerprint, numerics_version });
         }
         if let Some((after, fingerprint)) = self.idle_release.zip(fingerprint) {
             let (this, _) = (self.clone(), self.released.set(fingerprint));

@@ -4,15 +4,14 @@ use std::net::IpAddr;
 
 use anyhow::{Context, Result, ensure};
 use dewar_chat::Chat;
-use dewar_formats::Settings;
-use dewar_server::{About, Service, Whereabouts};
+use dewar_formats::ModelMetadata;
+use dewar_server::{DeviceInfo, ModelInfo, Service};
 use dewar_upstream::{Options, Upstream};
 use ureq::http::Uri;
 
 use crate::cli::{EngineArgs, ModelArgs};
 use crate::engines::Started;
 use crate::files::Files;
-use crate::terminal::say;
 use crate::vision;
 
 /// Without looking any name up, which would itself leave the machine.
@@ -55,7 +54,9 @@ pub fn start(engine: &EngineArgs, args: &ModelArgs) -> Result<Started> {
     let files = Files::locate(model, args.flag_against_downloads())?;
     let overrides = args.template.overrides();
     let chat = match files.path.is_dir() {
-        true => Chat::from_folder(&files.path, &Settings::read_optional(&files.path.join("config.json"))?, &overrides)?,
+        true => {
+            Chat::from_folder(&files.path, &ModelMetadata::read_optional(&files.path.join("config.json"))?, &overrides)?
+        }
         false => Chat::load_with(&files.open()?, &overrides)?,
     };
     let vocabulary: Vec<_> = (0..chat.tokenizer.id_limit()).map(|id| chat.tokenizer.bytes(id)).collect();
@@ -66,11 +67,10 @@ pub fn start(engine: &EngineArgs, args: &ModelArgs) -> Result<Started> {
         context: args.context,
         sample: (text.clone(), chat.tokenizer.encode(&text, false)?),
         vocabulary,
-        warn: |message| say!("warning: {message}"),
     };
     let upstream = Upstream::connect(options).map_err(anyhow::Error::msg)?;
-    let whereabouts = || Whereabouts { engine: "upstream", device: "upstream", ..Whereabouts::default() };
-    let about = About { whereabouts: Box::new(whereabouts), ..About::default() };
+    let whereabouts = || DeviceInfo { engine: "upstream", device: "upstream", ..DeviceInfo::default() };
+    let about = ModelInfo { device: Box::new(whereabouts), ..ModelInfo::default() };
     Ok(Started {
         service: Service::new(files.name, chat, Box::new(upstream)).with(vision::media(None)),
         about,

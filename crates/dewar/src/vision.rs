@@ -1,15 +1,15 @@
-//! A model's vision tower: what it would take of a device, and how it is loaded when a picture first comes.
+//! A model's vision tower: what it would take of a device, and how it is loaded when an image first comes.
 
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use dewar_cpu::{Cells, Cpu, Kernels};
-use dewar_engine::{REMEMBERED_PICTURES, Vision};
+use dewar_cpu::{Cpu, Kernels, KvDtype};
+use dewar_engine::{REMEMBERED_IMAGES, Vision};
 use dewar_formats::{Checkpoint, Quant};
 use dewar_gpu::{Gpu, Limits, Needs};
 use dewar_media::{Media, PdfReader};
 use dewar_program::reference::Reference;
-use dewar_program::{Encoder, Executor, Footprint, Framing, PAGE_TOKENS, Tower};
+use dewar_program::{Encoder, Executor, Footprint, ImageConfig, PAGE_TOKENS, Tower};
 
 use crate::placement::Target;
 use crate::{machine, watch};
@@ -21,16 +21,16 @@ fn limits(tower: &Tower) -> Limits {
     Limits { rows: tower.most_patches(), outputs: 0, context: tower.most_patches(), split_channels: 0 }
 }
 
-/// The model's device, unless that cannot hold a picture's values. Keys and values are never cut to 8 bits.
+/// The model's device, unless that cannot hold an image's values. Keys and values are never cut to 8 bits.
 fn place(tower: &Tower, target: &Target) -> Target {
     match target {
         Target::Gpu(device, _) if Needs::of(&tower.program, device.traits, limits(tower)).values_fit => target.clone(),
-        Target::Gpu(..) | Target::Cpu(_) => Target::Cpu(Kernels::best().with_cells(Cells::F16)),
+        Target::Gpu(..) | Target::Cpu(_) => Target::Cpu(Kernels::best().with_kv_dtype(KvDtype::F16)),
         Target::Reference => Target::Reference,
     }
 }
 
-/// With the bytes for the largest picture's pages.
+/// With the bytes for the largest image's pages.
 fn footprint(tower: &Tower, target: &Target, threads: usize) -> (Footprint, usize) {
     let (program, rows) = (&tower.program, tower.most_patches());
     let footprint = match target {
@@ -44,13 +44,13 @@ fn footprint(tower: &Tower, target: &Target, threads: usize) -> (Footprint, usiz
 /// All that it takes once it is in use.
 pub fn size(tower: &Tower, target: &Target, threads: usize) -> usize {
     let (Footprint { weights, scratch, .. }, pages) = footprint(tower, &place(tower, target), threads);
-    weights + scratch + pages + tower.host_size() + REMEMBERED_PICTURES * tower.output_size()
+    weights + scratch + pages + tower.host_size() + REMEMBERED_IMAGES * tower.output_size()
 }
 
 /// A tower that has been planned. It holds nothing of its file.
 #[derive(Clone)]
 pub struct Planned {
-    pub framing: Framing,
+    pub image_config: ImageConfig,
     path: PathBuf,
     quant: Option<Quant>,
     stamp: [u8; 32],
@@ -60,7 +60,7 @@ pub struct Planned {
 impl Planned {
     pub fn new(tower: &Tower, path: &Path, quant: Option<Quant>) -> Self {
         Self {
-            framing: tower.framing,
+            image_config: tower.image_config,
             path: path.into(),
             quant,
             stamp: tower.stamp(),
@@ -77,7 +77,8 @@ impl Planned {
     }
 
     fn load(&self, target: &Target, threads: usize) -> Result<Encoder> {
-        let tower = dewar_models::vision::load(&Checkpoint::open(&self.path)?, self.quant, self.framing.most_pixels)?;
+        let tower =
+            dewar_models::vision::load(&Checkpoint::open(&self.path)?, self.quant, self.image_config.most_pixels)?;
         let has_changed = || format!("{} has changed; restart the server to use it", self.path.display());
         let tower = &tower.filter(|tower| tower.stamp() == self.stamp).with_context(has_changed)?;
         let (program, target) = (&tower.program, &place(tower, target));
@@ -95,11 +96,11 @@ impl Planned {
 }
 
 /// PDFs are read by this same program, on Linux even if an upgrade has replaced its file.
-pub fn media(framing: Option<Framing>) -> Media {
+pub fn media(image_config: Option<ImageConfig>) -> Media {
     let own =
         if cfg!(target_os = "linux") { "/proc/self/exe".into() } else { std::env::current_exe().unwrap_or_default() };
     Media::new(
-        framing,
+        image_config,
         PdfReader { command: vec![own.into(), "read-pdf".into()], resident_bytes: machine::resident_memory },
     )
 }

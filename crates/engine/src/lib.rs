@@ -14,22 +14,24 @@ mod score;
 
 use std::sync::mpsc;
 
-pub use dewar_program::{Framing, Picture};
+pub use dewar_program::{Image, ImageConfig};
 pub use guide::{Guidance, Guide};
 pub use memory_plan::{MemoryPlan, Shortfall};
-pub use native::{IdleRelease, Native, Options, PREFILL_ROWS, REMEMBERED_PICTURES, STEP_OUTPUTS, STEP_ROWS, Vision};
-pub use request::{Capacity, Drafts, Event, Failure, Finish, Kind, Load, Priority, Refusal, Request};
+pub use native::{IdleRelease, Native, Options, PREFILL_ROWS, REMEMBERED_IMAGES, STEP_OUTPUTS, STEP_ROWS, Vision};
+pub use request::{
+    DraftCounts, EngineStats, Event, Failure, FailureKind, Finish, ModelLimits, Priority, Request, ValidationError,
+};
 pub use sampling::Sampling;
-pub use score::Score;
+pub use score::TokenLogprobs;
 
 pub trait Engine: Send + Sync {
-    fn capacity(&self) -> Capacity;
+    fn limits(&self) -> ModelLimits;
 
     /// It must not wait for a step.
-    fn load(&self) -> Load;
+    fn stats(&self) -> EngineStats;
 
     /// Queues a request. Unless the sink closes first, its last event is `Finished` or `Failed`.
-    fn submit(&self, request: Request, sink: Box<dyn Sink>) -> Result<(), Refusal>;
+    fn submit(&self, request: Request, sink: Box<dyn Sink>) -> Result<(), ValidationError>;
 
     /// Ends all requests, and returns once what they leave is on disk.
     fn stop(&self);
@@ -42,12 +44,12 @@ pub trait Sink: Send {
 }
 
 /// Submits a request for a caller that can block. Dropping the events cancels it.
-pub fn events(engine: &dyn Engine, request: Request) -> Result<mpsc::IntoIter<Event>, Refusal> {
+pub fn events(engine: &dyn Engine, request: Request) -> Result<mpsc::IntoIter<Event>, ValidationError> {
     receiver(engine, request).map(IntoIterator::into_iter)
 }
 
 /// The same, for one that will not wait for ever.
-pub fn receiver(engine: &dyn Engine, request: Request) -> Result<mpsc::Receiver<Event>, Refusal> {
+pub fn receiver(engine: &dyn Engine, request: Request) -> Result<mpsc::Receiver<Event>, ValidationError> {
     struct Channel {
         sender: mpsc::Sender<Event>,
         closed: bool,

@@ -3,15 +3,15 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use dewar_program::{Picture, StepError};
+use dewar_program::{Image, StepError};
 
-use crate::{Guidance, Sampling, Score};
+use crate::{Guidance, Sampling, TokenLogprobs};
 
 #[derive(Clone, Debug, Default)]
 pub struct Request {
     pub prompt: Vec<u32>,
     /// In order, each with the position of its first placeholder. One and the same token comes before each.
-    pub pictures: Vec<(usize, Arc<Picture>)>,
+    pub images: Vec<(usize, Arc<Image>)>,
     /// Generation also stops when the context is full.
     pub max_tokens: usize,
     pub sampling: Sampling,
@@ -27,7 +27,7 @@ pub struct Request {
     /// Scores the prompt's tokens too, if `logprobs` is set.
     pub score_prompt: bool,
     /// Asks for these tokens' logits after the prompt.
-    pub readout: Vec<u32>,
+    pub selected_logits: Vec<u32>,
     /// Requests with different salts share nothing that is cached.
     pub cache_salt: Option<String>,
     pub priority: Priority,
@@ -35,7 +35,7 @@ pub struct Request {
     pub group: Option<u64>,
     pub reports_progress: bool,
     /// Recurrent state is kept after each of these counts of tokens, for later prompts that part from this one there.
-    pub landmarks: Vec<usize>,
+    pub state_checkpoints: Vec<usize>,
     /// And after this many, for the next turn alone. The default is just before the prompt's last token.
     pub last_message: Option<usize>,
 }
@@ -57,18 +57,18 @@ pub enum Event {
         elapsed: Duration,
     },
     /// Comes just before `Prefilled`, if it was asked for.
-    Readout(Vec<f32>),
+    SelectedLogits(Vec<f32>),
     /// The prompt has been read. `scores` are those of its tokens after the first, if they were asked for.
     Prefilled {
         cached: usize,
         elapsed: Duration,
-        scores: Vec<Score>,
+        scores: Vec<TokenLogprobs>,
     },
     /// `drafts` and `elapsed` count from the end of the prefill.
     Token {
         id: u32,
-        score: Option<Score>,
-        drafts: Drafts,
+        score: Option<TokenLogprobs>,
+        drafts: DraftCounts,
         elapsed: Duration,
     },
     Finished(Finish),
@@ -77,7 +77,7 @@ pub enum Event {
 
 /// The guessed tokens that were checked, and those that were right.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Drafts {
+pub struct DraftCounts {
     pub checked: usize,
     pub accepted: usize,
 }
@@ -104,22 +104,22 @@ pub enum Failure {
     Stopped,
     /// Of an engine in another process.
     #[error("{1}")]
-    Remote(Kind, String),
+    Remote(FailureKind, String),
 }
 
 /// What a client should make of a failure.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
+pub enum FailureKind {
     /// The same request may succeed in a moment.
-    Passing,
+    Retryable,
     /// It never will.
     Refused,
-    Late,
+    Timeout,
     Fault,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Refusal {
+pub enum ValidationError {
     #[error("the prompt is empty")]
     EmptyPrompt,
     #[error("token {token} is outside the vocabulary of {vocab_size}")]
@@ -132,7 +132,7 @@ pub enum Refusal {
 
 /// What an engine is doing, and what it holds.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Load {
+pub struct EngineStats {
     pub running: usize,
     pub waiting: usize,
     /// Of the prompts that are being read: the tokens that are done, cached ones included, and all of them.
@@ -141,34 +141,40 @@ pub struct Load {
     pub cache_bytes: usize,
     pub cache_limit: usize,
     pub has_released_weights: bool,
-    pub encoded_pictures: usize,
+    pub encoded_images: usize,
     pub restarts: usize,
     pub is_restarting: bool,
     pub has_stopped: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Capacity {
+pub struct ModelLimits {
     pub vocab_size: usize,
     /// The most tokens in a prompt and its reply together.
     pub context: usize,
-    /// Whether the model has state that cannot rewind, and so has use for a request's landmarks.
+    /// Whether the model has state that cannot rewind, and so has use for a request's state checkpoints.
     pub recurrent: bool,
 }
 
-impl Capacity {
-    pub fn check(self, request: &Request) -> Result<(), Refusal> {
+impl ModelLimits {
+    pub fn check(self, request: &Request) -> Result<(), ValidationError> {
         let Self { vocab_size, context, .. } = self;
         let prompt = request.prompt.len();
         if prompt == 0 {
-            return Err(Refusal::EmptyPrompt);
+            return Err(ValidationError::EmptyPrompt);
         }
         if prompt + request.max_tokens.min(1) > context {
-            return Err(Refusal::TooLong { prompt, context });
+            return Err(ValidationError::TooLong { prompt, context });
         }
         let biased = request.logit_bias.iter().map(|(token, _)| token);
-        match request.prompt.iter().chain(biased).chain(&request.readout).find(|&&token| token as usize >= vocab_size) {
-            Some(&token) => Err(Refusal::UnknownToken { token, vocab_size }),
+        match request
+            .prompt
+            .iter()
+            .chain(biased)
+            .chain(&request.selected_logits)
+            .find(|&&token| token as usize >= vocab_size)
+        {
+            Some(&token) => Err(ValidationError::UnknownToken { token, vocab_size }),
             None => Ok(()),
         }
     }

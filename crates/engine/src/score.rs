@@ -3,13 +3,13 @@
 use std::cmp::Ordering;
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Score {
+pub struct TokenLogprobs {
     pub logprob: f32,
     /// The likeliest tokens, best first.
     pub top: Vec<(u32, f32)>,
 }
 
-impl Score {
+impl TokenLogprobs {
     pub(crate) fn new(logits: &[f32], token: u32, alternatives: usize) -> Self {
         let largest = largest(logits);
         let log_total = logits.iter().map(|logit| f64::from((logit - largest).exp())).sum::<f64>().ln();

@@ -7,7 +7,7 @@ use std::time::UNIX_EPOCH;
 
 use memmap2::{Mmap, MmapMut, MmapOptions};
 
-use crate::{Error, Preview, Result, Source};
+use crate::{Error, HeaderOnlyFile, Result, Source};
 
 struct Mapped {
     /// Before the map, so that it is dropped first.
@@ -59,7 +59,7 @@ impl Bytes {
     }
 
     /// The zeros after the head take no memory.
-    pub fn padded(Preview { path, size, head }: &Preview) -> Result<Self> {
+    pub fn padded(HeaderOnlyFile { path, size, head }: &HeaderOnlyFile) -> Result<Self> {
         if *size == 0 {
             return Err(Error::new(path, "the file is empty"));
         }

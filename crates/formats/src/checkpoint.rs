@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use crate::module::Module;
 use crate::preview::Files;
 use crate::tensor::{Dtype, Tensor};
-use crate::{Error, Matrix, Preview, Result, Settings, Source, folder, gguf};
+use crate::{Error, HeaderOnlyFile, Matrix, ModelMetadata, Result, Source, folder, gguf};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Container {
@@ -18,7 +18,7 @@ pub enum Container {
 pub struct Checkpoint {
     path: PathBuf,
     container: Container,
-    settings: Settings,
+    settings: ModelMetadata,
     /// Each with whether anything has read it.
     tensors: HashMap<String, (Tensor, AtomicBool)>,
     is_preview: bool,
@@ -27,16 +27,16 @@ pub struct Checkpoint {
 impl Checkpoint {
     /// Opens a folder or a GGUF file. Only the headers are read.
     pub fn open(path: &Path) -> Result<Self> {
-        Self::preview(path, &[])
+        Self::from_headers(path, &[])
     }
 
     /// As `open`, but the previewed files need not exist. The result tells shapes and sizes, and cannot be run.
-    pub fn preview(path: &Path, previews: &[Preview]) -> Result<Self> {
+    pub fn from_headers(path: &Path, previews: &[HeaderOnlyFile]) -> Result<Self> {
         let (config, files) = (path.join("config.json"), Files(previews));
         let (container, (settings, listed)) = if !path.is_dir() {
             (Container::Gguf, gguf::read(path, files)?)
         } else if config.exists() {
-            let settings = Settings::read(&config)?;
+            let settings = ModelMetadata::read(&config)?;
             reject_other_quantization(&settings)?;
             (Container::Folder, (settings, folder::read_tensors(path, files)?))
         } else {
@@ -53,16 +53,16 @@ impl Checkpoint {
     }
 
     /// Opens a lone safetensors file, which has no settings.
-    pub fn preview_tensors(path: &Path, previews: &[Preview]) -> Result<Self> {
+    pub fn tensors_from_headers(path: &Path, previews: &[HeaderOnlyFile]) -> Result<Self> {
         Self::new(
             path,
             Container::Folder,
-            Settings::new(path, Default::default()),
+            ModelMetadata::new(path, Default::default()),
             folder::read_file(path, Files(previews))?,
         )
     }
 
-    fn new(path: &Path, container: Container, settings: Settings, listed: Vec<Tensor>) -> Result<Self> {
+    fn new(path: &Path, container: Container, settings: ModelMetadata, listed: Vec<Tensor>) -> Result<Self> {
         let mut tensors = HashMap::new();
         for tensor in listed {
             if let Some((twin, _)) = tensors.insert(tensor.name.clone(), (tensor, false.into())) {
@@ -81,7 +81,7 @@ impl Checkpoint {
     }
 
     /// `config.json`, or the GGUF metadata.
-    pub fn settings(&self) -> &Settings {
+    pub fn settings(&self) -> &ModelMetadata {
         &self.settings
     }
 
@@ -167,7 +167,7 @@ impl Checkpoint {
 }
 
 /// Tensors tell the formats apart. This only names the cause better, and catches what they do not show.
-fn reject_other_quantization(config: &Settings) -> Result<()> {
+fn reject_other_quantization(config: &ModelMetadata) -> Result<()> {
     const KNOWN: [&str; 8] = ["affine", "mxfp4", "mxfp8", "nvfp4", "modelopt", "compressed-tensors", "fp8", "exl3"];
     for key in ["quantization", "quantization_config"] {
         let Some(recipe) = config.section(key)? else { continue };

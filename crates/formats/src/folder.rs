@@ -8,7 +8,7 @@ use safetensors::{SafeTensorError, SafeTensors};
 
 use crate::preview::Files;
 use crate::tensor::{Dtype, Tensor};
-use crate::{Error, Float, Result, Settings};
+use crate::{Error, Float, ModelMetadata, Result};
 
 /// The folder's files with one extension, in order. Hidden ones, such as macOS's `._` twins, are left out.
 pub fn files_ending(folder: &Path, extension: &str) -> Result<Vec<PathBuf>> {
@@ -45,7 +45,7 @@ fn weight_files(folder: &Path, known: Files) -> Result<Vec<PathBuf>> {
     if known.exists(&single) {
         return Ok(vec![single]);
     }
-    let index = Settings::read_optional(&folder.join("model.safetensors.index.json"))?;
+    let index = ModelMetadata::read_optional(&folder.join("model.safetensors.index.json"))?;
     let shards: Option<BTreeSet<&str>> = index.optional("weight_map", "a map to files in this folder", |map| {
         let is_plain = |name: &&str| {
             Path::new(name).components().all(|step| matches!(step, Component::Normal(_) | Component::CurDir))

@@ -8,7 +8,7 @@ use serde_json::{Map, Value};
 use crate::bytes::Bytes;
 use crate::preview::Files;
 use crate::tensor::{Dtype, Tensor};
-use crate::{BlockType, Error, Float, Result, Settings};
+use crate::{BlockType, Error, Float, ModelMetadata, Result};
 
 /// Bounds on the memory that a header can claim. The largest vocabularies need about a million values.
 const MAX_VALUES: usize = 1 << 22;
@@ -22,11 +22,11 @@ type Parsed<T> = std::result::Result<T, String>;
 const CUT_SHORT: &str = "the file is cut short inside its header";
 
 /// `path` may be any part of a split file. The first has the settings.
-pub fn read(path: &Path, files: Files) -> Result<(Settings, Vec<Tensor>)> {
+pub fn read(path: &Path, files: Files) -> Result<(ModelMetadata, Vec<Tensor>)> {
     let (settings, tensors) = read_part(path, files)?;
     let Some(count @ 2..) = settings.integer("split.count")? else { return Ok((settings, tensors)) };
     let ending = |part: i64| format!("-{:05}-of-{count:05}.gguf", part.saturating_add(1));
-    let own = ending(settings.required("split.no", Settings::integer)?);
+    let own = ending(settings.required("split.no", ModelMetadata::integer)?);
     let stem = path.file_name().and_then(|name| name.to_str()?.strip_suffix(&own));
     let stem = stem.ok_or_else(|| settings.error(format!("this part of a split GGUF must keep its ending, {own}")))?;
     let part = |index: i64| {
@@ -47,13 +47,13 @@ pub fn read(path: &Path, files: Files) -> Result<(Settings, Vec<Tensor>)> {
     Ok((settings, tensors))
 }
 
-fn read_part(path: &Path, files: Files) -> Result<(Settings, Vec<Tensor>)> {
+fn read_part(path: &Path, files: Files) -> Result<(ModelMetadata, Vec<Tensor>)> {
     let (bytes, file): (_, Arc<Path>) = (files.map(path)?, path.into());
     let Header { metadata, listed, len, alignment } = parse(&bytes).map_err(|cause| Error::new(path, cause))?;
     let tensors = listed.into_iter().map(|listing| listing.locate(&file, &bytes, len.next_multiple_of(alignment)));
     let tensors = tensors.collect::<Parsed<_>>().map_err(|cause| Error::new(path, cause))?;
     bytes.release(0..len);
-    Ok((Settings::new(path, metadata), tensors))
+    Ok((ModelMetadata::new(path, metadata), tensors))
 }
 
 pub fn ends_in_header(start: &[u8]) -> bool {

@@ -28,10 +28,10 @@ pub use checkpoint::{Checkpoint, Container};
 pub use float::Float;
 pub use folder::HEAD_FILES;
 pub use matrix::{Encoding, Matrix, MatrixId};
-pub use preview::Preview;
+pub use preview::HeaderOnlyFile;
 pub use quantize::Quant;
 pub use scheme::{Levels, QuantRow, Scheme, Subs};
-pub use settings::{Settings, read_text};
+pub use settings::{ModelMetadata, read_text};
 pub use source::{Source, Stamp};
 pub use trellis::{Codebook, ROTATED, Trellis, TrellisCode};
 

@@ -7,13 +7,13 @@ use crate::folder::has_extension;
 use crate::{Result, gguf};
 
 /// Reads as its head, and then zeros.
-pub struct Preview {
+pub struct HeaderOnlyFile {
     pub path: PathBuf,
     pub size: u64,
     pub head: Vec<u8>,
 }
 
-impl Preview {
+impl HeaderOnlyFile {
     /// False if more of the file's start is needed. A damaged header counts as held, so that opening reports it.
     pub fn holds_header(&self) -> bool {
         /// safetensors refuses any header that is longer.
@@ -31,10 +31,10 @@ impl Preview {
 
 /// The disk, with some previews laid over it.
 #[derive(Clone, Copy)]
-pub struct Files<'a>(pub &'a [Preview]);
+pub struct Files<'a>(pub &'a [HeaderOnlyFile]);
 
 impl<'a> Files<'a> {
-    fn preview(self, path: &Path) -> Option<&'a Preview> {
+    fn preview(self, path: &Path) -> Option<&'a HeaderOnlyFile> {
         self.0.iter().find(|preview| preview.path == path)
     }
 

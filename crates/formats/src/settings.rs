@@ -46,7 +46,7 @@ fn without_infinities(text: &str) -> String {
 
 /// A null counts as a missing key. Clones and sections share one record of the keys that were asked for.
 #[derive(Clone)]
-pub struct Settings {
+pub struct ModelMetadata {
     file: Arc<Path>,
     values: Arc<Map<String, Value>>,
     /// What comes before a key in its full name, such as `text_config.`.
@@ -55,7 +55,7 @@ pub struct Settings {
     asked: Arc<Mutex<HashSet<String>>>,
 }
 
-impl Settings {
+impl ModelMetadata {
     pub fn new(file: &Path, values: Map<String, Value>) -> Self {
         Self { file: file.into(), values: values.into(), scope: String::new(), asked: Arc::default() }
     }
@@ -130,7 +130,7 @@ impl Settings {
         self.get(key).map(convert).transpose()
     }
 
-    /// `settings.required("key", Settings::text)` is `settings.text("key")`, for a key that must be there.
+    /// `settings.required("key", ModelMetadata::text)` is `settings.text("key")`, for a key that must be there.
     pub fn required<'a, T>(&'a self, key: &str, getter: fn(&'a Self, &str) -> Result<Option<T>>) -> Result<T> {
         getter(self, key)?.ok_or_else(|| self.error(format!("`{key}` is missing")))
     }

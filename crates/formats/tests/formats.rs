@@ -1,6 +1,8 @@
 use std::path::{Path, PathBuf};
 
-use dewar_formats::{BlockType, Checkpoint, Encoding, Float, Matrix, Preview, Quant, Scheme, Settings, read_text};
+use dewar_formats::{
+    BlockType, Checkpoint, Encoding, Float, HeaderOnlyFile, Matrix, ModelMetadata, Quant, Scheme, read_text,
+};
 
 fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures").join(name)
@@ -88,7 +90,7 @@ fn text_reads_the_same_however_it_was_saved() {
 
 #[test]
 fn exl3_decodes_as_a_second_decoder_does() {
-    let file = Checkpoint::preview_tensors(&fixture("exl3.safetensors"), &[]).unwrap();
+    let file = Checkpoint::tensors_from_headers(&fixture("exl3.safetensors"), &[]).unwrap();
     let modules: Vec<_> = file.names().filter_map(|name| name.strip_suffix(".trellis")).collect();
     assert!(modules.len() >= 10);
     for module in modules {
@@ -113,14 +115,14 @@ fn a_preview_needs_the_header_and_no_more() {
         [("llama.gguf", "a.gguf", "a.gguf"), ("llama/model.safetensors", "model.safetensors", "")]
     {
         let whole = std::fs::read(fixture(source)).unwrap();
-        let preview = |len: usize| Preview {
+        let preview = |len: usize| HeaderOnlyFile {
             path: folder.path().join(name),
             size: whole.len() as u64,
             head: whole[..len].into(),
         };
         let enough = (0..whole.len()).step_by(97).find(|&len| preview(len).holds_header()).unwrap();
         let (previewed, real) = (
-            Checkpoint::preview(&folder.path().join(model), &[preview(enough)]).unwrap(),
+            Checkpoint::from_headers(&folder.path().join(model), &[preview(enough)]).unwrap(),
             Checkpoint::open(&fixture(source.trim_end_matches("/model.safetensors"))).unwrap(),
         );
         assert!(enough.abs_diff(whole.len() - real.stored_bytes()) < 200);
@@ -136,7 +138,7 @@ fn pythons_infinity_reads_as_null_outside_strings() {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("config.json");
     std::fs::write(&path, r#"{"a": "\"Infinity\\", "limit": [-Infinity, 1, Infinity], "b": "Infinity"}"#).unwrap();
-    let settings = Settings::read(&path).unwrap();
+    let settings = ModelMetadata::read(&path).unwrap();
     assert_eq!([settings.text("a").unwrap(), settings.text("b").unwrap()], [Some("\"Infinity\\"), Some("Infinity")]);
     assert_eq!(settings.get("limit").unwrap().to_string(), "[null,1,null]");
 }

@@ -19,11 +19,11 @@ fn run(executor: &mut dyn Executor, tokens: &[u32], chunks: &[usize]) -> Result<
     let (mut start, mut rows) = (0, Vec::new());
     for &len in chunks {
         let outputs = TOKENS.saturating_sub(tokens.len() - start - len).min(len);
-        let segment = Segment::chain(&tokens[start..start + len], start, &pages, SlotId(0), outputs);
+        let segment = Segment::chain(&tokens[start..start + len], start, &pages, RecurrentSlot(0), outputs);
         rows.extend(executor.run(Step { segments: &[segment] })?.rows().map(<[f32]>::to_vec));
         start += len;
     }
-    pages.into_iter().map(StateId::Page).chain([StateId::Slot(SlotId(0))]).for_each(|id| executor.discard(id));
+    pages.into_iter().map(StateId::Page).chain([StateId::Slot(RecurrentSlot(0))]).for_each(|id| executor.discard(id));
     Ok(rows)
 }
 

@@ -138,9 +138,9 @@ impl Device {
     }
 
     /// Names all that decides the bits of cached state, besides the program. A driver compiles the shaders its own way.
-    pub fn arithmetic(&self) -> String {
+    pub fn numerics_version(&self) -> String {
         let (Self { name, driver, .. }, method) = (self, self.traits.method.name());
-        format!("gpu ({name}, {driver}), {method}, f16 cache, arithmetic {}", crate::ARITHMETIC)
+        format!("gpu ({name}, {driver}), {method}, f16 cache, arithmetic {}", crate::NUMERICS_VERSION)
     }
 
     pub fn check(&self) -> Result<(), StepError> {

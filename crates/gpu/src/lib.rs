@@ -36,7 +36,7 @@ use state::State;
 use tables::Counts;
 
 /// Raise this with any change that moves a bit of the cached state, or its layout, so that old disk caches miss.
-const ARITHMETIC: u32 = 1;
+const NUMERICS_VERSION: u32 = 1;
 
 /// The most rows in a step, the most of them with logits, and the most tokens in a sequence.
 #[derive(Clone, Copy, Debug)]
@@ -94,8 +94,8 @@ impl Gpu {
         let tables = tables::write(step, counts, ropes, accepted, |id| state.place(id));
         loaded.begin(device, state, &tables)?;
         let plan = &loaded.plans[which];
-        let has_pictures = step.rows().any(|(segment, row)| segment.seen(row).is_some());
-        for (feed, var) in plan.feeds.iter().filter(|(feed, _)| has_pictures || !matches!(feed, Feed::Pictures)) {
+        let has_images = step.rows().any(|(segment, row)| segment.seen(row).is_some());
+        for (feed, var) in plan.feeds.iter().filter(|(feed, _)| has_images || !matches!(feed, Feed::Images)) {
             let rows = fed_rows(feed, *var, step, state);
             // In a commit, the words belong to kept rows by now.
             if accepted.is_empty() {
@@ -136,8 +136,8 @@ fn fed_rows(feed: &Feed, var: Var, step: Step, state: &mut State) -> Vec<f32> {
     let mut rows = vec![0.0; step.tokens().count() * var.stride];
     let mut outs = rows.chunks_mut(var.stride).map(|row| &mut row[..var.width]);
     match feed {
-        Feed::Given => outs.enumerate().for_each(|(row, out)| step.given(row, out)),
-        Feed::Pictures => outs.enumerate().for_each(|(row, out)| _ = step.embed_picture(row, out)),
+        Feed::Given => outs.enumerate().for_each(|(row, out)| step.input_embeddings(row, out)),
+        Feed::Images => outs.enumerate().for_each(|(row, out)| _ = step.embed_image(row, out)),
         Feed::Ngrams(ngrams, start) => {
             for Segment { tokens, parents, slot, .. } in step.segments {
                 let history = &mut state.history(*slot)[*start..][..ngrams.history_len()];

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, OnceLock};
 
-use dewar_program::{Fill, PAGE_TOKENS, PageId, SlotId, Snapshot, StateId, Step, StepError};
+use dewar_program::{Fill, PAGE_TOKENS, PageId, RecurrentSlot, Snapshot, StateId, Step, StepError};
 use rayon::prelude::*;
 use wgpu::{Buffer, CommandEncoder};
 
@@ -29,7 +29,7 @@ pub struct State {
 fn locate(id: StateId) -> (usize, usize) {
     match id {
         StateId::Page(PageId(index)) => (PAGES, index),
-        StateId::Slot(SlotId(index)) => (SLOTS, index),
+        StateId::Slot(RecurrentSlot(index)) => (SLOTS, index),
     }
 }
 
@@ -83,7 +83,7 @@ impl State {
         self.pools[kind].place(index).or(unused.then_some(0)).expect("an id is written before it is read")
     }
 
-    pub fn history(&mut self, slot: SlotId) -> &mut Vec<f32> {
+    pub fn history(&mut self, slot: RecurrentSlot) -> &mut Vec<f32> {
         self.histories.entry(slot.0).or_insert_with(|| vec![0.0; self.sizes.history])
     }
 
@@ -141,7 +141,7 @@ impl State {
             encoder.copy_buffer_to_buffer(&self.relay, 0, buffer, target, size);
         }
         if kind == SLOTS {
-            let history = self.history(SlotId(from)).clone();
+            let history = self.history(RecurrentSlot(from)).clone();
             self.histories.insert(to, history);
         }
         self.device.submit(encoder)

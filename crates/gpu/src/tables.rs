@@ -73,7 +73,7 @@ pub fn write(
                 let in_page = || lists[pages_at + position / PAGE_TOKENS] * PAGE_TOKENS + position % PAGE_TOKENS;
                 let parent = depth.checked_sub(1).map_or(NONE, |depth| first + path[depth]);
                 rows.extend([
-                    // The host has written a picture's rows.
+                    // The host has written an image's rows.
                     segment.seen(row).map_or(tokens[row] as usize, |_| NONE),
                     position,
                     branches.len() / BRANCH_WORDS,

@@ -16,7 +16,7 @@ fn wide_enough_to_split() -> Program {
         bias: None,
     };
     let mut program = Program::default();
-    let input = program.push(Op::Given(64));
+    let input = program.push(Op::InputEmbeddings(64));
     program.push(Op::GatedMlp { input, gate: linear(256, 64), up: linear(256, 64), down: linear(64, 256) });
     program
 }

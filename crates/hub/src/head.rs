@@ -9,7 +9,7 @@ const FIRST_TRY: u64 = 1 << 16;
 const GROWTH: u64 = 4;
 
 #[derive(Clone)]
-pub struct Head {
+pub struct FileHeader {
     /// Where the file would be. Nothing is there.
     pub path: PathBuf,
     /// Of the whole file.
@@ -17,7 +17,7 @@ pub struct Head {
     pub bytes: Vec<u8>,
 }
 
-impl Head {
+impl FileHeader {
     /// Takes more and more of the file, up to `most` bytes, until that `is_enough`.
     pub(crate) fn fill(&mut self, client: &Client, url: &str, most: u64, is_enough: fn(&Self) -> bool) -> Result<()> {
         let mut failures = 0;
@@ -54,7 +54,7 @@ mod tests {
 
     #[test]
     fn a_header_that_does_not_end_is_given_up() {
-        let mut head = Head { path: PathBuf::new(), size: 1 << 40, bytes: vec![0; 100] };
+        let mut head = FileHeader { path: PathBuf::new(), size: 1 << 40, bytes: vec![0; 100] };
         let refusal = head
             .fill(&Client::new("", None, &|_| None, Default::default()).unwrap(), "m.gguf", 100, |_| false)
             .unwrap_err();

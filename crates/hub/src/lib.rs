@@ -19,10 +19,10 @@ use std::path::{Path, PathBuf};
 pub use catalog::{CATALOG, Entry, ForAgents, Needs};
 pub use client::Client;
 pub use download::{Progress, Silent};
-pub use head::Head;
+pub use head::FileHeader;
 pub use name::{Repo, Source};
 pub use retry::Patience;
-pub use store::{Offer, Store, Stored};
+pub use store::{PendingDownload, Store, Stored};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

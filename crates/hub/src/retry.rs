@@ -14,13 +14,11 @@ const LONGEST_ASKED: u64 = 600;
 #[derive(Clone, Copy)]
 pub struct Patience {
     pub first_pause: Duration,
-    /// Told before each pause.
-    pub warn: fn(&str),
 }
 
 impl Default for Patience {
     fn default() -> Self {
-        Self { first_pause: Duration::from_secs(1), warn: |_| {} }
+        Self { first_pause: Duration::from_secs(1) }
     }
 }
 
@@ -32,7 +30,7 @@ impl Patience {
             return Err(error);
         }
         let pause = asked_pause.unwrap_or_default().max(self.first_pause * LONGEST_FACTOR.min(1 << *failures));
-        (self.warn)(&format!("{url}: {cause}; trying again in {} s", pause.as_secs()));
+        tracing::warn!("{url}: {cause}; trying again in {} s", pause.as_secs());
         std::thread::sleep(pause);
         *failures += 1;
         Ok(())

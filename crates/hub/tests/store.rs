@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use dewar_hub::{Client, Entry, Offer, Patience, Repo, Silent, Store};
+use dewar_hub::{Client, Entry, Patience, PendingDownload, Repo, Silent, Store};
 use serde_json::json;
 use sha2::{Digest, Sha256};
 use tempfile::TempDir;
@@ -117,14 +117,14 @@ impl Hub {
         Store::new(self.home.path().into(), Some(self.shared.path().into()))
     }
 
-    fn offer(&self, repo: &Repo) -> dewar_hub::Result<Offer> {
-        let patience = Patience { first_pause: Duration::from_millis(1), ..Patience::default() };
-        self.store().offer(repo, &Client::new(&self.url, Some("token".into()), &|_| None, patience)?)
+    fn prepare_download(&self, repo: &Repo) -> dewar_hub::Result<PendingDownload> {
+        let patience = Patience { first_pause: Duration::from_millis(1) };
+        self.store().prepare_download(repo, &Client::new(&self.url, Some("token".into()), &|_| None, patience)?)
     }
 
     fn fetch(&self, id: &str, variant: Option<&str>) -> Result<PathBuf, String> {
         let repo = named(id, variant);
-        let download = || self.offer(&repo)?.download(&mut Silent);
+        let download = || self.prepare_download(&repo)?.download(&mut Silent);
         self.store().find(&repo).and_then(|found| found.map_or_else(download, Ok)).map_err(|error| error.to_string())
     }
 
@@ -270,7 +270,7 @@ fn weights_in_the_shared_cache_are_linked_and_never_written() {
             (hub.shared.path().join("blob"), hub.shared.path().join("models--owner--repo/snapshots/c0ffee"));
         std::fs::create_dir_all(&snapshot).and_then(|()| std::fs::write(&blob, contents(held))).unwrap();
         symlink("../../../blob", snapshot.join("model.safetensors")).unwrap();
-        assert_eq!(hub.offer(&named("owner/repo", None)).unwrap().missing_bytes(), 0);
+        assert_eq!(hub.prepare_download(&named("owner/repo", None)).unwrap().missing_bytes(), 0);
         hub.check_whole();
         assert_eq!(blob.metadata().unwrap().nlink(), names);
         hub.store().remove(&named("owner/repo", None), &mut Silent).unwrap();
@@ -298,7 +298,7 @@ fn a_split_model_in_a_subfolder_is_resumed_listed_and_removed() {
     let listed = || store.list().into_iter().map(|one| (one.bytes, one.path.ok())).collect::<Vec<_>>();
     hub.fetch("owner/repo", Some("Q4_K_XL")).unwrap_err();
     assert_eq!(listed(), [(size + 60_000, None)]);
-    assert_eq!(hub.offer(&split).unwrap().missing_bytes(), 40_000);
+    assert_eq!(hub.prepare_download(&split).unwrap().missing_bytes(), 40_000);
 
     hub.switch_to(Behaviour::default());
     assert_eq!(hub.fetch("owner/repo", Some("Q4_K_XL")), Ok(repo.join("c0ffee").join(PARTS[0])));
@@ -328,10 +328,10 @@ fn a_link_to_another_host_is_not_followed() {
 fn an_offer_reads_as_much_of_the_weights_as_is_wanted_and_leaves_nothing() {
     for ignore_ranges in [false, true] {
         let hub = Hub::start(Behaviour { ignore_ranges, ..Behaviour::default() });
-        let (offer, whole) = (hub.offer(&named("owner/repo", None)).unwrap(), contents("model.safetensors"));
+        let (offer, whole) = (hub.prepare_download(&named("owner/repo", None)).unwrap(), contents("model.safetensors"));
         assert!(std::fs::read(offer.path().join("config.json")).unwrap() == contents("config.json"));
-        assert!(offer.heads(|_| true).unwrap()[0].bytes == whole[..1 << 16]);
-        assert!(offer.heads(|head| head.bytes.len() > 70_000).unwrap()[0].bytes == whole);
+        assert!(offer.headers(|_| true).unwrap()[0].bytes == whole[..1 << 16]);
+        assert!(offer.headers(|head| head.bytes.len() > 70_000).unwrap()[0].bytes == whole);
         drop(offer);
         assert_eq!(hub.home.path().read_dir().unwrap().count(), 0);
     }
@@ -340,7 +340,7 @@ fn an_offer_reads_as_much_of_the_weights_as_is_wanted_and_leaves_nothing() {
 #[test]
 fn a_model_that_the_disk_has_no_room_for_is_known_beforehand() {
     let hub = Hub::start(Behaviour::default());
-    let check = || hub.offer(&named("owner/repo", None)).unwrap().check_space();
+    let check = || hub.prepare_download(&named("owner/repo", None)).unwrap().check_space();
     check().unwrap();
     hub.switch_to(Behaviour { claimed_size: Some(1 << 60), ..Behaviour::default() });
     assert!(check().unwrap_err().to_string().contains("needs 1099511627776 MiB"));

@@ -72,7 +72,7 @@ mod recurrent;
 mod trellis;
 
 pub use activations::{Block, Form};
-pub use attention::{Cells, KEYS_PER_PAGE, MAX_QUERIES, attention_scratch_len};
+pub use attention::{KEYS_PER_PAGE, KvDtype, MAX_QUERIES, attention_scratch_len};
 pub use codes::{Codes, Levels, RowParts, Subs};
 pub use grid::{Grid, GridMut};
 pub use lattice::{Lattice, LatticeSpan};
@@ -119,13 +119,13 @@ impl Tier {
 pub struct Kernels {
     isa: isa::Any,
     /// How attention keeps keys and values.
-    pub cells: Cells,
+    pub kv_dtype: KvDtype,
 }
 
 impl Kernels {
     /// `None` if this CPU lacks the tier.
     pub fn new(tier: Tier) -> Option<Self> {
-        isa::Any::detect(tier).map(|isa| Self { isa, cells: Cells::F16 })
+        isa::Any::detect(tier).map(|isa| Self { isa, kv_dtype: KvDtype::F16 })
     }
 
     /// Every tier that this CPU can run, slowest first.
@@ -137,8 +137,8 @@ impl Kernels {
         Self::available().last().expect("the portable tier runs everywhere")
     }
 
-    pub fn with_cells(self, cells: Cells) -> Self {
-        Self { cells, ..self }
+    pub fn with_kv_dtype(self, kv_dtype: KvDtype) -> Self {
+        Self { kv_dtype, ..self }
     }
 
     pub fn tier(self) -> Tier {

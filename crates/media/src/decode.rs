@@ -3,7 +3,7 @@
 use std::io::Cursor;
 use std::sync::{Mutex, PoisonError};
 
-use dewar_program::{Framing, Picture};
+use dewar_program::{Image, ImageConfig};
 use image::metadata::Orientation;
 use image::{DynamicImage, ImageDecoder, ImageError, ImageFormat, ImageReader, Limits};
 
@@ -11,15 +11,15 @@ use crate::resize::resize;
 use crate::{Error, MOST_ASPECT, MOST_PIXELS};
 
 /// Of an animation, the first frame.
-pub fn picture(bytes: &[u8], framing: Framing) -> Result<Picture, Error> {
+pub fn image(bytes: &[u8], image_config: ImageConfig) -> Result<Image, Error> {
     // The largest image takes some 500 MB on its way.
     static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
     let _turn = ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner);
     let decoded = std::panic::catch_unwind(|| decode(bytes));
     let image = decoded.unwrap_or_else(|_| Err(Error::DamagedImage("its decoder failed".into())))?;
     let size = [image.height(), image.width()].map(|pixels| pixels as usize);
-    let grid = framing.grid(size);
-    Ok(Picture::new(grid, resize(on_white(image), size, grid.map(|tokens| tokens * framing.side))))
+    let grid = image_config.grid(size);
+    Ok(Image::new(grid, resize(on_white(image), size, grid.map(|tokens| tokens * image_config.side))))
 }
 
 fn decode(bytes: &[u8]) -> Result<DynamicImage, Error> {

@@ -1,4 +1,4 @@
-//! From the bytes of an image or a PDF to pictures and text.
+//! From the bytes of an image or a PDF to images and text.
 //!
 //! Internal to Dewar: this API may change in any release.
 
@@ -9,7 +9,7 @@ mod resize;
 
 use std::sync::Arc;
 
-use dewar_program::{Framing, Picture};
+use dewar_program::{Image, ImageConfig};
 
 pub use pdf::{PdfReader, serve_reader};
 
@@ -72,39 +72,41 @@ impl Kind {
 /// An image is one page without text.
 pub struct Page {
     pub text: String,
-    pub picture: Option<Arc<Picture>>,
+    pub image: Option<Arc<Image>>,
 }
 
 /// What reads a model's attachments. It remembers the latest, since agents send them again with every turn.
 #[derive(Default)]
 pub struct Media {
     /// `None` for a model that cannot see.
-    pub framing: Option<Framing>,
+    pub image_config: Option<ImageConfig>,
     pub pdf_reader: Option<PdfReader>,
     memo: Memo,
 }
 
 impl Media {
-    pub fn new(framing: Option<Framing>, pdf_reader: PdfReader) -> Self {
-        Self { framing, pdf_reader: Some(pdf_reader), memo: Memo::default() }
+    pub fn new(image_config: Option<ImageConfig>, pdf_reader: PdfReader) -> Self {
+        Self { image_config, pdf_reader: Some(pdf_reader), memo: Memo::default() }
     }
 
     /// `None` if the model cannot see. Files with different salts share no work.
-    pub fn image(&self, bytes: &[u8], salt: Option<&str>) -> Result<Option<Arc<Picture>>, Error> {
+    pub fn image(&self, bytes: &[u8], salt: Option<&str>) -> Result<Option<Arc<Image>>, Error> {
         if Kind::of(bytes) == Kind::Video {
             return Err(Error::Video);
         }
-        let Some(framing) = self.framing else { return Ok(None) };
-        let read = || Ok(vec![Page { text: String::new(), picture: Some(Arc::new(decode::picture(bytes, framing)?)) }]);
+        let Some(image_config) = self.image_config else { return Ok(None) };
+        let read =
+            || Ok(vec![Page { text: String::new(), image: Some(Arc::new(decode::image(bytes, image_config)?)) }]);
         match Kind::of(bytes) {
-            Kind::Image => Ok(self.memo.find_or(bytes, ("image", salt), read)?[0].picture.clone()),
+            Kind::Image => Ok(self.memo.find_or(bytes, ("image", salt), read)?[0].image.clone()),
             _ => Err(Error::Foreign),
         }
     }
 
     /// `None` without a reader.
     pub fn pdf(&self, bytes: &[u8], salt: Option<&str>) -> Result<Option<Arc<[Page]>>, Error> {
-        let read = |reader: &PdfReader| self.memo.find_or(bytes, ("pdf", salt), || reader.read(bytes, self.framing));
+        let read =
+            |reader: &PdfReader| self.memo.find_or(bytes, ("pdf", salt), || reader.read(bytes, self.image_config));
         self.pdf_reader.as_ref().map(read).transpose()
     }
 }

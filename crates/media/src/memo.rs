@@ -28,7 +28,7 @@ impl Memo {
         let known = lock().iter().find(|entry| entry.0 == key).map(|entry| entry.1.clone());
         let pages = known.map_or_else(|| read().map(Arc::from), Ok)?;
 
-        let size = |page: &Page| page.text.len() + page.picture.as_ref().map_or(0, |picture| picture.rgb.len());
+        let size = |page: &Page| page.text.len() + page.image.as_ref().map_or(0, |image| image.rgb.len());
         if pages.iter().map(size).sum::<usize>() > MOST_BYTES {
             return Ok(pages);
         }
@@ -53,7 +53,7 @@ mod tests {
         let memo = Memo::default();
         let is_read = |file: &str, salt, size: usize| {
             let mut is_read = false;
-            let read = || Ok(vec![Page { text: " ".repeat(size), picture: None }]).inspect(|_| is_read = true);
+            let read = || Ok(vec![Page { text: " ".repeat(size), image: None }]).inspect(|_| is_read = true);
             memo.find_or(file.as_bytes(), ("pdf", salt), read).unwrap();
             is_read
         };

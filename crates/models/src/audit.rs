@@ -1,7 +1,7 @@
 //! Refuses a checkpoint that holds a tensor or a setting which its family did not take into account, since the model
 //! would run and be wrong.
 
-use dewar_formats::{Checkpoint, Error, Result, Settings};
+use dewar_formats::{Checkpoint, Error, ModelMetadata, Result};
 use serde_json::Value;
 
 use crate::drafters::mtp;
@@ -85,7 +85,7 @@ pub fn check_settings(family: &Family, config: &Config) -> Result<Vec<String>> {
 }
 
 /// Whether a setting that nothing read has the value that Dewar's arithmetic amounts to.
-fn asks_for_nothing(name: &str, value: &Value, settings: &Settings) -> bool {
+fn asks_for_nothing(name: &str, value: &Value, settings: &ModelMetadata) -> bool {
     let has = |parts: &[&str]| parts.iter().any(|part| name.contains(part));
     let number_at = |key| settings.get(key).and_then(Value::as_f64);
     match value {
@@ -107,7 +107,7 @@ fn asks_for_nothing(name: &str, value: &Value, settings: &Settings) -> bool {
     }
 }
 
-fn unsupported(settings: &Settings, name: &str, value: &Value) -> Error {
+fn unsupported(settings: &ModelMetadata, name: &str, value: &Value) -> Error {
     let value = value.to_string();
     settings.error(format!("`{name}` is {value:.60}, which Dewar does not support in this family of models"))
 }

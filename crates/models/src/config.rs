@@ -1,14 +1,14 @@
 //! A text model's settings, under the names that `config.json` gives them.
 
-use dewar_formats::{Result, Settings};
+use dewar_formats::{ModelMetadata, Result};
 use serde_json::Value;
 
 use crate::gguf;
 
 pub struct Config {
-    pub settings: Settings,
+    pub settings: ModelMetadata,
     /// The whole `config.json`, which may hold `settings` as its `text_config`.
-    pub outer: Settings,
+    pub outer: ModelMetadata,
     pub gguf: Option<gguf::Origin>,
     pub tied_head: bool,
     /// Whatever `partial_rotary_factor` says.
@@ -18,13 +18,13 @@ pub struct Config {
 }
 
 impl Config {
-    pub fn new(settings: Settings, tied_head: bool) -> Self {
+    pub fn new(settings: ModelMetadata, tied_head: bool) -> Self {
         let outer = settings.clone();
         Self { settings, outer, gguf: None, tied_head, turns_whole_heads: false, pairs_neighbours: false }
     }
 
     /// `defaults` are in JSON.
-    pub fn from_folder(stored: &Settings, defaults: &[(&str, &str)]) -> Result<Self> {
+    pub fn from_folder(stored: &ModelMetadata, defaults: &[(&str, &str)]) -> Result<Self> {
         let outer = stored.unread_copy();
         let mut settings = outer.section("text_config")?.unwrap_or_else(|| outer.clone());
         for (key, value) in defaults {
@@ -52,7 +52,7 @@ impl Config {
     }
 
     pub fn size(&self, key: &str) -> Result<usize> {
-        self.settings.required(key, Settings::dimension)
+        self.settings.required(key, ModelMetadata::dimension)
     }
 
     /// The head count under `key`, and that of the heads they share, which must divide it.

@@ -1,6 +1,6 @@
 //! What a family says of itself, and the list of them.
 
-use dewar_formats::{Checkpoint, Container, Result, Settings};
+use dewar_formats::{Checkpoint, Container, ModelMetadata, Result};
 
 use crate::drafters::mtp;
 use crate::weights::Names;
@@ -62,7 +62,8 @@ impl Family {
 
     pub fn of(checkpoint: &Checkpoint) -> Result<(&'static Self, Config)> {
         let (settings, is_gguf) = (checkpoint.settings(), checkpoint.container() == Container::Gguf);
-        let name = settings.required(if is_gguf { "general.architecture" } else { "model_type" }, Settings::text)?;
+        let name =
+            settings.required(if is_gguf { "general.architecture" } else { "model_type" }, ModelMetadata::text)?;
         let names = |family: &'static Self| if is_gguf { family.gguf_architectures } else { family.model_types };
         let Some(family) = FAMILIES.iter().find(|family| names(family).contains(&name)) else {
             let known: Vec<_> = FAMILIES.iter().map(|family| names(family)[0]).collect();

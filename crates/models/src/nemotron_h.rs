@@ -66,7 +66,7 @@ fn blocks(config: &Config) -> Result<Vec<Block>> {
         match settings.texts("layers_block_type")?.or(settings.texts("hybrid_override_pattern").unwrap_or_default()) {
             Some(names) => names,
             None => settings
-                .required("hybrid_override_pattern", dewar_formats::Settings::text)?
+                .required("hybrid_override_pattern", dewar_formats::ModelMetadata::text)?
                 .split_inclusive(|_| true)
                 .collect(),
         };

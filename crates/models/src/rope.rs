@@ -2,7 +2,7 @@
 
 use std::f64::consts::TAU;
 
-use dewar_formats::{Result, Settings};
+use dewar_formats::{ModelMetadata, Result};
 use dewar_program::Rope;
 
 use crate::{Config, Weights};
@@ -14,7 +14,7 @@ pub fn read(config: &Config, root: &Weights, head_dim: usize) -> Result<Rope> {
     let outer = &config.settings;
     let (scaling, parameters) = (outer.section("rope_scaling")?, outer.section("rope_parameters")?);
     let section =
-        scaling.clone().or(parameters.clone()).unwrap_or_else(|| Settings::new(outer.file(), Default::default()));
+        scaling.clone().or(parameters.clone()).unwrap_or_else(|| ModelMetadata::new(outer.file(), Default::default()));
     let setting = |key| -> Result<_> {
         let in_parameters = parameters.as_ref().map_or(Ok(None), |parameters| parameters.positive(key))?;
         Ok(section.positive(key)?.or(in_parameters).or(outer.positive(key)?))
@@ -33,7 +33,7 @@ pub fn read(config: &Config, root: &Weights, head_dim: usize) -> Result<Rope> {
         return Err(outer.error(format!("RoPE cannot turn {dims} of a head's {head_dim} dimensions")));
     }
     let plain = (0..dims / 2).map(|pair| libm::pow(base, -2.0 * pair as f64 / dims as f64));
-    let required = |key| section.required(key, Settings::positive);
+    let required = |key| section.required(key, ModelMetadata::positive);
     let mut frequencies: Vec<f64> = match section.text("rope_type")?.or(section.text("type")?) {
         None | Some("default" | "none" | "mrope") => plain.collect(),
         Some("linear") => {

@@ -1,7 +1,7 @@
 //! The vision tower of the Qwen3.5 family and of Flash-Next.
 
-use dewar_formats::{Checkpoint, Float, Matrix, Quant, Result, Settings};
-use dewar_program::{Attention, Framing, Function, Linear, MERGE, Mask, Norm, Op, Program, Rope, Tower, Value};
+use dewar_formats::{Checkpoint, Float, Matrix, ModelMetadata, Quant, Result};
+use dewar_program::{Attention, Function, ImageConfig, Linear, MERGE, Mask, Norm, Op, Program, Rope, Tower, Value};
 
 use crate::decoder::Decoder;
 use crate::weights::select_outputs;
@@ -13,7 +13,7 @@ const ROPE_BASE: f64 = 10_000.0;
 /// A GPU's dispatch has a workgroup for each, and at most 65,535.
 const MOST_PATCHES: usize = 1 << 15;
 
-/// `None` for a model without one. It takes pictures of `most_pixels` at most. Its layers' weights are not read.
+/// `None` for a model without one. It takes images of `most_pixels` at most. Its layers' weights are not read.
 pub fn load(checkpoint: &Checkpoint, quant: Option<Quant>, most_pixels: usize) -> Result<Option<Tower>> {
     let (outer, root) = (checkpoint.settings(), Weights::new(checkpoint, quant).precise());
     let is_known = outer.text("model_type")?.is_some_and(|name| MODEL_TYPES.contains(&name));
@@ -21,7 +21,7 @@ pub fn load(checkpoint: &Checkpoint, quant: Option<Quant>, most_pixels: usize) -
     let Some((tower, settings)) = scope.map(|scope| root.at(scope)).zip(outer.section("vision_config")?) else {
         return Ok(None);
     };
-    let size = |key| settings.required(key, Settings::dimension);
+    let size = |key| settings.required(key, ModelMetadata::dimension);
     let (width, heads, patch) = (size("hidden_size")?, size("num_heads")?, size("patch_size")?);
     let (config, entries) = (Family::of(checkpoint)?.1, size("num_position_embeddings")?);
     let rope_theta = settings.section("rope_parameters")?.map_or(Ok(None), |rope| rope.number("rope_theta"))?;
@@ -49,16 +49,16 @@ pub fn load(checkpoint: &Checkpoint, quant: Option<Quant>, most_pixels: usize) -
         passes.push(block(&tower.at(&format!("blocks.{index}")), shape, size("intermediate_size")?)?);
     }
     passes.push(merger(&tower.at("merger"), width, size("out_hidden_size")?)?);
-    let (framing, colours) = preprocessing(checkpoint, patch, most_pixels)?;
-    let mut tower = Tower::new(passes, shape, framing, tower.exact().table("pos_embed", entries, width)?, colours);
+    let (image_config, colours) = preprocessing(checkpoint, patch, most_pixels)?;
+    let mut tower = Tower::new(passes, shape, image_config, tower.exact().table("pos_embed", entries, width)?, colours);
     tower.model_axes = Decoder::new(&config, &root)?.rope.map(|rope| rope.axes).unwrap_or_default();
     audit::refuse_unread(checkpoint, |name| scope.is_some_and(|scope| name.starts_with(&format!("{scope}."))))?;
     Ok(Some(tower))
 }
 
 /// What is missing is as Qwen3.5 publishes it.
-fn preprocessing(checkpoint: &Checkpoint, patch: usize, most_pixels: usize) -> Result<(Framing, [[f32; 2]; 3])> {
-    let read = |name| Settings::read_optional(&checkpoint.path().join(name));
+fn preprocessing(checkpoint: &Checkpoint, patch: usize, most_pixels: usize) -> Result<(ImageConfig, [[f32; 2]; 3])> {
+    let read = |name| ModelMetadata::read_optional(&checkpoint.path().join(name));
     let nested = read("processor_config.json")?.section("image_processor")?;
     let settings = nested.map_or_else(|| read("preprocessor_config.json"), Ok)?;
     let pixels = |key, edge| -> Result<_> {
@@ -73,8 +73,8 @@ fn preprocessing(checkpoint: &Checkpoint, patch: usize, most_pixels: usize) -> R
         <[f64; 3]>::try_from(values).map_err(|_| settings.error(format!("`{key}` must have three numbers")))
     };
     let (means, deviations) = (each_colour("image_mean")?, each_colour("image_std")?);
-    let framing = Framing { side: MERGE * patch, least_pixels: least, most_pixels: most };
-    Ok((framing, [0, 1, 2].map(|colour| [means[colour] as f32, deviations[colour] as f32])))
+    let image_config = ImageConfig { side: MERGE * patch, least_pixels: least, most_pixels: most };
+    Ok((image_config, [0, 1, 2].map(|colour| [means[colour] as f32, deviations[colour] as f32])))
 }
 
 /// A still image is every frame, so the frames' weights are added up.
@@ -90,7 +90,7 @@ fn embedding(projection: &Weights, width: usize, frames: usize, patch: usize) ->
     }
     let weight = Matrix::from_floats(Float::F32, 3 * area, Float::F32.encode(&summed));
     let mut pass = Program::default();
-    let given = pass.push(Op::Given(3 * area + width));
+    let given = pass.push(Op::InputEmbeddings(3 * area + width));
     let [pixels, position] = [0..3 * area, 3 * area..3 * area + width]
         .map(|part| pass.push(Op::Apply(vec![given], Function::Columns(part))));
     let projected = pass.push(Op::Linear(pixels, Linear { weight, bias: Some(projection.floats("bias", &[width])?) }));
@@ -104,7 +104,7 @@ fn block(block: &Weights, shape: Attention, inner: usize) -> Result<Program> {
     let (frequencies, axes) = (0..2 * quarter).map(|pair| (frequency(pair), 1 + pair / quarter)).unzip();
     let rope = Rope { head_dim: shape.head_dim, frequencies, lag: 0, axes };
 
-    let stream = pass.push(Op::Given(width));
+    let stream = pass.push(Op::InputEmbeddings(width));
     let (normed, fused) =
         (layer_norm(&mut pass, stream, &block.at("norm1"))?, block.linear("attn.qkv", 3 * width, width)?);
     let [queries, keys, values] =
@@ -121,7 +121,7 @@ fn block(block: &Weights, shape: Attention, inner: usize) -> Result<Program> {
 
 fn merger(merger: &Weights, width: usize, outputs: usize) -> Result<Program> {
     let (count, mut pass) = (MERGE * MERGE, Program::default());
-    let given = pass.push(Op::Given(count * width));
+    let given = pass.push(Op::InputEmbeddings(count * width));
     let normed = |index: usize| {
         let patch = pass.push(Op::Apply(vec![given], Function::Columns(index * width..(index + 1) * width)));
         layer_norm(&mut pass, patch, &merger.at("norm"))

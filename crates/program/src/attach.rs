@@ -6,7 +6,7 @@ use crate::{Op, Program, Value};
 /// How a drafter's passes are used. Each segment starts with the newest token, which the model has not yet run.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum DraftStyle {
-    /// Pass 0 predicts the token after a segment's last. What it yields after the logits is that row's `Op::Given`
+    /// Pass 0 predicts the token after a segment's last. What it yields after the logits is that row's `Op::InputEmbeddings`
     /// when the segment is run again with one more token.
     Chain { vocab_size: usize },
     /// Pass 0 takes `size` tokens, all masks but the first, and predicts the token in each mask's place.
@@ -24,7 +24,7 @@ impl Program {
         let mut renamed = Vec::new();
         for op in context.state_ops() {
             let value = op.map(|op| match op {
-                Op::Given(_) => taps.next().expect("each has a tap"),
+                Op::InputEmbeddings(_) => taps.next().expect("each has a tap"),
                 op => self.push(op.with_inputs(|input| Option::expect(renamed[input.0], "inputs are kept"))),
             });
             renamed.push(value);

@@ -1,11 +1,11 @@
 //! What runs steps. The caller owns the ids of pages and slots, and the executor owns their bytes.
 
-use crate::{Logits, PageId, Program, SlotId, Step};
+use crate::{Logits, PageId, Program, RecurrentSlot, Step};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum StateId {
     Page(PageId),
-    Slot(SlotId),
+    Slot(RecurrentSlot),
 }
 
 /// The bytes that an executor needs for a program.

@@ -59,7 +59,7 @@ impl Recipe {
                 .floats(&scan.step_limits)
                 .floats(&scan.skip),
             Op::Store { shape, .. } => self.name("store").attention(shape),
-            Op::Given(width) => self.name("given").sizes(&[*width]),
+            Op::InputEmbeddings(width) => self.name("given").sizes(&[*width]),
             Op::Blend { blend, .. } => self.name("blend").sizes(&[blend.length]).floats(&blend.taps),
             Op::Previous(_) => self.name("previous"),
             Op::Join(_) => self.name("join"),

@@ -5,8 +5,8 @@
 mod attach;
 mod executor;
 mod fingerprint;
+mod image;
 mod op;
-mod picture;
 mod program;
 pub mod reference;
 mod split;
@@ -15,12 +15,12 @@ mod tower;
 
 pub use attach::DraftStyle;
 pub use executor::{Executor, Fill, Footprint, Snapshot, StateId, StepError};
+pub use image::{Image, ImageConfig, ImageSpan};
 pub use op::{
     Activation, Attention, Blend, Choice, Conv, DeltaRule, Experts, Function, KeySharing, Linear, Mask, Ngrams, Norm,
     Op, Rope, Routing, Scan, Scoring, Value,
 };
-pub use picture::{Framing, Picture, Sight};
 pub use program::{PASS_OUTPUTS, Program, Shape};
 pub use split::{ByteMatrix, SIGN_HASH, SecondDevice, SplitShape, StagedBlock, rotate};
-pub use step::{Branch, Logits, PAGE_TOKENS, PageId, Segment, SlotId, Step};
+pub use step::{Branch, Logits, PAGE_TOKENS, PageId, RecurrentSlot, Segment, Step};
 pub use tower::{Encoder, MERGE, Tower};

@@ -116,11 +116,13 @@ impl Program {
         (first / SPAN).saturating_sub(growth * SPAN / 2).checked_div(growth)
     }
 
-    /// The bytes of weights, and of keys and values of `cell_size` each, that must be read to decode a token after
+    /// The bytes of weights, and of keys and values of `kv_element_bytes` each, that must be read to decode a token after
     /// `context` others.
-    pub fn decode_bytes(&self, context: usize, cell_size: usize) -> usize {
+    pub fn decode_bytes(&self, context: usize, kv_element_bytes: usize) -> usize {
         let bytes = |op: &Op| match op {
-            Op::Attention { shape, .. } => 2 * cell_size * shape.kv_heads * shape.head_dim * keys_seen(op, context),
+            Op::Attention { shape, .. } => {
+                2 * kv_element_bytes * shape.kv_heads * shape.head_dim * keys_seen(op, context)
+            }
             _ => op.for_one_row(Matrix::size),
         };
         self.ops.iter().map(bytes).sum()
@@ -144,7 +146,7 @@ fn output_width(op: &Op, inputs: &[usize]) -> usize {
             assert!(!matches!(table.encoding(), Encoding::Trellis(_)), "a trellis has no rows to look up");
             return table.cols();
         }
-        Op::Given(width) => return *width,
+        Op::InputEmbeddings(width) => return *width,
         Op::Ngrams(ngrams) => return ngrams.width(),
         Op::Apply(_, function) => return function.width(inputs),
         Op::Choose { choice, .. } => {

@@ -1,6 +1,6 @@
 //! The one kind of step.
 
-use crate::{Rope, Sight, StateId};
+use crate::{ImageSpan, Rope, StateId};
 
 /// The tokens in a KV page.
 pub const PAGE_TOKENS: usize = 32;
@@ -11,7 +11,7 @@ pub struct PageId(pub usize);
 
 /// Names a sequence's recurrent state, across all recurrent layers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct SlotId(pub usize);
+pub struct RecurrentSlot(pub usize);
 
 /// Rows of one sequence. A chain is consecutive tokens, and running it writes them to its pages and its slot. A tree
 /// is several possible continuations, and writes nothing until one path of it is committed.
@@ -24,13 +24,13 @@ pub struct Segment<'a> {
     pub start: usize,
     /// The sequence's pages in order, covering every row's position.
     pub pages: &'a [PageId],
-    pub slot: SlotId,
+    pub slot: RecurrentSlot,
     /// How many of the last rows need logits.
     pub outputs: usize,
-    /// The rows of `Op::Given`, one after another. Those that are missing are zeros.
-    pub given: &'a [f32],
-    /// All of the sequence's pictures, in order.
-    pub sights: &'a [Sight],
+    /// The rows of `Op::InputEmbeddings`, one after another. Those that are missing are zeros.
+    pub input_embeddings: &'a [f32],
+    /// All of the sequence's images, in order.
+    pub image_spans: &'a [ImageSpan],
 }
 
 /// A path from a segment's root, whose last `new` rows are consecutive and on no earlier branch.
@@ -40,14 +40,29 @@ pub struct Branch {
 }
 
 impl<'a> Segment<'a> {
-    pub fn chain(tokens: &'a [u32], start: usize, pages: &'a [PageId], slot: SlotId, outputs: usize) -> Self {
-        Self { tokens, parents: None, start, pages, slot, outputs, given: &[], sights: &[] }
+    pub fn chain(tokens: &'a [u32], start: usize, pages: &'a [PageId], slot: RecurrentSlot, outputs: usize) -> Self {
+        Self { tokens, parents: None, start, pages, slot, outputs, input_embeddings: &[], image_spans: &[] }
     }
 
     /// A tree continues a sequence, so it cannot start at zero. It runs fastest in depth-first order.
-    pub fn tree(tokens: &'a [u32], parents: &'a [usize], start: usize, pages: &'a [PageId], slot: SlotId) -> Self {
+    pub fn tree(
+        tokens: &'a [u32],
+        parents: &'a [usize],
+        start: usize,
+        pages: &'a [PageId],
+        slot: RecurrentSlot,
+    ) -> Self {
         assert!(start > 0 && parents.len() == tokens.len() && (1..parents.len()).all(|row| parents[row] < row));
-        Self { tokens, parents: Some(parents), start, pages, slot, outputs: tokens.len(), given: &[], sights: &[] }
+        Self {
+            tokens,
+            parents: Some(parents),
+            start,
+            pages,
+            slot,
+            outputs: tokens.len(),
+            input_embeddings: &[],
+            image_spans: &[],
+        }
     }
 
     /// The rows from the root to this one.
@@ -62,13 +77,13 @@ impl<'a> Segment<'a> {
         self.start + if self.parents.is_some() { self.path(row).len() - 1 } else { row }
     }
 
-    /// What a picture puts in a row's place. Trees come after all pictures.
+    /// What an image puts in a row's place. Trees come after all images.
     pub fn seen(&self, row: usize) -> Option<&'a [f32]> {
         let position = self.start + row;
-        let sight = self.sights.iter().find(|sight| sight.positions().contains(&position))?;
-        let rows = sight.rows.as_ref().expect("a picture is encoded before its tokens run");
-        let width = rows.len() / sight.positions().len();
-        Some(&rows[(position - sight.start) * width..][..width])
+        let image_span = self.image_spans.iter().find(|image_span| image_span.positions().contains(&position))?;
+        let rows = image_span.rows.as_ref().expect("an image is encoded before its tokens run");
+        let width = rows.len() / image_span.positions().len();
+        Some(&rows[(position - image_span.start) * width..][..width])
     }
 
     /// Together, their new rows are all the rows. A chain is one branch.
@@ -125,8 +140,8 @@ impl<'a> Step<'a> {
         self.rows().flat_map(|(segment, row)| rope.turns(segment, row))
     }
 
-    /// Fills `out` with a row of `Op::Embed`, if it lies in a picture. A draft model of another width gets zeros.
-    pub fn embed_picture(self, row: usize, out: &mut [f32]) -> bool {
+    /// Fills `out` with a row of `Op::Embed`, if it lies in an image. A draft model of another width gets zeros.
+    pub fn embed_image(self, row: usize, out: &mut [f32]) -> bool {
         let (first, segment) = self.segment_of(row);
         let Some(seen) = segment.seen(row - first) else { return false };
         if seen.len() == out.len() {
@@ -157,17 +172,17 @@ impl<'a> Step<'a> {
             |((_, tree), &tip): ((_, &Segment), _)| tree.path(tip).into_iter().map(|row| tree.tokens[row]).collect();
         let accepted: Vec<Vec<u32>> = self.trees().zip(tips).map(tokens).collect();
         let chains = self.trees().zip(&accepted).map(|((_, tree), tokens)| Segment {
-            sights: tree.sights,
+            image_spans: tree.image_spans,
             ..Segment::chain(tokens, tree.start, tree.pages, tree.slot, 0)
         });
         run(Step { segments: &chains.collect::<Vec<_>>() })
     }
 
-    /// Fills `out` with a row of `Op::Given`.
-    pub fn given(self, row: usize, out: &mut [f32]) {
+    /// Fills `out` with a row of `Op::InputEmbeddings`.
+    pub fn input_embeddings(self, row: usize, out: &mut [f32]) {
         let (first, segment) = self.segment_of(row);
-        match segment.given.chunks(out.len()).nth(row - first) {
-            Some(given) => out.copy_from_slice(given),
+        match segment.input_embeddings.chunks(out.len()).nth(row - first) {
+            Some(input_embeddings) => out.copy_from_slice(input_embeddings),
             None => out.fill(0.0),
         }
     }

@@ -1,12 +1,13 @@
-//! A vision tower: from a picture to the rows that stand for it in a prompt.
+//! A vision tower: from an image to the rows that stand for it in a prompt.
 //!
-//! Each layer is a pass over all patches. So the layers share one layer's pages, and a picture that is no longer wanted
+//! Each layer is a pass over all patches. So the layers share one layer's pages, and an image that is no longer wanted
 //! can be given up between two.
 
 use dewar_formats::Matrix;
 
 use crate::{
-    Attention, Executor, Framing, Op, PAGE_TOKENS, PageId, Picture, Program, Segment, Sight, SlotId, Step, StepError,
+    Attention, Executor, Image, ImageConfig, ImageSpan, Op, PAGE_TOKENS, PageId, Program, RecurrentSlot, Segment, Step,
+    StepError,
 };
 
 /// The patches along a token's side.
@@ -15,7 +16,7 @@ pub const MERGE: usize = 2;
 #[derive(Clone)]
 pub struct Tower {
     pub program: Program,
-    pub framing: Framing,
+    pub image_config: ImageConfig,
     /// A square of learned positions, which is stretched over the patches.
     positions: Matrix,
     /// Each colour's mean and deviation.
@@ -26,35 +27,35 @@ pub struct Tower {
 
 impl Tower {
     /// The first pass is given each patch's pixels and then its position, the last each token's patches side by side,
-    /// and the others what the one before yields. Patches come row by row, as a sight of their own.
+    /// and the others what the one before yields. Patches come row by row, as an image span of their own.
     pub fn new(
         passes: Vec<Program>,
         shape: Attention,
-        framing: Framing,
+        image_config: ImageConfig,
         positions: Matrix,
         colours: [[f32; 2]; 3],
     ) -> Self {
         let (mut program, mut state) = (Program::default(), Program::default());
-        let given = program.push(Op::Given(shape.kv_heads * shape.head_dim));
+        let given = program.push(Op::InputEmbeddings(shape.kv_heads * shape.head_dim));
         let keys = state.push(program.ops()[0].clone());
         state.push(Op::Store { keys, values: keys, shape });
         program.attach(&state, &[given], passes);
-        Self { program, framing, positions, colours, model_axes: Vec::new() }
+        Self { program, image_config, positions, colours, model_axes: Vec::new() }
     }
 
     pub fn most_patches(&self) -> usize {
-        self.framing.most_tokens() * MERGE * MERGE
+        self.image_config.most_tokens() * MERGE * MERGE
     }
 
-    /// The bytes of the rows for the largest picture.
+    /// The bytes of the rows for the largest image.
     pub fn output_size(&self) -> usize {
         let last = self.program.passes().last().expect("there is a merger");
-        self.framing.most_tokens() * last.shape(last.output()).width * size_of::<f32>()
+        self.image_config.most_tokens() * last.shape(last.output()).width * size_of::<f32>()
     }
 
     /// The bytes that an `Encoder` needs beside its executor's.
     pub fn host_size(&self) -> usize {
-        let (width, pixels) = (self.positions.cols(), 3 * (self.framing.side / MERGE).pow(2));
+        let (width, pixels) = (self.positions.cols(), 3 * (self.image_config.side / MERGE).pow(2));
         (self.positions.rows() * width + self.most_patches() * (pixels + 3 * width)) * size_of::<f32>()
     }
 
@@ -77,35 +78,39 @@ pub struct Encoder {
 impl Encoder {
     /// `executor` runs the tower's program. Nothing refers to the model's files afterwards.
     pub fn new(tower: &Tower, executor: Box<dyn Executor>) -> Self {
-        let Tower { program, framing, positions, colours, model_axes } = tower;
+        let Tower { program, image_config, positions, colours, model_axes } = tower;
         let mut hasher = blake3::Hasher::new();
         hasher.update(&program.fingerprint()).update(&positions.digest()).update(bytemuck::bytes_of(colours));
         model_axes.iter().for_each(|&axis| _ = hasher.update(&[axis as u8]));
         let (identity, positions) = (hasher.finalize().into(), positions.decode_rows(0..positions.rows()));
-        let (passes, patch) = (program.passes().len(), framing.side / MERGE);
+        let (passes, patch) = (program.passes().len(), image_config.side / MERGE);
         Self { executor, identity, passes, patch, positions, colours: *colours }
     }
 
     /// `None` once it is no longer wanted.
-    pub fn encode(&mut self, picture: &Picture, is_wanted: &dyn Fn() -> bool) -> Result<Option<Vec<f32>>, StepError> {
-        let grid = picture.grid.map(|tokens| tokens * MERGE);
-        let (tokens, sights) = (vec![0; grid[0] * grid[1]], [Sight { start: 0, grid, rows: Some([].into()) }]);
+    pub fn encode(&mut self, image: &Image, is_wanted: &dyn Fn() -> bool) -> Result<Option<Vec<f32>>, StepError> {
+        let grid = image.grid.map(|tokens| tokens * MERGE);
+        let (tokens, image_spans) = (vec![0; grid[0] * grid[1]], [ImageSpan { start: 0, grid, rows: Some([].into()) }]);
         let pages: Vec<_> = (0..tokens.len().div_ceil(PAGE_TOKENS)).map(PageId).collect();
-        let (mut rows, mut tokens) = (self.patches(picture, grid), &tokens[..]);
+        let (mut rows, mut tokens) = (self.patches(image, grid), &tokens[..]);
         for pass in 0..self.passes {
             if !is_wanted() {
                 return Ok(None);
             }
             if pass + 1 == self.passes {
-                (rows, tokens) = (merged(&rows, grid), &tokens[..picture.tokens()]);
+                (rows, tokens) = (merged(&rows, grid), &tokens[..image.tokens()]);
             }
-            let segment = Segment { given: &rows, sights: &sights, ..Segment::chain(tokens, 0, &pages, SlotId(0), 0) };
+            let segment = Segment {
+                input_embeddings: &rows,
+                image_spans: &image_spans,
+                ..Segment::chain(tokens, 0, &pages, RecurrentSlot(0), 0)
+            };
             rows = self.executor.run_pass(pass, Step { segments: &[segment] })?.rows().collect::<Vec<_>>().concat();
         }
         Ok(Some(rows))
     }
 
-    fn patches(&self, picture: &Picture, [rows, columns]: [usize; 2]) -> Vec<f32> {
+    fn patches(&self, image: &Image, [rows, columns]: [usize; 2]) -> Vec<f32> {
         let (line, side, mut out) = (3 * self.patch, self.positions.len().isqrt(), Vec::new());
         // The table's two nearest entries along one axis, with their weights. The corners meet.
         let between = |index: usize, count: usize| {
@@ -114,8 +119,7 @@ impl Encoder {
         };
         for (row, column) in (0..rows * columns).map(|patch| (patch / columns, patch % columns)) {
             for y in row * self.patch..(row + 1) * self.patch {
-                let values =
-                    picture.rgb[(y * columns + column) * line..][..line].iter().zip(self.colours.iter().cycle());
+                let values = image.rgb[(y * columns + column) * line..][..line].iter().zip(self.colours.iter().cycle());
                 out.extend(values.map(|(&value, [mean, deviation])| (f32::from(value) / 255.0 - mean) / deviation));
             }
             let start = out.len();

@@ -5,15 +5,15 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use dewar_chat::Waiter;
-use dewar_cluster::Held;
+use dewar_cluster::ServedModel;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::body::Body;
 use crate::error::{ApiError, Result};
 use crate::gate::Access;
 use crate::limits::{DRAIN_TIME, PREPARATIONS, SHARED_BODY_BYTES};
-use crate::metrics::Totals;
-use crate::{About, Peering, Service};
+use crate::metrics::Metrics;
+use crate::{ModelInfo, Peering, Service};
 
 pub struct Config {
     pub access: Access,
@@ -37,16 +37,16 @@ impl Default for Config {
 /// A server. It listens while its model loads.
 pub struct App {
     pub(crate) config: Config,
-    pub(crate) model: OnceLock<(Arc<Service>, About)>,
+    pub(crate) model: OnceLock<(Arc<Service>, ModelInfo)>,
     pub(crate) queue: Arc<Semaphore>,
     /// For each `Body::line`.
     preparations: [Arc<Semaphore>; 4],
     pub(crate) body_budget: Arc<Semaphore>,
-    pub(crate) totals: Arc<Totals>,
+    pub(crate) metrics: Arc<Metrics>,
     pub(crate) connections: AtomicUsize,
     /// Requests whose answers have not all been sent.
     pub(crate) answering: AtomicUsize,
-    pub(crate) tickets: AtomicU64,
+    pub(crate) next_group: AtomicU64,
     pub(crate) started: Instant,
     is_draining: AtomicBool,
 }
@@ -61,16 +61,16 @@ impl App {
             queue,
             preparations: std::array::from_fn(|_| Arc::new(Semaphore::new(PREPARATIONS))),
             body_budget,
-            totals: Arc::default(),
+            metrics: Arc::default(),
             connections: AtomicUsize::new(0),
             answering: AtomicUsize::new(0),
-            tickets: AtomicU64::new(0),
+            next_group: AtomicU64::new(0),
             started: Instant::now(),
             is_draining: AtomicBool::new(false),
         })
     }
 
-    pub fn load(&self, service: Service, about: About) {
+    pub fn load(&self, service: Service, about: ModelInfo) {
         self.model.get_or_init(|| (Arc::new(service), about));
     }
 
@@ -82,19 +82,19 @@ impl App {
         self.model.get().map(|(service, _)| service.clone()).ok_or_else(|| ApiError::busy("the model is still loading"))
     }
 
-    pub(crate) fn held(&self) -> Option<Held> {
+    pub(crate) fn held(&self) -> Option<ServedModel> {
         let (service, about) = self.model.get()?;
         let (name, engine, vision) =
-            (service.name.clone(), (about.whereabouts)().engine.into(), service.media.framing.is_some());
-        Some(Held { name, alias: about.alias.clone(), context: service.context(), engine, vision })
+            (service.name.clone(), (about.device)().engine.into(), service.media.image_config.is_some());
+        Some(ServedModel { name, alias: about.alias.clone(), context: service.context(), engine, vision })
     }
 
     /// If it takes new work.
     pub(crate) fn ready(&self) -> Result<Arc<Service>> {
         match self.loaded()? {
             _ if self.is_draining() => Err(ApiError::busy("the server is stopping")),
-            service if service.engine.load().has_stopped => Err(ApiError::busy("the engine has stopped")),
-            service if service.engine.load().is_restarting => Err(ApiError::busy("the engine is starting again")),
+            service if service.engine.stats().has_stopped => Err(ApiError::busy("the engine has stopped")),
+            service if service.engine.stats().is_restarting => Err(ApiError::busy("the engine is starting again")),
             service => Ok(service),
         }
     }

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD_PAD_INDIFFERENT;
-use dewar_chat::Pictures;
-use dewar_engine::{Picture, Refusal};
+use dewar_chat::Images;
+use dewar_engine::{Image, ValidationError};
 use dewar_media::{Error, FILE_BYTES, Kind, Page};
 
 use crate::Service;
@@ -24,7 +24,7 @@ pub enum Problem {
     #[error(transparent)]
     File(#[from] Error),
     #[error(transparent)]
-    Room(#[from] Refusal),
+    Room(#[from] ValidationError),
 }
 
 type Taken = std::result::Result<String, Problem>;
@@ -32,8 +32,8 @@ type Taken = std::result::Result<String, Problem>;
 pub struct Attachments<'a> {
     service: &'a Service,
     salt: Option<&'a str>,
-    pictures: RefCell<Pictures>,
-    /// What has been taken so far: files, the tokens of pictures, and the bytes of text. A small body can hold much.
+    images: RefCell<Images>,
+    /// What has been taken so far: files, the tokens of images, and the bytes of text. A small body can hold much.
     files: Cell<usize>,
     tokens: Cell<usize>,
     text_bytes: Cell<usize>,
@@ -47,56 +47,56 @@ fn add(count: &Cell<usize>, more: usize) -> usize {
 impl<'a> Attachments<'a> {
     pub fn new(service: &'a Service, salt: Option<&'a str>) -> Self {
         let [files, tokens, text_bytes] = Default::default();
-        Self { service, salt, pictures: RefCell::default(), files, tokens, text_bytes }
+        Self { service, salt, images: RefCell::default(), files, tokens, text_bytes }
     }
 
-    pub fn into_pictures(self) -> Pictures {
-        self.pictures.into_inner()
+    pub fn into_images(self) -> Images {
+        self.images.into_inner()
     }
 
     /// Those of an earlier response.
-    pub(crate) fn inherit(&self, pictures: &Pictures) {
-        pictures.iter().for_each(|picture| _ = self.pictures.borrow_mut().add(picture.clone()));
+    pub(crate) fn inherit(&self, images: &Images) {
+        images.iter().for_each(|image| _ = self.images.borrow_mut().add(image.clone()));
     }
 
-    fn show(&self, picture: Arc<Picture>) -> Taken {
-        let (prompt, context) = (add(&self.tokens, picture.tokens()), self.service.context());
+    fn show(&self, image: Arc<Image>) -> Taken {
+        let (prompt, context) = (add(&self.tokens, image.tokens()), self.service.context());
         if prompt > context {
-            return Err(Refusal::TooLong { prompt, context }.into());
+            return Err(ValidationError::TooLong { prompt, context }.into());
         }
-        Ok(self.pictures.borrow_mut().add(picture))
+        Ok(self.images.borrow_mut().add(image))
     }
 
     /// A PDF, an image or a text. `None` for anything else.
     pub fn take(&self, bytes: &[u8]) -> Option<Taken> {
         match Kind::of(bytes) {
-            Kind::Image | Kind::Video => Some(self.picture(bytes)),
+            Kind::Image | Kind::Video => Some(self.add_image(bytes)),
             Kind::Pdf => Some(self.pdf(bytes)),
             Kind::Other => plain_text(bytes).map(Ok),
         }
     }
 
-    fn picture(&self, bytes: &[u8]) -> Taken {
-        self.service.media.image(bytes, self.salt)?.map_or(Ok(IMAGE_NOTE.into()), |picture| self.show(picture))
+    fn add_image(&self, bytes: &[u8]) -> Taken {
+        self.service.media.image(bytes, self.salt)?.map_or(Ok(IMAGE_NOTE.into()), |image| self.show(image))
     }
 
     fn pdf(&self, bytes: &[u8]) -> Taken {
         let (Some(pages), mut parts) = (self.service.media.pdf(bytes, self.salt)?, Vec::new()) else {
             return Ok(FILE_NOTE.into());
         };
-        for (number, Page { text, picture }) in (1..).zip(&*pages) {
-            let text = if text.is_empty() && picture.is_none() { NO_TEXT_NOTE } else { text };
+        for (number, Page { text, image }) in (1..).zip(&*pages) {
+            let text = if text.is_empty() && image.is_none() { NO_TEXT_NOTE } else { text };
             parts.push(format!("[Page {number} of {}]\n{text}\n", pages.len()));
-            parts.extend(picture.clone().map(|picture| self.show(picture)).transpose()?);
+            parts.extend(image.clone().map(|image| self.show(image)).transpose()?);
         }
-        Ok(Pictures::join(&parts))
+        Ok(Images::join(&parts))
     }
 
     /// `key` holds base64 or a `data:` URL, unless the image is elsewhere.
     pub(crate) fn image(&self, fields: &Fields, key: &str) -> Result<String> {
-        match self.service.media.framing {
+        match self.service.media.image_config {
             _ if is_said_to_be("video/", fields, key) => Err(fields.invalid(key, Error::Video)),
-            Some(_) => self.read(fields, key, |bytes| self.picture(bytes)),
+            Some(_) => self.read(fields, key, |bytes| self.add_image(bytes)),
             None => Ok(IMAGE_NOTE.into()),
         }
     }
@@ -117,7 +117,7 @@ impl<'a> Attachments<'a> {
         let bare = given.filter(|given| !given.bytes().take(16).any(|byte| byte == b':'));
         let Some((head, data)) = url.or(bare.map(|data| (";base64", data))) else {
             let refusal = fields.invalid(key, "must hold the file in base64; Dewar fetches no URL and stores no file");
-            return if self.service.media.framing.is_some() { Err(refusal) } else { Ok(FILE_NOTE.into()) };
+            return if self.service.media.image_config.is_some() { Err(refusal) } else { Ok(FILE_NOTE.into()) };
         };
         if add(&self.files, 1) > ATTACHED_FILES {
             return Err(fields.invalid(key, format!("a request may have {ATTACHED_FILES} images and files at most")));

@@ -138,7 +138,7 @@ impl CacheMisses {
         else {
             return;
         };
-        warn::log(&format!(
+        warn::warn(&format!(
             "cache miss: {}; {cached_tokens} of its {} tokens were reused",
             miss.explanation, miss.prompt_tokens
         ));

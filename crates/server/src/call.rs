@@ -11,26 +11,27 @@ use tokio::time::Instant;
 use crate::body::Body;
 use crate::error::{ApiError, Result};
 use crate::fields::Fields;
-use crate::metrics::Totals;
+use crate::request_log::RequestLog;
 use crate::{App, Service};
 
 pub struct Call {
     app: Arc<App>,
     body: Body,
+    log: Arc<RequestLog>,
 }
 
 /// A request's right to use the engine. Its place in the queue is free again once every copy is dropped.
 #[derive(Clone)]
-pub struct Ticket {
+pub struct AdmissionPermit {
     pub service: Arc<Service>,
-    pub totals: Arc<Totals>,
+    pub log: Arc<RequestLog>,
     pub deadline: Option<Instant>,
     pub place: Arc<OwnedSemaphorePermit>,
     /// No other request has the same.
     pub number: u64,
 }
 
-impl Ticket {
+impl AdmissionPermit {
     pub fn within(&self, limit: Option<Duration>) -> Self {
         let own = limit.and_then(|limit| Instant::now().checked_add(limit));
         Self { deadline: [self.deadline, own].into_iter().flatten().min(), ..self.clone() }
@@ -51,19 +52,22 @@ impl FromRequest<Arc<App>> for Call {
 
     async fn from_request(request: Request, app: &Arc<App>) -> Result<Self> {
         app.ready()?;
-        Ok(Self { body: Body::receive(request, &app.body_budget).await?, app: app.clone() })
+        // A request from within the process has passed no middleware.
+        let log = request.extensions().get().cloned();
+        let log = log.unwrap_or_else(|| RequestLog::new(&app.metrics, request.method(), "internal"));
+        Ok(Self { body: Body::receive(request, &app.body_budget).await?, app: app.clone(), log })
     }
 }
 
 impl Call {
     /// For a request that needs the engine. A slow upload holds no place in the queue, since that is taken only now.
-    pub async fn start<T: Send + 'static>(self, read: fn(&Ticket, &Fields) -> Result<T>) -> Result<T> {
+    pub async fn start<T: Send + 'static>(self, read: fn(&AdmissionPermit, &Fields) -> Result<T>) -> Result<T> {
         let app = &self.app;
         let (service, place) = (app.ready()?, Arc::new(app.join_queue()?));
-        let number = app.tickets.fetch_add(1, Ordering::Relaxed);
-        let ticket = Ticket { service, totals: app.totals.clone(), deadline: None, place, number }
+        let number = app.next_group.fetch_add(1, Ordering::Relaxed);
+        let permit = AdmissionPermit { service, log: self.log.clone(), deadline: None, place, number }
             .within(app.config.request_timeout);
-        in_time(ticket.deadline, self.prepare(move |fields| read(&ticket, fields))).await?
+        in_time(permit.deadline, self.prepare(move |fields| read(&permit, fields))).await?
     }
 
     /// For one that does not.

@@ -162,7 +162,8 @@ impl Connection {
         let answer = |request: hyper::Request<_>| {
             idle.set(None);
             let answering = Answering { idle: idle.clone(), _counted: Counted::new(&self.app, |app| &app.answering) };
-            let arrival = gate::Arrival { local: self.local, is_peer, is_surplus: is_surplus && self.is_over_limit() };
+            let arrival =
+                gate::ConnectionInfo { local: self.local, is_peer, is_surplus: is_surplus && self.is_over_limit() };
             let response = gate::answer(&self.app, self.router.clone(), request.map(Body::new), arrival);
             async move {
                 let (mut head, body) = response.await.into_parts();

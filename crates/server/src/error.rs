@@ -3,7 +3,7 @@
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
-use dewar_engine::{Failure, Kind, Refusal};
+use dewar_engine::{Failure, FailureKind, ValidationError};
 use serde_json::{Value, json};
 
 const OVERFLOW: &str = "context_length_exceeded";
@@ -51,9 +51,9 @@ impl ApiError {
 
     pub fn failed(failure: Failure) -> Self {
         let status = match failure {
-            Failure::Remote(Kind::Passing, _) => StatusCode::SERVICE_UNAVAILABLE,
-            Failure::Remote(Kind::Refused, _) => StatusCode::BAD_REQUEST,
-            Failure::Remote(Kind::Late, _) => StatusCode::GATEWAY_TIMEOUT,
+            Failure::Remote(FailureKind::Retryable, _) => StatusCode::SERVICE_UNAVAILABLE,
+            Failure::Remote(FailureKind::Refused, _) => StatusCode::BAD_REQUEST,
+            Failure::Remote(FailureKind::Timeout, _) => StatusCode::GATEWAY_TIMEOUT,
             _ => StatusCode::INTERNAL_SERVER_ERROR,
         };
         Self::new(status, failure)
@@ -83,9 +83,9 @@ impl ApiError {
     }
 
     /// `field` is where the prompt came from.
-    pub fn refused(field: &str, refusal: Refusal) -> Self {
-        let field = if let Refusal::Unsupported { field, .. } = refusal { field } else { field };
-        let Refusal::TooLong { prompt, context } = refusal else { return Self::invalid(field, refusal) };
+    pub fn refused(field: &str, refusal: ValidationError) -> Self {
+        let field = if let ValidationError::Unsupported { field, .. } = refusal { field } else { field };
+        let ValidationError::TooLong { prompt, context } = refusal else { return Self::invalid(field, refusal) };
         // Agents compact their history when they see these very words. A reply needs room for a token.
         let message = format!("prompt is too long: {} tokens > {context} maximum", prompt.max(context + 1));
         Self { message, code: Some(OVERFLOW), ..Self::invalid(field, refusal) }
@@ -94,7 +94,9 @@ impl ApiError {
     /// The text in `field` gave no prompt.
     pub fn unreadable(field: &str, cause: dewar_chat::Error, context: usize) -> Self {
         match cause {
-            dewar_chat::Error::TooLong { tokens } => Self::refused(field, Refusal::TooLong { prompt: tokens, context }),
+            dewar_chat::Error::TooLong { tokens } => {
+                Self::refused(field, ValidationError::TooLong { prompt: tokens, context })
+            }
             other => Self::invalid(field, other),
         }
     }

@@ -1,26 +1,27 @@
 //! A running request, as pieces that any dialect can present. Dropping it cancels the request.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use dewar_chat::{Conversation, Format, Opening, Parts, Role, TextStream};
-use dewar_engine::{Event, Failure, Finish, Refusal, Request, Score, Sink};
+use dewar_chat::{Conversation, Format, Parts, ReplyStart, Role, TextStream};
+use dewar_engine::{Event, Failure, Finish, Request, Sink, TokenLogprobs, ValidationError};
 use serde_json::{Value, json};
 use tokio::sync::{OwnedSemaphorePermit, mpsc};
 use tokio::time::Instant;
 
 use crate::cache_misses::Comparison;
-use crate::call::{Ticket, in_time};
+use crate::call::{AdmissionPermit, in_time};
 use crate::error::{ApiError, Result};
 use crate::metrics::Meter;
 use crate::options::Ends;
 use crate::relaxed::Relaxed;
 use crate::repetition::{Loop, Repetition};
+use crate::request_log::{Outcome, RequestLog};
 use crate::{Prepared, Service, warn};
 
 pub struct Token {
     pub id: u32,
-    pub score: Option<Score>,
+    pub score: Option<TokenLogprobs>,
 }
 
 #[derive(PartialEq, Eq)]
@@ -35,7 +36,7 @@ pub enum Ending {
 pub struct Piece {
     /// Once it has been read: the prompt, with scores if they were asked for.
     pub prompt: Vec<Token>,
-    pub readout: Vec<f32>,
+    pub selected_logits: Vec<f32>,
     pub tokens: Vec<Token>,
     pub parts: Parts,
     /// How much of the prompt has been read, in llama.cpp's form. Such a piece holds nothing else.
@@ -100,7 +101,7 @@ pub fn for_choice(request: &Request, index: usize) -> Request {
 
 /// A conversation that is ready to be answered.
 pub struct Turn<'a> {
-    ticket: &'a Ticket,
+    permit: &'a AdmissionPermit,
     /// Where the messages came from.
     field: &'a str,
     request: Request,
@@ -108,18 +109,18 @@ pub struct Turn<'a> {
     repetition: Option<Repetition>,
     comparison: Comparison,
     relaxed: Relaxed,
-    pub opening: Opening,
+    pub opening: ReplyStart,
 }
 
 impl<'a> Turn<'a> {
     pub fn new(
-        ticket: &'a Ticket,
+        permit: &'a AdmissionPermit,
         field: &'a str,
         request: Request,
         conversation: &Conversation,
         ends: Ends,
     ) -> Result<Self> {
-        let service = &ticket.service;
+        let service = &permit.service;
         let prepared = service.with_conversation(request, conversation);
         let Prepared { request, opening, relaxed } =
             prepared.map_err(|cause| ApiError::unreadable(field, cause, service.context()))?;
@@ -128,13 +129,13 @@ impl<'a> Turn<'a> {
             let given = conversation.messages.iter().filter(|message| message.role != Role::Assistant);
             Repetition::new(given.map(|message| &*message.content).collect(), conversation.format != Format::Text)
         });
-        let knows_cache = service.engine.load().cache_limit > 0;
+        let knows_cache = service.engine.stats().cache_limit > 0;
         let comparison = service.cache_misses.compare(&service.chat, conversation, &request, knows_cache);
-        Ok(Self { ticket, field, request, reader, repetition, comparison, relaxed, opening })
+        Ok(Self { permit, field, request, reader, repetition, comparison, relaxed, opening })
     }
 
     pub fn start(&self, choice: usize) -> Result<Generation> {
-        let generation = Generation::start(self.ticket, for_choice(&self.request, choice), self.reader.clone());
+        let generation = Generation::start(self.permit, for_choice(&self.request, choice), self.reader.clone());
         let generation = generation.map_err(|refusal| ApiError::refused(self.field, refusal))?;
         Ok(generation.watched(
             self.repetition.clone(),
@@ -146,6 +147,7 @@ impl<'a> Turn<'a> {
 
 pub struct Generation {
     service: Arc<Service>,
+    log: Arc<RequestLog>,
     events: mpsc::UnboundedReceiver<Event>,
     deadline: Option<Instant>,
     prompt: Vec<u32>,
@@ -162,14 +164,17 @@ pub struct Generation {
 struct Channel {
     events: mpsc::UnboundedSender<Event>,
     meter: Meter,
+    /// It is weak so that the line is written when the client leaves, and not when the engine notices.
+    log: Weak<RequestLog>,
     /// Held for as long as the engine works, so a client that reads slowly holds no place in the queue.
     _place: Arc<OwnedSemaphorePermit>,
 }
 
 impl Sink for Channel {
     fn send(&mut self, event: Event) {
-        if !self.is_closed() {
-            self.meter.count(&event);
+        if let Some(log) = self.log.upgrade().filter(|_| !self.is_closed()) {
+            log.count(&event, self.meter.prompt);
+            self.meter.count(&log.metrics, &event);
             let _ = self.events.send(event);
         }
     }
@@ -179,17 +184,29 @@ impl Sink for Channel {
     }
 }
 
+impl Drop for Generation {
+    fn drop(&mut self) {
+        self.log.add_outcome(if self.has_ended { Outcome::Finished } else { Outcome::Cancelled });
+    }
+}
+
 impl Generation {
-    pub fn start(ticket: &Ticket, request: Request, text: TextStream) -> std::result::Result<Self, Refusal> {
-        let (Ticket { service, totals, deadline, place, number }, (sender, events)) =
-            (ticket.clone(), mpsc::unbounded_channel());
+    pub fn start(
+        permit: &AdmissionPermit,
+        request: Request,
+        text: TextStream,
+    ) -> std::result::Result<Self, ValidationError> {
+        let (AdmissionPermit { service, log, deadline, place, number }, (sender, events)) =
+            (permit.clone(), mpsc::unbounded_channel());
         let (prompt, end_tokens) = (request.prompt.clone(), request.end_tokens.clone());
-        let channel = Channel { events: sender, meter: Meter::new(&totals, prompt.len()), _place: place };
+        let meter = Meter::new(prompt.len(), log.arrived);
+        let channel = Channel { events: sender, meter, log: Arc::downgrade(&log), _place: place };
         service.engine.submit(Request { group: Some(number), ..request }, Box::new(channel))?;
-        totals.replies.inc();
+        log.metrics.replies.inc();
         let counts = Counts { prompt: prompt.len(), ..Counts::default() };
         Ok(Self {
             service,
+            log,
             events,
             deadline,
             prompt,
@@ -225,9 +242,9 @@ impl Generation {
     }
 
     async fn add_event(&mut self, piece: &mut Piece) -> Result<()> {
-        let event = in_time(self.deadline, self.events.recv()).await.inspect_err(|_| self.has_ended = true)?;
+        let event = in_time(self.deadline, self.events.recv()).await.inspect_err(|_| self.fail())?;
         match event.unwrap_or(Event::Failed(Failure::Stopped)) {
-            Event::Readout(logits) => piece.readout = logits,
+            Event::SelectedLogits(logits) => piece.selected_logits = logits,
             Event::Progress { cached, read, elapsed } => {
                 let (total, time) = (self.counts.prompt, milliseconds(elapsed));
                 piece.progress = Some(json!({"total": total, "cache": cached, "processed": read, "time_ms": time}));
@@ -255,7 +272,7 @@ impl Generation {
                 piece.ending = Some(if finish == Finish::Length { Ending::Length } else { Ending::EndToken });
             }
             Event::Failed(failure) => {
-                self.has_ended = true;
+                self.fail();
                 return Err(ApiError::failed(failure));
             }
         }
@@ -270,6 +287,11 @@ impl Generation {
         Ok(())
     }
 
+    fn fail(&mut self) {
+        self.has_ended = true;
+        self.log.add_outcome(Outcome::Failed);
+    }
+
     /// Ends the reply if it has gone on after its calls, or is in a loop.
     fn add_token(&mut self, id: u32, piece: &mut Piece) {
         let (tokenizer, mut parts) = (&self.service.chat.tokenizer, Parts::default());
@@ -279,9 +301,7 @@ impl Generation {
         if self.text.has_ended() {
             piece.ending = Some(Ending::EndToken);
         } else if let Some(Loop { period, rounds }) = found {
-            warn::log(&format!(
-                "warning: a reply was ended as too long, since it repeated {period} tokens {rounds} times"
-            ));
+            warn::warn(&format!("a reply was ended as too long, since it repeated {period} tokens {rounds} times"));
             piece.ending = Some(Ending::Length);
         }
         piece.ending.iter().for_each(|ending| self.text.finish(*ending == Ending::Length, &mut piece.parts));

@@ -1,118 +1,185 @@
-//! Running totals, and `/metrics`.
+//! The Prometheus metrics: counters, gauges and latency histograms.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::Duration;
+use std::sync::atomic::AtomicU64;
+use std::time::{Duration, Instant};
 
-use axum::extract::State;
-use axum::http::header;
-use axum::response::{IntoResponse, Response};
-use dewar_engine::{Drafts, Event};
-use prometheus_client::metrics::counter::{ConstCounter, Counter};
-use prometheus_client::metrics::gauge::ConstGauge;
-use prometheus_client::registry::Registry;
+use dewar_engine::{DraftCounts, EngineStats, Event};
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
+use prometheus_client::metrics::{counter, gauge};
+use prometheus_client::registry::{Metric, Registry};
 
-use crate::App;
-use crate::error::{ApiError, Result};
+type Counter = counter::Counter<f64, AtomicU64>;
+type Gauge = gauge::Gauge<f64, AtomicU64>;
 
-#[derive(Default)]
-pub struct Totals {
+/// What the server is doing at the time of a scrape.
+pub struct Snapshot {
+    pub is_ready: bool,
+    pub connections: usize,
+    pub queue_requests: usize,
+    pub queue_size: usize,
+    pub resident_bytes: usize,
+    pub engine: EngineStats,
+}
+
+type Reading = fn(&Snapshot) -> usize;
+
+const GAUGES: [(&str, &str, Reading); 9] = [
+    ("ready", "Whether new requests are taken", |now| now.is_ready.into()),
+    ("connections", "Open connections", |now| now.connections),
+    ("queue_requests", "Requests that run or wait", |now| now.queue_requests),
+    ("queue_size", "The most requests that may run or wait", |now| now.queue_size),
+    ("running_replies", "Replies that the engine is working on", |now| now.engine.running),
+    ("waiting_replies", "Replies that wait for the engine", |now| now.engine.waiting),
+    ("cache_bytes", "Memory for running and cached conversations", |now| now.engine.cache_bytes),
+    ("cache_limit_bytes", "The most memory that conversations may take", |now| now.engine.cache_limit),
+    ("resident_bytes", "The process's memory", |now| now.resident_bytes),
+];
+
+pub struct Metrics {
     pub replies: Counter,
-    pub failed: Counter,
     pub refused: Counter,
+    failed: Counter,
     prompt_tokens: Counter,
     cached_tokens: Counter,
-    prefill_seconds: Counter<f64, AtomicU64>,
+    prefill_seconds: Counter,
     generated_tokens: Counter,
     decoded_tokens: Counter,
-    decode_seconds: Counter<f64, AtomicU64>,
+    decode_seconds: Counter,
     drafted_tokens: Counter,
     accepted_tokens: Counter,
+    /// The counters above by name, as `/status` lists them.
+    pub totals: Vec<(&'static str, Counter)>,
+    engine_restarts: Counter,
+    requests: Family<[(&'static str, String); 2], Counter>,
+    time_to_first_token: Histogram,
+    time_between_tokens: Histogram,
+    gauges: [Gauge; GAUGES.len()],
+    registry: Registry,
 }
 
-/// Adds one reply's events to the totals.
-pub struct Meter {
-    totals: Arc<Totals>,
-    prompt: usize,
-    /// As of the last token.
-    last: Option<(Drafts, Duration)>,
+fn registered<M: Metric + Clone>(registry: &mut Registry, name: &str, help: &str, metric: M) -> M {
+    registry.register(name, help, metric.clone());
+    metric
 }
 
-impl Meter {
-    pub fn new(totals: &Arc<Totals>, prompt: usize) -> Self {
-        Self { totals: totals.clone(), prompt, last: None }
-    }
-
-    pub fn count(&mut self, event: &Event) {
-        let totals = &self.totals;
-        match *event {
-            Event::Prefilled { cached, elapsed, .. } => {
-                totals.prompt_tokens.inc_by(self.prompt as u64);
-                totals.cached_tokens.inc_by(cached as u64);
-                totals.prefill_seconds.inc_by(elapsed.as_secs_f64());
-            }
-            Event::Token { drafts, elapsed, .. } => {
-                totals.generated_tokens.inc();
-                // The first token comes with the prompt.
-                let Some((before, then)) = self.last.replace((drafts, elapsed)) else { return };
-                totals.decoded_tokens.inc();
-                totals.decode_seconds.inc_by(elapsed.saturating_sub(then).as_secs_f64());
-                totals.drafted_tokens.inc_by((drafts.checked - before.checked) as u64);
-                totals.accepted_tokens.inc_by((drafts.accepted - before.accepted) as u64);
-            }
-            Event::Failed(_) => _ = totals.failed.inc(),
-            _ => {}
+impl Default for Metrics {
+    fn default() -> Self {
+        let (mut owned, mut totals) = (Registry::with_prefix("dewar"), Vec::new());
+        let registry = &mut owned;
+        let mut total = |name, help| {
+            let counter = registered(registry, name, help, Counter::default());
+            totals.push((name, counter.clone()));
+            counter
+        };
+        Self {
+            replies: total("replies", "Replies that were begun"),
+            failed: total("failed_replies", "Replies that the engine failed"),
+            refused: total("refused_requests", "Requests that were told to come back later"),
+            prompt_tokens: total("prompt_tokens", "Tokens in prompts that were read to their end"),
+            cached_tokens: total("cached_tokens", "Prompt tokens that came from the prefix cache or the disk"),
+            prefill_seconds: total("prefill_seconds", "Time spent on those prompts, summed over requests"),
+            generated_tokens: total("generated_tokens", "Tokens in replies"),
+            decoded_tokens: total("decoded_tokens", "Tokens in replies, after each reply's first"),
+            decode_seconds: total("decode_seconds", "Time spent on decoded tokens, summed over replies"),
+            drafted_tokens: total("drafted_tokens", "Draft tokens that were verified"),
+            accepted_tokens: total("accepted_tokens", "Draft tokens that were accepted"),
+            totals,
+            engine_restarts: registered(
+                registry,
+                "engine_restarts",
+                "Times that the engine has started again",
+                Counter::default(),
+            ),
+            requests: registered(registry, "requests", "HTTP requests, by route and status", Family::default()),
+            time_to_first_token: registered(
+                registry,
+                "time_to_first_token_seconds",
+                "Time from a request's arrival to each reply's first token",
+                Histogram::new(exponential_buckets(1.0 / 64.0, 2.0, 17)),
+            ),
+            time_between_tokens: registered(
+                registry,
+                "inter_token_latency_seconds",
+                "Time between two tokens of a reply",
+                Histogram::new(exponential_buckets(1.0 / 1024.0, 2.0, 15)),
+            ),
+            gauges: GAUGES.map(|(name, help, _)| registered(registry, name, help, Gauge::default())),
+            registry: owned,
         }
     }
 }
 
-impl Totals {
-    /// Each one's name, meaning and value.
-    pub fn list(&self) -> [(&'static str, &'static str, f64); 11] {
-        let whole = |counter: &Counter| counter.get() as f64;
-        [
-            ("replies", "Replies that were begun", whole(&self.replies)),
-            ("failed_replies", "Replies that the engine failed", whole(&self.failed)),
-            ("refused_requests", "Requests that were told to come back later", whole(&self.refused)),
-            ("prompt_tokens", "Tokens in prompts that were read to their end", whole(&self.prompt_tokens)),
-            ("cached_tokens", "Those of them that came from a cache", whole(&self.cached_tokens)),
-            ("prefill_seconds", "Time spent on those prompts, summed over requests", self.prefill_seconds.get()),
-            ("generated_tokens", "Tokens in replies", whole(&self.generated_tokens)),
-            ("decoded_tokens", "Those of them after each reply's first", whole(&self.decoded_tokens)),
-            ("decode_seconds", "Time spent on those, summed over replies", self.decode_seconds.get()),
-            ("drafted_tokens", "Guesses that were checked", whole(&self.drafted_tokens)),
-            ("accepted_tokens", "Guesses that were right", whole(&self.accepted_tokens)),
-        ]
+impl Metrics {
+    pub fn count_request(&self, route: &str, status: u16) {
+        self.requests.get_or_create(&[("route", route.into()), ("status", status.to_string())]).inc();
+    }
+
+    /// The share of prompt tokens that came from a cache. Like the rates below, it is `None` until there are any.
+    pub fn cache_reuse(&self) -> Option<f64> {
+        ratio(self.cached_tokens.get(), &self.prompt_tokens)
+    }
+
+    pub fn prefill_speed(&self) -> Option<f64> {
+        ratio(self.prompt_tokens.get() - self.cached_tokens.get(), &self.prefill_seconds)
+    }
+
+    pub fn decode_speed(&self) -> Option<f64> {
+        ratio(self.decoded_tokens.get(), &self.decode_seconds)
+    }
+
+    pub fn draft_acceptance(&self) -> Option<f64> {
+        ratio(self.accepted_tokens.get(), &self.drafted_tokens)
+    }
+
+    /// All metrics, in the OpenMetrics text format.
+    pub fn encode(&self, now: &Snapshot) -> Result<String, std::fmt::Error> {
+        self.gauges.iter().zip(GAUGES).for_each(|(gauge, (.., read))| _ = gauge.set(read(now) as f64));
+        self.engine_restarts.inc_by((now.engine.restarts as f64 - self.engine_restarts.get()).max(0.0));
+        let mut text = String::new();
+        prometheus_client::encoding::text::encode(&mut text, &self.registry).map(|()| text)
     }
 }
 
-pub async fn metrics(State(app): State<Arc<App>>) -> Result<Response> {
-    let is_ready = app.ready().is_ok() && app.trouble().await.is_none();
-    let mut registry = Registry::with_prefix("dewar");
-    for (name, help, value) in app.totals.list() {
-        registry.register(name, help, ConstCounter::new(value));
+fn ratio(part: f64, whole: &Counter) -> Option<f64> {
+    Some(part / whole.get()).filter(|ratio| ratio.is_finite())
+}
+
+/// Adds one reply's events to the metrics.
+pub struct Meter {
+    pub prompt: usize,
+    arrived: Instant,
+    /// The counts and the time that came with the last token.
+    last: Option<(DraftCounts, Duration)>,
+}
+
+impl Meter {
+    pub fn new(prompt: usize, arrived: Instant) -> Self {
+        Self { prompt, arrived, last: None }
     }
-    let model = app.model.get();
-    let load = model.map(|(service, _)| service.engine.load()).unwrap_or_default();
-    registry.register(
-        "engine_restarts",
-        "Times that the engine has started again",
-        ConstCounter::new(load.restarts as f64),
-    );
-    for (name, help, value) in [
-        ("ready", "Whether new requests are taken", usize::from(is_ready)),
-        ("connections", "Open connections", app.connections.load(Ordering::Relaxed)),
-        ("queue_requests", "Requests that run or wait", app.queued()),
-        ("queue_size", "The most requests that may", app.config.queue_size),
-        ("running_replies", "Replies that the engine is working on", load.running),
-        ("waiting_replies", "Replies that wait for the engine", load.waiting),
-        ("cache_bytes", "Memory for running and cached conversations", load.cache_bytes),
-        ("cache_limit_bytes", "The most memory that they may take", load.cache_limit),
-        ("resident_bytes", "The process's memory", model.and_then(|(_, about)| (about.resident_bytes)()).unwrap_or(0)),
-    ] {
-        registry.register(name, help, ConstGauge::new(value as f64));
+
+    pub fn count(&mut self, metrics: &Metrics, event: &Event) {
+        match *event {
+            Event::Prefilled { cached, elapsed, .. } => {
+                metrics.prompt_tokens.inc_by(self.prompt as f64);
+                metrics.cached_tokens.inc_by(cached as f64);
+                metrics.prefill_seconds.inc_by(elapsed.as_secs_f64());
+            }
+            Event::Token { drafts, elapsed, .. } => {
+                metrics.generated_tokens.inc();
+                // The first token comes with the prefill, and is no part of the decoding.
+                let Some((before, then)) = self.last.replace((drafts, elapsed)) else {
+                    return metrics.time_to_first_token.observe(self.arrived.elapsed().as_secs_f64());
+                };
+                let seconds = elapsed.saturating_sub(then).as_secs_f64();
+                metrics.decoded_tokens.inc();
+                metrics.decode_seconds.inc_by(seconds);
+                metrics.time_between_tokens.observe(seconds);
+                metrics.drafted_tokens.inc_by((drafts.checked - before.checked) as f64);
+                metrics.accepted_tokens.inc_by((drafts.accepted - before.accepted) as f64);
+            }
+            Event::Failed(_) => _ = metrics.failed.inc(),
+            _ => {}
+        }
     }
-    let mut text = String::new();
-    prometheus_client::encoding::text::encode(&mut text, &registry).map_err(ApiError::internal)?;
-    Ok(([(header::CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], text).into_response())
 }

@@ -110,7 +110,7 @@ fn token_limit(fields: &Fields, own_key: &str) -> Result<Option<usize>> {
 
 /// OpenAI's object, or llama.cpp's list of pairs, in which a text stands for all of its tokens.
 fn logit_bias(service: &Service, fields: &Fields) -> Result<Vec<(u32, f32)>> {
-    let vocab_size = service.engine.capacity().vocab_size;
+    let vocab_size = service.engine.limits().vocab_size;
     let entry = |tokens: Vec<u32>, bias: &Value| {
         let bias = if *bias == false { BAN } else { bias.as_f64().filter(|bias| bias.abs() <= 100.0)? as f32 };
         tokens.into_iter().map(|token| ((token as usize) < vocab_size).then_some((token, bias))).collect()

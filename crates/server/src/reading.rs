@@ -1,6 +1,6 @@
 //! The parts of a conversation that the dialects spell alike.
 
-use dewar_chat::{Call, Conversation, Format, Pictures, Role, Tool, ToolChoice};
+use dewar_chat::{Call, Conversation, Format, Images, Role, Tool, ToolChoice};
 use serde_json::{Value, json};
 
 use crate::attachments::Attachments;
@@ -34,7 +34,7 @@ pub fn content<'a>(
                 Value::String(text) => Ok(text.clone()),
                 _ => part(&fields.nested(&format!("{key}[{index}]"), value)?),
             };
-            Ok(Pictures::join(&parts.iter().enumerate().map(line).collect::<Result<Vec<_>>>()?))
+            Ok(Images::join(&parts.iter().enumerate().map(line).collect::<Result<Vec<_>>>()?))
         }
         Some(_) => Err(fields.invalid(key, "must be a string or a list of parts")),
     }

@@ -7,7 +7,7 @@ use axum::http::{Method, Request, StatusCode, Uri};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Json, Router};
-use dewar_cluster::Held;
+use dewar_cluster::ServedModel;
 use serde::Serialize;
 use serde_json::{Value, json};
 use tower::ServiceExt;
@@ -16,7 +16,7 @@ use crate::call::Call;
 use crate::error::{ApiError, Result};
 use crate::fields::Fields;
 use crate::limits::TOKENIZED_BYTES;
-use crate::{App, anthropic, judging, metrics, openai, page, responses, status};
+use crate::{App, anthropic, judging, openai, page, responses, status};
 
 /// The routes whose body may name a model.
 pub const TAKE_A_MODEL: [&str; 10] = [
@@ -37,7 +37,7 @@ pub fn router(app: Arc<App>) -> Router {
         .route("/health", get(async || Json(json!({"status": "ok"}))))
         .route("/ready", get(ready))
         .route("/status", get(status::status))
-        .route("/metrics", get(metrics::metrics))
+        .route("/metrics", get(status::metrics))
         .route("/v1/models", get(models))
         .route("/v1/models/{*name}", get(models))
         .route("/tokenize", post(tokenize))
@@ -57,6 +57,19 @@ pub fn router(app: Arc<App>) -> Router {
             ApiError::new(StatusCode::METHOD_NOT_ALLOWED, format!("{} does not take {method}", uri.path()))
         })
         .with_state(app)
+}
+
+/// What the log and the metrics call a path. It is never the path itself, which a client may fill with anything.
+pub fn pattern(path: &str) -> &'static str {
+    let fixed = TAKE_A_MODEL.into_iter().chain(["/health", "/ready", "/status", "/metrics", "/v1/models"]);
+    fixed.into_iter().find(|route| *route == path).unwrap_or(match path {
+        _ if path.starts_with("/v1/models/") => "/v1/models/{name}",
+        _ if path.starts_with("/v1/responses/") && path.ends_with("/input_items") => "/v1/responses/{id}/input_items",
+        _ if path.starts_with("/v1/responses/") => "/v1/responses/{id}",
+        _ if path == dewar_cluster::HELLO_PATH => "/peer",
+        _ if page::has(path) => "/",
+        _ => "unknown",
+    })
 }
 
 /// The address that a client means whose base URL lacks `/v1`, has one too many, or ends in a slash. `/completions` is
@@ -86,7 +99,7 @@ async fn ready(State(app): State<Arc<App>>) -> Result<Json<Value>> {
 }
 
 /// With the fields of both vendors.
-fn model(Held { name, context, vision, .. }: &Held) -> Value {
+fn model(ServedModel { name, context, vision, .. }: &ServedModel) -> Value {
     json!({
         "id": name, "object": "model", "created": 0, "owned_by": "dewar", "max_model_len": context,
         "type": "model", "display_name": name, "created_at": "1970-01-01T00:00:00Z", "max_input_tokens": context,
@@ -102,7 +115,7 @@ async fn models(State(app): State<Arc<App>>, uri: Uri) -> Result<Response> {
 }
 
 /// The first of `all` serves any other name.
-pub fn describe_models(path: &str, all: &[Held]) -> Response {
+pub fn describe_models(path: &str, all: &[ServedModel]) -> Response {
     if let Some(wanted) = path.strip_prefix("/v1/models/") {
         let wanted = percent_encoding::percent_decode_str(wanted).decode_utf8_lossy();
         return Json(all.iter().find(|held| held.is_called(&wanted)).or(all.first()).map(model)).into_response();

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use dewar_chat::{Chat, Conversation, Opening, Prompt, Role};
+use dewar_chat::{Chat, Conversation, Prompt, ReplyStart, Role};
 use dewar_engine::{Engine, Guidance, Guide, Request, Sampling};
 use dewar_media::Media;
 
@@ -37,7 +37,7 @@ pub struct Service {
 pub struct Prepared {
     pub request: Request,
     /// Where the reply begins.
-    pub opening: Opening,
+    pub opening: ReplyStart,
     pub(crate) relaxed: Relaxed,
 }
 
@@ -60,7 +60,7 @@ impl Guide for ChatGuide {
     fn advance(&mut self, token: u32) {
         self.0.advance(token);
         if std::mem::take(&mut self.0.has_given_up) {
-            warn::log("warning: a reply's grammar became too costly to follow, so the rest of it is not held to that");
+            warn::warn("a reply's grammar became too costly to follow, so the rest of it is not held to that");
         }
     }
 
@@ -99,7 +99,7 @@ impl Service {
     }
 
     pub fn context(&self) -> usize {
-        self.engine.capacity().context
+        self.engine.limits().context
     }
 
     /// A prompt that is only looked at. Clients ask in order to learn that it is too long, so it may well be.
@@ -124,13 +124,14 @@ impl Service {
             request.cache_salt = Some(opening_of(conversation));
         }
         let prompt = self.chat.prompt(conversation, request.cache_salt.as_deref(), self.context())?;
-        if self.engine.capacity().recurrent {
-            let landmarks = prompt.landmarks();
-            (request.landmarks, request.last_message) = (landmarks.lasting, landmarks.last_message);
+        if self.engine.limits().recurrent {
+            let state_checkpoints = prompt.state_checkpoints();
+            (request.state_checkpoints, request.last_message) =
+                (state_checkpoints.lasting, state_checkpoints.last_message);
         }
         dewar_chat::check_waiter()?;
         let (opening, (guidance, relaxed)) = (prompt.opening, guidance(self.chat.guide(conversation, prompt.opening)?));
-        let request = Request { prompt: prompt.tokens, pictures: prompt.pictures, guidance, ..request };
+        let request = Request { prompt: prompt.tokens, images: prompt.images, guidance, ..request };
         Ok(Prepared { request, opening, relaxed })
     }
 

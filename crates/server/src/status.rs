@@ -1,15 +1,18 @@
-//! `/status`
+//! `/status` and `/metrics`
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use axum::Json;
 use axum::extract::State;
+use axum::http::header;
+use axum::response::{IntoResponse, Response};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use crate::App;
-use crate::error::Result;
+use crate::error::{ApiError, Result};
+use crate::metrics::Snapshot;
 
 /// What an owner most needs to know, in plain words.
 #[derive(Clone, Default, Deserialize, Serialize)]
@@ -24,7 +27,7 @@ pub struct Summary {
 
 /// Where the model runs just now.
 #[derive(Clone, Default)]
-pub struct Whereabouts {
+pub struct DeviceInfo {
     pub engine: &'static str,
     /// Whether a request and its seed decide every bit of the reply.
     pub is_exact: bool,
@@ -51,7 +54,7 @@ pub struct FfnSplit {
 }
 
 /// What only the program that made the service knows about it.
-pub struct About {
+pub struct ModelInfo {
     pub summary: Summary,
     /// The hub's commit, for a model that came from there.
     pub revision: Option<String>,
@@ -65,14 +68,14 @@ pub struct About {
     /// is.
     pub template: Option<String>,
     pub date: String,
-    pub whereabouts: Box<dyn Fn() -> Whereabouts + Send + Sync>,
+    pub device: Box<dyn Fn() -> DeviceInfo + Send + Sync>,
     /// What keeps the model from running, of which the engine learns only by trying. It may read files.
     pub trouble: Box<dyn Fn() -> Option<String> + Send + Sync>,
     pub resident_bytes: fn() -> Option<usize>,
 }
 
 /// For an engine of which nothing is known.
-impl Default for About {
+impl Default for ModelInfo {
     fn default() -> Self {
         Self {
             summary: Summary::default(),
@@ -83,7 +86,7 @@ impl Default for About {
             attention_parity: None,
             template: None,
             date: dewar_chat::Date::default().to_string(),
-            whereabouts: Box::new(|| Whereabouts { engine: "unknown", device: "unknown", ..Whereabouts::default() }),
+            device: Box::new(|| DeviceInfo { engine: "unknown", device: "unknown", ..DeviceInfo::default() }),
             trouble: Box::new(|| None),
             resident_bytes: || None,
         }
@@ -92,9 +95,7 @@ impl Default for About {
 
 pub async fn status(State(app): State<Arc<App>>) -> Result<Json<Value>> {
     let (service, (_, about)) = (app.loaded()?, app.model.get().expect("it is loaded"));
-    let (load, list, place) = (service.engine.load(), app.totals.list(), (about.whereabouts)());
-    let total = |name| list.iter().find(|total| total.0 == name).expect("a known name").2;
-    let ratio = |part: f64, whole| Some(part / total(whole)).filter(|ratio| ratio.is_finite());
+    let (load, metrics, place) = (service.engine.stats(), &app.metrics, (about.device)());
     let as_json = |value: f64| if value.fract() == 0.0 { json!(value as u64) } else { json!(value) };
     let trouble = app.trouble().await;
     let has_failed = load.has_stopped || trouble.is_some();
@@ -110,7 +111,7 @@ pub async fn status(State(app): State<Arc<App>>) -> Result<Json<Value>> {
         "uptime_seconds": app.started.elapsed().as_secs(),
         "engine_restarts": load.restarts,
         "model": {"name": service.name, "revision": about.revision, "context": service.context(),
-            "drafters": about.drafters, "vision": service.media.framing.is_some(),
+            "drafters": about.drafters, "vision": service.media.image_config.is_some(),
             "tool_format": service.chat.tool_format().name, "reasoning_format": service.chat.reasoning_format(),
             "chat_template": about.template, "date": about.date, "attention_parity_tokens": about.attention_parity},
         "defaults": {"all": service.defaults, "with_tools": service.defaults.or(service.agent_defaults),
@@ -129,13 +130,27 @@ pub async fn status(State(app): State<Arc<App>>) -> Result<Json<Value>> {
             "prefill": (load.prefill[1] > 0).then(|| json!({"done": load.prefill[0], "total": load.prefill[1]})),
             "connections": app.connections.load(Ordering::Relaxed),
         },
-        "cache": {"bytes": load.cache_bytes, "limit_bytes": load.cache_limit, "encoded_images": load.encoded_pictures,
-            "reuse": ratio(total("cached_tokens"), "prompt_tokens"), "misses": misses, "last_miss": last_miss},
+        "cache": {"bytes": load.cache_bytes, "limit_bytes": load.cache_limit, "encoded_images": load.encoded_images,
+            "reuse": metrics.cache_reuse(), "misses": misses, "last_miss": last_miss},
         "speeds": {
-            "prefill_tokens_per_second": ratio(total("prompt_tokens") - total("cached_tokens"), "prefill_seconds"),
-            "decode_tokens_per_second": ratio(total("decoded_tokens"), "decode_seconds"),
-            "draft_acceptance": ratio(total("accepted_tokens"), "drafted_tokens"),
+            "prefill_tokens_per_second": metrics.prefill_speed(),
+            "decode_tokens_per_second": metrics.decode_speed(),
+            "draft_acceptance": metrics.draft_acceptance(),
         },
-        "totals": list.iter().map(|&(name, _, value)| (name.into(), as_json(value))).collect::<Map<_, _>>(),
+        "totals": Map::from_iter(metrics.totals.iter().map(|(name, total)| (name.to_string(), as_json(total.get())))),
     })))
+}
+
+pub async fn metrics(State(app): State<Arc<App>>) -> Result<Response> {
+    let (is_ready, model) = (app.ready().is_ok() && app.trouble().await.is_none(), app.model.get());
+    let now = Snapshot {
+        is_ready,
+        connections: app.connections.load(Ordering::Relaxed),
+        queue_requests: app.queued(),
+        queue_size: app.config.queue_size,
+        resident_bytes: model.and_then(|(_, about)| (about.resident_bytes)()).unwrap_or(0),
+        engine: model.map(|(service, _)| service.engine.stats()).unwrap_or_default(),
+    };
+    let text = app.metrics.encode(&now).map_err(ApiError::internal)?;
+    Ok(([(header::CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], text).into_response())
 }

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use dewar_formats::Settings;
+use dewar_formats::ModelMetadata;
 
 /// Where to look.
 pub struct Places {
@@ -103,7 +103,7 @@ impl Places {
 
 impl Installed {
     fn read(folder: &Path) -> Result<Self, String> {
-        let about = Settings::read(&folder.join("model.json")).map_err(|cause| cause.to_string())?;
+        let about = ModelMetadata::read(&folder.join("model.json")).map_err(|cause| cause.to_string())?;
         if let Some(part) = ["target", "draft", "tokenizer"].into_iter().find(|part| !folder.join(part).is_dir()) {
             return Err(format!("{} has no {part} folder; install the model again with Splash", folder.display()));
         }
@@ -122,7 +122,7 @@ impl Installed {
 
 /// Splash's version, if the engine's installation says it.
 pub fn release(binary: &Path) -> Option<String> {
-    let about = Settings::read(&binary.parent()?.parent()?.join("release.json")).ok()?;
+    let about = ModelMetadata::read(&binary.parent()?.parent()?.join("release.json")).ok()?;
     about.text("version").ok()?.map(Into::into)
 }
 

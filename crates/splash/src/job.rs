@@ -2,29 +2,29 @@
 
 use std::time::{Duration, SystemTime};
 
-use dewar_engine::{Framing, Refusal, Request, Sampling};
+use dewar_engine::{ImageConfig, Request, Sampling, ValidationError};
 use sha2::{Digest, Sha256};
 
-use crate::wire::{Job, MOST_SCORES, MOST_TOKENS, Picture, salt_digest};
+use crate::wire::{Image, Job, MOST_SCORES, MOST_TOKENS, salt_digest};
 
 /// The protocol has no way to say "never", and the server keeps its own time.
 const DEADLINE: Duration = Duration::from_secs(30 * 24 * 60 * 60);
 
-pub const FRAMING: Framing = Framing { side: 32, least_pixels: 1 << 16, most_pixels: 1 << 22 };
-const MOST_PICTURES: usize = 64;
+pub const IMAGE_CONFIG: ImageConfig = ImageConfig { side: 32, least_pixels: 1 << 16, most_pixels: 1 << 22 };
+const MOST_IMAGES: usize = 64;
 
-fn span(offset: usize, picture: &dewar_engine::Picture) -> Picture {
-    let grid = picture.grid.map(|tokens| 2 * tokens as u32);
+fn span(offset: usize, image: &dewar_engine::Image) -> Image {
+    let grid = image.grid.map(|tokens| 2 * tokens as u32);
     let hash =
-        Sha256::new().chain_update(grid.map(u32::to_le_bytes).as_flattened()).chain_update(&picture.rgb).finalize();
+        Sha256::new().chain_update(grid.map(u32::to_le_bytes).as_flattened()).chain_update(&image.rgb).finalize();
     let digest = *hash.first_chunk().expect("it has 32 bytes");
-    Picture { offset: offset as u32, grid, digest, rgb: picture.rgb.clone() }
+    Image { offset: offset as u32, grid, digest, rgb: image.rgb.clone() }
 }
 
 /// `stop_tokens` are those that the engine stops at unless told not to. The job has no id yet.
-pub fn translate(request: &Request, context: usize, stop_tokens: &[u32]) -> Result<Job, Refusal> {
-    let Request { prompt, sampling, readout, .. } = request;
-    let is_scoring = !readout.is_empty();
+pub fn translate(request: &Request, context: usize, stop_tokens: &[u32]) -> Result<Job, ValidationError> {
+    let Request { prompt, sampling, selected_logits, .. } = request;
+    let is_scoring = !selected_logits.is_empty();
     let ignores_end = !is_scoring && !stop_tokens.iter().any(|token| request.end_tokens.contains(token));
     let faults = [
         (request.logprobs.is_some(), "logprobs", "Splash reports no log-probabilities"),
@@ -34,13 +34,13 @@ pub fn translate(request: &Request, context: usize, stop_tokens: &[u32]) -> Resu
         (sampling.top_p <= 0.0, "top_p", "Splash needs it above 0"),
         (request.cache_salt.as_deref() == Some(""), "cache_salt", "Splash takes no empty one"),
         (ignores_end && request.guidance.is_some(), "ignore_eos", "Splash cannot combine it with a grammar"),
-        (request.pictures.len() > MOST_PICTURES, "messages", "Splash takes at most 64 images and pages"),
-        (readout.len() > MOST_SCORES, "options", "Splash scores at most 255"),
+        (request.images.len() > MOST_IMAGES, "messages", "Splash takes at most 64 images and pages"),
+        (selected_logits.len() > MOST_SCORES, "options", "Splash scores at most 255"),
     ];
     if let Some((_, field, why)) = faults.into_iter().find(|fault| fault.0) {
-        return Err(Refusal::Unsupported { field, why });
+        return Err(ValidationError::Unsupported { field, why });
     }
-    let mut scored = readout.clone();
+    let mut scored = selected_logits.clone();
     // It scores no fewer than two.
     if let [only] = scored[..] {
         scored.push(u32::from(only == 0));
@@ -66,7 +66,7 @@ pub fn translate(request: &Request, context: usize, stop_tokens: &[u32]) -> Resu
         reports_progress: request.reports_progress,
         salt: request.cache_salt.as_deref().map_or([0; 16], salt_digest),
         prompt: prompt.clone(),
-        pictures: request.pictures.iter().map(|(offset, picture)| span(*offset, picture)).collect(),
+        images: request.images.iter().map(|(offset, image)| span(*offset, image)).collect(),
         scored,
         ..Job::default()
     })

@@ -14,7 +14,7 @@ pub mod wire;
 use std::sync::{Arc, Mutex, PoisonError, mpsc};
 use std::thread::JoinHandle;
 
-use dewar_engine::{Capacity, Engine, Framing, Load, Refusal, Request, Sink};
+use dewar_engine::{Engine, EngineStats, ImageConfig, ModelLimits, Request, Sink, ValidationError};
 use serde_json::Value;
 
 pub use child::Launch;
@@ -31,21 +31,20 @@ pub struct Vocabulary {
 pub struct Splash {
     pub protocol: u16,
     /// `None` if the child cannot see.
-    pub framing: Option<Framing>,
+    pub image_config: Option<ImageConfig>,
     /// Where the child ends a reply.
     pub stop_tokens: Vec<u32>,
-    capacity: Capacity,
+    limits: ModelLimits,
     inbox: mpsc::Sender<Message>,
     shared: Arc<Mutex<Shared>>,
     thread: Mutex<Option<JoinHandle<()>>>,
 }
 
 impl Splash {
-    /// Returns once the child is ready. `warn` is told of each restart.
-    pub fn start(launch: Launch, vocabulary: Vocabulary, warn: fn(&str)) -> Result<Self, String> {
+    /// Returns once the child is ready.
+    pub fn start(launch: Launch, vocabulary: Vocabulary) -> Result<Self, String> {
         let ((inbox, messages), shared) = (mpsc::channel(), Arc::<Mutex<Shared>>::default());
-        let mut supervisor =
-            Supervisor { launch, messages, inbox: inbox.clone(), shared: shared.clone(), warn, children: 0 };
+        let mut supervisor = Supervisor { launch, messages, inbox: inbox.clone(), shared: shared.clone(), children: 0 };
         let running = supervisor.start().map_err(|gone| match gone {
             Gone::Failed(why) => why,
             Gone::Stopped => unreachable!("nobody can stop it yet"),
@@ -56,17 +55,17 @@ impl Splash {
         let most_sampled = ready.vocab_size.unwrap_or(vocabulary.size.next_multiple_of(1024));
         let stop_tokens = if ready.stop_tokens.is_empty() { vocabulary.stop_tokens } else { ready.stop_tokens.clone() };
         // Splash keeps recurrent state, and so wants to know where a prompt's last message ends.
-        let capacity = Capacity { vocab_size, context: ready.context.min(wire::MOST_TOKENS), recurrent: true };
-        let framing = ready.has_vision.then_some(job::FRAMING);
+        let limits = ModelLimits { vocab_size, context: ready.context.min(wire::MOST_TOKENS), recurrent: true };
+        let image_config = ready.has_vision.then_some(job::IMAGE_CONFIG);
         let stops = stop_tokens.clone();
         let thread = std::thread::Builder::new()
             .name("dewar-splash".into())
             .spawn(move || supervisor.run(running, most_sampled, stops));
         Ok(Self {
             protocol,
-            framing,
+            image_config,
             stop_tokens,
-            capacity,
+            limits,
             inbox,
             shared,
             thread: Mutex::new(Some(thread.map_err(|cause| cause.to_string())?)),
@@ -81,22 +80,22 @@ impl Splash {
 }
 
 impl Engine for Splash {
-    fn capacity(&self) -> Capacity {
-        self.capacity
+    fn limits(&self) -> ModelLimits {
+        self.limits
     }
 
-    fn load(&self) -> Load {
+    fn stats(&self) -> EngineStats {
         let load = self.shared.lock().unwrap_or_else(PoisonError::into_inner).load;
         // The lock is held only while it stops.
         let has_died = self.thread.try_lock().is_ok_and(|thread| thread.as_ref().is_some_and(JoinHandle::is_finished));
-        Load { has_stopped: load.has_stopped || has_died, ..load }
+        EngineStats { has_stopped: load.has_stopped || has_died, ..load }
     }
 
-    fn submit(&self, request: Request, sink: Box<dyn Sink>) -> Result<(), Refusal> {
-        let Capacity { context, .. } = self.capacity;
-        self.capacity.check(&request)?;
-        if request.readout.is_empty() && request.prompt.len() == context {
-            return Err(Refusal::TooLong { prompt: context, context });
+    fn submit(&self, request: Request, sink: Box<dyn Sink>) -> Result<(), ValidationError> {
+        let ModelLimits { context, .. } = self.limits;
+        self.limits.check(&request)?;
+        if request.selected_logits.is_empty() && request.prompt.len() == context {
+            return Err(ValidationError::TooLong { prompt: context, context });
         }
         let job = job::translate(&request, context, &self.stop_tokens)?;
         // If the thread is gone, dropping the sink says so.

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use dewar_engine::{Drafts, Event, Failure, Finish, Guide, Kind, Request, Sink};
+use dewar_engine::{DraftCounts, Event, Failure, FailureKind, Finish, Guide, Request, Sink};
 
 use crate::masks;
 use crate::wire::{self, Command, Done, Ending, Fault, Job};
@@ -118,7 +118,7 @@ impl Reply {
             self.held = Some(token);
             return;
         }
-        self.send(Event::Token { id: token, score: None, drafts: Drafts::default(), elapsed });
+        self.send(Event::Token { id: token, score: None, drafts: DraftCounts::default(), elapsed });
         // One of the client's own, which the child knows nothing of.
         if is_end {
             self.end(Event::Finished(Finish::EndToken));
@@ -132,15 +132,15 @@ impl Reply {
             "counts that disagree",
         )?;
         if ending == Ending::Cancelled {
-            self.end(Event::Failed(Failure::Remote(Kind::Passing, "Splash cancelled the request".into())));
+            self.end(Event::Failed(Failure::Remote(FailureKind::Retryable, "Splash cancelled the request".into())));
             return Ok(());
         }
         let (cached, _) = self.started.ok_or("an end without a start")?;
         require(logits.len() == self.scored, "the wrong number of logits")?;
         require(ending != Ending::Length || self.received == self.most_tokens, "a reply that is too short")?;
         if self.scored > 0 {
-            logits.truncate(self.request.readout.len());
-            self.send(Event::Readout(logits));
+            logits.truncate(self.request.selected_logits.len());
+            self.send(Event::SelectedLogits(logits));
         }
         if self.first_token.is_none() {
             self.send(Event::Prefilled { cached, elapsed: prefill_time, scores: Vec::new() });
@@ -149,7 +149,7 @@ impl Reply {
             self.send(Event::Token {
                 id,
                 score: None,
-                drafts: Drafts { checked: drafted, accepted },
+                drafts: DraftCounts { checked: drafted, accepted },
                 elapsed: decode_time,
             });
         }
@@ -165,10 +165,10 @@ impl Reply {
 
 fn failure(Fault { is_retryable, code, message }: Fault) -> Failure {
     let kind = match code.as_str() {
-        "deadline_exceeded" => Kind::Late,
-        _ if is_retryable => Kind::Passing,
-        "invalid_request" | "capacity_exhausted" | "kv_disk_quota" => Kind::Refused,
-        _ => Kind::Fault,
+        "deadline_exceeded" => FailureKind::Timeout,
+        _ if is_retryable => FailureKind::Retryable,
+        "invalid_request" | "capacity_exhausted" | "kv_disk_quota" => FailureKind::Refused,
+        _ => FailureKind::Fault,
     };
     Failure::Remote(kind, format!("Splash: {message} ({code})"))
 }

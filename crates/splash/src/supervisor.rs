@@ -4,7 +4,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use dewar_engine::{Event, Failure, Kind, Load, Request, Sink};
+use dewar_engine::{EngineStats, Event, Failure, FailureKind, Request, Sink};
 use serde_json::Value;
 
 use crate::child::{Child, Heard, Launch};
@@ -29,7 +29,7 @@ pub enum Message {
 
 #[derive(Default)]
 pub struct Shared {
-    pub load: Load,
+    pub load: EngineStats,
     pub status: Value,
 }
 
@@ -38,7 +38,6 @@ pub struct Supervisor {
     pub messages: mpsc::Receiver<Message>,
     pub inbox: mpsc::Sender<Message>,
     pub shared: Arc<Mutex<Shared>>,
-    pub warn: fn(&str),
     pub children: usize,
 }
 
@@ -55,7 +54,7 @@ pub enum Gone {
 }
 
 fn restarting() -> Failure {
-    Failure::Remote(Kind::Passing, "Splash's engine failed, and is being started again".into())
+    Failure::Remote(FailureKind::Retryable, "Splash's engine failed, and is being started again".into())
 }
 
 impl Supervisor {
@@ -99,7 +98,7 @@ impl Supervisor {
             session.outbox.drain(..).for_each(|command| child.send(command.encode(version)));
             let ([running, waiting], status) = (session.counts(), session.status.take());
             let mut shared = self.shared();
-            shared.load = Load { running, waiting, restarts: shared.load.restarts, ..Load::default() };
+            shared.load = EngineStats { running, waiting, restarts: shared.load.restarts, ..EngineStats::default() };
             if let Some(status) = status.and_then(|json| serde_json::from_slice(&json).ok()) {
                 shared.status = status;
             }
@@ -156,13 +155,13 @@ impl Supervisor {
             let Gone::Failed(why) = gone else { break };
             failures = if began.elapsed() > HEALTHY_AFTER { 0 } else { failures };
             let pause = PAUSES[failures.min(PAUSES.len() - 1)];
-            (self.warn)(&format!("Splash's engine failed: {why}; it starts again in {pause} s"));
+            tracing::warn!("Splash's engine failed: {why}; it starts again in {pause} s");
             let restarts = self.shared().load.restarts + 1;
-            self.shared().load = Load { restarts, is_restarting: true, ..Load::default() };
+            self.shared().load = EngineStats { restarts, is_restarting: true, ..EngineStats::default() };
             // Nothing more is heard from the old one.
             (failures, self.children) = (failures + 1, self.children + 1);
             started = self.listen(Instant::now() + Duration::from_secs(pause)).and_then(|_| self.start());
         }
-        self.shared().load = Load { has_stopped: true, ..Load::default() };
+        self.shared().load = EngineStats { has_stopped: true, ..EngineStats::default() };
     }
 }

@@ -46,7 +46,7 @@ impl Fields<'_> {
     }
 
     fn job(&self) -> Job {
-        let picture = |span: Fields| Picture {
+        let image = |span: Fields| Image {
             offset: span.number("offset"),
             grid: ["grid_height", "grid_width"].map(|key| span.number(key)),
             digest: span.halves("digest"),
@@ -79,7 +79,7 @@ impl Fields<'_> {
                 also_ends: self.number("thinking_also_ends"),
             }),
             prompt: self.words("prompt_tokens"),
-            pictures: self.0["image_spans"].as_array().unwrap().iter().map(Fields).map(picture).collect(),
+            images: self.0["image_spans"].as_array().unwrap().iter().map(Fields).map(image).collect(),
             scored: self.words("score_tokens"),
         }
     }

@@ -9,7 +9,7 @@ mod server;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use dewar_engine::{Capacity, Engine, Event, Failure, Kind, Load, Refusal, Request, Sink};
+use dewar_engine::{Engine, EngineStats, Event, Failure, FailureKind, ModelLimits, Request, Sink, ValidationError};
 
 use fragments::Fragments;
 use reply::{MOST_BIASES, Outlet, Reply};
@@ -25,19 +25,17 @@ pub struct Options {
     pub vocabulary: Vec<Vec<u8>>,
     /// A text and its tokens, on which every server must agree.
     pub sample: (String, Vec<u32>),
-    pub warn: fn(&str),
 }
 
 struct Shared {
     servers: Vec<Server>,
     router: Mutex<Router>,
     fragments: Fragments,
-    warn: fn(&str),
 }
 
 pub struct Upstream {
     shared: Arc<Shared>,
-    capacity: Capacity,
+    limits: ModelLimits,
     outlets: Mutex<Vec<Outlet>>,
 }
 
@@ -48,7 +46,7 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 impl Upstream {
     /// Every server must answer now.
     pub fn connect(
-        Options { urls, key, context, vocabulary, sample: (text, tokens), warn }: Options,
+        Options { urls, key, context, vocabulary, sample: (text, tokens) }: Options,
     ) -> Result<Self, String> {
         let check = |url: &String| {
             let server = Server::connect(url, key.as_deref())?;
@@ -63,9 +61,9 @@ impl Upstream {
         let servers = urls.iter().map(|url| check(url).map_err(|why| format!("--upstream {url}: {why}")));
         let servers = servers.collect::<Result<Vec<_>, _>>()?;
         let context = servers.iter().map(|server| server.context).chain(context).min().ok_or("there is no upstream")?;
-        let capacity = Capacity { vocab_size: vocabulary.len(), context, recurrent: false };
+        let limits = ModelLimits { vocab_size: vocabulary.len(), context, recurrent: false };
         let (router, fragments) = (Mutex::new(Router::new(servers.len())), Fragments::new(vocabulary));
-        Ok(Self { shared: Arc::new(Shared { servers, router, fragments, warn }), capacity, outlets: Mutex::default() })
+        Ok(Self { shared: Arc::new(Shared { servers, router, fragments }), limits, outlets: Mutex::default() })
     }
 
     /// A silent server holds its request's thread, but that must not keep a place in the queue for a client who has
@@ -81,13 +79,13 @@ impl Upstream {
     }
 
     /// A request may come to any of the servers, so all must be able to honour it.
-    fn check_fields(&self, request @ Request { sampling, .. }: &Request) -> Result<(), Refusal> {
+    fn check_fields(&self, request @ Request { sampling, .. }: &Request) -> Result<(), ValidationError> {
         let [has_llama_cpp, has_others] =
             [true, false].map(|kind| self.shared.servers.iter().any(|server| server.is_llama_cpp == kind));
         let faults = [
             (request.logprobs.is_some(), "logprobs", "they are not passed on from an upstream"),
             (request.penalty_window.is_some(), "repeat_last_n", "it is not passed on to an upstream"),
-            (!request.readout.is_empty(), "options", "an upstream gives no logits to score them by"),
+            (!request.selected_logits.is_empty(), "options", "an upstream gives no logits to score them by"),
             (has_llama_cpp && request.cache_salt.is_some(), "cache_salt", "llama.cpp shares its cache among all"),
             (has_others && sampling.temperature > 2.0, "temperature", "the upstream takes at most 2"),
             (has_others && sampling.repetition_penalty > 2.0, "repetition_penalty", "the upstream takes at most 2"),
@@ -97,29 +95,29 @@ impl Upstream {
         faults
             .into_iter()
             .find(|fault| fault.0)
-            .map_or(Ok(()), |(_, field, why)| Err(Refusal::Unsupported { field, why }))
+            .map_or(Ok(()), |(_, field, why)| Err(ValidationError::Unsupported { field, why }))
     }
 }
 
 impl Engine for Upstream {
-    fn capacity(&self) -> Capacity {
-        self.capacity
+    fn limits(&self) -> ModelLimits {
+        self.limits
     }
 
-    fn load(&self) -> Load {
-        Load { running: self.open_outlets().len(), ..Load::default() }
+    fn stats(&self) -> EngineStats {
+        EngineStats { running: self.open_outlets().len(), ..EngineStats::default() }
     }
 
-    fn submit(&self, mut request: Request, sink: Box<dyn Sink>) -> Result<(), Refusal> {
-        self.capacity.check(&request).and_then(|()| self.check_fields(&request))?;
-        request.max_tokens = request.max_tokens.min(self.capacity.context - request.prompt.len());
+    fn submit(&self, mut request: Request, sink: Box<dyn Sink>) -> Result<(), ValidationError> {
+        self.limits.check(&request).and_then(|()| self.check_fields(&request))?;
+        request.max_tokens = request.max_tokens.min(self.limits.context - request.prompt.len());
         let (shared, outlet) = (self.shared.clone(), Arc::new(Mutex::new(Some(sink))));
         let own = outlet.clone();
         match std::thread::Builder::new().spawn(move || Reply::new(shared, request, own).run()) {
             Ok(_) => self.open_outlets().push(outlet),
             Err(cause) => lock(&outlet)
                 .iter_mut()
-                .for_each(|sink| sink.send(Event::Failed(Failure::Remote(Kind::Passing, cause.to_string())))),
+                .for_each(|sink| sink.send(Event::Failed(Failure::Remote(FailureKind::Retryable, cause.to_string())))),
         }
         Ok(())
     }

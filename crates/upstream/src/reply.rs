@@ -6,7 +6,7 @@
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
-use dewar_engine::{Drafts, Event, Failure, Finish, Guide, Kind, Request, Sink};
+use dewar_engine::{DraftCounts, Event, Failure, FailureKind, Finish, Guide, Request, Sink};
 
 use crate::server::{Chunk, Server, Trouble};
 use crate::{Shared, lock, routing};
@@ -89,8 +89,10 @@ impl Reply {
         }
         while !self.is_over() {
             let Some(index) = lock(&shared.router).take(&prefixes, &tried, Instant::now()) else {
-                return self
-                    .end(Event::Failed(Failure::Remote(Kind::Passing, format!("no upstream can answer: {why}"))));
+                return self.end(Event::Failed(Failure::Remote(
+                    FailureKind::Retryable,
+                    format!("no upstream can answer: {why}"),
+                )));
             };
             let (server, mut outcome) = (&shared.servers[index], Ok(()));
             while outcome.is_ok() && !self.is_over() {
@@ -100,12 +102,11 @@ impl Reply {
                 lock(&shared.router).release(index, matches!(outcome, Err(Trouble::Lost(_))).then(Instant::now));
             match outcome {
                 Ok(()) => {}
-                Err(Trouble::Refused(why)) => {
-                    self.end(Event::Failed(Failure::Remote(Kind::Refused, format!("the upstream refused: {why}"))))
-                }
+                Err(Trouble::Refused(why)) => self
+                    .end(Event::Failed(Failure::Remote(FailureKind::Refused, format!("the upstream refused: {why}")))),
                 Err(Trouble::Lost(cause)) => {
                     // Without its words, which may quote the prompt.
-                    is_news.then(|| (shared.warn)(&format!("the upstream at {} has failed", server.url)));
+                    is_news.then(|| tracing::warn!("the upstream at {} has failed", server.url));
                     tried.push(index);
                     why = cause;
                 }
@@ -203,7 +204,7 @@ impl Reply {
 
     fn accept(&mut self, id: u32) {
         let elapsed = self.announce().elapsed();
-        self.send(Event::Token { id, score: None, drafts: Drafts::default(), elapsed });
+        self.send(Event::Token { id, score: None, drafts: DraftCounts::default(), elapsed });
         self.guide.iter_mut().for_each(|guide| guide.advance(id));
         self.refused.clear();
         self.request.prompt.push(id);

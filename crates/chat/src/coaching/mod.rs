@@ -14,7 +14,7 @@ use std::collections::HashMap;
 
 pub(crate) use final_answer::FinalAnswer;
 
-use crate::{Call, Conversation, Format, Message, Pictures, Role, ToolChoice};
+use crate::{Call, Conversation, Format, Images, Message, Role, ToolChoice};
 
 const BEFORE_WORK: &str = "(Files are in the current directory. Never guess what a file contains: read it first.)";
 const AFTER_RESULTS: &str = "If all of it is done, call final_answer. If not, take the next step.";
@@ -84,7 +84,7 @@ fn last_step(messages: &[Message]) -> String {
 
 /// The end of what a user has typed. Agents put notes of their own into the user's messages, between tags.
 fn request_in(message: &Message) -> Option<String> {
-    let text = Pictures::unmarked(&message.content);
+    let text = Images::unmarked(&message.content);
     let (mut typed, mut closer) = (Vec::new(), None::<String>);
     for line in text.lines().filter(|_| message.role == Role::User) {
         let name = line.strip_prefix('<').and_then(|rest| rest.split(['>', ' ']).next());

@@ -10,7 +10,7 @@ use super::flat::COMPILER_STACK;
 use super::gbnf;
 use super::lark::{Writer, literal};
 use super::values::{Values, matching};
-use crate::markup::Opening;
+use crate::markup::ReplyStart;
 use crate::{Chat, Conversation, Error, Format};
 
 /// The vocabulary as llguidance needs it. It takes a while to make, so that waits for the first grammar.
@@ -62,7 +62,7 @@ impl Compiler {
     pub fn matcher(
         chat: &Chat,
         conversation: &Conversation,
-        opening: Opening,
+        opening: ReplyStart,
     ) -> Result<(Matcher, Vec<String>), Error> {
         let build = || chat.compiler.build(chat, conversation, opening);
         let builder = std::thread::Builder::new().stack_size(COMPILER_STACK);
@@ -73,7 +73,7 @@ impl Compiler {
         &self,
         chat: &Chat,
         conversation: &Conversation,
-        opening: Opening,
+        opening: ReplyStart,
     ) -> Result<(Matcher, Vec<String>), Error> {
         let given = self.given(chat, &conversation.format).map_err(Error::Format)?;
         let with = |values| {

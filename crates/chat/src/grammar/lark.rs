@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::flat::{below, narrows};
 use super::values::{Place, Values};
 use crate::markup::tools::{Grouping, Syntax};
-use crate::markup::{Markup, Opening};
+use crate::markup::{Markup, ReplyStart};
 use crate::schema::Walk;
 use crate::{Conversation, Format, Tool, ToolChoice};
 
@@ -52,21 +52,21 @@ pub struct Writer<'a> {
 }
 
 impl Writer<'_> {
-    pub fn grammar(&self, opening: Opening) -> String {
+    pub fn grammar(&self, opening: ReplyStart) -> String {
         let conversation = self.conversation;
         let (mut rules, mut answers) = (String::new(), Vec::new());
         let mut add = |rule: String| _ = writeln!(rules, "{rule}");
         let (Markup { tools: format, reasoning }, is_free) = (self.markup, self.is_free());
         let opening = match (opening, &conversation.format) {
             // The start of reasoning could not be told from a grammar's own characters.
-            (Opening::Either, Format::Gbnf(_)) => Opening::Answer,
+            (ReplyStart::Either, Format::Gbnf(_)) => ReplyStart::Answer,
             _ => opening,
         };
         let (opens, optional) = match opening {
-            Opening::Either => (format!("{GAP} {}", literal(reasoning.start)), "?"),
+            ReplyStart::Either => (format!("{GAP} {}", literal(reasoning.start)), "?"),
             _ => (String::new(), ""),
         };
-        if opening == Opening::Answer {
+        if opening == ReplyStart::Answer {
             add("start: answer".into());
         } else {
             // A turn may end in its reasoning, where the parser may yet find a call.
@@ -77,7 +77,7 @@ impl Writer<'_> {
             add(format!("thought[lazy]: ONLY_THOUGHT {}", literal(reasoning.end)));
         }
         let mut text = text_without(&format.starts());
-        if opening == Opening::Either {
+        if opening == ReplyStart::Either {
             text += &format!(r" & ~/\s*{}(?s:.*)/", regex(reasoning.start));
         }
         if format.grouping == Grouping::Bare && !conversation.tools.is_empty() {

@@ -17,7 +17,7 @@ use llguidance::Matcher;
 
 pub(crate) use self::compiler::Compiler;
 use self::opener::Opener;
-use crate::markup::Opening;
+use crate::markup::ReplyStart;
 use crate::output::{Parser, Parts};
 use crate::{Chat, Conversation, Error, Format, Tokenizer, ToolChoice};
 
@@ -66,13 +66,13 @@ fn needs_grammar(conversation: &Conversation) -> bool {
 
 impl Guide {
     /// `None` if anything goes.
-    pub(crate) fn new(chat: &Chat, conversation: &Conversation, opening: Opening) -> Result<Option<Self>, Error> {
+    pub(crate) fn new(chat: &Chat, conversation: &Conversation, opening: ReplyStart) -> Result<Option<Self>, Error> {
         let compiled = needs_grammar(conversation).then(|| Compiler::matcher(chat, conversation, opening));
         let (markup, (matcher, relaxed)) = (chat.style.markup, compiled.transpose()?.unzip());
         let budget = match conversation.thinking_budget {
-            Some(left) if opening != Opening::Answer => Some(Budget {
+            Some(left) if opening != ReplyStart::Answer => Some(Budget {
                 // A model that may open its reasoning has a token for that.
-                left: left.max(usize::from(opening == Opening::Either)),
+                left: left.max(usize::from(opening == ReplyStart::Either)),
                 parser: Parser::new(opening, markup, Arc::default(), 0),
                 ending: chat.tokenizer.encode(&format!("\n{}\n\n", markup.reasoning.end), false)?.into(),
             }),

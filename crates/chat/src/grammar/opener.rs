@@ -4,7 +4,7 @@
 
 use llguidance::toktrie::TokTrie;
 
-use crate::markup::{Markup, Opening};
+use crate::markup::{Markup, ReplyStart};
 use crate::output::{Parser, Parts};
 
 #[derive(Clone)]
@@ -16,10 +16,10 @@ pub struct Opener {
 
 impl Opener {
     /// `None` if the opener is no single token.
-    pub fn new(vocabulary: &TokTrie, markup: Markup, opening: Opening) -> Option<Self> {
+    pub fn new(vocabulary: &TokTrie, markup: Markup, opening: ReplyStart) -> Option<Self> {
         let (opener, thought) = (markup.tools.openers[0].as_bytes(), markup.reasoning.start.as_bytes());
         vocabulary.token_id(opener)?;
-        let spells_thought = opening == Opening::Either && vocabulary.token_id(thought).is_none();
+        let spells_thought = opening == ReplyStart::Either && vocabulary.token_id(thought).is_none();
         let starts = (1..opener.len()).map(|length| &opener[..length]);
         let fragments = starts
             .filter(|start| !(spells_thought && thought.starts_with(start)))

@@ -98,7 +98,7 @@ fn checked_arguments_keep_to_their_schema_and_text_may_follow_a_call() {
     for format in ToolFormat::ALL {
         let (chat, tools) = (chat(format), vec![Tool { strict: false, ..strict() }, Tool::new("free", None, None)]);
         let loose = Conversation { thinking: Some(false), ..asking(tools) };
-        assert!(chat.guide(&loose, Opening::Answer).unwrap().is_none());
+        assert!(chat.guide(&loose, ReplyStart::Answer).unwrap().is_none());
         let checked = Conversation { checks_arguments: true, ..loose };
         let accepts = |name, arguments, after: &str| {
             accepts(&chat, &checked, &(format.write("", &[call(name, arguments)]) + after))

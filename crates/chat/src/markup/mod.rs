@@ -22,7 +22,7 @@ impl Markup {
 
 /// Where a reply begins.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Opening {
+pub enum ReplyStart {
     Reasoning,
     Answer,
     /// The model decides, by opening its reasoning first or not.

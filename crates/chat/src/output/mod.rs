@@ -11,7 +11,7 @@ mod tests;
 use std::sync::Arc;
 
 use crate::Tool;
-use crate::markup::{Markup, Opening};
+use crate::markup::{Markup, ReplyStart};
 use answer::Answer;
 use scan::Lookout;
 
@@ -62,7 +62,7 @@ pub struct Parser {
     markup: Markup,
     /// What is looked for in the reasoning: its end, and the openers of calls.
     reasoning_tags: Arc<[&'static str]>,
-    place: Opening,
+    place: ReplyStart,
     lookout: Lookout,
     has_reasoning: bool,
     stray: Option<Stray>,
@@ -72,7 +72,7 @@ pub struct Parser {
 
 impl Parser {
     /// Without tools, nothing is a call.
-    pub(crate) fn new(opening: Opening, markup: Markup, tools: Arc<[Tool]>, most_calls: usize) -> Self {
+    pub(crate) fn new(opening: ReplyStart, markup: Markup, tools: Arc<[Tool]>, most_calls: usize) -> Self {
         Self {
             markup,
             reasoning_tags: [vec![markup.reasoning.end], markup.tools.starts()].concat().into(),
@@ -105,28 +105,28 @@ impl Parser {
     }
 
     pub(crate) fn is_reasoning(&self) -> bool {
-        self.place == Opening::Reasoning
+        self.place == ReplyStart::Reasoning
     }
 
     pub(crate) fn is_answering(&self) -> bool {
-        self.place == Opening::Answer
+        self.place == ReplyStart::Answer
     }
 
     pub(crate) fn push(&mut self, text: &str, parts: &mut Parts) {
         for letter in text.chars() {
             let mut plain = String::new();
             match self.place {
-                Opening::Either => {
+                ReplyStart::Either => {
                     if self.lookout.push(letter, &[self.markup.reasoning.start], &mut plain).is_some() {
-                        (self.place, self.lookout) = (Opening::Reasoning, Lookout::default());
+                        (self.place, self.lookout) = (ReplyStart::Reasoning, Lookout::default());
                     } else if !plain.is_empty() {
-                        self.place = Opening::Answer;
+                        self.place = ReplyStart::Answer;
                         self.answer.push_str(&(plain + &self.lookout.take()), parts);
                     }
                 }
-                Opening::Reasoning => match self.lookout.push(letter, &self.reasoning_tags, &mut plain) {
+                ReplyStart::Reasoning => match self.lookout.push(letter, &self.reasoning_tags, &mut plain) {
                     Some(tag) if tag == self.markup.reasoning.end => {
-                        (self.place, self.answer.trims_start) = (Opening::Answer, true);
+                        (self.place, self.answer.trims_start) = (ReplyStart::Answer, true);
                     }
                     Some(_) => {
                         if self.stray.is_none() && self.answer.knows_tools() {
@@ -140,7 +140,7 @@ impl Parser {
                     }
                     None => self.reason(&plain, parts),
                 },
-                Opening::Answer => self.with_answer(parts, |answer, parts| answer.push(letter, parts)),
+                ReplyStart::Answer => self.with_answer(parts, |answer, parts| answer.push(letter, parts)),
             }
         }
     }
@@ -149,9 +149,9 @@ impl Parser {
     pub(crate) fn finish(&mut self, cut_off: bool, parts: &mut Parts) {
         let held = self.lookout.take();
         match self.place {
-            Opening::Either => self.answer.push_str(&held, parts),
-            Opening::Reasoning => self.reason(held.trim_end(), parts),
-            Opening::Answer => {}
+            ReplyStart::Either => self.answer.push_str(&held, parts),
+            ReplyStart::Reasoning => self.reason(held.trim_end(), parts),
+            ReplyStart::Answer => {}
         }
         self.with_answer(parts, |answer, parts| answer.finish(cut_off, parts));
         let Some(Stray { answer, parts: calls, .. }) = &mut self.stray else { return };

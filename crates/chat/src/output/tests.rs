@@ -5,7 +5,7 @@ use crate::markup::reasoning::{self, THINK};
 use crate::testing::*;
 use crate::{Call, Message, Role, TextStream, ToolFormat};
 
-fn stream(opening: Opening, format: &'static ToolFormat, stops: &[&str]) -> TextStream {
+fn stream(opening: ReplyStart, format: &'static ToolFormat, stops: &[&str]) -> TextStream {
     let parser = Parser::new(opening, Markup { tools: format, reasoning: &THINK }, [every_kind()].into(), usize::MAX);
     TextStream::continuation(stops.iter().map(|&stop| stop.into()).collect()).parsed(parser, None)
 }
@@ -19,7 +19,13 @@ fn read<'a>(mut stream: TextStream, chunks: impl IntoIterator<Item = &'a [u8]>, 
 
 /// `calls` are the arguments of calls to `f`.
 #[track_caller]
-fn check(opening: Opening, format: &'static ToolFormat, output: &str, [reasoning, text]: [&str; 2], calls: &[Value]) {
+fn check(
+    opening: ReplyStart,
+    format: &'static ToolFormat,
+    output: &str,
+    [reasoning, text]: [&str; 2],
+    calls: &[Value],
+) {
     let found = as_message(&read(stream(opening, format, &[]), [output.as_bytes()], false));
     let calls = calls.iter().map(|arguments| call("f", arguments.clone())).collect();
     assert_eq!(found, Message { reasoning: reasoning.into(), calls, ..Message::new(Role::Assistant, text) });
@@ -27,25 +33,25 @@ fn check(opening: Opening, format: &'static ToolFormat, output: &str, [reasoning
 
 #[track_caller]
 fn check_call(format: &'static ToolFormat, inside: &str, arguments: Value) {
-    check(Opening::Answer, format, &format!("{CALL}{inside}{CALL_END}"), ["", ""], &[arguments]);
+    check(ReplyStart::Answer, format, &format!("{CALL}{inside}{CALL_END}"), ["", ""], &[arguments]);
 }
 
 const ONE: &str = "<tool_call>\n<function=f>\n<parameter=count>\n1\n</parameter>\n</function>\n</tool_call>";
 
 #[test]
 fn reasoning_starts_where_the_prompt_leaves_it() {
-    check(Opening::Reasoning, &HERMES, "\nHm.\n\nSo.\n</think>\n\nYes. ", ["Hm.\n\nSo.", "Yes. "], &[]);
-    check(Opening::Either, &HERMES, "\n<think>a</think>b</think>", ["a", "b</think>"], &[]);
-    check(Opening::Either, &HERMES, " <thin <think>a", ["", " <thin <think>a"], &[]);
-    check(Opening::Answer, &HERMES, "<think>a</think>", ["", "<think>a</think>"], &[]);
-    check(Opening::Reasoning, &HERMES, "a </thi", ["a </thi", ""], &[]);
+    check(ReplyStart::Reasoning, &HERMES, "\nHm.\n\nSo.\n</think>\n\nYes. ", ["Hm.\n\nSo.", "Yes. "], &[]);
+    check(ReplyStart::Either, &HERMES, "\n<think>a</think>b</think>", ["a", "b</think>"], &[]);
+    check(ReplyStart::Either, &HERMES, " <thin <think>a", ["", " <thin <think>a"], &[]);
+    check(ReplyStart::Answer, &HERMES, "<think>a</think>", ["", "<think>a</think>"], &[]);
+    check(ReplyStart::Reasoning, &HERMES, "a </thi", ["a </thi", ""], &[]);
 }
 
 #[test]
 fn what_is_not_a_call_is_text() {
     let one = [json!({"count": 1})];
-    check(Opening::Answer, &PARAMETERS, &format!("First.\n\n{ONE}\n\nThen.\n"), ["", "First.\n\nThen."], &one);
-    check(Opening::Answer, &PARAMETERS, &format!("{CALL}\n{ONE}"), ["", CALL], &one);
+    check(ReplyStart::Answer, &PARAMETERS, &format!("First.\n\n{ONE}\n\nThen.\n"), ["", "First.\n\nThen."], &one);
+    check(ReplyStart::Answer, &PARAMETERS, &format!("{CALL}\n{ONE}"), ["", CALL], &one);
     for format in FORMATS {
         for text in [
             r#"{"name": "Ann", "parameters": {}} <|python_tag|>print(1) <TOOLCALL>[1] <|tool_call|>"#,
@@ -55,7 +61,7 @@ fn what_is_not_a_call_is_text() {
             "<tool_call>{no} </tool_call>",
             "<tool_call>\n<function=a b>",
         ] {
-            check(Opening::Answer, format, text, ["", text], &[]);
+            check(ReplyStart::Answer, format, text, ["", text], &[]);
         }
     }
 }
@@ -63,11 +69,11 @@ fn what_is_not_a_call_is_text() {
 #[test]
 fn a_call_whose_opener_was_forgotten_is_a_call() {
     let (one, unopened) = ([json!({"count": 1})], ONE.strip_prefix(CALL).unwrap());
-    check(Opening::Answer, &PARAMETERS, &format!("So.{unopened}"), ["", "So."], &one);
-    check(Opening::Answer, &PARAMETERS, &format!("{ONE}{unopened}"), ["", ""], &[one[0].clone(), one[0].clone()]);
-    check(Opening::Reasoning, &PARAMETERS, &format!("Hm.{unopened}"), ["Hm.", ""], &one);
+    check(ReplyStart::Answer, &PARAMETERS, &format!("So.{unopened}"), ["", "So."], &one);
+    check(ReplyStart::Answer, &PARAMETERS, &format!("{ONE}{unopened}"), ["", ""], &[one[0].clone(), one[0].clone()]);
+    check(ReplyStart::Reasoning, &PARAMETERS, &format!("Hm.{unopened}"), ["Hm.", ""], &one);
     for text in ["Write <function=f> first. <function= <function=", &unopened.replace("=f>", "=other>")] {
-        check(Opening::Answer, &PARAMETERS, text, ["", text], &[]);
+        check(ReplyStart::Answer, &PARAMETERS, text, ["", text], &[]);
     }
 }
 
@@ -87,18 +93,18 @@ fn lists_and_bare_calls_are_read() {
         (&GRANITE, format!("So.\n<tool_call>{list}\n")),
         (&NEMOTRON, format!("So.\n<TOOLCALL>{list}</TOOLCALL>\n")),
     ] {
-        check(Opening::Answer, format, &output, ["", "So."], &[one.clone(), two.clone()]);
+        check(ReplyStart::Answer, format, &output, ["", "So."], &[one.clone(), two.clone()]);
     }
     let bare = r#"{"name": "f", "parameters": {"count": 1}}"#;
-    check(Opening::Answer, &LLAMA3, &format!("\n{bare}"), ["", ""], std::slice::from_ref(&one));
-    check(Opening::Answer, &LLAMA3, &format!("So.<|python_tag|>{bare}"), ["", "So."], &[one]);
-    check(Opening::Answer, &LLAMA3, &format!("Like {bare}"), ["", &format!("Like {bare}")], &[]);
+    check(ReplyStart::Answer, &LLAMA3, &format!("\n{bare}"), ["", ""], std::slice::from_ref(&one));
+    check(ReplyStart::Answer, &LLAMA3, &format!("So.<|python_tag|>{bare}"), ["", "So."], &[one]);
+    check(ReplyStart::Answer, &LLAMA3, &format!("Like {bare}"), ["", &format!("Like {bare}")], &[]);
 }
 
 #[test]
 fn the_tags_around_granites_answer_are_left_out() {
     let parser =
-        Parser::new(Opening::Either, Markup { tools: &GRANITE, reasoning: &reasoning::GRANITE }, Arc::default(), 1);
+        Parser::new(ReplyStart::Either, Markup { tools: &GRANITE, reasoning: &reasoning::GRANITE }, Arc::default(), 1);
     let output = "<think>Hm.</think><response>\nA <b>.\n</response>";
     let found = read(TextStream::continuation(Vec::new()).parsed(parser, None), [output.as_bytes()], false);
     assert_eq!(found.0, [Part::Reasoning("Hm.".into()), Part::Text("A <b>.".into())]);
@@ -108,7 +114,7 @@ fn the_tags_around_granites_answer_are_left_out() {
 fn a_turn_ends_with_its_calls() {
     for format in ToolFormat::ALL {
         let (chat, calls) = (chat(format), [call("f", json!({"count": 1}))]);
-        let reader = || chat.reader(&asking(vec![every_kind()]), Opening::Answer, Vec::new());
+        let reader = || chat.reader(&asking(vec![every_kind()]), ReplyStart::Answer, Vec::new());
         let (mut stream, mut parts, written) = (reader(), Parts::default(), format.write("So.", &calls));
         stream.push_bytes(format!("{written}\n").as_bytes(), &mut parts);
         assert!(!stream.has_ended());
@@ -126,14 +132,14 @@ fn a_turn_ends_with_its_calls() {
 fn a_tag_in_structured_output_is_data() {
     let conversation = crate::Conversation { format: crate::Format::Json(json!({})), ..asking(vec![every_kind()]) };
     let (reader, text) =
-        (chat(&KEY_VALUE).reader(&conversation, Opening::Answer, Vec::new()), r#"["<tool_call>f</tool_call>"]"#);
+        (chat(&KEY_VALUE).reader(&conversation, ReplyStart::Answer, Vec::new()), r#"["<tool_call>f</tool_call>"]"#);
     assert_eq!(read(reader, [text.as_bytes()], false).0, [Part::Text(text.into())]);
 }
 
 #[test]
 fn a_call_in_reasoning_counts_only_if_it_ends_an_empty_turn() {
     let check_tags = |output: &str, texts: [&str; 2], calls: usize| {
-        check(Opening::Reasoning, &PARAMETERS, output, texts, &vec![json!({"count": 1}); calls]);
+        check(ReplyStart::Reasoning, &PARAMETERS, output, texts, &vec![json!({"count": 1}); calls]);
     };
     check_tags(&format!("Now.\n{ONE}"), ["Now.", ""], 1);
     check_tags(&format!("Now.\n{ONE}\n{ONE}\n</think>\n\n"), ["Now.", ""], 2);
@@ -190,7 +196,7 @@ fn slips_with_one_meaning_are_mended() {
     check_call(&HERMES, "{\"name\":\"f\",\"parameters\":{'a':\"\n\\d\\ud83e\\udd80\",}", json!({"a": "\n\\d🦀"}));
     check_call(&HERMES, r#"{"name": "f", "arguments": {}, "id": "1"} "#, json!({}));
     let listed = r#"<tool_call>[{"name": "f", "arguments": {}}, {"name": "f", "arguments": {"a": 1}}]"#;
-    check(Opening::Answer, &HERMES, listed, ["", ""], &[json!({}), json!({"a": 1})]);
+    check(ReplyStart::Answer, &HERMES, listed, ["", ""], &[json!({}), json!({"a": 1})]);
 }
 
 #[test]
@@ -200,7 +206,7 @@ fn no_tool_gets_half_a_value() {
     check_call(&HERMES, &format!(r#"{{"name": "f", "arguments": {broken}"#), expected);
     let half = "<tool_call><function=f><parameter=text>\nfirst half";
     for cut_off in [false, true] {
-        let parts = read(stream(Opening::Answer, &PARAMETERS, &[]), [half.as_bytes()], cut_off);
+        let parts = read(stream(ReplyStart::Answer, &PARAMETERS, &[]), [half.as_bytes()], cut_off);
         assert_eq!(as_message(&parts).calls, [call("f", json!({"text": {Call::UNPARSED: "first half"}}))]);
     }
 }
@@ -213,7 +219,7 @@ fn arguments_stream_as_they_are_written() {
         (&KEY_VALUE, "f<arg_key>text</arg_key><arg_value>a\"", r#"{"text":"a\""#),
     ] {
         let mut parts = Parts::default();
-        stream(Opening::Answer, format, &[]).push_bytes(format!("{CALL}{start}").as_bytes(), &mut parts);
+        stream(ReplyStart::Answer, format, &[]).push_bytes(format!("{CALL}{start}").as_bytes(), &mut parts);
         assert_eq!(parts.0, [Part::Call("f".into()), Part::Arguments(streamed.into())]);
     }
 }
@@ -221,7 +227,7 @@ fn arguments_stream_as_they_are_written() {
 #[test]
 fn stop_strings_count_in_text_alone() {
     let output = format!("count</think>a co{ONE}unt, then count and more");
-    let found = as_message(&read(stream(Opening::Reasoning, &PARAMETERS, &["count"]), [output.as_bytes()], false));
+    let found = as_message(&read(stream(ReplyStart::Reasoning, &PARAMETERS, &["count"]), [output.as_bytes()], false));
     assert_eq!((&*found.reasoning, &*found.content, found.calls.len()), ("count", "a count, then ", 1));
 }
 
@@ -249,8 +255,10 @@ fn any_bytes_give_the_same_valid_parts_however_they_arrive() {
         (words.chain([&b"\xFF"[..], b"\xE7\x81"]).collect(), fastrand::Rng::with_seed(5));
     let mut calls = 0;
     for round in 0..30_000 {
-        let (format, opening) =
-            (FORMATS[round % FORMATS.len()], [Opening::Answer, Opening::Reasoning, Opening::Either][rng.usize(..3)]);
+        let (format, opening) = (
+            FORMATS[round % FORMATS.len()],
+            [ReplyStart::Answer, ReplyStart::Reasoning, ReplyStart::Either][rng.usize(..3)],
+        );
         let mut bytes = if rng.bool() { headers[round % FORMATS.len()].as_bytes().to_vec() } else { Vec::new() };
         (0..rng.usize(..24)).for_each(|_| bytes.extend(words[rng.usize(..words.len())]));
         let (cut_off, stream) = (rng.bool(), || stream(opening, format, &["a1"]));

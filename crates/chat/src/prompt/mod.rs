@@ -13,18 +13,18 @@ use serde_json::{Map, Value, json};
 pub(crate) use memo::Memo;
 pub(crate) use style::Style;
 
-use crate::markup::Opening;
-use crate::pictures::Placed;
+use crate::images::Placed;
+use crate::markup::ReplyStart;
 use crate::tokenizer::SHIELD;
-use crate::{Chat, Conversation, Error, Message, Pictures, Role, Tokenizer, coaching, pieces};
+use crate::{Chat, Conversation, Error, Images, Message, Role, Tokenizer, coaching, pieces};
 
 /// Stands for text in a trial rendering. Unicode keeps these code points for such uses.
 const PLACEHOLDER: &str = "\u{FDD2}\u{FDD3}";
 
 pub struct Prompt<'a> {
     pub tokens: Vec<u32>,
-    pub pictures: Placed,
-    pub opening: Opening,
+    pub images: Placed,
+    pub opening: ReplyStart,
     shielded: String,
     /// Shielded, and as the template gets them.
     messages: Vec<Message>,
@@ -32,7 +32,7 @@ pub struct Prompt<'a> {
 }
 
 /// Where later prompts are likely to part from this one, as counts of its tokens.
-pub struct Landmarks {
+pub struct StateCheckpoints {
     /// After the tools, after the system text, and before reasoning that the next user message will strip.
     pub lasting: Vec<usize>,
     pub last_message: Option<usize>,
@@ -42,7 +42,7 @@ struct Renderer<'a> {
     chat: &'a Chat,
     salt: Option<&'a str>,
     most_tokens: usize,
-    pictures: Pictures,
+    images: Images,
     /// All but the messages, shielded.
     variables: Map<String, Value>,
 }
@@ -89,36 +89,36 @@ impl<'a> Prompt<'a> {
             .filter(unreasoned)
             .for_each(|past| past.reasoning = SHIELD.into());
 
-        let renderer = Renderer { chat, salt, most_tokens, pictures: conversation.pictures.clone(), variables };
+        let renderer = Renderer { chat, salt, most_tokens, images: conversation.images.clone(), variables };
         let mut text = match conversation.continues {
             true => renderer.render_unfinished(&messages)?,
             false => renderer.render(&messages, true)?,
         };
         let mut opening = match text.trim_end() {
-            _ if !style.reasons || conversation.continues => Opening::Answer,
-            end if end.ends_with(reasoning.start) => Opening::Reasoning,
-            end if end.ends_with(reasoning.end) => Opening::Answer,
-            _ => Opening::Either,
+            _ if !style.reasons || conversation.continues => ReplyStart::Answer,
+            end if end.ends_with(reasoning.start) => ReplyStart::Reasoning,
+            end if end.ends_with(reasoning.end) => ReplyStart::Answer,
+            _ => ReplyStart::Either,
         };
         if skips_reasoning {
-            renderer.skip_reasoning(&mut text, std::mem::replace(&mut opening, Opening::Answer));
+            renderer.skip_reasoning(&mut text, std::mem::replace(&mut opening, ReplyStart::Answer));
         }
-        let (tokens, pictures) = renderer.encode(&text)?;
-        Ok(Self { tokens, pictures, opening, shielded: text, messages, renderer })
+        let (tokens, images) = renderer.encode(&text)?;
+        Ok(Self { tokens, images, opening, shielded: text, messages, renderer })
     }
 
     pub fn text(&self) -> String {
-        Tokenizer::unshield(&self.renderer.pictures.spell(&self.shielded).0)
+        Tokenizer::unshield(&self.renderer.images.spell(&self.shielded).0)
     }
 
     /// With any reasoning that the template leaves open ended at once.
     pub(crate) fn without_reasoning(mut self) -> Result<Self, Error> {
         self.renderer.skip_reasoning(&mut self.shielded, self.opening);
-        Ok(Self { tokens: self.renderer.encode(&self.shielded)?.0, opening: Opening::Answer, ..self })
+        Ok(Self { tokens: self.renderer.encode(&self.shielded)?.0, opening: ReplyStart::Answer, ..self })
     }
 
-    /// A template that refuses a part of the conversation only costs a landmark.
-    pub fn landmarks(&self) -> Landmarks {
+    /// A template that refuses a part of the conversation only costs a state checkpoint.
+    pub fn state_checkpoints(&self) -> StateCheckpoints {
         let Self { messages, renderer, .. } = self;
         let shared_with = |other: &[Message]| {
             let other = renderer.encode(&renderer.render(other, false).ok()?).ok()?.0;
@@ -141,7 +141,7 @@ impl<'a> Prompt<'a> {
             others.push(messages[..=query].to_vec());
         }
         let lasting = others.iter().filter_map(|other| shared_with(other)).collect();
-        Landmarks { lasting, last_message: shared_with(messages) }
+        StateCheckpoints { lasting, last_message: shared_with(messages) }
     }
 }
 
@@ -180,22 +180,22 @@ impl Chat {
 }
 
 impl Renderer<'_> {
-    fn skip_reasoning(&self, text: &mut String, opening: Opening) {
+    fn skip_reasoning(&self, text: &mut String, opening: ReplyStart) {
         let (start, end) = (self.chat.style.markup.reasoning.start, self.chat.style.markup.reasoning.end);
         let empty = [start, end].concat();
         match opening {
-            Opening::Answer => {}
-            Opening::Either => *text += &empty,
+            ReplyStart::Answer => {}
+            ReplyStart::Either => *text += &empty,
             // As the template would write it under `/no_think`.
-            Opening::Reasoning if self.chat.template.as_ref().is_some_and(|own| own.source().contains(&empty)) => {
+            ReplyStart::Reasoning if self.chat.template.as_ref().is_some_and(|own| own.source().contains(&empty)) => {
                 *text = [text.trim_end(), end].concat();
             }
-            Opening::Reasoning => *text += &format!("\n{end}\n\n"),
+            ReplyStart::Reasoning => *text += &format!("\n{end}\n\n"),
         }
     }
 
     fn encode(&self, text: &str) -> Result<(Vec<u32>, Placed), Error> {
-        let (Chat { tokenizer, memo, .. }, (text, shown)) = (self.chat, self.pictures.spell(text));
+        let (Chat { tokenizer, memo, .. }, (text, shown)) = (self.chat, self.images.spell(text));
         let mut tokens = memo.encode(tokenizer, &text, self.salt, self.most_tokens)?;
         tokenizer.make_room(&mut tokens, &shown, self.most_tokens).map(|placed| (tokens, placed))
     }

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use crate::markup::reasoning::THINK;
 use crate::markup::tools::GENERIC;
-use crate::markup::{Markup, Opening, ReasoningFormat, ToolFormat};
+use crate::markup::{Markup, ReasoningFormat, ReplyStart, ToolFormat};
 use crate::output::{Parser, Part, Parts};
 use crate::template::Template;
 use crate::{Effort, Role, Tool};
@@ -95,7 +95,7 @@ impl Trials<'_> {
         let (source, written) = (self.0.map_or("", Template::source), self.written_call());
         let reads = |tools: &'static ToolFormat, written: &str| {
             let (known, mut parts) = ([Tool::new(TOOL, None, None)].into(), Parts::default());
-            Parser::new(Opening::Answer, Markup { tools, reasoning: &THINK }, known, 1).push(written, &mut parts);
+            Parser::new(ReplyStart::Answer, Markup { tools, reasoning: &THINK }, known, 1).push(written, &mut parts);
             parts.0.windows(2).any(|call| call == [Part::Call(TOOL.into()), Part::Arguments(r#"{"a":"b"}"#.into())])
         };
         let fits = |format: &&'static ToolFormat| {

@@ -93,7 +93,7 @@ fn a_longer_history_only_appends_tokens_and_they_are_those_of_the_whole_text() {
 }
 
 #[test]
-fn a_landmark_lies_before_reasoning_that_will_be_stripped() {
+fn a_state_checkpoint_lies_before_reasoning_that_will_be_stripped() {
     let mut conversation = of(&[(Role::System, "s"), (Role::User, "u"), (Role::Assistant, "a"), (Role::Tool, "t")]);
     conversation.tools = vec![every_kind()];
     for (format, ends) in [
@@ -102,7 +102,7 @@ fn a_landmark_lies_before_reasoning_that_will_be_stripped() {
     ] {
         let chat = chat(format);
         let prompt = chat.prompt(&conversation, None, usize::MAX).unwrap();
-        let Landmarks { lasting, last_message } = prompt.landmarks();
+        let StateCheckpoints { lasting, last_message } = prompt.state_checkpoints();
         let found: Vec<_> =
             lasting.into_iter().chain(last_message).map(|at| decode(&chat, &prompt.tokens[..at])).collect();
         assert!(
@@ -157,8 +157,8 @@ fn thinking_is_turned_off_with_or_without_the_templates_help() {
         let prompt = |thinking| chat.prompt(&Conversation { thinking, ..round() }, None, usize::MAX).unwrap();
         let (off, on, name) = (prompt(Some(false)), prompt(Some(true)), chat.tool_format().name);
         // Granite is only asked, in its system text.
-        assert_eq!(off.opening == Opening::Answer, name != GRANITE.name, "{name}");
-        assert!(on.opening != Opening::Answer && prompt(None).tokens == on.tokens);
+        assert_eq!(off.opening == ReplyStart::Answer, name != GRANITE.name, "{name}");
+        assert!(on.opening != ReplyStart::Answer && prompt(None).tokens == on.tokens);
     }
     let off = Conversation { thinking: Some(false), ..asking(Vec::new()) };
     assert!(text(&chat(&NEMOTRON), &off).ends_with("[assistant\n<think></think>"));

@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use dewar_kernels::{Cells, Grid, GridMut, MAX_QUERIES, attention_scratch_len};
+use dewar_kernels::{Grid, GridMut, KvDtype, MAX_QUERIES, attention_scratch_len};
 use dewar_program::{Attention, Branch, Choice, PAGE_TOKENS, Segment};
 
 use super::{Context, Scratch};
@@ -15,7 +15,7 @@ pub struct Store {
     pub keys: Var,
     pub values: Var,
     pub shape: Attention,
-    pub cells: Cells,
+    pub kv_dtype: KvDtype,
     /// Where this layer starts in a page.
     pub start: usize,
 }
@@ -39,7 +39,7 @@ struct Batch<'a> {
 
 impl Store {
     pub fn head_len(&self) -> usize {
-        self.cells.head_len(self.shape.head_dim)
+        self.kv_dtype.head_len(self.shape.head_dim)
     }
 
     fn in_page(&self, kv_head: usize) -> Range<usize> {
@@ -195,7 +195,7 @@ fn pick<'a, 'b>(
             let (from, at) = (run.start % PAGE_TOKENS, done % PAGE_TOKENS);
             let count = run.len().min(PAGE_TOKENS - from.max(at));
             let to = &mut out[done / PAGE_TOKENS * head_len..][..head_len];
-            store.cells.copy(store.shape.head_dim, (pages(run.start / PAGE_TOKENS), from..from + count), to, at);
+            store.kv_dtype.copy(store.shape.head_dim, (pages(run.start / PAGE_TOKENS), from..from + count), to, at);
             (run.start, done) = (run.start + count, done + count);
         }
     }

@@ -70,7 +70,7 @@ impl RowOp {
         // SAFETY: this task alone has the row, and an op's output shares no buffer with its inputs.
         let out = || unsafe { frame.write_row::<f32>(var, row) };
         match self {
-            Self::Embed(_) if context.step.embed_picture(row, out()) => {}
+            Self::Embed(_) if context.step.embed_image(row, out()) => {}
             Self::Embed(table) => {
                 table.decode_row(context.kernels, context.weights, context.tokens[row] as usize, out())
             }
@@ -96,7 +96,7 @@ impl RowOp {
             Self::Apply(inputs, function) => {
                 function.apply(read(&inputs[0], row), inputs.get(1).map_or(&[], |second| read(second, row)), out());
             }
-            Self::Given => context.step.given(row, out()),
+            Self::Given => context.step.input_embeddings(row, out()),
             Self::Join(parts) => {
                 let mut rest = out();
                 for part in parts.iter().map(|part| read(part, row)) {

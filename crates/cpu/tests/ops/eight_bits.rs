@@ -1,6 +1,6 @@
 //! Where the CPU rounds to 8 bits.
 
-use dewar_cpu::{Cells, Cpu};
+use dewar_cpu::{Cpu, KvDtype};
 use dewar_formats::{Float, Matrix};
 use dewar_program::reference::Reference;
 use dewar_program::*;
@@ -72,7 +72,7 @@ fn attention_in_eight_bits() {
         let expected = run(&mut Reference::new(program.clone()), &whole);
         let size = |values: &mut dyn Iterator<Item = f32>| values.map(|value| value * value).sum::<f32>().sqrt();
         for kernels in tiers() {
-            let mut cpu = Cpu::new(&program, kernels.with_cells(Cells::Bytes), 2).unwrap();
+            let mut cpu = Cpu::new(&program, kernels.with_kv_dtype(KvDtype::Int8), 2).unwrap();
             let found = run(&mut cpu, &chunks);
             let errors = || found.iter().zip(&expected).map(|(found, expected)| (found - expected).abs());
             let relative = size(&mut errors()) / size(&mut expected.iter().copied());
@@ -89,6 +89,6 @@ fn attention_in_eight_bits() {
 #[test]
 fn a_nan_survives_the_rounding() {
     crate::attention::check_nan(|program| {
-        tiers().map(|kernels| on(program, kernels.with_cells(Cells::Bytes))).collect()
+        tiers().map(|kernels| on(program, kernels.with_kv_dtype(KvDtype::Int8))).collect()
     });
 }

@@ -4,7 +4,7 @@ use std::io::{self, Write};
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use dewar_program::{PAGE_TOKENS, PageId, Segment, SlotId, Step};
+use dewar_program::{PAGE_TOKENS, PageId, RecurrentSlot, Segment, Step};
 use serde::Serialize;
 
 use super::server::Server;
@@ -64,14 +64,16 @@ fn time_steps(opened: &Opened, prompt_tokens: usize, rounds: usize) -> Result<Ve
     let mut tokens = |count| -> Vec<u32> { (0..count).map(|_| rng.u32(..opened.model.vocab_size as u32)).collect() };
     let pages: Vec<_> = (0..prompt_tokens / PAGE_TOKENS + 2).map(PageId).collect();
     for (index, chunk) in tokens(prompt_tokens).chunks(256).enumerate() {
-        executor.run(Step { segments: &[Segment::chain(chunk, 256 * index, &pages, SlotId(0), 0)] })?;
+        executor.run(Step { segments: &[Segment::chain(chunk, 256 * index, &pages, RecurrentSlot(0), 0)] })?;
     }
     let mut times = ROWS.map(|_| Vec::new());
     for _ in 0..rounds * STEPS {
         for (rows, times) in ROWS.into_iter().zip(&mut times) {
             let (guesses, parents): (_, Vec<_>) = (tokens(rows), (0..rows).map(|row| row.saturating_sub(1)).collect());
             let began = Instant::now();
-            executor.run(Step { segments: &[Segment::tree(&guesses, &parents, prompt_tokens, &pages, SlotId(0))] })?;
+            executor.run(Step {
+                segments: &[Segment::tree(&guesses, &parents, prompt_tokens, &pages, RecurrentSlot(0))],
+            })?;
             times.push(began.elapsed().as_secs_f64());
         }
     }

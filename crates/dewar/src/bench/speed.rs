@@ -73,7 +73,7 @@ fn on_gpu(opened: &Opened, context: usize) -> Option<GpuWork> {
 /// Random tokens, as the peer uses. Each round has a salt of its own, so nothing is reused.
 fn measure(engine: &dyn Engine, work: &Work, round: usize) -> Result<Speeds> {
     let mut rng = fastrand::Rng::with_seed(round as u64);
-    let prompt = (0..work.prompt_tokens).map(|_| rng.u32(..engine.capacity().vocab_size as u32)).collect();
+    let prompt = (0..work.prompt_tokens).map(|_| rng.u32(..engine.limits().vocab_size as u32)).collect();
     // The first token comes with the prefill.
     let request = Request {
         prompt,
@@ -86,7 +86,7 @@ fn measure(engine: &dyn Engine, work: &Work, round: usize) -> Result<Speeds> {
         match event {
             Event::Prefilled { elapsed, .. } => speeds.prefill = work.prompt_tokens as f64 / elapsed.as_secs_f64(),
             Event::Token { elapsed, .. } => speeds.decode = work.decode_tokens as f64 / elapsed.as_secs_f64(),
-            Event::Finished(_) | Event::Progress { .. } | Event::Readout(_) => {}
+            Event::Finished(_) | Event::Progress { .. } | Event::SelectedLogits(_) => {}
             Event::Failed(failure) => bail!(failure),
         }
     }

@@ -37,7 +37,7 @@ pub fn run(args: &ModelArgs, mut prompts: Prompts) -> Result<Bundle> {
     drop(program);
     let Started { service, about, .. } = opened.start(None)?;
 
-    let place = (about.whereabouts)();
+    let place = (about.device)();
     let mut origin = Origin {
         model: facts([
             ("weights", short(weights)),
@@ -47,9 +47,9 @@ pub fn run(args: &ModelArgs, mut prompts: Prompts) -> Result<Bundle> {
         ]),
         engine: facts([
             ("version", env!("CARGO_PKG_VERSION").into()),
-            ("bits of a cached value", (8 * target.cell_size()).to_string()),
+            ("bits of a cached value", (8 * target.kv_element_bytes()).to_string()),
             ("split", place.ffn_split.map_or("off", |split| split.state).into()),
-            ("image pixels", service.media.framing.map_or(0, |framing| framing.most_pixels).to_string()),
+            ("image pixels", service.media.image_config.map_or(0, |image_config| image_config.most_pixels).to_string()),
         ]),
         device: facts([
             ("kind", place.device.into()),

@@ -46,7 +46,7 @@ impl Backend {
             address.port(),
             &started.service.name,
             started.service.context(),
-            started.service.media.framing.is_some(),
+            started.service.media.image_config.is_some(),
         );
         say!(
             "{}, until the agent ends",

@@ -11,8 +11,8 @@ use std::sync::mpsc::RecvTimeoutError;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use dewar_chat::{Conversation, Message, Opening, Parts, Pictures, Role, TextStream};
-use dewar_engine::{Event, Finish, Refusal, Request};
+use dewar_chat::{Conversation, Images, Message, Parts, ReplyStart, Role, TextStream};
+use dewar_engine::{Event, Finish, Request, ValidationError};
 use dewar_media::{FILE_BYTES, Kind};
 use dewar_server::{Attachments, Prepared, Service};
 use rustyline::error::ReadlineError;
@@ -58,7 +58,7 @@ pub fn run(args: &RunArgs) -> Result<ExitCode> {
     flag::register(SIGINT, speaker.interrupted.clone())?;
     match prompt {
         Some(content) => {
-            conversation.messages.push(Message::new(Role::User, Pictures::join(&[attached, vec![content]].concat())));
+            conversation.messages.push(Message::new(Role::User, Images::join(&[attached, vec![content]].concat())));
             speaker.reply(&conversation)?;
             Ok(if speaker.interrupted.load(Ordering::Relaxed) { INTERRUPTED.into() } else { ExitCode::SUCCESS })
         }
@@ -75,7 +75,7 @@ fn read_file(path: &Path) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// The text for each file, and a conversation that has their pictures.
+/// The text for each file, and a conversation that has their images.
 fn attach<'a>(
     service: &Service,
     files: impl Iterator<Item = (&'a PathBuf, Vec<u8>)>,
@@ -83,11 +83,11 @@ fn attach<'a>(
     let (attachments, mut texts) = (Attachments::new(service, None), Vec::new());
     for (path, bytes) in files {
         texts.extend(attachments.take(&bytes).transpose().with_context(|| format!("--image {}", path.display()))?);
-        if Kind::of(&bytes) == Kind::Image && service.media.framing.is_none() {
+        if Kind::of(&bytes) == Kind::Image && service.media.image_config.is_none() {
             say!("warning: {} cannot see images, so it is only told that there was one", service.name);
         }
     }
-    Ok((texts, Conversation { pictures: attachments.into_pictures(), ..Conversation::default() }))
+    Ok((texts, Conversation { images: attachments.into_images(), ..Conversation::default() }))
 }
 
 /// An editor takes Ctrl-C for itself as long as it lives, so each line has its own.
@@ -121,7 +121,7 @@ impl Speaker<'_> {
                 "/exit" => return Ok(()),
                 "/clear" => (conversation.messages, attached) = Default::default(),
                 _ => {
-                    self.take_turn(&mut conversation, Pictures::join(&[&attached[..], &[line]].concat()))?;
+                    self.take_turn(&mut conversation, Images::join(&[&attached[..], &[line]].concat()))?;
                     // If the turn was refused, the files go with the next.
                     attached.retain(|_| conversation.messages.is_empty());
                 }
@@ -134,7 +134,8 @@ impl Speaker<'_> {
         match self.reply(conversation) {
             Ok(reply) => conversation.messages.push(reply),
             Err(error)
-                if error.is::<Refusal>() || matches!(error.downcast_ref(), Some(dewar_chat::Error::TooLong { .. })) =>
+                if error.is::<ValidationError>()
+                    || matches!(error.downcast_ref(), Some(dewar_chat::Error::TooLong { .. })) =>
             {
                 conversation.messages.pop();
                 say!("{error}; /clear starts afresh");
@@ -161,7 +162,7 @@ impl Speaker<'_> {
             match (self.service.with_conversation(request.clone(), conversation), conversation.messages.last()) {
                 (Err(dewar_chat::Error::NoTemplate), Some(last)) => {
                     say!("{name} has no chat template, so it continues the text.");
-                    (Request { prompt: chat.tokenizer.encode(&last.content, true)?, ..request }, Opening::Answer)
+                    (Request { prompt: chat.tokenizer.encode(&last.content, true)?, ..request }, ReplyStart::Answer)
                 }
                 (prepared, _) => prepared.map(|Prepared { request, opening, .. }| (request, opening))?,
             };
@@ -172,7 +173,7 @@ impl Speaker<'_> {
         let mut out = io::stdout().lock();
         self.interrupted.store(false, Ordering::Relaxed);
         let (total, what) =
-            (request.prompt.len(), if request.pictures.is_empty() { "prompt" } else { "prompt and its images" });
+            (request.prompt.len(), if request.images.is_empty() { "prompt" } else { "prompt and its images" });
         let reading = terminal::spinner(format!("Reading the {what}"));
         let events = dewar_engine::receiver(&**engine, request)?;
         while !self.interrupted.load(Ordering::Relaxed) {
@@ -203,10 +204,7 @@ impl Speaker<'_> {
         drop(reading);
         writeln!(out)?;
         if full {
-            say!(
-                "The reply stopped because the context of {} tokens is full; see --context.",
-                engine.capacity().context
-            );
+            say!("The reply stopped because the context of {} tokens is full; see --context.", engine.limits().context);
         }
         reader.finish(false, &mut reply);
         Ok(Message { reasoning: reply.reasoning().into(), ..Message::new(Role::Assistant, reply.text()) })

@@ -6,7 +6,7 @@ use std::path::Path;
 use dewar_chat::Chat;
 use dewar_cpu::{Cpu, Kernels};
 use dewar_formats::Checkpoint;
-use dewar_program::{Executor, PageId, Segment, SlotId, Step};
+use dewar_program::{Executor, PageId, RecurrentSlot, Segment, Step};
 use serde_json::json;
 
 use crate::support::*;
@@ -141,7 +141,7 @@ fn a_mutated_gguf_header_never_panics() {
         let checkpoint = Checkpoint::open(path)?;
         let model = dewar_models::load(&checkpoint, None)?;
         Chat::load(&checkpoint)?.tokenizer.encode("The keeper 灯台", true)?;
-        let segment = Segment::chain(&[0, 0], 0, &[PageId(0)], SlotId(0), 1);
+        let segment = Segment::chain(&[0, 0], 0, &[PageId(0)], RecurrentSlot(0), 1);
         Cpu::new(&model.program, Kernels::best(), 1)?.run(Step { segments: &[segment] })?;
         Ok(())
     };

@@ -8,7 +8,7 @@ use dewar_engine::draft::{Ask, Drafter, Neural, Reply};
 use dewar_formats::Checkpoint;
 use dewar_models::{Model, drafters};
 use dewar_program::reference::Reference;
-use dewar_program::{DraftStyle, Executor, PageId, Segment, SlotId, Step};
+use dewar_program::{DraftStyle, Executor, PageId, RecurrentSlot, Segment, Step};
 use serde_json::{Value, json};
 
 use crate::support::*;
@@ -18,14 +18,14 @@ const TARGET: &str = "qwen3_5-mtp";
 const HEADED: [&str; 4] = [TARGET, "qwen3_5_moe", "qwen4_exp", "nemotron_h_moe"];
 const PACK: &str = "qwen3_5-mtp-mlx";
 const PAGES: [PageId; 8] = [PageId(3), PageId(0), PageId(7), PageId(1), PageId(2), PageId(4), PageId(5), PageId(6)];
-const SLOT: SlotId = SlotId(1);
+const SLOT: RecurrentSlot = RecurrentSlot(1);
 
 /// Without a `drafter`, the model's own head.
 fn attached(model: &Path, drafter: Option<&Path>) -> (Model, DraftStyle) {
     let own = Checkpoint::open(model).unwrap();
     let mut model = dewar_models::load(&own, None).unwrap();
     let open = |path: &Path| match path.extension().is_some_and(|found| found == "safetensors") {
-        true => Checkpoint::preview_tensors(path, &[]).unwrap(),
+        true => Checkpoint::tensors_from_headers(path, &[]).unwrap(),
         false => Checkpoint::open(path).unwrap(),
     };
     let style = match drafter {
@@ -140,7 +140,7 @@ pub fn check_guesses(executors: impl Fn(&Model) -> Vec<(Box<dyn Executor>, f32)>
                 drafter.guess(reply, depth);
                 while drafter.forecast(reply, depth).is_some() {
                     drafter
-                        .think(&[Ask { reply, depth, pages: &PAGES, slot: SLOT, sights: &[] }], &mut *executor)
+                        .think(&[Ask { reply, depth, pages: &PAGES, slot: SLOT, image_spans: &[] }], &mut *executor)
                         .unwrap();
                 }
                 let guessed: Vec<_> = drafter.guess(reply, depth)[0].iter().map(|guess| guess.token).collect();

@@ -4,7 +4,7 @@ use dewar_cpu::{Cpu, Kernels};
 use dewar_engine::draft::{Drafter, Drafting, Guess, Reply};
 use dewar_engine::{Native, Options, Request, Sampling};
 use dewar_program::reference::Reference;
-use dewar_program::{Executor, PageId, Program, Segment, SlotId, Step};
+use dewar_program::{Executor, PageId, Program, RecurrentSlot, Segment, Step};
 use fastrand::Rng;
 use serde_json::json;
 
@@ -19,7 +19,10 @@ pub fn check_trees(rng: &mut Rng, start: impl Fn() -> Box<dyn Executor>, first_l
     let (mut executor, mut plain) = (start(), start());
     let pages: [Vec<_>; 2] = [0, 1].map(|index| (0..16).map(|page| PageId(2 * page + index)).collect());
     let mut sequences = first_lens.map(|len| tokens(rng, len));
-    logits(&mut *executor, &[0, 1].map(|index| Segment::chain(&sequences[index], 0, &pages[index], SlotId(index), 0)));
+    logits(
+        &mut *executor,
+        &[0, 1].map(|index| Segment::chain(&sequences[index], 0, &pages[index], RecurrentSlot(index), 0)),
+    );
     for _ in 0..steps {
         let trees = [0, 1].map(|_| {
             let (len, bushy) = (rng.usize(1..20), rng.usize(1..8));
@@ -29,7 +32,7 @@ pub fn check_trees(rng: &mut Rng, start: impl Fn() -> Box<dyn Executor>, first_l
             (tokens(rng, len), parents)
         });
         let segments = [0, 1].map(|index| {
-            Segment::tree(&trees[index].0, &trees[index].1, sequences[index].len(), &pages[index], SlotId(index))
+            Segment::tree(&trees[index].0, &trees[index].1, sequences[index].len(), &pages[index], RecurrentSlot(index))
         });
         let mut found = logits(&mut *executor, &segments).into_iter();
         let tips = segments.map(|tree| rng.usize(..tree.tokens.len()));
@@ -38,7 +41,7 @@ pub fn check_trees(rng: &mut Rng, start: impl Fn() -> Box<dyn Executor>, first_l
             let through =
                 |row| [sequence.clone(), tree.path(row).into_iter().map(|row| tree.tokens[row]).collect()].concat();
             for row in 0..tree.tokens.len() {
-                let expected = logits(&mut *plain, &[Segment::chain(&through(row), 0, &pages[0], SlotId(0), 1)]);
+                let expected = logits(&mut *plain, &[Segment::chain(&through(row), 0, &pages[0], RecurrentSlot(0), 1)]);
                 assert!(found.next().unwrap() == expected[0], "row {row} of {:?} after {}", tree.parents, tree.start);
             }
             *sequence = through(tip);

@@ -1,11 +1,11 @@
 //! Speed never changes the answer.
 
-use dewar_cpu::{Cells, Cpu, Kernels, Tier};
+use dewar_cpu::{Cpu, Kernels, KvDtype, Tier};
 use dewar_engine::disk::DiskOptions;
 use dewar_engine::draft::{Drafting, Lookup};
 use dewar_engine::{MemoryPlan, Native, Options, PREFILL_ROWS, Priority, Request, Sampling};
 use dewar_program::reference::{self, Reference};
-use dewar_program::{Executor, Footprint, PageId, Program, Segment, SlotId, StateId, Step, Tower};
+use dewar_program::{Executor, Footprint, PageId, Program, RecurrentSlot, Segment, StateId, Step, Tower};
 use fastrand::Rng;
 
 use crate::support::*;
@@ -52,7 +52,7 @@ fn other_segments_in_a_step_change_no_bit() {
         let sequences = [70, 33, 100].map(|len| tokens(&mut rng, len));
         let pages = [0, 1, 2].map(|index| [0, 3, 6, 9].map(|page| PageId(page + index)));
         let segment = |index: usize, start: usize, len: usize| {
-            Segment::chain(&sequences[index][start..start + len], start, &pages[index], SlotId(index), len)
+            Segment::chain(&sequences[index][start..start + len], start, &pages[index], RecurrentSlot(index), len)
         };
         let alone = [0, 1, 2].map(|index| -> Vec<Vec<f32>> {
             let logits = cpu.run(Step { segments: &[segment(index, 0, sequences[index].len())] }).unwrap();
@@ -81,23 +81,23 @@ fn conversations(rng: &mut Rng, tower: Option<&Tower>, fresh: impl Fn() -> Nativ
     let (mut histories, mut cases) = (vec![Request::default()], Vec::new());
     for _ in 0..2 {
         histories[0].prompt.extend(tokens(rng, 265));
-        tower.iter().for_each(|tower| vision::add_picture(rng, &mut histories[0], tower));
+        tower.iter().for_each(|tower| vision::add_image(rng, &mut histories[0], tower));
     }
     for _ in 0..12 {
         let mut base = histories[rng.usize(..histories.len())].clone();
         let (len, more) = (base.prompt.len(), rng.usize(..40));
         let mut kept = [len, rng.usize(1..=len)][rng.usize(..2)].min(if tower.is_some() { 650 } else { 700 });
-        // Some part from the others just where those have a picture.
-        let parts_at_picture = tower.is_some() && rng.bool();
-        while let Some((start, _)) = base.pictures.pop_if(|(start, picture)| *start + picture.tokens() >= kept) {
+        // Some part from the others just where those have an image.
+        let parts_at_image = tower.is_some() && rng.bool();
+        while let Some((start, _)) = base.images.pop_if(|(start, image)| *start + image.tokens() >= kept) {
             kept = kept.min(start - 1);
         }
-        kept = base.pictures.pop_if(|_| parts_at_picture).map_or(kept, |(start, _)| start - 1);
+        kept = base.images.pop_if(|_| parts_at_image).map_or(kept, |(start, _)| start - 1);
         base.prompt.truncate(kept);
-        tower.iter().filter(|_| parts_at_picture).for_each(|tower| vision::add_picture(rng, &mut base, tower));
+        tower.iter().filter(|_| parts_at_image).for_each(|tower| vision::add_image(rng, &mut base, tower));
         let request = Request {
             prompt: [base.prompt, tokens(rng, more)].concat(),
-            pictures: base.pictures,
+            images: base.images,
             max_tokens: rng.usize(1..40),
             sampling: Sampling {
                 temperature: rng.u8(..2).into(),
@@ -131,7 +131,7 @@ fn neighbours_arrival_order_caches_eviction_and_restarts_change_no_bit() {
     }
 }
 
-/// `start` is given a count of threads. A model that has a vision tower gets pictures.
+/// `start` is given a count of threads. A model that has a vision tower gets images.
 pub fn check_everything(
     seed: u64,
     name: &str,
@@ -153,8 +153,7 @@ pub fn check_everything(
             quota: 1 << 30,
             model: name.into(),
             fingerprint: model.program.fingerprint(),
-            arithmetic: String::new(),
-            warn: |message| panic!("{message}"),
+            numerics_version: String::new(),
         });
         let drafting = Drafting::new(if restart % 2 == 1 { vec![Box::<Lookup>::default()] } else { vec![] }).always();
         let cache_bytes = MemoryPlan::cache_for(footprint, 780) * [4, 1, 2][restart % 3];
@@ -171,8 +170,8 @@ pub fn check_everything(
         for (wave, cases) in cases.chunks(rng.usize(2..7)).enumerate() {
             let mut submit = |request: &Request| {
                 let priority = [Priority::Foreground, Priority::Normal, Priority::Background][rng.usize(..3)];
-                let landmarks = vec![rng.usize(..request.prompt.len())];
-                dewar_engine::events(&engine, Request { priority, landmarks, ..request.clone() }).unwrap()
+                let state_checkpoints = vec![rng.usize(..request.prompt.len())];
+                dewar_engine::events(&engine, Request { priority, state_checkpoints, ..request.clone() }).unwrap()
             };
             // One more is cancelled at once.
             drop(submit(&cases[0].0));
@@ -187,7 +186,7 @@ pub fn check_everything(
     assert!(reused_at_start > 500, "{name}: {reused_at_start}");
 }
 
-/// Disk caches outlive releases. If a hash of state changes here, raise that executor's `ARITHMETIC` as well. A
+/// Disk caches outlive releases. If a hash of state changes here, raise that executor's `NUMERICS_VERSION` as well. A
 /// fingerprint must never change, since that would orphan every cache.
 #[test]
 fn cached_bits_change_only_with_the_arithmetic_version() {
@@ -202,23 +201,23 @@ fn cached_bits_change_only_with_the_arithmetic_version() {
         let mut bytes = Vec::new();
         for model in &models {
             let mut executor = start(model);
-            executor.run(Step { segments: &[Segment::chain(&tokens, 0, &pages, SlotId(0), 1)] }).unwrap();
-            for id in [StateId::Page(PageId(9)), StateId::Slot(SlotId(0))] {
+            executor.run(Step { segments: &[Segment::chain(&tokens, 0, &pages, RecurrentSlot(0), 1)] }).unwrap();
+            for id in [StateId::Page(PageId(9)), StateId::Slot(RecurrentSlot(0))] {
                 bytes.extend_from_slice((*executor.export(id)).as_ref());
             }
         }
         short(&bytes)
     };
     let found = state(&|model| Box::new(Reference::new(model.program.clone())));
-    assert_eq!((reference::ARITHMETIC, &*found), ("reference, f32 cache, arithmetic 1", "992ae7c0257b"));
+    assert_eq!((reference::NUMERICS_VERSION, &*found), ("reference, f32 cache, arithmetic 1", "992ae7c0257b"));
     for kernels in Kernels::available() {
-        assert!(Cpu::arithmetic(kernels).ends_with("arithmetic 1"));
+        assert!(Cpu::numerics_version(kernels).ends_with("arithmetic 1"));
         // The vector tiers do the same sums in the same order.
         let expected = if kernels.tier() == Tier::Portable { "f03d19734e17" } else { "7555952b29b0" };
         assert_eq!(state(&|model| Box::new(Cpu::new(&model.program, kernels, 1).unwrap())), expected);
         let expected = if kernels.tier() == Tier::Portable { "766db0be13fd" } else { "c9f39be4337f" };
         assert_eq!(
-            state(&|model| Box::new(Cpu::new(&model.program, kernels.with_cells(Cells::Bytes), 1).unwrap())),
+            state(&|model| Box::new(Cpu::new(&model.program, kernels.with_kv_dtype(KvDtype::Int8), 1).unwrap())),
             expected
         );
     }

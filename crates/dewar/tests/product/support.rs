@@ -2,8 +2,8 @@ use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 
-use dewar_cpu::{Cells, Cpu, Kernels};
-use dewar_engine::{Capacity, Engine, Event, Native, Options, Request, Score};
+use dewar_cpu::{Cpu, Kernels, KvDtype};
+use dewar_engine::{Engine, Event, ModelLimits, Native, Options, Request, TokenLogprobs};
 use dewar_formats::Checkpoint;
 use dewar_models::Model;
 use dewar_program::Footprint;
@@ -59,7 +59,7 @@ const LATER_MODELS: [&str; 9] = [
 
 /// With the cache that `serve` would give the model.
 pub fn as_served(kernels: Kernels, name: &str) -> Kernels {
-    kernels.with_cells(if name.contains('-') { Cells::Bytes } else { Cells::F16 })
+    kernels.with_kv_dtype(if name.contains('-') { KvDtype::Int8 } else { KvDtype::F16 })
 }
 
 pub fn each_kind() -> impl Iterator<Item = &'static str> {
@@ -72,8 +72,8 @@ pub fn load(name: &str) -> Model {
 
 /// With ample memory and no disk.
 pub fn options(model: &Model, footprint: Footprint) -> Options {
-    let capacity = Capacity { vocab_size: model.vocab_size, context: model.context, recurrent: footprint.slot > 0 };
-    Options::new(capacity, footprint, 1 << 30)
+    let limits = ModelLimits { vocab_size: model.vocab_size, context: model.context, recurrent: footprint.slot > 0 };
+    Options::new(limits, footprint, 1 << 30)
 }
 
 pub fn cpu_footprint(model: &Model) -> Footprint {
@@ -92,9 +92,9 @@ pub fn reference_engine(model: &Model) -> Native {
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Answer {
-    pub prompt_scores: Vec<Score>,
+    pub prompt_scores: Vec<TokenLogprobs>,
     pub tokens: Vec<u32>,
-    pub scores: Vec<Score>,
+    pub scores: Vec<TokenLogprobs>,
 }
 
 pub fn ask(engine: &dyn Engine, request: Request) -> Answer {
@@ -111,7 +111,7 @@ pub fn gather(events: impl Iterator<Item = Event>) -> (Answer, usize) {
                 answer.tokens.push(id);
                 answer.scores.extend(score);
             }
-            Event::Finished(_) | Event::Progress { .. } | Event::Readout(_) => {}
+            Event::Finished(_) | Event::Progress { .. } | Event::SelectedLogits(_) => {}
             Event::Failed(failure) => panic!("{failure}"),
         }
     }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use dewar_engine::{Request, Vision};
 use dewar_formats::Checkpoint;
-use dewar_program::{Encoder, Executor, Picture, Program, Tower};
+use dewar_program::{Encoder, Executor, Image, Program, Tower};
 use fastrand::Rng;
 use serde_json::{Value, json};
 
@@ -24,16 +24,16 @@ pub fn vision(tower: &Tower, start: impl FnOnce(&Program) -> Box<dyn Executor>) 
     }
 }
 
-/// Appends one of a few pictures, so that they recur, and differ where their sizes do not.
-pub fn add_picture(rng: &mut Rng, request: &mut Request, tower: &Tower) {
+/// Appends one of a few images, so that they recur, and differ where their sizes do not.
+pub fn add_image(rng: &mut Rng, request: &mut Request, tower: &Tower) {
     let (grid, mut pixels) = ([[1, 2], [7, 6]][rng.usize(..2)], Rng::with_seed(rng.u64(..2)));
-    let rgb = (0..3 * grid[0] * grid[1] * tower.framing.side.pow(2)).map(|_| pixels.u8(..)).collect();
-    request.pictures.push((request.prompt.len() + 1, Arc::new(Picture::new(grid, rgb))));
+    let rgb = (0..3 * grid[0] * grid[1] * tower.image_config.side.pow(2)).map(|_| pixels.u8(..)).collect();
+    request.images.push((request.prompt.len() + 1, Arc::new(Image::new(grid, rgb))));
     request.prompt.extend([502].into_iter().chain(vec![504; grid[0] * grid[1]]).chain([503]));
 }
 
 fn case(name: &str) -> Value {
-    read_json(&fixture(name).join("pictures.json"))
+    read_json(&fixture(name).join("images.json"))
 }
 
 fn question(content: &Value) -> Value {
@@ -67,7 +67,7 @@ fn from_image_bytes_to_log_probabilities_both_executors_agree_with_transformers(
 }
 
 #[test]
-fn a_picture_is_encoded_once_for_each_salt_and_not_at_all_when_the_disk_has_its_prompt() {
+fn a_image_is_encoded_once_for_each_salt_and_not_at_all_when_the_disk_has_its_prompt() {
     let (home, mut content) = (tempfile::tempdir().unwrap(), case("qwen3_5")["content"].take());
     content[4]["text"] = json!("Tell me more. ".repeat(100));
     let ask = |server: &Server, content: &Value, salt: Option<&str>| {

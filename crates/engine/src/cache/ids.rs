@@ -1,9 +1,9 @@
 //! Hands out page and slot ids within one budget of bytes.
 
-use dewar_program::{Executor, Footprint, PageId, SlotId, StateId};
+use dewar_program::{Executor, Footprint, PageId, RecurrentSlot, StateId};
 
 #[derive(Default)]
-struct Kind {
+struct FailureKind {
     size: usize,
     issued: usize,
     /// Free ids that still have their memory, which is cheaper to reuse than to allocate.
@@ -16,7 +16,7 @@ const PAGES: usize = 0;
 const SLOTS: usize = 1;
 
 pub struct Ids {
-    kinds: [Kind; 2],
+    kinds: [FailureKind; 2],
     pub budget: usize,
     /// The part of the budget that no id has memory from.
     unallocated: usize,
@@ -25,7 +25,7 @@ pub struct Ids {
 impl Ids {
     pub fn new(footprint: Footprint, budget: usize) -> Self {
         Self {
-            kinds: [footprint.page, footprint.slot].map(|size| Kind { size, ..Kind::default() }),
+            kinds: [footprint.page, footprint.slot].map(|size| FailureKind { size, ..FailureKind::default() }),
             budget,
             unallocated: budget,
         }
@@ -40,11 +40,11 @@ impl Ids {
         self.take(PAGES, executor).map(PageId)
     }
 
-    pub fn slot(&mut self, executor: &mut dyn Executor) -> Option<SlotId> {
-        self.take(SLOTS, executor).map(SlotId)
+    pub fn slot(&mut self, executor: &mut dyn Executor) -> Option<RecurrentSlot> {
+        self.take(SLOTS, executor).map(RecurrentSlot)
     }
 
-    pub fn give_back(&mut self, pages: impl IntoIterator<Item = PageId>, slot: Option<SlotId>) {
+    pub fn give_back(&mut self, pages: impl IntoIterator<Item = PageId>, slot: Option<RecurrentSlot>) {
         self.kinds[PAGES].spare.extend(pages.into_iter().map(|page| page.0));
         self.kinds[SLOTS].spare.extend(slot.map(|slot| slot.0));
     }
@@ -81,7 +81,11 @@ impl Ids {
     fn discard_spare(&mut self, which: usize, executor: &mut dyn Executor) -> bool {
         let kind = &mut self.kinds[which];
         let Some(index) = kind.spare.pop() else { return false };
-        executor.discard(if which == PAGES { StateId::Page(PageId(index)) } else { StateId::Slot(SlotId(index)) });
+        executor.discard(if which == PAGES {
+            StateId::Page(PageId(index))
+        } else {
+            StateId::Slot(RecurrentSlot(index))
+        });
         kind.vacant.push(index);
         self.unallocated += kind.size;
         true

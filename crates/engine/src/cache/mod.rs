@@ -11,7 +11,7 @@ mod tree;
 use std::collections::VecDeque;
 use std::time::SystemTime;
 
-use dewar_program::{Executor, Footprint, PAGE_TOKENS, PageId, SlotId, StateId, StepError};
+use dewar_program::{Executor, Footprint, PAGE_TOKENS, PageId, RecurrentSlot, StateId, StepError};
 
 pub use key::Key;
 pub use lookup::Start;
@@ -38,7 +38,7 @@ pub struct Hold {
     path: Vec<Key>,
     /// Those nodes' pages, then the sequence's own.
     pub pages: Vec<PageId>,
-    pub slot: SlotId,
+    pub slot: RecurrentSlot,
     /// Where the sequence starts once that has come from disk.
     restoring: Option<(usize, Tail)>,
     /// The leaves that it used or made, with their depths, and how much of `path` has been offered to the disk.

@@ -6,14 +6,14 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::Bound::{Excluded, Included, Unbounded};
 
-use dewar_program::{Footprint, PAGE_TOKENS, PageId, SlotId};
+use dewar_program::{Footprint, PAGE_TOKENS, PageId, RecurrentSlot};
 
 use super::Key;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Contents {
     pub page: Option<PageId>,
-    pub slot: Option<SlotId>,
+    pub slot: Option<RecurrentSlot>,
 }
 
 /// What is evicted first sorts first.

@@ -15,10 +15,10 @@ pub struct Stored {
     pub last_use: SystemTime,
 }
 
-pub struct Shelf {
+pub struct Namespace {
     pub path: PathBuf,
     pub model: Option<String>,
-    pub arithmetic: Option<String>,
+    pub numerics_version: Option<String>,
     pub files: usize,
     pub bytes: u64,
     pub last_use: Option<SystemTime>,
@@ -28,7 +28,7 @@ pub fn is_expired(last_use: SystemTime) -> bool {
     last_use.elapsed().is_ok_and(|age| age > MAX_AGE)
 }
 
-pub fn shelves(folder: &Path) -> io::Result<Vec<PathBuf>> {
+pub fn namespaces(folder: &Path) -> io::Result<Vec<PathBuf>> {
     let entries = match folder.read_dir() {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
         entries => entries?,
@@ -41,45 +41,45 @@ pub fn shelves(folder: &Path) -> io::Result<Vec<PathBuf>> {
 }
 
 /// All but the label. What has expired is removed, and what another process removes meanwhile is left out.
-pub fn files(shelf: &Path) -> Vec<Stored> {
+pub fn files(namespace: &Path) -> Vec<Stored> {
     let stored = |entry: fs::DirEntry| {
         let found = entry.metadata().ok().filter(|_| entry.file_name() != LABEL)?;
         Some(Stored { path: entry.path(), bytes: found.len(), last_use: found.modified().ok()? })
     };
-    let files = shelf.read_dir().into_iter().flatten().flatten().filter_map(stored);
+    let files = namespace.read_dir().into_iter().flatten().flatten().filter_map(stored);
     files.filter(|file| !(is_expired(file.last_use) && fs::remove_file(&file.path).is_ok())).collect()
 }
 
 /// Every shelf, whatever version made it, most recently used first.
-pub fn list(folder: &Path) -> io::Result<Vec<Shelf>> {
+pub fn list(folder: &Path) -> io::Result<Vec<Namespace>> {
     let describe = |path: PathBuf| {
         let label: serde_json::Value =
             serde_json::from_slice(&fs::read(path.join(LABEL)).unwrap_or_default()).unwrap_or_default();
         let (files, text) = (files(&path), |key: &str| label[key].as_str().map(str::to_owned));
-        Shelf {
+        Namespace {
             model: text("model"),
-            arithmetic: text("arithmetic"),
+            numerics_version: text("arithmetic"),
             files: files.len(),
             bytes: files.iter().map(|file| file.bytes).sum(),
             last_use: files.iter().map(|file| file.last_use).max(),
             path,
         }
     };
-    let mut shelves: Vec<_> = shelves(folder)?.into_iter().map(describe).collect();
-    shelves.sort_by_key(|shelf| std::cmp::Reverse(shelf.last_use));
-    Ok(shelves)
+    let mut namespaces: Vec<_> = namespaces(folder)?.into_iter().map(describe).collect();
+    namespaces.sort_by_key(|namespace| std::cmp::Reverse(namespace.last_use));
+    Ok(namespaces)
 }
 
 /// Removes every shelf, and returns what they held.
-pub fn clear(folder: &Path) -> io::Result<Vec<Shelf>> {
+pub fn clear(folder: &Path) -> io::Result<Vec<Namespace>> {
     const TRIES: usize = 5;
-    let shelves = list(folder)?;
-    for shelf in &shelves {
+    let namespaces = list(folder)?;
+    for namespace in &namespaces {
         // A running server may add or remove files meanwhile.
-        let mut outcomes = (0..TRIES).map(|_| fs::remove_dir_all(&shelf.path));
-        if !outcomes.any(|outcome| outcome.is_ok() || !shelf.path.exists()) {
-            fs::remove_dir_all(&shelf.path)?;
+        let mut outcomes = (0..TRIES).map(|_| fs::remove_dir_all(&namespace.path));
+        if !outcomes.any(|outcome| outcome.is_ok() || !namespace.path.exists()) {
+            fs::remove_dir_all(&namespace.path)?;
         }
     }
-    Ok(shelves)
+    Ok(namespaces)
 }

@@ -13,7 +13,7 @@ use std::time::{Duration, SystemTime};
 
 use dewar_program::Snapshot;
 
-pub use folder::{Shelf, clear, list};
+pub use folder::{Namespace, clear, list};
 
 use crate::cache::Key;
 use writer::{Job, Work, Writer};
@@ -32,11 +32,9 @@ pub struct DiskOptions {
     pub quota: u64,
     /// Only for listing.
     pub model: String,
-    /// With `arithmetic`, all that decides the bits of cached state.
+    /// With `numerics_version`, all that decides the bits of cached state.
     pub fingerprint: [u8; 32],
-    pub arithmetic: String,
-    /// Told of the first write that fails.
-    pub warn: fn(&str),
+    pub numerics_version: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -78,7 +76,7 @@ impl Shared {
 
 pub(crate) struct Disk {
     identity: [u8; 32],
-    shelf: PathBuf,
+    namespace: PathBuf,
     shared: Arc<Shared>,
     jobs: mpsc::Sender<Job>,
 }
@@ -86,18 +84,18 @@ pub(crate) struct Disk {
 impl Disk {
     /// Creates nothing until there is something to keep.
     pub fn start(options: DiskOptions) -> std::io::Result<Self> {
-        let identity = blake3::keyed_hash(&options.fingerprint, options.arithmetic.as_bytes());
-        let (shelf, shared) = (options.folder.join(&identity.to_hex()[..32]), Arc::<Shared>::default());
+        let identity = blake3::keyed_hash(&options.fingerprint, options.numerics_version.as_bytes());
+        let (namespace, shared) = (options.folder.join(&identity.to_hex()[..32]), Arc::<Shared>::default());
         let (jobs, queue) = mpsc::channel();
-        let writer = Writer::new(options, shelf.clone(), shared.clone());
+        let writer = Writer::new(options, namespace.clone(), shared.clone());
         std::thread::Builder::new().name("dewar-disk".into()).spawn(move || writer.run(&queue))?;
-        Ok(Self { identity: identity.into(), shelf, shared, jobs })
+        Ok(Self { identity: identity.into(), namespace, shared, jobs })
     }
 
     fn entry(&self, key: Key, part: Part) -> Entry {
         let extension = if part == Part::Page { "page" } else { "slot" };
         let seal = blake3::Hasher::new_keyed(&self.identity).update(&key.0).update(extension.as_bytes()).finalize();
-        Entry { path: self.shelf.join(format!("{}.{extension}", &seal.to_hex()[..32])), seal: seal.into() }
+        Entry { path: self.namespace.join(format!("{}.{extension}", &seal.to_hex()[..32])), seal: seal.into() }
     }
 
     pub fn has(&self, key: Key, part: Part) -> bool {

@@ -32,7 +32,7 @@ pub enum Work {
 
 pub struct Writer {
     options: DiskOptions,
-    shelf: PathBuf,
+    namespace: PathBuf,
     shared: Arc<Shared>,
     /// The bytes that may be written before the folder is measured again.
     allowance: u64,
@@ -44,8 +44,8 @@ pub struct Writer {
 }
 
 impl Writer {
-    pub fn new(options: DiskOptions, shelf: PathBuf, shared: Arc<Shared>) -> Self {
-        Self { options, shelf, shared, allowance: 0, refused: None, is_disk_short: false, warned: false }
+    pub fn new(options: DiskOptions, namespace: PathBuf, shared: Arc<Shared>) -> Self {
+        Self { options, namespace, shared, allowance: 0, refused: None, is_disk_short: false, warned: false }
     }
 
     pub fn run(mut self, queue: &Receiver<Job>) {
@@ -65,15 +65,14 @@ impl Writer {
         }
     }
 
-    /// The engine waits for every job, so no failure may end this thread: not even one of the warning itself.
+    /// The engine waits for every job, so no failure may end this thread.
     fn attempt(&mut self, work: impl FnOnce(&mut Self) -> io::Result<()>) {
         let outcome = catch_unwind(AssertUnwindSafe(|| work(self)));
         if let Err(cause) = outcome.unwrap_or_else(|_| Err(io::Error::other("Dewar met a fault of its own")))
             && !std::mem::replace(&mut self.warned, true)
         {
-            let (warn, folder) = (self.options.warn, self.options.folder.display());
-            let message = format!("cannot write to the disk cache in {folder}: {cause}; serving goes on");
-            let _ = catch_unwind(|| warn(&message));
+            let folder = self.options.folder.display();
+            tracing::warn!("cannot write to the disk cache in {folder}: {cause}; serving goes on");
         }
     }
 
@@ -103,11 +102,11 @@ impl Writer {
         }
         self.allowance -= size;
         // `dewar cache clear` may have removed the shelf at any time.
-        let label = self.shelf.join(LABEL);
+        let label = self.namespace.join(LABEL);
         if !label.exists() {
-            let DiskOptions { model, arithmetic, .. } = &self.options;
-            let about = serde_json::json!({"version": file::VERSION, "model": model, "arithmetic": arithmetic});
-            file::create_folder(&self.shelf)?;
+            let DiskOptions { model, numerics_version, .. } = &self.options;
+            let about = serde_json::json!({"version": file::VERSION, "model": model, "arithmetic": numerics_version});
+            file::create_folder(&self.namespace)?;
             file::publish(&label, &[about.to_string().as_bytes()], time)?;
         }
         file::write(entry, bytes, time)?;
@@ -117,10 +116,10 @@ impl Writer {
 
     /// Removes what has expired, and then the oldest files from before `time`, until a file of `size` fits.
     fn sweep(&mut self, size: u64, time: SystemTime) {
-        let shelves = folder::shelves(&self.options.folder).unwrap_or_default();
-        let mut files: Vec<Stored> = shelves.iter().flat_map(|shelf| folder::files(shelf)).collect();
+        let namespaces = folder::namespaces(&self.options.folder).unwrap_or_default();
+        let mut files: Vec<Stored> = namespaces.iter().flat_map(|namespace| folder::files(namespace)).collect();
         files.sort_by_key(|file| file.last_use);
-        let mut used = files.iter().map(|file| file.bytes).sum::<u64>() + (shelves.len() as u64 + 1) * LABEL_BYTES;
+        let mut used = files.iter().map(|file| file.bytes).sum::<u64>() + (namespaces.len() as u64 + 1) * LABEL_BYTES;
         // Whatever the quota, half of the room that the cache could take is left to others.
         let room = fs4::available_space(&self.options.folder).map_or(u64::MAX, |free| free.saturating_add(used) / 2);
         let quota = self.options.quota.min(room);
@@ -137,8 +136,8 @@ impl Writer {
             }
         }
         self.allowance = wanted.min(quota.saturating_sub(used));
-        for shelf in shelves.iter().filter(|shelf| folder::files(shelf).is_empty()) {
-            let _ = fs::remove_file(shelf.join(LABEL)).and_then(|()| fs::remove_dir(shelf));
+        for namespace in namespaces.iter().filter(|namespace| folder::files(namespace).is_empty()) {
+            let _ = fs::remove_file(namespace.join(LABEL)).and_then(|()| fs::remove_dir(namespace));
         }
     }
 }

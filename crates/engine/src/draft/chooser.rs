@@ -37,7 +37,7 @@ pub struct Drafting {
 
 /// What a step does whatever is guessed.
 #[derive(Clone, Copy)]
-struct Load {
+struct EngineStats {
     rows: usize,
     replies: usize,
     most_guesses: usize,
@@ -75,7 +75,8 @@ impl Drafting {
         executor: &mut dyn Executor,
         clock: &dyn Fn() -> Instant,
     ) -> Vec<Option<Tree>> {
-        let load = Load { rows, replies: lanes.iter().flatten().count(), most_guesses: most_guesses.min(DRAFT_ROWS) };
+        let load =
+            EngineStats { rows, replies: lanes.iter().flatten().count(), most_guesses: most_guesses.min(DRAFT_ROWS) };
         let (places, asks): (Vec<_>, Vec<_>) =
             lanes.iter().enumerate().filter_map(|(lane, ask)| Some((lane, ask.filter(|ask| ask.depth > 0)?))).unzip();
         let mut candidates: Vec<_> =
@@ -123,7 +124,7 @@ impl Drafting {
         index: usize,
         asks: &[Ask<'a>],
         candidates: &[Candidates],
-        load: Load,
+        load: EngineStats,
         spent: f64,
     ) -> Vec<Ask<'a>> {
         let (Source { drafter, price, rested }, price_or_free) =
@@ -142,7 +143,7 @@ impl Drafting {
     }
 
     /// `spent` is the cost of thinking.
-    fn select(&self, candidates: &[Candidates], load: Load, spent: f64) -> Selection {
+    fn select(&self, candidates: &[Candidates], load: EngineStats, spent: f64) -> Selection {
         let mut ranked = Vec::new();
         for (reply, candidates) in candidates.iter().enumerate() {
             ranked.extend(candidates.guesses().map(|(node, chance)| (reply, node, chance)));

@@ -9,7 +9,7 @@ mod neural;
 mod record;
 mod tree;
 
-use dewar_program::{Executor, PageId, Sight, SlotId, StepError};
+use dewar_program::{Executor, ImageSpan, PageId, RecurrentSlot, StepError};
 
 pub use chooser::Drafting;
 pub use lookup::Lookup;
@@ -40,8 +40,8 @@ pub struct Ask<'a> {
     pub reply: Reply<'a>,
     pub depth: usize,
     pub pages: &'a [PageId],
-    pub slot: SlotId,
-    pub sights: &'a [Sight],
+    pub slot: RecurrentSlot,
+    pub image_spans: &'a [ImageSpan],
 }
 
 #[derive(Clone, Copy, Debug)]

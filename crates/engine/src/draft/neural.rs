@@ -27,7 +27,7 @@ const LINE: [usize; MAX_DEPTH + 1] = {
 struct Thought {
     len: usize,
     places: Vec<Place>,
-    given: Vec<f32>,
+    input_embeddings: Vec<f32>,
 }
 
 /// A row's best tokens, and what follows its logits.
@@ -64,8 +64,8 @@ impl Neural {
             asks.iter().map(|ask| [&ask.reply.tokens[start(ask)..], &more(thought(ask))].concat()).collect();
         let segments = asks.iter().zip(&tokens).map(|(ask, tokens)| Segment {
             outputs,
-            given: &thought(ask).given,
-            sights: ask.sights,
+            input_embeddings: &thought(ask).input_embeddings,
+            image_spans: ask.image_spans,
             ..Segment::tree(tokens, &LINE[..tokens.len()], start(ask), ask.pages, ask.slot)
         });
         let rows = executor.run_pass(0, Step { segments: &segments.collect::<Vec<_>>() })?.rows();
@@ -91,7 +91,7 @@ impl Neural {
         };
         for (ask, Prediction { ranked, extra }) in asks.iter().zip(predictions) {
             self.extend(ask.reply, &ranked);
-            self.thoughts.entry(ask.reply.id).or_default().given.extend(extra);
+            self.thoughts.entry(ask.reply.id).or_default().input_embeddings.extend(extra);
         }
         Ok(true)
     }

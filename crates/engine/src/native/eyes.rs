@@ -1,18 +1,18 @@
-//! Encodes pictures on a thread of its own, so that replies go on meanwhile, and remembers the latest.
+//! Encodes images on a thread of its own, so that replies go on meanwhile, and remembers the latest.
 
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock, Weak, mpsc};
 
-use dewar_program::{Encoder, Picture};
+use dewar_program::{Encoder, Image};
 
 use super::batch::LANES;
 use crate::Failure;
 use crate::cache::Key;
 
-/// The rows that are remembered take as much room as this many of the largest picture's.
-pub const REMEMBERED_PICTURES: usize = LANES;
+/// The rows that are remembered take as much room as this many of the largest image's.
+pub const REMEMBERED_IMAGES: usize = LANES;
 
 pub struct Vision {
     /// Called at first use, and after a release.
@@ -26,7 +26,7 @@ type Asker<T> = Weak<OnceLock<Result<T, Failure>>>;
 
 enum Task {
     Identify(Asker<[u8; 32]>),
-    Encode(Key, Arc<Picture>, Asker<Arc<[f32]>>),
+    Encode(Key, Arc<Image>, Asker<Arc<[f32]>>),
     Release,
 }
 
@@ -63,8 +63,8 @@ impl Eyes {
     }
 
     /// Requests with different roots share nothing.
-    pub fn encode(&self, root: Key, picture: Arc<Picture>) -> Pending<Arc<[f32]>> {
-        self.ask(|asker| Task::Encode(root, picture, asker))
+    pub fn encode(&self, root: Key, image: Arc<Image>) -> Pending<Arc<[f32]>> {
+        self.ask(|asker| Task::Encode(root, image, asker))
     }
 
     pub fn release(&self) {
@@ -76,7 +76,7 @@ impl Eyes {
     }
 }
 
-/// A root, and a picture's digest.
+/// A root, and an image's digest.
 type Name = (Key, [u8; 32]);
 
 struct Worker {
@@ -91,8 +91,8 @@ impl Worker {
     fn carry_out(&mut self, task: Task) {
         match task {
             Task::Identify(asker) => self.answer(&asker, |this| this.encoder().map(|encoder| Some(encoder.identity))),
-            Task::Encode(root, picture, asker) => {
-                self.answer(&asker, |this| this.rows(root, &picture, &|| asker.strong_count() > 0));
+            Task::Encode(root, image, asker) => {
+                self.answer(&asker, |this| this.rows(root, &image, &|| asker.strong_count() > 0));
             }
             Task::Release => self.encoder = None,
         }
@@ -117,24 +117,19 @@ impl Worker {
         Ok(self.encoder.insert(encoder))
     }
 
-    fn rows(
-        &mut self,
-        root: Key,
-        picture: &Picture,
-        is_wanted: &dyn Fn() -> bool,
-    ) -> Result<Option<Arc<[f32]>>, Failure> {
-        let name = (root, picture.digest);
+    fn rows(&mut self, root: Key, image: &Image, is_wanted: &dyn Fn() -> bool) -> Result<Option<Arc<[f32]>>, Failure> {
+        let name = (root, image.digest);
         let known = self.remembered.iter().position(|(known, _)| *known == name);
         let rows: Arc<[f32]> = match known.and_then(|index| self.remembered.remove(index)) {
             Some((_, rows)) => rows,
             None => {
-                let Some(rows) = self.encoder()?.encode(picture, is_wanted)? else { return Ok(None) };
+                let Some(rows) = self.encoder()?.encode(image, is_wanted)? else { return Ok(None) };
                 self.shared.encoded.fetch_add(1, Ordering::Relaxed);
                 rows.into()
             }
         };
         self.remembered.push_front((name, rows.clone()));
-        let mut room = Some(REMEMBERED_PICTURES * self.vision.largest_rows);
+        let mut room = Some(REMEMBERED_IMAGES * self.vision.largest_rows);
         self.remembered.retain(|(_, rows)| {
             room = room.and_then(|room| room.checked_sub(size_of_val(&**rows)));
             room.is_some()

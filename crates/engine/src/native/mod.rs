@@ -3,7 +3,7 @@
 mod batch;
 mod clock;
 mod eyes;
-mod pictures;
+mod images;
 mod scheduler;
 mod sequence;
 mod step;
@@ -17,12 +17,12 @@ use std::time::{Duration, Instant};
 use dewar_program::{Executor, Footprint, Program};
 
 pub use batch::{PREFILL_ROWS, STEP_OUTPUTS, STEP_ROWS};
-pub use eyes::{REMEMBERED_PICTURES, Vision};
+pub use eyes::{REMEMBERED_IMAGES, Vision};
 
 use crate::cache::Cache;
 use crate::disk::{Disk, DiskOptions};
 use crate::draft::Drafting;
-use crate::{Capacity, Engine, Load, Refusal, Request, Sink};
+use crate::{Engine, EngineStats, ModelLimits, Request, Sink, ValidationError};
 use clock::AwakeClock;
 use eyes::Eyes;
 use scheduler::Scheduler;
@@ -34,7 +34,7 @@ const FLUSH_LIMIT: Duration = Duration::from_secs(30);
 const FEED_EVERY: Duration = Duration::from_millis(2);
 
 pub struct Options {
-    pub capacity: Capacity,
+    pub limits: ModelLimits,
     pub footprint: Footprint,
     /// The bytes for pages and slots: at least `MemoryPlan::cache_for` the context.
     pub cache_bytes: usize,
@@ -55,10 +55,10 @@ pub struct IdleRelease {
 }
 
 impl Options {
-    /// With no drafters, no disk cache, no release and no pictures.
-    pub fn new(capacity: Capacity, footprint: Footprint, cache_bytes: usize) -> Self {
+    /// With no drafters, no disk cache, no release and no images.
+    pub fn new(limits: ModelLimits, footprint: Footprint, cache_bytes: usize) -> Self {
         Self {
-            capacity,
+            limits,
             footprint,
             cache_bytes,
             prefill_rows: PREFILL_ROWS,
@@ -78,17 +78,17 @@ enum Message {
 }
 
 pub struct Native {
-    capacity: Capacity,
+    limits: ModelLimits,
     sees: bool,
     inbox: mpsc::Sender<Message>,
     /// As of the last turn.
-    load: Arc<Mutex<Load>>,
+    load: Arc<Mutex<EngineStats>>,
 }
 
 impl Native {
     pub fn start(executor: Box<dyn Executor>, options: Options) -> std::io::Result<Self> {
         let Options {
-            capacity,
+            limits,
             footprint,
             cache_bytes,
             prefill_rows,
@@ -110,17 +110,17 @@ impl Native {
         );
         let sees = vision.is_some();
         scheduler.eyes = vision.map(Eyes::start).transpose()?;
-        let load = Arc::new(Mutex::new(scheduler.load()));
+        let load = Arc::new(Mutex::new(scheduler.stats()));
         let monitor = Monitor { clock, load: load.clone() };
         std::thread::Builder::new().name("dewar-engine".into()).spawn(move || run(scheduler, &messages, &monitor))?;
-        Ok(Self { capacity, sees, inbox, load })
+        Ok(Self { limits, sees, inbox, load })
     }
 }
 
 /// Lives as long as the engine's thread.
 struct Monitor {
     clock: AwakeClock,
-    load: Arc<Mutex<Load>>,
+    load: Arc<Mutex<EngineStats>>,
 }
 
 impl Drop for Monitor {
@@ -140,7 +140,7 @@ fn run(mut scheduler: Scheduler, messages: &mpsc::Receiver<Message>, monitor: &M
             Err(RecvTimeoutError::Disconnected) => break None,
             Err(RecvTimeoutError::Timeout) => {
                 pause = scheduler.turn_or_restart();
-                *monitor.load.lock().unwrap_or_else(PoisonError::into_inner) = scheduler.load();
+                *monitor.load.lock().unwrap_or_else(PoisonError::into_inner) = scheduler.stats();
             }
         }
     };
@@ -152,21 +152,24 @@ fn run(mut scheduler: Scheduler, messages: &mpsc::Receiver<Message>, monitor: &M
 }
 
 impl Engine for Native {
-    fn capacity(&self) -> Capacity {
-        self.capacity
+    fn limits(&self) -> ModelLimits {
+        self.limits
     }
 
-    fn load(&self) -> Load {
+    fn stats(&self) -> EngineStats {
         *self.load.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn submit(&self, request: Request, sink: Box<dyn Sink>) -> Result<(), Refusal> {
-        self.capacity.check(&request)?;
-        if !self.sees && !request.pictures.is_empty() {
-            return Err(Refusal::Unsupported { field: "messages", why: "the device in use has no room for images" });
+    fn submit(&self, request: Request, sink: Box<dyn Sink>) -> Result<(), ValidationError> {
+        self.limits.check(&request)?;
+        if !self.sees && !request.images.is_empty() {
+            return Err(ValidationError::Unsupported {
+                field: "messages",
+                why: "the device in use has no room for images",
+            });
         }
         // If the thread is gone, the sequence is dropped and reports that itself.
-        let _ = self.inbox.send(Message::Submit(Box::new(Sequence::new(request, sink, self.capacity))));
+        let _ = self.inbox.send(Message::Submit(Box::new(Sequence::new(request, sink, self.limits))));
         Ok(())
     }
 

@@ -12,7 +12,7 @@ use super::step::{Lane, Stepper};
 use super::{FEED_EVERY, IdleRelease};
 use crate::cache::{Cache, Hold, Start, shared_len};
 use crate::draft::Drafting;
-use crate::{Failure, Load, Priority};
+use crate::{EngineStats, Failure, Priority};
 
 /// A request that has waited this long goes ahead of all later ones, whatever their priority, and is then not
 /// displaced for as long again.
@@ -88,17 +88,17 @@ impl Scheduler {
         self.waiting.push(Job { sequence, arrival: self.arrivals, since: (self.clock)(), overdue: false });
     }
 
-    pub fn load(&self) -> Load {
+    pub fn stats(&self) -> EngineStats {
         let (cache_bytes, cache_limit) = self.cache.usage();
         let prompts = self.running.iter().filter_map(|running| running.job.sequence.prefill());
-        Load {
+        EngineStats {
             prefill: prompts.fold([0; 2], |[done, all], [computed, len]| [done + computed, all + len]),
             running: self.running.len(),
             waiting: self.waiting.len(),
             cache_bytes,
             cache_limit,
             has_released_weights: self.last_work.is_none(),
-            encoded_pictures: self.eyes.as_ref().map_or(0, Eyes::encoded),
+            encoded_images: self.eyes.as_ref().map_or(0, Eyes::encoded),
             restarts: self.restarts,
             is_restarting: false,
             has_stopped: false,
@@ -193,7 +193,7 @@ impl Scheduler {
     fn suspend(&mut self, index: usize) {
         let running = self.running.remove(index);
         let mut job = self.release(running);
-        job.sequence.pictures.let_go();
+        job.sequence.images.let_go();
         self.waiting.push(Job { since: (self.clock)(), ..job });
     }
 

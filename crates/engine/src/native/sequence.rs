@@ -3,16 +3,16 @@
 use std::collections::BTreeMap;
 use std::time::Instant;
 
-use dewar_program::Sight;
+use dewar_program::ImageSpan;
 
 use super::batch::Want;
 use super::eyes::Eyes;
-use super::pictures::Pictures;
+use super::images::Images;
 use crate::cache::Key;
 use crate::draft::{Reply, Tree};
 use crate::sampling::Sampler;
 use crate::score::are_finite;
-use crate::{Capacity, Drafts, Event, Failure, Finish, Priority, Request, Score, Sink};
+use crate::{DraftCounts, Event, Failure, Finish, ModelLimits, Priority, Request, Sink, TokenLogprobs};
 
 /// A long prompt's recurrent state is kept this often.
 pub const CHECKPOINT_EVERY: usize = 2048;
@@ -32,10 +32,10 @@ pub struct Sequence {
     pub group: Option<u64>,
     /// The prompt, then the reply so far.
     tokens: Vec<u32>,
-    /// The same as the caches name them, if there are pictures.
+    /// The same as the caches name them, if there are images.
     names: Option<Vec<u32>>,
-    pub pictures: Pictures,
-    /// Later tokens wait for a picture.
+    pub images: Images,
+    /// Later tokens wait for an image.
     ready_until: usize,
     prompt_len: usize,
     computed: usize,
@@ -47,27 +47,27 @@ pub struct Sequence {
     end_tokens: Vec<u32>,
     logprobs: Option<usize>,
     /// The prompt's scores so far, while they are being gathered.
-    prompt_scores: Option<Vec<Score>>,
+    prompt_scores: Option<Vec<TokenLogprobs>>,
     sampler: Sampler,
     reports_progress: bool,
-    readout: Vec<u32>,
+    selected_logits: Vec<u32>,
     /// When the prefill began, and later when it ended.
     since: Option<Instant>,
-    drafts: Drafts,
+    drafts: DraftCounts,
     failed: bool,
     /// Gone after the last event.
     sink: Option<Box<dyn Sink>>,
 }
 
 impl Sequence {
-    pub fn new(request: Request, sink: Box<dyn Sink>, capacity: Capacity) -> Self {
+    pub fn new(request: Request, sink: Box<dyn Sink>, limits: ModelLimits) -> Self {
         let prompt_len = request.prompt.len();
         let mut marks = BTreeMap::new();
-        if capacity.recurrent {
+        if limits.recurrent {
             // A repeat of this prompt must run its last token again, to get the logits.
             marks.insert(request.last_message.unwrap_or(prompt_len).min(prompt_len - 1), false);
             let intervals = (CHECKPOINT_EVERY..prompt_len).step_by(CHECKPOINT_EVERY);
-            marks.extend(intervals.chain(request.landmarks.iter().copied()).map(|position| (position, true)));
+            marks.extend(intervals.chain(request.state_checkpoints.iter().copied()).map(|position| (position, true)));
         }
         Self {
             root: Key::root(request.cache_salt.as_deref()),
@@ -76,21 +76,21 @@ impl Sequence {
             sampler: Sampler::new(request.sampling, &request.prompt, request.penalty_window)
                 .steered(request.logit_bias, request.guidance.map(|guidance| guidance.0())),
             reports_progress: request.reports_progress,
-            readout: request.readout,
+            selected_logits: request.selected_logits,
             tokens: request.prompt,
             names: None,
-            pictures: Pictures::new(request.pictures),
+            images: Images::new(request.images),
             ready_until: usize::MAX,
             prompt_len,
             computed: 0,
-            limit: prompt_len.saturating_add(request.max_tokens).min(capacity.context),
+            limit: prompt_len.saturating_add(request.max_tokens).min(limits.context),
             cached: None,
             marks,
             end_tokens: request.end_tokens,
             logprobs: request.logprobs,
             prompt_scores: (request.score_prompt && request.logprobs.is_some()).then(Vec::new),
             since: None,
-            drafts: Drafts::default(),
+            drafts: DraftCounts::default(),
             failed: false,
             sink: Some(sink),
         }
@@ -105,22 +105,22 @@ impl Sequence {
         self.names.as_ref().unwrap_or(&self.tokens)
     }
 
-    pub fn sights(&self) -> &[Sight] {
-        &self.pictures.sights
+    pub fn image_spans(&self) -> &[ImageSpan] {
+        &self.images.image_spans
     }
 
     /// Whether it can be looked up in the caches yet.
     pub fn find_names(&mut self, eyes: &Eyes) -> bool {
-        if self.names.is_none() && !self.sights().is_empty() {
-            let names = self.pictures.name(&self.tokens, eyes);
+        if self.names.is_none() && !self.image_spans().is_empty() {
+            let names = self.images.name(&self.tokens, eyes);
             self.names = names.map_err(|failure| self.fail(failure)).unwrap_or(None);
         }
-        self.names.is_some() || self.sights().is_empty()
+        self.names.is_some() || self.image_spans().is_empty()
     }
 
-    /// Whether its next token can run, or must wait for a picture.
+    /// Whether its next token can run, or must wait for an image.
     pub fn look_ahead(&mut self, eyes: &Eyes) -> bool {
-        let ready = self.pictures.ready_until(self.computed, self.root, eyes);
+        let ready = self.images.ready_until(self.computed, self.root, eyes);
         self.ready_until = ready.map_err(|failure| self.fail(failure)).unwrap_or(0);
         self.ready_until > self.computed
     }
@@ -190,7 +190,9 @@ impl Sequence {
                 return;
             }
             match (self.tokens.get(predicted), &mut self.prompt_scores) {
-                (Some(&token), Some(scores)) => scores.extend(self.logprobs.map(|top| Score::new(logits, token, top))),
+                (Some(&token), Some(scores)) => {
+                    scores.extend(self.logprobs.map(|top| TokenLogprobs::new(logits, token, top)))
+                }
                 _ => self.generate(logits, now, |_| false),
             }
         }
@@ -248,8 +250,10 @@ impl Sequence {
         if self.tokens.len() == self.prompt_len {
             let elapsed = now - self.since.replace(now).unwrap_or(now);
             let scores = self.prompt_scores.take().unwrap_or_default();
-            if !self.readout.is_empty() {
-                self.send(Event::Readout(self.readout.iter().map(|&token| logits[token as usize]).collect()));
+            if !self.selected_logits.is_empty() {
+                self.send(Event::SelectedLogits(
+                    self.selected_logits.iter().map(|&token| logits[token as usize]).collect(),
+                ));
             }
             self.send(Event::Prefilled { cached: self.cached.unwrap_or(0), elapsed, scores });
         }
@@ -258,7 +262,7 @@ impl Sequence {
             self.tokens.push(id);
             self.names.iter_mut().for_each(|names| names.push(id));
             self.drafts.accepted += usize::from(was_guessed(id));
-            let score = self.logprobs.map(|top| Score::new(logits, id, top));
+            let score = self.logprobs.map(|top| TokenLogprobs::new(logits, id, top));
             self.send(Event::Token { id, score, drafts: self.drafts, elapsed: now - self.since.unwrap_or(now) });
             if self.end_tokens.contains(&id) {
                 return self.end(Event::Finished(Finish::EndToken));

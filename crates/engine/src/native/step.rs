@@ -81,7 +81,7 @@ impl Stepper {
             // Without memory for another page, the guesses end with this one.
             cache.grow(hold, len + wanted);
             let depth = wanted.min(hold.pages.len() * PAGE_TOKENS - len);
-            Some(Ask { reply, depth, pages: &hold.pages, slot: hold.slot, sights: sequence.sights() })
+            Some(Ask { reply, depth, pages: &hold.pages, slot: hold.slot, image_spans: sequence.image_spans() })
         });
         let asks: Vec<_> = asks.collect();
         self.drafting.choose(&asks, certain, self.batcher.timely_rows(), &mut *cache.executor, clock)
@@ -90,15 +90,16 @@ impl Stepper {
 
 fn run(executor: &mut dyn Executor, lanes: &mut [Lane], rows: &[Rows], clock: &Clock) -> Result<(), StepError> {
     // Copies, since the sequences change while the step is still needed.
-    let sights: Vec<_> = lanes.iter().map(|lane| lane.sequence.sights().to_vec()).collect();
+    let image_spans: Vec<_> = lanes.iter().map(|lane| lane.sequence.image_spans().to_vec()).collect();
     let (mut segments, mut sequences) = (Vec::new(), Vec::new());
-    for ((Lane { sequence, hold, .. }, Rows { chunk, tokens, tree }), sights) in lanes.iter_mut().zip(rows).zip(&sights)
+    for ((Lane { sequence, hold, .. }, Rows { chunk, tokens, tree }), image_spans) in
+        lanes.iter_mut().zip(rows).zip(&image_spans)
     {
         let segment = match tree {
             Some(tree) => Segment::tree(tokens, &tree.parents, chunk.start, &hold.pages, hold.slot),
             None => Segment::chain(tokens, chunk.start, &hold.pages, hold.slot, chunk.outputs),
         };
-        segments.push(Segment { sights, ..segment });
+        segments.push(Segment { image_spans, ..segment });
         sequences.push(sequence);
     }
     let (step, mut tips) = (Step { segments: &segments }, Vec::new());

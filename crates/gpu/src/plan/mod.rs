@@ -62,8 +62,8 @@ pub struct Dispatch {
 /// Rows that come from the host.
 pub enum Feed {
     Given,
-    /// Those of an embedding's rows that lie in pictures.
-    Pictures,
+    /// Those of an embedding's rows that lie in images.
+    Images,
     /// With where its history starts, in the part of a slot that the host keeps.
     Ngrams(Arc<Ngrams>, usize),
 }
@@ -206,7 +206,7 @@ impl<'a> Compiler<'a> {
         match op {
             Op::Linear(..) => unreachable!("those with one input are compiled together"),
             Op::Embed(table) => self.embed(table),
-            Op::Given(_) => self.feed(Feed::Given, width),
+            Op::InputEmbeddings(_) => self.feed(Feed::Given, width),
             Op::Ngrams(ngrams) => {
                 self.state.history += ngrams.history_len();
                 self.feed(Feed::Ngrams(ngrams.clone(), self.state.history - ngrams.history_len()), width)

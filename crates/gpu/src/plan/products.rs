@@ -214,7 +214,7 @@ impl Compiler<'_> {
     }
 
     pub(super) fn embed(&mut self, table: &Matrix) -> Var {
-        let (layout, out) = (Layout::of(table), self.feed(Feed::Pictures, table.cols()));
+        let (layout, out) = (Layout::of(table), self.feed(Feed::Images, table.cols()));
         for panels in cut(0..layout.panels(table.rows()), self.most_panels(layout)) {
             let shader = layout.shader().and(files!("scalars", "embed"));
             let dispatch = Dispatch {

@@ -38,8 +38,6 @@ pub struct SplitOptions {
     pub remembered: Option<Calibration>,
     /// Given `None`, it forgets.
     pub remember: Box<dyn Fn(Option<Calibration>) + Send>,
-    /// Told why a split that was serving has stopped.
-    pub warn: fn(&str),
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -174,7 +172,7 @@ impl Split {
     }
 
     fn stop(&mut self, reason: String) {
-        (self.options.warn)(&reason);
+        tracing::warn!("--ffn-split has stopped, and the GPU goes on alone: {reason}");
         let mut report = self.watch.get();
         (self.worker, report.state, report.reason) = (None, SplitState::Stopped, reason);
     }

@@ -65,7 +65,7 @@ fn pages_and_slots_keep_their_bytes_while_the_pools_trade_room() {
         // Pages and slots are in fashion by turns.
         let (index, wants_pages) = (rng.usize(..24), round / 100 % 2 == 0);
         let [wanted, other] = [wants_pages, !wants_pages]
-            .map(|is_page| if is_page { StateId::Page(PageId(index)) } else { StateId::Slot(SlotId(index)) });
+            .map(|is_page| if is_page { StateId::Page(PageId(index)) } else { StateId::Slot(RecurrentSlot(index)) });
         if held.remove(&other).is_some() {
             gpu.discard(other);
         }
@@ -99,8 +99,11 @@ fn a_lost_device_fails_steps_with_a_reason_and_exports_nothing() {
     run(&mut gpu, &[3]);
     assert_eq!(device.trouble(), None);
     device.lose();
-    let failure =
-        gpu.run(Step { segments: &[Segment::chain(&[1], 3, &[PageId(0)], SlotId(1), 1)] }).err().unwrap().to_string();
+    let failure = gpu
+        .run(Step { segments: &[Segment::chain(&[1], 3, &[PageId(0)], RecurrentSlot(1), 1)] })
+        .err()
+        .unwrap()
+        .to_string();
     assert!(failure.starts_with("the GPU failed") && device.trouble().is_some(), "{failure}");
     assert!((*gpu.export(StateId::Page(PageId(0)))).as_ref().is_empty());
 }

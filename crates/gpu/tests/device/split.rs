@@ -71,14 +71,7 @@ impl SecondDevice for Faulty {
 }
 
 fn options(share: Share) -> SplitOptions {
-    SplitOptions {
-        share,
-        chunk_rows: 64,
-        patience: Duration::from_secs(5),
-        remembered: None,
-        remember: Box::new(drop),
-        warn: |_| {},
-    }
+    SplitOptions { share, chunk_rows: 64, patience: Duration::from_secs(5), remembered: None, remember: Box::new(drop) }
 }
 
 fn start(device: &Arc<Device>, second: Box<dyn SecondDevice>, options: SplitOptions) -> (Gpu, SplitWatch) {

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use crate::{Error, Progress, Repo, Result, shared_cache};
 pub use inventory::Stored;
 use manifest::Manifest;
-pub use offer::Offer;
+pub use offer::PendingDownload;
 
 pub struct Store {
     root: PathBuf,

@@ -10,7 +10,7 @@ use super::{Manifest, Store, lock};
 use crate::client::RemoteFile;
 use crate::download::{adopt, can_link, download, has_size};
 use crate::selection::{INDEX, Selection, further_shards, select};
-use crate::{Client, Error, Head, Progress, Repo, Result, Silent, shared_cache};
+use crate::{Client, Error, FileHeader, Progress, Repo, Result, Silent, shared_cache};
 
 /// For one companion file, and for all of a model's headers together. Both are read into memory.
 const MOST_BYTES: u64 = 256 << 20;
@@ -18,7 +18,7 @@ const SCRATCH_PREFIX: &str = ".preview-";
 const SCRATCH_LIFE: Duration = Duration::from_secs(24 * 60 * 60);
 
 /// Dropping it leaves nothing behind.
-pub struct Offer {
+pub struct PendingDownload {
     repo: Repo,
     client: Client,
     commit: String,
@@ -33,14 +33,14 @@ pub struct Offer {
 
 impl Store {
     /// Asks the hub for a model's list of files, and fetches all but the weights.
-    pub fn offer(&self, repo: &Repo, client: &Client) -> Result<Offer> {
+    pub fn prepare_download(&self, repo: &Repo, client: &Client) -> Result<PendingDownload> {
         let (commit, listed) = client.list(repo)?;
         let (companions, weights) = match select(repo, &listed)? {
             Selection::Folder { companions, weights } => (companions, weights),
             Selection::Gguf(parts) => (Vec::new(), parts),
         };
         let (folder, manifest_path) = self.places(repo);
-        let mut offer = Offer {
+        let mut offer = PendingDownload {
             scratch: self.scratch().map_err(|cause| Error::unwritable(&self.root, cause))?,
             shared: self.shared_cache.as_ref().map(|cache| shared_cache::snapshot(cache, repo, &commit)),
             repo: repo.clone(),
@@ -78,7 +78,7 @@ impl Store {
     }
 }
 
-impl Offer {
+impl PendingDownload {
     /// The folder that stands for the repository until the download starts.
     pub fn scratch(&self) -> &Path {
         self.scratch.path()
@@ -90,10 +90,10 @@ impl Offer {
     }
 
     /// As much of each weights file's start as `is_enough` wants.
-    pub fn heads(&self, is_enough: fn(&Head) -> bool) -> Result<Vec<Head>> {
+    pub fn headers(&self, is_enough: fn(&FileHeader) -> bool) -> Result<Vec<FileHeader>> {
         let mut left = MOST_BYTES;
         let fetch = |file: &RemoteFile| {
-            let mut head = Head { path: self.scratch().join(&file.path), size: file.size, bytes: Vec::new() };
+            let mut head = FileHeader { path: self.scratch().join(&file.path), size: file.size, bytes: Vec::new() };
             head.fill(&self.client, &self.url(file), left, is_enough)?;
             left -= head.bytes.len() as u64;
             Ok(head)

@@ -21,17 +21,17 @@ const TILE_QUERIES: usize = 8;
 
 /// How pages hold keys and values.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Cells {
+pub enum KvDtype {
     F16,
-    Bytes,
+    Int8,
 }
 
-impl Cells {
+impl KvDtype {
     /// The 16-bit words that one head takes in a page.
     pub const fn head_len(self, dim: usize) -> usize {
         match self {
             Self::F16 => halves::head_len(dim),
-            Self::Bytes => bytes::head_len(dim),
+            Self::Int8 => bytes::head_len(dim),
         }
     }
 
@@ -39,7 +39,7 @@ impl Cells {
     pub fn copy(self, dim: usize, from: (&[u16], Range<usize>), to: &mut [u16], at: usize) {
         match self {
             Self::F16 => halves::copy(dim, from, to, at),
-            Self::Bytes => bytes::copy(dim, from, to, at),
+            Self::Int8 => bytes::copy(dim, from, to, at),
         }
     }
 }
@@ -51,9 +51,9 @@ pub const fn attention_scratch_len(dim: usize) -> usize {
 impl Kernels {
     /// Writes a token's key and value into one head of a page.
     pub fn store_kv(self, key: &[f32], value: &[f32], token: usize, head: &mut [u16]) {
-        match self.cells {
-            Cells::F16 => vectorized!(self, |isa| halves::store(isa, key, value, token, head)),
-            Cells::Bytes => vectorized!(self, |isa| bytes::store(isa, key, value, token, head)),
+        match self.kv_dtype {
+            KvDtype::F16 => vectorized!(self, |isa| halves::store(isa, key, value, token, head)),
+            KvDtype::Int8 => vectorized!(self, |isa| bytes::store(isa, key, value, token, head)),
         }
     }
 
@@ -71,7 +71,7 @@ impl Kernels {
         assert!(visible.len() <= MAX_QUERIES && queries.rows() == visible.len() && out.rows() == visible.len());
         with_isa!(self, |isa| attend(
             isa,
-            Job { queries, visible, sinks, pages, dim: out.cols(), cells: self.cells },
+            Job { queries, visible, sinks, pages, dim: out.cols(), cells: self.kv_dtype },
             scratch,
             out
         ))
@@ -85,7 +85,7 @@ struct Job<'a, 'b> {
     sinks: &'b [f32],
     pages: &'b dyn Fn(usize) -> &'a [u16],
     dim: usize,
-    cells: Cells,
+    cells: KvDtype,
 }
 
 /// A span of keys, as `R` queries from the `first` see it.
@@ -110,11 +110,11 @@ struct Softmax {
 
 fn attend<I: Isa>(isa: I, job: Job, scratch: &mut [f32], mut out: GridMut<f32>) {
     let (count, padded) = (job.visible.len(), job.dim.next_multiple_of(BLOCK));
-    let tile = TILE_QUERIES.min(if job.cells == Cells::F16 { I::TILE_SUMS } else { 2 * I::TILE_SUMS / 3 });
+    let tile = TILE_QUERIES.min(if job.cells == KvDtype::F16 { I::TILE_SUMS } else { 2 * I::TILE_SUMS / 3 });
     let (scores, rest) = scratch[..attention_scratch_len(job.dim)].split_at_mut(TILE_QUERIES * SPAN);
     let (partial, blocks) = rest.split_at_mut(TILE_QUERIES * padded);
     let blocks: &mut [Block] = bytemuck::cast_slice_mut(blocks);
-    if job.cells == Cells::Bytes {
+    if job.cells == KvDtype::Int8 {
         let blocks = &mut *blocks;
         enter!(isa, bytes::quantize_queries(isa, job, blocks));
     }
@@ -140,8 +140,8 @@ fn attend<I: Isa>(isa: I, job: Job, scratch: &mut [f32], mut out: GridMut<f32>) 
                         let span = &Span { first, seen, keys, pages, fetches: first == 0 };
                         let (blocks, scores, partial) = (&*blocks, &mut *scores, &mut *partial);
                         parts = match job.cells {
-                            Cells::F16 => enter!(isa, halves::attend_span(isa, job, span, scores, partial)),
-                            Cells::Bytes => enter!(isa, bytes::attend_span(isa, job, span, blocks, scores, partial)),
+                            KvDtype::F16 => enter!(isa, halves::attend_span(isa, job, span, scores, partial)),
+                            KvDtype::Int8 => enter!(isa, bytes::attend_span(isa, job, span, blocks, scores, partial)),
                         };
                     }
                 )*};

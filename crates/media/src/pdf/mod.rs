@@ -13,7 +13,7 @@ use std::process::{Child, Command, Stdio};
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
-use dewar_program::{Framing, Picture};
+use dewar_program::{Image, ImageConfig};
 
 pub use child::serve_reader;
 
@@ -29,7 +29,7 @@ const WHOLE_TIME: Duration = Duration::from_secs(120);
 const MEMORY_BYTES: u64 = 1 << 30;
 
 const TEXT: usize = 0;
-const PICTURE: usize = 1;
+const IMAGE: usize = 1;
 const REFUSAL: usize = 2;
 const END: usize = 3;
 
@@ -58,7 +58,7 @@ fn read_record(input: &mut impl Read) -> Option<Record> {
 }
 
 impl PdfReader {
-    pub(crate) fn read(&self, bytes: &[u8], framing: Option<Framing>) -> Result<Vec<Page>, Error> {
+    pub(crate) fn read(&self, bytes: &[u8], image_config: Option<ImageConfig>) -> Result<Vec<Page>, Error> {
         let mut command = Command::new(&self.command[0]);
         command.args(&self.command[1..]).env_clear().stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null());
         // Ctrl-C in an agent's terminal is not meant for it.
@@ -66,14 +66,14 @@ impl PdfReader {
         std::os::unix::process::CommandExt::process_group(&mut command, 0);
         let mut child = command.spawn().map_err(|cause| Error::NoReader(cause.to_string()))?;
         let (mut input, mut output) = child.stdin.take().zip(child.stdout.take()).expect("both are piped");
-        let sizes = framing.map_or([0; 3], |it| [it.side, it.least_pixels, it.most_pixels.min(PAGE_PIXELS)]);
+        let sizes = image_config.map_or([0; 3], |it| [it.side, it.least_pixels, it.most_pixels.min(PAGE_PIXELS)]);
         std::thread::scope(|scope| {
             let (sender, records) = mpsc::sync_channel(0);
             scope.spawn(move || write_numbers(&mut input, &sizes).and_then(|()| input.write_all(bytes)));
             scope.spawn(move || {
                 std::iter::from_fn(|| read_record(&mut output)).try_for_each(|record| sender.send(record))
             });
-            let pages = self.gather(&child, &records, framing);
+            let pages = self.gather(&child, &records, image_config);
             let _ = (child.kill(), child.wait());
             pages.map_err(Error::Pdf)
         })
@@ -83,7 +83,7 @@ impl PdfReader {
         &self,
         child: &Child,
         records: &mpsc::Receiver<Record>,
-        framing: Option<Framing>,
+        image_config: Option<ImageConfig>,
     ) -> Result<Vec<Page>, String> {
         let (began, mut last_news, mut pages, mut text_bytes) = (Instant::now(), Instant::now(), Vec::<Page>::new(), 0);
         let crashed = || format!("is damaged, or takes more than {} MiB to read", MEMORY_BYTES >> 20);
@@ -99,19 +99,19 @@ impl PdfReader {
                 Err(_) => return Err(crashed()),
             };
             last_news = Instant::now();
-            let fits = |framing: Framing| {
-                (1..=framing.most_tokens()).contains(&(rows * columns))
-                    && len == 3 * rows * columns * framing.side.pow(2)
+            let fits = |image_config: ImageConfig| {
+                (1..=image_config.most_tokens()).contains(&(rows * columns))
+                    && len == 3 * rows * columns * image_config.side.pow(2)
             };
             let count = pages.len();
             match (kind, pages.last_mut()) {
                 (TEXT, _) if text_bytes + len > TEXT_BYTES => return Err(too_much_text()),
                 (TEXT, _) if count < MOST_PAGES => {
                     text_bytes += len;
-                    pages.push(Page { text: String::from_utf8_lossy(&bytes).into(), picture: None });
+                    pages.push(Page { text: String::from_utf8_lossy(&bytes).into(), image: None });
                 }
-                (PICTURE, Some(page)) if count <= MOST_DRAWN_PAGES && framing.is_some_and(fits) => {
-                    page.picture = Some(Arc::new(Picture::new([rows, columns], bytes)));
+                (IMAGE, Some(page)) if count <= MOST_DRAWN_PAGES && image_config.is_some_and(fits) => {
+                    page.image = Some(Arc::new(Image::new([rows, columns], bytes)));
                 }
                 (REFUSAL, _) => return Err(format!("{:.200}", String::from_utf8_lossy(&bytes))),
                 (END, _) => return Ok(pages),

@@ -1,7 +1,7 @@
 //! DFlash and DFlash2. A small Qwen3 stack fills in a block of mask tokens at once, attending to the block and to keys
 //! and values that are made from some of the model's layers.
 
-use dewar_formats::{Checkpoint, Quant, Result, Settings};
+use dewar_formats::{Checkpoint, ModelMetadata, Quant, Result};
 use dewar_program::{Blend, DraftStyle, Mask, Op, Program, Value};
 
 use super::same_size;
@@ -20,7 +20,7 @@ pub fn attach(model: &mut Model, drafter: &Checkpoint, quant: Option<Quant>) -> 
     config.turns_whole_heads = true;
     audit::check_values(&config, &audit::SWIGLU)?;
     let settings = |key| section.as_ref().filter(|section| section.get(key).is_some()).unwrap_or(outer);
-    let size = |key| settings(key).required(key, Settings::dimension);
+    let size = |key| settings(key).required(key, ModelMetadata::dimension);
     let (vocab_size, hidden, depth) = (model.vocab_size, model.taps.embedding.cols(), model.taps.layers.len());
     same_size(drafter, "vocabulary", config.size("vocab_size")?, vocab_size)?;
     same_size(drafter, "width", config.size("hidden_size")?, hidden)?;
@@ -30,7 +30,7 @@ pub fn attach(model: &mut Model, drafter: &Checkpoint, quant: Option<Quant>) -> 
             return Err(outer.error(format!("`{key}` is not supported")));
         }
     }
-    let mask_token = settings("mask_token_id").required("mask_token_id", Settings::integer)?;
+    let mask_token = settings("mask_token_id").required("mask_token_id", ModelMetadata::integer)?;
     let mask_token = u32::try_from(mask_token).ok().filter(|&token| (token as usize) < vocab_size);
     let mask_token = mask_token.ok_or_else(|| outer.error("`mask_token_id` is outside the vocabulary"))?;
     let masks = masks(&config)?;
@@ -101,7 +101,7 @@ fn masks(config: &Config) -> Result<Vec<Mask>> {
 /// Stores each layer's keys and values for the tokens that the model has read.
 fn context(mut decoder: Decoder, root: &Weights, taps: usize, layers: usize) -> Result<Program> {
     let (hidden, width, shape) = (decoder.hidden, decoder.attention_widths().1, decoder.attention);
-    let states = (0..taps).map(|_| decoder.program.push(Op::Given(hidden))).collect();
+    let states = (0..taps).map(|_| decoder.program.push(Op::InputEmbeddings(hidden))).collect();
     let joined = decoder.program.push(Op::Join(states));
     let mixed = decoder.linear(joined, &root.precise(), "fc", hidden)?;
     let input = decoder.norm(mixed, root, "hidden_norm", hidden)?;

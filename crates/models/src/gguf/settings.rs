@@ -1,6 +1,6 @@
 //! GGUF's metadata, under the names that `config.json` gives the same settings.
 
-use dewar_formats::{Checkpoint, Result, Settings};
+use dewar_formats::{Checkpoint, ModelMetadata, Result};
 use serde_json::{Map, Value, json};
 
 use crate::Config;
@@ -84,7 +84,7 @@ const LAYER_TYPES: [(&str, &str); 2] =
 /// Where translated settings came from.
 pub struct Origin {
     /// What was read from it went into a setting that every family uses.
-    metadata: Settings,
+    metadata: ModelMetadata,
     /// The architecture, and a dot.
     scope: String,
     /// Each published name, with its key.
@@ -110,7 +110,7 @@ impl Origin {
 }
 
 /// A size may be given for each layer, with zeros for the layers that have no use for it.
-fn size(metadata: &Settings, key: &str) -> Result<Option<usize>> {
+fn size(metadata: &ModelMetadata, key: &str) -> Result<Option<usize>> {
     let sizes = match metadata.get(key) {
         Some(Value::Array(sizes)) => sizes.as_slice(),
         // Files say that they have no experts, for one, in this way.
@@ -125,12 +125,12 @@ fn size(metadata: &Settings, key: &str) -> Result<Option<usize>> {
     if sizes.iter().any(|size| size != 0 && Some(size) != used) {
         return Err(metadata.error(format!("`{key}` differs from layer to layer, which is not supported")));
     }
-    Settings::new(metadata.file(), Map::from_iter([(key.into(), json!(used))])).dimension(key)
+    ModelMetadata::new(metadata.file(), Map::from_iter([(key.into(), json!(used))])).dimension(key)
 }
 
 /// Nemotron-H's blocks, told apart by which sizes they have.
 fn block_types(
-    metadata: &Settings,
+    metadata: &ModelMetadata,
     [heads, widths]: [String; 2],
     has_experts: bool,
     layers: usize,
@@ -157,7 +157,7 @@ pub fn config(checkpoint: &Checkpoint, architecture: &str) -> Result<Config> {
     values.extend(COPIED.iter().map(|&(published, name)| (published.into(), json!(stored.get(&key(name))))));
     let mut sources: Vec<_> = SIZES.iter().chain(COPIED).map(|&(published, name)| (published, key(name))).collect();
     // The block count includes the drafting head's blocks.
-    let blocks = metadata.required(&key("block_count"), Settings::dimension)? as i64;
+    let blocks = metadata.required(&key("block_count"), ModelMetadata::dimension)? as i64;
     let layers = blocks.saturating_sub(metadata.integer(&key("nextn_predict_layers"))?.unwrap_or(0));
     let value_heads = size(metadata, &key("ssm.time_step_rank"))?;
     let value_dim = size(metadata, &key("ssm.inner_size"))?.zip(value_heads).map(|(width, heads)| width / heads);
@@ -190,7 +190,7 @@ pub fn config(checkpoint: &Checkpoint, architecture: &str) -> Result<Config> {
     };
     let epsilon = metadata.positive(&key("attention.layer_norm_epsilon"))?;
     let epsilon = metadata
-        .required(&key("attention.layer_norm_rms_epsilon"), Settings::positive)
+        .required(&key("attention.layer_norm_rms_epsilon"), ModelMetadata::positive)
         .or_else(|missing| epsilon.ok_or(missing))?;
     let derived = [
         ("layers_block_type", json!(block_types)),
@@ -213,5 +213,5 @@ pub fn config(checkpoint: &Checkpoint, architecture: &str) -> Result<Config> {
     let tied_head = checkpoint.shape("output.weight").is_none();
     let head_scopes = (layers.max(0)..blocks).take(MOST_HEAD_BLOCKS).map(|block| format!("blk.{block}.")).collect();
     let gguf = Some(Origin { metadata: metadata.clone(), scope: key(""), sources, head_scopes });
-    Ok(Config { gguf, ..Config::new(Settings::new(metadata.file(), values), tied_head) })
+    Ok(Config { gguf, ..Config::new(ModelMetadata::new(metadata.file(), values), tied_head) })
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use dewar_formats::{Matrix, Result, Settings};
+use dewar_formats::{Matrix, ModelMetadata, Result};
 use dewar_program::{Conv, Function, Ngrams, Op, Value};
 use serde_json::Value as Json;
 
@@ -59,7 +59,7 @@ fn read(config: &Config, root: &Weights, embedding: &Weights, index: usize) -> R
     let sizes = match stored("ngram_heads_vocab_sizes", count)? {
         Some(sizes) => sizes,
         None => {
-            let base = settings.required("ngram_vocab_size_base", Settings::integer)?.max(2) as u64;
+            let base = settings.required("ngram_vocab_size_base", ModelMetadata::integer)?.max(2) as u64;
             let base = Some(base).filter(|base| base.saturating_mul(count as u64) <= rows).ok_or_else(too_short)?;
             (base..)
                 .filter(|&size| (2..=size.isqrt()).all(|factor| size % factor != 0))

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::experts::best_of;
 use crate::Segment;
-use crate::picture::coordinates;
+use crate::image::coordinates;
 
 /// In each head, turns column `i` with column `i + frequencies.len()`. Later columns pass through.
 #[derive(Clone, PartialEq)]
@@ -14,14 +14,14 @@ pub struct Rope {
     pub frequencies: Vec<f32>,
     /// A row is turned as if it came this many positions earlier.
     pub lag: usize,
-    /// For each pair, which of time, down and across it turns by. Without one, time. They differ only within a picture.
+    /// For each pair, which of time, down and across it turns by. Without one, time. They differ only within an image.
     pub axes: Vec<usize>,
 }
 
 impl Rope {
     /// The sine and cosine of each pair's angle. The angle is an f32 product, as it is in training.
     pub fn turns(&self, segment: &Segment, row: usize) -> impl Iterator<Item = (f32, f32)> + use<'_> {
-        let place = coordinates(segment.sights, segment.position(row).saturating_sub(self.lag));
+        let place = coordinates(segment.image_spans, segment.position(row).saturating_sub(self.lag));
         let axes = self.axes.iter().chain(std::iter::repeat(&0));
         self.frequencies.iter().zip(axes).map(move |(frequency, &axis)| libm::sincosf(place[axis] as f32 * frequency))
     }

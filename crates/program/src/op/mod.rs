@@ -80,10 +80,10 @@ impl Activation {
 #[allow(clippy::large_enum_variant, reason = "a program has a few hundred ops")]
 #[derive(Clone)]
 pub enum Op {
-    /// The table's row for each token, or in a picture the row of its `Sight`.
+    /// The table's row for each token, or in an image the row of its `ImageSpan`.
     Embed(Matrix),
     /// Rows of this width that come with each segment.
-    Given(usize),
+    InputEmbeddings(usize),
     Norm(Value, Norm),
     Linear(Value, Linear),
     /// `down(silu(gate(input)) * up(input))`
@@ -162,7 +162,7 @@ pub enum Op {
 macro_rules! inputs {
     ($op:expr) => {
         match $op {
-            Op::Embed(_) | Op::Given(_) | Op::Ngrams(_) => vec![],
+            Op::Embed(_) | Op::InputEmbeddings(_) | Op::Ngrams(_) => vec![],
             Op::Norm(input, _)
             | Op::Linear(input, _)
             | Op::GatedMlp { input, .. }

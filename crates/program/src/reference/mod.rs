@@ -14,7 +14,7 @@ use crate::{
 use maths::{attend, choose, combine, convolve, delta_rule, mamba, mix, normed, project, rotated};
 
 /// Raise this with any change that moves a bit of the cached state, so that old disk caches miss.
-pub const ARITHMETIC: &str = "reference, f32 cache, arithmetic 1";
+pub const NUMERICS_VERSION: &str = "reference, f32 cache, arithmetic 1";
 
 type Rows = Vec<Vec<f32>>;
 
@@ -158,9 +158,9 @@ impl Reference {
                 result
             };
             let result = match op {
-                Op::Given(width) => each_row(*width, &|row, out| step.given(row, out)),
+                Op::InputEmbeddings(width) => each_row(*width, &|row, out| step.input_embeddings(row, out)),
                 Op::Embed(table) => each_row(table.cols(), &|row, out| {
-                    if !step.embed_picture(row, out) {
+                    if !step.embed_image(row, out) {
                         table.decode_row(tokens[row] as usize, out);
                     }
                 }),

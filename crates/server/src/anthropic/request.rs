@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::collections::HashMap;
 
-use dewar_chat::{Conversation, Format, Message, Pictures, Role, Tool, ToolChoice, dumps};
+use dewar_chat::{Conversation, Format, Images, Message, Role, Tool, ToolChoice, dumps};
 use serde_json::Value;
 
 use crate::attachments::Attachments;
@@ -40,7 +40,7 @@ pub fn conversation(service: &Service, fields: &Fields) -> Result<Conversation> 
     for message in fields.required("messages", Fields::objects)? {
         read_message(&message, &mut tools, &attachments, &mut messages)?;
     }
-    (conversation.tools, conversation.pictures) = (tools.tools, attachments.into_pictures());
+    (conversation.tools, conversation.images) = (tools.tools, attachments.into_images());
     let is_unfinished = |last: &Message| last.role == Role::Assistant && last.calls.is_empty();
     messages.pop_if(|last| is_unfinished(last) && last.content.is_empty() && last.reasoning.is_empty());
     conversation.continues = messages.last().is_some_and(is_unfinished);
@@ -129,7 +129,7 @@ fn read_message(
     }
     // A keep-alive may have opened a text block that stayed empty.
     lines.retain(|line| !line.is_empty());
-    message.content = Pictures::join(&lines);
+    message.content = Images::join(&lines);
     if !has_results || !message.content.is_empty() {
         messages.push(message);
     }

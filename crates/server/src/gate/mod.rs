@@ -19,12 +19,13 @@ pub use access::{Access, host_name, origin_name};
 use crate::error::{ApiError, Dialect, Result};
 use crate::limits::CONNECTIONS;
 use crate::peers::{MACHINE_HEADER, Outcome};
+use crate::request_log::RequestLog;
 use crate::{App, body, opaque, page, routes};
 
 /// In the `Server` header of every answer, so that a launcher knows a Dewar that is still loading.
 pub const SERVER_NAME: &str = "dewar";
 
-pub struct Arrival {
+pub struct ConnectionInfo {
     /// The address that the client reached.
     pub local: IpAddr,
     /// Its connection is one too many.
@@ -33,18 +34,20 @@ pub struct Arrival {
     pub is_peer: bool,
 }
 
-/// An answer's extensions may hold its charge to the bodies' budget.
-pub async fn answer(app: &App, router: Router, mut request: Request, arrival: Arrival) -> Response {
+/// An answer's extensions hold its log line and its charge to the bodies' budget, so they must live until it is sent.
+pub async fn answer(app: &App, router: Router, mut request: Request, arrival: ConnectionInfo) -> Response {
     if let Some(meant) = routes::meant(request.uri()) {
         *request.uri_mut() = meant;
     }
     let (dialect, mut origin) = (Dialect::of(request.uri().path()), None);
+    let log = RequestLog::new(&app.metrics, request.method(), routes::pattern(request.uri().path()));
+    request.extensions_mut().insert(log.clone());
     let is_work = request.method() == Method::POST;
     let outcome = pass(app, router, request, &arrival, &mut origin).await;
     let mut response = outcome.unwrap_or_else(IntoResponse::into_response);
     if let Some(error) = response.extensions_mut().remove::<ApiError>() {
         if is_work && error.status == StatusCode::SERVICE_UNAVAILABLE {
-            app.totals.refused.inc();
+            app.metrics.refused.inc();
         }
         response = error.in_dialect(dialect);
     }
@@ -58,7 +61,7 @@ pub async fn answer(app: &App, router: Router, mut request: Request, arrival: Ar
     if let Some(origin) = origin {
         set(
             "access-control-expose-headers",
-            "retry-after, www-authenticate, x-dewar-machine, x-dewar-relaxed-schema, x-typesafe-request-id",
+            "retry-after, www-authenticate, x-dewar-machine, x-dewar-relaxed-schema, x-request-id, x-typesafe-request-id",
         );
         set("vary", "origin");
         headers.insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, origin);
@@ -69,6 +72,9 @@ pub async fn answer(app: &App, router: Router, mut request: Request, arrival: Ar
     if matches!(dialect, Dialect::SystemOne | Dialect::Models) {
         headers.insert("x-typesafe-request-id", opaque::id("").try_into().expect("hex digits are valid"));
     }
+    headers.insert("x-request-id", log.id.parse().expect("hex digits are valid"));
+    log.set_status(response.status());
+    response.extensions_mut().insert(log);
     response
 }
 
@@ -76,7 +82,7 @@ async fn pass(
     app: &App,
     router: Router,
     request: Request,
-    arrival: &Arrival,
+    arrival: &ConnectionInfo,
     origin: &mut Option<HeaderValue>,
 ) -> Result<Response> {
     let (access, headers, path) = (&app.config.access, request.headers(), request.uri().path());

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
 use super::{PROMPT_VERSION, Panel, Question, is_content, softmax, verdicts};
-use crate::call::{Call, Ticket};
+use crate::call::{AdmissionPermit, Call};
 use crate::error::Result;
 use crate::fields::Fields;
 use crate::generation::Generation;
@@ -35,7 +35,7 @@ fn filled<'a>(fields: &Fields<'a>, key: &str) -> Result<Option<&'a str>> {
 }
 
 /// With the part of the reply that is known at once.
-fn start(ticket: &Ticket, fields: &Fields) -> Result<(Generation, Value)> {
+fn start(permit: &AdmissionPermit, fields: &Fields) -> Result<(Generation, Value)> {
     if let Some(unknown) = fields.keys().find(|key| !FIELDS.contains(key)) {
         return Err(fields.invalid(&format!("{unknown:.100}"), "is not a field of this route"));
     }
@@ -57,11 +57,11 @@ fn start(ticket: &Ticket, fields: &Fields) -> Result<(Generation, Value)> {
         options.push(json!({"description": option.required("description", Fields::text)?}));
     }
 
-    let panel = Panel::new(ticket, fields, state, "letter", options.len())?;
+    let panel = Panel::new(permit, fields, state, "letter", options.len())?;
     let (request, prompt) = panel.ask(&Question { criterion: Some(criterion.into()), options })?;
     let digest: String = Sha256::digest(prompt.text()).iter().map(|byte| format!("{byte:02x}")).collect();
     let reply = json!({
-        "id": id, "option_ids": ids, "answer_token_ids": request.readout, "model": {"id": ticket.service.name},
+        "id": id, "option_ids": ids, "answer_token_ids": request.selected_logits, "model": {"id": permit.service.name},
         "prompt_sha256": digest, "prompt_version": PROMPT_VERSION,
         "readout": "The logits of the options' letters, after the prompt's last token",
         "probability_status": "Shares among these options alone, and not calibrated",

@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 pub use judgments::judgments;
 pub use system_one::system_one;
 
-use crate::call::Ticket;
+use crate::call::AdmissionPermit;
 use crate::error::{ApiError, Result};
 use crate::fields::Fields;
 use crate::generation::{Counts, Generation};
@@ -34,7 +34,7 @@ struct Question {
 
 /// Questions about one state.
 struct Panel<'a> {
-    ticket: Ticket,
+    permit: AdmissionPermit,
     state: &'a Value,
     /// What the prompt calls a slot.
     key: &'static str,
@@ -46,22 +46,28 @@ struct Panel<'a> {
 
 impl<'a> Panel<'a> {
     /// It finds up to `slots` slots.
-    fn new(ticket: &Ticket, fields: &Fields, state: &'a Value, key: &'static str, slots: usize) -> Result<Self> {
+    fn new(
+        permit: &AdmissionPermit,
+        fields: &Fields,
+        state: &'a Value,
+        key: &'static str,
+        slots: usize,
+    ) -> Result<Self> {
         let seconds =
             |value: &Value| Duration::try_from_secs_f64(value.as_f64().filter(|&seconds| seconds > 0.0)?).ok();
-        let ticket = ticket.within(fields.optional("timeout", "a number of seconds above 0", seconds)?);
+        let permit = permit.within(fields.optional("timeout", "a number of seconds above 0", seconds)?);
         fields.text("model")?;
         let cache_salt = fields.text("cache_salt")?.map(Into::into);
         let request = Request { cache_salt, priority: read_priority(fields)?, ..Request::default() };
-        let mut panel = Self { ticket, state, key, request, slots: Vec::new(), bare: Vec::new() };
+        let mut panel = Self { permit, state, key, request, slots: Vec::new(), bare: Vec::new() };
         let bare = panel.prompt(json!({"evidence": state, "": null}))?;
-        let found = panel.ticket.service.chat.slots(&bare, slots).map_err(ApiError::internal)?;
+        let found = panel.permit.service.chat.slots(&bare, slots).map_err(ApiError::internal)?;
         (panel.bare, panel.slots) = (bare.tokens, found);
         Ok(panel)
     }
 
     fn prompt(&self, document: Value) -> Result<Prompt<'_>> {
-        let service = &self.ticket.service;
+        let service = &self.permit.service;
         let system = Message::new(Role::System, INSTRUCTION.replace("KEY", self.key));
         let conversation = Conversation {
             messages: vec![system, Message::new(Role::User, dumps(&document))],
@@ -88,20 +94,20 @@ impl<'a> Panel<'a> {
         let mut prompt = self.prompt(document)?;
         let shared = prompt.tokens.iter().zip(&self.bare).take_while(|(ours, bare)| ours == bare).count();
         // The quote that opens the next key may join that key's token, and no question goes on from another.
-        let landmark = shared.saturating_sub(1);
+        let state_checkpoint = shared.saturating_sub(1);
         let request = Request {
             prompt: std::mem::take(&mut prompt.tokens),
-            readout: slots.iter().map(|slot| slot.token).collect(),
-            landmarks: vec![landmark],
-            last_message: Some(landmark),
+            selected_logits: slots.iter().map(|slot| slot.token).collect(),
+            state_checkpoints: vec![state_checkpoint],
+            last_message: Some(state_checkpoint),
             ..self.request.clone()
         };
-        self.ticket.service.engine.capacity().check(&request).map_err(|refusal| ApiError::refused("state", refusal))?;
+        self.permit.service.engine.limits().check(&request).map_err(|refusal| ApiError::refused("state", refusal))?;
         Ok((request, prompt))
     }
 
     fn start(&self, request: Request) -> Result<Generation> {
-        Generation::start(&self.ticket, request, TextStream::default())
+        Generation::start(&self.permit, request, TextStream::default())
             .map_err(|refusal| ApiError::refused("state", refusal))
     }
 }
@@ -114,7 +120,7 @@ struct Verdict {
 /// Any failure fails them all.
 async fn verdicts(generations: Vec<Generation>) -> Result<Vec<Verdict>> {
     let verdict = |mut generation: Generation| async move {
-        Ok(Verdict { logits: generation.whole().await?.readout, counts: generation.counts })
+        Ok(Verdict { logits: generation.whole().await?.selected_logits, counts: generation.counts })
     };
     try_join_all(generations.into_iter().map(verdict)).await
 }

@@ -4,7 +4,7 @@ use axum::Json;
 use serde_json::{Map, Value, json};
 
 use super::{Panel, Question, is_content, softmax, verdicts};
-use crate::call::{Call, Ticket};
+use crate::call::{AdmissionPermit, Call};
 use crate::error::{ApiError, Result};
 use crate::fields::Fields;
 use crate::generation::{Counts, Generation};
@@ -16,7 +16,7 @@ const MOST_OPTIONS: usize = 255;
 enum Kind {
     Noul,
     Choice,
-    Score,
+    TokenLogprobs,
 }
 
 struct Asked {
@@ -46,7 +46,7 @@ impl Asked {
                 json!({"type": "choice", "choice": options[best]["label"], "probabilities": listed,
                     "confidence": confidence})
             }
-            Kind::Score => json!({
+            Kind::TokenLogprobs => json!({
                 "type": "score",
                 "score": probabilities.iter().enumerate().map(|(level, p)| level as f64 * p).sum::<f64>(),
                 "legend": by_label(options.iter().map(|option| option["description"].clone()).collect()),
@@ -134,7 +134,7 @@ impl Problems {
                     criteria.as_array().filter(|levels| levels.len() <= MOST_OPTIONS && !levels.contains(&Value::Null));
                 let options =
                     levels.map(|levels| levels.iter().enumerate().map(|(at, about)| (at.to_string(), about)).collect());
-                (Kind::Score, options, "a list of 1 to 255 levels")
+                (Kind::TokenLogprobs, options, "a list of 1 to 255 levels")
             }
             _ => return self.add(&["questions", name, "type"], "value_error", "must be noul, choice or score"),
         };
@@ -163,7 +163,7 @@ impl Problems {
 }
 
 /// Every question is checked before the first one runs, and then they all run at once.
-fn start(ticket: &Ticket, fields: &Fields) -> Result<(String, Vec<Asked>, Vec<Generation>)> {
+fn start(permit: &AdmissionPermit, fields: &Fields) -> Result<(String, Vec<Asked>, Vec<Generation>)> {
     let mut problems = Problems::default();
     let state = problems.required(fields, "state", is_content, "must be a string, object or list");
     let is_fair = |value: &Value| value.as_object().is_some_and(|listed| (1..=MOST_QUESTIONS).contains(&listed.len()));
@@ -173,7 +173,7 @@ fn start(ticket: &Ticket, fields: &Fields) -> Result<(String, Vec<Asked>, Vec<Ge
     problems.check()?;
 
     let most = asked.iter().map(|asked| asked.question.options.len()).max().unwrap_or(0);
-    let panel = Panel::new(ticket, fields, state.unwrap_or(&Value::Null), "slot", most).map_err(|error| {
+    let panel = Panel::new(permit, fields, state.unwrap_or(&Value::Null), "slot", most).map_err(|error| {
         let Some(field) = error.field().filter(|&field| field != "state") else { return error };
         ApiError::unprocessable(vec![json!({"loc": ["body", field], "msg": error.message, "type": "value_error"})])
     })?;
@@ -185,7 +185,7 @@ fn start(ticket: &Ticket, fields: &Fields) -> Result<(String, Vec<Asked>, Vec<Ge
     problems.check()?;
     let requests = scored().map(|asked| Ok(panel.ask(&asked.question)?.0)).collect::<Result<Vec<_>>>()?;
     let generations = requests.into_iter().map(|request| panel.start(request)).collect::<Result<_>>()?;
-    Ok((ticket.service.name.clone(), asked, generations))
+    Ok((permit.service.name.clone(), asked, generations))
 }
 
 #[cfg(test)]

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::reply::{Choice, Reply, token_name};
 use super::{MAX_ALTERNATIVES, OpenAiOptions};
 use crate::attachments::Attachments;
-use crate::call::Ticket;
+use crate::call::AdmissionPermit;
 use crate::error::Result;
 use crate::fields::Fields;
 use crate::generation::{Ending, Piece, Token, Turn};
@@ -16,8 +16,8 @@ use crate::opaque::id;
 use crate::options::Options;
 use crate::{Service, reading};
 
-pub fn start(ticket: &Ticket, fields: &Fields) -> Result<Reply<ChatChoice>> {
-    let service = &ticket.service;
+pub fn start(permit: &AdmissionPermit, fields: &Fields) -> Result<Reply<ChatChoice>> {
+    let service = &permit.service;
     let (options, own) = (Options::read(service, fields, "max_completion_tokens")?, OpenAiOptions::read(fields)?);
     let logprobs = match (fields.flag("logprobs")?, fields.count("top_logprobs", MAX_ALTERNATIVES)?) {
         (true, alternatives) => Some(alternatives.unwrap_or(0)),
@@ -25,7 +25,7 @@ pub fn start(ticket: &Ticket, fields: &Fields) -> Result<Reply<ChatChoice>> {
         (false, _) => return Err(fields.invalid("top_logprobs", "needs `logprobs` to be true")),
     };
     let (request, conversation) = (Request { logprobs, ..options.request }, conversation(service, fields)?);
-    let turn = Turn::new(ticket, "messages", request, &conversation, options.ends)?;
+    let turn = Turn::new(permit, "messages", request, &conversation, options.ends)?;
     let choice = |index| Ok((turn.start(index)?, ChatChoice { logprobs: logprobs.is_some(), calls: 0 }));
     let choices = (0..own.choices).map(choice).collect::<Result<_>>()?;
     Ok(Reply::new(service, options.stream, own, choices))
@@ -39,7 +39,7 @@ pub fn conversation(service: &Service, fields: &Fields) -> Result<Conversation> 
     let continues = messages.last().map_or(Ok(false), |last| Ok(last.flag("prefix")? || last.flag("partial")?))?;
     let messages = messages.iter().map(|fields| message(fields, &attachments)).collect::<Result<_>>()?;
     let mut conversation =
-        Conversation { messages, pictures: attachments.into_pictures(), continues, ..reading::blank(service, fields) };
+        Conversation { messages, images: attachments.into_images(), continues, ..reading::blank(service, fields) };
     for tool in fields.objects("tools")?.unwrap_or_default() {
         match if tool.get("function").is_some() { "function" } else { tool.required("type", Fields::text)? } {
             "function" => conversation.tools.push(reading::tool(&function(&tool)?, "parameters")?),

@@ -6,7 +6,7 @@ use serde_json::{Map, Value, json};
 
 use super::reply::{Choice, Reply, token_name};
 use super::{MAX_ALTERNATIVES, MAX_CHOICES, OpenAiOptions};
-use crate::call::Ticket;
+use crate::call::AdmissionPermit;
 use crate::error::{ApiError, Result};
 use crate::fields::Fields;
 use crate::generation::{Generation, Piece, for_choice};
@@ -35,8 +35,8 @@ fn prompts<'a>(fields: &Fields<'a>, key: &str) -> Result<Option<Vec<Prompt<'a>>>
     })
 }
 
-pub fn start(ticket: &Ticket, fields: &Fields) -> Result<Reply<TextChoice>> {
-    let service = &ticket.service;
+pub fn start(permit: &AdmissionPermit, fields: &Fields) -> Result<Reply<TextChoice>> {
+    let service = &permit.service;
     let (options, own) = (Options::read(service, fields, "max_tokens")?, OpenAiOptions::read(fields)?);
     foreign::check_prompt(fields)?;
     fields.unsupported("suffix", &[json!("")])?;
@@ -77,7 +77,7 @@ pub fn start(ticket: &Ticket, fields: &Fields) -> Result<Reply<TextChoice>> {
         let (logprobs, token_ids) = (logprobs.is_some(), own.token_ids);
         let start = |index| {
             let text = options.ends.apply(TextStream::continuation(options.ends.stops.clone()));
-            let generation = Generation::start(ticket, for_choice(&request, index), text);
+            let generation = Generation::start(permit, for_choice(&request, index), text);
             let generation = generation.map(|generation| generation.watched(repetition.clone(), None, relaxed.clone()));
             let choice = TextChoice { echo_text: echo_text.clone(), unwritten, logprobs, token_ids, offset: 0 };
             Ok((generation.map_err(|refusal| ApiError::refused("prompt", refusal))?, choice))

@@ -9,7 +9,7 @@ use axum::body::Bytes;
 use axum::extract::Request;
 use axum::http::{HeaderMap, Method, StatusCode};
 use axum::response::{IntoResponse, Response};
-use dewar_cluster::{Cluster, HELLO_PATH, Held, INSTANCE_HEADER, MARKS_HEADER, Marks, Member};
+use dewar_cluster::{Cluster, HELLO_PATH, INSTANCE_HEADER, MARKS_HEADER, Marks, Member, ServedModel};
 use futures_util::future::join_all;
 use serde_json::{Value, json};
 
@@ -52,9 +52,9 @@ impl Peering {
     }
 
     /// Each name once, and first the one that stands for this machine's own.
-    pub(crate) fn models(&self) -> Vec<Held> {
+    pub(crate) fn models(&self) -> Vec<ServedModel> {
         let mut models: Vec<_> = self.cluster.members().into_iter().filter_map(|(_, hello)| hello.model).collect();
-        let is_other = |held: &Held| self.absent.get().is_none_or(|(name, _)| *name != held.name);
+        let is_other = |held: &ServedModel| self.absent.get().is_none_or(|(name, _)| *name != held.name);
         // A request may go to any holder, so the shortest context counts.
         models.sort_by_key(|held| (is_other(held), held.name.clone(), held.context));
         models.dedup_by_key(|held| held.name.clone());

@@ -35,7 +35,7 @@ impl Input {
             let previous = store.find(id).ok_or_else(missing)?;
             input.history.clone_from(&previous.history.messages);
             input.items.clone_from(&previous.history.items);
-            attachments.inherit(&previous.history.pictures);
+            attachments.inherit(&previous.history.images);
             previous.output().try_for_each(|item| input.add(&Fields::root(item), store, attachments))?;
         }
         match fields.get("input") {

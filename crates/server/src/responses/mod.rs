@@ -21,7 +21,7 @@ use serde_json::{Value, json};
 pub use store::Store;
 
 use crate::attachments::Attachments;
-use crate::call::{Call, Ticket};
+use crate::call::{AdmissionPermit, Call};
 use crate::error::{ApiError, Result};
 use crate::events::Reply;
 use crate::fields::Fields;
@@ -63,15 +63,15 @@ pub fn not_stored() -> ApiError {
     ApiError::new(StatusCode::NOT_FOUND, store::NOT_STORED)
 }
 
-fn start(ticket: &Ticket, fields: &Fields) -> Result<Reply<Items>> {
-    let service = &ticket.service;
+fn start(permit: &AdmissionPermit, fields: &Fields) -> Result<Reply<Items>> {
+    let service = &permit.service;
     let options = Options::read(service, fields, "max_output_tokens")?;
     fields.unsupported("background", &[json!(false)])?;
     fields.unsupported("n", &[json!(1)])?;
     let (conversation, history, tools) = conversation(service, fields)?;
     let summarizes = fields.object("reasoning")?.map_or(Ok(None), |reasoning| reasoning.text("summary"))?.is_some();
     let request = Request { logprobs: logprobs(fields)?, ..options.request };
-    let turn = Turn::new(ticket, "input", request, &conversation, options.ends)?;
+    let turn = Turn::new(permit, "input", request, &conversation, options.ends)?;
     let presenter = Items::new(service, fields, tools, summarizes, fields.flag_or("store", true)?.then_some(history));
     Ok(Reply { generation: turn.start(0)?, presenter, stream: options.stream })
 }
@@ -92,13 +92,13 @@ fn conversation(service: &Service, fields: &Fields) -> Result<(Conversation, His
     let instructions = fields.text("instructions")?.map(|text| Message::new(Role::System, text));
     let mut conversation = Conversation {
         messages: instructions.into_iter().chain(history.iter().cloned()).collect(),
-        pictures: attachments.into_pictures(),
+        images: attachments.into_images(),
         tools: tools.offered(),
         ..reading::blank(service, fields)
     };
     reading::openai_tool_choice(fields, &mut conversation, tools::flat_name)?;
     let format = fields.object("text")?.map_or(Ok(None), |text| format::typed(&text, "format"))?;
     conversation.format = format.unwrap_or_default();
-    let history = History { messages: history, items, pictures: conversation.pictures.clone() };
+    let history = History { messages: history, items, images: conversation.images.clone() };
     Ok((reading::complete(service, fields, "input", conversation)?, history, tools))
 }

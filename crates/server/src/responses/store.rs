@@ -3,14 +3,14 @@
 use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use dewar_chat::{Message, Pictures};
+use dewar_chat::{Images, Message};
 use serde_json::{Map, Value, json};
 
 const MOST_RESPONSES: usize = 256;
 /// Of text, histories included.
 const MOST_BYTES: usize = 64 << 20;
-/// Histories share their pictures, so each counts once.
-const MOST_PICTURE_BYTES: usize = 512 << 20;
+/// Histories share their images, so each counts once.
+const MOST_IMAGE_BYTES: usize = 512 << 20;
 
 pub const NOT_STORED: &str = "no stored response has this id; only the latest are kept, until the server stops";
 
@@ -20,7 +20,7 @@ pub struct History {
     pub messages: Vec<Message>,
     /// The same, as they are listed.
     pub items: Vec<Arc<Value>>,
-    pub pictures: Pictures,
+    pub images: Images,
 }
 
 pub struct Stored {
@@ -35,9 +35,9 @@ impl Stored {
     }
 }
 
-fn picture_bytes(all: &VecDeque<Arc<Stored>>) -> usize {
-    let pictures = all.iter().flat_map(|stored| stored.history.pictures.iter());
-    pictures.map(|picture| (Arc::as_ptr(picture), picture.rgb.len())).collect::<HashMap<_, _>>().values().sum()
+fn image_bytes(all: &VecDeque<Arc<Stored>>) -> usize {
+    let images = all.iter().flat_map(|stored| stored.history.images.iter());
+    images.map(|image| (Arc::as_ptr(image), image.rgb.len())).collect::<HashMap<_, _>>().values().sum()
 }
 
 /// Oldest first.
@@ -57,16 +57,14 @@ impl Store {
         let items = history.items.iter().map(|item| item.to_string().len());
         let bytes = history.messages.iter().map(size).chain(items).sum::<usize>() + response.to_string().len();
         // It would push out all the others, and then itself.
-        if bytes > MOST_BYTES
-            || history.pictures.iter().map(|picture| picture.rgb.len()).sum::<usize>() > MOST_PICTURE_BYTES
-        {
+        if bytes > MOST_BYTES || history.images.iter().map(|image| image.rgb.len()).sum::<usize>() > MOST_IMAGE_BYTES {
             return;
         }
         let mut all = self.lock();
         all.push_back(Arc::new(Stored { history, response, bytes }));
         while all.len() > MOST_RESPONSES
             || all.iter().map(|stored| stored.bytes).sum::<usize>() > MOST_BYTES
-            || picture_bytes(&all) > MOST_PICTURE_BYTES
+            || image_bytes(&all) > MOST_IMAGE_BYTES
         {
             all.pop_front();
         }

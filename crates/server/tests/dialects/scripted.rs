@@ -6,9 +6,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use dewar_chat::{Chat, Tokenizer};
-use dewar_engine::{Capacity, Drafts, Engine, Event, Failure, Finish, Load, Refusal, Request, Score, Sink};
+use dewar_engine::{
+    DraftCounts, Engine, EngineStats, Event, Failure, Finish, ModelLimits, Request, Sink, TokenLogprobs,
+    ValidationError,
+};
 use dewar_formats::Checkpoint;
-use dewar_server::{About, App, Config, Service};
+use dewar_server::{App, Config, ModelInfo, Service};
 
 pub struct Line {
     /// `None` fails the request.
@@ -23,21 +26,21 @@ pub type Script = Arc<dyn Fn(String, &[u32]) -> Line + Send + Sync>;
 
 struct Scripted {
     tokenizer: Arc<Tokenizer>,
-    capacity: Capacity,
+    limits: ModelLimits,
     script: Script,
 }
 
 impl Engine for Scripted {
-    fn capacity(&self) -> Capacity {
-        self.capacity
+    fn limits(&self) -> ModelLimits {
+        self.limits
     }
 
-    fn load(&self) -> Load {
-        Load::default()
+    fn stats(&self) -> EngineStats {
+        EngineStats::default()
     }
 
-    fn submit(&self, request: Request, mut sink: Box<dyn Sink>) -> Result<(), Refusal> {
-        self.capacity.check(&request)?;
+    fn submit(&self, request: Request, mut sink: Box<dyn Sink>) -> Result<(), ValidationError> {
+        self.limits.check(&request)?;
         let prompt: Vec<u8> = request.prompt.iter().flat_map(|&token| self.tokenizer.bytes(token)).collect();
         let Line { text, silence, pace } = (self.script)(String::from_utf8_lossy(&prompt).into(), &request.prompt);
         let tokens = text.map(|text| self.tokenizer.encode(&text, false).unwrap());
@@ -58,7 +61,7 @@ fn say(request: &Request, tokens: Vec<u32>, pace: Duration, sink: &mut dyn Sink)
     if request.reports_progress {
         sink.send(Event::Progress { cached, read: request.prompt.len(), elapsed });
     }
-    sink.send(Event::Readout(request.readout.iter().map(|&token| token as f32).collect()));
+    sink.send(Event::SelectedLogits(request.selected_logits.iter().map(|&token| token as f32).collect()));
     sink.send(Event::Prefilled { cached, elapsed, scores: Vec::new() });
     let finish = if tokens.len() < request.max_tokens { Finish::EndToken } else { Finish::Length };
     for id in tokens.into_iter().chain([request.end_tokens[0]]).take(request.max_tokens) {
@@ -66,8 +69,8 @@ fn say(request: &Request, tokens: Vec<u32>, pace: Duration, sink: &mut dyn Sink)
             guide.permits(id).then(|| guide.advance(id))?;
         }
         (!sink.is_closed()).then(|| std::thread::sleep(pace))?;
-        let score = request.logprobs.map(|top| Score { logprob: -1.0, top: vec![(id, -1.0); top] });
-        sink.send(Event::Token { id, score, drafts: Drafts::default(), elapsed });
+        let score = request.logprobs.map(|top| TokenLogprobs { logprob: -1.0, top: vec![(id, -1.0); top] });
+        sink.send(Event::Token { id, score, drafts: DraftCounts::default(), elapsed });
     }
     Some(finish)
 }
@@ -75,14 +78,14 @@ fn say(request: &Request, tokens: Vec<u32>, pace: Duration, sink: &mut dyn Sink)
 /// With the tokenizer and template in `folder`.
 pub fn service(folder: &Path, context: usize, script: Script) -> Service {
     let chat = Chat::load(&Checkpoint::open(folder).unwrap()).unwrap();
-    let capacity = Capacity { vocab_size: chat.tokenizer.id_limit() as usize, context, recurrent: true };
-    let engine = Scripted { tokenizer: chat.tokenizer.clone(), capacity, script };
+    let limits = ModelLimits { vocab_size: chat.tokenizer.id_limit() as usize, context, recurrent: true };
+    let engine = Scripted { tokenizer: chat.tokenizer.clone(), limits, script };
     Service::new("scripted".into(), chat, Box::new(engine))
 }
 
 pub fn app(config: Config, service: Service) -> Arc<App> {
     let app = App::new(config);
-    app.load(service, About::default());
+    app.load(service, ModelInfo::default());
     app
 }
 

@@ -21,7 +21,7 @@ pub struct Job {
     pub salt: [u8; 16],
     pub thinking: Option<Thinking>,
     pub prompt: Vec<u32>,
-    pub pictures: Vec<Picture>,
+    pub images: Vec<Image>,
     pub scored: Vec<u32>,
 }
 
@@ -34,7 +34,7 @@ pub struct Thinking {
 }
 
 #[derive(Clone, Debug)]
-pub struct Picture {
+pub struct Image {
     /// Of its first placeholder in the prompt.
     pub offset: u32,
     /// Its height and width, in patches of 16 pixels.
@@ -70,12 +70,12 @@ fn words(out: &mut Vec<u8>, words: impl IntoIterator<Item = u32>) {
 
 impl Job {
     fn write(&self, out: &mut Vec<u8>) {
-        let (Self { sampling, prompt, pictures, scored, .. }, thinking) = (self, self.thinking.as_ref());
+        let (Self { sampling, prompt, images, scored, .. }, thinking) = (self, self.thinking.as_ref());
         let ending = thinking.map_or(&[][..], |thinking| &thinking.ending);
         out.extend(self.id.to_le_bytes());
         out.extend([self.priority as u8, self.is_masked.into()]);
         out.extend(self.deadlines.into_iter().flat_map(u64::to_le_bytes));
-        words(out, [self.most_tokens, prompt.len() as u32, pictures.len() as u32]);
+        words(out, [self.most_tokens, prompt.len() as u32, images.len() as u32]);
         words(
             out,
             [sampling.temperature.to_bits(), sampling.top_p.to_bits(), sampling.top_k.try_into().unwrap_or(u32::MAX)],
@@ -92,11 +92,11 @@ impl Job {
         );
 
         words(out, prompt.iter().copied());
-        for &Picture { offset, grid: [height, width], digest, .. } in pictures {
+        for &Image { offset, grid: [height, width], digest, .. } in images {
             words(out, [offset, height / 2 * (width / 2), height, width]);
             out.extend(digest);
         }
-        out.extend(pictures.iter().flat_map(|picture| &picture.rgb));
+        out.extend(images.iter().flat_map(|image| &image.rgb));
         words(out, scored.iter().chain(ending).copied());
     }
 }

@@ -3,7 +3,7 @@
 mod command;
 mod event;
 
-pub use command::{Command, Job, Picture, Thinking, salt_digest};
+pub use command::{Command, Image, Job, Thinking, salt_digest};
 pub use event::{Done, Ending, Event, Fault, MaskQuery, Ready, read_event};
 
 pub const VERSIONS: [u16; 2] = [11, 14];

@@ -23,7 +23,7 @@ fn a_recurrent_model_resumes_at_its_checkpoints() {
     let (system, question, opening) = (text(1, 300), text(2, 50), text(3, 4));
     let chat = |parts: &[&[u32]]| {
         let prompt = request(&[&parts.concat(), &opening], 10);
-        Request { landmarks: vec![300], last_message: Some(prompt.prompt.len() - 4), ..prompt }
+        Request { state_checkpoints: vec![300], last_message: Some(prompt.prompt.len() - 4), ..prompt }
     };
     let history = rig.ask(chat(&[&system, &question])).history();
     assert_eq!(rig.ask(chat(&[&history, &text(4, 20)])).cached(), 363, "the end of the reply");
@@ -113,7 +113,7 @@ fn a_thousand_turns_leave_memory_flat() {
         let mut rig = Setup { budget: 60 * PAGE, ..Setup::new(recurrent) }.start();
         for turn in 0..1000 {
             let prompt = request(&[&text(1, 100), &text(turn, 20)], 3);
-            assert!(rig.ask(Request { landmarks: vec![100], ..prompt }).cached() >= 100 || turn == 0);
+            assert!(rig.ask(Request { state_checkpoints: vec![100], ..prompt }).cached() >= 100 || turn == 0);
         }
         assert!(rig.world().peak_bytes <= 60 * PAGE);
     }
@@ -141,7 +141,7 @@ fn no_history_changes_a_reply_or_passes_the_budget() {
                 let scoring = rng.u8(..10) == 0;
                 clients.push(rig.submit(Request {
                     priority: [Priority::Foreground, Priority::Normal, Priority::Background][rng.usize(..3)],
-                    landmarks: Vec::from_iter(rng.bool().then(|| rng.usize(..=kept))),
+                    state_checkpoints: Vec::from_iter(rng.bool().then(|| rng.usize(..=kept))),
                     last_message: rng.bool().then(|| rng.usize(..=kept)),
                     logprobs: scoring.then_some(0),
                     score_prompt: scoring,

@@ -1,6 +1,5 @@
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, SystemTime};
 
 use super::rig::*;
@@ -20,8 +19,9 @@ fn visit(options: &DiskOptions, recurrent: bool, prompt: &[u32]) -> (usize, Vec<
 }
 
 fn entries(options: &DiskOptions) -> Vec<PathBuf> {
-    let shelves = disk::list(&options.folder).unwrap();
-    let files = shelves.iter().flat_map(|shelf| shelf.path.read_dir().unwrap().map(|entry| entry.unwrap().path()));
+    let namespaces = disk::list(&options.folder).unwrap();
+    let files =
+        namespaces.iter().flat_map(|namespace| namespace.path.read_dir().unwrap().map(|entry| entry.unwrap().path()));
     let mut files: Vec<_> = files.filter(|path| !path.ends_with("about.json")).collect();
     files.sort();
     files
@@ -91,17 +91,17 @@ fn other_weights_or_arithmetic_miss_but_are_listed_and_cleared() {
     let options = disk_options(home.path());
     let others = [
         DiskOptions { fingerprint: [8; 32], ..options.clone() },
-        DiskOptions { arithmetic: "test 2".into(), ..options.clone() },
+        DiskOptions { numerics_version: "test 2".into(), ..options.clone() },
     ];
     assert!(others.iter().chain([&options]).all(|options| visit(options, false, &prompt).0 == 0));
     let stranger = options.folder.join("notes.txt");
     fs::write(&stranger, "not ours").unwrap();
-    let shelves = disk::clear(&options.folder).unwrap();
+    let namespaces = disk::clear(&options.folder).unwrap();
     assert_eq!(
-        shelves.iter().map(|shelf| shelf.arithmetic.as_deref().unwrap()).collect::<Vec<_>>(),
+        namespaces.iter().map(|namespace| namespace.numerics_version.as_deref().unwrap()).collect::<Vec<_>>(),
         ["test 1", "test 2", "test 1"]
     );
-    assert!(shelves.iter().all(|shelf| (shelf.files, shelf.bytes) == (20, 20 * (PAGE as u64 + 44))));
+    assert!(namespaces.iter().all(|namespace| (namespace.files, namespace.bytes) == (20, 20 * (PAGE as u64 + 44))));
     assert!(entries(&options).is_empty() && stranger.exists());
 }
 
@@ -144,13 +144,15 @@ fn old_files_and_abandoned_drafts_go() {
 
 #[test]
 fn a_folder_that_cannot_be_written_is_reported_once() {
-    static WARNINGS: AtomicUsize = AtomicUsize::new(0);
     let home = tempfile::tempdir().unwrap();
-    let options = DiskOptions { warn: |_| _ = WARNINGS.fetch_add(1, Ordering::Relaxed), ..disk_options(home.path()) };
+    let (options, log) = (disk_options(home.path()), home.path().join("log"));
+    // The writer has a thread of its own, so the subscriber must be the whole process's.
+    tracing_subscriber::fmt().with_writer(fs::File::create(&log).unwrap()).init();
     // Permissions would not stop root, but a file in the folder's place does.
     fs::write(&options.folder, "").unwrap();
     visit(&options, true, &text(1, 600));
-    assert_eq!(WARNINGS.load(Ordering::Relaxed), 1);
+    let warning = format!("cannot write to the disk cache in {}", options.folder.display());
+    assert_eq!(fs::read_to_string(log).unwrap().matches(&warning).count(), 1);
 }
 
 #[test]
@@ -188,10 +190,10 @@ fn a_version_1_file_is_read() {
     let key = blake3::keyed_hash(blake3::hash(b"").as_bytes(), &tokens);
     let identity = blake3::keyed_hash(&[7; 32], b"test 1");
     let seal = blake3::keyed_hash(identity.as_bytes(), &[key.as_bytes(), &b"page"[..]].concat());
-    let shelf = options.folder.join(&identity.to_hex()[..32]);
-    fs::create_dir_all(&shelf).unwrap();
+    let namespace = options.folder.join(&identity.to_hex()[..32]);
+    fs::create_dir_all(&namespace).unwrap();
     let contents = [&b"DEWARKV\n\x01\0\0\0"[..], blake3::keyed_hash(seal.as_bytes(), &page).as_bytes(), &page].concat();
-    fs::write(shelf.join(format!("{}.page", &seal.to_hex()[..32])), contents).unwrap();
+    fs::write(namespace.join(format!("{}.page", &seal.to_hex()[..32])), contents).unwrap();
     assert_eq!(visit(&options, false, &prompt).0, 32);
 }
 
@@ -200,7 +202,8 @@ fn a_long_conversation_under_a_tight_quota_keeps_its_system_text() {
     let home = tempfile::tempdir().unwrap();
     let options =
         DiskOptions { quota: 1024 + (45 * (PAGE + 44) + 8 * (SLOT + 44)) as u64, ..disk_options(home.path()) };
-    let chat = |history: &[u32], seed| Request { landmarks: vec![600], ..request(&[history, &text(seed, 6)], 4) };
+    let chat =
+        |history: &[u32], seed| Request { state_checkpoints: vec![600], ..request(&[history, &text(seed, 6)], 4) };
     let mut history = text(1, 600);
     for _restart in 0..4 {
         let mut rig = start(options.clone(), true);

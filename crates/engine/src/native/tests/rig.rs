@@ -11,7 +11,7 @@ use crate::draft::{Drafter, Drafting, Guess, Reply};
 use crate::native::IdleRelease;
 use crate::native::scheduler::Scheduler;
 use crate::native::sequence::Sequence;
-use crate::{Capacity, Drafts, Event, Request, Sink};
+use crate::{DraftCounts, Event, ModelLimits, Request, Sink};
 
 pub const VOCAB: usize = 64;
 /// A token that makes all later logits NaN.
@@ -242,7 +242,7 @@ impl Client {
         self.find(|event| if let Event::Prefilled { scores, .. } = event { Some(scores.len()) } else { None })[0]
     }
 
-    pub fn drafts(&self) -> Drafts {
+    pub fn drafts(&self) -> DraftCounts {
         self.find(|event| if let Event::Token { drafts, .. } = event { Some(*drafts) } else { None }).pop().unwrap()
     }
 
@@ -295,8 +295,8 @@ impl Setup {
 }
 
 pub fn disk_options(folder: &Path) -> DiskOptions {
-    let (model, arithmetic) = ("hasher".into(), "test 1".into());
-    DiskOptions { folder: folder.join("cache"), quota: 1 << 30, model, fingerprint: [7; 32], arithmetic, warn: |_| {} }
+    let (model, numerics_version) = ("hasher".into(), "test 1".into());
+    DiskOptions { folder: folder.join("cache"), quota: 1 << 30, model, fingerprint: [7; 32], numerics_version }
 }
 
 pub struct Rig {
@@ -315,9 +315,9 @@ impl Rig {
     }
 
     pub fn submit(&mut self, request: Request) -> Client {
-        let (events, capacity) =
-            (Arc::default(), Capacity { vocab_size: VOCAB, context: 1 << 20, recurrent: self.recurrent });
-        self.scheduler.submit(Sequence::new(request.clone(), Box::new(Arc::clone(&events)), capacity));
+        let (events, limits) =
+            (Arc::default(), ModelLimits { vocab_size: VOCAB, context: 1 << 20, recurrent: self.recurrent });
+        self.scheduler.submit(Sequence::new(request.clone(), Box::new(Arc::clone(&events)), limits));
         Client { request, events }
     }
 

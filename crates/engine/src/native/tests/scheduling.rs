@@ -175,7 +175,7 @@ fn a_panic_fails_the_running_requests_and_the_others_are_answered() {
         rig.world().has_fault = true;
         rig.scheduler.turn_or_restart();
         assert!(clients[..LANES].iter().all(|client| client.is_done()) && rig.world().memory.is_empty());
-        let load = rig.scheduler.load();
+        let load = rig.scheduler.stats();
         assert_eq!((load.running, load.waiting, load.cache_bytes, load.restarts), (0, 1, 0, 1));
         rig.finish(&clients[LANES]);
         assert_eq!(rig.ask(request(&[&text(0, 40)], 30)).cached(), 0);

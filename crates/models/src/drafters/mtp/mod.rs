@@ -49,7 +49,7 @@ impl<'a> Head<'a> {
         // The first token has no state before it.
         decoder.attention.mask.skipped = 1;
         let embedded = decoder.program.push(Op::Embed(self.model.taps.embedding.clone()));
-        let states = decoder.program.push(Op::Given(self.model.program.shape(self.model.taps.state).width));
+        let states = decoder.program.push(Op::InputEmbeddings(self.model.program.shape(self.model.taps.state).width));
         [embedded, decoder.program.push(Op::Previous(states))]
     }
 }

@@ -1,19 +1,16 @@
-//! The threads that run a step. They spin between its stages and park between requests.
+//! A work-stealing thread pool. Its threads run a step, spin between its stages and park between requests.
 //!
 //! Each thread owns a run of consecutive tasks, so it streams consecutive weights. One that finishes early steals
 //! from the far end of another's run, so a slow or absent thread holds up at most the task in its hands.
 
-use std::cell::UnsafeCell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
-use std::thread::{self, JoinHandle};
-use std::time::{Duration, Instant};
+use std::time::Duration;
+
+use super::sync::{Arc, AtomicBool, AtomicU64, AtomicUsize, UnsafeCell, spin_until, thread};
 
 /// Longer than the gap between two steps of one request.
 const PARK_AFTER: Duration = Duration::from_millis(2);
-const SPINS_BEFORE_YIELD: usize = 1024;
 
 type Task<'a, S> = dyn Fn(usize, &mut S) + Sync + 'a;
 
@@ -54,7 +51,7 @@ impl<S> Shared<S> {
         for offset in 0..self.runs.len() {
             while let Some(index) = self.runs[(me + offset) % self.runs.len()].0.claim(offset == 0) {
                 // SAFETY: the claim saw the run that was stored after `task`, and keeps `Pool::run` from returning.
-                let task = unsafe { *self.task.get() }.expect("runs are filled after the task is set");
+                let task = self.task.with(|task| unsafe { *task }).expect("runs are filled after the task is set");
                 if catch_unwind(AssertUnwindSafe(|| task(index, scratch))).is_err() {
                     self.panicked.store(true, Relaxed);
                 }
@@ -83,27 +80,10 @@ impl<S> Shared<S> {
     }
 }
 
-/// Whether `ready` came true within `patience`. Yielding lets threads that outnumber the cores take turns.
-fn spin_until(ready: impl Fn() -> bool, patience: Duration) -> bool {
-    let mut start = None;
-    loop {
-        for _ in 0..SPINS_BEFORE_YIELD {
-            if ready() {
-                return true;
-            }
-            std::hint::spin_loop();
-        }
-        if start.get_or_insert_with(Instant::now).elapsed() > patience {
-            return false;
-        }
-        thread::yield_now();
-    }
-}
-
 /// Each thread has an `S` of its own for scratch. The caller of `run` is one of the threads.
 pub struct Pool<S: 'static> {
     shared: Arc<Shared<S>>,
-    workers: Vec<JoinHandle<()>>,
+    workers: Vec<thread::JoinHandle<()>>,
     scratch: S,
 }
 
@@ -131,6 +111,11 @@ impl<S: Default> Pool<S> {
         self.shared.runs.len()
     }
 
+    #[cfg(test)]
+    pub fn parked(&self) -> usize {
+        self.shared.parked.load(SeqCst)
+    }
+
     /// Runs `task` once for each index below `count`, and returns when all have finished.
     pub fn run(&mut self, count: usize, task: impl Fn(usize, &mut S) + Sync) {
         if count <= 1 || self.workers.is_empty() {
@@ -140,7 +125,7 @@ impl<S: Default> Pool<S> {
         let shared = &*self.shared;
         // SAFETY: no task is unfinished, so nobody reads the cell. The borrow is used only for tasks that are
         // unfinished, and this function waits for all of them, even after a panic.
-        unsafe { *shared.task.get() = Some(std::mem::transmute::<&Task<S>, &'static Task<'static, S>>(&task)) };
+        shared.task.with_mut(|cell| unsafe { *cell = Some(std::mem::transmute::<&Task<S>, &'static Task<S>>(&task)) });
         shared.unfinished.0.store(count, Relaxed);
         for (thread, run) in shared.runs.iter().enumerate() {
             let edge = |thread: usize| (count * thread).div_ceil(shared.runs.len()) as u64;
@@ -153,7 +138,7 @@ impl<S: Default> Pool<S> {
         shared.work(0, &mut self.scratch);
         spin_until(|| shared.unfinished.0.load(Acquire) == 0, Duration::MAX);
         // SAFETY: as above, no task is unfinished.
-        unsafe { *shared.task.get() = None };
+        shared.task.with_mut(|cell| unsafe { *cell = None });
         assert!(!shared.panicked.swap(false, Relaxed), "a task of the step panicked");
     }
 }
@@ -165,46 +150,5 @@ impl<S> Drop for Pool<S> {
             worker.thread().unpark();
             let _ = worker.join();
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn every_task_runs_exactly_once() {
-        for threads in [1, 2, 5] {
-            let mut pool = Pool::<()>::new(threads);
-            for round in 0..2000 {
-                let runs: Vec<_> = (0..round % 37).map(|_| AtomicUsize::new(0)).collect();
-                pool.run(runs.len(), |index, ()| _ = runs[index].fetch_add(1, Relaxed));
-                assert!(runs.iter().all(|runs| runs.load(Relaxed) == 1));
-            }
-        }
-    }
-
-    #[test]
-    fn idle_workers_park_and_wake_for_work() {
-        let mut pool = Pool::<()>::new(3);
-        while pool.shared.parked.load(SeqCst) < 2 {
-            thread::sleep(PARK_AFTER);
-        }
-        // Only three threads at once can pass the barrier.
-        let (barrier, passed) = (std::sync::Barrier::new(3), AtomicUsize::new(0));
-        pool.run(3, |_, ()| {
-            barrier.wait();
-            passed.fetch_add(1, Relaxed);
-        });
-        assert_eq!(passed.into_inner(), 3);
-    }
-
-    #[test]
-    fn a_panic_reaches_the_caller_and_the_pool_goes_on() {
-        let mut pool = Pool::<()>::new(2);
-        assert!(catch_unwind(AssertUnwindSafe(|| pool.run(8, |index, ()| assert_ne!(index, 7)))).is_err());
-        let total = AtomicUsize::new(0);
-        pool.run(8, |index, ()| _ = total.fetch_add(index, Relaxed));
-        assert_eq!(total.into_inner(), 28);
     }
 }

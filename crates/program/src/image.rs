@@ -1,10 +1,10 @@
-//! Pictures, and where they stand in a sequence.
+//! Images, and where they stand in a sequence.
 
 use std::ops::Range;
 use std::sync::Arc;
 
 /// Its sides are whole tokens.
-pub struct Picture {
+pub struct Image {
     /// Its rows and columns of tokens.
     pub grid: [usize; 2],
     /// Row by row.
@@ -12,7 +12,7 @@ pub struct Picture {
     pub digest: [u8; 32],
 }
 
-impl Picture {
+impl Image {
     pub fn new(grid: [usize; 2], rgb: Vec<u8>) -> Self {
         let mut hasher = blake3::Hasher::new();
         hasher.update(&(grid[0] as u64).to_le_bytes()).update(&(grid[1] as u64).to_le_bytes()).update(&rgb);
@@ -24,22 +24,22 @@ impl Picture {
     }
 }
 
-impl std::fmt::Debug for Picture {
+impl std::fmt::Debug for Image {
     fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
-        write!(out, "a picture of {:?} tokens", self.grid)
+        write!(out, "an image of {:?} tokens", self.grid)
     }
 }
 
-/// The sizes of picture that a model takes.
+/// The sizes of image that a model takes.
 #[derive(Clone, Copy, Debug)]
-pub struct Framing {
+pub struct ImageConfig {
     /// The pixels along a token's side.
     pub side: usize,
     pub least_pixels: usize,
     pub most_pixels: usize,
 }
 
-impl Framing {
+impl ImageConfig {
     pub fn most_tokens(self) -> usize {
         (self.most_pixels / self.side.pow(2)).max(1)
     }
@@ -63,25 +63,27 @@ impl Framing {
     }
 }
 
-/// A picture's place in a sequence.
+/// An image's place in a sequence.
 #[derive(Clone, Debug)]
-pub struct Sight {
+pub struct ImageSpan {
     pub start: usize,
     pub grid: [usize; 2],
     /// What `Op::Embed` yields for its tokens. A step that has none of them needs none.
     pub rows: Option<Arc<[f32]>>,
 }
 
-impl Sight {
+impl ImageSpan {
     pub fn positions(&self) -> Range<usize> {
         self.start..self.start + self.grid[0] * self.grid[1]
     }
 }
 
-/// A position as RoPE sees it: in time, down and across. A picture takes as much time as its longer side.
-pub fn coordinates(sights: &[Sight], position: usize) -> [usize; 3] {
+/// A position as RoPE sees it: in time, down and across. An image takes as much time as its longer side.
+pub fn coordinates(image_spans: &[ImageSpan], position: usize) -> [usize; 3] {
     let mut saved = 0;
-    for Sight { start, grid: [rows, columns], .. } in sights.iter().take_while(|sight| sight.start <= position) {
+    for ImageSpan { start, grid: [rows, columns], .. } in
+        image_spans.iter().take_while(|image_span| image_span.start <= position)
+    {
         let (time, within) = (start - saved, position - start);
         if within < rows * columns {
             return [time, time + within / columns, time + within % columns];
