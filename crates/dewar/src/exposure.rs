@@ -1,17 +1,17 @@
-//! Who can reach a server and what it keeps: the rules for its options, and the same in plain words.
+//! Who can reach a server, where its requests go and what it keeps: the rules for its options, and the same in words.
 
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 
-use anyhow::{Context, Result, ensure};
-use dewar_engine::disk::MIN_TOKENS;
-use dewar_server::{Access, Summary, host_name};
+use anyhow::{Context, Result, bail, ensure};
+use dewar_engine::disk::{MAX_AGE, MIN_TOKENS};
+use dewar_runtime::{EngineConfig, Home, LoadedModel};
+use dewar_server::{Access, App, ModelInfo, Summary, host_name};
 use indicatif::HumanBytes;
+use ureq::http::Uri;
 
-use crate::cli::{EngineArgs, EngineKind, ModelArgs, ServeArgs};
-use crate::{cache, splash, upstream};
+use crate::args::{EngineArgs, EngineKind, ModelArgs, ServeArgs};
 
-pub const RUNS_HERE: &str = "On this machine.";
-pub const NOTHING_LEAVES: &str = "Nothing is sent anywhere else.";
+pub const KEPT_DAYS: u64 = MAX_AGE.as_secs() / (24 * 60 * 60);
 
 /// Where to listen, and whom to let in.
 pub fn check(args: &ServeArgs) -> Result<(SocketAddr, Access)> {
@@ -35,55 +35,111 @@ pub fn check(args: &ServeArgs) -> Result<(SocketAddr, Access)> {
     Ok((address, Access::new(key, hosts, args.allowed_origin.clone())))
 }
 
-pub fn runs(args: &ModelArgs, engine: &EngineArgs) -> Result<String> {
-    if engine.engine == EngineKind::Upstream {
-        return upstream::whereabouts(engine, args);
+/// No name is looked up, since that would itself leave the machine.
+fn is_loopback(url: &str) -> bool {
+    let is_local = |host: &str| {
+        host == "localhost" || host.trim_matches(['[', ']']).parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
+    };
+    url.parse::<Uri>().is_ok_and(|url| url.host().is_some_and(is_local))
+}
+
+/// Where requests run if that is an upstream, in plain words. It fails if `--private` forbids that.
+pub fn upstream(args: &ModelArgs, engine: &EngineArgs) -> Result<Option<String>> {
+    let distant: Vec<_> = engine.upstream.iter().filter(|url| !is_loopback(url)).collect();
+    let how = match distant.first() {
+        _ if engine.engine != EngineKind::Upstream => return Ok(None),
+        Some(url) if args.private => {
+            bail!("--private keeps requests on this machine, and --upstream {url} is not a loopback address")
+        }
+        None => "on this machine",
+        Some(_) if distant.iter().all(|url| url.starts_with("https:")) => "so prompts and replies leave this machine",
+        Some(_) => "so prompts and replies leave this machine, unencrypted",
+    };
+    Ok(Some(format!("At {}, {how}. What is kept there is up to that server.", engine.upstream.join(" or "))))
+}
+
+/// The engine that the options name, if they allow requests to go there.
+pub fn engine(args: &ModelArgs, engine: &EngineArgs) -> Result<EngineConfig> {
+    upstream(args, engine)?;
+    engine.config(args)
+}
+
+/// The parts of a server's `Summary`.
+pub struct Exposure {
+    pub reach: String,
+    upstream: Option<String>,
+    has_distant_upstream: bool,
+    /// Where the peers are that requests may go to.
+    pub peers: Option<String>,
+    on_disk: String,
+}
+
+impl Exposure {
+    pub fn new(address: SocketAddr, access: &Access, args: &ModelArgs, engine: &EngineArgs) -> Result<Self> {
+        let who = match (address.ip().is_loopback(), access.has_key()) {
+            (true, false) => "Any program on this machine, and no other machine,",
+            (true, true) => "Only programs on this machine that have the key",
+            (false, false) => "Anyone on the network, without a key or encryption,",
+            (false, true) => "Anyone on the network who has the key, which travels unencrypted,",
+        };
+        let pages = match access.origins() {
+            [] => "Other sites' web pages cannot.".into(),
+            origins if origins.iter().any(|origin| origin == "*") => {
+                "So can every web page that is opened there.".into()
+            }
+            origins => format!("So can web pages from {}.", origins.join(", ")),
+        };
+        let home = Home::from_environment();
+        let on_disk = match (args.disk.cache_disk.map(HumanBytes), engine.engine) {
+            (Some(quota), EngineKind::Splash) if engine.splash_persistent_cache => {
+                format!(
+                    "what Splash caches of conversations, up to {quota} for each model in {}",
+                    home.splash_cache()?.display()
+                )
+            }
+            (Some(quota), EngineKind::Native) => format!(
+                "conversations of {MIN_TOKENS} tokens or more, unencrypted, for {KEPT_DAYS} days after their last use, \
+                 up to {quota} in {}",
+                home.disk_cache()?.display()
+            ),
+            _ => "no conversation".into(),
+        };
+        Ok(Self {
+            reach: format!("{who} can reach http://{address} and use it. {pages}"),
+            upstream: upstream(args, engine)?,
+            has_distant_upstream: !engine.upstream.iter().all(|url| is_loopback(url)),
+            peers: None,
+            on_disk,
+        })
     }
-    ensure!(engine.upstream.is_empty(), "--upstream needs --engine upstream");
-    Ok(format!("{RUNS_HERE} {NOTHING_LEAVES}"))
-}
 
-pub fn summary(address: SocketAddr, access: &Access, args: &ModelArgs, engine: &EngineArgs) -> Result<Summary> {
-    let who = match (address.ip().is_loopback(), access.has_key()) {
-        (true, false) => "Any program on this machine, and no other machine,",
-        (true, true) => "Only programs on this machine that have the key",
-        (false, false) => "Anyone on the network, without a key or encryption,",
-        (false, true) => "Anyone on the network who has the key, which travels unencrypted,",
-    };
-    let pages = match access.origins() {
-        [] => "Other sites' web pages cannot.".into(),
-        origins if origins.iter().any(|origin| origin == "*") => "So can every web page that is opened there.".into(),
-        origins => format!("So can web pages from {}.", origins.join(", ")),
-    };
-    let is_splash = engine.engine == EngineKind::Splash;
-    let disk = match args
-        .disk
-        .cache_disk
-        .filter(|_| engine.engine == EngineKind::Native || is_splash && engine.splash_persistent_cache)
-    {
-        Some(quota) if is_splash => format!(
-            "On disk: what Splash caches of conversations, up to {} for each model in {}.",
-            HumanBytes(quota),
-            splash::cache_folder()?.display()
-        ),
-        None => "On disk: no conversation.".into(),
-        Some(quota) => format!(
-            "On disk: conversations of {MIN_TOKENS} tokens or more, unencrypted, for {} days after their last use, up to {} in {}.",
-            cache::KEPT_DAYS,
-            HumanBytes(quota),
-            cache::folder()?.display()
-        ),
-    };
-    let memory = "In memory: recent conversations, until the room is needed or the server stops.";
-    Ok(Summary {
-        reach: format!("{who} can reach http://{address} and use it. {pages}"),
-        runs: runs(args, engine)?,
-        may_leave: !engine.upstream.iter().all(|url| upstream::is_loopback(url)),
-        keeps: vec![memory.into(), disk, "In the log: no prompts, replies or keys.".into()],
-    })
-}
+    /// `unheld` is the server's model, if only its peers can hold that.
+    pub fn summary(&self, unheld: Option<&str>) -> Summary {
+        let here = match (&self.upstream, unheld) {
+            (Some(upstream), _) => upstream.clone(),
+            (None, Some(model)) => format!("Not on this machine, which cannot hold {model}."),
+            (None, None) => "On this machine.".into(),
+        };
+        let runs = match &self.peers {
+            Some(peers) => format!(
+                "{here} A request for a peer's model goes, encrypted, to a machine that proves the cluster's secret: {peers}."
+            ),
+            None if self.upstream.is_some() => here,
+            None => format!("{here} Nothing is sent anywhere else."),
+        };
+        let keeps = match unheld {
+            Some(_) => vec!["Nothing on this machine. Each peer keeps what its own `dewar status` says.".into()],
+            None => vec![
+                "In memory: recent conversations, until the room is needed or the server stops.".into(),
+                format!("On disk: {}.", self.on_disk),
+                "In the log: no prompts, replies or keys.".into(),
+            ],
+        };
+        Summary { reach: self.reach.clone(), runs, keeps, may_leave: self.has_distant_upstream || self.peers.is_some() }
+    }
 
-/// The first lines of the start-up banner, and of `dewar status`.
-pub fn in_lines(Summary { reach, runs, keeps, .. }: &Summary) -> String {
-    format!("Reach     {reach}\nRuns      {runs}\nKeeps     {}", keeps.join("\n          "))
+    /// Hands a model to the server that this describes.
+    pub fn serve(&self, model: LoadedModel, app: &App) {
+        app.load(model.service, ModelInfo { summary: self.summary(None), ..model.info });
+    }
 }

@@ -131,3 +131,14 @@ fn the_agent_suite_replays_runs_at_their_lengths_and_counts_what_is_read_twice()
     std::fs::write(&template, "{{ messages | length }}{% for one in messages %}{{ one.content }}{% endfor %}").unwrap();
     assert!(totals(command.arg("--chat-template").arg(template))[1] > 3);
 }
+
+#[test]
+fn other_servers_flags_mean_what_ours_do() {
+    let flags = ["-t", "3", "--draft", "ngram", "--temp", "0.25"];
+    for context in ["-c", "--ctx-size", "--max-model-len"] {
+        let server = Server::start(&fixture("llama"), &[&flags[..], &[context, "77"]].concat());
+        let status: Value = serde_json::from_str(&server.send("/status", None).1).unwrap();
+        let paths = ["/model/context", "/device/threads", "/model/drafters", "/defaults/all/temperature"];
+        assert_eq!(json!(paths.map(|path| status.pointer(path))), json!([77, 3, ["lookup"], 0.25]));
+    }
+}

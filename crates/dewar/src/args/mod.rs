@@ -1,0 +1,294 @@
+//! Every command and option, each defined once.
+
+mod cluster;
+mod engines;
+mod log;
+mod measuring;
+mod model;
+mod replies;
+mod values;
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::builder::BoolishValueParser;
+use clap::parser::ValueSource;
+use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
+use dewar_runtime::ModelConfig;
+
+pub use cluster::{ClusterAction, ClusterArgs, PeerArgs};
+pub use engines::{EngineArgs, EngineKind};
+pub use log::{LogArgs, LogFormat};
+pub use measuring::*;
+pub use model::*;
+pub use replies::{ReplyArgs, SamplingArgs, TemplateArgs};
+use values::*;
+
+pub const DEFAULT_PORT: u16 = 8000;
+
+#[derive(Parser)]
+#[command(version, about)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+    #[command(flatten)]
+    pub log: LogArgs,
+}
+
+/// Ends the process after bad usage, or help.
+pub fn parse() -> Cli {
+    let matches = Cli::command().get_matches();
+    let mut cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    if let (Command::Run(args), Some(given)) = (&mut cli.command, matches.subcommand_matches("run"))
+        && given.value_source("model") != Some(ValueSource::CommandLine)
+        && let [first, rest @ ..] = &args.prompt[..]
+        // A prompt without quotes may well start with a word that is also an alias.
+        && (rest.len() < 2 || !first.chars().all(char::is_alphabetic))
+        && dewar_hub::Source::is_plainly_named(first)
+    {
+        args.model.model = Some(args.prompt.remove(0).into());
+    }
+    cli
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Serve a model over HTTP
+    Serve(ServeArgs),
+    /// Answer one prompt, or chat in the terminal
+    Run(RunArgs),
+    /// Run Claude Code on a model on this machine
+    Claude(LaunchArgs),
+    /// Run Codex on a model on this machine
+    Codex(LaunchArgs),
+    /// Run OpenCode on a model on this machine
+    Opencode(LaunchArgs),
+    /// Run pi on a model on this machine
+    Pi(LaunchArgs),
+    /// Run Hermes on a model on this machine
+    Hermes(LaunchArgs),
+    /// Run aider on a model on this machine
+    Aider(LaunchArgs),
+    /// Run goose on a model on this machine
+    Goose(LaunchArgs),
+    /// Check a model, download it, and print where it is
+    Pull(PullArgs),
+    /// List the models that have been downloaded, or the catalog
+    List(ListArgs),
+    /// Remove a model that has been downloaded
+    Rm(RmArgs),
+    /// Measure this machine, and show how a model would fit it
+    Doctor(DoctorArgs),
+    /// Show who can reach a running server, what it keeps, and what it is doing
+    Status(StatusArgs),
+    /// Measure speed and memory, beside the machine's limits
+    Bench(BenchArgs),
+    /// Tell whether an upgrade, or anything else, has changed a model's answers
+    #[command(subcommand)]
+    Check(CheckAction),
+    /// Show or clear the prompts that are kept on disk
+    Cache(CacheArgs),
+    /// List your other machines and their models, or make and share the secret that joins them
+    Cluster(ClusterArgs),
+    /// Print a shell's completions
+    Completions { shell: clap_complete::Shell },
+    /// Write the man pages into a folder
+    Man { folder: PathBuf },
+    /// Internal: the child process that reads a PDF for a server
+    #[command(hide = true)]
+    ReadPdf,
+}
+
+#[derive(Args)]
+pub struct ServeArgs {
+    #[command(flatten)]
+    pub model: ModelArgs,
+    /// The address to listen on; any but a loopback one needs --api-key or --no-auth
+    #[arg(long, env = "DEWAR_HOST", default_value = "127.0.0.1")]
+    pub host: String,
+    /// The port to listen on; 0 picks a free one
+    #[arg(long, env = "DEWAR_PORT", default_value_t = DEFAULT_PORT)]
+    pub port: u16,
+    /// Free the weights after this long without a request; the next one loads them again
+    #[arg(long, env = "DEWAR_IDLE_RELEASE", value_name = "DURATION|off", default_value = "off", value_parser = duration_or_off)]
+    pub idle_release: OrOff<Duration>,
+    #[command(flatten)]
+    pub key: KeyArgs,
+    /// Let anyone who can reach --host use the server
+    #[arg(long, env = "DEWAR_NO_AUTH", value_parser = BoolishValueParser::new())]
+    pub no_auth: bool,
+    /// Further names that clients may call this server by
+    #[arg(long, env = "DEWAR_ALLOWED_HOST", value_name = "NAME", value_delimiter = ',', value_parser = host)]
+    pub allowed_host: Vec<String>,
+    /// Web sites whose pages may use the server, such as https://example.org, or * for all
+    #[arg(long, env = "DEWAR_ALLOWED_ORIGIN", value_name = "ORIGIN", value_delimiter = ',', value_parser = origin)]
+    pub allowed_origin: Vec<String>,
+    /// The most requests that run or wait; further ones are told to come back
+    #[arg(long, env = "DEWAR_QUEUE_SIZE", value_name = "N", default_value_t = dewar_server::Config::DEFAULT_QUEUE_SIZE,
+          value_parser = from_one_to(1 << 20))]
+    pub queue_size: usize,
+    /// End a request that has waited and run for this long
+    #[arg(long, env = "DEWAR_REQUEST_TIMEOUT", value_name = "DURATION|off", default_value = "off", value_parser = timeout)]
+    pub request_timeout: OrOff<Duration>,
+    /// Find the machines of this one's cluster, use their models, and let them use this one
+    #[arg(long, env = "DEWAR_CLUSTER", value_parser = BoolishValueParser::new())]
+    pub cluster: bool,
+    #[command(flatten)]
+    pub peers: PeerArgs,
+    /// Print what would be served and how it fits, and start nothing
+    #[arg(long)]
+    pub check: bool,
+    #[command(flatten)]
+    pub replies: ReplyArgs,
+    #[command(flatten)]
+    pub engine: EngineArgs,
+}
+
+impl ServeArgs {
+    pub fn model_config(&self) -> ModelConfig {
+        ModelConfig { idle_release: self.idle_release, replies: self.replies.config(false), ..self.model.config() }
+    }
+}
+
+#[derive(Args)]
+pub struct KeyArgs {
+    /// The server's key. Prefer the variable: other users can read a command line
+    #[arg(long, env = "DEWAR_API_KEY", value_name = "KEY", hide_env_values = true, value_parser = KeyParser)]
+    pub api_key: Option<String>,
+}
+
+#[derive(Args)]
+pub struct StatusArgs {
+    /// The server's address
+    #[arg(long, env = "DEWAR_HOST", default_value = "127.0.0.1")]
+    pub host: String,
+    /// The server's port
+    #[arg(long, env = "DEWAR_PORT", default_value_t = DEFAULT_PORT)]
+    pub port: u16,
+    #[command(flatten)]
+    pub key: KeyArgs,
+    /// Print the report as JSON
+    #[arg(long, env = "DEWAR_JSON", value_parser = BoolishValueParser::new())]
+    pub json: bool,
+}
+
+#[derive(Args)]
+pub struct PullArgs {
+    #[command(flatten)]
+    pub name: NameArgs,
+    /// Download it without checking that it loads, and fits the memory and the disk
+    #[arg(long)]
+    pub force: bool,
+    /// Leave out the drafter that the catalog has for it
+    #[arg(long, env = "DEWAR_NO_DRAFTER", value_parser = BoolishValueParser::new())]
+    pub no_drafter: bool,
+    #[command(flatten)]
+    pub memory: MemoryArgs,
+}
+
+#[derive(Args)]
+pub struct ListArgs {
+    /// List the models that have an alias, and which of them fit
+    #[arg(long)]
+    pub catalog: bool,
+    #[command(flatten)]
+    pub memory: MemoryArgs,
+    /// Print the report as JSON
+    #[arg(long, env = "DEWAR_JSON", value_parser = BoolishValueParser::new())]
+    pub json: bool,
+}
+
+#[derive(Args)]
+pub struct DoctorArgs {
+    #[command(flatten)]
+    pub model: ModelArgs,
+    /// Print the report as JSON
+    #[arg(long, env = "DEWAR_JSON", value_parser = BoolishValueParser::new())]
+    pub json: bool,
+}
+
+#[derive(Args)]
+pub struct RmArgs {
+    #[command(flatten)]
+    pub name: NameArgs,
+    /// Remove only what unfinished downloads from its repository have left
+    #[arg(long)]
+    pub unfinished: bool,
+}
+
+#[derive(Args)]
+pub struct NameArgs {
+    /// An alias, or owner/repo[:variant][@revision]
+    pub model: PathBuf,
+}
+
+#[derive(Args)]
+pub struct LaunchArgs {
+    #[command(flatten)]
+    pub model: ModelArgs,
+    /// The port of a running Dewar to use, or else for one that ends with the agent [default: use 8000, or else
+    /// start on a free one]
+    #[arg(long, env = "DEWAR_PORT")]
+    pub port: Option<u16>,
+    #[command(flatten)]
+    pub key: KeyArgs,
+    /// Show the agent's set-up as a shell command, and run nothing
+    #[arg(long, env = "DEWAR_PRINT", value_parser = BoolishValueParser::new())]
+    pub print: bool,
+    /// For the agent
+    #[arg(last = true, value_name = "AGENT ARGUMENTS")]
+    pub arguments: Vec<OsString>,
+    #[command(flatten)]
+    pub replies: ReplyArgs,
+    #[command(flatten)]
+    pub engine: EngineArgs,
+}
+
+impl LaunchArgs {
+    pub fn model_config(&self) -> ModelConfig {
+        ModelConfig { replies: self.replies.config(true), ..self.model.config() }
+    }
+}
+
+#[derive(Args)]
+pub struct RunArgs {
+    #[command(flatten)]
+    pub model: ModelArgs,
+    /// The most tokens in a reply [default: until the context is full]
+    #[arg(long, short = 'n', alias = "n-predict", env = "DEWAR_MAX_TOKENS", value_name = "N", value_parser = from_one_to(u32::MAX.into()))]
+    pub max_tokens: Option<usize>,
+    #[command(flatten)]
+    pub sampling: SamplingArgs,
+    /// Makes sampling repeatable [default: a fresh one]
+    #[arg(long, env = "DEWAR_SEED", value_name = "N")]
+    pub seed: Option<u64>,
+    /// An image or a PDF to go before the first prompt; repeat it for several
+    #[arg(long, env = "DEWAR_IMAGE", value_name = "FILE")]
+    pub image: Vec<PathBuf>,
+    /// Beside a prompt, wait for piped text however long it takes to begin [default: 5 s]
+    #[arg(long, env = "DEWAR_WAIT_FOR_INPUT", value_parser = BoolishValueParser::new())]
+    pub wait_for_input: bool,
+    /// It follows any text that is piped in; with neither, a chat starts. Without --model, a model's name may come
+    /// first
+    pub prompt: Vec<String>,
+    #[command(flatten)]
+    pub engine: EngineArgs,
+}
+
+#[derive(Args)]
+pub struct CacheArgs {
+    #[command(subcommand)]
+    pub action: Option<CacheAction>,
+    #[command(flatten)]
+    pub disk: DiskArgs,
+    /// Print the report as JSON
+    #[arg(long, env = "DEWAR_JSON", value_parser = BoolishValueParser::new(), global = true)]
+    pub json: bool,
+}
+
+#[derive(Subcommand)]
+pub enum CacheAction {
+    /// Remove all that is kept, for every model
+    Clear,
+}

@@ -1,0 +1,177 @@
+//! The options that choose a model, and how it runs.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::Args;
+use clap::builder::{BoolishValueParser, PathBufValueParser, TypedValueParser};
+use dewar_runtime::*;
+
+use super::TemplateArgs;
+use super::values::*;
+
+#[derive(Args)]
+pub struct ModelArgs {
+    /// An alias from `dewar list --catalog`, owner/repo[:variant][@revision], a folder or a .gguf file [default: the
+    /// best alias that fits]
+    #[arg(long, short, env = "DEWAR_MODEL")]
+    pub model: Option<PathBuf>,
+    /// The most tokens in a prompt and its reply [default: the model's own limit]
+    #[arg(long, short, visible_aliases = ["ctx-size", "max-model-len"], env = "DEWAR_CONTEXT",
+          value_name = "N", value_parser = from_one_to(1 << 24))]
+    pub context: Option<usize>,
+    /// Threads to compute with [default: the performance cores that this process may use]
+    #[arg(long, short, env = "DEWAR_THREADS", value_name = "N", value_parser = from_one_to(1024))]
+    pub threads: Option<usize>,
+    /// Where the model runs
+    #[arg(long, env = "DEWAR_DEVICE", default_value = "auto", value_parser = DEVICES.parser())]
+    pub device: Device,
+    /// How a GPU multiplies by weights
+    #[arg(long, env = "DEWAR_GPU_METHOD", default_value = "auto", value_parser = GPU_METHODS.parser())]
+    pub gpu_method: GpuMethod,
+    /// Give the CPU a share of a GPU's feed-forward work on prompts, such as 0.3; auto measures it. This changes
+    /// answers a little, and they no longer repeat bit for bit
+    #[arg(long, env = "DEWAR_FFN_SPLIT", value_name = "auto|off|SHARE", default_value = "off", value_parser = share_or_off)]
+    pub ffn_split: OrOff<Share>,
+    /// Quantize float weights on loading [default: none, unless the alias says otherwise]
+    #[arg(long, alias = "quantization", env = "DEWAR_QUANT", value_parser = QUANTS.parser())]
+    pub quant: Option<OrOff<Quant>>,
+    /// The precision of the CPU's KV cache
+    #[arg(long, alias = "kv-cache-dtype", env = "DEWAR_KV_CACHE", default_value = "auto", value_parser = KV_CACHES.parser())]
+    pub kv_cache: KvCache,
+    /// The drafter for speculative decoding, which makes replies faster and never changes them: whatever pays, none,
+    /// prompt lookup (also called ngram), the model's MTP head, or a drafter that is named like --model
+    #[arg(long, alias = "model-draft", env = "DEWAR_DRAFT", value_name = "auto|off|lookup|mtp|MODEL",
+          default_value = "auto", value_parser = PathBufValueParser::new().map(draft))]
+    pub draft: Draft,
+    /// Leave a model's vision tower out. An image then becomes a note, and a PDF its text
+    #[arg(long, aliases = ["language-model-only", "no-mmproj"], env = "DEWAR_LANGUAGE_ONLY",
+          value_parser = BoolishValueParser::new())]
+    pub language_only: bool,
+    /// Larger images are scaled down to this many pixels; 1,024 make a token [default: 1310720]
+    #[arg(long, env = "DEWAR_MAX_IMAGE_PIXELS", value_name = "N", value_parser = from_one_to(1 << 23))]
+    pub max_image_pixels: Option<usize>,
+    #[command(flatten)]
+    pub template: TemplateArgs,
+    #[command(flatten)]
+    pub memory: MemoryArgs,
+    /// Refuse whatever would listen beyond this machine or send a request off it, downloads included
+    #[arg(long, env = "DEWAR_PRIVATE", value_parser = BoolishValueParser::new())]
+    pub private: bool,
+    /// Download nothing: use the models that Dewar or Hugging Face's cache has
+    #[arg(long, env = "DEWAR_OFFLINE", value_parser = BoolishValueParser::new())]
+    pub offline: bool,
+    #[command(flatten)]
+    pub disk: DiskArgs,
+}
+
+impl ModelArgs {
+    pub fn host(&self) -> Result<Host> {
+        Host::new(
+            HostConfig { threads: self.threads, device: self.device, gpu_method: self.gpu_method },
+            Home::from_environment(),
+        )
+    }
+
+    pub fn config(&self) -> ModelConfig {
+        ModelConfig {
+            model: self.model.clone(),
+            context: self.context,
+            max_memory: self.memory.limit(),
+            quant: self.quant,
+            kv_cache: self.kv_cache,
+            draft: self.draft.clone(),
+            image_pixels: (!self.language_only).then(|| self.max_image_pixels.unwrap_or(DEFAULT_IMAGE_PIXELS)),
+            ffn_split: self.ffn_split,
+            template: self.template.overrides(),
+            cache_disk: self.disk.cache_disk,
+            idle_release: None,
+            no_downloads: self.private.then_some(NoDownloads::Private).or(self.offline.then_some(NoDownloads::Offline)),
+            replies: ReplyConfig::default(),
+        }
+    }
+
+    /// The options that make another process run `plan` too, without `--context` and `--draft`.
+    pub fn for_plan(&self, plan: &LoadPlan, threads: usize) -> Vec<OsString> {
+        let share = |share| if let Share::Fixed(share) = share { share.to_string() } else { "auto".into() };
+        let options: [(_, Option<OsString>); 12] = [
+            ("--model", Some(plan.source.path.clone().into())),
+            ("--threads", Some(threads.to_string().into())),
+            ("--device", Some(DEVICES.of(self.device).into())),
+            ("--gpu-method", Some(GPU_METHODS.of(self.gpu_method).into())),
+            ("--quant", Some(QUANTS.of(plan.quant()).into())),
+            ("--kv-cache", Some(KV_CACHES.of(self.kv_cache).into())),
+            ("--ffn-split", Some(self.ffn_split.map_or("off".into(), share).into())),
+            ("--cache-disk", Some(self.disk.cache_disk.unwrap_or(0).to_string().into())),
+            ("--max-memory", self.memory.max_memory.map(|bytes| bytes.to_string().into())),
+            ("--chat-template", self.template.chat_template.clone().map(Into::into)),
+            ("--tool-format", self.template.tool_format.map(|format| format.name.into())),
+            ("--date", self.template.date.map(|date| date.to_string().into())),
+        ];
+        options.into_iter().filter_map(|(flag, value)| Some([flag.into(), value?])).flatten().collect()
+    }
+}
+
+#[derive(Args, Clone, Copy)]
+pub struct MemoryArgs {
+    /// The most memory to use, such as 8GiB [default: the weights, and half of the machine's other memory]
+    #[arg(long, env = "DEWAR_MAX_MEMORY", value_name = "SIZE", value_parser = size)]
+    pub max_memory: Option<u64>,
+}
+
+impl MemoryArgs {
+    pub fn limit(self) -> Option<usize> {
+        self.max_memory.map(|bytes| bytes.min(isize::MAX as u64) as usize)
+    }
+}
+
+#[derive(Args)]
+pub struct DiskArgs {
+    /// The most disk space for kept prompts; off writes nothing
+    #[arg(long, env = "DEWAR_CACHE_DISK", value_name = "SIZE|off", default_value = "10GiB", value_parser = size_or_off)]
+    pub cache_disk: OrOff<u64>,
+}
+
+const DEVICES: Words<Device> = Words(&[
+    ("auto", Device::Auto, "A real GPU that holds the model, or else the CPU"),
+    ("cpu", Device::Cpu, "Vector kernels for this CPU"),
+    ("gpu", Device::Gpu, "A GPU, through Metal, Vulkan or DirectX 12"),
+    ("reference", Device::Reference, "Plain f32: slow, and the yardstick for the others"),
+]);
+
+const GPU_METHODS: Words<GpuMethod> = Words(&[
+    ("auto", GpuMethod::Auto, "integer, unless only cooperative passes the check at start"),
+    ("integer", GpuMethod::Integer, "Exact sums of 8-bit blocks"),
+    ("cooperative", GpuMethod::Cooperative, "Cooperative matrices, where the GPU has them"),
+]);
+
+pub const QUANTS: Words<OrOff<Quant>> = Words(&[
+    ("none", None, "Run the weights as stored"),
+    ("8bit", Some(Quant::Bits8), "About half the memory of 16-bit weights"),
+    ("4bit", Some(Quant::Bits4), "Less than a third of it"),
+]);
+
+const KV_CACHES: Words<KvCache> = Words(&[
+    ("auto", KvCache::Auto, "8bit if the weights are quantized, and otherwise f16"),
+    ("8bit", KvCache::Bits8, "Half the memory, and faster in long contexts"),
+    ("f16", KvCache::F16, "16-bit floats"),
+]);
+
+const DRAFTS: [(&str, Draft); 4] =
+    [("auto", Draft::Auto), ("off", Draft::Off), ("lookup", Draft::Lookup), ("mtp", Draft::Mtp)];
+
+fn draft(value: PathBuf) -> Draft {
+    // A drafter's folder that is called `ngram` keeps its meaning.
+    let word = if value.as_os_str() == "ngram" && !value.exists() { "lookup".as_ref() } else { value.as_os_str() };
+    let known = DRAFTS.into_iter().find(|(known, _)| word == *known);
+    known.map_or(Draft::Model(value), |(_, draft)| draft)
+}
+
+/// The value of `--draft` that means `draft`.
+pub fn draft_value(draft: &Draft) -> PathBuf {
+    match draft {
+        Draft::Model(path) => path.clone(),
+        _ => DRAFTS.iter().find(|(_, known)| known == draft).expect("the others are words").0.into(),
+    }
+}

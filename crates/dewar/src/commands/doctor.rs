@@ -1,0 +1,148 @@
+//! `dewar doctor`: what this machine can do, and how a model would fit it.
+
+use std::io::{self, Write};
+
+use anyhow::Result;
+use dewar_cpu::{Kernels, Limits};
+use dewar_gpu::Adapter;
+use dewar_runtime::{Host, LoadPlan, Placement, machine};
+use indicatif::HumanBytes;
+use serde::Serialize;
+
+use crate::args::DoctorArgs;
+use crate::ui::progress::planner;
+use crate::ui::wording;
+
+/// The shares of the machine's limits that `dewar bench` has measured. Float weights read a prompt in f32.
+const DECODE_SHARE: f64 = 0.7;
+const PREFILL_SHARE: f64 = 0.45;
+const FLOAT_PREFILL_SHARE: f64 = PREFILL_SHARE / 3.0;
+/// The prompt that the estimates are for.
+const PROMPT_TOKENS: usize = 256;
+
+#[derive(Serialize)]
+struct Machine {
+    cpu: String,
+    kernels: &'static str,
+    threads: usize,
+    memory_bytes: usize,
+    /// Without software renderers.
+    gpus: Vec<String>,
+    /// Bytes a second.
+    read_bandwidth: f64,
+    /// Multiply-adds a second.
+    int8_peak: f64,
+}
+
+#[derive(Serialize)]
+struct Fit {
+    name: String,
+    device: String,
+    drafters: Vec<String>,
+    /// What is not on this machine yet.
+    download_bytes: u64,
+    context: usize,
+    own_context: usize,
+    weight_bytes: usize,
+    scratch_bytes: usize,
+    vision_bytes: usize,
+    cache_bytes: usize,
+    other_bytes: usize,
+    limit_bytes: usize,
+    /// Tokens a second, without drafting. Only the CPU has an estimate.
+    estimated_prefill: Option<f64>,
+    estimated_decode: Option<f64>,
+}
+
+#[derive(Serialize)]
+struct Report {
+    machine: Machine,
+    model: Option<Fit>,
+}
+
+impl Fit {
+    fn new(plan: &LoadPlan, machine: &Machine) -> Self {
+        let (program, Placement { backend, footprint, memory, vision_bytes, .. }) =
+            (&plan.model.program, &plan.placement);
+        let is_on_cpu = backend.info().kind == "cpu";
+        let share = if plan.has_float_weights() { FLOAT_PREFILL_SHARE } else { PREFILL_SHARE };
+        let prompts = share * machine.int8_peak / program.prefill_macs(PROMPT_TOKENS) as f64;
+        let tokens = DECODE_SHARE * machine.read_bandwidth / plan.decode_bytes(PROMPT_TOKENS) as f64;
+        Self {
+            name: plan.source.name.clone(),
+            device: backend.info().name(),
+            drafters: plan.drafters.names(),
+            download_bytes: plan.missing_bytes.unwrap_or(0),
+            context: plan.context(),
+            own_context: plan.model.context,
+            weight_bytes: footprint.weights,
+            scratch_bytes: footprint.scratch,
+            vision_bytes: *vision_bytes,
+            cache_bytes: memory.cache,
+            other_bytes: memory.limit - footprint.weights - footprint.scratch - vision_bytes - memory.cache,
+            limit_bytes: memory.limit,
+            estimated_prefill: is_on_cpu.then_some(prompts * PROMPT_TOKENS as f64),
+            estimated_decode: is_on_cpu.then_some(tokens),
+        }
+    }
+}
+
+pub fn doctor(args: &DoctorArgs) -> Result<()> {
+    let host = args.model.host()?;
+    let plan = args.model.model.as_ref().map(|_| planner(&host).preview(&args.model.config()));
+    report(&host, plan.transpose().map_err(wording::error)?, args.json)
+}
+
+pub fn report(host: &Host, plan: Option<LoadPlan>, as_json: bool) -> Result<()> {
+    let (kernels, threads) = (Kernels::best(), host.threads());
+    let mut limits = Limits::new(kernels, threads)?;
+    let machine = Machine {
+        cpu: machine::cpu_name(),
+        kernels: kernels.tier().name(),
+        threads,
+        memory_bytes: machine::memory(),
+        gpus: Adapter::all().iter().filter(|adapter| !adapter.is_software()).map(Adapter::name).collect(),
+        read_bandwidth: limits.read_bandwidth(),
+        int8_peak: limits.int8_peak(),
+    };
+    let (report, mut out) =
+        (Report { model: plan.map(|plan| Fit::new(&plan, &machine)), machine }, io::stdout().lock());
+    Ok(if as_json { writeln!(out, "{}", serde_json::to_string_pretty(&report)?) } else { report.print(&mut out) }?)
+}
+
+impl Report {
+    fn print(&self, out: &mut impl Write) -> io::Result<()> {
+        let (Machine { cpu, kernels, threads, .. }, size) = (&self.machine, |bytes: usize| HumanBytes(bytes as u64));
+        writeln!(out, "Machine   {cpu}, {kernels} kernels, {threads} threads, {}", size(self.machine.memory_bytes))?;
+        self.machine.gpus.iter().try_for_each(|name| writeln!(out, "GPU       {name}"))?;
+        let [bandwidth, peak] = [self.machine.read_bandwidth, self.machine.int8_peak].map(|rate| rate / 1e9);
+        writeln!(out, "Measured  reads {bandwidth:.1} GB/s, and does {peak:.0} billion 8-bit multiply-adds a second")?;
+        let Some(fit) = &self.model else { return writeln!(out, "With --model, this also shows how a model fits.") };
+        writeln!(
+            out,
+            "Model     {}\nDevice    {}\nContext   {} tokens, of the model's own {}",
+            fit.name, fit.device, fit.context, fit.own_context
+        )?;
+        if fit.download_bytes > 0 {
+            writeln!(out, "Download  {}, which `dewar pull` fetches", HumanBytes(fit.download_bytes))?;
+        }
+        let [limit, weights, scratch, caches, other] =
+            [fit.limit_bytes, fit.weight_bytes, fit.scratch_bytes, fit.cache_bytes, fit.other_bytes].map(size);
+        writeln!(
+            out,
+            "Memory    at most {limit}: weights {weights}, scratch {scratch}, caches {caches}, other {other}"
+        )?;
+        if fit.vision_bytes > 0 {
+            writeln!(
+                out,
+                "Vision    {} more of that once an image comes; --language-only saves it",
+                size(fit.vision_bytes)
+            )?;
+        }
+        let Some((prefill, decode)) = fit.estimated_prefill.zip(fit.estimated_decode) else { return Ok(()) };
+        writeln!(
+            out,
+            "Estimate  about {prefill:.0} tok/s for a short prompt, and {decode:.0} for a reply before drafting"
+        )
+    }
+}

@@ -1,0 +1,76 @@
+//! `dewar list` and `dewar rm`
+
+use std::io::{self, Write};
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow, bail};
+use dewar_hub::{CATALOG, Entry, Source, Stored};
+use dewar_runtime::{Home, Observer, store};
+use indicatif::HumanBytes;
+use serde_json::json;
+
+use super::catalog;
+use crate::args::{ListArgs, NameArgs, RmArgs};
+use crate::ui::progress::Terminal;
+
+fn alias(model: &Stored) -> Option<&'static str> {
+    Entry::named(&model.name).map(|entry| entry.alias)
+}
+
+fn drafter_remark(model: &Stored) -> Option<String> {
+    let entry = CATALOG.iter().find(|entry| entry.drafter == Some(&model.name))?;
+    Some(format!("the drafter of {}", entry.alias))
+}
+
+pub fn list(args: &ListArgs) -> Result<()> {
+    let (models, mut out) = (store(&Home::from_environment())?.list(), io::stdout().lock());
+    let catalog = args.catalog.then(|| catalog::rows(args)).transpose()?;
+    if args.json {
+        let describe = |model: &Stored| {
+            json!({
+                "name": model.name, "alias": alias(model), "commit": model.commit, "bytes": model.bytes,
+                "path": model.path.as_deref().ok().map(Path::to_string_lossy), "problem": model.path.as_ref().err(),
+            })
+        };
+        let mut report = json!({"models": models.iter().map(describe).collect::<Vec<_>>()});
+        if let Some(rows) = catalog {
+            report["catalog"] = json!(rows);
+        }
+        return Ok(writeln!(out, "{report:#}")?);
+    }
+    if let Some(rows) = catalog {
+        return Ok(catalog::print(&rows, &mut out)?);
+    }
+    if models.is_empty() {
+        writeln!(out, "No model has been downloaded. `dewar pull smol` fetches one.")?;
+        writeln!(out, "`dewar list --catalog` shows others.")?;
+    }
+    let width = models.iter().map(|model| model.name.len()).max().unwrap_or(0);
+    for model in &models {
+        let (size, commit) = (HumanBytes(model.bytes).to_string(), model.commit.as_deref().unwrap_or(""));
+        let remark = model.path.as_ref().err().cloned().or(alias(model).map(Into::into));
+        let remark = remark.or_else(|| drafter_remark(model)).unwrap_or_default();
+        let line = format!("{:width$}  {size:>10}  {commit:10.10}  {remark}", model.name);
+        writeln!(out, "{}", line.trim_end())?;
+    }
+    Ok(())
+}
+
+pub fn remove(RmArgs { name: NameArgs { model }, unfinished }: &RmArgs) -> Result<()> {
+    let Source::Hub(repo) =
+        Source::parse(model).map_err(|_| anyhow!("no model is called {}; see `dewar list`", model.display()))?
+    else {
+        bail!(
+            "{} is a path, and Dewar removes only what it has downloaded; `dewar list` has the names",
+            model.display()
+        );
+    };
+    let (store, mut bars) = (store(&Home::from_environment())?, Terminal.download_progress(&repo));
+    let freed = if *unfinished {
+        Some(store.remove_unfinished(&repo, &mut *bars)?)
+    } else {
+        store.remove(&repo, &mut *bars)?
+    };
+    let freed = freed.with_context(|| format!("{repo} has not been downloaded whole; see `dewar list`"))?;
+    Ok(writeln!(io::stdout(), "Freed {}", HumanBytes(freed))?)
+}

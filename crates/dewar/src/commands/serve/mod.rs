@@ -1,0 +1,135 @@
+//! `dewar serve`
+
+mod check;
+mod membership;
+mod signals;
+
+use std::io::ErrorKind;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use anyhow::{Result, anyhow, bail};
+use dewar_runtime::{EngineConfig, EnginePlan, PlanError, TooLarge};
+use dewar_server::limits::DRAIN_TIME;
+use dewar_server::{App, Config, Peering};
+use tokio::net::TcpListener;
+
+use crate::args::ServeArgs;
+use crate::exposure::{self, Exposure};
+use crate::log;
+use crate::ui::progress::planner;
+use crate::ui::{banner, wording};
+use membership::Membership;
+use signals::StopSignals;
+
+pub fn serve(args: ServeArgs) -> Result<()> {
+    if args.check {
+        return check::check(&args);
+    }
+    log::keep_text_out_of_panics();
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let result = runtime.block_on(run(args));
+    // A download or a load in progress is not waited for.
+    runtime.shutdown_background();
+    result
+}
+
+/// The server listens while its model loads, so that clients hear why they must wait.
+async fn run(args: ServeArgs) -> Result<()> {
+    let mut stop = StopSignals::new()?;
+    let engine = exposure::engine(&args.model, &args.engine)?;
+    let (listener, server) = Server::bind(&args)?;
+    let app = server.app.clone();
+    let listening = tokio::spawn(dewar_server::serve(listener, app.clone()));
+    let loading = tokio::task::spawn_blocking(move || server.load(&args, &engine));
+    tokio::select! {
+        Err(cause) = async { loading.await? } => return Err(cause),
+        Err(_) = listening => bail!("the server no longer takes connections"),
+        () = stop.next() => {}
+    }
+    shut_down(app, stop).await;
+    Ok(())
+}
+
+struct Server {
+    app: Arc<App>,
+    address: SocketAddr,
+    exposure: Exposure,
+    peering: Option<Arc<Peering>>,
+}
+
+impl Server {
+    fn bind(args: &ServeArgs) -> Result<(TcpListener, Self)> {
+        let (address, access) = exposure::check(args)?;
+        let membership = Membership::new(args)?;
+        let listener = listen(address, membership.as_ref())?;
+        let address = SocketAddr::new(address.ip(), listener.local_addr()?.port());
+        let mut exposure = Exposure::new(address, &access, &args.model, &args.engine)?;
+        let peering = membership.map(|member| member.join(address, &mut exposure));
+        let (queue_size, request_timeout) = (args.queue_size, args.request_timeout);
+        let app = App::new(Config { access, queue_size, request_timeout, peering: peering.clone() });
+        Ok((listener, Self { app, address, exposure, peering }))
+    }
+
+    fn load(&self, args: &ServeArgs, engine: &EngineConfig) -> Result<()> {
+        let host = args.model.host()?;
+        let plan = match (EnginePlan::new(planner(&host), engine, &args.model_config()), &self.peering) {
+            (Err(PlanError::TooLarge(large)), Some(peering)) => {
+                self.leave_to_peers(&large, peering);
+                return Ok(());
+            }
+            (plan, _) => plan.map_err(wording::error)?,
+        };
+        let model = plan.load(&host)?;
+        let lines = [banner::summary(&self.exposure.summary(None)), banner::model(&model, self.address)];
+        self.exposure.serve(model, &self.app);
+        tracing::info!("{}", lines.join("\n"));
+        Ok(())
+    }
+
+    fn leave_to_peers(&self, large: &TooLarge, peering: &Peering) {
+        let (name, summary) = (&large.model, self.exposure.summary(Some(&large.model)));
+        let lines = banner::summary(&summary);
+        peering.leave_to_peers(name.clone(), summary);
+        tracing::warn!("{}", wording::too_large(large));
+        tracing::info!("{lines}\nServing {name} at http://{} through the peers that hold it", self.address);
+    }
+}
+
+fn listen(address: SocketAddr, membership: Option<&Membership>) -> Result<TcpListener> {
+    // Some systems would let peers' address be bound while another program has the clients'.
+    let listener = dewar_server::listen(address).and_then(|for_clients| {
+        let Some(member) = membership else { return Ok(for_clients) };
+        drop(for_clients);
+        dewar_server::listen(member.listening_address(address))
+    });
+    listener.map_err(|cause| {
+        let advice = match cause.kind() {
+            ErrorKind::AddrNotAvailable => "give a --host that is an address of this machine",
+            ErrorKind::AddrInUse => "`dewar status` shows whether a Dewar has it, or try another",
+            _ => "try another",
+        };
+        anyhow!("cannot listen on {address} (--port {}): {cause}; {advice}", address.port())
+    })
+}
+
+/// Each further signal cuts one wait short.
+async fn shut_down(app: Arc<App>, mut stop: StopSignals) {
+    if !app.is_idle() {
+        tracing::info!("Waiting up to {} s for requests; a second signal ends them", DRAIN_TIME.as_secs());
+    }
+    tokio::select! {
+        () = app.drain() => {}
+        () = stop.next() => {}
+    }
+    // Connections are still served meanwhile, so that running requests hear why they end.
+    let stopping = app.clone();
+    let finishing = async {
+        let _ = tokio::task::spawn_blocking(move || stopping.stop_engine()).await;
+        app.flush().await;
+    };
+    tokio::select! {
+        () = finishing => {}
+        () = stop.next() => {}
+    }
+}

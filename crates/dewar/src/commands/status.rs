@@ -1,0 +1,104 @@
+//! `dewar status`
+
+use std::io::{self, Write};
+
+use anyhow::{Context, Result, bail};
+use indicatif::HumanBytes;
+use serde_json::Value;
+
+use crate::args::StatusArgs;
+use crate::client::{self, Probe};
+use crate::ui::{banner, terminal};
+
+pub fn status(args: &StatusArgs) -> Result<()> {
+    let (host, port) = match args.host.trim_matches(['[', ']']) {
+        // A server's `DEWAR_HOST` may well be in force here too.
+        "0.0.0.0" => ("127.0.0.1".into(), args.port),
+        "::" => ("[::1]".into(), args.port),
+        host if host.contains(':') => (format!("[{host}]"), args.port),
+        host => (host.to_owned(), args.port),
+    };
+    let status = match client::ask(&host, port, "/status", args.key.api_key.as_deref())? {
+        Probe::Answer(status) => status,
+        Probe::Nothing => bail!("no Dewar runs at {host}:{port}; start `dewar serve`, or give its --port"),
+        Probe::AnotherProgram => {
+            bail!("{host}:{port} is held by another program, or an older Dewar; try another --port")
+        }
+        Probe::Busy(reason) => bail!("the Dewar at {host}:{port} cannot answer yet: {reason}; try again in a moment"),
+    };
+    let report = if args.json { format!("{status:#}") } else { in_words(&status)? };
+    Ok(writeln!(io::stdout(), "{}", terminal::harmless(&report))?)
+}
+
+fn in_words(status: &Value) -> Result<String> {
+    let summary = serde_json::from_value(status["summary"].clone()).context("the server's status has no summary")?;
+    let at = |path: &str| status.pointer(path).unwrap_or(&Value::Null);
+    let text = |path| at(path).as_str().map_or_else(|| at(path).to_string(), Into::into);
+    let bytes = |path| at(path).as_u64().map_or("an unknown size".into(), |bytes| HumanBytes(bytes).to_string());
+    let figure = |path, scale: f64, unit| {
+        at(path).as_f64().map_or("none yet".into(), |value| format!("{:.1}{unit}", value * scale))
+    };
+    let aside = |path, label| at(path).as_str().map_or(String::new(), |value| format!(", {label}{value}"));
+    let drafters: Vec<_> = at("/model/drafters").as_array().into_iter().flatten().filter_map(Value::as_str).collect();
+    let drafters = if drafters.is_empty() { "nothing".into() } else { drafters.join(" and ") };
+    let uptime =
+        humantime::format_duration(std::time::Duration::from_secs(at("/uptime_seconds").as_u64().unwrap_or(0)));
+    let peers = match at("/peers") {
+        Value::Null => String::new(),
+        peers => format!("Peers     {}\n", banner::peers(peers).join("\n          ")),
+    };
+    let misses = at("/cache/last_miss/explanation").as_str().map_or(String::new(), |last| {
+        format!(", turns that missed {}\n          In the last of them, {last}.", text("/cache/misses"))
+    });
+    let formats = banner::formats(&text("/model/tool_format"), at("/model/reasoning_format").as_str());
+    let defaults = banner::defaults(at("/defaults/with_tools"));
+    let lines = [
+        format!("{}\nFormats   {formats}\n{defaults}{peers}", banner::summary(&summary)),
+        format!(
+            "Server    Dewar {}{}, {}{}, up for {uptime}, engine restarts {}",
+            text("/version"),
+            aside("/machine", "on "),
+            text("/state"),
+            aside("/trouble", "since "),
+            text("/engine_restarts")
+        ),
+        format!(
+            "Model     {}{}, context {}, drafting with {drafters}",
+            text("/model/name"),
+            aside("/model/revision", "revision "),
+            text("/model/context")
+        ),
+        format!(
+            "Device    {}{}, threads {}",
+            text("/device/name"),
+            aside("/device/kernels", "kernels "),
+            text("/device/threads")
+        ),
+        format!(
+            "Memory    {} of at most {}, weights {}",
+            bytes("/memory/resident_bytes"),
+            bytes("/memory/limit_bytes"),
+            bytes("/memory/weight_bytes")
+        ),
+        format!(
+            "Queue     {} of {} places, replies running {} and waiting {}",
+            text("/queue/requests"),
+            text("/queue/size"),
+            text("/queue/running"),
+            text("/queue/waiting")
+        ),
+        format!(
+            "Cache     {} of {}, prompt tokens reused {}{misses}",
+            bytes("/cache/bytes"),
+            bytes("/cache/limit_bytes"),
+            figure("/cache/reuse", 100.0, "%")
+        ),
+        format!(
+            "Speeds    prompts {}, replies {}, guesses accepted {}",
+            figure("/speeds/prefill_tokens_per_second", 1.0, " tok/s"),
+            figure("/speeds/decode_tokens_per_second", 1.0, " tok/s"),
+            figure("/speeds/draft_acceptance", 100.0, "%")
+        ),
+    ];
+    Ok(lines.join("\n"))
+}

@@ -1,0 +1,133 @@
+//! The log: which `tracing` events go to the standard error and to `--log-file`, and in what form.
+
+use std::fs::{File, OpenOptions};
+use std::io::Write;
+use std::path::Path;
+use std::sync::mpsc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use dewar_server::REQUEST_TARGET;
+use tracing::level_filters::LevelFilter;
+use tracing::{Event, Level};
+use tracing_appender::non_blocking::{NonBlocking, NonBlockingBuilder, WorkerGuard};
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::fmt::format::{Format, Writer};
+use tracing_subscriber::fmt::{self, FmtContext, FormatEvent, FormatFields, MakeWriter};
+use tracing_subscriber::prelude::*;
+use tracing_subscriber::{Layer, Registry};
+
+use crate::args::{LogArgs, LogFormat};
+use crate::ui::stderr::{self, Stderr};
+
+/// The lines that may wait for a slow reader. Later ones are dropped.
+const QUEUED_LINES: usize = 4096;
+const FLUSH_TIME: Duration = Duration::from_secs(2);
+
+/// Dropping it gives the queued lines a moment to be written.
+#[derive(Default)]
+pub struct Log(Vec<WorkerGuard>);
+
+impl Log {
+    fn queue(&mut self, out: impl Write + Send + 'static) -> NonBlocking {
+        let (queue, guard) =
+            NonBlockingBuilder::default().buffered_lines_limit(QUEUED_LINES).thread_name("dewar-log").finish(out);
+        self.0.push(guard);
+        queue
+    }
+}
+
+impl Drop for Log {
+    fn drop(&mut self) {
+        // A guard whose queue is stuck complains on the standard output, which may be stuck too.
+        let (guards, (flushed, waiter)) = (std::mem::take(&mut self.0), mpsc::channel::<()>());
+        if !guards.is_empty() && std::thread::Builder::new().spawn(move || drop((guards, flushed))).is_ok() {
+            let _ = waiter.recv_timeout(FLUSH_TIME);
+        }
+    }
+}
+
+/// A server shows its requests, and never waits for whoever reads them. The log works even if its file cannot be opened.
+pub fn start(args: &LogArgs, is_server: bool) -> (Log, Result<()>) {
+    let mut log = Log::default();
+    if is_server {
+        stderr::queue_on(log.queue(std::io::stderr()));
+    }
+    let terminal = match args.log_format {
+        LogFormat::Text => fmt::layer()
+            .event_format(ForPeople(Format::default()))
+            .with_writer(|| Stderr)
+            .log_internal_errors(false)
+            .boxed(),
+        LogFormat::Json => layer(LogFormat::Json, || Stderr),
+    };
+    let mut layers = vec![terminal.with_filter(targets(args.verbose, is_server, LevelFilter::OFF)).boxed()];
+    let opened = args.log_file.as_deref().map_or(Ok(()), |path| {
+        let file = layer(args.log_format, log.queue(open(path)?));
+        layers.push(file.with_filter(targets(args.verbose, true, LevelFilter::WARN)).boxed());
+        Ok(())
+    });
+    tracing_subscriber::registry().with(layers).init();
+    (log, opened)
+}
+
+/// A panic's message may quote a prompt, so only its place is logged.
+pub fn keep_text_out_of_panics() {
+    std::panic::set_hook(Box::new(|panic| {
+        let place = panic.location().map_or("an unknown place".into(), ToString::to_string);
+        tracing::error!("Dewar met a fault of its own at {place}");
+    }));
+}
+
+fn open(path: &Path) -> Result<File> {
+    let mut options = OpenOptions::new();
+    #[cfg(unix)]
+    std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
+    options.create(true).append(true).open(path).with_context(|| format!("--log-file {}", path.display()))
+}
+
+/// No library is ever heard at the trace level, where some quote what they are given.
+fn targets(verbose: u8, has_requests: bool, quiet_libraries: LevelFilter) -> Targets {
+    let (own, libraries) = match verbose {
+        0 => (LevelFilter::INFO, quiet_libraries),
+        1 => (LevelFilter::DEBUG, LevelFilter::INFO),
+        _ => (LevelFilter::DEBUG, LevelFilter::DEBUG),
+    };
+    let requests = match verbose {
+        0 if !has_requests => LevelFilter::OFF,
+        0 | 1 => LevelFilter::INFO,
+        _ => LevelFilter::DEBUG,
+    };
+    Targets::new().with_default(libraries).with_target("dewar", own).with_target(REQUEST_TARGET, requests)
+}
+
+fn layer<W>(format: LogFormat, out: W) -> Box<dyn Layer<Registry> + Send + Sync>
+where
+    W: for<'a> MakeWriter<'a> + Send + Sync + 'static,
+{
+    let layer = fmt::layer().with_writer(out).with_ansi(false).log_internal_errors(false);
+    match format {
+        LogFormat::Text => layer.boxed(),
+        LogFormat::Json => layer.json().flatten_event(true).boxed(),
+    }
+}
+
+/// Dewar's own messages are plain sentences. Requests, details and libraries' lines get a time and a source.
+struct ForPeople(Format);
+
+impl<N: for<'a> FormatFields<'a> + 'static> FormatEvent<Registry, N> for ForPeople {
+    fn format_event(&self, context: &FmtContext<Registry, N>, mut out: Writer, event: &Event) -> std::fmt::Result {
+        let (target, level) = (event.metadata().target(), *event.metadata().level());
+        let prefix = match level {
+            _ if !target.starts_with("dewar") || target == REQUEST_TARGET => None,
+            Level::ERROR => Some("error: "),
+            Level::WARN => Some("warning: "),
+            Level::INFO => Some(""),
+            _ => None,
+        };
+        let Some(prefix) = prefix else { return self.0.format_event(context, out, event) };
+        out.write_str(prefix)?;
+        context.format_fields(out.by_ref(), event)?;
+        writeln!(out)
+    }
+}

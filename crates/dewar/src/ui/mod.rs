@@ -1,0 +1,7 @@
+//! What a person sees in the terminal.
+
+pub mod banner;
+pub mod progress;
+pub mod stderr;
+pub mod terminal;
+pub mod wording;

@@ -1,0 +1,133 @@
+//! The words for what planning finds, with the flags that would cure it.
+
+use anyhow::anyhow;
+use dewar_engine::Shortfall;
+use dewar_hub::Entry;
+use dewar_runtime::{DefaultModel, MemoryLimit, NoDownloads, Notice, PlanError, TooLarge, Warning};
+use indicatif::DecimalBytes;
+use tracing::{info, warn};
+
+use super::terminal;
+
+const OTHERS: &str = "--model picks another from `dewar list --catalog`.";
+
+pub fn error(error: PlanError) -> anyhow::Error {
+    match error {
+        // It is passed on whole, since `main` has advice for some of the system's errors.
+        PlanError::Other(cause) => cause,
+        error => anyhow!(describe(&error)),
+    }
+}
+
+pub fn describe(error: &PlanError) -> String {
+    match error {
+        PlanError::TooLarge(large) => too_large(large),
+        PlanError::ContextTooLong { model, asked, own } => {
+            format!("--context {asked} is more than the {own} tokens of {model}")
+        }
+        PlanError::BadModel(cause) => cause.clone(),
+        PlanError::NoMtpHead { model } => {
+            format!("--draft mtp needs an MTP head, and {model} has none; try --draft auto")
+        }
+        PlanError::NoDrafter(cause) => format!("--draft: {}", describe(cause)),
+        PlanError::BadDrafter { drafter, is_mtp_head: true, cause, .. } => format!("{drafter} cannot be used: {cause}"),
+        PlanError::BadDrafter { model, drafter, cause, .. } => format!("{drafter} cannot draft for {model}: {cause}"),
+        PlanError::NoGpu => {
+            "--device gpu found no GPU with a Vulkan, Metal or DirectX 12 driver; try --device cpu".into()
+        }
+        PlanError::BadGpu { gpu, cause } => format!("{gpu} cannot be used: {cause}; try --device cpu"),
+        PlanError::Unsupported(why) => format!("{why}; try --device cpu"),
+        PlanError::DownloadForbidden { repo, by } => {
+            let flag = match by {
+                NoDownloads::Private => "--private",
+                NoDownloads::Offline => "--offline",
+                NoDownloads::HubVariable => return format!("HF_HUB_OFFLINE forbids downloading {repo}"),
+            };
+            let short = Entry::named(repo).map_or(repo.as_str(), |entry| entry.alias);
+            format!("{flag} forbids downloading {repo}; first run `dewar pull {short}`")
+        }
+        PlanError::Download { repo, cause } => format!("cannot download {repo}: {cause:#}"),
+        PlanError::Declined => {
+            "nothing was downloaded; --model picks a model from `dewar list --catalog`, a folder or a .gguf file".into()
+        }
+        PlanError::Other(cause) => format!("{cause:#}"),
+    }
+}
+
+pub fn too_large(TooLarge { model, shortfall, limit: source, smaller }: &TooLarge) -> String {
+    let Shortfall { needed, limit, context, fits } = *shortfall;
+    let (needed, limit) = (needed.div_ceil(1 << 20), limit >> 20);
+    let source = match source {
+        MemoryLimit::Configured => "--max-memory allows",
+        MemoryLimit::Gpu => "the GPU can hold",
+        MemoryLimit::Machine => "this machine has",
+    };
+    let remedies = match (smaller.map(|alias| format!("a model that fits, such as {alias}")), fits) {
+        (Some(other), 0) => format!("{other}, or --quant"),
+        (None, 0) => "a smaller model or --quant".into(),
+        (Some(other), _) => format!("--context {fits}, or {other}"),
+        (None, _) => format!("--context {fits}"),
+    };
+    format!(
+        "{model} needs {needed} MiB for a context of {context} tokens, and {source} {limit} MiB; \
+         try {remedies}, or --max-memory {needed}MiB"
+    )
+}
+
+pub fn log(notice: Notice) {
+    match notice {
+        Notice::Warning(warning) => log_warning(warning),
+        Notice::Chose(chosen) => {
+            let model = default_model(chosen, "the best for this machine's memory");
+            info!("No --model was given, so this is {model}. {OTHERS}");
+        }
+        Notice::FallingBack { failed, cause, next } => {
+            warn!("{} cannot be used: {}", failed.alias, describe(cause));
+            info!("Going on with {}.", default_model(next, "since no other model that fits is stored"));
+        }
+    }
+}
+
+/// `why` is the reason for an entry that was not picked among the stored ones.
+fn default_model(chosen: DefaultModel, why: &str) -> String {
+    match chosen {
+        DefaultModel::BestStored(Entry { alias, name, .. }) => {
+            format!("{alias} ({name}), the best stored model that fits")
+        }
+        DefaultModel::FromCatalog(Entry { alias, name, .. }, download) => {
+            let size = download.map_or(String::new(), |bytes| format!(", a download of about {}", DecimalBytes(bytes)));
+            format!("{alias} ({name}{size}), {why}")
+        }
+    }
+}
+
+fn log_warning(warning: &Warning) {
+    match warning {
+        Warning::Unverified { path } => info!("Using {}, which cannot be checked against the hub.", path.display()),
+        Warning::UnknownSettings { model, keys } => {
+            let keys = terminal::harmless(&keys.join("`, `"));
+            warn!("{model} has settings that Dewar does not know, and runs without: `{keys}`");
+        }
+        Warning::AlreadyQuantized { model } => {
+            info!("{model} is already quantized, and --quant changes only weights that are stored as floats.");
+        }
+        Warning::BadVisionTower { cause } => warn!("the vision tower is left out: {cause}"),
+        Warning::NoMemoryForVision => warn!(
+            "the vision tower is left out, since there is no memory for it; a lower --context or --max-image-pixels \
+             makes room"
+        ),
+        Warning::NoDrafter { model, cause } => warn!("the drafter of {model} is left out: {}", describe(cause)),
+        Warning::DrafterLeftOut { drafter, cause: Some(cause), .. } => warn!("{drafter} is left out: {cause}"),
+        Warning::DrafterLeftOut { drafter, .. } => warn!("{drafter} is left out, since there is no memory for it"),
+        Warning::DrafterIsLarger { drafter } => {
+            warn!("{drafter} is larger than the model, so drafting with it will be slower")
+        }
+        Warning::BadGpu { gpu, cause } => warn!("{gpu} cannot be used: {cause}; going on with the CPU"),
+        Warning::GpuNotUsed { gpu, unsupported } => {
+            info!("{gpu} is not used, since {}.", unsupported.unwrap_or("it has too little memory for this model"));
+        }
+        Warning::StoredModelUnusable { alias, cause } => {
+            warn!("{alias} is stored, but cannot be used: {}", describe(cause))
+        }
+    }
+}

@@ -1,0 +1,52 @@
+//! The CPU, with the best kernels that it supports.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use dewar_cpu::{Cpu, Kernels, KvDtype};
+use dewar_program::{Executor, Program};
+use rayon::ThreadPool;
+
+use super::pooled::Pooled;
+use super::{Backend, BackendInfo, MemoryNeeds, StepLimits};
+
+pub struct CpuBackend {
+    kernels: Kernels,
+    pool: Arc<ThreadPool>,
+}
+
+impl CpuBackend {
+    pub fn new(kv_dtype: KvDtype, pool: Arc<ThreadPool>) -> Self {
+        Self { kernels: Kernels::best().with_kv_dtype(kv_dtype), pool }
+    }
+}
+
+impl Backend for CpuBackend {
+    fn info(&self) -> BackendInfo {
+        BackendInfo {
+            kind: "cpu",
+            kernels: Some(self.kernels.tier().name().into()),
+            kv_element_bytes: if self.kernels.kv_dtype == KvDtype::Int8 { 1 } else { 2 },
+            ..BackendInfo::default()
+        }
+    }
+
+    fn numerics_version(&self) -> String {
+        Cpu::numerics_version(self.kernels)
+    }
+
+    fn needs(&self, program: &Program, limits: StepLimits) -> MemoryNeeds {
+        let threads = self.pool.current_num_threads();
+        MemoryNeeds::exactly(Cpu::footprint(program, self.kernels, threads, limits.rows, limits.outputs))
+    }
+
+    fn executor(&self, program: &Program, _: StepLimits, _: usize) -> Result<Box<dyn Executor>> {
+        let cpu = self.pool.install(|| Cpu::new(program, self.kernels, self.pool.current_num_threads()))?;
+        Ok(Pooled::for_loading(cpu, &self.pool))
+    }
+
+    /// A tower's keys and values are never quantized.
+    fn for_vision(&self, _: &Program, _: StepLimits) -> Arc<dyn Backend> {
+        Arc::new(Self::new(KvDtype::F16, self.pool.clone()))
+    }
+}

@@ -1,0 +1,139 @@
+//! A device that models run on. All that differs between devices at start-up is behind `Backend`.
+
+mod cpu;
+mod ffn_split;
+mod gpu;
+mod pooled;
+mod reference;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::Result;
+use dewar_engine::MemoryPlan;
+use dewar_gpu::{Share, SplitWatch};
+use dewar_program::{Executor, Footprint, Program};
+
+pub use cpu::CpuBackend;
+/// The largest step that an executor is sized for.
+pub use dewar_gpu::Limits as StepLimits;
+pub use gpu::{GpuBackend, GpuFault};
+pub use reference::ReferenceBackend;
+
+use crate::machine;
+
+pub trait Backend: Send + Sync {
+    fn info(&self) -> BackendInfo;
+
+    /// Names all that decides the bits of cached state, besides the program. It keys the disk cache.
+    fn numerics_version(&self) -> String;
+
+    /// An error says what the program has that the device cannot run.
+    fn check_support(&self, _: &Program) -> Result<(), &'static str> {
+        Ok(())
+    }
+
+    fn memory(&self) -> DeviceMemory {
+        DeviceMemory { own: None, shared: machine::memory() }
+    }
+
+    /// Reads no weights.
+    fn needs(&self, program: &Program, limits: StepLimits) -> MemoryNeeds;
+
+    /// Loads the weights. `cache_bytes` bounds the KV cache and the recurrent state together.
+    fn executor(&self, program: &Program, limits: StepLimits, cache_bytes: usize) -> Result<Box<dyn Executor>>;
+
+    /// The executor for a language model, warmed up and checked, with the FFN split if one was asked for.
+    fn start(&self, program: &Program, options: StartOptions) -> Result<(Box<dyn Executor>, Option<SplitWatch>)> {
+        Ok((self.executor(program, options.limits, options.memory.cache)?, None))
+    }
+
+    /// Where a model on this backend runs its vision tower.
+    fn for_vision(&self, tower: &Program, limits: StepLimits) -> Arc<dyn Backend>;
+
+    fn health(&self) -> Health {
+        Health::Good
+    }
+
+    /// `None` for a device that does not work by dispatches.
+    fn dispatch_counts(&self, _: &Program, _: StepLimits) -> Option<DispatchCounts> {
+        None
+    }
+}
+
+#[derive(Clone, Default)]
+pub struct BackendInfo {
+    /// `cpu`, `gpu` or `reference`.
+    pub kind: &'static str,
+    /// The name of a GPU, and of its driver.
+    pub device: String,
+    pub driver: String,
+    pub kernels: Option<String>,
+    /// The bytes of one element of a cached key or value.
+    pub kv_element_bytes: usize,
+    /// Whether steps read all weights from their files, and not only the tables that are looked up.
+    pub maps_weights: bool,
+    /// Whether the device can be lost while it runs.
+    pub can_fail: bool,
+    /// Whether it can hand a share of its feed-forward work to the CPU.
+    pub can_split: bool,
+}
+
+impl BackendInfo {
+    pub fn name(&self) -> String {
+        self.kernels.as_ref().map_or(self.kind.into(), |kernels| format!("{} ({kernels})", self.kind))
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct DeviceMemory {
+    /// What a model may take of a card's own memory.
+    pub own: Option<usize>,
+    /// The most of the machine's memory that the device can use.
+    pub shared: usize,
+}
+
+#[derive(Clone, Copy)]
+pub struct MemoryNeeds {
+    pub footprint: Footprint,
+    /// The same, with what the device's allocator adds to each page and slot.
+    pub padded: Footprint,
+    /// The most bytes of pages and slots that the device's buffers can hold.
+    pub most_cache: usize,
+}
+
+impl MemoryNeeds {
+    /// For a device that allocates each page and slot at its exact size.
+    fn exactly(footprint: Footprint) -> Self {
+        Self { footprint, padded: footprint, most_cache: usize::MAX }
+    }
+}
+
+pub struct StartOptions {
+    pub limits: StepLimits,
+    pub memory: MemoryPlan,
+    pub vocab_size: usize,
+    pub split: Option<SplitRequest>,
+}
+
+pub struct SplitRequest {
+    pub share: Share,
+    /// The program's fingerprint and the folder, under which a calibration is remembered.
+    pub fingerprint: [u8; 32],
+    pub calibrations: PathBuf,
+}
+
+pub enum Health {
+    Good,
+    /// It still works, but another device would now serve better.
+    Degraded(String),
+    Lost(String),
+}
+
+/// The work that a GPU does to decode one token.
+pub struct DispatchCounts {
+    pub dispatches: usize,
+    /// The fewest that any fusing of ops could reach.
+    pub least_dispatches: usize,
+    pub weight_bytes_read: usize,
+}

@@ -1,0 +1,127 @@
+//! Starts native engines for one planned model: the first, and any after an idle release or a failover.
+
+use std::path::PathBuf;
+use std::sync::{Arc, OnceLock};
+
+use anyhow::{Context, Result, ensure};
+use dewar_engine::disk::DiskOptions;
+use dewar_engine::{IdleRelease, ModelLimits, Native, Options};
+use dewar_formats::Checkpoint;
+use dewar_gpu::{SplitReport, SplitState, SplitWatch};
+use dewar_program::Program;
+use rayon::ThreadPool;
+
+use super::vision::LazyTower;
+use super::watch::{Watch, Watched};
+use crate::backend::{SplitRequest, StartOptions};
+use crate::config::ModelConfig;
+use crate::home::Home;
+use crate::plan::{Drafters, Placement};
+
+/// What is kept of a plan once its model has been loaded. It holds no file open.
+pub struct EngineFactory {
+    pub config: ModelConfig,
+    pub name: String,
+    pub path: PathBuf,
+    pub drafters: Drafters,
+    pub tower: Option<LazyTower>,
+    pub vocab_size: usize,
+    pub home: Home,
+    pub pool: Arc<ThreadPool>,
+    pub watch: Arc<Watch>,
+    /// The fingerprint of the weights, if they are released when idle.
+    pub released: OnceLock<[u8; 32]>,
+}
+
+pub struct Running {
+    pub engine: Native,
+    pub placement: Placement,
+    pub split: SplitWatch,
+}
+
+impl EngineFactory {
+    pub fn start(self: &Arc<Self>, program: &Program, placement: Placement) -> Result<Running> {
+        let ModelConfig { cache_disk, idle_release, ffn_split, .. } = self.config;
+        let Placement { ref backend, limits, footprint, memory, .. } = placement;
+        let needs_fingerprint = cache_disk.is_some() || idle_release.is_some() || ffn_split.is_some();
+        let fingerprint = needs_fingerprint.then(|| self.pool.install(|| program.fingerprint()));
+        let split = match ffn_split.zip(fingerprint).filter(|_| limits.split_channels > 0) {
+            Some((share, fingerprint)) => {
+                Some(SplitRequest { share, fingerprint, calibrations: self.home.calibrations()? })
+            }
+            None => None,
+        };
+        let (executor, split) =
+            backend.start(program, StartOptions { limits, memory, vocab_size: self.vocab_size, split })?;
+        let executor = Box::new(Watched::new(executor, program, backend.info().maps_weights, self.watch.clone())?);
+        self.watch.start(program, &self.path);
+        let split =
+            split.unwrap_or_else(|| SplitWatch::off(ffn_split.map_or("--ffn-split is off", |_| placement.no_split)));
+        let report = split.get().clone();
+        ffn_split.inspect(|_| log_split(&report));
+
+        let limits =
+            ModelLimits { vocab_size: self.vocab_size, context: memory.context, recurrent: footprint.slot > 0 };
+        let mut options = Options::new(limits, footprint, memory.cache);
+        options.drafting = self.drafters.drafting();
+        options.least_prefill_rows = program.rows_for_all_experts().max(report.minimum_rows);
+        if let Some((quota, fingerprint)) = cache_disk.zip(fingerprint) {
+            let (folder, model) = (self.home.disk_cache()?, self.name.clone());
+            let suffix = if report.state == SplitState::Split { ", with --ffn-split" } else { "" };
+            let numerics_version = backend.numerics_version() + suffix;
+            options.disk = Some(DiskOptions { folder, quota, model, fingerprint, numerics_version });
+        }
+        if let Some((after, fingerprint)) = idle_release.zip(fingerprint) {
+            let (this, _) = (self.clone(), self.released.set(fingerprint));
+            let reload = move || this.reload_same(fingerprint).map_err(|cause| format!("{cause:#}"));
+            options.idle_release = Some(IdleRelease { after, reload: Box::new(reload) });
+        }
+        options.vision =
+            self.tower.clone().filter(|_| placement.vision_bytes > 0).map(|tower| tower.on(backend.clone()));
+        let engine = Native::start(executor, options).context("cannot start the engine's threads")?;
+        tracing::debug!(
+            model = self.name,
+            device = backend.info().name(),
+            context = memory.context,
+            "the engine has started"
+        );
+        Ok(Running { engine, placement, split })
+    }
+
+    /// Reads the model's files again, as its plan did.
+    pub fn reload(&self) -> Result<Program> {
+        let (checkpoint, quant) = (Checkpoint::open(&self.path)?, self.config.quant.flatten());
+        let mut model = dewar_models::load(&checkpoint, quant)?;
+        ensure!(model.vocab_size == self.vocab_size, "{}", self.has_changed());
+        self.drafters.attach_again(&mut model, &checkpoint, quant)?;
+        checkpoint.check_sources()?;
+        Ok(model.program)
+    }
+
+    /// Why a request would fail, if that lies with the model's files.
+    pub fn file_fault(&self) -> Option<String> {
+        self.watch.fault(|| self.released.get().map_or(Ok(()), |&known| self.reload_same(known).map(drop)))
+    }
+
+    /// The caches hold what the first weights computed, so no others will do.
+    fn reload_same(&self, fingerprint: [u8; 32]) -> Result<Program> {
+        tracing::debug!(model = self.name, "reading the weights again");
+        let program = self.reload()?;
+        ensure!(self.pool.install(|| program.fingerprint()) == fingerprint, "{}", self.has_changed());
+        Ok(program)
+    }
+
+    fn has_changed(&self) -> String {
+        let drafter = self.drafters.file().map_or(String::new(), |file| format!(" or {}", file.display()));
+        format!("{}{drafter} has changed; restart the server to use it", self.path.display())
+    }
+}
+
+fn log_split(SplitReport { state, reason, .. }: &SplitReport) {
+    match state {
+        SplitState::Split => tracing::info!(
+            "--ffn-split is on: {reason}. Answers will differ a little from unsplit ones, and may differ from run to run."
+        ),
+        _ => tracing::warn!("--ffn-split is off, since {reason}"),
+    }
+}

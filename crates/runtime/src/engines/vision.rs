@@ -1,0 +1,49 @@
+//! Loads a model's vision tower when the first image comes.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use dewar_engine::Vision;
+use dewar_formats::{Checkpoint, Quant};
+use dewar_program::{Encoder, ImageConfig, Tower};
+
+use super::watch;
+use crate::backend::Backend;
+use crate::plan::vision::VisionPlacement;
+
+/// A tower that has been planned. It holds nothing of its file.
+#[derive(Clone)]
+pub struct LazyTower {
+    pub image_config: ImageConfig,
+    path: PathBuf,
+    quant: Option<Quant>,
+    stamp: [u8; 32],
+    output_size: usize,
+}
+
+impl LazyTower {
+    pub fn new(tower: &Tower, path: &Path, quant: Option<Quant>) -> Self {
+        let (image_config, stamp, output_size) = (tower.image_config, tower.stamp(), tower.output_size());
+        Self { image_config, path: path.into(), quant, stamp, output_size }
+    }
+
+    pub fn on(self, models_backend: Arc<dyn Backend>) -> Vision {
+        let largest_rows = self.output_size;
+        Vision {
+            load: Box::new(move || self.load(&*models_backend).map_err(|cause| format!("{cause:#}"))),
+            largest_rows,
+        }
+    }
+
+    fn load(&self, models_backend: &dyn Backend) -> Result<Encoder> {
+        let tower =
+            dewar_models::vision::load(&Checkpoint::open(&self.path)?, self.quant, self.image_config.most_pixels)?;
+        let has_changed = || format!("{} has changed; restart the server to use it", self.path.display());
+        let tower = &tower.filter(|tower| tower.stamp() == self.stamp).with_context(has_changed)?;
+        let VisionPlacement { backend, limits, cache_bytes, .. } = VisionPlacement::new(tower, models_backend);
+        let encoder = Encoder::new(tower, backend.executor(&tower.program, limits, cache_bytes)?);
+        watch::check(&tower.program.sources())?;
+        Ok(encoder)
+    }
+}

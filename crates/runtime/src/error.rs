@@ -1,0 +1,119 @@
+//! What planning can go wrong with, or warn of. These types have no `Display`, so the caller must word them.
+
+use std::path::PathBuf;
+
+use dewar_engine::Shortfall;
+
+use crate::config::NoDownloads;
+
+#[derive(Debug)]
+pub enum PlanError {
+    TooLarge(TooLarge),
+    ContextTooLong {
+        model: String,
+        asked: usize,
+        own: usize,
+    },
+    /// The files are damaged, or hold a model that Dewar does not run.
+    BadModel(String),
+    NoMtpHead {
+        model: String,
+    },
+    /// The drafter that was asked for could not be found or downloaded.
+    NoDrafter(Box<Self>),
+    BadDrafter {
+        model: String,
+        drafter: String,
+        is_mtp_head: bool,
+        cause: String,
+    },
+    /// A GPU was asked for, and the machine has none.
+    NoGpu,
+    BadGpu {
+        gpu: String,
+        cause: String,
+    },
+    /// The device that was asked for cannot run one of the model's ops.
+    Unsupported(&'static str),
+    DownloadForbidden {
+        repo: String,
+        by: NoDownloads,
+    },
+    Download {
+        repo: String,
+        cause: anyhow::Error,
+    },
+    /// The observer did not allow a download.
+    Declined,
+    /// An error of another crate, or of the system, which has its own words.
+    Other(anyhow::Error),
+}
+
+impl<E: Into<anyhow::Error>> From<E> for PlanError {
+    fn from(cause: E) -> Self {
+        Self::Other(cause.into())
+    }
+}
+
+#[derive(Debug)]
+pub struct TooLarge {
+    pub model: String,
+    pub shortfall: Shortfall,
+    pub limit: MemoryLimit,
+    /// The alias of the catalog's best entry that would fit.
+    pub smaller: Option<&'static str>,
+}
+
+/// What sets the most memory that a model may have.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum MemoryLimit {
+    Configured,
+    Gpu,
+    Machine,
+}
+
+#[derive(Debug)]
+pub enum Warning {
+    /// Hugging Face's cache has these files and the store has not, so their checksums are unknown.
+    Unverified {
+        path: PathBuf,
+    },
+    UnknownSettings {
+        model: String,
+        keys: Vec<String>,
+    },
+    AlreadyQuantized {
+        model: String,
+    },
+    BadVisionTower {
+        cause: String,
+    },
+    NoMemoryForVision,
+    /// The catalog's drafter could not be found or downloaded.
+    NoDrafter {
+        model: String,
+        cause: PlanError,
+    },
+    /// A drafter is left out, for want of memory if there is no other `cause`.
+    DrafterLeftOut {
+        drafter: String,
+        is_mtp_head: bool,
+        cause: Option<String>,
+    },
+    DrafterIsLarger {
+        drafter: String,
+    },
+    BadGpu {
+        gpu: String,
+        cause: String,
+    },
+    GpuNotUsed {
+        gpu: String,
+        unsupported: Option<&'static str>,
+    },
+    /// A model in the store was passed over in the choice of a default.
+    StoredModelUnusable {
+        alias: &'static str,
+        cause: PlanError,
+    },
+}

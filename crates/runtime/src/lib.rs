@@ -1,0 +1,39 @@
+//! From a model's name to a running engine. Data goes one way:
+//!
+//! `ModelConfig` -> `ModelSource` -> `LoadPlan` -> `LocalPlan` (the weights are on this machine) -> `LoadedModel`
+//!
+//! Nothing here parses arguments or prints. Planning returns its errors and warnings as types for the caller to word,
+//! and a running engine writes to the log. A `Host` holds all that models share, so a process can load several.
+//!
+//! Internal to Dewar: this API may change in any release.
+
+#![deny(clippy::print_stdout, clippy::print_stderr)]
+
+mod backend;
+mod budget;
+mod config;
+mod engines;
+mod error;
+mod home;
+mod host;
+pub mod machine;
+mod observer;
+mod plan;
+mod planner;
+mod source;
+#[cfg(test)]
+mod testing;
+
+pub use backend::{Backend, BackendInfo, DispatchCounts};
+pub use budget::MemoryBudget;
+pub use config::*;
+pub use dewar_formats::Quant;
+pub use dewar_gpu::Share;
+pub use engines::{EnginePlan, LoadedModel, SplashPlan};
+pub use error::{MemoryLimit, PlanError, TooLarge, Warning};
+pub use home::Home;
+pub use host::Host;
+pub use observer::{DefaultModel, Notice, Observer};
+pub use plan::{LoadPlan, Placement, plan};
+pub use planner::{LocalPlan, Planner};
+pub use source::{ModelSource, store};

@@ -1,0 +1,48 @@
+//! What the system says about the machine and its processes.
+
+mod cores;
+
+use sysinfo::{CpuRefreshKind, MemoryRefreshKind, Pid, ProcessRefreshKind, ProcessesToUpdate, RefreshKind, System};
+
+pub use cores::default_threads;
+
+pub fn cpu_name() -> String {
+    let system = System::new_with_specifics(RefreshKind::nothing().with_cpu(CpuRefreshKind::nothing()));
+    system.cpus().first().map_or("unknown CPU", |cpu| cpu.brand().trim()).to_owned()
+}
+
+/// All the memory that this process may use. What others hold just now does not count, since that passes.
+pub fn memory() -> usize {
+    let system =
+        System::new_with_specifics(RefreshKind::nothing().with_memory(MemoryRefreshKind::nothing().with_ram()));
+    let total = system.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory).min(system.total_memory());
+    // Zero means that the system would not say.
+    if total == 0 { usize::MAX / 2 } else { total as usize }
+}
+
+pub fn resident_memory(process: u32) -> Option<u64> {
+    let (mut system, pid) = (System::new(), Pid::from_u32(process));
+    system.refresh_processes_specifics(
+        ProcessesToUpdate::Some(&[pid]),
+        false,
+        ProcessRefreshKind::nothing().with_memory(),
+    );
+    system.process(pid).map(|process| process.memory())
+}
+
+/// The most bytes that were ever resident, loading included.
+#[cfg(unix)]
+pub fn peak_memory() -> Option<usize> {
+    // SAFETY: all zeros are a valid `rusage`, and the call only fills it in.
+    let (status, usage) = unsafe {
+        let mut usage: libc::rusage = std::mem::zeroed();
+        (libc::getrusage(libc::RUSAGE_SELF, &mut usage), usage)
+    };
+    let unit = if cfg!(target_os = "macos") { 1 } else { 1024 };
+    (status == 0).then_some(usage.ru_maxrss as usize * unit)
+}
+
+#[cfg(not(unix))]
+pub fn peak_memory() -> Option<usize> {
+    None
+}

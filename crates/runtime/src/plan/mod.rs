@@ -1,0 +1,229 @@
+//! Decides where a model runs, with which drafter, and in how much memory. Only headers are read, never weights.
+
+mod draft;
+mod placement;
+pub mod vision;
+
+use anyhow::Result;
+use dewar_chat::Chat;
+use dewar_cpu::KvDtype;
+use dewar_formats::{Checkpoint, Quant};
+use dewar_hub::ForAgents;
+use dewar_models::Model;
+use dewar_program::{Program, Tower};
+use dewar_server::Defaults;
+
+pub use draft::Drafters;
+pub use placement::Placement;
+
+use crate::budget::MemoryBudget;
+use crate::config::{Device, Draft, KvCache, ModelConfig};
+use crate::error::{MemoryLimit, PlanError, TooLarge, Warning};
+use crate::host::{Backends, Host};
+use crate::source::ModelSource;
+use placement::{Misfit, Placed, place};
+
+pub struct LoadPlan {
+    pub config: ModelConfig,
+    pub source: ModelSource,
+    /// Its program has the drafter's ops too.
+    pub model: Model,
+    pub placement: Placement,
+    /// Where the model goes on if its GPU fails.
+    pub(crate) fallback: Option<Placement>,
+    pub drafters: Drafters,
+    /// What the catalog has measured to be best for requests with tools.
+    pub agent_defaults: Defaults,
+    pub(crate) checkpoint: Checkpoint,
+    /// What is left to download, if the model or its drafter is still on the hub.
+    pub missing_bytes: Option<u64>,
+    pub warnings: Vec<Warning>,
+}
+
+impl LoadPlan {
+    pub fn context(&self) -> usize {
+        self.placement.memory.context
+    }
+
+    pub fn quant(&self) -> Option<Quant> {
+        self.config.quant.flatten()
+    }
+
+    pub fn stored_bytes(&self) -> usize {
+        self.checkpoint.stored_bytes()
+    }
+
+    pub fn has_float_weights(&self) -> bool {
+        self.quant().is_none() && !self.checkpoint.is_quantized()
+    }
+
+    /// The bytes of weights, keys and values that must be read to decode a token after `context` others.
+    pub fn decode_bytes(&self, context: usize) -> usize {
+        self.model.program.decode_bytes(context, self.placement.backend.info().kv_element_bytes)
+    }
+
+    /// The model's program without any drafter's ops.
+    pub fn own_program(&self) -> Result<Program> {
+        Ok(dewar_models::load(&self.checkpoint, self.quant())?.program)
+    }
+}
+
+/// `drafter` is the one that the configuration or the catalog names.
+pub fn plan(
+    host: &Host,
+    config: &ModelConfig,
+    source: &ModelSource,
+    drafter: Option<&ModelSource>,
+) -> Result<LoadPlan, PlanError> {
+    let (inputs, mut warnings) = (Inputs { config, source, drafter }, Vec::new());
+    let checkpoint = source.open().map_err(|cause| inputs.bad_model(cause))?;
+    let mut model = inputs.load(&checkpoint)?;
+    inputs.check(&model, &checkpoint, &mut warnings)?;
+    let agent_defaults = agent_defaults(&model.program);
+    let tower = inputs.load_tower(&checkpoint, &mut warnings);
+    model.tower.clone_from(&tower);
+
+    let backends = host.backends(inputs.kv_dtype(&checkpoint), &mut warnings)?;
+    let (drafters, placed) = inputs.place_with_drafter(&backends, &mut model, &checkpoint, &mut warnings)?;
+    let Placed { chosen: placement, fallback, warning } = placed.map_err(|misfit| inputs.misfit(host, misfit))?;
+    warnings.extend(warning);
+    warnings.extend((tower.is_some() && placement.vision_bytes == 0).then_some(Warning::NoMemoryForVision));
+
+    // Before a download, it is worth knowing that the tokenizer and the template will load too.
+    if inputs.sources().any(ModelSource::is_remote) {
+        Chat::load_with(&checkpoint, &config.template).map_err(|cause| inputs.bad_model(cause))?;
+    }
+    let used = [source].into_iter().chain(drafter.filter(|_| drafters.named_file().is_some()));
+    let missing = used.filter(|source| source.is_remote()).map(ModelSource::missing_bytes);
+    Ok(LoadPlan {
+        config: config.clone(),
+        source: source.clone(),
+        missing_bytes: missing.reduce(u64::saturating_add),
+        model,
+        placement,
+        fallback,
+        drafters,
+        agent_defaults,
+        checkpoint,
+        warnings,
+    })
+}
+
+#[derive(Clone, Copy)]
+struct Inputs<'a> {
+    config: &'a ModelConfig,
+    source: &'a ModelSource,
+    drafter: Option<&'a ModelSource>,
+}
+
+impl<'a> Inputs<'a> {
+    fn sources(self) -> impl Iterator<Item = &'a ModelSource> {
+        [self.source].into_iter().chain(self.drafter)
+    }
+
+    fn describe(self, cause: impl Into<anyhow::Error>) -> String {
+        self.sources().fold(format!("{:#}", cause.into()), |message, source| source.hide_scratch_folder(message))
+    }
+
+    fn bad_model(self, cause: impl Into<anyhow::Error>) -> PlanError {
+        PlanError::BadModel(self.describe(cause))
+    }
+
+    fn load(self, checkpoint: &Checkpoint) -> Result<Model, PlanError> {
+        dewar_models::load(checkpoint, self.config.quant.flatten()).map_err(|cause| self.bad_model(cause))
+    }
+
+    fn load_tower(self, checkpoint: &Checkpoint, warnings: &mut Vec<Warning>) -> Option<Tower> {
+        let tower = dewar_models::vision::load(checkpoint, self.config.quant.flatten(), self.config.image_pixels?);
+        tower.map_err(|cause| warnings.push(Warning::BadVisionTower { cause: self.describe(cause) })).ok()?
+    }
+
+    fn check(self, model: &Model, checkpoint: &Checkpoint, warnings: &mut Vec<Warning>) -> Result<(), PlanError> {
+        let name = || self.source.name.clone();
+        let unverified = self.sources().filter(|source| source.is_unverified);
+        warnings.extend(unverified.map(|source| Warning::Unverified { path: source.path.clone() }));
+        if !model.unknown_settings.is_empty() {
+            warnings.push(Warning::UnknownSettings { model: name(), keys: model.unknown_settings.clone() });
+        }
+        if self.config.quant.flatten().is_some() && checkpoint.is_quantized() {
+            warnings.push(Warning::AlreadyQuantized { model: name() });
+        }
+        match self.config.context.filter(|&asked| asked > model.context) {
+            Some(asked) => Err(PlanError::ContextTooLong { model: name(), asked, own: model.context }),
+            None => Ok(()),
+        }
+    }
+
+    fn kv_dtype(self, checkpoint: &Checkpoint) -> KvDtype {
+        match self.config.kv_cache {
+            KvCache::Auto if self.config.quant.flatten().is_some() || checkpoint.is_quantized() => KvDtype::Int8,
+            KvCache::Bits8 => KvDtype::Int8,
+            KvCache::Auto | KvCache::F16 => KvDtype::F16,
+        }
+    }
+
+    /// Attaches to `model` the first drafter that loads and fits. Only under `Draft::Auto` may one be left out.
+    fn place_with_drafter(
+        self,
+        backends: &Backends,
+        model: &mut Model,
+        checkpoint: &Checkpoint,
+        warnings: &mut Vec<Warning>,
+    ) -> Result<(Drafters, Result<Placed, Misfit>), PlanError> {
+        let (config, tower) = (self.config, model.tower.clone());
+        let has_vision =
+            |placed: &Result<Placed, _>| placed.as_ref().is_ok_and(|placed| placed.chosen.vision_bytes > 0);
+        let alone = place(backends, config, model);
+        for candidate in draft::candidates(&config.draft, self.source, checkpoint, self.drafter)? {
+            let (drafter, is_mtp_head) = (candidate.name.clone(), candidate.is_mtp_head);
+            let cause = match Drafters::attach(config, candidate, model, checkpoint, warnings) {
+                Ok(drafters) => {
+                    // A separate drafter may take gigabytes, which a context that has been cut needs more.
+                    let placed = place(backends, config, model);
+                    let context = placed.as_ref().map(|placed| placed.chosen.memory.context);
+                    let fits =
+                        context.is_ok_and(|context| is_mtp_head || config.is_enough_context(context, model.context));
+                    if fits && has_vision(&placed) >= has_vision(&alone) || config.draft != Draft::Auto {
+                        return Ok((drafters, placed));
+                    }
+                    None
+                }
+                Err(cause) if config.draft == Draft::Auto => Some(self.describe(cause)),
+                Err(cause) => {
+                    let (model, cause) = (self.source.name.clone(), self.describe(cause));
+                    return Err(PlanError::BadDrafter { model, drafter, is_mtp_head, cause });
+                }
+            };
+            warnings.push(Warning::DrafterLeftOut { drafter, is_mtp_head, cause });
+            *model = self.load(checkpoint)?;
+            model.tower.clone_from(&tower);
+        }
+        Ok((Drafters::without_weights(&config.draft), alone))
+    }
+
+    fn misfit(self, host: &Host, misfit: Misfit) -> PlanError {
+        let shortfall = match misfit {
+            Misfit::Memory(shortfall) => shortfall,
+            Misfit::Unsupported(why) => return PlanError::Unsupported(why),
+        };
+        let limit = match (self.config.max_memory, host.config.device) {
+            (Some(_), _) => MemoryLimit::Configured,
+            (None, Device::Gpu) => MemoryLimit::Gpu,
+            (None, _) => MemoryLimit::Machine,
+        };
+        let model = self.source.name.clone();
+        let smaller = MemoryBudget::new(self.config).best().filter(|entry| entry.name != model);
+        PlanError::TooLarge(TooLarge { model, shortfall, limit, smaller: smaller.map(|entry| entry.alias) })
+    }
+}
+
+fn agent_defaults(program: &Program) -> Defaults {
+    let measured = ForAgents::of(program.active_weights() as u64);
+    measured.map_or_else(Defaults::default, |measured| Defaults {
+        temperature: Some(measured.temperature),
+        thinking: Some(measured.thinking),
+        parallel_calls: Some(measured.parallel_calls),
+        coaching: Some(measured.coaching),
+        ..Defaults::default()
+    })
+}

@@ -1,0 +1,162 @@
+//! Which backend a model runs on, and how it fits there.
+
+use std::sync::Arc;
+
+use dewar_engine::{MemoryPlan, STEP_OUTPUTS, STEP_ROWS, Shortfall};
+use dewar_gpu::Share;
+use dewar_models::Model;
+use dewar_program::{Footprint, SplitShape};
+
+use super::vision::VisionPlacement;
+use crate::backend::{Backend, DeviceMemory, MemoryNeeds, StepLimits};
+use crate::config::ModelConfig;
+use crate::error::Warning;
+use crate::host::Backends;
+
+#[derive(Clone)]
+pub struct Placement {
+    pub backend: Arc<dyn Backend>,
+    pub limits: StepLimits,
+    pub footprint: Footprint,
+    pub memory: MemoryPlan,
+    /// What the plan leaves for a vision tower. Zero if it has none.
+    pub vision_bytes: usize,
+    /// Why an FFN split that was asked for is not planned.
+    pub(crate) no_split: &'static str,
+}
+
+pub struct Placed {
+    pub chosen: Placement,
+    pub fallback: Option<Placement>,
+    pub warning: Option<Warning>,
+}
+
+#[derive(Debug)]
+pub enum Misfit {
+    Memory(Shortfall),
+    Unsupported(&'static str),
+}
+
+/// The preferred backend is taken unless the fallback would give an agent a context that it cannot.
+pub fn place(backends: &Backends, config: &ModelConfig, model: &Model) -> Result<Placed, Misfit> {
+    let preferred = place_on(&backends.preferred, config, model);
+    let Some(fallback) = backends.fallback.as_ref().map(|backend| place_on(backend, config, model)) else {
+        return Ok(Placed { chosen: preferred?, fallback: None, warning: None });
+    };
+    let longest = fallback.as_ref().map_or(0, |fallback| fallback.memory.context).min(model.context);
+    let unsupported = match preferred {
+        Ok(chosen) if config.is_enough_context(chosen.memory.context, longest) => {
+            return Ok(Placed { chosen, fallback: fallback.ok(), warning: None });
+        }
+        Err(Misfit::Unsupported(why)) => Some(why),
+        _ => None,
+    };
+    let warning = Warning::GpuNotUsed { gpu: backends.preferred.info().device, unsupported };
+    Ok(Placed { chosen: fallback?, fallback: None, warning: Some(warning) })
+}
+
+/// Memory goes first to the context, then to the vision tower, and last to the buffers of an FFN split.
+fn place_on(backend: &Arc<dyn Backend>, config: &ModelConfig, model: &Model) -> Result<Placement, Misfit> {
+    backend.check_support(&model.program).map_err(Misfit::Unsupported)?;
+    let shape =
+        if backend.info().can_split { SplitShape::of(&model.program) } else { Err("the model does not run on a GPU") };
+    let (units, unit) = shape.map_or((1, 0), |shape| (shape.inner / shape.unit, shape.unit));
+    let most_units = match config.ffn_split {
+        None => 0,
+        Some(Share::Auto) => units - 1,
+        Some(Share::Fixed(share)) => ((share * units as f64).ceil() as usize).min(units - 1),
+    };
+    let device = backend.memory();
+    let tower_bytes = model.tower.as_ref().map(|tower| VisionPlacement::new(tower, &**backend).total_bytes);
+    let with_split = |units: usize| {
+        // Draft tokens may reach a little beyond the context.
+        let context = config.context.unwrap_or(model.context) + STEP_OUTPUTS;
+        let limits = StepLimits { rows: STEP_ROWS, outputs: STEP_OUTPUTS, context, split_channels: units * unit };
+        let needs = backend.needs(&model.program, limits);
+        let plan = |reserved| plan_memory(config, model, needs, device, reserved);
+        let without = plan(0)?;
+        let with = tower_bytes.and_then(|bytes| Some((plan(bytes).ok()?, bytes)));
+        let with = with.filter(|(with, _)| config.is_enough_context(with.context, without.context));
+        let (memory, vision_bytes) = with.unwrap_or((without, 0));
+        let no_split = shape.err().unwrap_or("the context needs its memory");
+        Ok(Placement { backend: backend.clone(), limits, footprint: needs.footprint, memory, vision_bytes, no_split })
+    };
+    let unsplit = with_split(0).map_err(Misfit::Memory)?;
+    let loses_nothing = |split: &Placement| {
+        config.is_enough_context(split.memory.context, model.context) && split.vision_bytes >= unsplit.vision_bytes
+    };
+    Ok((1..=most_units).rev().find_map(|units| with_split(units).ok().filter(loses_nothing)).unwrap_or(unsplit))
+}
+
+/// Plans in the device's padded sizes, with `reserved` bytes left free. The plan's cache is without that padding.
+fn plan_memory(
+    config: &ModelConfig,
+    model: &Model,
+    MemoryNeeds { footprint, padded, most_cache }: MemoryNeeds,
+    device: DeviceMemory,
+    reserved: usize,
+) -> Result<MemoryPlan, Shortfall> {
+    let padded = Footprint { scratch: padded.scratch + reserved, ..padded };
+    // Pages set the ratio, since there are far more of them than slots.
+    let [with, without] =
+        if footprint.page > 0 { [padded.page, footprint.page] } else { [padded.slot, footprint.slot] };
+    let scale = |bytes: usize, by: usize, over: usize| {
+        usize::try_from(bytes as u128 * by.max(1) as u128 / over.max(1) as u128).unwrap_or(usize::MAX)
+    };
+    let plan = |limit| MemoryPlan::new(padded, (model.vocab_size, model.context), config.context, limit, device.shared);
+    let (mut found, most) = (plan(config.max_memory.or(device.own))?, scale(most_cache, with, without));
+    if found.cache > most {
+        found = plan(Some(found.limit - found.cache + most))?;
+    }
+    let cache = scale(found.cache, without, with).max(MemoryPlan::cache_for(footprint, found.context));
+    Ok(MemoryPlan { cache, ..found })
+}
+
+#[cfg(test)]
+mod tests {
+    use dewar_cpu::KvDtype;
+    use dewar_formats::{Float, Matrix};
+    use dewar_program::{Linear, Op, Program};
+
+    use super::*;
+    use crate::config::Device;
+    use crate::testing::{host_with_card, llama};
+
+    #[test]
+    #[ignore = "needs a GPU"]
+    fn auto_takes_a_card_only_if_it_holds_the_model() {
+        let ample = llama(&host_with_card(1 << 30).0);
+        assert!(ample.placement.backend.info().kind == "gpu" && ample.placement.memory.limit <= 512 << 20);
+        assert!(ample.warnings.is_empty(), "{:?}", ample.warnings);
+        let cramped = llama(&host_with_card(520 << 20).0);
+        assert_eq!(cramped.placement.backend.info().kind, "cpu");
+        assert!(matches!(cramped.warnings[..], [Warning::GpuNotUsed { unsupported: None, .. }]));
+    }
+
+    #[test]
+    #[ignore = "needs a GPU"]
+    fn a_splits_buffers_count_in_the_plan_and_yield_to_a_chosen_context() {
+        let mut host = host_with_card(712 << 20).0;
+        host.config.device = Device::Gpu;
+        let (mut model, backends) = (llama(&host).0.model, host.backends(KvDtype::F16, &mut Vec::new()).unwrap());
+        let linear = |rows: usize, cols: usize| Linear {
+            weight: Matrix::from_floats(Float::F16, cols, vec![0; 2 * rows * cols]),
+            bias: None,
+        };
+        (model.program, model.context) = (Program::default(), 1 << 20);
+        let input = model.program.push(Op::InputEmbeddings(256));
+        let (gate, up, down) = (linear(4096, 256), linear(4096, 256), linear(256, 4096));
+        let output = model.program.push(Op::GatedMlp { input, gate, up, down });
+        let shape = dewar_program::Attention { heads: 1, kv_heads: 1, head_dim: 256, mask: Default::default() };
+        model.program.push(Op::attention([output; 3], shape));
+        let plan = |splits: bool, context| {
+            let config = ModelConfig { ffn_split: splits.then_some(Share::Auto), context, ..ModelConfig::default() };
+            let Placement { limits, memory, .. } = place(&backends, &config, &model).unwrap().chosen;
+            (memory.context, limits.split_channels)
+        };
+        let ((longest, none), (shorter, most)) = (plan(false, None), plan(true, None));
+        assert!(shorter < longest && [none, most] == [0, 3584]);
+        assert!((1..most).contains(&plan(true, Some(shorter.midpoint(longest))).1));
+        assert_eq!(plan(true, Some(longest)), (longest, 0));
+    }
+}

@@ -1,0 +1,163 @@
+//! A model's files: on this machine, or still on the hub and known by their headers.
+
+mod hub_settings;
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::Result;
+use dewar_formats::{Checkpoint, HEAD_FILES, HeaderOnlyFile};
+use dewar_hub::{FileHeader, PendingDownload, Repo, Source, Store};
+use dewar_models::drafters::{self, Kind};
+
+use crate::config::NoDownloads;
+use crate::error::PlanError;
+use crate::home::Home;
+use crate::observer::Observer;
+
+#[derive(Clone)]
+pub struct ModelSource {
+    /// The name that replies carry.
+    pub name: String,
+    pub path: PathBuf,
+    /// Whether it was found in Hugging Face's cache, and not in the store.
+    pub(crate) is_unverified: bool,
+    remote: Option<Arc<Remote>>,
+}
+
+struct Remote {
+    repo: Repo,
+    download: PendingDownload,
+    headers: Vec<HeaderOnlyFile>,
+}
+
+pub fn store(home: &Home) -> Result<Store> {
+    Ok(Store::new(home.models()?, hub_settings::cache()))
+}
+
+fn header_only(FileHeader { path, size, bytes }: FileHeader) -> HeaderOnlyFile {
+    HeaderOnlyFile { path, size, head: bytes }
+}
+
+fn cannot_download<E: Into<anyhow::Error>>(repo: &Repo) -> impl Fn(E) -> PlanError {
+    |cause| PlanError::Download { repo: repo.to_string(), cause: cause.into() }
+}
+
+/// A path's last part alone, since the rest is nobody else's business.
+fn local_name(path: &Path) -> String {
+    let named = if path.file_name().is_some() { path.to_owned() } else { path.canonicalize().unwrap_or_default() };
+    let name = if named.is_dir() { named.file_name() } else { named.file_stem() };
+    name.unwrap_or_default().to_string_lossy().into_owned()
+}
+
+impl ModelSource {
+    /// The name that replies would carry. The hub is not asked.
+    pub fn name_of(model: &Path) -> Result<String> {
+        Ok(match Source::parse(model)? {
+            Source::Local(path) => local_name(&path),
+            Source::Hub(repo) => repo.to_string(),
+        })
+    }
+
+    pub(crate) fn local(path: &Path) -> Self {
+        Self { name: local_name(path), path: path.to_owned(), is_unverified: false, remote: None }
+    }
+
+    fn stored(repo: &Repo, path: PathBuf) -> Self {
+        Self { name: repo.to_string(), path, is_unverified: false, remote: None }
+    }
+
+    /// Looks in the store, and then in Hugging Face's cache.
+    pub(crate) fn cached(repo: &Repo, home: &Home) -> Result<Option<Self>> {
+        let found = store(home)?.find_offline(repo)?;
+        Ok(found.map(|path| Self { is_unverified: home.revision(&path).is_none(), ..Self::stored(repo, path) }))
+    }
+
+    /// Downloads at most the small files and the headers. If downloads are forbidden, the hub is not asked at all.
+    pub(crate) fn resolve(
+        repo: &Repo,
+        no_downloads: Option<NoDownloads>,
+        home: &Home,
+        observer: &dyn Observer,
+    ) -> Result<Self, PlanError> {
+        if let Some(by) = no_downloads.or(hub_settings::is_offline().then_some(NoDownloads::HubVariable)) {
+            return Self::cached(repo, home)?.ok_or(PlanError::DownloadForbidden { repo: repo.to_string(), by });
+        }
+        let store = store(home)?;
+        if let Some(path) = store.find(repo)? {
+            return Ok(Self::stored(repo, path));
+        }
+        let remote = || -> Result<_> {
+            let download = store.prepare_download(repo, &hub_settings::client()?)?;
+            let headers = download.headers(|header| header_only(header.clone()).holds_header())?;
+            Ok(Remote { repo: repo.clone(), download, headers: headers.into_iter().map(header_only).collect() })
+        };
+        let _checking = observer.checking(repo);
+        let remote = remote().map_err(cannot_download(repo))?;
+        let source = Self::stored(repo, remote.download.path());
+        Ok(Self { remote: Some(Arc::new(remote)), ..source })
+    }
+
+    /// Downloads a repository without reading its headers, or checking that the disk has room.
+    pub fn download_unchecked(repo: &Repo, home: &Home, observer: &dyn Observer) -> Result<Self, PlanError> {
+        let store = store(home)?;
+        let download = || -> Result<_> {
+            let pending = store.prepare_download(repo, &hub_settings::client()?)?;
+            Ok(pending.download(&mut *observer.download_progress(repo))?)
+        };
+        Ok(Self::stored(repo, store.find(repo)?.map_or_else(download, Ok).map_err(cannot_download(repo))?))
+    }
+
+    /// The same model, with its weights on this machine.
+    pub fn download(&self, observer: &dyn Observer) -> Result<Self, PlanError> {
+        let Some(Remote { repo, download, .. }) = self.remote.as_deref() else { return Ok(self.clone()) };
+        let path = download.check_space().and_then(|()| download.download(&mut *observer.download_progress(repo)));
+        Ok(Self::stored(repo, path.map_err(cannot_download(repo))?))
+    }
+
+    pub fn is_remote(&self) -> bool {
+        self.remote.is_some()
+    }
+
+    /// Whether it only drafts for another model, and cannot run alone.
+    pub fn is_drafter(&self) -> bool {
+        self.open_drafter().is_ok_and(|found| drafters::kind(&found) != Kind::Model)
+    }
+
+    pub(crate) fn missing_bytes(&self) -> u64 {
+        self.remote.as_ref().map_or(0, |remote| remote.download.missing_bytes())
+    }
+
+    /// Names the files in a loader's message by their repository, since their scratch folder is about to go.
+    pub(crate) fn hide_scratch_folder(&self, message: String) -> String {
+        let Some(Remote { repo, download, .. }) = self.remote.as_deref() else { return message };
+        message.replace(&download.scratch().display().to_string(), &repo.id)
+    }
+
+    /// The MTP head that has a file of its own in this folder.
+    pub(crate) fn mtp_head(&self) -> Option<Self> {
+        let is_there = |path: &PathBuf| path.is_file() || self.headers().iter().any(|file| file.path == *path);
+        let path = HEAD_FILES.iter().map(|file| self.path.join(file)).find(is_there)?;
+        Some(Self { path, ..self.clone() })
+    }
+
+    fn headers(&self) -> &[HeaderOnlyFile] {
+        self.remote.as_ref().map_or(&[], |remote| &remote.headers)
+    }
+
+    pub(crate) fn open(&self) -> dewar_formats::Result<Checkpoint> {
+        Checkpoint::from_headers(&self.path, self.headers())
+    }
+
+    pub(crate) fn is_lone_tensors(&self) -> bool {
+        !self.path.is_dir() && self.path.extension().is_some_and(|found| found.eq_ignore_ascii_case("safetensors"))
+    }
+
+    /// A drafter may also be an MTP head's file, or a folder with nothing else in it.
+    pub(crate) fn open_drafter(&self) -> dewar_formats::Result<Checkpoint> {
+        if let Some(head) = self.mtp_head().filter(|_| !self.path.join("config.json").exists()) {
+            return head.open_drafter();
+        }
+        if self.is_lone_tensors() { Checkpoint::tensors_from_headers(&self.path, self.headers()) } else { self.open() }
+    }
+}
