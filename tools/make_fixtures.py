@@ -19,10 +19,10 @@ import exports
 import fixture_configs as configs
 import gguf
 import heads
+import images
 import make_tiny
 import mlx.core as mx
 import numpy as np
-import images
 import tiny_configs
 import tiny_oracles
 import tiny_weights

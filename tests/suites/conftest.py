@@ -1,6 +1,7 @@
 """Suites that need Python, the model hub or llama.cpp. `.ci/run` sets them up. A missing input is a failure."""
 
 import contextlib
+import hashlib
 import json
 import os
 import re
@@ -15,12 +16,14 @@ from pydoc_data.topics import topics
 
 import pytest
 import tokenizers
+from filelock import FileLock
 
 ROOT = Path(__file__).resolve().parents[2]
 TARGET = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target"))
 BUILD = TARGET / os.environ.get("DEWAR_TEST_BUILD", "release")
 DEWAR = BUILD / "dewar"
 TEMPLATES = Path(os.environ.get("DEWAR_TEST_TEMPLATES", ROOT.parent / "shared/data/templates"))
+GENERATED = Path(os.environ.get("DEWAR_TEST_GENERATED", TARGET / "generated"))
 GGUF_TYPES = ["BF16", "F16", "Q8_0", "Q4_0", "Q4_K_M"]
 
 
@@ -36,6 +39,34 @@ def tool(name, *arguments):
 
 def llama_cpp(program):
     return Path(os.environ["LLAMA_CPP_BIN"]) / program
+
+
+def generated(name, write, *inputs):
+    """The folder that `write` fills. It is kept between runs, until anything changes that it could depend on."""
+    sources = [*sorted(ROOT.glob("tools/**/*.py")), ROOT / "tests/suites/requirements.txt", write.__code__.co_filename]
+    quantizer = llama_cpp("llama-quantize").stat().st_mtime
+    key = hashlib.sha256(repr([[Path(file).read_bytes() for file in sources], quantizer, inputs]).encode())
+    folder, unfinished = GENERATED / name / key.hexdigest()[:16], GENERATED / name / "unfinished"
+    GENERATED.mkdir(parents=True, exist_ok=True)
+    with FileLock(GENERATED / f"{name}.lock"):
+        if not folder.exists():
+            shutil.rmtree(folder.parent, ignore_errors=True)
+            unfinished.mkdir(parents=True)
+            write(unfinished)
+            unfinished.rename(folder)
+    return folder
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "templates" in item.fixturenames:
+            item.add_marker(pytest.mark.templates)
+
+
+@pytest.fixture(scope="session")
+def templates():
+    assert TEMPLATES.is_dir(), f"{TEMPLATES} must hold the publishers' templates; DEWAR_TEST_TEMPLATES names another"
+    return TEMPLATES
 
 
 class Server:
@@ -99,16 +130,18 @@ def home(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def smol(home, tmp_path_factory):
+def smol(home):
     """SmolLM2 as Dewar downloads it, and as each GGUF type. `DEWAR_TEST_SMOL` picks another size."""
     run(DEWAR, "run", "--model", os.environ.get("DEWAR_TEST_SMOL", "smol:135m"), "--max-tokens", 1, "Hello")
     (weights,) = home.glob("models/*/*/*/model.safetensors")
-    folder = tmp_path_factory.mktemp("gguf")
-    files = {kind: folder / f"smol-{kind}.gguf" for kind in GGUF_TYPES}
-    tool("to_gguf.py", weights.parent, files["BF16"])
-    for kind in GGUF_TYPES[1:]:
-        run(llama_cpp("llama-quantize"), files["BF16"], files[kind], kind)
-    return {"folder": weights.parent} | files
+
+    def convert(folder):
+        tool("to_gguf.py", weights.parent, folder / "smol-BF16.gguf")
+        for kind in GGUF_TYPES[1:]:
+            run(llama_cpp("llama-quantize"), folder / "smol-BF16.gguf", folder / f"smol-{kind}.gguf", kind)
+
+    folder = generated("smol", convert, weights.relative_to(home))
+    return {"folder": weights.parent} | {kind: folder / f"smol-{kind}.gguf" for kind in GGUF_TYPES}
 
 
 @pytest.fixture(scope="session")
@@ -120,14 +153,14 @@ def greedy_smol(smol, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def scripted_model(smol, tmp_path_factory):
+def scripted_model(smol, templates, tmp_path_factory):
     """SmolLM2's tokenizer, with Qwen's tags as tokens, and Qwen3.6's template."""
     folder = shutil.copytree(smol["folder"], tmp_path_factory.mktemp("scripted") / "model")
     tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     tags = [f"<{slash}{name}>" for name in ["think", "tool_call", "tool_response"] for slash in ["", "/"]]
     tokenizer.add_tokens([tokenizers.AddedToken(tag, normalized=False) for tag in tags])
     tokenizer.save(str(folder / "tokenizer.json"))
-    shutil.copyfile(TEMPLATES / "qwen3_6_v2.jinja", folder / "chat_template.jinja")
+    shutil.copyfile(templates / "qwen3_6_v2.jinja", folder / "chat_template.jinja")
     return folder
 
 

@@ -5,7 +5,7 @@ import socket
 
 import numpy as np
 import pytest
-from conftest import ROOT, llama_cpp, run, serve, started, tool
+from conftest import ROOT, generated, llama_cpp, run, serve, started, tool
 
 GGUF_CASES = [
     "llama",
@@ -33,13 +33,14 @@ CASES = [*GGUF_CASES, *PACKS]
 
 
 @pytest.fixture(scope="module", params=[0, pytest.param(1, marks=pytest.mark.slow)], ids="seed{}".format)
-def tiny(request, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("tiny")
-    tool("make_tiny.py", folder, "--seed", request.param)
-    assert {path.name for path in folder.iterdir()} == set(CASES)
-    for case in GGUF_CASES:
-        tool("to_gguf.py", folder / case, folder / f"{case}.gguf", "--pre", "qwen35")
-    return folder
+def tiny(request):
+    def write(folder):
+        tool("make_tiny.py", folder, "--seed", request.param)
+        assert {path.name for path in folder.iterdir()} == set(CASES)
+        for case in GGUF_CASES:
+            tool("to_gguf.py", folder / case, folder / f"{case}.gguf", "--pre", "qwen35")
+
+    return generated(f"tiny-{request.param}", write)
 
 
 def expected(tiny, name):

@@ -5,7 +5,7 @@ from pydoc_data.topics import topics
 import gguf
 import numpy as np
 import pytest
-from conftest import llama_cpp, run, serve, tool
+from conftest import generated, llama_cpp, run, serve, tool
 
 TEXT = topics["execmodel"]
 # What llama-quantize is asked for, and the type of block that this must put in the file.
@@ -23,20 +23,23 @@ TINY_TYPES = {
 
 
 @pytest.fixture(scope="module")
-def tiny_llama(tmp_path_factory):
+def tiny_llama():
     """A model whose widths are all multiples of 256, unlike SmolLM2's, and an importance matrix for it."""
-    # Slow to import, so not while tests are collected.
-    import tiny_configs
-    import tiny_weights
 
-    folder = tmp_path_factory.mktemp("formats")
-    model, text, importance = folder / "llama.gguf", folder / "text.txt", folder / "imatrix.gguf"
-    config = tiny_configs.LLAMA | {"intermediate_size": 512, "num_hidden_layers": 2}
-    tiny_weights.write_checkpoint(folder / "llama", config, seed=0)
-    tool("to_gguf.py", folder / "llama", model, "--pre", "qwen35")
-    text.write_text(TEXT, encoding="utf-8")
-    run(llama_cpp("llama-imatrix"), "-m", model, "-f", text, "-o", importance, "-c", 512, "--chunks", 2, "-t", 2)
-    return model, importance
+    def write(folder):
+        # Slow to import, so not while tests are collected.
+        import tiny_configs
+        import tiny_weights
+
+        model, text, importance = folder / "llama.gguf", folder / "text.txt", folder / "imatrix.gguf"
+        config = tiny_configs.LLAMA | {"intermediate_size": 512, "num_hidden_layers": 2}
+        tiny_weights.write_checkpoint(folder / "llama", config, seed=0)
+        tool("to_gguf.py", folder / "llama", model, "--pre", "qwen35")
+        text.write_text(TEXT, encoding="utf-8")
+        run(llama_cpp("llama-imatrix"), "-m", model, "-f", text, "-o", importance, "-c", 512, "--chunks", 2, "-t", 2)
+
+    folder = generated("tiny-llama", write)
+    return folder / "llama.gguf", folder / "imatrix.gguf"
 
 
 def quantize(source, kind, block_type, folder, *flags):

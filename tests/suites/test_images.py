@@ -7,14 +7,14 @@ import struct
 import subprocess
 import zlib
 
-import numpy as np
 import images
+import numpy as np
 import pytest
 import tiny_configs
 import tiny_weights
-from conftest import DEWAR, ROOT, TEMPLATES, refusal, run, serve
-from mlx_vlm.convert import convert
+from conftest import DEWAR, ROOT, refusal, run, serve
 from images import data_url, noise
+from mlx_vlm.convert import convert
 from PIL import Image, ImageOps
 from test_splash import TOKENIZER, Installation
 from transformers import AutoTokenizer, Qwen2VLImageProcessorPil
@@ -104,11 +104,11 @@ def test_a_splash_child_gets_the_pixels_that_transformers_makes_of_every_kind_of
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory):
+def server(templates, tmp_path_factory):
     """With a publisher's template."""
     folder = tmp_path_factory.mktemp("vision") / "model"
     run("cp", "-r", FIXTURE, folder)
-    run("cp", TEMPLATES / "qwen3_6.jinja", folder / "chat_template.jinja")
+    run("cp", templates / "qwen3_6.jinja", folder / "chat_template.jinja")
     with serve(folder) as server:
         server.folder = folder
         yield server

@@ -7,6 +7,8 @@ import pytest
 from conftest import ROOT, TEMPLATES, serve
 from transformers import AutoTokenizer
 
+pytestmark = pytest.mark.templates
+
 NAMES = sorted(path.name for path in TEMPLATES.glob("*.jinja"))
 PROPERTIES = {
     "path": {"type": "string", "description": " Where, e.g. 'a<b>.txt' or 灯台 ", "maxLength": 524288},
