@@ -6,12 +6,10 @@ mod abandon;
 mod coaching;
 mod conversation;
 mod defaults;
-mod gguf_tokenizer;
 mod grammar;
 mod images;
 mod markup;
 mod output;
-mod pieces;
 mod prompt;
 mod python;
 mod schema;
@@ -47,6 +45,7 @@ pub use tokenizer::Tokenizer;
 use output::Parser;
 use prompt::{Memo, Style};
 use template::Template;
+use tokenizer::gguf;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -157,8 +156,8 @@ impl Chat {
     fn from_gguf(metadata: &ModelMetadata, overrides: &Overrides) -> dewar_formats::Result<Self> {
         // GGUF has no room for a list of end tokens, so the usual ones are recognised by name.
         const END_MARKERS: [&str; 5] = ["<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>"];
-        let tokenizer = gguf_tokenizer::build(metadata)?;
-        let id = |name| gguf_tokenizer::special_id(metadata, name);
+        let tokenizer = gguf::build(metadata)?;
+        let id = |name| gguf::special_id(metadata, name);
         let (bos, eos) = (id("bos")?, id("eos")?);
         let named = END_MARKERS.iter().filter_map(|text| tokenizer.id(text));
         // Flint's turns end where the next one starts.

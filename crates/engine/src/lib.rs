@@ -6,6 +6,7 @@ mod cache;
 pub mod disk;
 pub mod draft;
 mod guide;
+mod key;
 mod memory_plan;
 mod native;
 mod request;

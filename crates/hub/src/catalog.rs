@@ -109,6 +109,13 @@ pub const CATALOG: &[Entry] = &[
     entry("smol:135m", "HuggingFaceTB/SmolLM2-135M-Instruct").sized(271, 23).context(8192).run(),
 ];
 
+impl Repo {
+    /// What a catalog entry was called before this.
+    pub(crate) fn formerly(&self) -> Option<Self> {
+        Entry::named(&self.to_string())?.former_name.map(Self::unchecked).filter(|former| former != self)
+    }
+}
+
 const fn entry(alias: &'static str, name: &'static str) -> Entry {
     Entry { alias, name, former_name: None, drafter: None, needs: None, was_run: false, bits: None, for_agents: None }
 }

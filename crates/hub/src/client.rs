@@ -8,7 +8,7 @@ use ureq::Body;
 use ureq::http::Response;
 use ureq::tls::{RootCerts, TlsConfig};
 
-use crate::name::{is_plain, is_plain_path};
+use crate::repo::{is_plain, is_plain_path};
 use crate::{Error, Patience, Repo, Result, proxy, retry};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);

@@ -7,11 +7,12 @@ mod catalog;
 mod client;
 mod download;
 mod head;
-mod name;
 mod proxy;
+mod repo;
 mod retry;
 mod selection;
 mod shared_cache;
+mod source;
 mod store;
 
 use std::path::{Path, PathBuf};
@@ -20,8 +21,9 @@ pub use catalog::{CATALOG, Entry, ForAgents, Needs};
 pub use client::Client;
 pub use download::{Progress, Silent};
 pub use head::FileHeader;
-pub use name::{Repo, Source};
+pub use repo::Repo;
 pub use retry::Patience;
+pub use source::Source;
 pub use store::{PendingDownload, Store, Stored};
 
 #[derive(Debug, thiserror::Error)]

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use crate::Repo;
 use crate::client::RemoteFile;
-use crate::name::is_plain;
+use crate::repo::is_plain;
 use crate::selection::{Selection, select};
 
 /// The cache is made of links, which could form a loop.

@@ -8,9 +8,9 @@ use dewar_chat::Waiter;
 use dewar_cluster::ServedModel;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
+use crate::access::Access;
 use crate::body::Body;
 use crate::error::{ApiError, Result};
-use crate::gate::Access;
 use crate::limits::{DRAIN_TIME, PREPARATIONS, SHARED_BODY_BYTES};
 use crate::metrics::Metrics;
 use crate::{ModelInfo, Peering, Service};

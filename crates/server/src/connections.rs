@@ -20,7 +20,7 @@ use tokio::sync::{Notify, Semaphore};
 use tokio_io_timeout::TimeoutWriter;
 
 use crate::limits::*;
-use crate::{App, gate, routes};
+use crate::{App, middleware, routes};
 
 /// Long enough for idle connections to close.
 const MAKE_ROOM: Duration = Duration::from_millis(10);
@@ -162,9 +162,12 @@ impl Connection {
         let answer = |request: hyper::Request<_>| {
             idle.set(None);
             let answering = Answering { idle: idle.clone(), _counted: Counted::new(&self.app, |app| &app.answering) };
-            let arrival =
-                gate::ConnectionInfo { local: self.local, is_peer, is_surplus: is_surplus && self.is_over_limit() };
-            let response = gate::answer(&self.app, self.router.clone(), request.map(Body::new), arrival);
+            let arrival = middleware::ConnectionInfo {
+                local: self.local,
+                is_peer,
+                is_surplus: is_surplus && self.is_over_limit(),
+            };
+            let response = middleware::answer(&self.app, self.router.clone(), request.map(Body::new), arrival);
             async move {
                 let (mut head, body) = response.await.into_parts();
                 if let Some(length) = body.size_hint().exact().filter(|&length| length > 0) {

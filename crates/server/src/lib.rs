@@ -2,6 +2,7 @@
 //!
 //! Internal to Dewar: this API may change in any release. The routes themselves are public.
 
+mod access;
 mod anthropic;
 mod app;
 mod attachments;
@@ -15,21 +16,24 @@ mod events;
 mod fields;
 mod foreign;
 mod format;
-mod gate;
 mod generation;
 mod json;
 mod judging;
 pub mod limits;
 mod metrics;
+mod middleware;
+mod model_info;
 mod opaque;
 mod openai;
 mod options;
 mod page;
-mod peers;
+mod peering;
+mod proxy;
 mod reading;
 mod relaxed;
 mod repetition;
 mod request_log;
+mod response_store;
 mod responses;
 mod routes;
 mod service;
@@ -37,13 +41,14 @@ mod status;
 mod thinking;
 mod warn;
 
+pub use access::{Access, host_name, origin_name};
 pub use app::{App, Config};
 pub use attachments::Attachments;
 pub use connections::{listen, serve};
 pub use defaults::Defaults;
-pub use gate::{Access, SERVER_NAME, host_name, origin_name};
-pub use peers::Peering;
+pub use middleware::SERVER_NAME;
+pub use model_info::{DeviceInfo, FfnSplit, ModelInfo, Summary};
+pub use peering::Peering;
 pub use request_log::REQUEST_TARGET;
 pub use routes::{ask, router};
 pub use service::{Prepared, Service};
-pub use status::{DeviceInfo, FfnSplit, ModelInfo, Summary};

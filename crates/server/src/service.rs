@@ -11,7 +11,7 @@ use crate::cache_misses::CacheMisses;
 use crate::error::ApiError;
 use crate::fields::Fields;
 use crate::relaxed::Relaxed;
-use crate::responses::Store;
+use crate::response_store::Store;
 use crate::warn;
 
 /// A model that is ready to answer.

@@ -3,7 +3,8 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use crate::{Error, Tokenizer, pieces};
+use crate::tokenizer::pieces;
+use crate::{Error, Tokenizer};
 
 /// The tokens in one generation. An entry counts as `ENTRY_COST` more than it has.
 const GENERATION: usize = 1 << 20;

@@ -15,8 +15,8 @@ pub(crate) use style::Style;
 
 use crate::images::Placed;
 use crate::markup::ReplyStart;
-use crate::tokenizer::SHIELD;
-use crate::{Chat, Conversation, Error, Images, Message, Role, Tokenizer, coaching, pieces};
+use crate::tokenizer::{SHIELD, pieces};
+use crate::{Chat, Conversation, Error, Images, Message, Role, Tokenizer, coaching};
 
 /// Stands for text in a trial rendering. Unicode keeps these code points for such uses.
 const PLACEHOLDER: &str = "\u{FDD2}\u{FDD3}";

@@ -2,8 +2,9 @@
 
 use dewar_program::PAGE_TOKENS;
 
-use super::{Cache, Key};
+use super::Cache;
 use crate::disk::Part;
+use crate::key::Key;
 
 /// Where what follows the last whole page comes from.
 #[derive(Clone, Copy)]

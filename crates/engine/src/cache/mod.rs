@@ -3,7 +3,6 @@
 //! A page is written by one sequence until it is full. Then it joins the tree and never changes.
 
 mod ids;
-mod key;
 mod lookup;
 mod persist;
 mod tree;
@@ -13,11 +12,11 @@ use std::time::SystemTime;
 
 use dewar_program::{Executor, Footprint, PAGE_TOKENS, PageId, RecurrentSlot, StateId, StepError};
 
-pub use key::Key;
 pub use lookup::Start;
 pub use tree::shared_len;
 
 use crate::disk::{Disk, Use};
+use crate::key::Key;
 use ids::Ids;
 use lookup::Tail;
 use tree::{Contents, Tree};

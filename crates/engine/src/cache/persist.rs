@@ -7,8 +7,9 @@ use dewar_program::{PAGE_TOKENS, StateId, StepError};
 
 use super::lookup::Tail;
 use super::tree::Contents;
-use super::{Cache, Hold, Key};
+use super::{Cache, Hold};
 use crate::disk::{MIN_TOKENS, Part, Use};
+use crate::key::Key;
 
 /// How much is read between two steps, so that other requests go on meanwhile.
 const RESTORE_BYTES: usize = 128 << 20;

@@ -8,7 +8,7 @@ use std::ops::Bound::{Excluded, Included, Unbounded};
 
 use dewar_program::{Footprint, PAGE_TOKENS, PageId, RecurrentSlot};
 
-use super::Key;
+use crate::key::Key;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Contents {

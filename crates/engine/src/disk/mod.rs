@@ -15,7 +15,7 @@ use dewar_program::Snapshot;
 
 pub use folder::{Namespace, clear, list};
 
-use crate::cache::Key;
+use crate::key::Key;
 use writer::{Job, Work, Writer};
 
 /// Shorter sequences are quick enough to read again.

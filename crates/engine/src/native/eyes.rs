@@ -9,7 +9,7 @@ use dewar_program::{Encoder, Image};
 
 use super::batch::LANES;
 use crate::Failure;
-use crate::cache::Key;
+use crate::key::Key;
 
 /// The rows that are remembered take as much room as this many of the largest image's.
 pub const REMEMBERED_IMAGES: usize = LANES;

@@ -6,7 +6,7 @@ use dewar_program::{Image, ImageSpan};
 
 use super::eyes::{Eyes, Pending};
 use crate::Failure;
-use crate::cache::Key;
+use crate::key::Key;
 
 /// No vocabulary reaches it.
 const NO_TOKEN: u32 = 1 << 31;

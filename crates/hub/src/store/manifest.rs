@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use crate::download::has_size;
-use crate::name::{is_plain, is_plain_path};
+use crate::repo::{is_plain, is_plain_path};
 use crate::{Error, Result};
 
 /// Version 2 adds subfolders and the parts of a split GGUF.

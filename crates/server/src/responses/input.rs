@@ -6,13 +6,13 @@ use dewar_chat::{Call, Message, Role, dumps};
 use serde_json::{Map, Value, json};
 
 use super::input_items::listed;
-use super::store::{NOT_STORED, Store};
 use super::tools::{INPUT, Tools, flat_name};
 use crate::attachments::Attachments;
 use crate::error::Result;
 use crate::fields::Fields;
 use crate::opaque::unwrap_reasoning;
 use crate::reading::{self, content, openai_part};
+use crate::response_store::{NOT_STORED, Store};
 
 const COMPACTION_NOTE: &str = "[Earlier turns were summed up here, in a form that only another server can read.]";
 

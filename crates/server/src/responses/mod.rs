@@ -5,7 +5,6 @@ mod input_items;
 mod item;
 mod logprobs;
 mod reply;
-mod store;
 mod tools;
 
 use std::sync::Arc;
@@ -18,8 +17,6 @@ use dewar_chat::{Conversation, Message, Role};
 use dewar_engine::Request;
 use serde_json::{Value, json};
 
-pub use store::Store;
-
 use crate::attachments::Attachments;
 use crate::call::{AdmissionPermit, Call};
 use crate::error::{ApiError, Result};
@@ -28,10 +25,10 @@ use crate::fields::Fields;
 use crate::generation::Turn;
 use crate::openai::MAX_ALTERNATIVES;
 use crate::options::Options;
+use crate::response_store::{History, NOT_STORED};
 use crate::{App, Service, format, reading};
 use input::Input;
 use reply::Items;
-use store::History;
 use tools::Tools;
 
 pub async fn create(call: Call) -> Result<Response> {
@@ -60,7 +57,7 @@ pub async fn delete(State(app): State<Arc<App>>, Path(id): Path<String>) -> Resu
 }
 
 pub fn not_stored() -> ApiError {
-    ApiError::new(StatusCode::NOT_FOUND, store::NOT_STORED)
+    ApiError::new(StatusCode::NOT_FOUND, NOT_STORED)
 }
 
 fn start(permit: &AdmissionPermit, fields: &Fields) -> Result<Reply<Items>> {

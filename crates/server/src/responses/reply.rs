@@ -8,7 +8,6 @@ use serde_json::{Value, json};
 
 use super::item::{Item, Kind};
 use super::logprobs::Logprobs;
-use super::store::History;
 use super::tools::Tools;
 use crate::Service;
 use crate::error::ApiError;
@@ -17,6 +16,7 @@ use crate::fields::Fields;
 use crate::generation::{Counts, Ending, Piece};
 use crate::json::with;
 use crate::opaque::id;
+use crate::response_store::History;
 
 pub struct Items {
     service: Arc<Service>,

@@ -1,6 +1,7 @@
 //! Tokenizes a long text piece by piece. That takes little memory, and can stop once there are too many tokens.
 
-use crate::{Error, Tokenizer, check_waiter};
+use super::Tokenizer;
+use crate::{Error, check_waiter};
 
 const PIECE_BYTES: usize = 16 << 10;
 /// Tokenizing takes about 200 bytes for each byte of a piece.

@@ -6,7 +6,7 @@ use tokenizers::models::bpe::{BPE, Vocab};
 use tokenizers::processors::template::{SpecialToken, TemplateProcessing};
 use tokenizers::{AddedToken, DecoderWrapper, NormalizerWrapper, PreTokenizerWrapper};
 
-use crate::Tokenizer;
+use super::Tokenizer;
 
 /// Token types.
 const UNKNOWN: f64 = 2.0;

@@ -1,7 +1,5 @@
 //! What every request passes on its way in, and every answer on its way out.
 
-mod access;
-
 use std::net::IpAddr;
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
@@ -14,11 +12,9 @@ use axum::response::{IntoResponse, Response};
 use futures_util::FutureExt;
 use tower::ServiceExt;
 
-pub use access::{Access, host_name, origin_name};
-
 use crate::error::{ApiError, Dialect, Result};
 use crate::limits::CONNECTIONS;
-use crate::peers::{MACHINE_HEADER, Outcome};
+use crate::proxy::{self, MACHINE_HEADER, Outcome};
 use crate::request_log::RequestLog;
 use crate::{App, body, opaque, page, routes};
 
@@ -103,8 +99,8 @@ async fn pass(
     }
     let routed = async {
         let outcome = match &app.config.peering {
-            Some(peering) if arrival.is_peer => peering.for_peer(app, request)?,
-            Some(peering) => peering.for_client(app, request).await?,
+            Some(peering) if arrival.is_peer => proxy::from_peer(peering, app, request)?,
+            Some(peering) => proxy::from_client(peering, app, request).await?,
             None => Outcome::Ours(request),
         };
         Ok(match outcome {

@@ -55,7 +55,7 @@ impl Access {
     }
 
     /// A name that is not ours may have been pointed at this machine by a web page.
-    pub(super) fn check_host(&self, headers: &HeaderMap, local: IpAddr) -> Result<()> {
+    pub(crate) fn check_host(&self, headers: &HeaderMap, local: IpAddr) -> Result<()> {
         let Some(host) = only(headers, &header::HOST) else { return Ok(()) };
         let name = host_name(host).unwrap_or_default();
         let is_ours = |address: IpAddr| {
@@ -71,7 +71,7 @@ impl Access {
     }
 
     /// The origin of another site's page, if it is allowed.
-    pub(super) fn check_origin(&self, headers: &HeaderMap) -> Result<Option<HeaderValue>> {
+    pub(crate) fn check_origin(&self, headers: &HeaderMap) -> Result<Option<HeaderValue>> {
         let Some(origin) = only(headers, &header::ORIGIN) else { return Ok(None) };
         let own_host = origin.strip_prefix("http://").or(origin.strip_prefix("https://"));
         if own_host.zip(only(headers, &header::HOST)).is_some_and(|(own, host)| own.eq_ignore_ascii_case(host)) {
@@ -88,7 +88,7 @@ impl Access {
         Err(forbidden(message))
     }
 
-    pub(super) fn check_key(&self, headers: &HeaderMap) -> Result<()> {
+    pub(crate) fn check_key(&self, headers: &HeaderMap) -> Result<()> {
         let Some(key) = self.key else { return Ok(()) };
         let bearer = only(headers, &header::AUTHORIZATION).and_then(|value| value.split_once(' '));
         let bearer = bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, token)| token.trim());

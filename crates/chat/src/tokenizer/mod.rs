@@ -1,12 +1,15 @@
 //! Text to tokens, and a token to its bytes.
 
+pub(crate) mod gguf;
+pub(crate) mod pieces;
+
 use std::path::Path;
 
 use aho_corasick::{AhoCorasick, MatchKind};
 use dewar_formats::read_text;
 use tokenizers::normalizers::{Replace, Sequence};
 
-use crate::{Error, pieces};
+use crate::Error;
 
 /// Breaks up the text of a control token. Those are matched before the normalizer runs, and it removes the mark.
 /// Unicode reserves these code points for uses like this one.

@@ -1,0 +1,83 @@
+//! What the command line tells the server about the loaded model and its device. `/status` reports it.
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+/// What an owner most needs to know, in plain words.
+#[derive(Clone, Default, Deserialize, Serialize)]
+pub struct Summary {
+    pub reach: String,
+    pub runs: String,
+    pub keeps: Vec<String>,
+    /// Whether a request may leave the machine.
+    #[serde(default)]
+    pub may_leave: bool,
+}
+
+/// Where the model runs just now.
+#[derive(Clone, Default)]
+pub struct DeviceInfo {
+    pub engine: &'static str,
+    /// Whether a request and its seed decide every bit of the reply.
+    pub is_exact: bool,
+    pub device: &'static str,
+    pub kernels: Option<String>,
+    pub weight_bytes: usize,
+    pub memory_limit: usize,
+    pub ffn_split: Option<FfnSplit>,
+    /// As a Splash child reports it.
+    pub ane_ffn: Option<Value>,
+}
+
+/// Its fields have the names that Splash gives them under `ane_ffn`.
+#[derive(Clone, Serialize)]
+pub struct FfnSplit {
+    pub state: &'static str,
+    pub share: f64,
+    pub minimum_rows: usize,
+    pub reason: String,
+    pub split_commands: usize,
+    pub evaluations: usize,
+    pub ane_ms: f64,
+    pub reruns: usize,
+}
+
+/// What only the program that made the service knows about it.
+pub struct ModelInfo {
+    pub summary: Summary,
+    /// The hub's commit, for a model that came from there.
+    pub revision: Option<String>,
+    /// Its short name in the catalog.
+    pub alias: Option<String>,
+    pub drafters: Vec<String>,
+    pub threads: usize,
+    /// How deep in a prompt a token takes as many multiply-adds in attention as in all else.
+    pub attention_parity: Option<usize>,
+    /// The file that took the place of the model's template, by its name alone, and what the template is told the date
+    /// is.
+    pub template: Option<String>,
+    pub date: String,
+    pub device: Box<dyn Fn() -> DeviceInfo + Send + Sync>,
+    /// What keeps the model from running, of which the engine learns only by trying. It may read files.
+    pub trouble: Box<dyn Fn() -> Option<String> + Send + Sync>,
+    pub resident_bytes: fn() -> Option<usize>,
+}
+
+/// For an engine of which nothing is known.
+impl Default for ModelInfo {
+    fn default() -> Self {
+        Self {
+            summary: Summary::default(),
+            revision: None,
+            alias: None,
+            drafters: Vec::new(),
+            threads: 0,
+            attention_parity: None,
+            template: None,
+            date: dewar_chat::Date::default().to_string(),
+            device: Box::new(|| DeviceInfo { engine: "unknown", device: "unknown", ..DeviceInfo::default() }),
+            trouble: Box::new(|| None),
+            resident_bytes: || None,
+        }
+    }
+}

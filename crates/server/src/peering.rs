@@ -1,0 +1,43 @@
+//! The server's state as a member of a cluster. `proxy` routes requests by it.
+
+use std::sync::{Arc, OnceLock};
+
+use dewar_cluster::{Cluster, Member, ServedModel};
+use serde_json::{Value, json};
+
+use crate::Summary;
+
+pub struct Peering {
+    pub(crate) cluster: Arc<Cluster>,
+    /// The address that clients must use, if the server listens on all for its peers' sake.
+    pub(crate) clients_address: Option<std::net::IpAddr>,
+    /// The model that this machine stands for and cannot hold.
+    pub(crate) absent: OnceLock<(String, Summary)>,
+}
+
+impl Peering {
+    pub fn new(cluster: Arc<Cluster>, clients_address: Option<std::net::IpAddr>) -> Self {
+        Self { cluster, clients_address, absent: OnceLock::new() }
+    }
+
+    /// In place of loading a model.
+    pub fn leave_to_peers(&self, model: String, summary: Summary) {
+        self.absent.get_or_init(|| (model, summary));
+    }
+
+    pub fn status(&self) -> Value {
+        let peer =
+            |(peer, hello): Member| json!({"machine": hello.machine, "address": peer.address, "model": hello.model});
+        self.cluster.members().into_iter().map(peer).collect()
+    }
+
+    /// Each name once, and first the one that stands for this machine's own.
+    pub(crate) fn models(&self) -> Vec<ServedModel> {
+        let mut models: Vec<_> = self.cluster.members().into_iter().filter_map(|(_, hello)| hello.model).collect();
+        let is_other = |held: &ServedModel| self.absent.get().is_none_or(|(name, _)| *name != held.name);
+        // A request may go to any holder, so the shortest context counts.
+        models.sort_by_key(|held| (is_other(held), held.name.clone(), held.context));
+        models.dedup_by_key(|held| held.name.clone());
+        models
+    }
+}
