@@ -65,11 +65,16 @@ impl Images {
 
 impl Tokenizer {
     pub fn has_image_markup(&self) -> bool {
-        MARKUP.iter().all(|token| self.id(token).is_some() && self.shield(token) != *token)
+        MARKUP.iter().all(|token| self.id(token).is_some() && self.escape_special(token) != *token)
     }
 
     /// Gives each of the `shown` images as many placeholders as it has tokens.
-    pub(crate) fn make_room(&self, tokens: &mut Vec<u32>, shown: &[&Arc<Image>], most: usize) -> Result<Placed, Error> {
+    pub(crate) fn expand_placeholders(
+        &self,
+        tokens: &mut Vec<u32>,
+        shown: &[&Arc<Image>],
+        most: usize,
+    ) -> Result<Placed, Error> {
         if shown.is_empty() {
             return Ok(Vec::new());
         }

@@ -9,11 +9,11 @@ mod defaults;
 mod grammar;
 mod images;
 mod markup;
+mod option_labels;
 mod output;
 mod prompt;
 mod python;
 mod schema;
-mod slots;
 mod stops;
 mod surrogates;
 mod template;
@@ -33,17 +33,17 @@ pub use defaults::SamplingDefaults;
 pub use grammar::Guide;
 pub use images::Images;
 pub use markup::{ReplyStart, ToolFormat};
+pub use option_labels::OptionLabel;
 pub use output::{Part, Parts};
 pub use prompt::{Prompt, StateCheckpoints};
 pub use python::dumps;
-pub use slots::Slot;
 pub use surrogates::replace_lone_surrogates;
 pub use template::Date;
 pub use text_stream::TextStream;
 pub use tokenizer::Tokenizer;
 
 use output::Parser;
-use prompt::{Memo, Style};
+use prompt::{TemplateCapabilities, TokenCache};
 use template::Template;
 use tokenizer::gguf;
 
@@ -73,8 +73,8 @@ pub struct Chat {
     pub end_tokens: Vec<u32>,
     pub defaults: SamplingDefaults,
     template: Option<Template>,
-    style: Style,
-    memo: Memo,
+    caps: TemplateCapabilities,
+    token_cache: TokenCache,
     compiler: grammar::Compiler,
 }
 
@@ -110,14 +110,22 @@ impl Chat {
         mut end_tokens: Vec<u32>,
         defaults: SamplingDefaults,
     ) -> Self {
-        let style = Style::of(template.as_ref(), tool_format);
-        let tokenizer = Arc::new(tokenizer.with_markup(style.markup.tags()));
+        let caps = TemplateCapabilities::of(template.as_ref(), tool_format);
+        let tokenizer = Arc::new(tokenizer.with_markup(caps.markup.tags()));
         // Files often name only the token that ends a document.
-        let after_reply = tokenizer.encode(style.after_reply.trim_start(), false).unwrap_or_default();
+        let after_reply = tokenizer.encode(caps.after_reply.trim_start(), false).unwrap_or_default();
         let end_of_turn =
             after_reply.first().filter(|&&token| tokenizer.is_hidden(token) && !end_tokens.contains(&token));
         end_tokens.extend(end_of_turn);
-        Self { tokenizer, end_tokens, defaults, template, style, memo: Memo::default(), compiler: Default::default() }
+        Self {
+            tokenizer,
+            end_tokens,
+            defaults,
+            template,
+            caps,
+            token_cache: TokenCache::default(),
+            compiler: Default::default(),
+        }
     }
 
     pub fn load(checkpoint: &Checkpoint) -> dewar_formats::Result<Self> {
@@ -185,8 +193,8 @@ impl Chat {
     }
 
     /// What keeps the reply to the conversation's demands, if it makes any.
-    pub fn guide(&self, conversation: &Conversation, opening: ReplyStart) -> Result<Option<Guide>, Error> {
-        Guide::new(self, &conversation.coached(), opening)
+    pub fn guide(&self, conversation: &Conversation, reply_start: ReplyStart) -> Result<Option<Guide>, Error> {
+        Guide::new(self, &conversation.coached(), reply_start)
     }
 
     /// The same for a text that continues a prompt, and so has no reasoning to come before its format.
@@ -195,10 +203,10 @@ impl Chat {
     }
 
     /// What reads the reply.
-    pub fn reader(&self, conversation: &Conversation, opening: ReplyStart, stops: Vec<String>) -> TextStream {
+    pub fn reader(&self, conversation: &Conversation, reply_start: ReplyStart, stops: Vec<String>) -> TextStream {
         let (is_coached, conversation) = (conversation.is_coached(), conversation.coached());
         let most_calls = if conversation.one_call_at_most { 1 } else { usize::MAX };
-        let parser = Parser::new(opening, self.style.markup, conversation.callable().cloned().collect(), most_calls)
+        let parser = Parser::new(reply_start, self.caps.markup, conversation.callable().cloned().collect(), most_calls)
             .for_document(conversation.format != Format::Text)
             .ending_with_calls(true);
         let stream = if conversation.continues { TextStream::continuation(stops) } else { TextStream::reply(stops) };
@@ -219,11 +227,11 @@ impl Chat {
     }
 
     pub fn tool_format(&self) -> &'static ToolFormat {
-        self.style.markup.tools
+        self.caps.markup.tools
     }
 
     /// `None` for a model that does not reason.
     pub fn reasoning_format(&self) -> Option<&'static str> {
-        self.style.reasons.then_some(self.style.markup.reasoning.name)
+        self.caps.reasons.then_some(self.caps.markup.reasoning.name)
     }
 }

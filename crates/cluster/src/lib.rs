@@ -3,8 +3,8 @@
 //! Internal to Dewar: this API may change in any release.
 
 mod discovery;
-mod marks;
 mod peer;
+mod prefix_hashes;
 mod secret;
 mod tls;
 
@@ -21,12 +21,12 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tokio_rustls::server::TlsStream;
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
-pub use marks::Marks;
-pub use peer::{Hello, Lease, Peer, ServedModel, Trouble, plain_name};
+pub use peer::{Hello, Lease, Peer, PeerError, ServedModel, plain_name};
+pub use prefix_hashes::PrefixHashes;
 pub use secret::{Secret, SecretError};
 
 pub const HELLO_PATH: &str = "/peer/1";
-pub const MARKS_HEADER: &str = "x-dewar-marks";
+pub const PREFIX_HASHES_HEADER: &str = "x-dewar-marks";
 /// Names the start of a server that a request is meant for. After another, it may hold another model.
 pub const INSTANCE_HEADER: &str = "x-dewar-instance";
 /// How every TLS connection begins, and no HTTP request.
@@ -73,7 +73,7 @@ pub struct Cluster {
     connector: TlsConnector,
     acceptor: TlsAcceptor,
     watched: Mutex<BTreeMap<String, Watched>>,
-    seen: Mutex<marks::Seen>,
+    seen: Mutex<prefix_hashes::Seen>,
     settles: Instant,
 }
 
@@ -120,18 +120,18 @@ impl Cluster {
     async fn keep_asking(self: Arc<Self>, peer: Arc<Peer>, ask_now: Arc<Notify>) {
         let (mut last_heard, mut has_been_member) = (Instant::now(), false);
         loop {
-            let state = peer.hello(&Marks::default()).await;
+            let state = peer.hello(&PrefixHashes::default()).await;
             let is_own = state.as_ref().is_ok_and(|hello| hello.instance == self.instance);
-            let (trouble, was_member) = (state.as_ref().err().cloned(), peer.state.borrow().is_ok());
-            if matches!(trouble, None | Some(Trouble::Unclear)) {
+            let (error, was_member) = (state.as_ref().err().cloned(), peer.state.borrow().is_ok());
+            if matches!(error, None | Some(PeerError::Unclear)) {
                 last_heard = Instant::now();
             }
-            let is_certain = matches!(trouble, None | Some(Trouble::Closed));
+            let is_certain = matches!(error, None | Some(PeerError::Closed));
             if is_certain || !was_member || last_heard.elapsed() > PATIENCE {
                 let _ = peer.state.send_replace(state);
             }
             // One that slept may wake at the same address, and not say so.
-            has_been_member |= trouble.is_none() && !is_own;
+            has_been_member |= error.is_none() && !is_own;
             let is_named = {
                 let mut all = lock(&self.watched);
                 if !has_been_member && matches!(all[&peer.address].source, Source::Withdrawn) {
@@ -141,7 +141,7 @@ impl Cluster {
                 matches!(all[&peer.address].source, Source::User)
             };
             sleep(ASK_EVERY).await;
-            if is_own || !(has_been_member || is_named) && trouble == Some(Trouble::Stranger) {
+            if is_own || !(has_been_member || is_named) && error == Some(PeerError::Stranger) {
                 let _ = timeout(ASK_STRANGERS_EVERY, ask_now.notified()).await;
             }
         }
@@ -156,7 +156,7 @@ impl Cluster {
     }
 
     /// The addresses that are no members, with the reason.
-    pub fn outsiders(&self) -> Vec<(String, Trouble)> {
+    pub fn outsiders(&self) -> Vec<(String, PeerError)> {
         let outsider = |one: &Watched| Some((one.peer.address.clone(), one.peer.state.borrow().clone().err()?));
         lock(&self.watched).values().filter_map(outsider).collect()
     }
@@ -164,20 +164,25 @@ impl Cluster {
     /// All hold one model: that of exactly this name, or else the first that is called so.
     pub fn holders(&self, name: &str) -> Vec<Member> {
         let members = self.members();
-        let called = members.iter().filter_map(|(_, hello)| hello.model.as_ref()).filter(|held| held.is_called(name));
-        let Some(model) = called.min_by_key(|held| (!held.is_exactly(name), &held.name)).map(|held| held.name.clone())
+        let called =
+            members.iter().filter_map(|(_, hello)| hello.model.as_ref()).filter(|served| served.is_called(name));
+        let Some(model) =
+            called.min_by_key(|served| (!served.is_exactly(name), &served.name)).map(|served| served.name.clone())
         else {
             return Vec::new();
         };
-        members.into_iter().filter(|(_, hello)| hello.model.as_ref().is_some_and(|held| held.name == model)).collect()
+        members
+            .into_iter()
+            .filter(|(_, hello)| hello.model.as_ref().is_some_and(|served| served.name == model))
+            .collect()
     }
 
     /// The best first: by the longest start that it has had, and then by load. One that is slow to say comes last.
-    pub async fn rank(holders: Vec<Member>, model: &str, marks: &Marks) -> Vec<Member> {
+    pub async fn rank(holders: Vec<Member>, model: &str, hashes: &PrefixHashes) -> Vec<Member> {
         if holders.len() < 2 {
             return holders;
         }
-        let answers = join_all(holders.iter().map(|(peer, _)| peer.hello(marks))).await;
+        let answers = join_all(holders.iter().map(|(peer, _)| peer.hello(hashes))).await;
         let with_news = |((peer, old), new): (Member, Result<Hello, _>)| match new {
             Ok(new) => (peer, new),
             Err(_) => (peer, Hello { depth: 0, load: usize::MAX, ..old }),
@@ -190,17 +195,17 @@ impl Cluster {
         all
     }
 
-    /// This machine's answer to one that asks with `marks`.
-    pub fn hello(&self, model: Option<ServedModel>, load: usize, marks: &Marks) -> Hello {
-        let depth = lock(&self.seen).depth(marks);
+    /// This machine's answer to one that asks with `hashes`.
+    pub fn hello(&self, model: Option<ServedModel>, load: usize, hashes: &PrefixHashes) -> Hello {
+        let depth = lock(&self.seen).depth(hashes);
         Hello { instance: self.instance.clone(), machine: self.machine.clone(), model, load, depth }
     }
 
-    pub fn remember(&self, marks: &Marks) {
-        lock(&self.seen).add(marks);
+    pub fn remember(&self, hashes: &PrefixHashes) {
+        lock(&self.seen).add(hashes);
     }
 }
 
 fn holds(hello: &Hello, model: &str) -> bool {
-    hello.model.as_ref().is_some_and(|held| held.is_called(model))
+    hello.model.as_ref().is_some_and(|served| served.is_called(model))
 }

@@ -15,7 +15,7 @@ use tokio::sync::watch;
 use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
 
-use crate::{HANDSHAKE_TIME, HELLO_PATH, MARKS_HEADER, Marks};
+use crate::{HANDSHAKE_TIME, HELLO_PATH, PREFIX_HASHES_HEADER, PrefixHashes};
 
 const HELLO_BYTES: usize = 64 << 10;
 const HELLO_TIME: Duration = Duration::from_secs(2);
@@ -60,7 +60,7 @@ pub fn plain_name(model: &str) -> String {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Trouble {
+pub enum PeerError {
     #[error("it has not been asked yet")]
     Unasked,
     #[error("it does not answer")]
@@ -79,22 +79,22 @@ pub enum Trouble {
 
 pub struct Peer {
     pub address: String,
-    pub(crate) state: watch::Sender<Result<Hello, Trouble>>,
+    pub(crate) state: watch::Sender<Result<Hello, PeerError>>,
     pub(crate) leases: AtomicUsize,
     connector: TlsConnector,
 }
 
 impl Peer {
     pub(crate) fn new(address: String, connector: TlsConnector) -> Self {
-        Self { address, state: watch::Sender::new(Err(Trouble::Unasked)), leases: AtomicUsize::new(0), connector }
+        Self { address, state: watch::Sender::new(Err(PeerError::Unasked)), leases: AtomicUsize::new(0), connector }
     }
 
     /// Nothing of `request` is sent before the other end has proved the secret. Dropping the answer hangs up.
-    pub async fn send(&self, request: Request<Full<Bytes>>) -> Result<Response<Incoming>, Trouble> {
+    pub async fn send(&self, request: Request<Full<Bytes>>) -> Result<Response<Incoming>, PeerError> {
         let connect = async {
             let unreachable = |cause: std::io::Error| match cause.kind() {
-                std::io::ErrorKind::ConnectionRefused => Trouble::Closed,
-                _ => Trouble::Unreachable(cause.to_string()),
+                std::io::ErrorKind::ConnectionRefused => PeerError::Closed,
+                _ => PeerError::Unreachable(cause.to_string()),
             };
             let stream = TcpStream::connect(&self.address).await.map_err(unreachable)?;
             let _ = stream.set_nodelay(true);
@@ -104,30 +104,31 @@ impl Peer {
             let _ = SockRef::from(&stream).set_tcp_keepalive(&TcpKeepalive::new().with_time(HANDSHAKE_TIME));
             // An address as the name keeps any name out of the greeting, which is not encrypted.
             let name = stream.peer_addr().map_err(unreachable)?.ip().into();
-            self.connector.connect(name, stream).await.map_err(|_| Trouble::Stranger)
+            self.connector.connect(name, stream).await.map_err(|_| PeerError::Stranger)
         };
-        let stream = timeout(HANDSHAKE_TIME, connect).await.map_err(|_| Trouble::Silent)??;
+        let stream = timeout(HANDSHAKE_TIME, connect).await.map_err(|_| PeerError::Silent)??;
         let talk = hyper::client::conn::http1::handshake(TokioIo::new(stream)).await;
-        let (mut sender, connection) = talk.map_err(|_| Trouble::Broken)?;
+        let (mut sender, connection) = talk.map_err(|_| PeerError::Broken)?;
         tokio::spawn(connection);
-        sender.send_request(request).await.map_err(|_| Trouble::Broken)
+        sender.send_request(request).await.map_err(|_| PeerError::Broken)
     }
 
-    pub(crate) async fn hello(&self, marks: &Marks) -> Result<Hello, Trouble> {
+    pub(crate) async fn hello(&self, hashes: &PrefixHashes) -> Result<Hello, PeerError> {
         let ask = async {
-            let request = Request::get(HELLO_PATH).header(MARKS_HEADER, marks.to_header()).body(Full::default());
+            let request =
+                Request::get(HELLO_PATH).header(PREFIX_HASHES_HEADER, hashes.to_header()).body(Full::default());
             let answer = self.send(request.expect("its parts are valid")).await?.into_body();
-            let bytes = Limited::new(answer, HELLO_BYTES).collect().await.map_err(|_| Trouble::Broken)?.to_bytes();
-            serde_json::from_slice(&bytes).map_err(|_| Trouble::Unclear)
+            let bytes = Limited::new(answer, HELLO_BYTES).collect().await.map_err(|_| PeerError::Broken)?.to_bytes();
+            serde_json::from_slice(&bytes).map_err(|_| PeerError::Unclear)
         };
-        timeout(HELLO_TIME, ask).await.map_err(|_| Trouble::Silent)?
+        timeout(HELLO_TIME, ask).await.map_err(|_| PeerError::Silent)?
     }
 
     /// Ends when the peer is given up. A machine that loses power or sleeps closes no connection.
-    pub async fn lost(&self) -> Trouble {
+    pub async fn lost(&self) -> PeerError {
         let mut state = self.state.subscribe();
-        let trouble = state.wait_for(Result::is_err).await.ok().and_then(|state| state.as_ref().err().cloned());
-        trouble.unwrap_or(Trouble::Broken)
+        let error = state.wait_for(Result::is_err).await.ok().and_then(|state| state.as_ref().err().cloned());
+        error.unwrap_or(PeerError::Broken)
     }
 }
 

@@ -5,7 +5,7 @@
 pub struct Key(pub [u8; 32]);
 
 impl Key {
-    pub fn root(salt: Option<&str>) -> Self {
+    pub fn salt_hash(salt: Option<&str>) -> Self {
         let mut hasher = blake3::Hasher::new();
         if let Some(salt) = salt {
             hasher.update(b"salt ").update(salt.as_bytes());

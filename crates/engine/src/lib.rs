@@ -7,23 +7,23 @@ pub mod disk;
 pub mod draft;
 mod guide;
 mod key;
+mod logprobs;
 mod memory_plan;
 mod native;
 mod request;
 mod sampling;
-mod score;
 
 use std::sync::mpsc;
 
 pub use dewar_program::{Image, ImageConfig};
 pub use guide::{Guidance, Guide};
+pub use logprobs::TokenLogprobs;
 pub use memory_plan::{MemoryPlan, Shortfall};
 pub use native::{IdleRelease, Native, Options, PREFILL_ROWS, REMEMBERED_IMAGES, STEP_OUTPUTS, STEP_ROWS, Vision};
 pub use request::{
     DraftCounts, EngineStats, Event, Failure, FailureKind, Finish, ModelLimits, Priority, Request, ValidationError,
 };
 pub use sampling::Sampling;
-pub use score::TokenLogprobs;
 
 pub trait Engine: Send + Sync {
     fn limits(&self) -> ModelLimits;

@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use std::collections::{HashMap, VecDeque};
 
 use crate::Guide;
-use crate::score::{best, by_rank, largest};
+use crate::logprobs::{best, by_rank, largest};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Sampling {

@@ -71,12 +71,13 @@ impl Behaviour {
             (_, Some(name)) => (if range.is_some() { 206 } else { 200 }, contents(name)[start..end.min(SIZE)].into()),
             _ => (404, Vec::new()),
         };
-        let head = format!("HTTP/1.1 {status} X\r\n{link}Connection: close\r\nContent-Length: {}\r\n\r\n", body.len());
+        let header =
+            format!("HTTP/1.1 {status} X\r\n{link}Connection: close\r\nContent-Length: {}\r\n\r\n", body.len());
         if path.ends_with("model.safetensors") || path.ends_with(PARTS[1]) {
             body[0] ^= u8::from(self.corrupt);
             body.truncate(self.cut_at.unwrap_or(SIZE) - start);
         }
-        [head.into_bytes(), body].concat()
+        [header.into_bytes(), body].concat()
     }
 }
 
@@ -104,8 +105,8 @@ impl Hub {
         std::thread::spawn(move || {
             for mut stream in listener.incoming().flatten() {
                 let lines = BufReader::new(&stream).lines().map_while(Result::ok);
-                let head: Vec<String> = lines.take_while(|line| !line.is_empty()).collect();
-                let (path, range) = (head[0].split(' ').nth(1).unwrap(), head.iter().find_map(|line| range(line)));
+                let header: Vec<String> = lines.take_while(|line| !line.is_empty()).collect();
+                let (path, range) = (header[0].split(' ').nth(1).unwrap(), header.iter().find_map(|line| range(line)));
                 let answer = shared.lock().unwrap().answer(path, range);
                 let _ = stream.write_all(&answer);
             }
@@ -325,14 +326,15 @@ fn a_link_to_another_host_is_not_followed() {
 }
 
 #[test]
-fn an_offer_reads_as_much_of_the_weights_as_is_wanted_and_leaves_nothing() {
+fn a_pending_download_reads_as_much_of_the_weights_as_is_wanted_and_leaves_nothing() {
     for ignore_ranges in [false, true] {
         let hub = Hub::start(Behaviour { ignore_ranges, ..Behaviour::default() });
-        let (offer, whole) = (hub.prepare_download(&named("owner/repo", None)).unwrap(), contents("model.safetensors"));
-        assert!(std::fs::read(offer.path().join("config.json")).unwrap() == contents("config.json"));
-        assert!(offer.headers(|_| true).unwrap()[0].bytes == whole[..1 << 16]);
-        assert!(offer.headers(|head| head.bytes.len() > 70_000).unwrap()[0].bytes == whole);
-        drop(offer);
+        let (pending, whole) =
+            (hub.prepare_download(&named("owner/repo", None)).unwrap(), contents("model.safetensors"));
+        assert!(std::fs::read(pending.path().join("config.json")).unwrap() == contents("config.json"));
+        assert!(pending.headers(|_| true).unwrap()[0].bytes == whole[..1 << 16]);
+        assert!(pending.headers(|header| header.bytes.len() > 70_000).unwrap()[0].bytes == whole);
+        drop(pending);
         assert_eq!(hub.home.path().read_dir().unwrap().count(), 0);
     }
 }

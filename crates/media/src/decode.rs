@@ -14,7 +14,7 @@ use crate::{Error, MOST_ASPECT, MOST_PIXELS};
 pub fn image(bytes: &[u8], image_config: ImageConfig) -> Result<Image, Error> {
     // The largest image takes some 500 MB on its way.
     static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
-    let _turn = ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner);
+    let _guard = ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner);
     let decoded = std::panic::catch_unwind(|| decode(bytes));
     let image = decoded.unwrap_or_else(|_| Err(Error::DamagedImage("its decoder failed".into())))?;
     let size = [image.height(), image.width()].map(|pixels| pixels as usize);

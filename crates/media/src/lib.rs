@@ -2,8 +2,8 @@
 //!
 //! Internal to Dewar: this API may change in any release.
 
+mod cache;
 mod decode;
-mod memo;
 mod pdf;
 mod resize;
 
@@ -13,7 +13,7 @@ use dewar_program::{Image, ImageConfig};
 
 pub use pdf::{PdfReader, serve_reader};
 
-use memo::Memo;
+use cache::AttachmentCache;
 
 /// `docs/images.md` lists these for users.
 pub const FILE_BYTES: usize = 32 << 20;
@@ -81,12 +81,12 @@ pub struct Media {
     /// `None` for a model that cannot see.
     pub image_config: Option<ImageConfig>,
     pub pdf_reader: Option<PdfReader>,
-    memo: Memo,
+    cache: AttachmentCache,
 }
 
 impl Media {
     pub fn new(image_config: Option<ImageConfig>, pdf_reader: PdfReader) -> Self {
-        Self { image_config, pdf_reader: Some(pdf_reader), memo: Memo::default() }
+        Self { image_config, pdf_reader: Some(pdf_reader), cache: AttachmentCache::default() }
     }
 
     /// `None` if the model cannot see. Files with different salts share no work.
@@ -98,7 +98,7 @@ impl Media {
         let read =
             || Ok(vec![Page { text: String::new(), image: Some(Arc::new(decode::image(bytes, image_config)?)) }]);
         match Kind::of(bytes) {
-            Kind::Image => Ok(self.memo.find_or(bytes, ("image", salt), read)?[0].image.clone()),
+            Kind::Image => Ok(self.cache.find_or(bytes, ("image", salt), read)?[0].image.clone()),
             _ => Err(Error::Foreign),
         }
     }
@@ -106,7 +106,7 @@ impl Media {
     /// `None` without a reader.
     pub fn pdf(&self, bytes: &[u8], salt: Option<&str>) -> Result<Option<Arc<[Page]>>, Error> {
         let read =
-            |reader: &PdfReader| self.memo.find_or(bytes, ("pdf", salt), || reader.read(bytes, self.image_config));
+            |reader: &PdfReader| self.cache.find_or(bytes, ("pdf", salt), || reader.read(bytes, self.image_config));
         self.pdf_reader.as_ref().map(read).transpose()
     }
 }

@@ -3,7 +3,7 @@
 //!
 //! It prints its port. For each request it then prints `{"prompt", "tokens"}`, and reads `{"text", "silence", "pace"}`.
 
-#[path = "../tests/dialects/scripted.rs"]
+#[path = "../tests/protocols/scripted.rs"]
 mod scripted;
 
 use std::io::stdin;

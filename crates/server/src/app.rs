@@ -39,7 +39,7 @@ pub struct App {
     pub(crate) config: Config,
     pub(crate) model: OnceLock<(Arc<Service>, ModelInfo)>,
     pub(crate) queue: Arc<Semaphore>,
-    /// For each `Body::line`.
+    /// For each `Body::size_class`.
     preparations: [Arc<Semaphore>; 4],
     pub(crate) body_budget: Arc<Semaphore>,
     pub(crate) metrics: Arc<Metrics>,
@@ -70,8 +70,8 @@ impl App {
         })
     }
 
-    pub fn load(&self, service: Service, about: ModelInfo) {
-        self.model.get_or_init(|| (Arc::new(service), about));
+    pub fn load(&self, service: Service, info: ModelInfo) {
+        self.model.get_or_init(|| (Arc::new(service), info));
     }
 
     pub(crate) fn is_draining(&self) -> bool {
@@ -82,11 +82,11 @@ impl App {
         self.model.get().map(|(service, _)| service.clone()).ok_or_else(|| ApiError::busy("the model is still loading"))
     }
 
-    pub(crate) fn held(&self) -> Option<ServedModel> {
-        let (service, about) = self.model.get()?;
+    pub(crate) fn served_model(&self) -> Option<ServedModel> {
+        let (service, info) = self.model.get()?;
         let (name, engine, vision) =
-            (service.name.clone(), (about.device)().engine.into(), service.media.image_config.is_some());
-        Some(ServedModel { name, alias: about.alias.clone(), context: service.context(), engine, vision })
+            (service.name.clone(), (info.device)().engine.into(), service.media.image_config.is_some());
+        Some(ServedModel { name, alias: info.alias.clone(), context: service.context(), engine, vision })
     }
 
     /// If it takes new work.
@@ -121,9 +121,11 @@ impl App {
         body: Body,
         work: impl FnOnce(Body) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let turn = self.preparations[body.line()].clone().acquire_owned().await;
+        let permit = self.preparations[body.size_class()].clone().acquire_owned().await;
         let waiter = Waiter::default();
-        tokio::task::spawn_blocking(waiter.watch(move || (work(body), turn).0)).await.map_err(|_| ApiError::fault())?
+        tokio::task::spawn_blocking(waiter.watch(move || (work(body), permit).0))
+            .await
+            .map_err(|_| ApiError::fault())?
     }
 
     pub(crate) fn queued(&self) -> usize {

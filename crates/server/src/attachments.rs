@@ -116,8 +116,8 @@ impl<'a> Attachments<'a> {
         let url = given.and_then(|given| given.strip_prefix("data:")?.split_once(','));
         let bare = given.filter(|given| !given.bytes().take(16).any(|byte| byte == b':'));
         let Some((head, data)) = url.or(bare.map(|data| (";base64", data))) else {
-            let refusal = fields.invalid(key, "must hold the file in base64; Dewar fetches no URL and stores no file");
-            return if self.service.media.image_config.is_some() { Err(refusal) } else { Ok(FILE_NOTE.into()) };
+            let invalid = fields.invalid(key, "must hold the file in base64; Dewar fetches no URL and stores no file");
+            return if self.service.media.image_config.is_some() { Err(invalid) } else { Ok(FILE_NOTE.into()) };
         };
         if add(&self.files, 1) > ATTACHED_FILES {
             return Err(fields.invalid(key, format!("a request may have {ATTACHED_FILES} images and files at most")));
@@ -135,7 +135,7 @@ impl<'a> Attachments<'a> {
             return Err(fields.invalid(key, Error::TooLarge));
         }
         let text = take(&bytes).map_err(|problem| match problem {
-            Problem::Room(refusal) => ApiError::refused(key, refusal),
+            Problem::Room(invalid) => ApiError::refused(key, invalid),
             Problem::File(cause @ Error::NoReader(_)) => ApiError::busy(cause),
             Problem::File(cause) => fields.invalid(key, cause),
         })?;

@@ -72,7 +72,7 @@ impl Body {
 
     /// Which line it waits in to be prepared: that for small bodies, large ones, images or PDFs. The last two may take
     /// many seconds, however small they are.
-    pub fn line(&self) -> usize {
+    pub fn size_class(&self) -> usize {
         let has = |text: &str| memchr::memmem::find(&self.bytes, text.as_bytes()).is_some();
         match has(";base64,") || has("\"base64\"") {
             // How a PDF starts.
@@ -120,7 +120,7 @@ impl Body {
     }
 
     /// What `look` finds in the object, and the plain bytes, which hold the charge.
-    pub fn look_into<T>(self, look: fn(&Map<String, Value>) -> T) -> Result<(Bytes, T)> {
+    pub fn inspect<T>(self, look: fn(&Map<String, Value>) -> T) -> Result<(Bytes, T)> {
         let plain = self.plain()?;
         let found = look(&object(&plain.bytes)?);
         Ok((Bytes::from_owner(plain), found))

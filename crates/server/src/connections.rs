@@ -57,10 +57,10 @@ pub async fn serve(listener: TcpListener, app: Arc<App>) -> Infallible {
                 connection.serve_anyone(stream, clients_address.is_some()).await;
                 drop(counted);
             });
-        } else if let Ok(turn) = handshakes.clone().try_acquire_owned() {
+        } else if let Ok(permit) = handshakes.clone().try_acquire_owned() {
             tokio::spawn(async move {
                 let Some(stream) = connection.prove(stream).await else { return };
-                let _counted = (drop(turn), Counted::new(&connection.app, |app| &app.connections));
+                let _counted = (drop(permit), Counted::new(&connection.app, |app| &app.connections));
                 connection.serve(stream, true).await;
             });
         }
@@ -162,12 +162,12 @@ impl Connection {
         let answer = |request: hyper::Request<_>| {
             idle.set(None);
             let answering = Answering { idle: idle.clone(), _counted: Counted::new(&self.app, |app| &app.answering) };
-            let arrival = middleware::ConnectionInfo {
+            let connection = middleware::ConnectionInfo {
                 local: self.local,
                 is_peer,
                 is_surplus: is_surplus && self.is_over_limit(),
             };
-            let response = middleware::answer(&self.app, self.router.clone(), request.map(Body::new), arrival);
+            let response = middleware::answer(&self.app, self.router.clone(), request.map(Body::new), connection);
             async move {
                 let (mut head, body) = response.await.into_parts();
                 if let Some(length) = body.size_hint().exact().filter(|&length| length > 0) {

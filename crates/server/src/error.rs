@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 const OVERFLOW: &str = "context_length_exceeded";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Dialect {
+pub enum ApiProtocol {
     OpenAi,
     Anthropic,
     SystemOne,
@@ -17,7 +17,7 @@ pub enum Dialect {
     Models,
 }
 
-impl Dialect {
+impl ApiProtocol {
     pub fn of(path: &str) -> Self {
         match path {
             "/v1/systemone" => Self::SystemOne,
@@ -83,12 +83,12 @@ impl ApiError {
     }
 
     /// `field` is where the prompt came from.
-    pub fn refused(field: &str, refusal: ValidationError) -> Self {
-        let field = if let ValidationError::Unsupported { field, .. } = refusal { field } else { field };
-        let ValidationError::TooLong { prompt, context } = refusal else { return Self::invalid(field, refusal) };
+    pub fn refused(field: &str, invalid: ValidationError) -> Self {
+        let field = if let ValidationError::Unsupported { field, .. } = invalid { field } else { field };
+        let ValidationError::TooLong { prompt, context } = invalid else { return Self::invalid(field, invalid) };
         // Agents compact their history when they see these very words. A reply needs room for a token.
         let message = format!("prompt is too long: {} tokens > {context} maximum", prompt.max(context + 1));
-        Self { message, code: Some(OVERFLOW), ..Self::invalid(field, refusal) }
+        Self { message, code: Some(OVERFLOW), ..Self::invalid(field, invalid) }
     }
 
     /// The text in `field` gave no prompt.
@@ -109,8 +109,8 @@ impl ApiError {
         Self { code: Some(code), ..self }
     }
 
-    pub fn body(&self, dialect: Dialect) -> Value {
-        let is_anthropic = dialect == Dialect::Anthropic;
+    pub fn body(&self, protocol: ApiProtocol) -> Value {
+        let is_anthropic = protocol == ApiProtocol::Anthropic;
         let kind = match (is_anthropic, self.status.as_u16()) {
             (_, 401) => "authentication_error",
             (_, 403) => "permission_error",
@@ -131,14 +131,14 @@ impl ApiError {
         }
     }
 
-    pub fn in_dialect(self, dialect: Dialect) -> Response {
-        let mut response = (self.status, Json(self.body(dialect))).into_response();
+    pub fn in_protocol(self, protocol: ApiProtocol) -> Response {
+        let mut response = (self.status, Json(self.body(protocol))).into_response();
         let (name, value) = match self.status {
             StatusCode::SERVICE_UNAVAILABLE => (header::RETRY_AFTER, "1"),
             StatusCode::UNAUTHORIZED => (header::WWW_AUTHENTICATE, "Bearer"),
             _ => return response,
         };
-        if dialect == Dialect::SystemOne && name == header::RETRY_AFTER {
+        if protocol == ApiProtocol::SystemOne && name == header::RETRY_AFTER {
             *response.status_mut() = StatusCode::from_u16(529).expect("a valid status");
         }
         response.headers_mut().insert(name, HeaderValue::from_static(value));

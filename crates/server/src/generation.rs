@@ -9,11 +9,11 @@ use serde_json::{Value, json};
 use tokio::sync::{OwnedSemaphorePermit, mpsc};
 use tokio::time::Instant;
 
+use crate::admission::{AdmissionPermit, in_time};
 use crate::cache_misses::Comparison;
-use crate::call::{AdmissionPermit, in_time};
 use crate::error::{ApiError, Result};
 use crate::metrics::Meter;
-use crate::options::Ends;
+use crate::options::StopConditions;
 use crate::relaxed::Relaxed;
 use crate::repetition::{Loop, Repetition};
 use crate::request_log::{Outcome, RequestLog};
@@ -25,7 +25,7 @@ pub struct Token {
 }
 
 #[derive(PartialEq, Eq)]
-pub enum Ending {
+pub enum FinishReason {
     EndToken,
     StopString(String),
     Length,
@@ -33,7 +33,7 @@ pub enum Ending {
 
 /// What happened since the last piece. Text lags behind tokens while it is held back.
 #[derive(Default)]
-pub struct Piece {
+pub struct Delta {
     /// Once it has been read: the prompt, with scores if they were asked for.
     pub prompt: Vec<Token>,
     pub selected_logits: Vec<f32>,
@@ -41,7 +41,7 @@ pub struct Piece {
     pub parts: Parts,
     /// How much of the prompt has been read, in llama.cpp's form. Such a piece holds nothing else.
     pub progress: Option<Value>,
-    pub ending: Option<Ending>,
+    pub finish_reason: Option<FinishReason>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -109,7 +109,7 @@ pub struct Turn<'a> {
     repetition: Option<Repetition>,
     comparison: Comparison,
     relaxed: Relaxed,
-    pub opening: ReplyStart,
+    pub reply_start: ReplyStart,
 }
 
 impl<'a> Turn<'a> {
@@ -118,25 +118,26 @@ impl<'a> Turn<'a> {
         field: &'a str,
         request: Request,
         conversation: &Conversation,
-        ends: Ends,
+        stop_conditions: StopConditions,
     ) -> Result<Self> {
         let service = &permit.service;
         let prepared = service.with_conversation(request, conversation);
-        let Prepared { request, opening, relaxed } =
+        let Prepared { request, opening: reply_start, relaxed } =
             prepared.map_err(|cause| ApiError::unreadable(field, cause, service.context()))?;
-        let reader = ends.apply(service.chat.reader(conversation, opening, ends.stops.clone()));
-        let repetition = (service.stops_loops && !ends.runs_on).then(|| {
+        let reader =
+            stop_conditions.apply(service.chat.reader(conversation, reply_start, stop_conditions.stops.clone()));
+        let repetition = (service.stops_loops && !stop_conditions.ignore_eos).then(|| {
             let given = conversation.messages.iter().filter(|message| message.role != Role::Assistant);
             Repetition::new(given.map(|message| &*message.content).collect(), conversation.format != Format::Text)
         });
         let knows_cache = service.engine.stats().cache_limit > 0;
         let comparison = service.cache_misses.compare(&service.chat, conversation, &request, knows_cache);
-        Ok(Self { permit, field, request, reader, repetition, comparison, relaxed, opening })
+        Ok(Self { permit, field, request, reader, repetition, comparison, relaxed, reply_start })
     }
 
     pub fn start(&self, choice: usize) -> Result<Generation> {
         let generation = Generation::start(self.permit, for_choice(&self.request, choice), self.reader.clone());
-        let generation = generation.map_err(|refusal| ApiError::refused(self.field, refusal))?;
+        let generation = generation.map_err(|invalid| ApiError::refused(self.field, invalid))?;
         Ok(generation.watched(
             self.repetition.clone(),
             (choice == 0).then(|| self.comparison.clone()),
@@ -167,7 +168,7 @@ struct Channel {
     /// It is weak so that the line is written when the client leaves, and not when the engine notices.
     log: Weak<RequestLog>,
     /// Held for as long as the engine works, so a client that reads slowly holds no place in the queue.
-    _place: Arc<OwnedSemaphorePermit>,
+    _queue_permit: Arc<OwnedSemaphorePermit>,
 }
 
 impl Sink for Channel {
@@ -196,12 +197,12 @@ impl Generation {
         request: Request,
         text: TextStream,
     ) -> std::result::Result<Self, ValidationError> {
-        let (AdmissionPermit { service, log, deadline, place, number }, (sender, events)) =
+        let (AdmissionPermit { service, log, deadline, queue_permit, group }, (sender, events)) =
             (permit.clone(), mpsc::unbounded_channel());
         let (prompt, end_tokens) = (request.prompt.clone(), request.end_tokens.clone());
         let meter = Meter::new(prompt.len(), log.arrived);
-        let channel = Channel { events: sender, meter, log: Arc::downgrade(&log), _place: place };
-        service.engine.submit(Request { group: Some(number), ..request }, Box::new(channel))?;
+        let channel = Channel { events: sender, meter, log: Arc::downgrade(&log), _queue_permit: queue_permit };
+        service.engine.submit(Request { group: Some(group), ..request }, Box::new(channel))?;
         log.metrics.replies.inc();
         let counts = Counts { prompt: prompt.len(), ..Counts::default() };
         Ok(Self {
@@ -226,50 +227,51 @@ impl Generation {
     }
 
     /// The piece with an ending is the last. Nothing is lost if the future is dropped.
-    pub async fn next(&mut self) -> Result<Piece> {
-        let mut piece = Piece::default();
-        self.add_event(&mut piece).await?;
-        Ok(piece)
+    pub async fn next(&mut self) -> Result<Delta> {
+        let mut delta = Delta::default();
+        self.add_event(&mut delta).await?;
+        Ok(delta)
     }
 
     /// All pieces as one.
-    pub async fn whole(&mut self) -> Result<Piece> {
-        let mut piece = Piece::default();
-        while piece.ending.is_none() {
-            self.add_event(&mut piece).await?;
+    pub async fn whole(&mut self) -> Result<Delta> {
+        let mut delta = Delta::default();
+        while delta.finish_reason.is_none() {
+            self.add_event(&mut delta).await?;
         }
-        Ok(piece)
+        Ok(delta)
     }
 
-    async fn add_event(&mut self, piece: &mut Piece) -> Result<()> {
+    async fn add_event(&mut self, delta: &mut Delta) -> Result<()> {
         let event = in_time(self.deadline, self.events.recv()).await.inspect_err(|_| self.fail())?;
         match event.unwrap_or(Event::Failed(Failure::Stopped)) {
-            Event::SelectedLogits(logits) => piece.selected_logits = logits,
+            Event::SelectedLogits(logits) => delta.selected_logits = logits,
             Event::Progress { cached, read, elapsed } => {
                 let (total, time) = (self.counts.prompt, milliseconds(elapsed));
-                piece.progress = Some(json!({"total": total, "cache": cached, "processed": read, "time_ms": time}));
+                delta.progress = Some(json!({"total": total, "cache": cached, "processed": read, "time_ms": time}));
             }
             Event::Prefilled { cached, elapsed, scores } => {
                 (self.counts.cached, self.counts.prompt_time) = (cached, elapsed);
                 self.comparison.iter_mut().for_each(|turn| self.service.cache_misses.settle(turn, cached));
                 // Nothing predicts the first token.
                 let mut scores = std::iter::once(None).chain(scores.into_iter().map(Some));
-                piece.prompt = self.prompt.drain(..).map(|id| Token { id, score: scores.next().flatten() }).collect();
+                delta.prompt = self.prompt.drain(..).map(|id| Token { id, score: scores.next().flatten() }).collect();
             }
             Event::Token { id, score, drafts, elapsed } => {
                 (self.counts.drafted, self.counts.accepted) = (drafts.checked, drafts.accepted);
                 self.counts.generated += 1;
                 self.counts.generation_time = elapsed;
-                piece.tokens.push(Token { id, score });
+                delta.tokens.push(Token { id, score });
                 self.counts.reasoning += usize::from(self.text.is_reasoning());
                 self.comparison.iter_mut().for_each(|turn| turn.add_to_reply(id));
                 if !self.end_tokens.contains(&id) {
-                    self.add_token(id, piece);
+                    self.add_token(id, delta);
                 }
             }
             Event::Finished(finish) => {
-                self.text.finish(finish == Finish::Length, &mut piece.parts);
-                piece.ending = Some(if finish == Finish::Length { Ending::Length } else { Ending::EndToken });
+                self.text.finish(finish == Finish::Length, &mut delta.parts);
+                delta.finish_reason =
+                    Some(if finish == Finish::Length { FinishReason::Length } else { FinishReason::EndToken });
             }
             Event::Failed(failure) => {
                 self.fail();
@@ -277,9 +279,9 @@ impl Generation {
             }
         }
         if let Some(stop) = self.text.stop() {
-            piece.ending = Some(Ending::StopString(stop.into()));
+            delta.finish_reason = Some(FinishReason::StopString(stop.into()));
         }
-        self.has_ended = piece.ending.is_some();
+        self.has_ended = delta.finish_reason.is_some();
         if self.has_ended {
             self.events.close();
             self.comparison.take().into_iter().for_each(|turn| self.service.cache_misses.remember(turn));
@@ -293,17 +295,20 @@ impl Generation {
     }
 
     /// Ends the reply if it has gone on after its calls, or is in a loop.
-    fn add_token(&mut self, id: u32, piece: &mut Piece) {
+    fn add_token(&mut self, id: u32, delta: &mut Delta) {
         let (tokenizer, mut parts) = (&self.service.chat.tokenizer, Parts::default());
         self.text.push(tokenizer, id, &mut parts);
         let found = self.repetition.as_mut().and_then(|repetition| repetition.push(tokenizer, id, &parts.0));
-        parts.0.into_iter().for_each(|part| piece.parts.push(part));
+        parts.0.into_iter().for_each(|part| delta.parts.push(part));
         if self.text.has_ended() {
-            piece.ending = Some(Ending::EndToken);
+            delta.finish_reason = Some(FinishReason::EndToken);
         } else if let Some(Loop { period, rounds }) = found {
             warn::warn(&format!("a reply was ended as too long, since it repeated {period} tokens {rounds} times"));
-            piece.ending = Some(Ending::Length);
+            delta.finish_reason = Some(FinishReason::Length);
         }
-        piece.ending.iter().for_each(|ending| self.text.finish(*ending == Ending::Length, &mut piece.parts));
+        delta
+            .finish_reason
+            .iter()
+            .for_each(|finish_reason| self.text.finish(*finish_reason == FinishReason::Length, &mut delta.parts));
     }
 }

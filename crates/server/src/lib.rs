@@ -3,18 +3,16 @@
 //! Internal to Dewar: this API may change in any release. The routes themselves are public.
 
 mod access;
+mod admission;
 mod anthropic;
 mod app;
 mod attachments;
 mod body;
 mod cache_misses;
-mod call;
 mod connections;
 mod defaults;
 mod error;
-mod events;
 mod fields;
-mod foreign;
 mod format;
 mod generation;
 mod json;
@@ -37,8 +35,10 @@ mod response_store;
 mod responses;
 mod routes;
 mod service;
+mod sse;
 mod status;
 mod thinking;
+mod unsupported_fields;
 mod warn;
 
 pub use access::{Access, host_name, origin_name};

@@ -13,7 +13,7 @@ pub const JSON_VALUES: usize = 1 << 22;
 pub const SCHEMA_DEPTH: usize = 64;
 /// For the routes that tokenize a text whole, however long the context is.
 pub const TOKENIZED_BYTES: usize = 32 << 20;
-/// The requests that are being parsed and tokenized at once, in each `Body::line`.
+/// The requests that are being parsed and tokenized at once, in each `Body::size_class`.
 pub const PREPARATIONS: usize = 2;
 pub const ATTACHED_FILES: usize = 1024;
 pub const ATTACHED_TEXT_BYTES: usize = 64 << 20;

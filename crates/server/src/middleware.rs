@@ -12,7 +12,7 @@ use axum::response::{IntoResponse, Response};
 use futures_util::FutureExt;
 use tower::ServiceExt;
 
-use crate::error::{ApiError, Dialect, Result};
+use crate::error::{ApiError, ApiProtocol, Result};
 use crate::limits::CONNECTIONS;
 use crate::proxy::{self, MACHINE_HEADER, Outcome};
 use crate::request_log::RequestLog;
@@ -31,27 +31,27 @@ pub struct ConnectionInfo {
 }
 
 /// An answer's extensions hold its log line and its charge to the bodies' budget, so they must live until it is sent.
-pub async fn answer(app: &App, router: Router, mut request: Request, arrival: ConnectionInfo) -> Response {
-    if let Some(meant) = routes::meant(request.uri()) {
-        *request.uri_mut() = meant;
+pub async fn answer(app: &App, router: Router, mut request: Request, connection: ConnectionInfo) -> Response {
+    if let Some(normalized_uri) = routes::normalized_uri(request.uri()) {
+        *request.uri_mut() = normalized_uri;
     }
-    let (dialect, mut origin) = (Dialect::of(request.uri().path()), None);
+    let (protocol, mut origin) = (ApiProtocol::of(request.uri().path()), None);
     let log = RequestLog::new(&app.metrics, request.method(), routes::pattern(request.uri().path()));
     request.extensions_mut().insert(log.clone());
     let is_work = request.method() == Method::POST;
-    let outcome = pass(app, router, request, &arrival, &mut origin).await;
+    let outcome = pass(app, router, request, &connection, &mut origin).await;
     let mut response = outcome.unwrap_or_else(IntoResponse::into_response);
     if let Some(error) = response.extensions_mut().remove::<ApiError>() {
         if is_work && error.status == StatusCode::SERVICE_UNAVAILABLE {
             app.metrics.refused.inc();
         }
-        response = error.in_dialect(dialect);
+        response = error.in_protocol(protocol);
     }
     let headers = response.headers_mut();
     let mut set = |name: &'static str, value| headers.insert(name, HeaderValue::from_static(value));
     set("server", SERVER_NAME);
     set("x-content-type-options", "nosniff");
-    if arrival.is_surplus || app.is_draining() {
+    if connection.is_surplus || app.is_draining() {
         set("connection", "close");
     }
     if let Some(origin) = origin {
@@ -65,7 +65,7 @@ pub async fn answer(app: &App, router: Router, mut request: Request, arrival: Co
     if let Some(machine) = app.config.peering.as_ref().and_then(|peering| peering.cluster.machine.parse().ok()) {
         headers.entry(MACHINE_HEADER).or_insert(machine);
     }
-    if matches!(dialect, Dialect::SystemOne | Dialect::Models) {
+    if matches!(protocol, ApiProtocol::SystemOne | ApiProtocol::Models) {
         headers.insert("x-typesafe-request-id", opaque::id("").try_into().expect("hex digits are valid"));
     }
     headers.insert("x-request-id", log.id.parse().expect("hex digits are valid"));
@@ -78,13 +78,13 @@ async fn pass(
     app: &App,
     router: Router,
     request: Request,
-    arrival: &ConnectionInfo,
+    connection: &ConnectionInfo,
     origin: &mut Option<HeaderValue>,
 ) -> Result<Response> {
     let (access, headers, path) = (&app.config.access, request.headers(), request.uri().path());
-    access.check_host(headers, arrival.local)?;
+    access.check_host(headers, connection.local)?;
     *origin = access.check_origin(headers)?;
-    if arrival.is_surplus {
+    if connection.is_surplus {
         return Err(ApiError::busy(format!("all {CONNECTIONS} connections are in use")));
     }
     // A browser asks first, and without the key.
@@ -94,12 +94,12 @@ async fn pass(
         let methods = [(header::ACCESS_CONTROL_ALLOW_METHODS, "GET, POST, DELETE")];
         return Ok((StatusCode::NO_CONTENT, methods, wanted, ()).into_response());
     }
-    if !arrival.is_peer && !["/health", "/ready"].contains(&path) && !page::has(path) {
+    if !connection.is_peer && !["/health", "/ready"].contains(&path) && !page::has(path) {
         access.check_key(headers)?;
     }
     let routed = async {
         let outcome = match &app.config.peering {
-            Some(peering) if arrival.is_peer => proxy::from_peer(peering, app, request)?,
+            Some(peering) if connection.is_peer => proxy::from_peer(peering, app, request)?,
             Some(peering) => proxy::from_client(peering, app, request).await?,
             None => Outcome::Ours(request),
         };

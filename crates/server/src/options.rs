@@ -7,30 +7,30 @@ use serde_json::Value;
 use crate::error::Result;
 use crate::fields::{Fields, whole};
 use crate::limits::{STOP_BYTES, STOP_TOKENS, STOPS};
-use crate::{Service, foreign};
+use crate::{Service, unsupported_fields};
 
 pub struct Options {
     /// Without its prompt and scoring, which each route reads in its own way.
     pub request: Request,
     pub has_limit: bool,
-    pub ends: Ends,
+    pub stop_conditions: StopConditions,
     pub stream: bool,
 }
 
 /// What ends a reply, beside its end tokens and its length.
 #[derive(Clone)]
-pub struct Ends {
+pub struct StopConditions {
     pub stops: Vec<String>,
     /// Under `ignore_eos`, neither a loop nor text after a call does.
-    pub runs_on: bool,
+    pub ignore_eos: bool,
     shows_stop: bool,
     shows_controls: bool,
 }
 
-impl Ends {
+impl StopConditions {
     pub fn apply(&self, text: TextStream) -> TextStream {
         let text = text.showing(self.shows_stop, self.shows_controls);
-        if self.runs_on { text.unending() } else { text }
+        if self.ignore_eos { text.unending() } else { text }
     }
 }
 
@@ -46,8 +46,8 @@ impl Options {
         let mut end_tokens = fields
             .optional("stop_token_ids", &format!("a list of at most {STOP_TOKENS} token ids"), few_ids)?
             .unwrap_or_default();
-        let runs_on = fields.flag("ignore_eos")?;
-        if !runs_on {
+        let ignore_eos = fields.flag("ignore_eos")?;
+        if !ignore_eos {
             end_tokens.extend(&service.chat.end_tokens);
         }
         let mut sampling = sampling(fields, service.sampling(service.defaults_for(fields)))?;
@@ -56,7 +56,7 @@ impl Options {
             (sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty) = (1.0, 0.0, 0.0);
         }
         penalty_window.take_if(|window| *window >= service.context() || !sampling.has_penalties());
-        foreign::check_reply(fields, &sampling)?;
+        unsupported_fields::check_reply(fields, &sampling)?;
         let limit = token_limit(fields, limit_key)?;
         let request = Request {
             max_tokens: limit.unwrap_or(usize::MAX),
@@ -69,13 +69,13 @@ impl Options {
             priority: read_priority(fields)?,
             ..Request::default()
         };
-        let ends = Ends {
+        let stop_conditions = StopConditions {
             stops: [stops(fields, "stop")?, stops(fields, "stop_sequences")?].concat(),
-            runs_on,
+            ignore_eos,
             shows_stop: fields.flag("include_stop_str_in_output")? || fields.flag("no_stop_trim")?,
             shows_controls: fields.flag_or("skip_special_tokens", true).map(|skips| !skips)?,
         };
-        Ok(Self { request, has_limit: limit.is_some(), ends, stream: fields.flag("stream")? })
+        Ok(Self { request, has_limit: limit.is_some(), stop_conditions, stream: fields.flag("stream")? })
     }
 }
 

@@ -34,10 +34,10 @@ impl Peering {
     /// Each name once, and first the one that stands for this machine's own.
     pub(crate) fn models(&self) -> Vec<ServedModel> {
         let mut models: Vec<_> = self.cluster.members().into_iter().filter_map(|(_, hello)| hello.model).collect();
-        let is_other = |held: &ServedModel| self.absent.get().is_none_or(|(name, _)| *name != held.name);
+        let is_other = |served: &ServedModel| self.absent.get().is_none_or(|(name, _)| *name != served.name);
         // A request may go to any holder, so the shortest context counts.
-        models.sort_by_key(|held| (is_other(held), held.name.clone(), held.context));
-        models.dedup_by_key(|held| held.name.clone());
+        models.sort_by_key(|served| (is_other(served), served.name.clone(), served.context));
+        models.dedup_by_key(|served| served.name.clone());
         models
     }
 }

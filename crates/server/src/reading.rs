@@ -7,7 +7,7 @@ use crate::attachments::Attachments;
 use crate::error::Result;
 use crate::fields::Fields;
 use crate::warn::warn_once;
-use crate::{Service, foreign, format, thinking};
+use crate::{Service, format, thinking, unsupported_fields};
 
 pub fn role(fields: &Fields, allows_tool: bool) -> Result<Role> {
     match fields.required("role", Fields::text)? {
@@ -147,7 +147,7 @@ pub fn complete(
 ) -> Result<Conversation> {
     conversation.variables =
         fields.optional("chat_template_kwargs", "an object", Value::as_object)?.cloned().unwrap_or_default();
-    foreign::check_prompt(fields)?;
+    unsupported_fields::check_prompt(fields)?;
     thinking::read(fields, &mut conversation)?;
     conversation.thinking = conversation.thinking.or(service.defaults_for(fields).thinking);
     conversation.format = format::read(service, fields, conversation.format)?;

@@ -12,14 +12,14 @@ use serde::Serialize;
 use serde_json::{Value, json};
 use tower::ServiceExt;
 
-use crate::call::Call;
+use crate::admission::ApiRequest;
 use crate::error::{ApiError, Result};
 use crate::fields::Fields;
 use crate::limits::TOKENIZED_BYTES;
 use crate::{App, anthropic, judging, openai, page, responses, status};
 
 /// The routes whose body may name a model.
-pub const TAKE_A_MODEL: [&str; 10] = [
+pub const MODEL_ROUTES: [&str; 10] = [
     "/tokenize",
     "/apply-template",
     "/v1/completions",
@@ -61,7 +61,7 @@ pub fn router(app: Arc<App>) -> Router {
 
 /// What the log and the metrics call a path. It is never the path itself, which a client may fill with anything.
 pub fn pattern(path: &str) -> &'static str {
-    let fixed = TAKE_A_MODEL.into_iter().chain(["/health", "/ready", "/status", "/metrics", "/v1/models"]);
+    let fixed = MODEL_ROUTES.into_iter().chain(["/health", "/ready", "/status", "/metrics", "/v1/models"]);
     fixed.into_iter().find(|route| *route == path).unwrap_or(match path {
         _ if path.starts_with("/v1/models/") => "/v1/models/{name}",
         _ if path.starts_with("/v1/responses/") && path.ends_with("/input_items") => "/v1/responses/{id}/input_items",
@@ -74,7 +74,7 @@ pub fn pattern(path: &str) -> &'static str {
 
 /// The address that a client means whose base URL lacks `/v1`, has one too many, or ends in a slash. `/completions` is
 /// left alone, since llama.cpp answers it in a form of its own.
-pub fn meant(uri: &Uri) -> Option<Uri> {
+pub fn normalized_uri(uri: &Uri) -> Option<Uri> {
     let steps: Vec<_> = uri.path().split('/').filter(|step| !step.is_empty()).collect();
     let route = &steps[steps.iter().take_while(|step| **step == "v1").count()..];
     let prefix = match *route.first()? {
@@ -110,15 +110,15 @@ fn model(ServedModel { name, context, vision, .. }: &ServedModel) -> Value {
 async fn models(State(app): State<Arc<App>>, uri: Uri) -> Result<Response> {
     let service = app.loaded()?;
     let others =
-        app.config.peering.iter().flat_map(|peering| peering.models()).filter(|held| held.name != service.name);
-    Ok(describe_models(uri.path(), &app.held().into_iter().chain(others).collect::<Vec<_>>()))
+        app.config.peering.iter().flat_map(|peering| peering.models()).filter(|served| served.name != service.name);
+    Ok(describe_models(uri.path(), &app.served_model().into_iter().chain(others).collect::<Vec<_>>()))
 }
 
 /// The first of `all` serves any other name.
 pub fn describe_models(path: &str, all: &[ServedModel]) -> Response {
     if let Some(wanted) = path.strip_prefix("/v1/models/") {
         let wanted = percent_encoding::percent_decode_str(wanted).decode_utf8_lossy();
-        return Json(all.iter().find(|held| held.is_called(&wanted)).or(all.first()).map(model)).into_response();
+        return Json(all.iter().find(|served| served.is_called(&wanted)).or(all.first()).map(model)).into_response();
     }
     let (data, names): (Vec<_>, Vec<_>) = all.iter().map(|one| (model(one), &one.name)).unzip();
     let described = |name| json!({"name": name, "description": "Served by Dewar", "release_date": ""});
@@ -129,33 +129,35 @@ pub fn describe_models(path: &str, all: &[ServedModel]) -> Response {
     .into_response()
 }
 
-async fn tokenize(call: Call) -> Result<Response> {
+async fn tokenize(request: ApiRequest) -> Result<Response> {
     #[derive(Serialize)]
     struct Tokens {
         tokens: Vec<u32>,
     }
-    call.answer(|service, fields| {
-        let text = fields.required("content", Fields::text)?;
-        if text.len() > TOKENIZED_BYTES {
-            let message = format!("`content` is over {} MiB", TOKENIZED_BYTES >> 20);
-            return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message));
-        }
-        fields.unsupported("with_pieces", &[json!(false)])?;
-        let (tokenizer, adds_special) = (&service.chat.tokenizer, fields.flag("add_special_tokens")?);
-        let shielded = (!fields.flag_or("parse_special", true)?).then(|| tokenizer.shield(text));
-        let tokens =
-            tokenizer.encode(shielded.as_deref().unwrap_or(text), fields.flag_or("add_special", adds_special)?);
-        Ok(Json(Tokens { tokens: tokens.map_err(|cause| fields.invalid("content", cause))? }).into_response())
-    })
-    .await
+    request
+        .answer(|service, fields| {
+            let text = fields.required("content", Fields::text)?;
+            if text.len() > TOKENIZED_BYTES {
+                let message = format!("`content` is over {} MiB", TOKENIZED_BYTES >> 20);
+                return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message));
+            }
+            fields.unsupported("with_pieces", &[json!(false)])?;
+            let (tokenizer, adds_special) = (&service.chat.tokenizer, fields.flag("add_special_tokens")?);
+            let escaped = (!fields.flag_or("parse_special", true)?).then(|| tokenizer.escape_special(text));
+            let tokens =
+                tokenizer.encode(escaped.as_deref().unwrap_or(text), fields.flag_or("add_special", adds_special)?);
+            Ok(Json(Tokens { tokens: tokens.map_err(|cause| fields.invalid("content", cause))? }).into_response())
+        })
+        .await
 }
 
-async fn apply_template(call: Call) -> Result<Response> {
-    call.answer(|service, fields| {
-        let prompt = service.measure(&openai::conversation(service, fields)?, fields, "messages")?;
-        Ok(Json(json!({"prompt": prompt.text()})).into_response())
-    })
-    .await
+async fn apply_template(request: ApiRequest) -> Result<Response> {
+    request
+        .answer(|service, fields| {
+            let prompt = service.measure(&openai::conversation(service, fields)?, fields, "messages")?;
+            Ok(Json(json!({"prompt": prompt.text()})).into_response())
+        })
+        .await
 }
 
 /// Answers a request from within the process. An error is its message.

@@ -70,7 +70,7 @@ impl Guide for ChatGuide {
 }
 
 /// Names the messages up to the first of the user's, which every later turn repeats.
-fn opening_of(Conversation { messages, .. }: &Conversation) -> String {
+fn conversation_salt(Conversation { messages, .. }: &Conversation) -> String {
     let len = messages.iter().position(|message| message.role == Role::User).map_or(messages.len(), |first| first + 1);
     let mut hasher = blake3::Hasher::new();
     messages[..len].iter().for_each(|message| _ = hasher.update(blake3::hash(message.content.as_bytes()).as_bytes()));
@@ -121,7 +121,7 @@ impl Service {
         conversation: &Conversation,
     ) -> Result<Prepared, dewar_chat::Error> {
         if self.salts_conversations && request.cache_salt.is_none() {
-            request.cache_salt = Some(opening_of(conversation));
+            request.cache_salt = Some(conversation_salt(conversation));
         }
         let prompt = self.chat.prompt(conversation, request.cache_salt.as_deref(), self.context())?;
         if self.engine.limits().recurrent {
@@ -130,9 +130,10 @@ impl Service {
                 (state_checkpoints.lasting, state_checkpoints.last_message);
         }
         dewar_chat::check_waiter()?;
-        let (opening, (guidance, relaxed)) = (prompt.opening, guidance(self.chat.guide(conversation, prompt.opening)?));
+        let (reply_start, (guidance, relaxed)) =
+            (prompt.reply_start, guidance(self.chat.guide(conversation, prompt.reply_start)?));
         let request = Request { prompt: prompt.tokens, images: prompt.images, guidance, ..request };
-        Ok(Prepared { request, opening, relaxed })
+        Ok(Prepared { request, opening: reply_start, relaxed })
     }
 
     pub(crate) fn defaults_for(&self, request: &Fields) -> Defaults {

@@ -14,43 +14,43 @@ use crate::error::{ApiError, Result};
 use crate::metrics::Snapshot;
 
 pub async fn status(State(app): State<Arc<App>>) -> Result<Json<Value>> {
-    let (service, (_, about)) = (app.loaded()?, app.model.get().expect("it is loaded"));
-    let (load, metrics, place) = (service.engine.stats(), &app.metrics, (about.device)());
+    let (service, (_, info)) = (app.loaded()?, app.model.get().expect("it is loaded"));
+    let (stats, metrics, device) = (service.engine.stats(), &app.metrics, (info.device)());
     let as_json = |value: f64| if value.fract() == 0.0 { json!(value as u64) } else { json!(value) };
     let trouble = app.trouble().await;
-    let has_failed = load.has_stopped || trouble.is_some();
-    let states = [(app.is_draining(), "stopping"), (has_failed, "failed"), (load.is_restarting, "restarting")];
+    let has_failed = stats.has_stopped || trouble.is_some();
+    let states = [(app.is_draining(), "stopping"), (has_failed, "failed"), (stats.is_restarting, "restarting")];
     let state = states.into_iter().find_map(|(holds, state)| holds.then_some(state)).unwrap_or("ready");
     let (misses, last_miss) = service.cache_misses.report();
     Ok(Json(json!({
-        "summary": about.summary,
+        "summary": info.summary,
         "version": env!("CARGO_PKG_VERSION"),
         "state": state,
         "trouble": trouble,
-        "engine": {"name": place.engine, "is_exact": place.is_exact},
+        "engine": {"name": device.engine, "is_exact": device.is_exact},
         "uptime_seconds": app.started.elapsed().as_secs(),
-        "engine_restarts": load.restarts,
-        "model": {"name": service.name, "revision": about.revision, "context": service.context(),
-            "drafters": about.drafters, "vision": service.media.image_config.is_some(),
+        "engine_restarts": stats.restarts,
+        "model": {"name": service.name, "revision": info.revision, "context": service.context(),
+            "drafters": info.drafters, "vision": service.media.image_config.is_some(),
             "tool_format": service.chat.tool_format().name, "reasoning_format": service.chat.reasoning_format(),
-            "chat_template": about.template, "date": about.date, "attention_parity_tokens": about.attention_parity},
+            "chat_template": info.template, "date": info.date, "attention_parity_tokens": info.attention_parity},
         "defaults": {"all": service.defaults, "with_tools": service.defaults.or(service.agent_defaults),
             "stop_loops": service.stops_loops},
-        "device": {"name": place.device, "kernels": place.kernels, "threads": about.threads},
+        "device": {"name": device.device, "kernels": device.kernels, "threads": info.threads},
         "machine": app.config.peering.as_ref().map(|peering| &peering.cluster.machine),
         "peers": app.config.peering.as_ref().map(|peering| peering.status()),
-        "ffn_split": place.ffn_split,
-        "ane_ffn": place.ane_ffn,
+        "ffn_split": device.ffn_split,
+        "ane_ffn": device.ane_ffn,
         "memory": {
-            "resident_bytes": (about.resident_bytes)(), "limit_bytes": place.memory_limit,
-            "weight_bytes": if load.has_released_weights { 0 } else { place.weight_bytes },
+            "resident_bytes": (info.resident_bytes)(), "limit_bytes": device.memory_limit,
+            "weight_bytes": if stats.has_released_weights { 0 } else { device.weight_bytes },
         },
         "queue": {
-            "requests": app.queued(), "size": app.config.queue_size, "running": load.running, "waiting": load.waiting,
-            "prefill": (load.prefill[1] > 0).then(|| json!({"done": load.prefill[0], "total": load.prefill[1]})),
-            "connections": app.connections.load(Ordering::Relaxed),
+            "requests": app.queued(), "size": app.config.queue_size, "running": stats.running, "waiting": stats.waiting,
+            "prefill": (stats.prefill[1] > 0).then(|| json!({"done": stats.prefill[0], "total": stats.prefill[1]})),
+            "connections": app.connections.stats(Ordering::Relaxed),
         },
-        "cache": {"bytes": load.cache_bytes, "limit_bytes": load.cache_limit, "encoded_images": load.encoded_images,
+        "cache": {"bytes": stats.cache_bytes, "limit_bytes": stats.cache_limit, "encoded_images": stats.encoded_images,
             "reuse": metrics.cache_reuse(), "misses": misses, "last_miss": last_miss},
         "speeds": {
             "prefill_tokens_per_second": metrics.prefill_speed(),
@@ -65,10 +65,10 @@ pub async fn metrics(State(app): State<Arc<App>>) -> Result<Response> {
     let (is_ready, model) = (app.ready().is_ok() && app.trouble().await.is_none(), app.model.get());
     let now = Snapshot {
         is_ready,
-        connections: app.connections.load(Ordering::Relaxed),
+        connections: app.connections.stats(Ordering::Relaxed),
         queue_requests: app.queued(),
         queue_size: app.config.queue_size,
-        resident_bytes: model.and_then(|(_, about)| (about.resident_bytes)()).unwrap_or(0),
+        resident_bytes: model.and_then(|(_, info)| (info.resident_bytes)()).unwrap_or(0),
         engine: model.map(|(service, _)| service.engine.stats()).unwrap_or_default(),
     };
     let text = app.metrics.encode(&now).map_err(ApiError::internal)?;

@@ -60,7 +60,7 @@ impl Places {
         let links: Vec<_> = list(self.models_folder()).flat_map(list).filter(|path| path.is_symlink()).collect();
         let chosen = |folder: &Path| -> Option<SystemTime> {
             let own = links.iter().filter(|link| link.canonicalize().is_ok_and(|target| target == folder));
-            own.flat_map(|link| link.symlink_metadata().and_then(|about| about.modified())).max()
+            own.flat_map(|link| link.symlink_metadata().and_then(|metadata| metadata.modified())).max()
         };
         let mut models: Vec<_> =
             list(self.models_folder().join(".resolved")).flat_map(|folder| Installed::read(&folder)).collect();
@@ -103,13 +103,13 @@ impl Places {
 
 impl Installed {
     fn read(folder: &Path) -> Result<Self, String> {
-        let about = ModelMetadata::read(&folder.join("model.json")).map_err(|cause| cause.to_string())?;
+        let metadata = ModelMetadata::read(&folder.join("model.json")).map_err(|cause| cause.to_string())?;
         if let Some(part) = ["target", "draft", "tokenizer"].into_iter().find(|part| !folder.join(part).is_dir()) {
             return Err(format!("{} has no {part} folder; install the model again with Splash", folder.display()));
         }
         let text =
-            |key| about.get(key).and_then(|value| value.as_str()).map(|text| text.replace(char::is_control, " "));
-        let files = about.get("files").and_then(|files| files.as_object()).into_iter().flatten();
+            |key| metadata.get(key).and_then(|value| value.as_str()).map(|text| text.replace(char::is_control, " "));
+        let files = metadata.get("files").and_then(|files| files.as_object()).into_iter().flatten();
         let weights = files.filter(|(name, _)| name.ends_with(".safetensors") || name.ends_with(".gguf"));
         Ok(Self {
             folder: folder.canonicalize().map_err(|cause| format!("{}: {cause}", folder.display()))?,
@@ -122,8 +122,8 @@ impl Installed {
 
 /// Splash's version, if the engine's installation says it.
 pub fn release(binary: &Path) -> Option<String> {
-    let about = ModelMetadata::read(&binary.parent()?.parent()?.join("release.json")).ok()?;
-    about.text("version").ok()?.map(Into::into)
+    let metadata = ModelMetadata::read(&binary.parent()?.parent()?.join("release.json")).ok()?;
+    metadata.text("version").ok()?.map(Into::into)
 }
 
 #[cfg(all(test, unix))]

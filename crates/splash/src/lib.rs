@@ -85,10 +85,10 @@ impl Engine for Splash {
     }
 
     fn stats(&self) -> EngineStats {
-        let load = self.shared.lock().unwrap_or_else(PoisonError::into_inner).load;
+        let stats = self.shared.lock().unwrap_or_else(PoisonError::into_inner).stats;
         // The lock is held only while it stops.
         let has_died = self.thread.try_lock().is_ok_and(|thread| thread.as_ref().is_some_and(JoinHandle::is_finished));
-        EngineStats { has_stopped: load.has_stopped || has_died, ..load }
+        EngineStats { has_stopped: stats.has_stopped || has_died, ..stats }
     }
 
     fn submit(&self, request: Request, sink: Box<dyn Sink>) -> Result<(), ValidationError> {

@@ -17,9 +17,9 @@ fn row(guide: &mut dyn Guide, words: usize, vocab_size: usize) -> Vec<u32> {
 }
 
 /// A row for what has been said so far, and one after each guess. A guess that is not allowed repeats the row before it.
-pub fn answer(guide: &mut dyn Guide, MaskQuery { words, guesses, .. }: &MaskQuery, vocab_size: usize) -> Vec<u32> {
+pub fn answer(guide: &mut dyn Guide, MaskQuery { words, draft_tokens, .. }: &MaskQuery, vocab_size: usize) -> Vec<u32> {
     let mut nodes = vec![(row(guide, *words, vocab_size), Some(guide.fork()))];
-    for &(token, parent) in guesses {
+    for &(token, parent) in draft_tokens {
         let (before, guide) = &nodes[parent.map_or(0, |parent| parent + 1)];
         let is_allowed = before.get(token as usize / 32).is_some_and(|word| word >> (token % 32) & 1 == 1);
         let mut guide = guide.as_ref().filter(|_| is_allowed).map(|guide| guide.fork());
@@ -59,9 +59,9 @@ mod tests {
     }
 
     #[test]
-    fn each_row_follows_its_own_path_and_a_wrong_guess_repeats_the_last_good_row() {
-        let guesses = vec![(1, None), (3, Some(0)), (7, Some(0)), (2, Some(2)), (5, Some(1)), (4000, None)];
-        let (mut guide, query) = (Counting(0), MaskQuery { query: 1, words: 1, guesses });
+    fn each_row_follows_its_own_path_and_a_wrong_draft_token_repeats_the_last_good_row() {
+        let draft_tokens = vec![(1, None), (3, Some(0)), (7, Some(0)), (2, Some(2)), (5, Some(1)), (4000, None)];
+        let (mut guide, query) = (Counting(0), MaskQuery { query: 1, words: 1, draft_tokens });
         assert_eq!(answer(&mut guide, &query, 10), [0b110, 0b1100, 0b11_0000, 0b1100, 0b1100, 0b11_1111_1111, 0b110]);
         assert_eq!(guide.0, 0);
     }

@@ -191,7 +191,7 @@ mod tests {
             vec![start(), Tokens(1, 0, vec![5; 3])],
             vec![start(), Tokens(1, 0, vec![10])],
             vec![start(), Progress(1, 2, Duration::ZERO)],
-            vec![start(), Mask(1, MaskQuery { query: 1, words: 1, guesses: vec![] })],
+            vec![start(), Mask(1, MaskQuery { query: 1, words: 1, draft_tokens: vec![] })],
             vec![done(Ending::Stop, 3, 0)],
             vec![start(), one(), done(Ending::Stop, 4, 1)],
             vec![start(), one(), done(Ending::Length, 3, 1)],

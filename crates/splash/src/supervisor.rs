@@ -29,7 +29,7 @@ pub enum Message {
 
 #[derive(Default)]
 pub struct Shared {
-    pub load: EngineStats,
+    pub stats: EngineStats,
     pub status: Value,
 }
 
@@ -98,7 +98,7 @@ impl Supervisor {
             session.outbox.drain(..).for_each(|command| child.send(command.encode(version)));
             let ([running, waiting], status) = (session.counts(), session.status.take());
             let mut shared = self.shared();
-            shared.load = EngineStats { running, waiting, restarts: shared.load.restarts, ..EngineStats::default() };
+            shared.stats = EngineStats { running, waiting, restarts: shared.stats.restarts, ..EngineStats::default() };
             if let Some(status) = status.and_then(|json| serde_json::from_slice(&json).ok()) {
                 shared.status = status;
             }
@@ -131,7 +131,7 @@ impl Supervisor {
             }
         };
         // First, so that a client which tries again at once is told to wait.
-        self.shared().load.is_restarting = true;
+        self.shared().stats.is_restarting = true;
         session.fail_all(&restarting());
         Gone::Failed(why)
     }
@@ -156,12 +156,12 @@ impl Supervisor {
             failures = if began.elapsed() > HEALTHY_AFTER { 0 } else { failures };
             let pause = PAUSES[failures.min(PAUSES.len() - 1)];
             tracing::warn!("Splash's engine failed: {why}; it starts again in {pause} s");
-            let restarts = self.shared().load.restarts + 1;
-            self.shared().load = EngineStats { restarts, is_restarting: true, ..EngineStats::default() };
+            let restarts = self.shared().stats.restarts + 1;
+            self.shared().stats = EngineStats { restarts, is_restarting: true, ..EngineStats::default() };
             // Nothing more is heard from the old one.
             (failures, self.children) = (failures + 1, self.children + 1);
             started = self.listen(Instant::now() + Duration::from_secs(pause)).and_then(|_| self.start());
         }
-        self.shared().load = EngineStats { has_stopped: true, ..EngineStats::default() };
+        self.shared().stats = EngineStats { has_stopped: true, ..EngineStats::default() };
     }
 }

@@ -111,7 +111,7 @@ impl Fields<'_> {
             "WARMING" => Event::Warming { done: self.number("steps_done"), steps: self.number("steps") },
             "START_FAILED" => Event::StartFailed(self.text("message")),
             "READY" => Event::Ready(Ready {
-                lanes: self.number("max_concurrent_requests"),
+                max_num_seqs: self.number("max_concurrent_requests"),
                 context: self.number("max_context_tokens"),
                 has_vision: self.number::<u8>("vision") == 1,
                 vocab_size: self.0.get("vocabulary_size").map(|_| self.number("vocabulary_size")),
@@ -123,10 +123,14 @@ impl Fields<'_> {
             "MASK_REQUEST" => {
                 let parents = self.0.get("parents").map_or(vec![u32::MAX, 0, 1], |_| self.words("parents"));
                 let parents = parents.into_iter().map(|parent| (parent != u32::MAX).then_some(parent as usize));
-                let guesses = self.words("simulation_tokens").into_iter().zip(parents).collect();
+                let draft_tokens = self.words("simulation_tokens").into_iter().zip(parents).collect();
                 Event::Mask(
                     id,
-                    MaskQuery { query: self.number("mask_request_id"), words: self.number("words_per_mask"), guesses },
+                    MaskQuery {
+                        query: self.number("mask_request_id"),
+                        words: self.number("words_per_mask"),
+                        draft_tokens,
+                    },
                 )
             }
             "DONE" => Event::Done(

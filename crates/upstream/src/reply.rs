@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use dewar_engine::{DraftCounts, Event, Failure, FailureKind, Finish, Guide, Request, Sink};
 
-use crate::server::{Chunk, Server, Trouble};
+use crate::server::{BackendError, Chunk, Server};
 use crate::{Shared, lock, routing};
 
 /// vLLM takes no more.
@@ -30,7 +30,7 @@ pub struct Reply {
     began: Instant,
     first_token: Option<Instant>,
     cached: usize,
-    legs: u64,
+    continuations: u64,
 }
 
 /// No client is left waiting, even after a panic.
@@ -52,7 +52,7 @@ impl Reply {
             began: Instant::now(),
             first_token: None,
             cached: 0,
-            legs: 0,
+            continuations: 0,
         }
     }
 
@@ -96,15 +96,15 @@ impl Reply {
             };
             let (server, mut outcome) = (&shared.servers[index], Ok(()));
             while outcome.is_ok() && !self.is_over() {
-                outcome = self.leg(server);
+                outcome = self.continuation(server);
             }
             let is_news =
-                lock(&shared.router).release(index, matches!(outcome, Err(Trouble::Lost(_))).then(Instant::now));
+                lock(&shared.router).release(index, matches!(outcome, Err(BackendError::Lost(_))).then(Instant::now));
             match outcome {
                 Ok(()) => {}
-                Err(Trouble::Refused(why)) => self
+                Err(BackendError::Refused(why)) => self
                     .end(Event::Failed(Failure::Remote(FailureKind::Refused, format!("the upstream refused: {why}")))),
-                Err(Trouble::Lost(cause)) => {
+                Err(BackendError::Lost(cause)) => {
                     // Without its words, which may quote the prompt.
                     is_news.then(|| tracing::warn!("the upstream at {} has failed", server.url));
                     tried.push(index);
@@ -115,11 +115,11 @@ impl Reply {
     }
 
     /// After a refusal, the leg is short and has a bias: for all that the grammar allows, or against those refused.
-    fn leg(&mut self, server: &Server) -> Result<(), Trouble> {
+    fn continuation(&mut self, server: &Server) -> Result<(), BackendError> {
         let mut request = self.request.clone();
-        request.sampling.seed = request.sampling.seed.wrapping_add(self.legs);
-        self.legs += 1;
-        request.max_tokens = request.max_tokens.min(server.longest_leg);
+        request.sampling.seed = request.sampling.seed.wrapping_add(self.continuations);
+        self.continuations += 1;
+        request.max_tokens = request.max_tokens.min(server.max_continuation_tokens);
         let mut allowed_fragment = None;
         // A server that starts inside a character may stream nothing of what it picks.
         let is_in_character = request.prompt.last().is_some_and(|&last| self.shared.fragments.has(last));
@@ -136,7 +136,7 @@ impl Reply {
                     return Ok(());
                 }
                 _ if self.refused.len() > MOST_REFUSALS => {
-                    return Err(Trouble::Refused("it will not keep to the grammar".into()));
+                    return Err(BackendError::Refused("it will not keep to the grammar".into()));
                 }
                 _ if allowed.len() <= MOST_BIASES => (1, 100.0, &allowed),
                 // Enough for a whole character.
@@ -158,7 +158,7 @@ impl Reply {
         let (is_whole, mut received) = (request.max_tokens == self.request.max_tokens, 0);
         let stream = match server.generate(&request) {
             // It took the earlier legs, so it has run out of room.
-            Err(Trouble::Refused(_)) if self.first_token.is_some() && self.refused.is_empty() => {
+            Err(BackendError::Refused(_)) if self.first_token.is_some() && self.refused.is_empty() => {
                 self.finish(Finish::Length);
                 return Ok(());
             }
@@ -193,7 +193,7 @@ impl Reply {
                 Some(_) if received == 0 => {
                     return allowed_fragment
                         .map(|token| self.accept(token))
-                        .ok_or(Trouble::Lost("it ended without a token".into()));
+                        .ok_or(BackendError::Lost("it ended without a token".into()));
                 }
                 None if !self.is_over() => {}
                 _ => break,

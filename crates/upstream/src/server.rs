@@ -18,20 +18,20 @@ pub struct Server {
     pub is_llama_cpp: bool,
     pub context: usize,
     /// The most tokens to ask for at once.
-    pub longest_leg: usize,
+    pub max_continuation_tokens: usize,
     model: String,
     key: Option<String>,
     agent: ureq::Agent,
 }
 
-pub enum Trouble {
+pub enum BackendError {
     /// Another server may do better.
     Lost(String),
     /// The request itself is at fault.
     Refused(String),
 }
 
-impl Trouble {
+impl BackendError {
     /// Some builds of llama.cpp report a reply whose limit falls inside a character as their own failure.
     fn is_cut_character(&self) -> bool {
         matches!(self, Self::Lost(text) if text.starts_with("Failed to parse input"))
@@ -54,8 +54,8 @@ pub struct Chunk {
     pub is_full: Option<bool>,
 }
 
-fn lost(cause: impl ToString) -> Trouble {
-    Trouble::Lost(cause.to_string())
+fn lost(cause: impl ToString) -> BackendError {
+    BackendError::Lost(cause.to_string())
 }
 
 fn complaint(body: &Value) -> String {
@@ -83,7 +83,7 @@ impl Server {
             url: url.into(),
             is_llama_cpp: false,
             context: 0,
-            longest_leg: usize::MAX,
+            max_continuation_tokens: usize::MAX,
             model: String::new(),
             key: key.map(Into::into),
             agent,
@@ -92,7 +92,7 @@ impl Server {
         let model = &listed["data"][0];
         this.is_llama_cpp = model["owned_by"] == "llamacpp";
         // SGLang refuses a limit that its cache could not hold, and does not say how much that is.
-        this.longest_leg = if model["owned_by"] == "sglang" { 4096 } else { usize::MAX };
+        this.max_continuation_tokens = if model["owned_by"] == "sglang" { 4096 } else { usize::MAX };
         this.model = model["id"].as_str().ok_or("it lists no model")?.into();
         let context = match this.is_llama_cpp {
             true => this.ask("/props", None)?["default_generation_settings"]["n_ctx"].as_u64(),
@@ -104,7 +104,12 @@ impl Server {
         Ok(this)
     }
 
-    fn send(&self, route: &str, body: Option<Value>, limit: Option<Duration>) -> Result<impl Read + use<>, Trouble> {
+    fn send(
+        &self,
+        route: &str,
+        body: Option<Value>,
+        limit: Option<Duration>,
+    ) -> Result<impl Read + use<>, BackendError> {
         let mut request = ureq::http::Request::builder().uri(format!("{}{route}", self.url));
         if let Some(key) = &self.key {
             request = request.header("authorization", format!("Bearer {key}"));
@@ -121,14 +126,14 @@ impl Server {
         let said =
             format!("{} (HTTP {status})", complaint(&serde_json::from_reader(body.take(1 << 16)).unwrap_or_default()));
         Err(match status {
-            400 | 413 | 422 => Trouble::Refused(said),
-            401 | 403 => Trouble::Lost(format!("{said}; check --upstream-key")),
-            _ => Trouble::Lost(said),
+            400 | 413 | 422 => BackendError::Refused(said),
+            401 | 403 => BackendError::Lost(format!("{said}; check --upstream-key")),
+            _ => BackendError::Lost(said),
         })
     }
 
     fn ask(&self, route: &str, body: Option<Value>) -> Result<Value, String> {
-        let answer = self.send(route, body, Some(QUESTION_LIMIT)).map_err(Trouble::text)?;
+        let answer = self.send(route, body, Some(QUESTION_LIMIT)).map_err(BackendError::text)?;
         serde_json::from_reader(BufReader::new(answer.take(LONGEST_LINE))).map_err(|_| format!("{route} gave no JSON"))
     }
 
@@ -170,21 +175,24 @@ impl Server {
     }
 
     /// Dropping the stream cancels the request.
-    pub fn generate(&self, request: &Request) -> Result<impl Iterator<Item = Result<Chunk, Trouble>> + use<>, Trouble> {
+    pub fn generate(
+        &self,
+        request: &Request,
+    ) -> Result<impl Iterator<Item = Result<Chunk, BackendError>> + use<>, BackendError> {
         let (route, is_llama_cpp) =
             (if self.is_llama_cpp { "/completion" } else { "/v1/completions" }, self.is_llama_cpp);
         let mut stream = match self.send(route, Some(self.body(request)), None) {
-            Err(trouble) if is_llama_cpp && trouble.is_cut_character() => None,
+            Err(error) if is_llama_cpp && error.is_cut_character() => None,
             stream => Some(BufReader::new(stream?)),
         };
         Ok(std::iter::repeat_with(move || match stream.as_mut().map(|stream| next_chunk(stream, is_llama_cpp)) {
-            Some(chunk) if !(is_llama_cpp && chunk.as_ref().is_err_and(Trouble::is_cut_character)) => chunk,
+            Some(chunk) if !(is_llama_cpp && chunk.as_ref().is_err_and(BackendError::is_cut_character)) => chunk,
             _ => Ok(Chunk { is_full: Some(true), ..Chunk::default() }),
         }))
     }
 }
 
-fn next_chunk(stream: &mut impl BufRead, is_llama_cpp: bool) -> Result<Chunk, Trouble> {
+fn next_chunk(stream: &mut impl BufRead, is_llama_cpp: bool) -> Result<Chunk, BackendError> {
     loop {
         let mut line = Vec::new();
         if stream.take(LONGEST_LINE).read_until(b'\n', &mut line).map_err(lost)? == 0 {
@@ -196,11 +204,11 @@ fn next_chunk(stream: &mut impl BufRead, is_llama_cpp: bool) -> Result<Chunk, Tr
     }
 }
 
-fn read_chunk(event: &Value, is_llama_cpp: bool) -> Result<Chunk, Trouble> {
+fn read_chunk(event: &Value, is_llama_cpp: bool) -> Result<Chunk, BackendError> {
     let count = |value: &Value| value.as_u64().map(|count| count as usize);
     if event.get(if is_llama_cpp { "stop" } else { "choices" }).is_none() {
         return Err(if event["error"]["code"] == 400 {
-            Trouble::Refused(complaint(event))
+            BackendError::Refused(complaint(event))
         } else {
             lost(complaint(event))
         });

@@ -23,9 +23,9 @@ fn text(chat: &Chat, conversation: &Conversation) -> String {
 
 /// What the client gets, if the guide lets a model write this.
 fn reply(chat: &Chat, conversation: &Conversation, text: &str) -> Option<Message> {
-    let opening = chat.prompt(conversation, None, usize::MAX).unwrap().opening;
-    let (mut guide, mut parts) = (chat.guide(conversation, opening).unwrap().unwrap(), Parts::default());
-    let mut reader = chat.reader(conversation, opening, Vec::new());
+    let reply_start = chat.prompt(conversation, None, usize::MAX).unwrap().reply_start;
+    let (mut guide, mut parts) = (chat.guide(conversation, reply_start).unwrap().unwrap(), Parts::default());
+    let mut reader = chat.reader(conversation, reply_start, Vec::new());
     for token in chat.tokenizer.encode(text, false).unwrap() {
         guide.permits(token).then(|| guide.advance(token))?;
         reader.push(&chat.tokenizer, token, &mut parts);

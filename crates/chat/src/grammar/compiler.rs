@@ -62,9 +62,9 @@ impl Compiler {
     pub fn matcher(
         chat: &Chat,
         conversation: &Conversation,
-        opening: ReplyStart,
+        reply_start: ReplyStart,
     ) -> Result<(Matcher, Vec<String>), Error> {
-        let build = || chat.compiler.build(chat, conversation, opening);
+        let build = || chat.compiler.build(chat, conversation, reply_start);
         let builder = std::thread::Builder::new().stack_size(COMPILER_STACK);
         std::thread::scope(|scope| builder.spawn_scoped(scope, build).ok()?.join().ok()).ok_or(Error::Grammar)?
     }
@@ -73,12 +73,12 @@ impl Compiler {
         &self,
         chat: &Chat,
         conversation: &Conversation,
-        opening: ReplyStart,
+        reply_start: ReplyStart,
     ) -> Result<(Matcher, Vec<String>), Error> {
         let given = self.given(chat, &conversation.format).map_err(Error::Format)?;
         let with = |values| {
-            let writer = Writer { conversation, markup: chat.style.markup, values, given: given.as_deref() };
-            self.compile(chat, &writer.grammar(opening), for_replies())
+            let writer = Writer { conversation, markup: chat.caps.markup, values, given: given.as_deref() };
+            self.compile(chat, &writer.grammar(reply_start), for_replies())
         };
         let compiles = |grammar: &str| self.first_step(chat, grammar, ParserLimits::default()).is_ok();
         let values = Values::new(&compiles);

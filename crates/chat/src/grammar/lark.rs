@@ -52,21 +52,21 @@ pub struct Writer<'a> {
 }
 
 impl Writer<'_> {
-    pub fn grammar(&self, opening: ReplyStart) -> String {
+    pub fn grammar(&self, reply_start: ReplyStart) -> String {
         let conversation = self.conversation;
         let (mut rules, mut answers) = (String::new(), Vec::new());
         let mut add = |rule: String| _ = writeln!(rules, "{rule}");
         let (Markup { tools: format, reasoning }, is_free) = (self.markup, self.is_free());
-        let opening = match (opening, &conversation.format) {
+        let reply_start = match (reply_start, &conversation.format) {
             // The start of reasoning could not be told from a grammar's own characters.
             (ReplyStart::Either, Format::Gbnf(_)) => ReplyStart::Answer,
-            _ => opening,
+            _ => reply_start,
         };
-        let (opens, optional) = match opening {
+        let (opens, optional) = match reply_start {
             ReplyStart::Either => (format!("{GAP} {}", literal(reasoning.start)), "?"),
             _ => (String::new(), ""),
         };
-        if opening == ReplyStart::Answer {
+        if reply_start == ReplyStart::Answer {
             add("start: answer".into());
         } else {
             // A turn may end in its reasoning, where the parser may yet find a call.
@@ -77,7 +77,7 @@ impl Writer<'_> {
             add(format!("thought[lazy]: ONLY_THOUGHT {}", literal(reasoning.end)));
         }
         let mut text = text_without(&format.starts());
-        if opening == ReplyStart::Either {
+        if reply_start == ReplyStart::Either {
             text += &format!(r" & ~/\s*{}(?s:.*)/", regex(reasoning.start));
         }
         if format.grouping == Grouping::Bare && !conversation.tools.is_empty() {

@@ -66,21 +66,25 @@ fn needs_grammar(conversation: &Conversation) -> bool {
 
 impl Guide {
     /// `None` if anything goes.
-    pub(crate) fn new(chat: &Chat, conversation: &Conversation, opening: ReplyStart) -> Result<Option<Self>, Error> {
-        let compiled = needs_grammar(conversation).then(|| Compiler::matcher(chat, conversation, opening));
-        let (markup, (matcher, relaxed)) = (chat.style.markup, compiled.transpose()?.unzip());
+    pub(crate) fn new(
+        chat: &Chat,
+        conversation: &Conversation,
+        reply_start: ReplyStart,
+    ) -> Result<Option<Self>, Error> {
+        let compiled = needs_grammar(conversation).then(|| Compiler::matcher(chat, conversation, reply_start));
+        let (markup, (matcher, relaxed)) = (chat.caps.markup, compiled.transpose()?.unzip());
         let budget = match conversation.thinking_budget {
-            Some(left) if opening != ReplyStart::Answer => Some(Budget {
+            Some(left) if reply_start != ReplyStart::Answer => Some(Budget {
                 // A model that may open its reasoning has a token for that.
-                left: left.max(usize::from(opening == ReplyStart::Either)),
-                parser: Parser::new(opening, markup, Arc::default(), 0),
+                left: left.max(usize::from(reply_start == ReplyStart::Either)),
+                parser: Parser::new(reply_start, markup, Arc::default(), 0),
                 ending: chat.tokenizer.encode(&format!("\n{}\n\n", markup.reasoning.end), false)?.into(),
             }),
             _ => None,
         };
         let vocabulary =
             matcher.as_ref().filter(|_| conversation.must_call()).and_then(|matcher| matcher.tok_env().ok());
-        let opener = vocabulary.and_then(|vocabulary| Opener::new(vocabulary.tok_trie(), markup, opening));
+        let opener = vocabulary.and_then(|vocabulary| Opener::new(vocabulary.tok_trie(), markup, reply_start));
         let (tokenizer, end_tokens) = (chat.tokenizer.clone(), chat.end_tokens.clone());
         Ok((matcher.is_some() || budget.is_some()).then_some(Self {
             tokenizer,

@@ -16,15 +16,15 @@ pub struct Opener {
 
 impl Opener {
     /// `None` if the opener is no single token.
-    pub fn new(vocabulary: &TokTrie, markup: Markup, opening: ReplyStart) -> Option<Self> {
+    pub fn new(vocabulary: &TokTrie, markup: Markup, reply_start: ReplyStart) -> Option<Self> {
         let (opener, thought) = (markup.tools.openers[0].as_bytes(), markup.reasoning.start.as_bytes());
         vocabulary.token_id(opener)?;
-        let spells_thought = opening == ReplyStart::Either && vocabulary.token_id(thought).is_none();
+        let spells_thought = reply_start == ReplyStart::Either && vocabulary.token_id(thought).is_none();
         let starts = (1..opener.len()).map(|length| &opener[..length]);
         let fragments = starts
             .filter(|start| !(spells_thought && thought.starts_with(start)))
             .flat_map(|start| [&b""[..], b" ", b"\n"].map(|blank| vocabulary.token_id(&[blank, start].concat())));
-        let parser = Parser::new(opening, markup, Default::default(), 0);
+        let parser = Parser::new(reply_start, markup, Default::default(), 0);
         Some(Self { fragments: fragments.flatten().collect(), parser })
     }
 

@@ -40,7 +40,7 @@ impl Relaxer<'_> {
         let (whole, has_room) = join(&parts[0].schema, &parts);
         let is_sound = has_room && (self.compiles)(&whole);
         if !is_sound {
-            self.mend_each(parts.iter_mut().map(|Part { pointer, schema }| (pointer.clone(), schema)).collect());
+            self.relax_each(parts.iter_mut().map(|Part { pointer, schema }| (pointer.clone(), schema)).collect());
         }
         let before = self.relaxed.len();
         for number in 0..parts.len() {
@@ -62,18 +62,18 @@ impl Relaxer<'_> {
         self.trials_left.get() > 0 && self.passes((without_references(schema), true))
     }
 
-    fn mend_each(&mut self, mut schemas: Vec<(String, &mut Value)>) {
+    fn relax_each(&mut self, mut schemas: Vec<(String, &mut Value)>) {
         for some in schemas.chunks_mut(TOGETHER) {
             let items: Vec<_> = some.iter().map(|(_, schema)| &**schema).collect();
             let all = json!({"type": "array", "minItems": items.len(), "prefixItems": items});
             if some.len() == 1 || !self.passes_alone(&all) {
-                some.iter_mut().for_each(|(pointer, schema)| self.mend(schema, pointer));
+                some.iter_mut().for_each(|(pointer, schema)| self.relax(schema, pointer));
             }
         }
     }
 
     /// From the leaves up.
-    fn mend(&mut self, schema: &mut Value, pointer: &str) {
+    fn relax(&mut self, schema: &mut Value, pointer: &str) {
         if self.passes_alone(schema) {
             return;
         }
@@ -81,7 +81,9 @@ impl Relaxer<'_> {
             *schema = types(schema, schema);
             return self.relaxed.push(pointer.into());
         }
-        self.mend_each(children(schema).into_iter().map(|(path, child)| (format!("{pointer}{path}"), child)).collect());
+        self.relax_each(
+            children(schema).into_iter().map(|(path, child)| (format!("{pointer}{path}"), child)).collect(),
+        );
         if !self.passes_alone(schema) {
             self.drop_keywords(schema, pointer);
         }

@@ -4,7 +4,7 @@ use crate::testing::*;
 use crate::*;
 
 fn guide(chat: &Chat, conversation: &Conversation) -> Guide {
-    chat.guide(conversation, chat.prompt(conversation, None, usize::MAX).unwrap().opening).unwrap().unwrap()
+    chat.guide(conversation, chat.prompt(conversation, None, usize::MAX).unwrap().reply_start).unwrap().unwrap()
 }
 
 /// Whether a model may write this and then stop.
@@ -313,11 +313,11 @@ fn whatever_the_guide_permits_is_read_as_a_valid_call() {
             thinking_budget: Some(9),
             ..asking(vec![strict()])
         };
-        let (opening, first) =
-            (chat.prompt(&conversation, None, usize::MAX).unwrap().opening, guide(&chat, &conversation));
+        let (reply_start, first) =
+            (chat.prompt(&conversation, None, usize::MAX).unwrap().reply_start, guide(&chat, &conversation));
         for _ in 0..25 {
             let (mut guide, mut parts, mut thought) = (first.clone(), Parts::default(), 0);
-            let mut reader = chat.reader(&conversation, opening, Vec::new());
+            let mut reader = chat.reader(&conversation, reply_start, Vec::new());
             loop {
                 let token = rng.choice(guide.permitted()).unwrap();
                 if chat.end_tokens.contains(&token) {

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use serde_json::Value;
 
 use super::arguments::{JsonArguments, Status, TagArguments};
-use super::mender::Mender;
-use super::scan::{Cursor, Lookout, Miss};
+use super::json_repair::JsonRepair;
+use super::scan::{Cursor, Miss, PartialTagMatcher};
 use super::{Part, Parts};
 use crate::Tool;
 use crate::markup::Markup;
@@ -16,7 +16,7 @@ const LONGEST_HEADER: usize = Tool::LONGEST_NAME + 256;
 
 #[derive(Clone)]
 enum State {
-    Text(Lookout),
+    Text(PartialTagMatcher),
     /// From an opener until it is certain to be a call. The header starts at `start`, which is 0 for a call without
     /// one.
     Header {
@@ -27,7 +27,7 @@ enum State {
     Unusual {
         held: String,
         start: usize,
-        mender: Mender,
+        repair: JsonRepair,
     },
     Json(JsonArguments),
     Tags(TagArguments, Option<usize>),
@@ -61,7 +61,7 @@ impl Answer {
             format: markup.tools,
             tags: starts.chain(markup.reasoning.around_answer.iter().copied()).collect(),
             tools,
-            state: State::Text(Lookout::default()),
+            state: State::Text(PartialTagMatcher::default()),
             trims_start: false,
             is_document: false,
             ends_with_calls: false,
@@ -88,16 +88,16 @@ impl Answer {
             State::Text(_) if self.tags.is_empty() || self.has_text && self.is_document => {
                 self.show(letter.encode_utf8(&mut [0; 4]), parts)
             }
-            State::Text(lookout) => {
-                match lookout.push(letter, &self.tags, &mut out) {
+            State::Text(tag_matcher) => {
+                match tag_matcher.push(letter, &self.tags, &mut out) {
                     Some(tag) if self.format.openers.contains(&tag) => {
-                        let held = lookout.take();
+                        let held = tag_matcher.take();
                         self.state = State::Header { start: held.len(), held };
                     }
                     Some(tag) if self.format.name_tag() == Some(tag) => {
-                        self.state = State::Header { start: 0, held: lookout.take() };
+                        self.state = State::Header { start: 0, held: tag_matcher.take() };
                     }
-                    Some(_) => (*lookout, self.trims_start) = (Lookout::default(), true),
+                    Some(_) => (*tag_matcher, self.trims_start) = (PartialTagMatcher::default(), true),
                     None if may_be_bare && self.calls == 0 && out.trim_start() == "{" => {
                         self.state = State::Header { start: 0, held: std::mem::take(&mut out) };
                     }
@@ -123,16 +123,17 @@ impl Answer {
                     Err(Miss::Unfinished) if text.len() <= LONGEST_HEADER => {}
                     Err(_) if matches!(self.format.syntax, Syntax::Json(_)) && !is_bare && is_bracketed(text) => {
                         let (text, start) = (held.split_off(*start), *start);
-                        self.state = State::Unusual { held: std::mem::take(held), start, mender: Mender::default() };
+                        self.state =
+                            State::Unusual { held: std::mem::take(held), start, repair: JsonRepair::default() };
                         self.push_str(&text, parts);
                     }
                     Err(_) => self.give_up(parts),
                 }
             }
-            State::Unusual { held, start, mender } => {
+            State::Unusual { held, start, repair } => {
                 held.push(letter);
-                let is_broken = mender.push(letter, &mut out).is_err();
-                if is_broken || mender.is_done() {
+                let is_broken = repair.push(letter, &mut out).is_err();
+                if is_broken || repair.is_done() {
                     let calls = whole_calls(&held[*start..]);
                     self.end_unusual(calls, parts);
                 }
@@ -150,7 +151,7 @@ impl Answer {
                 held.push(letter);
                 let next = Cursor(held).one_of(&[closer, "}", "]", ","]);
                 match next {
-                    Ok(tag) if tag == closer => self.state = State::Text(Lookout::default()),
+                    Ok(tag) if tag == closer => self.state = State::Text(PartialTagMatcher::default()),
                     Ok("}") => (*held, *is_in_braces) = (String::new(), false),
                     // Further keys beside the name and the arguments.
                     Ok(",") if *is_in_braces && letter == '}' => (*held, *is_in_braces) = (String::new(), false),
@@ -161,7 +162,7 @@ impl Answer {
                     Err(Miss::Unfinished) if held.len() <= LONGEST_HEADER => {}
                     Err(_) => {
                         let held = std::mem::take(held);
-                        self.state = State::Text(Lookout::default());
+                        self.state = State::Text(PartialTagMatcher::default());
                         self.push_str(&held, parts);
                     }
                 }
@@ -172,8 +173,8 @@ impl Answer {
     pub fn finish(&mut self, cut_off: bool, parts: &mut Parts) {
         let mut out = String::new();
         let status = match &mut self.state {
-            State::Text(lookout) => {
-                let held = lookout.take();
+            State::Text(tag_matcher) => {
+                let held = tag_matcher.take();
                 return self.show(if self.calls > 0 { held.trim_end() } else { &held }, parts);
             }
             State::Header { .. } | State::Unusual { .. } => {
@@ -199,7 +200,7 @@ impl Answer {
 
     /// What was held is text, though its last tag may start a call.
     fn give_up(&mut self, parts: &mut Parts) {
-        let state = std::mem::replace(&mut self.state, State::Text(Lookout::default()));
+        let state = std::mem::replace(&mut self.state, State::Text(PartialTagMatcher::default()));
         let (State::Header { held, start } | State::Unusual { held, start, .. }) = state else { return };
         // The tag that it began with would only begin it again.
         let is_later = |&at: &usize| at >= start && !held[..at].trim_start().is_empty();
@@ -241,7 +242,7 @@ impl Answer {
         match status {
             Status::Open => {}
             Status::Closed => self.state = State::Tail(String::new(), matches!(self.state, State::Json(_))),
-            Status::ClosedCall | Status::Broken => self.state = State::Text(Lookout::default()),
+            Status::ClosedCall | Status::Broken => self.state = State::Text(PartialTagMatcher::default()),
         }
     }
 
@@ -283,7 +284,7 @@ fn header<'a>(format: &ToolFormat, text: &'a str) -> Result<(&'a str, &'static s
 
 /// The names and arguments of one call or a list of them. Arguments may be left out, or be JSON in a string.
 fn whole_calls(text: &str) -> Option<Vec<(String, String)>> {
-    let read = |text: &str| serde_json::from_str::<Value>(&Mender::mend(text)?).ok();
+    let read = |text: &str| serde_json::from_str::<Value>(&JsonRepair::repair(text)?).ok();
     let call = |call: &Value| {
         let name = call["name"].as_str().filter(|name| !name.is_empty() && name.chars().all(Tool::can_be_in_name))?;
         let arguments = match call.get("arguments").or(call.get("parameters")) {

@@ -5,7 +5,7 @@
 
 use serde_json::Value;
 
-use super::mender::{Mender, escape};
+use super::json_repair::{JsonRepair, escape};
 use super::scan::{Cursor, Miss};
 use crate::Call;
 use crate::markup::tools::Tags;
@@ -33,29 +33,29 @@ fn disown(key: Option<&str>, written: &str, out: &mut String) {
 #[derive(Clone)]
 pub struct JsonArguments {
     closer: Option<&'static str>,
-    mender: Mender,
+    repair: JsonRepair,
     written: String,
     is_broken: bool,
 }
 
 impl JsonArguments {
     pub fn new(closer: Option<&'static str>) -> Self {
-        Self { closer, mender: Mender::default(), written: String::new(), is_broken: false }
+        Self { closer, repair: JsonRepair::default(), written: String::new(), is_broken: false }
     }
 
     /// The first character is the opening brace.
     pub fn push(&mut self, letter: char, out: &mut String) -> Status {
         self.written.push(letter);
-        self.is_broken = self.is_broken || self.mender.push(letter, out).is_err();
+        self.is_broken = self.is_broken || self.repair.push(letter, out).is_err();
         if self.is_broken && self.closer.is_some_and(|closer| self.written.ends_with(closer)) {
             return self.finish(out);
         }
-        if self.mender.is_done() { Status::Closed } else { Status::Open }
+        if self.repair.is_done() { Status::Closed } else { Status::Open }
     }
 
     pub fn finish(&mut self, out: &mut String) -> Status {
-        self.mender.close(1, out);
-        disown(self.mender.key.as_deref(), self.written.trim_end_matches(self.closer.unwrap_or_default()), out);
+        self.repair.close(1, out);
+        disown(self.repair.key.as_deref(), self.written.trim_end_matches(self.closer.unwrap_or_default()), out);
         Status::Broken
     }
 }
@@ -65,8 +65,8 @@ enum Form {
     /// Nothing has been passed on yet.
     Unknown,
     Text,
-    Json(Mender),
-    BrokenJson(Mender),
+    Json(JsonRepair),
+    BrokenJson(JsonRepair),
 }
 
 /// A value between tags. Strings have no quotes there, so the schema decides its type.
@@ -88,9 +88,9 @@ impl Argument {
         self.written.push(letter);
         match &mut self.form {
             Form::Text => escape(letter, out),
-            Form::Json(mender) => {
-                if mender.push(letter, out).is_err() {
-                    self.form = Form::BrokenJson(std::mem::take(mender));
+            Form::Json(repair) => {
+                if repair.push(letter, out).is_err() {
+                    self.form = Form::BrokenJson(std::mem::take(repair));
                 }
             }
             Form::BrokenJson(_) => {}
@@ -101,7 +101,7 @@ impl Argument {
                     _ => false,
                 };
                 if is_bracketed && !self.kinds.has(Kinds::STRING) {
-                    self.form = Form::Json(Mender::default());
+                    self.form = Form::Json(JsonRepair::default());
                 } else if self.kinds == Kinds::STRING || !is_bracketed && self.written.len() > LONGEST_HELD {
                     self.form = Form::Text;
                     out.push('"');
@@ -117,15 +117,16 @@ impl Argument {
         let as_text = Value::from(self.written.as_str());
         match &mut self.form {
             Form::Text => out.push('"'),
-            Form::Json(mender) if mender.is_done() => {}
-            Form::Json(mender) | Form::BrokenJson(mender) => {
-                mender.close(0, out);
+            Form::Json(repair) if repair.is_done() => {}
+            Form::Json(repair) | Form::BrokenJson(repair) => {
+                repair.close(0, out);
                 *out += &format!(",{}:{as_text}", Value::from(self.key.as_str()));
             }
             Form::Unknown => {
                 let fits = |value: Value| !value.is_string() && self.kinds.has(Kinds::of(&value));
-                let mended = Mender::mend(&self.written).filter(|_| !self.string_words.contains(&self.written.trim()));
-                let typed = mended.filter(|json| serde_json::from_str(json).is_ok_and(fits));
+                let repaired =
+                    JsonRepair::repair(&self.written).filter(|_| !self.string_words.contains(&self.written.trim()));
+                let typed = repaired.filter(|json| serde_json::from_str(json).is_ok_and(fits));
                 *out += &typed.unwrap_or_else(|| as_text.to_string());
             }
         }

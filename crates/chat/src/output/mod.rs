@@ -3,7 +3,7 @@
 
 mod answer;
 mod arguments;
-mod mender;
+mod json_repair;
 mod scan;
 #[cfg(test)]
 mod tests;
@@ -13,7 +13,7 @@ use std::sync::Arc;
 use crate::Tool;
 use crate::markup::{Markup, ReplyStart};
 use answer::Answer;
-use scan::Lookout;
+use scan::PartialTagMatcher;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Part {
@@ -51,7 +51,7 @@ impl Parts {
 
 /// Calls that are the last thing in the reasoning so far. They count if the turn ends with nothing else.
 #[derive(Clone)]
-struct Stray {
+struct CallsInReasoning {
     written: String,
     answer: Answer,
     parts: Parts,
@@ -62,24 +62,24 @@ pub struct Parser {
     markup: Markup,
     /// What is looked for in the reasoning: its end, and the openers of calls.
     reasoning_tags: Arc<[&'static str]>,
-    place: ReplyStart,
-    lookout: Lookout,
+    phase: ReplyStart,
+    tag_matcher: PartialTagMatcher,
     has_reasoning: bool,
-    stray: Option<Stray>,
+    calls_in_reasoning: Option<CallsInReasoning>,
     most_calls: usize,
     answer: Answer,
 }
 
 impl Parser {
     /// Without tools, nothing is a call.
-    pub(crate) fn new(opening: ReplyStart, markup: Markup, tools: Arc<[Tool]>, most_calls: usize) -> Self {
+    pub(crate) fn new(reply_start: ReplyStart, markup: Markup, tools: Arc<[Tool]>, most_calls: usize) -> Self {
         Self {
             markup,
             reasoning_tags: [vec![markup.reasoning.end], markup.tools.starts()].concat().into(),
-            place: opening,
-            lookout: Lookout::default(),
+            phase: reply_start,
+            tag_matcher: PartialTagMatcher::default(),
             has_reasoning: false,
-            stray: None,
+            calls_in_reasoning: None,
             most_calls,
             answer: Answer::new(markup, tools),
         }
@@ -105,37 +105,38 @@ impl Parser {
     }
 
     pub(crate) fn is_reasoning(&self) -> bool {
-        self.place == ReplyStart::Reasoning
+        self.phase == ReplyStart::Reasoning
     }
 
     pub(crate) fn is_answering(&self) -> bool {
-        self.place == ReplyStart::Answer
+        self.phase == ReplyStart::Answer
     }
 
     pub(crate) fn push(&mut self, text: &str, parts: &mut Parts) {
         for letter in text.chars() {
             let mut plain = String::new();
-            match self.place {
+            match self.phase {
                 ReplyStart::Either => {
-                    if self.lookout.push(letter, &[self.markup.reasoning.start], &mut plain).is_some() {
-                        (self.place, self.lookout) = (ReplyStart::Reasoning, Lookout::default());
+                    if self.tag_matcher.push(letter, &[self.markup.reasoning.start], &mut plain).is_some() {
+                        (self.phase, self.tag_matcher) = (ReplyStart::Reasoning, PartialTagMatcher::default());
                     } else if !plain.is_empty() {
-                        self.place = ReplyStart::Answer;
-                        self.answer.push_str(&(plain + &self.lookout.take()), parts);
+                        self.phase = ReplyStart::Answer;
+                        self.answer.push_str(&(plain + &self.tag_matcher.take()), parts);
                     }
                 }
-                ReplyStart::Reasoning => match self.lookout.push(letter, &self.reasoning_tags, &mut plain) {
+                ReplyStart::Reasoning => match self.tag_matcher.push(letter, &self.reasoning_tags, &mut plain) {
                     Some(tag) if tag == self.markup.reasoning.end => {
-                        (self.place, self.answer.trims_start) = (ReplyStart::Answer, true);
+                        (self.phase, self.answer.trims_start) = (ReplyStart::Answer, true);
                     }
                     Some(_) => {
-                        if self.stray.is_none() && self.answer.knows_tools() {
+                        if self.calls_in_reasoning.is_none() && self.answer.knows_tools() {
                             let mut answer = self.answer.clone();
                             // Text after such a call shows that it was only talked about.
                             answer.ends_with_calls = false;
-                            self.stray = Some(Stray { written: String::new(), answer, parts: Parts::default() });
+                            self.calls_in_reasoning =
+                                Some(CallsInReasoning { written: String::new(), answer, parts: Parts::default() });
                         }
-                        let held = self.lookout.take();
+                        let held = self.tag_matcher.take();
                         self.reason(&held, parts);
                     }
                     None => self.reason(&plain, parts),
@@ -147,28 +148,28 @@ impl Parser {
 
     /// `cut_off` says that the model did not choose to end here.
     pub(crate) fn finish(&mut self, cut_off: bool, parts: &mut Parts) {
-        let held = self.lookout.take();
-        match self.place {
+        let held = self.tag_matcher.take();
+        match self.phase {
             ReplyStart::Either => self.answer.push_str(&held, parts),
             ReplyStart::Reasoning => self.reason(held.trim_end(), parts),
             ReplyStart::Answer => {}
         }
         self.with_answer(parts, |answer, parts| answer.finish(cut_off, parts));
-        let Some(Stray { answer, parts: calls, .. }) = &mut self.stray else { return };
+        let Some(CallsInReasoning { answer, parts: calls, .. }) = &mut self.calls_in_reasoning else { return };
         answer.finish(cut_off, calls);
         if cut_off || answer.has_doubts || answer.calls > self.most_calls || !calls.text().is_empty() {
-            return self.release_stray(parts);
+            return self.release_as_reasoning(parts);
         }
         parts.0.append(&mut calls.0);
     }
 
     fn reason(&mut self, text: &str, parts: &mut Parts) {
-        if let Some(stray) = &mut self.stray {
-            stray.written += text;
-            let before = stray.parts.0.len();
-            stray.answer.push_str(text, &mut stray.parts);
-            if stray.parts.0[before..].iter().any(|part| matches!(part, Part::Text(_))) {
-                self.release_stray(parts);
+        if let Some(calls_in_reasoning) = &mut self.calls_in_reasoning {
+            calls_in_reasoning.written += text;
+            let before = calls_in_reasoning.parts.0.len();
+            calls_in_reasoning.answer.push_str(text, &mut calls_in_reasoning.parts);
+            if calls_in_reasoning.parts.0[before..].iter().any(|part| matches!(part, Part::Text(_))) {
+                self.release_as_reasoning(parts);
             }
             return;
         }
@@ -178,9 +179,9 @@ impl Parser {
     }
 
     /// They were only talked about.
-    fn release_stray(&mut self, parts: &mut Parts) {
-        if let Some(stray) = self.stray.take() {
-            self.reason(&stray.written, parts);
+    fn release_as_reasoning(&mut self, parts: &mut Parts) {
+        if let Some(calls_in_reasoning) = self.calls_in_reasoning.take() {
+            self.reason(&calls_in_reasoning.written, parts);
         }
     }
 
@@ -188,7 +189,7 @@ impl Parser {
         let mut new = Parts::default();
         read(&mut self.answer, &mut new);
         if !new.0.is_empty() {
-            self.release_stray(parts);
+            self.release_as_reasoning(parts);
         }
         new.0.into_iter().for_each(|part| parts.push(part));
     }

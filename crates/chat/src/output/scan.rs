@@ -2,12 +2,12 @@
 
 /// Holds back what may be the start of a tag, and the white space before it. A tag has `<` only at its start.
 #[derive(Clone, Default)]
-pub struct Lookout {
+pub struct PartialTagMatcher {
     blank: String,
     partial: String,
 }
 
-impl Lookout {
+impl PartialTagMatcher {
     /// Adds what is now known to be plain text to `plain`. A tag that is found stays held.
     pub fn push(&mut self, letter: char, tags: &[&'static str], plain: &mut String) -> Option<&'static str> {
         if !self.partial.is_empty() {

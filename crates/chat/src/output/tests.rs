@@ -5,8 +5,9 @@ use crate::markup::reasoning::{self, THINK};
 use crate::testing::*;
 use crate::{Call, Message, Role, TextStream, ToolFormat};
 
-fn stream(opening: ReplyStart, format: &'static ToolFormat, stops: &[&str]) -> TextStream {
-    let parser = Parser::new(opening, Markup { tools: format, reasoning: &THINK }, [every_kind()].into(), usize::MAX);
+fn stream(reply_start: ReplyStart, format: &'static ToolFormat, stops: &[&str]) -> TextStream {
+    let parser =
+        Parser::new(reply_start, Markup { tools: format, reasoning: &THINK }, [every_kind()].into(), usize::MAX);
     TextStream::continuation(stops.iter().map(|&stop| stop.into()).collect()).parsed(parser, None)
 }
 
@@ -20,13 +21,13 @@ fn read<'a>(mut stream: TextStream, chunks: impl IntoIterator<Item = &'a [u8]>, 
 /// `calls` are the arguments of calls to `f`.
 #[track_caller]
 fn check(
-    opening: ReplyStart,
+    reply_start: ReplyStart,
     format: &'static ToolFormat,
     output: &str,
     [reasoning, text]: [&str; 2],
     calls: &[Value],
 ) {
-    let found = as_message(&read(stream(opening, format, &[]), [output.as_bytes()], false));
+    let found = as_message(&read(stream(reply_start, format, &[]), [output.as_bytes()], false));
     let calls = calls.iter().map(|arguments| call("f", arguments.clone())).collect();
     assert_eq!(found, Message { reasoning: reasoning.into(), calls, ..Message::new(Role::Assistant, text) });
 }
@@ -187,7 +188,7 @@ fn the_schema_decides_the_type_of_a_tagged_value() {
 }
 
 #[test]
-fn slips_with_one_meaning_are_mended() {
+fn slips_with_one_meaning_are_repaired() {
     check_call(&PARAMETERS, "<function=f><parameter=text>a\n</function>\n", json!({"text": "a"}));
     check_call(&KEY_VALUE, "f\n<arg_key>on</arg_key>\n<arg_value>false</arg_value>\n", json!({"on": false}));
     check_call(&HERMES, r#"{"arguments": {"a": 1}, "name": "f"}"#, json!({"a": 1}));
@@ -255,13 +256,13 @@ fn any_bytes_give_the_same_valid_parts_however_they_arrive() {
         (words.chain([&b"\xFF"[..], b"\xE7\x81"]).collect(), fastrand::Rng::with_seed(5));
     let mut calls = 0;
     for round in 0..30_000 {
-        let (format, opening) = (
+        let (format, reply_start) = (
             FORMATS[round % FORMATS.len()],
             [ReplyStart::Answer, ReplyStart::Reasoning, ReplyStart::Either][rng.usize(..3)],
         );
         let mut bytes = if rng.bool() { headers[round % FORMATS.len()].as_bytes().to_vec() } else { Vec::new() };
         (0..rng.usize(..24)).for_each(|_| bytes.extend(words[rng.usize(..words.len())]));
-        let (cut_off, stream) = (rng.bool(), || stream(opening, format, &["a1"]));
+        let (cut_off, stream) = (rng.bool(), || stream(reply_start, format, &["a1"]));
         let whole = read(stream(), [&bytes[..]], cut_off);
         assert_eq!(read(stream(), bytes.chunks(rng.usize(1..8)), cut_off), whole);
         assert!(!whole.0.iter().skip(1).any(|part| matches!(part, Part::Reasoning(_))));
@@ -295,16 +296,16 @@ fn what_a_template_writes_is_read_back() {
                 call("f", all.into_iter().take(rng.usize(..5)).map(|(key, value)| (key.to_owned(), value)).collect())
             };
             let reply = Message {
-                reasoning: if chat.style.shows_reasoning { random_text(&mut rng).trim().into() } else { String::new() },
+                reasoning: if chat.caps.shows_reasoning { random_text(&mut rng).trim().into() } else { String::new() },
                 calls: (0..rng.usize(..if format.name == LLAMA3.name { 2 } else { 3 }))
                     .map(|_| random_call(&mut rng))
                     .collect(),
                 ..Message::new(Role::Assistant, random_text(&mut rng).trim())
             };
             let text = written(&chat, &conversation, &reply);
-            let (mut parts, opening) =
-                (Parts::default(), chat.prompt(&conversation, None, usize::MAX).unwrap().opening);
-            let mut reader = chat.reader(&conversation, opening, Vec::new());
+            let (mut parts, reply_start) =
+                (Parts::default(), chat.prompt(&conversation, None, usize::MAX).unwrap().reply_start);
+            let mut reader = chat.reader(&conversation, reply_start, Vec::new());
             chat.tokenizer
                 .encode(&text, false)
                 .unwrap()

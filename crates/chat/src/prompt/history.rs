@@ -3,11 +3,11 @@
 
 use std::collections::HashMap;
 
-use super::style::Style;
+use super::capabilities::TemplateCapabilities;
 use crate::markup::ReasoningFormat;
 use crate::{Message, Role};
 
-pub fn arrange(messages: &[Message], style: &Style) -> Vec<Message> {
+pub fn arrange(messages: &[Message], caps: &TemplateCapabilities) -> Vec<Message> {
     let (leading, rest) = messages.split_at(messages.iter().take_while(|message| message.role == Role::System).count());
     let mut arranged = Vec::new();
     if !leading.is_empty() {
@@ -31,7 +31,7 @@ pub fn arrange(messages: &[Message], style: &Style) -> Vec<Message> {
             }
             Role::Assistant => {
                 flush(&mut waiting, &mut arranged);
-                arranged.push(if style.reasons { untag(message, style.markup.reasoning) } else { message.clone() });
+                arranged.push(if caps.reasons { untag(message, caps.markup.reasoning) } else { message.clone() });
             }
             Role::User | Role::Tool => {
                 waiting.append(&message.content);
@@ -40,7 +40,7 @@ pub fn arrange(messages: &[Message], style: &Style) -> Vec<Message> {
         }
     }
     flush(&mut waiting, &mut arranged);
-    if style.needs_user && arranged.iter().all(|message| message.role != Role::User) {
+    if caps.needs_user && arranged.iter().all(|message| message.role != Role::User) {
         arranged.insert(usize::from(!leading.is_empty()), Message::new(Role::User, ""));
     }
     order_results(&mut arranged);

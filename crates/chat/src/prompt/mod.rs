@@ -1,21 +1,21 @@
 //! From a conversation to the tokens of its prompt.
 
+mod capabilities;
+mod escape;
 mod history;
-mod memo;
-mod shield;
-mod style;
 #[cfg(test)]
 mod tests;
+mod token_cache;
 mod tools;
 
 use serde_json::{Map, Value, json};
 
-pub(crate) use memo::Memo;
-pub(crate) use style::Style;
+pub(crate) use capabilities::TemplateCapabilities;
+pub(crate) use token_cache::TokenCache;
 
 use crate::images::Placed;
 use crate::markup::ReplyStart;
-use crate::tokenizer::{SHIELD, pieces};
+use crate::tokenizer::{ESCAPE_MARK, pieces};
 use crate::{Chat, Conversation, Error, Images, Message, Role, Tokenizer, coaching};
 
 /// Stands for text in a trial rendering. Unicode keeps these code points for such uses.
@@ -24,8 +24,8 @@ const PLACEHOLDER: &str = "\u{FDD2}\u{FDD3}";
 pub struct Prompt<'a> {
     pub tokens: Vec<u32>,
     pub images: Placed,
-    pub opening: ReplyStart,
-    shielded: String,
+    pub reply_start: ReplyStart,
+    escaped: String,
     /// Shielded, and as the template gets them.
     messages: Vec<Message>,
     renderer: Renderer<'a>,
@@ -56,65 +56,65 @@ impl<'a> Prompt<'a> {
     ) -> Result<Self, Error> {
         pieces::check_size(conversation.size(), most_tokens)?;
         let (is_coached, conversation) = (conversation.is_coached(), conversation.coached());
-        let (style, reasoning, thinking) = (&chat.style, chat.style.markup.reasoning, conversation.thinking);
+        let (caps, reasoning, thinking) = (&chat.caps, chat.caps.markup.reasoning, conversation.thinking);
         let mut variables = Map::from_iter([("preserve_thinking".to_owned(), json!(true))]);
         variables.extend(thinking.map(|thinking| (reasoning.switch.into(), json!(thinking))));
-        let effort = conversation.effort.and_then(|effort| style.effort(effort));
+        let effort = conversation.effort.and_then(|effort| caps.effort(effort));
         variables.extend(effort.map(|effort| ("reasoning_effort".into(), json!(effort))));
-        variables.extend(conversation.variables.iter().map(|(key, value)| chat.shield_field(key, value, false)));
+        variables.extend(conversation.variables.iter().map(|(key, value)| chat.escape_field(key, value, false)));
         let shown = conversation.tools.iter().filter(|tool| !tool.deferred);
-        let tools: Vec<_> = shown.map(|tool| chat.shield(&tool.definition(), false)).collect();
-        let mut arranged = history::arrange(&conversation.messages, style);
-        tools::avoid_python_words(&mut arranged, &conversation.tools, style);
-        let mut messages: Vec<_> = arranged.iter().map(|message| chat.shield_message(message)).collect();
+        let tools: Vec<_> = shown.map(|tool| chat.escape_special(&tool.definition(), false)).collect();
+        let mut arranged = history::arrange(&conversation.messages, caps);
+        tools::avoid_python_words(&mut arranged, &conversation.tools, caps);
+        let mut messages: Vec<_> = arranged.iter().map(|message| chat.escape_message(message)).collect();
         let reminders = if is_coached { coaching::reminders(&arranged) } else { Vec::new() };
         for (index, reminder) in reminders.into_iter().rev() {
-            let reminder = chat.shield_message(&Message::new(Role::User, reminder));
+            let reminder = chat.escape_message(&Message::new(Role::User, reminder));
             match messages[index].role {
                 Role::Tool => messages.insert(index + 1, reminder),
                 _ => messages[index].append(&reminder.content),
             }
         }
-        let mut messages = tools::spell_out(messages, &tools, style, thinking != Some(false));
-        variables.extend(style.tools_variable.filter(|_| !tools.is_empty()).map(|name| (name.into(), tools.into())));
-        if style.alternates || is_coached {
+        let mut messages = tools::add_tool_prompt(messages, &tools, caps, thinking != Some(false));
+        variables.extend(caps.tools_variable.filter(|_| !tools.is_empty()).map(|name| (name.into(), tools.into())));
+        if caps.alternates || is_coached {
             history::join_neighbours(&mut messages);
         }
-        let skips_reasoning = style.reasons && !style.has_switch && thinking == Some(false);
+        let skips_reasoning = caps.reasons && !caps.has_switch && thinking == Some(false);
         // Past turns get empty reasoning too, as they had when they were cached. The mark becomes no token.
         let unreasoned = |message: &&mut Message| message.role == Role::Assistant && message.reasoning.is_empty();
         messages
             .iter_mut()
             .filter(|_| skips_reasoning)
             .filter(unreasoned)
-            .for_each(|past| past.reasoning = SHIELD.into());
+            .for_each(|past| past.reasoning = ESCAPE_MARK.into());
 
         let renderer = Renderer { chat, salt, most_tokens, images: conversation.images.clone(), variables };
         let mut text = match conversation.continues {
             true => renderer.render_unfinished(&messages)?,
             false => renderer.render(&messages, true)?,
         };
-        let mut opening = match text.trim_end() {
-            _ if !style.reasons || conversation.continues => ReplyStart::Answer,
+        let mut reply_start = match text.trim_end() {
+            _ if !caps.reasons || conversation.continues => ReplyStart::Answer,
             end if end.ends_with(reasoning.start) => ReplyStart::Reasoning,
             end if end.ends_with(reasoning.end) => ReplyStart::Answer,
             _ => ReplyStart::Either,
         };
         if skips_reasoning {
-            renderer.skip_reasoning(&mut text, std::mem::replace(&mut opening, ReplyStart::Answer));
+            renderer.skip_reasoning(&mut text, std::mem::replace(&mut reply_start, ReplyStart::Answer));
         }
         let (tokens, images) = renderer.encode(&text)?;
-        Ok(Self { tokens, images, opening, shielded: text, messages, renderer })
+        Ok(Self { tokens, images, reply_start, escaped: text, messages, renderer })
     }
 
     pub fn text(&self) -> String {
-        Tokenizer::unshield(&self.renderer.images.spell(&self.shielded).0)
+        Tokenizer::unescape(&self.renderer.images.spell(&self.escaped).0)
     }
 
     /// With any reasoning that the template leaves open ended at once.
     pub(crate) fn without_reasoning(mut self) -> Result<Self, Error> {
-        self.renderer.skip_reasoning(&mut self.shielded, self.opening);
-        Ok(Self { tokens: self.renderer.encode(&self.shielded)?.0, opening: ReplyStart::Answer, ..self })
+        self.renderer.skip_reasoning(&mut self.escaped, self.reply_start);
+        Ok(Self { tokens: self.renderer.encode(&self.escaped)?.0, reply_start: ReplyStart::Answer, ..self })
     }
 
     /// A template that refuses a part of the conversation only costs a state checkpoint.
@@ -126,7 +126,7 @@ impl<'a> Prompt<'a> {
         };
         let unknown = |role| Message::new(role, PLACEHOLDER);
         let system = messages.iter().take_while(|message| message.role == Role::System).cloned();
-        let has_tools = renderer.chat.style.tools_variable.is_some_and(|name| renderer.variables.contains_key(name));
+        let has_tools = renderer.chat.caps.tools_variable.is_some_and(|name| renderer.variables.contains_key(name));
         let has_system = system.clone().next().is_some();
         let mut others = Vec::new();
         if has_tools && has_system {
@@ -180,10 +180,10 @@ impl Chat {
 }
 
 impl Renderer<'_> {
-    fn skip_reasoning(&self, text: &mut String, opening: ReplyStart) {
-        let (start, end) = (self.chat.style.markup.reasoning.start, self.chat.style.markup.reasoning.end);
+    fn skip_reasoning(&self, text: &mut String, reply_start: ReplyStart) {
+        let (start, end) = (self.chat.caps.markup.reasoning.start, self.chat.caps.markup.reasoning.end);
         let empty = [start, end].concat();
-        match opening {
+        match reply_start {
             ReplyStart::Answer => {}
             ReplyStart::Either => *text += &empty,
             // As the template would write it under `/no_think`.
@@ -195,9 +195,9 @@ impl Renderer<'_> {
     }
 
     fn encode(&self, text: &str) -> Result<(Vec<u32>, Placed), Error> {
-        let (Chat { tokenizer, memo, .. }, (text, shown)) = (self.chat, self.images.spell(text));
-        let mut tokens = memo.encode(tokenizer, &text, self.salt, self.most_tokens)?;
-        tokenizer.make_room(&mut tokens, &shown, self.most_tokens).map(|placed| (tokens, placed))
+        let (Chat { tokenizer, token_cache, .. }, (text, shown)) = (self.chat, self.images.spell(text));
+        let mut tokens = token_cache.encode(tokenizer, &text, self.salt, self.most_tokens)?;
+        tokenizer.expand_placeholders(&mut tokens, &shown, self.most_tokens).map(|placed| (tokens, placed))
     }
 
     fn render(&self, messages: &[Message], add_generation_prompt: bool) -> Result<String, Error> {
@@ -220,14 +220,14 @@ impl Renderer<'_> {
     fn strips_reasoning(&self) -> bool {
         let thoughtful = Message { reasoning: PLACEHOLDER.into(), ..Message::new(Role::Assistant, "b") };
         let turns = [Message::new(Role::User, "a"), thoughtful, Message::new(Role::User, "c")];
-        self.chat.style.reasons && self.render(&turns, false).is_ok_and(|text| !text.contains(PLACEHOLDER))
+        self.chat.caps.reasons && self.render(&turns, false).is_ok_and(|text| !text.contains(PLACEHOLDER))
     }
 
     fn as_json(&self, message: &Message) -> Value {
         let (mut fields, call_id) =
-            (json!({"role": message.role, "content": message.content}), self.chat.style.markup.tools.call_id);
+            (json!({"role": message.role, "content": message.content}), self.chat.caps.markup.tools.call_id);
         // Even when empty, or templates look for reasoning in the content.
-        if message.role == Role::Assistant && self.chat.style.reasons {
+        if message.role == Role::Assistant && self.chat.caps.reasons {
             fields["reasoning_content"] = json!(message.reasoning);
         }
         if !message.calls.is_empty() {

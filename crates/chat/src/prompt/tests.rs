@@ -153,12 +153,12 @@ fn a_forced_format_is_the_only_one_that_the_model_sees() {
 
 #[test]
 fn thinking_is_turned_off_with_or_without_the_templates_help() {
-    for chat in FORMATS.map(chat).into_iter().filter(|chat| chat.style.reasons) {
+    for chat in FORMATS.map(chat).into_iter().filter(|chat| chat.caps.reasons) {
         let prompt = |thinking| chat.prompt(&Conversation { thinking, ..round() }, None, usize::MAX).unwrap();
         let (off, on, name) = (prompt(Some(false)), prompt(Some(true)), chat.tool_format().name);
         // Granite is only asked, in its system text.
-        assert_eq!(off.opening == ReplyStart::Answer, name != GRANITE.name, "{name}");
-        assert!(on.opening != ReplyStart::Answer && prompt(None).tokens == on.tokens);
+        assert_eq!(off.reply_start == ReplyStart::Answer, name != GRANITE.name, "{name}");
+        assert!(on.reply_start != ReplyStart::Answer && prompt(None).tokens == on.tokens);
     }
     let off = Conversation { thinking: Some(false), ..asking(Vec::new()) };
     assert!(text(&chat(&NEMOTRON), &off).ends_with("[assistant\n<think></think>"));

@@ -3,7 +3,7 @@
 
 use serde_json::{Map, Value};
 
-use super::style::Style;
+use super::capabilities::TemplateCapabilities;
 use crate::markup::ToolFormat;
 use crate::markup::tools::{Grouping, Syntax};
 use crate::python::dumps;
@@ -11,21 +11,26 @@ use crate::schema::{Kinds, Walk};
 use crate::{Call, Message, Role, Tool};
 
 /// The messages have been shielded, so the markup that is added here stays markup.
-pub fn spell_out(mut messages: Vec<Message>, tools: &[Value], style: &Style, may_think: bool) -> Vec<Message> {
-    let format = style.markup.tools;
+pub fn add_tool_prompt(
+    mut messages: Vec<Message>,
+    tools: &[Value],
+    caps: &TemplateCapabilities,
+    may_think: bool,
+) -> Vec<Message> {
+    let format = caps.markup.tools;
     if format.grouping == Grouping::Bare {
         messages = one_call_a_turn(messages);
     }
-    for message in messages.iter_mut().filter(|message| !style.shows_calls && !message.calls.is_empty()) {
+    for message in messages.iter_mut().filter(|message| !caps.shows_calls && !message.calls.is_empty()) {
         message.content = format.write(&message.content, &std::mem::take(&mut message.calls));
         // The model goes on from its reasoning once it has the results, and the cache holds that already.
-        if style.reasons && may_think && !style.shows_reasoning && !message.reasoning.is_empty() {
-            let (start, end) = (style.markup.reasoning.start, style.markup.reasoning.end);
+        if caps.reasons && may_think && !caps.shows_reasoning && !message.reasoning.is_empty() {
+            let (start, end) = (caps.markup.reasoning.start, caps.markup.reasoning.end);
             message.content =
                 format!("{start}\n{}\n{end}\n{}", std::mem::take(&mut message.reasoning), message.content);
         }
     }
-    if !style.shows_results {
+    if !caps.shows_results {
         let as_user = |turn: &[Message]| match turn[0].role {
             Role::Tool => {
                 let results: Vec<_> = turn.iter().map(|result| result.content.as_str()).collect();
@@ -36,9 +41,9 @@ pub fn spell_out(mut messages: Vec<Message>, tools: &[Value], style: &Style, may
         messages = messages.chunk_by(|last, next| [last.role, next.role] == [Role::Tool; 2]).map(as_user).collect();
     }
     let has_system = messages.first().is_some_and(|first| first.role == Role::System);
-    match style.tools_variable {
+    match caps.tools_variable {
         _ if tools.is_empty() => {}
-        Some(_) if style.forgets_instructions && has_system => messages[0].append(&instructions(format)),
+        Some(_) if caps.forgets_instructions && has_system => messages[0].append(&instructions(format)),
         Some(_) => {}
         None => {
             messages.splice(..0, (!has_system).then(|| Message::new(Role::System, "")));
@@ -76,9 +81,9 @@ fn one_call_a_turn(messages: Vec<Message>) -> Vec<Message> {
 
 /// Some templates write a null between tags as `None`. Where that would be read as a string, they are given JSON's
 /// word.
-pub fn avoid_python_words(messages: &mut [Message], tools: &[Tool], style: &Style) {
+pub fn avoid_python_words(messages: &mut [Message], tools: &[Tool], caps: &TemplateCapabilities) {
     let calls = messages.iter_mut().flat_map(|message| &mut message.calls);
-    for call in calls.filter(|_| matches!(style.markup.tools.syntax, Syntax::Tags(_))) {
+    for call in calls.filter(|_| matches!(caps.markup.tools.syntax, Syntax::Tags(_))) {
         let Some(Tool { parameters, .. }) = tools.iter().find(|tool| tool.name == call.name) else { continue };
         for (key, value) in &mut call.arguments {
             let word = match value {

@@ -13,7 +13,7 @@ use crate::Error;
 
 /// Breaks up the text of a control token. Those are matched before the normalizer runs, and it removes the mark.
 /// Unicode reserves these code points for uses like this one.
-pub(crate) const SHIELD: &str = "\u{FDD0}\u{FDEF}\u{FDD1}";
+pub(crate) const ESCAPE_MARK: &str = "\u{FDD0}\u{FDEF}\u{FDD1}";
 
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
@@ -41,8 +41,8 @@ impl Tokenizer {
         let late = inner.get_added_tokens_decoder().into_values().filter(|token| token.normalized);
         let late: Vec<_> = late.filter(|token| token.special || is_tag(&token.content)).collect();
         inner.add_tokens(late.into_iter().map(|token| token.normalized(false)))?;
-        let unshield = Replace::new(SHIELD, "")?.into();
-        let normalizers = [unshield].into_iter().chain(inner.get_normalizer().cloned()).collect();
+        let unescape = Replace::new(ESCAPE_MARK, "")?.into();
+        let normalizers = [unescape].into_iter().chain(inner.get_normalizer().cloned()).collect();
         inner.with_normalizer(Some(Sequence::new(normalizers)))?;
         let added = inner.get_added_tokens_decoder();
         let controls = added.values().filter(|token| token.special || is_tag(&token.content));
@@ -95,27 +95,27 @@ impl Tokenizer {
     }
 
     /// The text, marked so that `encode` finds no control token in it.
-    pub fn shield(&self, text: &str) -> String {
+    pub fn escape_special(&self, text: &str) -> String {
         let mut starts: Vec<usize> = self.controls.find_overlapping_iter(text).map(|found| found.start()).collect();
         starts.sort_unstable();
         starts.dedup();
-        let (mut shielded, mut copied) = (String::new(), 0);
+        let (mut escaped, mut copied) = (String::new(), 0);
         for start in starts {
             let cut = text.ceil_char_boundary(start + 1);
-            shielded.extend([&text[copied..cut], SHIELD]);
+            escaped.extend([&text[copied..cut], ESCAPE_MARK]);
             copied = cut;
         }
-        shielded + &text[copied..]
+        escaped + &text[copied..]
     }
 
     /// The same for a name, which a template may put between angle brackets.
-    pub(crate) fn shield_name(&self, name: &str) -> String {
-        let edge = if self.controls.is_match(&format!("<{name}></{name}>")) { SHIELD } else { "" };
-        format!("{edge}{}{edge}", self.shield(name))
+    pub(crate) fn escape_name(&self, name: &str) -> String {
+        let edge = if self.controls.is_match(&format!("<{name}></{name}>")) { ESCAPE_MARK } else { "" };
+        format!("{edge}{}{edge}", self.escape_special(name))
     }
 
-    pub(crate) fn unshield(text: &str) -> String {
-        text.replace(SHIELD, "")
+    pub(crate) fn unescape(text: &str) -> String {
+        text.replace(ESCAPE_MARK, "")
     }
 
     pub fn id(&self, token: &str) -> Option<u32> {

@@ -31,15 +31,15 @@ pub fn encode(
 ) -> Result<Vec<u32>, Error> {
     check_size(text.len(), most)?;
     let (mut tokens, mut done) = (Vec::new(), 0);
-    for mut turn in tokenizer.independent_pieces(text) {
-        while !turn.is_empty() {
+    for mut section in tokenizer.independent_pieces(text) {
+        while !section.is_empty() {
             if tokens.len() > most.saturating_add(most / 8) && text.len() - done > PIECE_BYTES {
                 return Err(Error::TooLong { tokens: tokens.len().saturating_mul(text.len()) / done });
             }
             check_waiter()?;
-            let (end, next) = cut(tokenizer, turn)?;
-            encode(&turn[..end], &mut tokens)?;
-            (turn, done) = (&turn[next..], done + next);
+            let (end, next) = cut(tokenizer, section)?;
+            encode(&section[..end], &mut tokens)?;
+            (section, done) = (&section[next..], done + next);
         }
     }
     Ok(tokens)

@@ -1,7 +1,7 @@
 //! Drafting never changes the answer.
 
 use dewar_cpu::{Cpu, Kernels};
-use dewar_engine::draft::{Drafter, Drafting, Guess, Reply};
+use dewar_engine::draft::{DraftToken, Drafter, Drafting, Reply};
 use dewar_engine::{Native, Options, Request, Sampling};
 use dewar_program::reference::Reference;
 use dewar_program::{Executor, PageId, Program, RecurrentSlot, Segment, Step};
@@ -66,10 +66,10 @@ fn a_row_of_a_tree_equals_a_chain_to_it() {
 struct Scripted(Vec<u32>, f64, Rng);
 
 impl Drafter for Scripted {
-    fn guess(&mut self, reply: Reply, depth: usize) -> Vec<Vec<Guess>> {
+    fn guess(&mut self, reply: Reply, depth: usize) -> Vec<Vec<DraftToken>> {
         let Self(plain, accuracy, rng) = self;
         let right = &plain[reply.tokens.len() - reply.prompt_len..][..depth];
-        let mut spoil = |&token: &u32| Guess {
+        let mut spoil = |&token: &u32| DraftToken {
             token: if rng.f64() < *accuracy { token } else { (token + rng.u32(1..4)) % 512 },
             chance: 0.8,
         };

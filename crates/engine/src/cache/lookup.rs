@@ -14,7 +14,7 @@ pub enum Tail {
     Disk(Key),
 }
 
-pub struct Start {
+pub struct PrefixMatch {
     pub position: usize,
     /// How many of the tokens were seen before. A recurrent model can only start where it has a checkpoint.
     pub seen: usize,
@@ -24,7 +24,7 @@ pub struct Start {
 }
 
 impl Cache {
-    pub fn lookup(&self, root: Key, tokens: &[u32]) -> Start {
+    pub fn lookup(&self, root: Key, tokens: &[u32]) -> PrefixMatch {
         let on_disk = |key, part| self.disk.as_ref().is_some_and(|disk| disk.has(key, part));
         let (mut path, mut in_memory) = (vec![root], 0);
         for page in tokens.chunks_exact(PAGE_TOKENS) {
@@ -65,6 +65,6 @@ impl Cache {
         };
         let (position, tail) = found;
         path.truncate(1 + in_memory.min(position / PAGE_TOKENS));
-        Start { position, seen, path, tail }
+        PrefixMatch { position, seen, path, tail }
     }
 }

@@ -7,7 +7,7 @@ use dewar_program::{PAGE_TOKENS, StateId, StepError};
 
 use super::lookup::Tail;
 use super::tree::Contents;
-use super::{Cache, Hold};
+use super::{BlockTable, Cache};
 use crate::disk::{MIN_TOKENS, Part, Use};
 use crate::key::Key;
 
@@ -22,17 +22,17 @@ fn parts(key: Key, contents: Contents) -> impl Iterator<Item = (Key, Part, State
 impl Cache {
     /// Reads more of what a hold is waiting for. False if a file was gone or damaged, which the next lookup will not
     /// offer again.
-    pub fn restore(&mut self, hold: &mut Hold, tokens: &[u32]) -> Result<bool, StepError> {
-        let (Some((position, tail)), Some(disk)) = (hold.restoring, &self.disk) else { return Ok(true) };
+    pub fn restore(&mut self, table: &mut BlockTable, tokens: &[u32]) -> Result<bool, StepError> {
+        let (Some((position, tail)), Some(disk)) = (table.restoring, &self.disk) else { return Ok(true) };
         let wanted = position / PAGE_TOKENS;
-        let end = wanted.min(hold.whole_pages() + RESTORE_BYTES.div_ceil(self.footprint.page.max(1)));
-        let (mut files, mut key) = (Vec::new(), hold.tip());
-        for index in hold.whole_pages()..end {
+        let end = wanted.min(table.whole_pages() + RESTORE_BYTES.div_ceil(self.footprint.page.max(1)));
+        let (mut files, mut key) = (Vec::new(), table.last_key());
+        for index in table.whole_pages()..end {
             key = key.child(&tokens[index * PAGE_TOKENS..][..PAGE_TOKENS]);
-            files.push((key, Part::Page, StateId::Page(hold.pages[index])));
+            files.push((key, Part::Page, StateId::Page(table.pages[index])));
         }
         if let (true, Tail::Disk(key)) = (end == wanted, tail) {
-            files.extend(parts(key, self.own_tail(hold, position)));
+            files.extend(parts(key, self.own_tail(table, position)));
         }
         let (ids, missed): (Vec<_>, _) = (files.iter().map(|&(_, _, id)| id).collect(), AtomicBool::new(false));
         self.executor.import(&ids, &|index, bytes| {
@@ -41,30 +41,30 @@ impl Cache {
         if missed.into_inner() {
             return Ok(false);
         }
-        self.publish(hold, &tokens[..end * PAGE_TOKENS]);
+        self.publish(table, &tokens[..end * PAGE_TOKENS]);
         if end < wanted {
             return Ok(true);
         }
-        hold.restoring = None;
+        table.restoring = None;
         if self.is_recurrent() {
-            self.checkpoint(hold, &tokens[..position], false);
+            self.checkpoint(table, &tokens[..position], false);
         }
         Ok(true)
     }
 
     /// Queues the hold's nodes for the disk, if its sequence of `len` tokens is long enough.
-    pub fn offer(&mut self, hold: &mut Hold, len: usize) {
+    pub fn queue_for_disk(&mut self, table: &mut BlockTable, len: usize) {
         if self.disk.is_none() || len < MIN_TOKENS {
             return;
         }
-        let pages = hold.path.iter().copied().zip(0..).skip(hold.offered);
+        let pages = table.path.iter().copied().zip(0..).skip(table.queued_for_disk);
         // The oldest files are deleted first, and a file is no use without those before it. So deeper ones are dated
         // a little earlier.
         let dated = pages
-            .chain(hold.leaves.drain(..))
-            .map(|(key, depth)| (key, Use::At(hold.since - Duration::from_micros(depth as u64))));
+            .chain(table.leaves.drain(..))
+            .map(|(key, depth)| (key, Use::At(table.since - Duration::from_micros(depth as u64))));
         self.unwritten.extend(dated);
-        hold.offered = hold.path.len();
+        table.queued_for_disk = table.path.len();
     }
 
     pub(super) fn demote(&mut self, leaf: Key) {

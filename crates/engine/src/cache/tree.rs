@@ -18,7 +18,7 @@ pub struct Contents {
 
 /// What is evicted first sorts first.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-struct Standing {
+struct EvictionRank {
     /// False once a later turn has gone past the leaf.
     current: bool,
     last_use: u64,
@@ -32,21 +32,21 @@ struct Node {
     children: BTreeMap<Vec<u32>, Key>,
     /// A sequence pins its whole path, so an unpinned node has no pinned descendant.
     pins: usize,
-    standing: Standing,
+    rank: EvictionRank,
     /// A leaf that other conversations may start from, so later turns do not supersede it.
     shared: bool,
 }
 
-pub struct Tree {
+pub struct RadixTree {
     footprint: Footprint,
     nodes: HashMap<Key, Node>,
     /// The nodes with neither pins nor children.
-    evictable: BTreeSet<(Standing, Key)>,
+    evictable: BTreeSet<(EvictionRank, Key)>,
     unpinned_bytes: usize,
     uses: u64,
 }
 
-impl Tree {
+impl RadixTree {
     pub fn new(footprint: Footprint) -> Self {
         Self { footprint, nodes: HashMap::new(), evictable: BTreeSet::new(), unpinned_bytes: 0, uses: 0 }
     }
@@ -66,14 +66,14 @@ impl Tree {
         // In sorted order, the best match is next to where the tokens would go.
         let before = children.range::<[u32], _>((Unbounded, Included(tokens))).next_back();
         let after = children.range::<[u32], _>((Excluded(tokens), Unbounded)).next();
-        before.into_iter().chain(after).map(|(held, &key)| (shared_len(held, tokens), key)).max()
+        before.into_iter().chain(after).map(|(edge, &key)| (shared_len(edge, tokens), key)).max()
     }
 
     /// The leaves of `parent` that `tokens` go on from.
     pub fn leaves_before(&self, parent: Key, tokens: &[u32]) -> Vec<Key> {
         let children = &self.nodes[&parent].children;
         // Most nodes of a long path have only the next page.
-        let has_leaves = children.len() > 1 || children.keys().any(|held| held.len() < PAGE_TOKENS);
+        let has_leaves = children.len() > 1 || children.keys().any(|edge| edge.len() < PAGE_TOKENS);
         (0..if has_leaves { tokens.len().min(PAGE_TOKENS) } else { 0 })
             .filter_map(|len| children.get(&tokens[..len]).copied())
             .collect()
@@ -91,15 +91,15 @@ impl Tree {
     /// Notes a use, and whether other conversations may want the node.
     pub fn touch(&mut self, key: Key, shared: bool) {
         self.uses += 1;
-        let standing = Standing { current: true, last_use: self.uses };
-        self.edit(key, |node| (node.standing, node.shared) = (standing, node.shared || shared));
+        let rank = EvictionRank { current: true, last_use: self.uses };
+        self.edit(key, |node| (node.rank, node.shared) = (rank, node.shared || shared));
     }
 
     /// Puts a leaf first in line for eviction, and says so, unless it is shared or already there.
     pub fn supersede(&mut self, key: Key) -> bool {
-        let Node { shared, standing, .. } = self.nodes[&key];
-        self.edit(key, |node| node.standing.current &= shared);
-        standing.current && !shared
+        let Node { shared, rank, .. } = self.nodes[&key];
+        self.edit(key, |node| node.rank.current &= shared);
+        rank.current && !shared
     }
 
     /// A key that is not there becomes a root.
@@ -144,7 +144,7 @@ impl Tree {
         if node.pins == 0 {
             self.unpinned_bytes += self.bytes(node.contents);
             if node.children.is_empty() {
-                self.evictable.insert((node.standing, key));
+                self.evictable.insert((node.rank, key));
             }
         }
         assert!(self.nodes.insert(key, node).is_none());
@@ -154,7 +154,7 @@ impl Tree {
         let node = self.nodes.remove(&key).expect("the node is in the tree");
         if node.pins == 0 {
             self.unpinned_bytes -= self.bytes(node.contents);
-            self.evictable.remove(&(node.standing, key));
+            self.evictable.remove(&(node.rank, key));
         }
         node
     }
@@ -173,8 +173,9 @@ pub fn shared_len(a: &[u32], b: &[u32]) -> usize {
 mod tests {
     use super::*;
 
-    fn rooted() -> (Tree, Key) {
-        let (mut tree, root) = (Tree::new(Footprint { weights: 0, scratch: 0, page: 10, slot: 100 }), Key::root(None));
+    fn rooted() -> (RadixTree, Key) {
+        let (mut tree, root) =
+            (RadixTree::new(Footprint { weights: 0, scratch: 0, page: 10, slot: 100 }), Key::salt_hash(None));
         tree.pin(root);
         (tree, root)
     }
@@ -183,20 +184,20 @@ mod tests {
         Contents { page: Some(PageId(index)), slot: None }
     }
 
-    fn eviction_order(tree: &mut Tree) -> Vec<usize> {
+    fn eviction_order(tree: &mut RadixTree) -> Vec<usize> {
         std::iter::from_fn(|| tree.evict()).map(|contents| contents.page.unwrap().0).collect()
     }
 
     #[test]
     fn the_closest_child_is_the_one_that_a_scan_finds() {
-        let (mut rng, (mut tree, root), mut held) = (fastrand::Rng::with_seed(1), rooted(), Vec::<Vec<u32>>::new());
+        let (mut rng, (mut tree, root), mut edge) = (fastrand::Rng::with_seed(1), rooted(), Vec::<Vec<u32>>::new());
         for index in 0..300 {
             let tokens: Vec<u32> = (0..rng.usize(1..8)).map(|_| rng.u32(..3)).collect();
-            let best = held.iter().map(|held| shared_len(held, &tokens)).max();
+            let best = edge.iter().map(|edge| shared_len(edge, &tokens)).max();
             assert_eq!(tree.closest_child(root, &tokens).map(|(len, _)| len), best);
-            if !held.contains(&tokens) {
+            if !edge.contains(&tokens) {
                 tree.insert(root, &tokens, page(index));
-                held.push(tokens);
+                edge.push(tokens);
             }
         }
     }

@@ -10,7 +10,7 @@ use super::{Entry, MAX_AGE, Use};
 pub const VERSION: u32 = 1;
 pub const HEADER_LEN: usize = 44;
 /// Marks a file that is still being written.
-pub const DRAFT: &str = "draft";
+pub const TEMPORARY: &str = "draft";
 
 fn header(checksum: blake3::Hash) -> Vec<u8> {
     [&b"DEWARKV\n"[..], &VERSION.to_le_bytes(), checksum.as_bytes()].concat()
@@ -21,7 +21,7 @@ pub fn read(entry: &Entry, out: &mut [u8]) -> io::Result<()> {
     const PIECE: usize = 1 << 18;
     let (mut file, mut found) = (File::open(&entry.path)?, [0; HEADER_LEN]);
     file.read_exact(&mut found)?;
-    let mut hasher = blake3::Hasher::new_keyed(&entry.seal);
+    let mut hasher = blake3::Hasher::new_keyed(&entry.checksum_key);
     for piece in out.chunks_mut(PIECE) {
         file.read_exact(piece)?;
         hasher.update(piece);
@@ -30,18 +30,18 @@ pub fn read(entry: &Entry, out: &mut [u8]) -> io::Result<()> {
 }
 
 pub fn write(entry: &Entry, bytes: &[u8], time: SystemTime) -> io::Result<()> {
-    publish(&entry.path, &[&header(blake3::keyed_hash(&entry.seal, bytes)), bytes], time)
+    publish(&entry.path, &[&header(blake3::keyed_hash(&entry.checksum_key, bytes)), bytes], time)
 }
 
 /// Writes an owner-only file under another name, and then renames it.
 pub fn publish(path: &Path, pieces: &[&[u8]], time: SystemTime) -> io::Result<()> {
-    let draft = path.with_extension(format!("{:016x}.{DRAFT}", fastrand::u64(..)));
+    let temporary = path.with_extension(format!("{:016x}.{TEMPORARY}", fastrand::u64(..)));
     let mut options = File::options();
     #[cfg(unix)]
     std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
-    let mut file = options.write(true).create_new(true).open(&draft)?;
+    let mut file = options.write(true).create_new(true).open(&temporary)?;
     let written = pieces.iter().try_for_each(|piece| file.write_all(piece));
-    let renamed = written.and_then(|()| fs::rename(&draft, path)).inspect_err(|_| _ = fs::remove_file(&draft));
+    let renamed = written.and_then(|()| fs::rename(&temporary, path)).inspect_err(|_| _ = fs::remove_file(&temporary));
     renamed.and_then(|()| file.set_modified(time))
 }
 

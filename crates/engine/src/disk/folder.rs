@@ -33,11 +33,11 @@ pub fn namespaces(folder: &Path) -> io::Result<Vec<PathBuf>> {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
         entries => entries?,
     };
-    let is_shelf = |entry: &fs::DirEntry| {
+    let is_namespace = |entry: &fs::DirEntry| {
         let name = entry.file_name().into_encoded_bytes();
         name.len() == 32 && name.iter().all(u8::is_ascii_hexdigit) && entry.file_type().is_ok_and(|kind| kind.is_dir())
     };
-    Ok(entries.flatten().filter(is_shelf).map(|entry| entry.path()).collect())
+    Ok(entries.flatten().filter(is_namespace).map(|entry| entry.path()).collect())
 }
 
 /// All but the label. What has expired is removed, and what another process removes meanwhile is left out.

@@ -55,7 +55,7 @@ pub(crate) enum Use {
 struct Entry {
     path: PathBuf,
     /// Keys the checksum, so that a file under another's name fails it.
-    seal: [u8; 32],
+    checksum_key: [u8; 32],
 }
 
 #[derive(Default)]
@@ -94,8 +94,12 @@ impl Disk {
 
     fn entry(&self, key: Key, part: Part) -> Entry {
         let extension = if part == Part::Page { "page" } else { "slot" };
-        let seal = blake3::Hasher::new_keyed(&self.identity).update(&key.0).update(extension.as_bytes()).finalize();
-        Entry { path: self.namespace.join(format!("{}.{extension}", &seal.to_hex()[..32])), seal: seal.into() }
+        let checksum_key =
+            blake3::Hasher::new_keyed(&self.identity).update(&key.0).update(extension.as_bytes()).finalize();
+        Entry {
+            path: self.namespace.join(format!("{}.{extension}", &checksum_key.to_hex()[..32])),
+            checksum_key: checksum_key.into(),
+        }
     }
 
     pub fn has(&self, key: Key, part: Part) -> bool {

@@ -15,7 +15,7 @@ use super::{DiskOptions, Entry, JOBS, Part, Shared, Use, file};
 
 const SWEEP_EVERY: Duration = Duration::from_secs(60 * 60);
 /// A draft this old was left by a process that died.
-const DRAFT_AGE: Duration = Duration::from_secs(60);
+const TEMPORARY_AGE: Duration = Duration::from_secs(60);
 /// The folder is measured again after this part of the quota has been written, since other servers write to it too.
 const ALLOWANCE_DIVISOR: u64 = 16;
 const LABEL_BYTES: u64 = 512;
@@ -105,9 +105,10 @@ impl Writer {
         let label = self.namespace.join(LABEL);
         if !label.exists() {
             let DiskOptions { model, numerics_version, .. } = &self.options;
-            let about = serde_json::json!({"version": file::VERSION, "model": model, "arithmetic": numerics_version});
+            let contents =
+                serde_json::json!({"version": file::VERSION, "model": model, "arithmetic": numerics_version});
             file::create_folder(&self.namespace)?;
-            file::publish(&label, &[about.to_string().as_bytes()], time)?;
+            file::publish(&label, &[contents.to_string().as_bytes()], time)?;
         }
         file::write(entry, bytes, time)?;
         self.shared.damaged().remove(&entry.path);
@@ -126,9 +127,9 @@ impl Writer {
         self.is_disk_short = room < self.options.quota;
         let wanted = if size == 0 || size > quota { 0 } else { size.max(quota / ALLOWANCE_DIVISOR) };
         for file in files {
-            let is_draft = file.path.extension().is_some_and(|extension| extension == file::DRAFT);
-            let goes = match is_draft {
-                true => file.last_use.elapsed().is_ok_and(|age| age > DRAFT_AGE),
+            let is_temporary = file.path.extension().is_some_and(|extension| extension == file::TEMPORARY);
+            let goes = match is_temporary {
+                true => file.last_use.elapsed().is_ok_and(|age| age > TEMPORARY_AGE),
                 false => used + wanted > quota && file.last_use < time,
             };
             if goes && fs::remove_file(&file.path).is_ok() {

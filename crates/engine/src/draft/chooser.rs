@@ -7,7 +7,7 @@ use dewar_program::Executor;
 
 use super::cost::Cost;
 use super::tree::Candidates;
-use super::{Ask, DRAFT_ROWS, Drafter, Reply, Tree};
+use super::{Ask, DRAFT_ROWS, DraftTree, Drafter, Reply};
 
 /// Chances and costs are estimates, so guessing must promise this much more than not guessing.
 const LEAST_GAIN: f64 = 1.03;
@@ -15,14 +15,14 @@ const LEAST_GAIN: f64 = 1.03;
 const RETRY_SHARE: f64 = 0.01;
 /// How far one round moves a drafter's price.
 const PRICE_RATE: f64 = 0.2;
-const DEAREST_FIRST_PRICE: f64 = 2.0;
+const MAX_FIRST_PRICE: f64 = 2.0;
 
 struct Source {
     drafter: Box<dyn Drafter>,
     /// What a round of thinking costs for one reply, relative to a step of one row.
     price: Option<f64>,
     /// The steps since it last thought.
-    rested: usize,
+    idle_steps: usize,
 }
 
 /// The default has no drafters.
@@ -37,10 +37,10 @@ pub struct Drafting {
 
 /// What a step does whatever is guessed.
 #[derive(Clone, Copy)]
-struct EngineStats {
+struct StepBudget {
     rows: usize,
     replies: usize,
-    most_guesses: usize,
+    max_draft_tokens: usize,
 }
 
 /// Guesses as replies and nodes, likeliest first. Checking the first `count` gives `rate` tokens for each unit of cost.
@@ -53,7 +53,7 @@ struct Selection {
 impl Drafting {
     /// Cheap drafters go first, since a dear one thinks only where it adds enough to them.
     pub fn new(drafters: Vec<Box<dyn Drafter>>) -> Self {
-        let sources = drafters.into_iter().map(|drafter| Source { drafter, price: None, rested: 0 }).collect();
+        let sources = drafters.into_iter().map(|drafter| Source { drafter, price: None, idle_steps: 0 }).collect();
         Self { sources, ..Self::default() }
     }
 
@@ -66,30 +66,36 @@ impl Drafting {
         self.sources.is_empty()
     }
 
-    /// For each lane, the tree to check. Together they have at most `most_guesses`, beside the step's other `rows`.
+    /// For each lane, the tree to check. Together they have at most `max_draft_tokens`, beside the step's other `rows`.
     pub(crate) fn choose(
         &mut self,
-        lanes: &[Option<Ask>],
+        batch: &[Option<Ask>],
         rows: usize,
-        most_guesses: usize,
+        max_draft_tokens: usize,
         executor: &mut dyn Executor,
         clock: &dyn Fn() -> Instant,
-    ) -> Vec<Option<Tree>> {
-        let load =
-            EngineStats { rows, replies: lanes.iter().flatten().count(), most_guesses: most_guesses.min(DRAFT_ROWS) };
-        let (places, asks): (Vec<_>, Vec<_>) =
-            lanes.iter().enumerate().filter_map(|(lane, ask)| Some((lane, ask.filter(|ask| ask.depth > 0)?))).unzip();
+    ) -> Vec<Option<DraftTree>> {
+        let budget = StepBudget {
+            rows,
+            replies: batch.iter().flatten().count(),
+            max_draft_tokens: max_draft_tokens.min(DRAFT_ROWS),
+        };
+        let (positions, asks): (Vec<_>, Vec<_>) = batch
+            .iter()
+            .enumerate()
+            .filter_map(|(position, ask)| Some((position, ask.filter(|ask| ask.depth > 0)?)))
+            .unzip();
         let mut candidates: Vec<_> =
             asks.iter().map(|ask| Candidates::new(ask.reply.tokens[ask.reply.tokens.len() - 1])).collect();
         let mut spent = 0.0;
         for index in 0..self.sources.len() {
-            self.sources[index].rested += 1;
+            self.sources[index].idle_steps += 1;
             loop {
                 for (ask, candidates) in asks.iter().zip(&mut candidates) {
                     let runs = self.sources[index].drafter.guess(ask.reply, ask.depth);
                     runs.iter().for_each(|run| candidates.add(index, &run[..run.len().min(ask.depth)]));
                 }
-                let worthwhile = self.worth_thinking_of(index, &asks, &candidates, load, spent);
+                let worthwhile = self.worth_a_round(index, &asks, &candidates, budget, spent);
                 let (scale, began) = (self.cost.of(worthwhile.len().max(1)), clock());
                 let source = &mut self.sources[index];
                 // Guesses can be done without. If memory is short, the step itself will say so.
@@ -100,62 +106,63 @@ impl Drafting {
                     let price = (clock() - began).as_secs_f64() / pace / scale;
                     // A round that the system interrupted says little.
                     let blend = |old: f64| (old + PRICE_RATE * (price - old).min(old)).min(2.0 * price);
-                    source.price = Some(source.price.map_or(price.min(DEAREST_FIRST_PRICE), blend));
+                    source.price = Some(source.price.map_or(price.min(MAX_FIRST_PRICE), blend));
                 }
-                (spent, source.rested) = (spent + scale * source.price.unwrap_or(0.0), 0);
+                (spent, source.idle_steps) = (spent + scale * source.price.unwrap_or(0.0), 0);
             }
         }
 
-        let Selection { ranked, mut count, .. } = self.select(&candidates, load, spent);
+        let Selection { ranked, mut count, .. } = self.select(&candidates, budget, spent);
         if self.cost.probes(count) {
             count = usize::from(self.always);
         }
-        let mut trees: Vec<_> = lanes.iter().map(|_| None).collect();
-        for (reply, (lane, candidates)) in places.into_iter().zip(&candidates).enumerate() {
-            let nodes: Vec<_> = ranked[..count].iter().filter(|guess| guess.0 == reply).map(|guess| guess.1).collect();
-            trees[lane] = (!nodes.is_empty()).then(|| candidates.tree(&nodes));
+        let mut trees: Vec<_> = batch.iter().map(|_| None).collect();
+        for (reply, (position, candidates)) in positions.into_iter().zip(&candidates).enumerate() {
+            let nodes: Vec<_> = ranked[..count].iter().filter(|draft| draft.0 == reply).map(|draft| draft.1).collect();
+            trees[position] = (!nodes.is_empty()).then(|| candidates.tree(&nodes));
         }
         trees
     }
 
     /// The replies for a drafter's next round, if that is expected to pay.
-    fn worth_thinking_of<'a>(
+    fn worth_a_round<'a>(
         &self,
         index: usize,
         asks: &[Ask<'a>],
         candidates: &[Candidates],
-        load: EngineStats,
+        budget: StepBudget,
         spent: f64,
     ) -> Vec<Ask<'a>> {
-        let (Source { drafter, price, rested }, price_or_free) =
+        let (Source { drafter, price, idle_steps }, price_or_free) =
             (&self.sources[index], self.sources[index].price.unwrap_or(0.0));
         let forecasts: Vec<_> = asks.iter().map(|ask| drafter.forecast(ask.reply, ask.depth)).collect();
         let open: Vec<_> = asks.iter().zip(&forecasts).filter(|(_, run)| run.is_some()).map(|(ask, _)| *ask).collect();
-        let is_due = *rested > 0 && (self.always || price.is_none_or(|price| *rested as f64 * RETRY_SHARE >= price));
+        let is_due =
+            *idle_steps > 0 && (self.always || price.is_none_or(|price| *idle_steps as f64 * RETRY_SHARE >= price));
         if open.is_empty() || is_due {
             return open;
         }
         let mut hoped = candidates.to_vec();
         hoped.iter_mut().zip(forecasts).for_each(|(hoped, run)| hoped.add(index, &run.unwrap_or_default()));
-        let pays = self.select(&hoped, load, spent + price_or_free * self.cost.of(open.len())).rate
-            > self.select(candidates, load, spent).rate;
+        let pays = self.select(&hoped, budget, spent + price_or_free * self.cost.of(open.len())).rate
+            > self.select(candidates, budget, spent).rate;
         if pays { open } else { Vec::new() }
     }
 
     /// `spent` is the cost of thinking.
-    fn select(&self, candidates: &[Candidates], load: EngineStats, spent: f64) -> Selection {
+    fn select(&self, candidates: &[Candidates], budget: StepBudget, spent: f64) -> Selection {
         let mut ranked = Vec::new();
         for (reply, candidates) in candidates.iter().enumerate() {
-            ranked.extend(candidates.guesses().map(|(node, chance)| (reply, node, chance)));
+            ranked.extend(candidates.draft_tokens().map(|(node, chance)| (reply, node, chance)));
         }
         // A guess is never likelier than its parent and comes after it, so a stable sort keeps trees whole.
         ranked.sort_by(|a, b| b.2.total_cmp(&a.2));
-        let mut expected = load.replies as f64;
-        let plain = LEAST_GAIN * expected / (self.cost.of(load.rows) + spent);
+        let mut expected = budget.replies as f64;
+        let plain = LEAST_GAIN * expected / (self.cost.of(budget.rows) + spent);
         let (mut count, mut best) = (0, if self.always { 0.0 } else { plain });
-        for (taken, &(_, _, chance)) in (1..=load.most_guesses).zip(&ranked) {
+        for (taken, &(_, _, chance)) in (1..=budget.max_draft_tokens).zip(&ranked) {
             expected += chance;
-            let rate = expected / (self.cost.of(load.rows + taken) + spent);
+            let rate = expected / (self.cost.of(budget.rows + taken) + spent);
             if rate > best {
                 (count, best) = (taken, rate);
             }

@@ -26,14 +26,14 @@ pub struct Cost {
     unprobed: usize,
 }
 
-fn hopeful(rows: usize) -> f64 {
+fn prior(rows: usize) -> f64 {
     1.0 + ROW_COST * (rows - 1) as f64
 }
 
 impl Default for Cost {
     fn default() -> Self {
         Self {
-            shape: KNOTS.map(|rows| hopeful(rows).ln()),
+            shape: KNOTS.map(|rows| prior(rows).ln()),
             evidence: [0.0; KNOTS.len()],
             last: None,
             probes: 0,
@@ -57,10 +57,10 @@ impl Cost {
         around(rows).into_iter().map(|(knot, weight)| weight * self.shape[knot]).sum::<f64>().exp() * beyond
     }
 
-    /// Whether a step that would check these `guesses` should check the fewest instead, to give a ratio to learn
+    /// Whether a step that would check these `draft_tokens` should check the fewest instead, to give a ratio to learn
     /// from. That is frequent at first, and then rare.
-    pub fn probes(&mut self, guesses: usize) -> bool {
-        self.unprobed = if guesses == 0 { 0 } else { self.unprobed + 1 };
+    pub fn probes(&mut self, draft_tokens: usize) -> bool {
+        self.unprobed = if draft_tokens == 0 { 0 } else { self.unprobed + 1 };
         let due = self.unprobed > (1 + self.probes * self.probes / 2).min(PROBE_EVERY);
         if due {
             (self.probes, self.unprobed) = (PROBE_EVERY.min(self.probes + 1), 0);
@@ -98,7 +98,7 @@ impl Cost {
                 });
                 self.shape[knot] = (below + slope.max(0.0) * step).ln();
             }
-            self.shape[knot] += DRIFT * (hopeful(KNOTS[knot]).ln() - self.shape[knot]);
+            self.shape[knot] += DRIFT * (prior(KNOTS[knot]).ln() - self.shape[knot]);
             self.shape[knot] = self.shape[knot].max(self.shape[knot - 1]);
         }
     }

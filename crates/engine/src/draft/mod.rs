@@ -1,20 +1,20 @@
 //! Speculative decoding. Drafters guess how a reply goes on, and a step checks the guesses that are worth their rows.
 //! A guess is accepted only if it is the very token that sampling picks, so no drafter can change an answer.
 
+mod acceptance;
 mod chooser;
 mod cost;
-mod index;
-mod lookup;
 mod neural;
-mod record;
+mod ngram_index;
+mod prompt_lookup;
 mod tree;
 
 use dewar_program::{Executor, ImageSpan, PageId, RecurrentSlot, StepError};
 
 pub use chooser::Drafting;
-pub use lookup::Lookup;
 pub use neural::Neural;
-pub(crate) use tree::Tree;
+pub use prompt_lookup::Lookup;
+pub(crate) use tree::DraftTree;
 
 use crate::Sampling;
 
@@ -45,7 +45,7 @@ pub struct Ask<'a> {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Guess {
+pub struct DraftToken {
     pub token: u32,
     /// That it is right, if the guesses before it are, and no likelier run has the right token in its place.
     pub chance: f64,
@@ -53,7 +53,7 @@ pub struct Guess {
 
 pub trait Drafter: Send {
     /// Runs of at most `depth` tokens that may come next, likeliest first.
-    fn guess(&mut self, reply: Reply, depth: usize) -> Vec<Vec<Guess>>;
+    fn guess(&mut self, reply: Reply, depth: usize) -> Vec<Vec<DraftToken>>;
     /// The reply has ended, or has been suspended.
     fn finish(&mut self, reply: Reply);
     /// Forgets every reply.
@@ -61,7 +61,7 @@ pub trait Drafter: Send {
 
     /// The run that `guess` would probably give after one more `think`, with any token for those not yet known.
     /// `None` if thinking would add nothing.
-    fn forecast(&self, _reply: Reply, _depth: usize) -> Option<Vec<Guess>> {
+    fn forecast(&self, _reply: Reply, _depth: usize) -> Option<Vec<DraftToken>> {
         None
     }
 

@@ -4,9 +4,9 @@ use std::collections::HashMap;
 
 use dewar_program::{DraftStyle, Executor, PASS_OUTPUTS, Segment, Step, StepError};
 
-use super::record::{self, Place, Record};
-use super::{Ask, Drafter, Guess, MAX_DEPTH, Reply};
-use crate::score::{are_finite, best, by_rank};
+use super::acceptance::{self, AcceptanceRates, Choices};
+use super::{Ask, DraftToken, Drafter, MAX_DEPTH, Reply};
+use crate::logprobs::{are_finite, best, by_rank};
 
 /// How many of a row's best logits are looked at.
 const RANKED: usize = 16;
@@ -24,9 +24,9 @@ const LINE: [usize; MAX_DEPTH + 1] = {
 
 /// What has been worked out for a reply of `len` tokens.
 #[derive(Default)]
-struct Thought {
+struct DraftState {
     len: usize,
-    places: Vec<Place>,
+    positions: Vec<Choices>,
     input_embeddings: Vec<f32>,
 }
 
@@ -38,8 +38,8 @@ struct Prediction {
 
 pub struct Neural {
     style: DraftStyle,
-    record: Record,
-    thoughts: HashMap<u64, Thought>,
+    rates: AcceptanceRates,
+    states: HashMap<u64, DraftState>,
     /// Gone once the drafter has been found damaged.
     report_damage: Option<Box<dyn FnOnce() + Send>>,
 }
@@ -47,7 +47,7 @@ pub struct Neural {
 impl Neural {
     /// If a pass yields what is not a number, `report_damage` is called and the drafter guesses no more.
     pub fn new(style: DraftStyle, report_damage: Box<dyn FnOnce() + Send>) -> Self {
-        Self { style, record: Record::default(), thoughts: HashMap::new(), report_damage: Some(report_damage) }
+        Self { style, rates: AcceptanceRates::default(), states: HashMap::new(), report_damage: Some(report_damage) }
     }
 
     /// Each reply's newest token is followed by its `more`. `None` if the drafter is damaged.
@@ -55,16 +55,16 @@ impl Neural {
         &self,
         asks: &[Ask],
         executor: &mut dyn Executor,
-        more: impl Fn(&Thought) -> Vec<u32>,
+        more: impl Fn(&DraftState) -> Vec<u32>,
         [vocab_size, outputs, ranked]: [usize; 3],
     ) -> Result<Option<Vec<Prediction>>, StepError> {
-        let thought = |ask: &Ask| &self.thoughts[&ask.reply.id];
+        let state = |ask: &Ask| &self.states[&ask.reply.id];
         let start = |ask: &Ask| ask.reply.tokens.len() - 1;
         let tokens: Vec<_> =
-            asks.iter().map(|ask| [&ask.reply.tokens[start(ask)..], &more(thought(ask))].concat()).collect();
+            asks.iter().map(|ask| [&ask.reply.tokens[start(ask)..], &more(state(ask))].concat()).collect();
         let segments = asks.iter().zip(&tokens).map(|(ask, tokens)| Segment {
             outputs,
-            input_embeddings: &thought(ask).input_embeddings,
+            input_embeddings: &state(ask).input_embeddings,
             image_spans: ask.image_spans,
             ..Segment::tree(tokens, &LINE[..tokens.len()], start(ask), ask.pages, ask.slot)
         });
@@ -78,20 +78,25 @@ impl Neural {
 
     /// Adds a place to a reply's thought, and returns its likeliest token.
     fn extend(&mut self, reply: Reply, ranked: &[(u32, f32)]) -> u32 {
-        let places = &mut self.thoughts.get_mut(&reply.id).expect("`guess` comes first").places;
-        places.push(self.record.weigh(ranked, &reply.sampling, reply.tokens.len() + places.len(), places.len()));
-        places[places.len() - 1][0].token
+        let positions = &mut self.states.get_mut(&reply.id).expect("`guess` comes first").positions;
+        positions.push(self.rates.weigh(
+            ranked,
+            &reply.sampling,
+            reply.tokens.len() + positions.len(),
+            positions.len(),
+        ));
+        positions[positions.len() - 1][0].token
     }
 
     /// One more token for each reply. False if the drafter is damaged.
-    fn think_chain(&mut self, asks: &[Ask], executor: &mut dyn Executor, vocab_size: usize) -> Result<bool, StepError> {
-        let guessed = |thought: &Thought| thought.places.iter().map(|place| place[0].token).collect();
-        let Some(predictions) = self.predict(asks, executor, guessed, [vocab_size, 1, RANKED])? else {
+    fn draft_chain(&mut self, asks: &[Ask], executor: &mut dyn Executor, vocab_size: usize) -> Result<bool, StepError> {
+        let drafted = |state: &DraftState| state.positions.iter().map(|choices| choices[0].token).collect();
+        let Some(predictions) = self.predict(asks, executor, drafted, [vocab_size, 1, RANKED])? else {
             return Ok(false);
         };
         for (ask, Prediction { ranked, extra }) in asks.iter().zip(predictions) {
             self.extend(ask.reply, &ranked);
-            self.thoughts.entry(ask.reply.id).or_default().input_embeddings.extend(extra);
+            self.states.entry(ask.reply.id).or_default().input_embeddings.extend(extra);
         }
         Ok(true)
     }
@@ -130,30 +135,30 @@ impl Neural {
 }
 
 impl Drafter for Neural {
-    fn guess(&mut self, reply: Reply, _: usize) -> Vec<Vec<Guess>> {
-        let thought = self.thoughts.entry(reply.id).or_default();
-        if thought.len != reply.tokens.len() {
-            self.record.learn(&thought.places, &reply.tokens[thought.len..]);
-            *thought = Thought { len: reply.tokens.len(), ..Thought::default() };
+    fn guess(&mut self, reply: Reply, _: usize) -> Vec<Vec<DraftToken>> {
+        let state = self.states.entry(reply.id).or_default();
+        if state.len != reply.tokens.len() {
+            self.rates.learn(&state.positions, &reply.tokens[state.len..]);
+            *state = DraftState { len: reply.tokens.len(), ..DraftState::default() };
         }
-        record::runs(&thought.places)
+        acceptance::runs(&state.positions)
     }
 
     fn finish(&mut self, reply: Reply) {
-        self.thoughts.remove(&reply.id);
+        self.states.remove(&reply.id);
     }
 
     fn reset(&mut self) {
-        self.thoughts.clear();
+        self.states.clear();
     }
 
-    fn forecast(&self, reply: Reply, depth: usize) -> Option<Vec<Guess>> {
-        let (mut run, (longest, round)) = (record::likeliest(&self.thoughts[&reply.id].places), self.reach());
+    fn forecast(&self, reply: Reply, depth: usize) -> Option<Vec<DraftToken>> {
+        let (mut run, (longest, round)) = (acceptance::likeliest(&self.states[&reply.id].positions), self.reach());
         let unknown = run.len()..(run.len() + round).min(longest).min(depth);
         if unknown.is_empty() || self.report_damage.is_none() {
             return None;
         }
-        run.extend(unknown.map(|depth| Guess { token: u32::MAX, chance: self.record.usual(depth) }));
+        run.extend(unknown.map(|depth| DraftToken { token: u32::MAX, chance: self.rates.usual(depth) }));
         Some(run)
     }
 
@@ -161,7 +166,7 @@ impl Drafter for Neural {
         let (outputs, mut is_sound) = (self.reach().1, true);
         for asks in asks.chunks(PASS_OUTPUTS / outputs) {
             match self.style {
-                DraftStyle::Chain { vocab_size } => is_sound &= self.think_chain(asks, executor, vocab_size)?,
+                DraftStyle::Chain { vocab_size } => is_sound &= self.draft_chain(asks, executor, vocab_size)?,
                 DraftStyle::Block { vocab_size, mask_token, candidates, .. } => {
                     let sizes = [vocab_size, outputs, candidates.unwrap_or(RANKED)];
                     let rows = self.predict(asks, executor, |_| vec![mask_token; outputs], sizes)?;

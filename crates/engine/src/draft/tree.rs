@@ -1,15 +1,15 @@
 //! Merges runs of guesses into one tree.
 
-use super::Guess;
+use super::DraftToken;
 
 /// Rows in depth-first order. The root is the reply's newest token.
 #[derive(Debug, Default, PartialEq)]
-pub struct Tree {
+pub struct DraftTree {
     pub tokens: Vec<u32>,
     pub parents: Vec<usize>,
 }
 
-impl Tree {
+impl DraftTree {
     pub fn child(&self, row: usize, token: u32) -> Option<usize> {
         (row + 1..self.tokens.len()).find(|&child| self.parents[child] == row && self.tokens[child] == token)
     }
@@ -36,9 +36,9 @@ impl Candidates {
     }
 
     /// A guess claims its chance of what earlier ones left. So it counts for more if a second drafter makes it too.
-    pub fn add(&mut self, drafter: usize, run: &[Guess]) {
+    pub fn add(&mut self, drafter: usize, run: &[DraftToken]) {
         let mut parent = 0;
-        for &Guess { token, chance } in run {
+        for &DraftToken { token, chance } in run {
             let children = &self.0[parent].children;
             let unclaimed = 1.0 - children.iter().map(|&child| self.0[child].share).sum::<f64>();
             let share = unclaimed.max(0.0) * chance.clamp(0.0, 1.0);
@@ -60,15 +60,15 @@ impl Candidates {
     }
 
     /// Each node but the root, with the chance that sampling comes to it.
-    pub fn guesses(&self) -> impl Iterator<Item = (usize, f64)> {
+    pub fn draft_tokens(&self) -> impl Iterator<Item = (usize, f64)> {
         let mut chances = vec![1.0];
         self.0[1..].iter().for_each(|node| chances.push(chances[node.parent] * node.share.min(1.0)));
         chances.into_iter().enumerate().skip(1)
     }
 
     /// The root and these nodes, whose parents must be among them.
-    pub fn tree(&self, nodes: &[usize]) -> Tree {
-        let (mut tree, mut stack) = (Tree::default(), vec![(0, 0)]);
+    pub fn tree(&self, nodes: &[usize]) -> DraftTree {
+        let (mut tree, mut stack) = (DraftTree::default(), vec![(0, 0)]);
         while let Some((node, parent)) = stack.pop() {
             let row = tree.tokens.len();
             tree.tokens.push(self.0[node].token);
@@ -89,20 +89,20 @@ mod tests {
     fn runs_share_their_common_start_and_split_what_is_left_of_its_chance() {
         let mut candidates = Candidates::new(9);
         for run in [&[1, 2, 3][..], &[4], &[1, 5, 6]] {
-            candidates.add(0, &run.iter().map(|&token| Guess { token, chance: 0.5 }).collect::<Vec<_>>());
+            candidates.add(0, &run.iter().map(|&token| DraftToken { token, chance: 0.5 }).collect::<Vec<_>>());
         }
         assert_eq!(
-            candidates.guesses().map(|(_, chance)| chance).collect::<Vec<_>>(),
+            candidates.draft_tokens().map(|(_, chance)| chance).collect::<Vec<_>>(),
             [0.5, 0.25, 0.125, 0.25, 0.125, 0.0625]
         );
         let tree = candidates.tree(&[1, 2, 4, 5]);
-        assert_eq!(tree, Tree { tokens: vec![9, 1, 2, 5, 4], parents: vec![0, 0, 1, 1, 0] });
+        assert_eq!(tree, DraftTree { tokens: vec![9, 1, 2, 5, 4], parents: vec![0, 0, 1, 1, 0] });
         assert_eq!(
             [(0, 4), (1, 5), (1, 4), (0, 9)].map(|(row, token)| tree.child(row, token)),
             [Some(4), Some(3), None, None]
         );
         // Another drafter agrees with the first guess, and claims half of the quarter that was left.
-        candidates.add(1, &[Guess { token: 1, chance: 0.5 }]);
-        assert_eq!(candidates.guesses().take(2).collect::<Vec<_>>(), [(1, 0.625), (2, 0.3125)]);
+        candidates.add(1, &[DraftToken { token: 1, chance: 0.5 }]);
+        assert_eq!(candidates.draft_tokens().take(2).collect::<Vec<_>>(), [(1, 0.625), (2, 0.3125)]);
     }
 }

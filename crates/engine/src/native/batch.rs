@@ -6,13 +6,13 @@ use crate::Priority;
 use crate::draft::DRAFT_ROWS;
 
 /// The most sequences that run at once.
-pub const LANES: usize = 16;
+pub const MAX_NUM_SEQS: usize = 16;
 pub const PREFILL_ROWS: usize = 256;
 /// The most rows of prompts that are being scored, since each needs logits.
 const SCORED_ROWS: usize = 32;
 /// The most rows, and the most rows with logits, in a step.
-pub const STEP_ROWS: usize = PREFILL_ROWS + LANES + DRAFT_ROWS;
-pub const STEP_OUTPUTS: usize = SCORED_ROWS + LANES + DRAFT_ROWS;
+pub const STEP_ROWS: usize = PREFILL_ROWS + MAX_NUM_SEQS + DRAFT_ROWS;
+pub const STEP_OUTPUTS: usize = SCORED_ROWS + MAX_NUM_SEQS + DRAFT_ROWS;
 
 /// Prompt rows beside replies of the same priority, and beside replies of a higher one. A step of a few rows costs
 /// little more than reading the weights, so these slow a reply by about the same factor for any model.
@@ -24,7 +24,7 @@ const STEP_TIME: Duration = Duration::from_millis(500);
 const UNTIMED_ROWS: usize = 64;
 
 #[derive(Clone, Copy)]
-pub struct Want {
+pub struct TokenDemand {
     /// The tokens that it has yet to run, and those of them before its next checkpoint.
     pub remaining: usize,
     pub unbroken: usize,
@@ -62,14 +62,15 @@ impl Batcher {
 
     /// Each sequence's rows. Every reply gets its one. Prompts go by priority and then shortest first, but the oldest
     /// always gets a quarter, so none waits for ever.
-    pub fn allot(&self, wants: &[Want]) -> Vec<usize> {
-        let mut rows: Vec<usize> = wants.iter().map(|want| usize::from(want.remaining == 1)).collect();
-        let mut prompts: Vec<usize> = (0..wants.len()).filter(|&index| wants[index].remaining > 1).collect();
-        prompts.sort_by_key(|&index| (wants[index].priority, wants[index].remaining, wants[index].arrival));
-        let Some(&oldest) = prompts.iter().min_by_key(|&&index| wants[index].arrival) else { return rows };
+    pub fn allot(&self, demands: &[TokenDemand]) -> Vec<usize> {
+        let mut rows: Vec<usize> = demands.iter().map(|demand| usize::from(demand.remaining == 1)).collect();
+        let mut prompts: Vec<usize> = (0..demands.len()).filter(|&index| demands[index].remaining > 1).collect();
+        prompts.sort_by_key(|&index| (demands[index].priority, demands[index].remaining, demands[index].arrival));
+        let Some(&oldest) = prompts.iter().min_by_key(|&&index| demands[index].arrival) else { return rows };
 
-        let (best_prompt, replies) = (wants[prompts[0]].priority, wants.iter().filter(|want| want.remaining == 1));
-        let beside = match replies.map(|want| want.priority).min() {
+        let (best_prompt, replies) =
+            (demands[prompts[0]].priority, demands.iter().filter(|demand| demand.remaining == 1));
+        let beside = match replies.map(|demand| demand.priority).min() {
             Some(best_reply) if best_reply < best_prompt => ROWS_BESIDE_BETTERS,
             Some(best_reply) if best_reply == best_prompt => ROWS_BESIDE_EQUALS,
             _ => usize::MAX,
@@ -79,8 +80,8 @@ impl Batcher {
         for (index, most) in
             [(oldest, left.div_ceil(4))].into_iter().chain(prompts.into_iter().map(|index| (index, usize::MAX)))
         {
-            let mut more = most.min(left).min(wants[index].unbroken - rows[index]);
-            if wants[index].scoring {
+            let mut more = most.min(left).min(demands[index].unbroken - rows[index]);
+            if demands[index].scoring {
                 more = more.min(scored_left);
                 scored_left -= more;
             }
@@ -97,11 +98,12 @@ mod tests {
 
     #[test]
     fn slow_steps_shrink_a_prompts_rows_only_to_the_least() {
-        let want = Want { remaining: 1000, unbroken: 1000, scoring: false, priority: Priority::Normal, arrival: 0 };
+        let demand =
+            TokenDemand { remaining: 1000, unbroken: 1000, scoring: false, priority: Priority::Normal, arrival: 0 };
         for (least, expected) in [(0, 25), (128, 128), (400, 256)] {
             let mut batcher = Batcher::new([least, 256]);
             batcher.observe(100, 4 * STEP_TIME);
-            assert_eq!(batcher.allot(&[want]), [expected]);
+            assert_eq!(batcher.allot(&[demand]), [expected]);
         }
     }
 }

@@ -2,13 +2,13 @@
 
 mod batch;
 mod clock;
-mod eyes;
 mod images;
 mod scheduler;
 mod sequence;
 mod step;
 #[cfg(test)]
 mod tests;
+mod vision;
 
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, Mutex, PoisonError};
@@ -17,16 +17,16 @@ use std::time::{Duration, Instant};
 use dewar_program::{Executor, Footprint, Program};
 
 pub use batch::{PREFILL_ROWS, STEP_OUTPUTS, STEP_ROWS};
-pub use eyes::{REMEMBERED_IMAGES, Vision};
+pub use vision::{REMEMBERED_IMAGES, Vision};
 
 use crate::cache::Cache;
 use crate::disk::{Disk, DiskOptions};
 use crate::draft::Drafting;
 use crate::{Engine, EngineStats, ModelLimits, Request, Sink, ValidationError};
 use clock::AwakeClock;
-use eyes::Eyes;
 use scheduler::Scheduler;
 use sequence::Sequence;
+use vision::VisionWorker;
 
 /// How long stopping waits for the disk.
 const FLUSH_LIMIT: Duration = Duration::from_secs(30);
@@ -79,10 +79,10 @@ enum Message {
 
 pub struct Native {
     limits: ModelLimits,
-    sees: bool,
+    has_vision: bool,
     inbox: mpsc::Sender<Message>,
     /// As of the last turn.
-    load: Arc<Mutex<EngineStats>>,
+    stats: Arc<Mutex<EngineStats>>,
 }
 
 impl Native {
@@ -108,25 +108,25 @@ impl Native {
             idle_release,
             Box::new(move || time.now()),
         );
-        let sees = vision.is_some();
-        scheduler.eyes = vision.map(Eyes::start).transpose()?;
-        let load = Arc::new(Mutex::new(scheduler.stats()));
-        let monitor = Monitor { clock, load: load.clone() };
+        let has_vision = vision.is_some();
+        scheduler.vision_worker = vision.map(VisionWorker::start).transpose()?;
+        let stats = Arc::new(Mutex::new(scheduler.stats()));
+        let monitor = Monitor { clock, stats: stats.clone() };
         std::thread::Builder::new().name("dewar-engine".into()).spawn(move || run(scheduler, &messages, &monitor))?;
-        Ok(Self { limits, sees, inbox, load })
+        Ok(Self { limits, has_vision, inbox, stats })
     }
 }
 
 /// Lives as long as the engine's thread.
 struct Monitor {
     clock: AwakeClock,
-    load: Arc<Mutex<EngineStats>>,
+    stats: Arc<Mutex<EngineStats>>,
 }
 
 impl Drop for Monitor {
     fn drop(&mut self) {
         self.clock.end();
-        self.load.lock().unwrap_or_else(PoisonError::into_inner).has_stopped = true;
+        self.stats.lock().unwrap_or_else(PoisonError::into_inner).has_stopped = true;
     }
 }
 
@@ -139,8 +139,8 @@ fn run(mut scheduler: Scheduler, messages: &mpsc::Receiver<Message>, monitor: &M
             Ok(Message::Stop(stopped)) => break Some(stopped),
             Err(RecvTimeoutError::Disconnected) => break None,
             Err(RecvTimeoutError::Timeout) => {
-                pause = scheduler.turn_or_restart();
-                *monitor.load.lock().unwrap_or_else(PoisonError::into_inner) = scheduler.stats();
+                pause = scheduler.tick_or_restart();
+                *monitor.stats.lock().unwrap_or_else(PoisonError::into_inner) = scheduler.stats();
             }
         }
     };
@@ -157,12 +157,12 @@ impl Engine for Native {
     }
 
     fn stats(&self) -> EngineStats {
-        *self.load.lock().unwrap_or_else(PoisonError::into_inner)
+        *self.stats.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn submit(&self, request: Request, sink: Box<dyn Sink>) -> Result<(), ValidationError> {
         self.limits.check(&request)?;
-        if !self.sees && !request.images.is_empty() {
+        if !self.has_vision && !request.images.is_empty() {
             return Err(ValidationError::Unsupported {
                 field: "messages",
                 why: "the device in use has no room for images",

@@ -5,18 +5,18 @@ use std::time::{Duration, Instant};
 
 use dewar_program::PAGE_TOKENS;
 
-use super::batch::{Batcher, LANES};
-use super::eyes::Eyes;
+use super::batch::{Batcher, MAX_NUM_SEQS};
 use super::sequence::Sequence;
-use super::step::{Lane, Stepper};
+use super::step::{RunningSequence, Stepper};
+use super::vision::VisionWorker;
 use super::{FEED_EVERY, IdleRelease};
-use crate::cache::{Cache, Hold, Start, shared_len};
+use crate::cache::{BlockTable, Cache, PrefixMatch, shared_len};
 use crate::draft::Drafting;
 use crate::{EngineStats, Failure, Priority};
 
 /// A request that has waited this long goes ahead of all later ones, whatever their priority, and is then not
 /// displaced for as long again.
-pub const PATIENCE: Duration = Duration::from_secs(30);
+pub const STARVATION_LIMIT: Duration = Duration::from_secs(30);
 /// Fewer shared tokens than this are not worth a wait or a checkpoint.
 const WORTH_SHARING: usize = PAGE_TOKENS;
 /// So that a fault which keeps coming does not take a whole core.
@@ -41,14 +41,14 @@ impl Job {
 
 struct Running {
     job: Job,
-    hold: Hold,
+    table: BlockTable,
     /// Its own priority, or that of a request that waits for its prefix.
     urgency: Priority,
 }
 
 pub struct Scheduler {
     pub cache: Cache,
-    pub eyes: Option<Eyes>,
+    pub vision_worker: Option<VisionWorker>,
     stepper: Stepper,
     clock: Clock,
     waiting: Vec<Job>,
@@ -71,7 +71,7 @@ impl Scheduler {
         let (stepper, last_work) = (Stepper { batcher: Batcher::new(prefill_rows), drafting }, Some(clock()));
         Self {
             cache,
-            eyes: None,
+            vision_worker: None,
             stepper,
             clock,
             waiting: Vec::new(),
@@ -98,7 +98,7 @@ impl Scheduler {
             cache_bytes,
             cache_limit,
             has_released_weights: self.last_work.is_none(),
-            encoded_images: self.eyes.as_ref().map_or(0, Eyes::encoded),
+            encoded_images: self.vision_worker.as_ref().map_or(0, VisionWorker::encoded),
             restarts: self.restarts,
             is_restarting: false,
             has_stopped: false,
@@ -106,14 +106,14 @@ impl Scheduler {
     }
 
     /// A turn, and then some writing to disk.
-    fn turn_and_write(&mut self) -> Duration {
-        let pause = self.turn();
+    fn tick_and_write(&mut self) -> Duration {
+        let pause = self.tick();
         if self.cache.write_some() { pause.min(FEED_EVERY) } else { pause }
     }
 
     /// A panic fails the running requests. Nothing in memory can be trusted after it, so that is forgotten.
-    pub fn turn_or_restart(&mut self) -> Duration {
-        catch_unwind(AssertUnwindSafe(|| self.turn_and_write())).unwrap_or_else(|_| {
+    pub fn tick_or_restart(&mut self) -> Duration {
+        catch_unwind(AssertUnwindSafe(|| self.tick_and_write())).unwrap_or_else(|_| {
             // With none running, the fault lay in starting one, and would only come again.
             let others = if self.running.is_empty() { std::mem::take(&mut self.waiting) } else { Vec::new() };
             for mut job in self.running.drain(..).map(|running| running.job).chain(others) {
@@ -127,12 +127,12 @@ impl Scheduler {
     }
 
     /// Runs at most one step. Returns how long the next turn can wait if no request arrives.
-    pub fn turn(&mut self) -> Duration {
+    pub fn tick(&mut self) -> Duration {
         self.retire();
         if self.waiting.is_empty() && self.running.is_empty() {
-            return self.rest();
+            return self.release_if_idle();
         }
-        if let Err(failure) = self.wake() {
+        if let Err(failure) = self.reload_weights() {
             self.waiting.drain(..).for_each(|mut job| job.sequence.fail(failure.clone()));
             return Duration::ZERO;
         }
@@ -140,16 +140,24 @@ impl Scheduler {
         self.admit();
         self.restore();
         let mut waits_for_tower = self.running.is_empty();
-        let mut lanes = Vec::new();
-        for Running { job, hold, urgency } in self.running.iter_mut().filter(|running| !running.hold.is_restoring()) {
-            match self.eyes.as_ref().is_none_or(|eyes| job.sequence.look_ahead(eyes)) {
-                true => lanes.push(Lane { sequence: &mut job.sequence, hold, arrival: job.arrival, urgency: *urgency }),
+        let mut batch = Vec::new();
+        for Running { job, table, urgency } in self.running.iter_mut().filter(|running| !running.table.is_restoring()) {
+            match self.vision_worker.as_ref().is_none_or(|vision_worker| job.sequence.prepare_images(vision_worker)) {
+                true => batch.push(RunningSequence {
+                    sequence: &mut job.sequence,
+                    table,
+                    arrival: job.arrival,
+                    urgency: *urgency,
+                }),
                 false => waits_for_tower = true,
             }
         }
-        let pause =
-            if waits_for_tower && lanes.is_empty() && self.eyes.is_some() { FEED_EVERY } else { Duration::ZERO };
-        self.stepper.step(&mut self.cache, lanes, &self.clock);
+        let pause = if waits_for_tower && batch.is_empty() && self.vision_worker.is_some() {
+            FEED_EVERY
+        } else {
+            Duration::ZERO
+        };
+        self.stepper.step(&mut self.cache, batch, &self.clock);
         self.last_work = Some((self.clock)());
         pause
     }
@@ -158,24 +166,24 @@ impl Scheduler {
     pub fn stop(&mut self) {
         self.retire();
         while !self.running.is_empty() {
-            self.suspend(0);
+            self.preempt(0);
         }
         self.waiting.clear();
     }
 
-    fn rest(&mut self) -> Duration {
+    fn release_if_idle(&mut self) -> Duration {
         let Some((release, since)) = self.idle_release.as_ref().zip(self.last_work) else { return Duration::MAX };
         let left = release.after.saturating_sub((self.clock)() - since);
         if left.is_zero() {
             self.cache.executor.release_weights();
-            self.eyes.iter().for_each(Eyes::release);
+            self.vision_worker.iter().for_each(VisionWorker::release);
             self.cache.shrink();
             self.last_work = None;
         }
         left
     }
 
-    fn wake(&mut self) -> Result<(), Failure> {
+    fn reload_weights(&mut self) -> Result<(), Failure> {
         let (Some(release), None) = (&mut self.idle_release, self.last_work) else { return Ok(()) };
         Ok(self.cache.executor.load_weights(&(release.reload)().map_err(Failure::Reload)?)?)
     }
@@ -190,10 +198,10 @@ impl Scheduler {
     }
 
     /// Sends a request back to wait. What it computed stays cached until memory is needed.
-    fn suspend(&mut self, index: usize) {
+    fn preempt(&mut self, index: usize) {
         let running = self.running.remove(index);
         let mut job = self.release(running);
-        job.sequence.images.let_go();
+        job.sequence.images.drop_embeddings();
         self.waiting.push(Job { since: (self.clock)(), ..job });
     }
 
@@ -201,10 +209,10 @@ impl Scheduler {
     fn grow(&mut self) {
         self.running.sort_by_key(|running| running.job.rank());
         let mut index = 0;
-        while let Some(Running { job, hold, .. }) = self.running.get_mut(index) {
-            match self.cache.grow(hold, job.sequence.names().len()) {
+        while let Some(Running { job, table, .. }) = self.running.get_mut(index) {
+            match self.cache.grow(table, job.sequence.key_tokens().len()) {
                 true => index += 1,
-                false => self.suspend(self.running.len() - 1),
+                false => self.preempt(self.running.len() - 1),
             }
         }
     }
@@ -214,38 +222,43 @@ impl Scheduler {
         let now = (self.clock)();
         for running in &mut self.running {
             running.urgency = running.job.sequence.priority;
-            running.job.overdue &= now - running.job.since < PATIENCE;
+            running.job.overdue &= now - running.job.since < STARVATION_LIMIT;
         }
         let mut queue = std::mem::take(&mut self.waiting);
-        queue.iter_mut().for_each(|job| job.overdue |= now - job.since >= PATIENCE);
+        queue.iter_mut().for_each(|job| job.overdue |= now - job.since >= STARVATION_LIMIT);
         queue.sort_by_key(Job::rank);
         let mut blocked = false;
         for mut job in queue {
-            if self.eyes.as_ref().is_some_and(|eyes| !job.sequence.find_names(eyes)) {
+            if self.vision_worker.as_ref().is_some_and(|vision_worker| !job.sequence.resolve_key_tokens(vision_worker))
+            {
                 self.waiting.push(job);
                 continue;
             }
-            let must_displace = blocked || self.running.len() >= LANES;
-            if must_displace && self.victim(&job.sequence).is_none() {
+            let must_preempt = blocked || self.running.len() >= MAX_NUM_SEQS;
+            if must_preempt && self.victim(&job.sequence).is_none() {
                 blocked = true;
                 self.waiting.push(job);
                 continue;
             }
-            let start = self.cache.lookup(job.sequence.root, job.sequence.reusable());
+            let start = self.cache.lookup(job.sequence.salt_hash, job.sequence.reusable());
             if self.follows_another(&job.sequence, start.position) {
                 self.waiting.push(job);
                 continue;
             }
-            match self.find_room(&job.sequence, (!must_displace).then_some(start)) {
-                Ok(Some((start, hold))) => {
+            match self.find_room(&job.sequence, (!must_preempt).then_some(start)) {
+                Ok(Some((start, table))) => {
                     job.sequence.resume(start.position, now);
                     if start.seen >= start.position + WORTH_SHARING {
-                        job.sequence.mark_shared(start.seen);
+                        job.sequence.request_shared_checkpoint(start.seen);
                     }
                     if start.position > 0 {
                         self.stepper.batcher.distrust_timing();
                     }
-                    self.running.push(Running { urgency: job.sequence.priority, job: Job { since: now, ..job }, hold });
+                    self.running.push(Running {
+                        urgency: job.sequence.priority,
+                        job: Job { since: now, ..job },
+                        table,
+                    });
                 }
                 Ok(None) => {
                     blocked = true;
@@ -258,14 +271,16 @@ impl Scheduler {
 
     /// Whether a running request is about to compute more of this one's prefix. If so, it is told to keep that.
     fn follows_another(&mut self, follower: &Sequence, position: usize) -> bool {
-        let offers =
-            self.running.iter_mut().filter(|leader| leader.job.sequence.root == follower.root).filter_map(|leader| {
-                let shared = shared_len(leader.job.sequence.names(), follower.reusable());
-                let is_ahead = leader.hold.is_restoring() || leader.job.sequence.computed() < shared;
-                (is_ahead && shared >= position + WORTH_SHARING).then_some((shared, leader))
-            });
-        let Some((shared, leader)) = offers.max_by_key(|(shared, _)| *shared) else { return false };
-        leader.job.sequence.mark_shared(shared);
+        let leaders =
+            self.running.iter_mut().filter(|leader| leader.job.sequence.salt_hash == follower.salt_hash).filter_map(
+                |leader| {
+                    let shared = shared_len(leader.job.sequence.key_tokens(), follower.reusable());
+                    let is_ahead = leader.table.is_restoring() || leader.job.sequence.computed() < shared;
+                    (is_ahead && shared >= position + WORTH_SHARING).then_some((shared, leader))
+                },
+            );
+        let Some((shared, leader)) = leaders.max_by_key(|(shared, _)| *shared) else { return false };
+        leader.job.sequence.request_shared_checkpoint(shared);
         leader.urgency = leader.urgency.min(follower.priority);
         true
     }
@@ -273,55 +288,62 @@ impl Scheduler {
     /// The running request that this one would displace first: one of a lower priority, or else an equal of the group
     /// that has the most places, if that would still have as many as this one's.
     fn victim(&self, sequence: &Sequence) -> Option<usize> {
-        let places = |group: Option<u64>| {
+        let group_size = |group: Option<u64>| {
             self.running.iter().filter(|running| group.is_some() && running.job.sequence.group == group).count()
         };
         let all = || self.running.iter().enumerate();
         let lower = all().filter(|(_, running)| !running.job.overdue && running.urgency > sequence.priority);
         let crowding = all().filter(|(_, running)| {
-            running.urgency >= sequence.priority && places(running.job.sequence.group) >= places(sequence.group) + 2
+            running.urgency >= sequence.priority
+                && group_size(running.job.sequence.group) >= group_size(sequence.group) + 2
         });
-        let victim = lower
-            .max_by_key(|(_, running)| running.job.rank())
-            .or_else(|| crowding.max_by_key(|(_, running)| (places(running.job.sequence.group), running.job.rank())));
+        let victim = lower.max_by_key(|(_, running)| running.job.rank()).or_else(|| {
+            crowding.max_by_key(|(_, running)| (group_size(running.job.sequence.group), running.job.rank()))
+        });
         victim.map(|(index, _)| index)
     }
 
     /// Memory, if need be taken from requests that it may displace. Without a `start`, one is displaced in any case.
-    fn find_room(&mut self, sequence: &Sequence, mut start: Option<Start>) -> Result<Option<(Start, Hold)>, Failure> {
+    fn find_room(
+        &mut self,
+        sequence: &Sequence,
+        mut start: Option<PrefixMatch>,
+    ) -> Result<Option<(PrefixMatch, BlockTable)>, Failure> {
         loop {
             if let Some(start) = start
-                && let Some(hold) = self.cache.admit(&start, sequence.names())?
+                && let Some(table) = self.cache.admit(&start, sequence.key_tokens())?
             {
-                return Ok(Some((start, hold)));
+                return Ok(Some((start, table)));
             }
             let Some(victim) = self.victim(sequence) else { return Ok(None) };
-            self.suspend(victim);
-            start = Some(self.cache.lookup(sequence.root, sequence.reusable()));
+            self.preempt(victim);
+            start = Some(self.cache.lookup(sequence.salt_hash, sequence.reusable()));
         }
     }
 
     /// Reads from disk for the first request that waits for it.
     fn restore(&mut self) {
-        let Some(index) = self.running.iter().position(|running| running.hold.is_restoring()) else { return };
-        let Running { job, hold, .. } = &mut self.running[index];
-        match self.cache.restore(hold, job.sequence.names()) {
-            Ok(false) => self.suspend(index),
+        let Some(index) = self.running.iter().position(|running| running.table.is_restoring()) else { return };
+        let Running { job, table, .. } = &mut self.running[index];
+        match self.cache.restore(table, job.sequence.key_tokens()) {
+            Ok(false) => self.preempt(index),
             Ok(true) => {}
             Err(error) => job.sequence.fail(error.into()),
         }
     }
 
-    fn release(&mut self, Running { job, mut hold, .. }: Running) -> Job {
+    fn release(&mut self, Running { job, mut table, .. }: Running) -> Job {
         let sequence = &job.sequence;
         if let Some(reply) = sequence.reply(job.arrival) {
             self.stepper.drafting.finish(reply);
         }
         if sequence.has_failed() {
-            self.cache.abandon(hold);
+            self.cache.abandon(table);
         } else {
-            sequence.skipped_marks().for_each(|position| self.cache.refresh(&mut hold, &sequence.names()[..position]));
-            self.cache.release(hold, sequence.names(), sequence.computed());
+            sequence
+                .skipped_checkpoints()
+                .for_each(|position| self.cache.refresh(&mut table, &sequence.key_tokens()[..position]));
+            self.cache.release(table, sequence.key_tokens(), sequence.computed());
         }
         job
     }

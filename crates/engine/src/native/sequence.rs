@@ -5,13 +5,13 @@ use std::time::Instant;
 
 use dewar_program::ImageSpan;
 
-use super::batch::Want;
-use super::eyes::Eyes;
+use super::batch::TokenDemand;
 use super::images::Images;
-use crate::draft::{Reply, Tree};
+use super::vision::VisionWorker;
+use crate::draft::{DraftTree, Reply};
 use crate::key::Key;
+use crate::logprobs::are_finite;
 use crate::sampling::Sampler;
-use crate::score::are_finite;
 use crate::{DraftCounts, Event, Failure, Finish, ModelLimits, Priority, Request, Sink, TokenLogprobs};
 
 /// A long prompt's recurrent state is kept this often.
@@ -27,13 +27,13 @@ pub struct Chunk {
 
 /// `computed <= tokens.len() <= limit`
 pub struct Sequence {
-    pub root: Key,
+    pub salt_hash: Key,
     pub priority: Priority,
     pub group: Option<u64>,
     /// The prompt, then the reply so far.
     tokens: Vec<u32>,
     /// The same as the caches name them, if there are images.
-    names: Option<Vec<u32>>,
+    key_tokens: Option<Vec<u32>>,
     pub images: Images,
     /// Later tokens wait for an image.
     ready_until: usize,
@@ -43,7 +43,7 @@ pub struct Sequence {
     /// Where its first step started.
     cached: Option<usize>,
     /// The positions to keep a checkpoint at, and whether other conversations may want each.
-    marks: BTreeMap<usize, bool>,
+    checkpoints: BTreeMap<usize, bool>,
     end_tokens: Vec<u32>,
     logprobs: Option<usize>,
     /// The prompt's scores so far, while they are being gathered.
@@ -62,15 +62,16 @@ pub struct Sequence {
 impl Sequence {
     pub fn new(request: Request, sink: Box<dyn Sink>, limits: ModelLimits) -> Self {
         let prompt_len = request.prompt.len();
-        let mut marks = BTreeMap::new();
+        let mut checkpoints = BTreeMap::new();
         if limits.recurrent {
             // A repeat of this prompt must run its last token again, to get the logits.
-            marks.insert(request.last_message.unwrap_or(prompt_len).min(prompt_len - 1), false);
+            checkpoints.insert(request.last_message.unwrap_or(prompt_len).min(prompt_len - 1), false);
             let intervals = (CHECKPOINT_EVERY..prompt_len).step_by(CHECKPOINT_EVERY);
-            marks.extend(intervals.chain(request.state_checkpoints.iter().copied()).map(|position| (position, true)));
+            checkpoints
+                .extend(intervals.chain(request.state_checkpoints.iter().copied()).map(|position| (position, true)));
         }
         Self {
-            root: Key::root(request.cache_salt.as_deref()),
+            salt_hash: Key::salt_hash(request.cache_salt.as_deref()),
             priority: request.priority,
             group: request.group,
             sampler: Sampler::new(request.sampling, &request.prompt, request.penalty_window)
@@ -78,14 +79,14 @@ impl Sequence {
             reports_progress: request.reports_progress,
             selected_logits: request.selected_logits,
             tokens: request.prompt,
-            names: None,
+            key_tokens: None,
             images: Images::new(request.images),
             ready_until: usize::MAX,
             prompt_len,
             computed: 0,
             limit: prompt_len.saturating_add(request.max_tokens).min(limits.context),
             cached: None,
-            marks,
+            checkpoints,
             end_tokens: request.end_tokens,
             logprobs: request.logprobs,
             prompt_scores: (request.score_prompt && request.logprobs.is_some()).then(Vec::new),
@@ -101,8 +102,8 @@ impl Sequence {
     }
 
     /// The tokens as the caches know them.
-    pub fn names(&self) -> &[u32] {
-        self.names.as_ref().unwrap_or(&self.tokens)
+    pub fn key_tokens(&self) -> &[u32] {
+        self.key_tokens.as_ref().unwrap_or(&self.tokens)
     }
 
     pub fn image_spans(&self) -> &[ImageSpan] {
@@ -110,17 +111,17 @@ impl Sequence {
     }
 
     /// Whether it can be looked up in the caches yet.
-    pub fn find_names(&mut self, eyes: &Eyes) -> bool {
-        if self.names.is_none() && !self.image_spans().is_empty() {
-            let names = self.images.name(&self.tokens, eyes);
-            self.names = names.map_err(|failure| self.fail(failure)).unwrap_or(None);
+    pub fn resolve_key_tokens(&mut self, vision_worker: &VisionWorker) -> bool {
+        if self.key_tokens.is_none() && !self.image_spans().is_empty() {
+            let key_tokens = self.images.key_tokens(&self.tokens, vision_worker);
+            self.key_tokens = key_tokens.map_err(|failure| self.fail(failure)).unwrap_or(None);
         }
-        self.names.is_some() || self.image_spans().is_empty()
+        self.key_tokens.is_some() || self.image_spans().is_empty()
     }
 
     /// Whether its next token can run, or must wait for an image.
-    pub fn look_ahead(&mut self, eyes: &Eyes) -> bool {
-        let ready = self.images.ready_until(self.computed, self.root, eyes);
+    pub fn prepare_images(&mut self, vision_worker: &VisionWorker) -> bool {
+        let ready = self.images.ready_until(self.computed, self.salt_hash, vision_worker);
         self.ready_until = ready.map_err(|failure| self.fail(failure)).unwrap_or(0);
         self.ready_until > self.computed
     }
@@ -136,7 +137,7 @@ impl Sequence {
 
     /// The names of the tokens whose logits it has no use for.
     pub fn reusable(&self) -> &[u32] {
-        &self.names()[..self.prompt_scores.as_ref().map_or(self.tokens.len() - 1, Vec::len)]
+        &self.key_tokens()[..self.prompt_scores.as_ref().map_or(self.tokens.len() - 1, Vec::len)]
     }
 
     pub fn is_over(&self) -> bool {
@@ -153,24 +154,25 @@ impl Sequence {
     }
 
     /// Asks for a checkpoint that another conversation wants.
-    pub fn mark_shared(&mut self, position: usize) {
-        self.marks.insert(position, true);
+    pub fn request_shared_checkpoint(&mut self, position: usize) {
+        self.checkpoints.insert(position, true);
     }
 
     /// Whether a checkpoint is due here, and if so whether it is shared.
     pub fn take_checkpoint(&mut self) -> Option<bool> {
-        self.marks.remove(&self.computed)
+        self.checkpoints.remove(&self.computed)
     }
 
     /// The shared checkpoints that it resumed beyond.
-    pub fn skipped_marks(&self) -> impl Iterator<Item = usize> {
-        self.marks.range(..=self.computed).filter(|(_, shared)| **shared).map(|(&position, _)| position)
+    pub fn skipped_checkpoints(&self) -> impl Iterator<Item = usize> {
+        self.checkpoints.range(..=self.computed).filter(|(_, shared)| **shared).map(|(&position, _)| position)
     }
 
-    pub fn want(&self, arrival: u64) -> Want {
+    pub fn demand(&self, arrival: u64) -> TokenDemand {
         let remaining = self.tokens.len() - self.computed;
-        let unbroken = remaining.min(self.next_mark().unwrap_or(usize::MAX).min(self.ready_until) - self.computed);
-        Want { remaining, unbroken, scoring: self.prompt_scores.is_some(), priority: self.priority, arrival }
+        let unbroken =
+            remaining.min(self.next_checkpoint().unwrap_or(usize::MAX).min(self.ready_until) - self.computed);
+        TokenDemand { remaining, unbroken, scoring: self.prompt_scores.is_some(), priority: self.priority, arrival }
     }
 
     pub fn chunk(&self, rows: usize) -> Chunk {
@@ -202,7 +204,7 @@ impl Sequence {
     pub fn reply(&self, id: u64) -> Option<Reply<'_>> {
         (self.tokens.len() > self.prompt_len).then(|| Reply {
             id,
-            salt: self.root.0,
+            salt: self.salt_hash.0,
             tokens: &self.tokens,
             prompt_len: self.prompt_len,
             sampling: self.sampler.settings,
@@ -210,18 +212,18 @@ impl Sequence {
     }
 
     /// How many guesses in a row could be of use. The last token of a reply is never run, and no mark is passed.
-    pub fn room_for_guesses(&self) -> usize {
-        let end = self.next_mark().unwrap_or(usize::MAX).min(self.limit - 1);
+    pub fn room_for_draft_tokens(&self) -> usize {
+        let end = self.next_checkpoint().unwrap_or(usize::MAX).min(self.limit - 1);
         if self.computed + 1 == self.tokens.len() { end.saturating_sub(self.tokens.len()) } else { 0 }
     }
 
-    fn next_mark(&self) -> Option<usize> {
-        self.marks.range(self.computed + 1..).next().map(|(&position, _)| position)
+    fn next_checkpoint(&self) -> Option<usize> {
+        self.checkpoints.range(self.computed + 1..).next().map(|(&position, _)| position)
     }
 
     /// Samples as if there were no guesses, and follows the tree for as long as it has what is sampled. Returns the
     /// last row that was followed.
-    pub fn verify(&mut self, tree: &Tree, rows: &[&[f32]], now: Instant) -> usize {
+    pub fn verify(&mut self, tree: &DraftTree, rows: &[&[f32]], now: Instant) -> usize {
         self.drafts.checked += rows.len() - 1;
         let mut row = 0;
         loop {
@@ -246,7 +248,7 @@ impl Sequence {
         finite
     }
 
-    fn generate(&mut self, logits: &[f32], now: Instant, was_guessed: impl FnOnce(u32) -> bool) {
+    fn generate(&mut self, logits: &[f32], now: Instant, was_drafted: impl FnOnce(u32) -> bool) {
         if self.tokens.len() == self.prompt_len {
             let elapsed = now - self.since.replace(now).unwrap_or(now);
             let scores = self.prompt_scores.take().unwrap_or_default();
@@ -260,8 +262,8 @@ impl Sequence {
         if self.tokens.len() < self.limit {
             let id = self.sampler.pick(logits, self.tokens.len());
             self.tokens.push(id);
-            self.names.iter_mut().for_each(|names| names.push(id));
-            self.drafts.accepted += usize::from(was_guessed(id));
+            self.key_tokens.iter_mut().for_each(|key_tokens| key_tokens.push(id));
+            self.drafts.accepted += usize::from(was_drafted(id));
             let score = self.logprobs.map(|top| TokenLogprobs::new(logits, id, top));
             self.send(Event::Token { id, score, drafts: self.drafts, elapsed: now - self.since.unwrap_or(now) });
             if self.end_tokens.contains(&id) {

@@ -41,11 +41,11 @@ impl Manifest {
     }
 
     pub fn write(&self, path: &Path) -> std::io::Result<()> {
-        let draft = path.with_added_extension("part");
-        let mut file = File::create(&draft)?;
+        let temporary = path.with_added_extension("part");
+        let mut file = File::create(&temporary)?;
         file.write_all(&serde_json::to_vec_pretty(self)?)?;
         file.sync_all()?;
-        fs::rename(draft, path)
+        fs::rename(temporary, path)
     }
 
     /// The first GGUF file or the folder, if all is there.

@@ -2,7 +2,7 @@
 
 mod inventory;
 mod manifest;
-mod offer;
+mod pending_download;
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use crate::{Error, Progress, Repo, Result, shared_cache};
 pub use inventory::Stored;
 use manifest::Manifest;
-pub use offer::PendingDownload;
+pub use pending_download::PendingDownload;
 
 pub struct Store {
     root: PathBuf,

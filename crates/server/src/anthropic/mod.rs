@@ -8,20 +8,20 @@ use axum::response::Response;
 use dewar_chat::ReplyStart;
 use serde_json::{Value, json};
 
-use crate::call::{AdmissionPermit, Call};
+use crate::admission::{AdmissionPermit, ApiRequest};
 use crate::error::Result;
-use crate::events::Reply;
 use crate::fields::Fields;
 use crate::generation::Turn;
 use crate::options::Options;
+use crate::sse::Reply;
 use reply::Blocks;
 
-pub async fn messages(call: Call) -> Result<Response> {
-    call.start(start).await?.respond().await
+pub async fn messages(request: ApiRequest) -> Result<Response> {
+    request.start(start).await?.respond().await
 }
 
-pub async fn count_tokens(call: Call) -> Result<Json<Value>> {
-    call.answer(|service, fields| {
+pub async fn count_tokens(request: ApiRequest) -> Result<Json<Value>> {
+    request.answer(|service, fields| {
         Ok(Json(
             json!({"input_tokens": service.measure(&request::conversation(service, fields)?, fields, "messages")?.tokens.len()}),
         ))
@@ -35,9 +35,9 @@ fn start(permit: &AdmissionPermit, fields: &Fields) -> Result<Reply<Blocks>> {
         (Options::read(service, fields, "max_tokens")?, request::conversation(service, fields)?);
     fields.unsupported("n", &[json!(1)])?;
     let display = fields.object("thinking").unwrap_or(None).map_or(Ok(None), |thinking| thinking.text("display"))?;
-    let turn = Turn::new(permit, "messages", options.request, &conversation, options.ends)?;
-    let will_think = turn.opening == ReplyStart::Reasoning
-        || turn.opening == ReplyStart::Either && conversation.thinking == Some(true);
-    let presenter = Blocks::new(&service.name, will_think, display == Some("omitted"));
-    Ok(Reply { generation: turn.start(0)?, presenter, stream: options.stream })
+    let turn = Turn::new(permit, "messages", options.request, &conversation, options.stop_conditions)?;
+    let will_think = turn.reply_start == ReplyStart::Reasoning
+        || turn.reply_start == ReplyStart::Either && conversation.thinking == Some(true);
+    let serializer = Blocks::new(&service.name, will_think, display == Some("omitted"));
+    Ok(Reply { generation: turn.start(0)?, serializer, stream: options.stream })
 }

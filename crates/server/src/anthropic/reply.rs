@@ -3,11 +3,11 @@
 use dewar_chat::{Call, Part};
 use serde_json::{Value, json};
 
-use crate::error::{ApiError, Dialect};
-use crate::events::Presenter;
-use crate::generation::{Counts, Ending, Piece};
+use crate::error::{ApiError, ApiProtocol};
+use crate::generation::{Counts, Delta, FinishReason};
 use crate::json::{append, with};
 use crate::opaque::{id, wrap_reasoning};
+use crate::sse::StreamSerializer;
 
 /// Each kind of block, with the type of its deltas and their field.
 #[derive(Clone, Copy, PartialEq)]
@@ -81,13 +81,13 @@ impl Blocks {
         self.closed.push(block);
     }
 
-    fn end(&mut self, ending: Ending, counts: Counts, out: &mut Vec<Value>) {
+    fn end(&mut self, finish_reason: FinishReason, counts: Counts, out: &mut Vec<Value>) {
         self.close(out);
-        let (reason, stop) = match ending {
-            Ending::Length => ("max_tokens", None),
+        let (reason, stop) = match finish_reason {
+            FinishReason::Length => ("max_tokens", None),
             _ if self.closed.iter().any(|block| block["type"] == "tool_use") => ("tool_use", None),
-            Ending::StopString(stop) => ("stop_sequence", Some(stop)),
-            Ending::EndToken => ("end_turn", None),
+            FinishReason::StopString(stop) => ("stop_sequence", Some(stop)),
+            FinishReason::EndToken => ("end_turn", None),
         };
         let delta = json!({"stop_reason": reason, "stop_sequence": stop});
         let totals = json!({"usage": usage(counts), "timings": counts.timings()});
@@ -107,15 +107,15 @@ fn usage(counts: Counts) -> Value {
     })
 }
 
-impl Presenter for Blocks {
+impl StreamSerializer for Blocks {
     fn begin(&mut self, counts: Counts, out: &mut Vec<Value>) {
         self.message["usage"] = usage(counts);
         out.push(json!({"type": "message_start", "message": self.message}));
     }
 
-    fn present(&mut self, piece: Piece, counts: Counts, out: &mut Vec<Value>) {
-        out.extend(piece.progress.map(|progress| json!({"type": "ping", "prompt_progress": progress})));
-        for part in piece.parts.0 {
+    fn serialize(&mut self, delta: Delta, counts: Counts, out: &mut Vec<Value>) {
+        out.extend(delta.progress.map(|progress| json!({"type": "ping", "prompt_progress": progress})));
+        for part in delta.parts.0 {
             match part {
                 Part::Reasoning(text) => self.write(THINKING, &text, out),
                 Part::Text(text) => self.write(TEXT, &text, out),
@@ -129,7 +129,7 @@ impl Presenter for Blocks {
                 Part::Arguments(text) => self.write(TOOL_USE, &text, out),
             }
         }
-        piece.ending.into_iter().for_each(|ending| self.end(ending, counts, out));
+        delta.finish_reason.into_iter().for_each(|finish_reason| self.end(finish_reason, counts, out));
     }
 
     fn keep_alive(&mut self, out: &mut Vec<Value>) {
@@ -138,7 +138,7 @@ impl Presenter for Blocks {
     }
 
     fn fail(&mut self, error: ApiError, out: &mut Vec<Value>) {
-        out.push(error.body(Dialect::Anthropic));
+        out.push(error.body(ApiProtocol::Anthropic));
     }
 
     fn into_whole(self) -> Value {

@@ -6,8 +6,8 @@ use axum::Json;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
-use super::{PROMPT_VERSION, Panel, Question, is_content, softmax, verdicts};
-use crate::call::{AdmissionPermit, Call};
+use super::{OptionScorer, PROMPT_VERSION, Question, is_content, softmax, verdicts};
+use crate::admission::{AdmissionPermit, ApiRequest};
 use crate::error::Result;
 use crate::fields::Fields;
 use crate::generation::Generation;
@@ -16,9 +16,9 @@ use crate::json::with;
 const FIELDS: [&str; 8] = ["id", "question", "state", "options", "model", "timeout", "priority", "cache_salt"];
 const MOST_OPTIONS: usize = 16;
 
-pub async fn judgments(call: Call) -> Result<Json<Value>> {
+pub async fn judgments(request: ApiRequest) -> Result<Json<Value>> {
     let began = Instant::now();
-    let (generation, reply) = call.start(start).await?;
+    let (generation, reply) = request.start(start).await?;
     let verdict = verdicts(vec![generation]).await?.remove(0);
     let tokens = verdict.counts.prompt;
     let outcome = json!({
@@ -57,8 +57,8 @@ fn start(permit: &AdmissionPermit, fields: &Fields) -> Result<(Generation, Value
         options.push(json!({"description": option.required("description", Fields::text)?}));
     }
 
-    let panel = Panel::new(permit, fields, state, "letter", options.len())?;
-    let (request, prompt) = panel.ask(&Question { criterion: Some(criterion.into()), options })?;
+    let scorer = OptionScorer::new(permit, fields, state, "letter", options.len())?;
+    let (request, prompt) = scorer.ask(&Question { criterion: Some(criterion.into()), options })?;
     let digest: String = Sha256::digest(prompt.text()).iter().map(|byte| format!("{byte:02x}")).collect();
     let reply = json!({
         "id": id, "option_ids": ids, "answer_token_ids": request.selected_logits, "model": {"id": permit.service.name},
@@ -66,5 +66,5 @@ fn start(permit: &AdmissionPermit, fields: &Fields) -> Result<(Generation, Value
         "readout": "The logits of the options' letters, after the prompt's last token",
         "probability_status": "Shares among these options alone, and not calibrated",
     });
-    Ok((panel.start(request)?, reply))
+    Ok((scorer.start(request)?, reply))
 }

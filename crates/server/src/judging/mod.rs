@@ -6,7 +6,7 @@ mod system_one;
 use std::time::Duration;
 
 use axum::http::StatusCode;
-use dewar_chat::{Conversation, Message, Prompt, Role, Slot, TextStream, dumps};
+use dewar_chat::{Conversation, Message, OptionLabel, Prompt, Role, TextStream, dumps};
 use dewar_engine::Request;
 use futures_util::future::try_join_all;
 use serde_json::{Value, json};
@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 pub use judgments::judgments;
 pub use system_one::system_one;
 
-use crate::call::AdmissionPermit;
+use crate::admission::AdmissionPermit;
 use crate::error::{ApiError, Result};
 use crate::fields::Fields;
 use crate::generation::{Counts, Generation};
@@ -33,25 +33,25 @@ struct Question {
 }
 
 /// Questions about one state.
-struct Panel<'a> {
+struct OptionScorer<'a> {
     permit: AdmissionPermit,
     state: &'a Value,
     /// What the prompt calls a slot.
     key: &'static str,
     request: Request,
-    slots: Vec<Slot>,
+    option_labels: Vec<OptionLabel>,
     /// A prompt with no criterion, so that what others share with it is the state.
     bare: Vec<u32>,
 }
 
-impl<'a> Panel<'a> {
-    /// It finds up to `slots` slots.
+impl<'a> OptionScorer<'a> {
+    /// It finds up to `option_labels` slots.
     fn new(
         permit: &AdmissionPermit,
         fields: &Fields,
         state: &'a Value,
         key: &'static str,
-        slots: usize,
+        option_labels: usize,
     ) -> Result<Self> {
         let seconds =
             |value: &Value| Duration::try_from_secs_f64(value.as_f64().filter(|&seconds| seconds > 0.0)?).ok();
@@ -59,11 +59,11 @@ impl<'a> Panel<'a> {
         fields.text("model")?;
         let cache_salt = fields.text("cache_salt")?.map(Into::into);
         let request = Request { cache_salt, priority: read_priority(fields)?, ..Request::default() };
-        let mut panel = Self { permit, state, key, request, slots: Vec::new(), bare: Vec::new() };
-        let bare = panel.prompt(json!({"evidence": state, "": null}))?;
-        let found = panel.permit.service.chat.slots(&bare, slots).map_err(ApiError::internal)?;
-        (panel.bare, panel.slots) = (bare.tokens, found);
-        Ok(panel)
+        let mut scorer = Self { permit, state, key, request, option_labels: Vec::new(), bare: Vec::new() };
+        let bare = scorer.prompt(json!({"evidence": state, "": null}))?;
+        let found = scorer.permit.service.chat.option_labels(&bare, option_labels).map_err(ApiError::internal)?;
+        (scorer.bare, scorer.option_labels) = (bare.tokens, found);
+        Ok(scorer)
     }
 
     fn prompt(&self, document: Value) -> Result<Prompt<'_>> {
@@ -79,17 +79,20 @@ impl<'a> Panel<'a> {
 
     /// The evidence comes first, so that all questions about it begin alike.
     fn ask(&self, question: &Question) -> Result<(Request, Prompt<'_>)> {
-        let no_slots = || ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "this model has too few one-token labels");
-        let slots =
-            self.slots.get(..question.options.len()).ok_or_else(|| no_slots().with_code("scoring_unsupported"))?;
+        let too_few_labels =
+            || ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "this model has too few one-token labels");
+        let option_labels = self
+            .option_labels
+            .get(..question.options.len())
+            .ok_or_else(|| too_few_labels().with_code("scoring_unsupported"))?;
         let mut document = json!({"evidence": self.state});
         if let Some(criterion) = &question.criterion {
             document["criterion"] = criterion.clone();
         }
-        let options = slots
+        let options = option_labels
             .iter()
             .zip(&question.options)
-            .map(|(slot, option)| with(json!({self.key: slot.label}), option.clone()));
+            .map(|(option_label, option)| with(json!({self.key: option_label.label}), option.clone()));
         document["options"] = options.collect();
         let mut prompt = self.prompt(document)?;
         let shared = prompt.tokens.iter().zip(&self.bare).take_while(|(ours, bare)| ours == bare).count();
@@ -97,18 +100,18 @@ impl<'a> Panel<'a> {
         let state_checkpoint = shared.saturating_sub(1);
         let request = Request {
             prompt: std::mem::take(&mut prompt.tokens),
-            selected_logits: slots.iter().map(|slot| slot.token).collect(),
+            selected_logits: option_labels.iter().map(|option_label| option_label.token).collect(),
             state_checkpoints: vec![state_checkpoint],
             last_message: Some(state_checkpoint),
             ..self.request.clone()
         };
-        self.permit.service.engine.limits().check(&request).map_err(|refusal| ApiError::refused("state", refusal))?;
+        self.permit.service.engine.limits().check(&request).map_err(|invalid| ApiError::refused("state", invalid))?;
         Ok((request, prompt))
     }
 
     fn start(&self, request: Request) -> Result<Generation> {
         Generation::start(&self.permit, request, TextStream::default())
-            .map_err(|refusal| ApiError::refused("state", refusal))
+            .map_err(|invalid| ApiError::refused("state", invalid))
     }
 }
 

@@ -3,8 +3,8 @@
 use axum::Json;
 use serde_json::{Map, Value, json};
 
-use super::{Panel, Question, is_content, softmax, verdicts};
-use crate::call::{AdmissionPermit, Call};
+use super::{OptionScorer, Question, is_content, softmax, verdicts};
+use crate::admission::{AdmissionPermit, ApiRequest};
 use crate::error::{ApiError, Result};
 use crate::fields::Fields;
 use crate::generation::{Counts, Generation};
@@ -16,7 +16,7 @@ const MOST_OPTIONS: usize = 255;
 enum Kind {
     Noul,
     Choice,
-    TokenLogprobs,
+    Score,
 }
 
 struct Asked {
@@ -46,7 +46,7 @@ impl Asked {
                 json!({"type": "choice", "choice": options[best]["label"], "probabilities": listed,
                     "confidence": confidence})
             }
-            Kind::TokenLogprobs => json!({
+            Kind::Score => json!({
                 "type": "score",
                 "score": probabilities.iter().enumerate().map(|(level, p)| level as f64 * p).sum::<f64>(),
                 "legend": by_label(options.iter().map(|option| option["description"].clone()).collect()),
@@ -62,8 +62,8 @@ fn confidence(probabilities: &[f64]) -> f64 {
     if probabilities.len() == 1 { 1.0 } else { (1.0 - entropy / (probabilities.len() as f64).ln()).max(0.0) }
 }
 
-pub async fn system_one(call: Call) -> Result<Json<Value>> {
-    let (model, asked, generations) = call.start(start).await?;
+pub async fn system_one(request: ApiRequest) -> Result<Json<Value>> {
+    let (model, asked, generations) = request.start(start).await?;
     let verdicts = verdicts(generations).await?;
     let counts = verdicts.iter().fold(Counts::default(), |sum, verdict| sum + verdict.counts);
     let mut logits = verdicts.iter().map(|verdict| &verdict.logits[..]);
@@ -126,28 +126,31 @@ impl Problems {
             }
             Some("choice") => {
                 let listed = criteria.as_object().filter(|listed| listed.len() <= MOST_OPTIONS);
-                let options = listed.map(|listed| listed.iter().map(|(label, about)| (label.clone(), about)).collect());
+                let options = listed
+                    .map(|listed| listed.iter().map(|(label, description)| (label.clone(), description)).collect());
                 (Kind::Choice, options, "an object of 1 to 255 options")
             }
             Some("score") => {
                 let levels =
                     criteria.as_array().filter(|levels| levels.len() <= MOST_OPTIONS && !levels.contains(&Value::Null));
-                let options =
-                    levels.map(|levels| levels.iter().enumerate().map(|(at, about)| (at.to_string(), about)).collect());
-                (Kind::TokenLogprobs, options, "a list of 1 to 255 levels")
+                let options = levels.map(|levels| {
+                    levels.iter().enumerate().map(|(at, description)| (at.to_string(), description)).collect()
+                });
+                (Kind::Score, options, "a list of 1 to 255 levels")
             }
             _ => return self.add(&["questions", name, "type"], "value_error", "must be noul, choice or score"),
         };
         let fit = |options: &Vec<(_, &Value)>| {
-            !options.is_empty() && options.iter().all(|(_, about)| about.is_null() || is_content(about))
+            !options.is_empty()
+                && options.iter().all(|(_, description)| description.is_null() || is_content(description))
         };
         let Some(options) = options.filter(fit) else {
             let message = format!("must be {expected}, each a string, object or list");
             return self.add(&["questions", name, "criteria"], "value_error", &message);
         };
-        let option = |(label, about): (String, &Value)| {
+        let option = |(label, description): (String, &Value)| {
             json!({
-                "label": label, "description": if about.is_null() { json!(label) } else { about.clone() },
+                "label": label, "description": if description.is_null() { json!(label) } else { description.clone() },
             })
         };
         Some(Asked {
@@ -173,18 +176,18 @@ fn start(permit: &AdmissionPermit, fields: &Fields) -> Result<(String, Vec<Asked
     problems.check()?;
 
     let most = asked.iter().map(|asked| asked.question.options.len()).max().unwrap_or(0);
-    let panel = Panel::new(permit, fields, state.unwrap_or(&Value::Null), "slot", most).map_err(|error| {
+    let scorer = OptionScorer::new(permit, fields, state.unwrap_or(&Value::Null), "slot", most).map_err(|error| {
         let Some(field) = error.field().filter(|&field| field != "state") else { return error };
         ApiError::unprocessable(vec![json!({"loc": ["body", field], "msg": error.message, "type": "value_error"})])
     })?;
     let scored = || asked.iter().filter(|asked| asked.needs_model());
-    for crowded in scored().filter(|asked| asked.question.options.len() > panel.slots.len()) {
-        let message = format!("this model can tell only {} options apart", panel.slots.len());
+    for crowded in scored().filter(|asked| asked.question.options.len() > scorer.option_labels.len()) {
+        let message = format!("this model can tell only {} options apart", scorer.option_labels.len());
         problems.add::<()>(&["questions", &crowded.name, "criteria"], "value_error", &message);
     }
     problems.check()?;
-    let requests = scored().map(|asked| Ok(panel.ask(&asked.question)?.0)).collect::<Result<Vec<_>>>()?;
-    let generations = requests.into_iter().map(|request| panel.start(request)).collect::<Result<_>>()?;
+    let requests = scored().map(|asked| Ok(scorer.ask(&asked.question)?.0)).collect::<Result<Vec<_>>>()?;
+    let generations = requests.into_iter().map(|request| scorer.start(request)).collect::<Result<_>>()?;
     Ok((permit.service.name.clone(), asked, generations))
 }
 

@@ -6,11 +6,11 @@ use serde_json::{Value, json};
 
 use super::reply::{Choice, Reply, token_name};
 use super::{MAX_ALTERNATIVES, OpenAiOptions};
+use crate::admission::AdmissionPermit;
 use crate::attachments::Attachments;
-use crate::call::AdmissionPermit;
 use crate::error::Result;
 use crate::fields::Fields;
-use crate::generation::{Ending, Piece, Token, Turn};
+use crate::generation::{Delta, FinishReason, Token, Turn};
 use crate::json::append;
 use crate::opaque::id;
 use crate::options::Options;
@@ -25,7 +25,7 @@ pub fn start(permit: &AdmissionPermit, fields: &Fields) -> Result<Reply<ChatChoi
         (false, _) => return Err(fields.invalid("top_logprobs", "needs `logprobs` to be true")),
     };
     let (request, conversation) = (Request { logprobs, ..options.request }, conversation(service, fields)?);
-    let turn = Turn::new(permit, "messages", request, &conversation, options.ends)?;
+    let turn = Turn::new(permit, "messages", request, &conversation, options.stop_conditions)?;
     let choice = |index| Ok((turn.start(index)?, ChatChoice { logprobs: logprobs.is_some(), calls: 0 }));
     let choices = (0..own.choices).map(choice).collect::<Result<_>>()?;
     Ok(Reply::new(service, options.stream, own, choices))
@@ -123,14 +123,14 @@ pub struct ChatChoice {
 
 impl ChatChoice {
     /// The fields of a message or of a delta.
-    fn message(&mut self, piece: &Piece, streamed: bool) -> Value {
+    fn message(&mut self, delta: &Delta, streamed: bool) -> Value {
         let (mut message, mut calls) = (json!({}), Vec::new());
-        if !piece.prompt.is_empty() {
+        if !delta.prompt.is_empty() {
             message = json!({"role": "assistant", "content": ""});
-        } else if piece.parts.0.is_empty() && !piece.tokens.is_empty() && piece.ending.is_none() {
+        } else if delta.parts.0.is_empty() && !delta.tokens.is_empty() && delta.finish_reason.is_none() {
             message["content"] = json!("");
         }
-        for part in &piece.parts.0 {
+        for part in &delta.parts.0 {
             match part {
                 Part::Reasoning(text) => append(&mut message["reasoning_content"], text),
                 Part::Text(text) => append(&mut message["content"], text),
@@ -169,12 +169,14 @@ impl Choice for ChatChoice {
         json!({"delta": {}})
     }
 
-    fn present(&mut self, tokenizer: &Tokenizer, piece: &Piece, streamed: bool) -> Option<Value> {
-        let entries = piece.tokens.iter().filter_map(|token| logprob_entry(tokenizer, token));
+    fn serialize(&mut self, tokenizer: &Tokenizer, delta: &Delta, streamed: bool) -> Option<Value> {
+        let entries = delta.tokens.iter().filter_map(|token| logprob_entry(tokenizer, token));
         let logprobs = self.logprobs.then(|| json!({"content": entries.collect::<Value>()}));
         let mut choice =
-            json!({if streamed { "delta" } else { "message" }: self.message(piece, streamed), "logprobs": logprobs});
-        if self.calls > 0 && piece.ending.as_ref().is_some_and(|ending| *ending != Ending::Length) {
+            json!({if streamed { "delta" } else { "message" }: self.message(delta, streamed), "logprobs": logprobs});
+        if self.calls > 0
+            && delta.finish_reason.as_ref().is_some_and(|finish_reason| *finish_reason != FinishReason::Length)
+        {
             choice["finish_reason"] = json!("tool_calls");
         }
         Some(choice)

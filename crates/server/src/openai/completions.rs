@@ -6,15 +6,15 @@ use serde_json::{Map, Value, json};
 
 use super::reply::{Choice, Reply, token_name};
 use super::{MAX_ALTERNATIVES, MAX_CHOICES, OpenAiOptions};
-use crate::call::AdmissionPermit;
+use crate::admission::AdmissionPermit;
 use crate::error::{ApiError, Result};
 use crate::fields::Fields;
-use crate::generation::{Generation, Piece, for_choice};
+use crate::generation::{Delta, Generation, for_choice};
 use crate::limits::ECHOED_LOGPROBS;
 use crate::options::{Options, token_ids};
 use crate::repetition::Repetition;
 use crate::service::guidance;
-use crate::{foreign, format};
+use crate::{format, unsupported_fields};
 
 const DEFAULT_MAX_TOKENS: usize = 16;
 
@@ -38,7 +38,7 @@ fn prompts<'a>(fields: &Fields<'a>, key: &str) -> Result<Option<Vec<Prompt<'a>>>
 pub fn start(permit: &AdmissionPermit, fields: &Fields) -> Result<Reply<TextChoice>> {
     let service = &permit.service;
     let (options, own) = (Options::read(service, fields, "max_tokens")?, OpenAiOptions::read(fields)?);
-    foreign::check_prompt(fields)?;
+    unsupported_fields::check_prompt(fields)?;
     fields.unsupported("suffix", &[json!("")])?;
     // Only a template knows where reasoning is.
     for key in ["reasoning_budget_tokens", "thinking_token_budget"] {
@@ -69,18 +69,19 @@ pub fn start(permit: &AdmissionPermit, fields: &Fields) -> Result<Reply<TextChoi
             String::from_utf8_lossy(&prompt.iter().flat_map(|&id| tokenizer.bytes(id)).collect::<Vec<_>>()).into_owned()
         };
         let echo_text = echo.then(|| text.map_or_else(decoded, str::to_owned));
-        let repetition = (service.stops_loops && !options.ends.runs_on).then(|| Repetition::new(decoded(), true));
+        let repetition =
+            (service.stops_loops && !options.stop_conditions.ignore_eos).then(|| Repetition::new(decoded(), true));
         let added = tokenizer.encode("", adds_special).unwrap_or_default();
         let is_unwritten = |&&id: &&u32| text.is_some_and(|text| !text.as_bytes().starts_with(&tokenizer.bytes(id)));
         let (unwritten, guidance) = (added.iter().take_while(is_unwritten).count(), guidance.clone());
         let request = Request { prompt, max_tokens, guidance, logprobs, score_prompt: echo, ..options.request.clone() };
         let (logprobs, token_ids) = (logprobs.is_some(), own.token_ids);
         let start = |index| {
-            let text = options.ends.apply(TextStream::continuation(options.ends.stops.clone()));
+            let text = options.stop_conditions.apply(TextStream::continuation(options.stop_conditions.stops.clone()));
             let generation = Generation::start(permit, for_choice(&request, index), text);
             let generation = generation.map(|generation| generation.watched(repetition.clone(), None, relaxed.clone()));
             let choice = TextChoice { echo_text: echo_text.clone(), unwritten, logprobs, token_ids, offset: 0 };
-            Ok((generation.map_err(|refusal| ApiError::refused("prompt", refusal))?, choice))
+            Ok((generation.map_err(|invalid| ApiError::refused("prompt", invalid))?, choice))
         };
         (0..own.choices).map(start).collect::<Result<Vec<_>>>()
     };
@@ -112,17 +113,17 @@ impl Choice for TextChoice {
         json!({"text": "", "logprobs": null})
     }
 
-    fn present(&mut self, tokenizer: &Tokenizer, piece: &Piece, _streamed: bool) -> Option<Value> {
+    fn serialize(&mut self, tokenizer: &Tokenizer, delta: &Delta, _streamed: bool) -> Option<Value> {
         let echo_text = self.echo_text.take();
-        if echo_text.is_none() && !self.token_ids && piece.tokens.is_empty() && piece.ending.is_none() {
+        if echo_text.is_none() && !self.token_ids && delta.tokens.is_empty() && delta.finish_reason.is_none() {
             return None;
         }
-        let echoed = if echo_text.is_some() { &piece.prompt[..] } else { &[] };
+        let echoed = if echo_text.is_some() { &delta.prompt[..] } else { &[] };
         let logprobs = self.logprobs.then(|| {
             let (mut names, mut logprobs, mut tops, mut offsets) = (vec![], vec![], vec![], vec![]);
             let echoed = echoed.iter().enumerate().map(|(index, token)| (token, index >= self.unwritten));
             for (token, in_text) in
-                echoed.chain(piece.tokens.iter().map(|token| (token, !tokenizer.is_control(token.id))))
+                echoed.chain(delta.tokens.iter().map(|token| (token, !tokenizer.is_control(token.id))))
             {
                 let bytes = tokenizer.bytes(token.id);
                 offsets.push(self.offset);
@@ -138,6 +139,6 @@ impl Choice for TextChoice {
             }
             json!({"tokens": names, "token_logprobs": logprobs, "top_logprobs": tops, "text_offset": offsets})
         });
-        Some(json!({"text": echo_text.unwrap_or_default() + &piece.parts.text(), "logprobs": logprobs}))
+        Some(json!({"text": echo_text.unwrap_or_default() + &delta.parts.text(), "logprobs": logprobs}))
     }
 }

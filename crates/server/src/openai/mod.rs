@@ -8,19 +8,19 @@ use axum::response::Response;
 
 pub use chat::{conversation, logprob_entry};
 
-use crate::call::Call;
+use crate::admission::ApiRequest;
 use crate::error::Result;
 use crate::fields::{Fields, whole};
 
 pub const MAX_ALTERNATIVES: usize = 20;
 const MAX_CHOICES: usize = 128;
 
-pub async fn chat(call: Call) -> Result<Response> {
-    call.start(chat::start).await?.respond().await
+pub async fn chat(request: ApiRequest) -> Result<Response> {
+    request.start(chat::start).await?.respond().await
 }
 
-pub async fn completions(call: Call) -> Result<Response> {
-    call.start(completions::start).await?.respond().await
+pub async fn completions(request: ApiRequest) -> Result<Response> {
+    request.start(completions::start).await?.respond().await
 }
 
 /// The fields that only these two routes have.

@@ -13,11 +13,11 @@ use serde_json::{Value, json};
 
 use super::OpenAiOptions;
 use crate::Service;
-use crate::error::{ApiError, Dialect, Result};
-use crate::events::KEEP_ALIVE;
-use crate::generation::{Counts, Ending, Generation, Piece};
+use crate::error::{ApiError, ApiProtocol, Result};
+use crate::generation::{Counts, Delta, FinishReason, Generation};
 use crate::json::with;
 use crate::opaque::id;
+use crate::sse::KEEP_ALIVE;
 
 /// How a route presents one choice.
 pub trait Choice: Send + 'static {
@@ -29,7 +29,7 @@ pub trait Choice: Send + 'static {
     fn empty() -> Value;
 
     /// The route's own fields of the choice, or `None` if a stream has nothing to say yet.
-    fn present(&mut self, tokenizer: &Tokenizer, piece: &Piece, streamed: bool) -> Option<Value>;
+    fn serialize(&mut self, tokenizer: &Tokenizer, delta: &Delta, streamed: bool) -> Option<Value>;
 
     /// Where the route keeps `prompt_token_ids`: in the envelope or in the choice.
     const PROMPT_IDS_IN_ENVELOPE: bool;
@@ -67,10 +67,10 @@ impl<C: Choice> Reply<C> {
         }
         let mut body = self.envelope();
         // All at once, so that each meets its stop strings in time.
-        let pieces = future::try_join_all(self.choices.iter_mut().map(|(generation, _)| generation.whole())).await?;
+        let deltas = future::try_join_all(self.choices.iter_mut().map(|(generation, _)| generation.whole())).await?;
         // With log-probabilities, this can take long.
         let build = move || {
-            pieces.iter().enumerate().for_each(|(index, piece)| _ = self.add_choice(&mut body, index, piece));
+            deltas.iter().enumerate().for_each(|(index, delta)| _ = self.add_choice(&mut body, index, delta));
             body["usage"] = self.usage();
             body["timings"] = self.counts().timings();
             Json(body).into_response()
@@ -82,19 +82,19 @@ impl<C: Choice> Reply<C> {
     async fn next_chunks(&mut self) -> (Vec<Value>, bool) {
         let open = self.choices.iter_mut().enumerate().filter(|(_, (generation, _))| !generation.has_ended);
         let next = open.map(|(index, (generation, _))| Box::pin(async move { (index, generation.next().await) }));
-        let Ok(((index, piece), ..)) = tokio::time::timeout(KEEP_ALIVE, future::select_all(next)).await else {
+        let Ok(((index, delta), ..)) = tokio::time::timeout(KEEP_ALIVE, future::select_all(next)).await else {
             let open = self.choices.iter().position(|(generation, _)| !generation.has_ended);
             return (vec![self.empty_chunk(open.unwrap_or(0))], true);
         };
-        let piece = match piece {
-            Ok(Piece { progress: Some(progress), .. }) => {
+        let delta = match delta {
+            Ok(Delta { progress: Some(progress), .. }) => {
                 return (vec![with(self.empty_chunk(index), json!({"prompt_progress": progress}))], true);
             }
-            Ok(piece) => piece,
-            Err(error) => return (vec![error.body(Dialect::OpenAi)], false),
+            Ok(delta) => delta,
+            Err(error) => return (vec![error.body(ApiProtocol::OpenAi)], false),
         };
         let mut chunk = self.envelope();
-        if !self.add_choice(&mut chunk, index, &piece) {
+        if !self.add_choice(&mut chunk, index, &delta) {
             return (Vec::new(), true);
         }
         if self.choices.iter().any(|(generation, _)| !generation.has_ended) {
@@ -119,17 +119,20 @@ impl<C: Choice> Reply<C> {
     }
 
     /// Whether there was anything to add.
-    fn add_choice(&mut self, envelope: &mut Value, index: usize, piece: &Piece) -> bool {
+    fn add_choice(&mut self, envelope: &mut Value, index: usize, delta: &Delta) -> bool {
         let tokenizer = &self.service.chat.tokenizer;
-        let presented = self.choices[index].1.present(tokenizer, piece, self.stream);
-        let Some(presented) = presented else { return false };
-        let reason = piece.ending.as_ref().map(|ending| if *ending == Ending::Length { "length" } else { "stop" });
-        let mut choice = with(json!({"index": index, "finish_reason": reason}), presented);
+        let serialized = self.choices[index].1.serialize(tokenizer, delta, self.stream);
+        let Some(serialized) = serialized else { return false };
+        let reason = delta
+            .finish_reason
+            .as_ref()
+            .map(|finish_reason| if *finish_reason == FinishReason::Length { "length" } else { "stop" });
+        let mut choice = with(json!({"index": index, "finish_reason": reason}), serialized);
         if self.options.token_ids {
-            choice["token_ids"] = piece.tokens.iter().map(|token| token.id).collect();
-            if !piece.prompt.is_empty() {
+            choice["token_ids"] = delta.tokens.iter().map(|token| token.id).collect();
+            if !delta.prompt.is_empty() {
                 let holder = if C::PROMPT_IDS_IN_ENVELOPE { &mut *envelope } else { &mut choice };
-                holder["prompt_token_ids"] = piece.prompt.iter().map(|token| token.id).collect();
+                holder["prompt_token_ids"] = delta.prompt.iter().map(|token| token.id).collect();
             }
         }
         envelope["choices"].as_array_mut().expect("an envelope lists its choices").push(choice);

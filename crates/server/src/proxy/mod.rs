@@ -7,14 +7,14 @@ use axum::body::Bytes;
 use axum::extract::Request;
 use axum::http::{HeaderMap, Method, StatusCode};
 use axum::response::{IntoResponse, Response};
-use dewar_cluster::{Cluster, HELLO_PATH, INSTANCE_HEADER, MARKS_HEADER, Marks, Member};
+use dewar_cluster::{Cluster, HELLO_PATH, INSTANCE_HEADER, Member, PREFIX_HASHES_HEADER, PrefixHashes};
 use futures_util::future::join_all;
 use serde_json::{Value, json};
 
 use crate::body::Body;
 use crate::error::{ApiError, Result};
 use crate::{App, Peering, routes};
-use relay::Errand;
+use relay::ProxiedRequest;
 
 /// In each answer of a server that has peers.
 pub const MACHINE_HEADER: &str = "x-dewar-machine";
@@ -28,14 +28,16 @@ pub enum Outcome {
 /// A peer's request runs here or nowhere, so there can be no loop.
 pub fn from_peer(peering: &Peering, app: &App, request: Request) -> Result<Outcome> {
     let text = |name| request.headers().get(name).and_then(|value| value.to_str().ok()).unwrap_or_default();
-    let marks = Marks::from_header(text(MARKS_HEADER));
+    let hashes = PrefixHashes::from_header(text(PREFIX_HASHES_HEADER));
     if request.uri().path() == HELLO_PATH {
-        return Ok(Outcome::Answered(Json(peering.cluster.hello(app.held(), app.queued(), &marks)).into_response()));
+        return Ok(Outcome::Answered(
+            Json(peering.cluster.hello(app.served_model(), app.queued(), &hashes)).into_response(),
+        ));
     }
     if text(INSTANCE_HEADER) != peering.cluster.instance {
         return Err(ApiError::busy(format!("{} has started again; try again", peering.cluster.machine)));
     }
-    peering.cluster.remember(&marks);
+    peering.cluster.remember(&hashes);
     Ok(Outcome::Ours(request))
 }
 
@@ -44,16 +46,17 @@ pub async fn from_client(peering: &Peering, app: &App, request: Request) -> Resu
     if app.is_draining() || app.loaded().is_err() && peering.absent.get().is_none() {
         return Ok(Outcome::Ours(request));
     }
-    if method == Method::POST && routes::TAKE_A_MODEL.contains(&path.as_str()) {
+    if method == Method::POST && routes::MODEL_ROUTES.contains(&path.as_str()) {
         return dispatch(peering, app, request).await;
     }
     let stored = path.strip_prefix(STORED_PATH).map(|rest| rest.trim_end_matches("/input_items"));
     if let Some(id) = stored.filter(|_| [Method::GET, Method::DELETE].contains(&method))
         && app.loaded().ok().is_none_or(|service| service.responses.find(id).is_none())
     {
-        let keeper = keeper(peering.cluster.members(), id).await.ok_or_else(crate::responses::not_stored)?;
+        let response_owner =
+            response_owner(peering.cluster.members(), id).await.ok_or_else(crate::responses::not_stored)?;
         let address = request.uri().path_and_query().map_or(path.clone(), ToString::to_string);
-        return Errand::bare(method, address).run(vec![keeper], None).await.map(Outcome::Answered);
+        return ProxiedRequest::bare(method, address).run(vec![response_owner], None).await.map(Outcome::Answered);
     }
     let Some((model, summary)) = peering.absent.get().filter(|_| method == Method::GET) else {
         return Ok(Outcome::Ours(request));
@@ -62,7 +65,7 @@ pub async fn from_client(peering: &Peering, app: &App, request: Request) -> Resu
         "/ready" => holders_of_absent(peering, model).map(|_| Json(json!({"status": "ready"})).into_response())?,
         "/status" => {
             let (head, body) =
-                Errand::bare(method, path).run(holders_of_absent(peering, model)?, None).await?.into_parts();
+                ProxiedRequest::bare(method, path).run(holders_of_absent(peering, model)?, None).await?.into_parts();
             let bytes = axum::body::to_bytes(body, usize::MAX).await.map_err(ApiError::internal)?;
             let status = serde_json::from_slice(&bytes).map_err(ApiError::internal)?;
             (head, Json(crate::json::with(status, json!({"summary": summary, "peers": peering.status()}))))
@@ -84,10 +87,10 @@ fn holders_of_absent(peering: &Peering, model: &str) -> Result<Vec<Member>> {
 async fn dispatch(peering: &Peering, app: &App, request: Request) -> Result<Outcome> {
     let (head, body) = request.into_parts();
     let body = Body::receive(Request::from_parts(head.clone(), body), &app.body_budget).await?;
-    let (bytes, (model, earlier, marks)) = app.prepare(body, |body| body.look_into(wishes)).await?;
-    let is_a_peers = |name: &str| peering.models().iter().any(|held| held.is_exactly(name));
+    let (bytes, (model, earlier, hashes)) = app.prepare(body, |body| body.inspect(routing_hints)).await?;
+    let is_a_peers = |name: &str| peering.models().iter().any(|served| served.is_exactly(name));
     let is_ours = |name: &String| {
-        app.held().is_some_and(|held| held.is_exactly(name) || held.is_called(name) && !is_a_peers(name))
+        app.served_model().is_some_and(|served| served.is_exactly(name) || served.is_called(name) && !is_a_peers(name))
     };
     let mut wanted = model.filter(|name| !is_ours(name)).map(|name| (peering.cluster.holders(&name), name));
     if let Some((holders, name)) = wanted.as_mut().filter(|(holders, _)| holders.is_empty()) {
@@ -104,17 +107,17 @@ async fn dispatch(peering: &Peering, app: &App, request: Request) -> Result<Outc
             return Ok(Outcome::Ours(request));
         }
     };
-    let keeper = match earlier.filter(|_| holders.len() > 1) {
-        Some(id) => keeper(holders.clone(), &id).await,
+    let response_owner = match earlier.filter(|_| holders.len() > 1) {
+        Some(id) => response_owner(holders.clone(), &id).await,
         None => None,
     };
-    let ranked = match keeper {
-        Some(keeper) => vec![keeper],
-        None => Cluster::rank(holders, &model, &marks).await,
+    let ranked = match response_owner {
+        Some(response_owner) => vec![response_owner],
+        None => Cluster::rank(holders, &model, &hashes).await,
     };
     let deadline = app.config.request_timeout.and_then(|limit| tokio::time::Instant::now().checked_add(limit));
-    let errand = Errand { method: head.method, path: head.uri.path().into(), body: bytes, marks };
-    errand.run(ranked, deadline).await.map(Outcome::Answered)
+    let proxied = ProxiedRequest { method: head.method, path: head.uri.path().into(), body: bytes, hashes };
+    proxied.run(ranked, deadline).await.map(Outcome::Answered)
 }
 
 fn none_holds(model: &str) -> ApiError {
@@ -122,18 +125,19 @@ fn none_holds(model: &str) -> ApiError {
 }
 
 /// The model that a request names, the response that it goes on from, and its marks.
-fn wishes(request: &serde_json::Map<String, Value>) -> (Option<String>, Option<String>, Marks) {
+fn routing_hints(request: &serde_json::Map<String, Value>) -> (Option<String>, Option<String>, PrefixHashes) {
     let text = |name| request.get(name).and_then(Value::as_str).map(String::from);
-    (text("model"), text("previous_response_id"), Marks::of(request))
+    (text("model"), text("previous_response_id"), PrefixHashes::of(request))
 }
 
 /// The one that has stored a response.
-async fn keeper(members: Vec<Member>, id: &str) -> Option<Member> {
+async fn response_owner(members: Vec<Member>, id: &str) -> Option<Member> {
     if !id.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_') {
         return None;
     }
     let ask = async |member: Member| {
-        let answer = Errand::bare(Method::GET, format!("{STORED_PATH}{id}")).run(vec![member.clone()], None).await;
+        let answer =
+            ProxiedRequest::bare(Method::GET, format!("{STORED_PATH}{id}")).run(vec![member.clone()], None).await;
         answer.is_ok_and(|answer| answer.status() == StatusCode::OK).then_some(member)
     };
     join_all(members.into_iter().map(ask)).await.into_iter().flatten().next()

@@ -5,23 +5,23 @@ use std::convert::Infallible;
 use axum::body::{Body, Bytes};
 use axum::http::{Method, Request, StatusCode, header};
 use axum::response::Response;
-use dewar_cluster::{INSTANCE_HEADER, Lease, MARKS_HEADER, Marks, Member, Trouble};
+use dewar_cluster::{INSTANCE_HEADER, Lease, Member, PREFIX_HASHES_HEADER, PeerError, PrefixHashes};
 use futures_util::stream;
 use http_body_util::{BodyExt, Full};
 use hyper::body::Incoming;
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
-use crate::call::in_time;
-use crate::error::{ApiError, Dialect, Result};
+use crate::admission::in_time;
+use crate::error::{ApiError, ApiProtocol, Result};
 use crate::json::with;
 
 /// All that a peer is sent. None of the client's headers is part of it, so neither is its key.
-pub struct Errand {
+pub struct ProxiedRequest {
     pub method: Method,
     pub path: String,
     pub body: Bytes,
-    pub marks: Marks,
+    pub hashes: PrefixHashes,
 }
 
 struct Link {
@@ -30,29 +30,29 @@ struct Link {
 }
 
 impl Link {
-    async fn wait<T>(&self, work: impl Future<Output = std::result::Result<T, Trouble>>) -> Result<T> {
+    async fn wait<T>(&self, work: impl Future<Output = std::result::Result<T, PeerError>>) -> Result<T> {
         let watched = async {
             tokio::select! {
                 biased;
                 outcome = work => outcome,
-                trouble = self.lease.peer.lost() => Err(trouble),
+                error = self.lease.peer.lost() => Err(error),
             }
         };
         let machine = &self.lease.hello.machine;
-        let lost = |trouble| ApiError::busy(format!("the peer {machine} was lost, since {trouble}; try again"));
+        let lost = |error| ApiError::busy(format!("the peer {machine} was lost, since {error}; try again"));
         in_time(self.deadline, watched).await?.map_err(lost)
     }
 
     /// `None` at the end.
     async fn read(&self, body: &mut Incoming) -> Result<Option<Bytes>> {
-        let frame = self.wait(async { body.frame().await.transpose().map_err(|_| Trouble::Broken) }).await?;
+        let frame = self.wait(async { body.frame().await.transpose().map_err(|_| PeerError::Broken) }).await?;
         Ok(frame.map(|frame| frame.into_data().unwrap_or_default()))
     }
 }
 
-impl Errand {
+impl ProxiedRequest {
     pub fn bare(method: Method, path: String) -> Self {
-        Self { method, path, body: Bytes::new(), marks: Marks::default() }
+        Self { method, path, body: Bytes::new(), hashes: PrefixHashes::default() }
     }
 
     /// Tries each in turn, for as long as the client has been sent nothing.
@@ -70,8 +70,9 @@ impl Errand {
 
     async fn ask(&self, link: Link) -> Result<Response> {
         let request = Request::builder().method(&self.method).uri(&self.path);
-        let request =
-            request.header(INSTANCE_HEADER, &link.lease.hello.instance).header(MARKS_HEADER, self.marks.to_header());
+        let request = request
+            .header(INSTANCE_HEADER, &link.lease.hello.instance)
+            .header(PREFIX_HASHES_HEADER, self.hashes.to_header());
         let request = request.body(Full::new(self.body.clone())).map_err(ApiError::internal)?;
         let (mut head, mut body) = link.wait(link.lease.peer.send(request)).await?.into_parts();
         for name in [header::CONNECTION, header::CONTENT_LENGTH, header::TRANSFER_ENCODING] {
@@ -123,15 +124,15 @@ impl Events {
     }
 
     fn failure(self, error: &ApiError) -> String {
-        match Dialect::of(&self.path) {
-            Dialect::Anthropic => format!("event: error\ndata: {}\n\n", error.body(Dialect::Anthropic)),
+        match ApiProtocol::of(&self.path) {
+            ApiProtocol::Anthropic => format!("event: error\ndata: {}\n\n", error.body(ApiProtocol::Anthropic)),
             _ if self.path == "/v1/responses" => {
                 let failed = json!({"status": "failed", "error": {"code": "server_error", "message": error.message}});
                 let response = with(with(json!({}), self.response), failed);
                 let event = json!({"type": "response.failed", "response": response, "sequence_number": self.count});
                 format!("event: response.failed\ndata: {event}\n\n")
             }
-            dialect => format!("data: {}\n\ndata: [DONE]\n\n", error.body(dialect)),
+            protocol => format!("data: {}\n\ndata: [DONE]\n\n", error.body(protocol)),
         }
     }
 }

@@ -17,22 +17,22 @@ use dewar_chat::{Conversation, Message, Role};
 use dewar_engine::Request;
 use serde_json::{Value, json};
 
+use crate::admission::{AdmissionPermit, ApiRequest};
 use crate::attachments::Attachments;
-use crate::call::{AdmissionPermit, Call};
 use crate::error::{ApiError, Result};
-use crate::events::Reply;
 use crate::fields::Fields;
 use crate::generation::Turn;
 use crate::openai::MAX_ALTERNATIVES;
 use crate::options::Options;
 use crate::response_store::{History, NOT_STORED};
+use crate::sse::Reply;
 use crate::{App, Service, format, reading};
 use input::Input;
 use reply::Items;
 use tools::Tools;
 
-pub async fn create(call: Call) -> Result<Response> {
-    call.start(start).await?.respond().await
+pub async fn create(request: ApiRequest) -> Result<Response> {
+    request.start(start).await?.respond().await
 }
 
 pub async fn retrieve(State(app): State<Arc<App>>, Path(id): Path<String>) -> Result<Json<Value>> {
@@ -43,12 +43,13 @@ pub async fn input_items(State(app): State<Arc<App>>, Path(id): Path<String>, ur
     input_items::page(&app.loaded()?.responses.find(&id).ok_or_else(not_stored)?.history.items, &uri).map(Json)
 }
 
-pub async fn input_tokens(call: Call) -> Result<Json<Value>> {
-    call.answer(|service, fields| {
-        let tokens = service.measure(&conversation(service, fields)?.0, fields, "input")?.tokens.len();
-        Ok(Json(json!({"object": "response.input_tokens", "input_tokens": tokens})))
-    })
-    .await
+pub async fn input_tokens(request: ApiRequest) -> Result<Json<Value>> {
+    request
+        .answer(|service, fields| {
+            let tokens = service.measure(&conversation(service, fields)?.0, fields, "input")?.tokens.len();
+            Ok(Json(json!({"object": "response.input_tokens", "input_tokens": tokens})))
+        })
+        .await
 }
 
 pub async fn delete(State(app): State<Arc<App>>, Path(id): Path<String>) -> Result<Json<Value>> {
@@ -68,9 +69,9 @@ fn start(permit: &AdmissionPermit, fields: &Fields) -> Result<Reply<Items>> {
     let (conversation, history, tools) = conversation(service, fields)?;
     let summarizes = fields.object("reasoning")?.map_or(Ok(None), |reasoning| reasoning.text("summary"))?.is_some();
     let request = Request { logprobs: logprobs(fields)?, ..options.request };
-    let turn = Turn::new(permit, "input", request, &conversation, options.ends)?;
-    let presenter = Items::new(service, fields, tools, summarizes, fields.flag_or("store", true)?.then_some(history));
-    Ok(Reply { generation: turn.start(0)?, presenter, stream: options.stream })
+    let turn = Turn::new(permit, "input", request, &conversation, options.stop_conditions)?;
+    let serializer = Items::new(service, fields, tools, summarizes, fields.flag_or("store", true)?.then_some(history));
+    Ok(Reply { generation: turn.start(0)?, serializer, stream: options.stream })
 }
 
 /// The count of alternatives, if log-probabilities are asked for.

@@ -11,12 +11,12 @@ use super::logprobs::Logprobs;
 use super::tools::Tools;
 use crate::Service;
 use crate::error::ApiError;
-use crate::events::Presenter;
 use crate::fields::Fields;
-use crate::generation::{Counts, Ending, Piece};
+use crate::generation::{Counts, Delta, FinishReason};
 use crate::json::with;
 use crate::opaque::id;
 use crate::response_store::History;
+use crate::sse::StreamSerializer;
 
 pub struct Items {
     service: Arc<Service>,
@@ -123,19 +123,22 @@ impl Items {
     }
 }
 
-impl Presenter for Items {
+impl StreamSerializer for Items {
     fn begin(&mut self, _: Counts, out: &mut Vec<Value>) {
         out.extend([self.state("created"), self.state("in_progress")]);
         self.number(out);
     }
 
-    fn present(&mut self, piece: Piece, counts: Counts, out: &mut Vec<Value>) {
+    fn serialize(&mut self, delta: Delta, counts: Counts, out: &mut Vec<Value>) {
         out.extend(
-            piece.progress.map(|progress| with(self.state("in_progress"), json!({"prompt_progress": progress}))),
+            delta.progress.map(|progress| with(self.state("in_progress"), json!({"prompt_progress": progress}))),
         );
-        piece.tokens.iter().for_each(|token| self.logprobs.add(&self.service.chat.tokenizer, token));
-        piece.parts.0.into_iter().for_each(|part| self.add(part, out));
-        piece.ending.into_iter().for_each(|ending| self.end(ending == Ending::Length, counts, out));
+        delta.tokens.iter().for_each(|token| self.logprobs.add(&self.service.chat.tokenizer, token));
+        delta.parts.0.into_iter().for_each(|part| self.add(part, out));
+        delta
+            .finish_reason
+            .into_iter()
+            .for_each(|finish_reason| self.end(finish_reason == FinishReason::Length, counts, out));
         self.number(out);
     }
 

@@ -55,9 +55,9 @@ impl Tools {
     fn add_namespace(&mut self, fields: &Fields) -> Result<()> {
         let (name, first) = (reading::tool_name(fields)?, self.0.len());
         fields.required("tools", Fields::objects)?.iter().try_for_each(|tool| self.add_one(tool, Some(name)))?;
-        if let (Some(Declared { tool, .. }), Some(about)) = (self.0.get_mut(first), fields.text("description")?) {
+        if let (Some(Declared { tool, .. }), Some(description)) = (self.0.get_mut(first), fields.text("description")?) {
             let own = tool.description.take().unwrap_or_default();
-            tool.description = Some(format!("About the {name} tools: {about}\n\n{own}"));
+            tool.description = Some(format!("About the {name} tools: {description}\n\n{own}"));
         }
         Ok(())
     }
@@ -73,13 +73,14 @@ impl Tools {
 
 /// A tool that takes free text. Its grammar is shown to the model.
 fn custom(fields: &Fields) -> Result<Tool> {
-    let mut about = "The tool's whole input, as plain text.".to_owned();
+    let mut description = "The tool's whole input, as plain text.".to_owned();
     if let Some(format) = fields.object("format")?
         && let Some(definition) = format.text("definition")?
     {
-        about += &format!(" It must match this {} grammar:\n{definition}", format.text("syntax")?.unwrap_or("lark"));
+        description +=
+            &format!(" It must match this {} grammar:\n{definition}", format.text("syntax")?.unwrap_or("lark"));
     }
-    let input = json!({"type": "string", "description": about});
+    let input = json!({"type": "string", "description": description});
     let parameters = json!({"type": "object", "properties": {INPUT: input}, "required": [INPUT]});
     Ok(Tool::new(reading::tool_name(fields)?, fields.text("description")?, Some(parameters)))
 }

@@ -8,7 +8,7 @@ use super::{MAGIC, MOST_TOKENS, VERSIONS, WireError};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Ready {
-    pub lanes: usize,
+    pub max_num_seqs: usize,
     pub context: usize,
     pub has_vision: bool,
     /// Version 11 announces neither of these.
@@ -21,7 +21,7 @@ pub struct MaskQuery {
     pub query: u64,
     pub words: usize,
     /// Tokens that may come, each with the earlier one that it follows.
-    pub guesses: Vec<(u32, Option<usize>)>,
+    pub draft_tokens: Vec<(u32, Option<usize>)>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -164,15 +164,15 @@ pub fn read_event(stream: &mut impl Read) -> Result<Option<(u16, Event)>> {
 }
 
 fn ready(payload: &mut Payload, is_14: bool) -> Result<Event> {
-    let (lanes, context, vision) = (payload.count()?, payload.count()?, payload.number(1)?);
+    let (max_num_seqs, context, vision) = (payload.count()?, payload.count()?, payload.number(1)?);
     let (mut vocab_size, mut stop_tokens) = (None, Vec::new());
     if is_14 {
         let (size, _mask_rows, count) = (payload.count()?, payload.count()?, payload.count()?);
         (vocab_size, stop_tokens) = (Some(size), payload.words(count)?);
     }
     require(vision <= 1, BAD_VALUE)?;
-    require(lanes > 0 && context > 0 && vocab_size != Some(0), BAD_COUNT)?;
-    Ok(Event::Ready(Ready { lanes, context, has_vision: vision == 1, vocab_size, stop_tokens }))
+    require(max_num_seqs > 0 && context > 0 && vocab_size != Some(0), BAD_COUNT)?;
+    Ok(Event::Ready(Ready { max_num_seqs, context, has_vision: vision == 1, vocab_size, stop_tokens }))
 }
 
 fn start_failed(payload: &mut Payload, _: bool) -> Result<Event> {
@@ -216,7 +216,7 @@ fn mask(payload: &mut Payload, is_14: bool) -> Result<Event> {
     require((0..count).all(|index| parent(index).is_none_or(|parent| parent < index)), BAD_COUNT)?;
     Ok(Event::Mask(
         id,
-        MaskQuery { query, words, guesses: (0..count).map(|index| (all[index], parent(index))).collect() },
+        MaskQuery { query, words, draft_tokens: (0..count).map(|index| (all[index], parent(index))).collect() },
     ))
 }
 

@@ -48,7 +48,7 @@ fn requests_that_arrive_together_compute_their_prefix_once() {
         let mut clients = Vec::new();
         for (seed, priority) in (2..).zip(priorities) {
             clients.push(rig.submit(Request { priority, ..request(&[&shared, &text(seed, 50)], 1) }));
-            rig.turns(1);
+            rig.ticks(1);
         }
         clients.iter().for_each(|client| rig.finish(client));
         assert_eq!(rig.rows_run(), 1000 + 4 * 50);
@@ -60,7 +60,7 @@ fn a_cancelled_request_keeps_its_prefill_for_those_that_waited() {
     for recurrent in [false, true] {
         let mut rig = Setup { rows: 50, ..Setup::new(recurrent) }.start();
         let [leader, follower] = [0, 1].map(|_| rig.submit(request(&[&text(1, 500)], 1)));
-        rig.turns(3);
+        rig.ticks(3);
         drop(leader);
         rig.finish(&follower);
         assert_eq!((follower.cached(), rig.rows_run()), (150, 500));
@@ -147,7 +147,7 @@ fn no_history_changes_a_reply_or_passes_the_budget() {
                     score_prompt: scoring,
                     ..request(&[&base[..kept], &more], rng.usize(..50))
                 }));
-                rig.turns(rng.usize(..30));
+                rig.ticks(rng.usize(..30));
                 known.push(clients[rng.usize(..clients.len())].history());
                 if rng.u8(..6) == 0 {
                     clients.swap_remove(rng.usize(..clients.len()));

@@ -53,7 +53,7 @@ fn stopping_keeps_a_prefill_in_progress() {
     let home = tempfile::tempdir().unwrap();
     let mut rig = Setup { rows: 50, disk: Some(disk_options(home.path())), ..Setup::new(true) }.start();
     let client = rig.submit(request(&[&text(1, 900)], 10));
-    rig.turns(7);
+    rig.ticks(7);
     rig.stop();
     assert!(client.failure().is_some());
     assert_eq!(visit(&disk_options(home.path()), true, &text(1, 900)).0, 350);
@@ -121,7 +121,7 @@ fn the_quota_drops_the_ends_of_the_oldest_conversations() {
 }
 
 #[test]
-fn old_files_and_abandoned_drafts_go() {
+fn old_files_and_abandoned_temporary_files_go() {
     let home = tempfile::tempdir().unwrap();
     let options = disk_options(home.path());
     visit(&options, false, &text(1, 600));
@@ -161,7 +161,7 @@ fn two_servers_share_a_folder_that_may_be_cleared_under_them() {
     let options = disk_options(home.path());
     let [mut first, mut second] = [0, 1].map(|_| start(options.clone(), true));
     let flush = |rig: &mut Rig| {
-        rig.turns(1);
+        rig.ticks(1);
         while !rig.scheduler.cache.is_flushed() {}
     };
     let history = first.ask(request(&[&text(1, 600)], 10)).history();
@@ -211,7 +211,7 @@ fn a_long_conversation_under_a_tight_quota_keeps_its_system_text() {
             let client = rig.ask(chat(&history, turn));
             assert!(history.len() == 600 || client.cached() == history.len() - 1);
             history = client.history();
-            rig.turns(1);
+            rig.ticks(1);
             while !rig.scheduler.cache.is_flushed() {}
         }
         rig.stop();

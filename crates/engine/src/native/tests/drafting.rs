@@ -13,7 +13,7 @@ fn scripted(recurrent: bool, accuracy: f64, claimed: Option<f64>) -> Drafting {
 }
 
 #[test]
-fn right_guesses_save_steps_and_wrong_ones_change_nothing() {
+fn right_draft_tokens_save_steps_and_wrong_ones_change_nothing() {
     for recurrent in [false, true] {
         // At best: the prompt, five full trees, and the first few probes of the cost model.
         for (accuracy, steps) in [(1.0, 6..10), (0.7, 15..70), (0.0, 100..101)] {
@@ -31,12 +31,12 @@ fn right_guesses_save_steps_and_wrong_ones_change_nothing() {
 }
 
 #[test]
-fn an_end_token_among_the_guesses_ends_the_reply_there() {
+fn an_end_token_among_the_draft_tokens_ends_the_reply_there() {
     let mut rig = Setup { drafting: scripted(true, 1.0, Some(0.99)), ..Setup::new(true) }.start();
     let plain = plain_reply(&text(1, 20), 30, true);
     let end = (5..).find(|&at| !plain[..at].contains(&plain[at])).unwrap();
     let client = rig.submit(Request { end_tokens: vec![plain[end]], ..request(&[&text(1, 20)], 30) });
-    rig.turns(4);
+    rig.ticks(4);
     assert!(client.is_done() && client.reply() == plain[..=end]);
     assert_eq!(rig.ask(request(&[&client.history(), &[1]], 5)).cached(), 20 + end);
 }
@@ -63,7 +63,7 @@ fn the_rows_follow_what_they_cost() {
 }
 
 #[test]
-fn a_reply_makes_no_guesses_beside_a_more_urgent_one() {
+fn a_reply_does_not_draft_beside_a_more_urgent_one() {
     let mut rig = Setup { drafting: scripted(false, 1.0, Some(0.99)), ..Setup::new(false) }.start();
     let [urgent, other] = [Priority::Normal, Priority::Background]
         .map(|priority| rig.submit(Request { priority, ..request(&[&text(priority as u64, 5)], 60) }));

@@ -7,7 +7,7 @@ use dewar_program::*;
 
 use crate::cache::Cache;
 use crate::disk::{Disk, DiskOptions};
-use crate::draft::{Drafter, Drafting, Guess, Reply};
+use crate::draft::{DraftToken, Drafter, Drafting, Reply};
 use crate::native::IdleRelease;
 use crate::native::scheduler::Scheduler;
 use crate::native::sequence::Sequence;
@@ -115,11 +115,11 @@ pub struct Scripted {
 }
 
 impl Drafter for Scripted {
-    fn guess(&mut self, reply: Reply, depth: usize) -> Vec<Vec<Guess>> {
+    fn guess(&mut self, reply: Reply, depth: usize) -> Vec<Vec<DraftToken>> {
         let (right, chance) = (plain_reply(reply.tokens, depth, self.recurrent), self.claimed.unwrap_or(self.accuracy));
         let mut spoil = |&token: &u32| {
             let error = if self.rng.f64() < self.accuracy { 0 } else { self.rng.u32(1..POISON) };
-            Guess { token: (token + error) % POISON, chance }
+            DraftToken { token: (token + error) % POISON, chance }
         };
         (0..3).map(|_| right.iter().map(&mut spoil).collect()).collect()
     }
@@ -157,9 +157,11 @@ impl Executor for Hasher {
         Ok(Logits { values: &self.logits, width: VOCAB, stride: VOCAB })
     }
 
-    fn commit(&mut self, step: Step, tips: &[usize]) -> Result<(), StepError> {
+    fn commit(&mut self, step: Step, last_accepted: &[usize]) -> Result<(), StepError> {
         let mut world = self.world.lock().unwrap();
-        step.with_accepted(tips, |chains| chains.segments.iter().for_each(|chain| world.write(chain, self.slot)));
+        step.with_accepted(last_accepted, |chains| {
+            chains.segments.iter().for_each(|chain| world.write(chain, self.slot))
+        });
         Ok(())
     }
 
@@ -321,9 +323,9 @@ impl Rig {
         Client { request, events }
     }
 
-    pub fn turns(&mut self, count: usize) {
+    pub fn ticks(&mut self, count: usize) {
         for _ in 0..count {
-            self.scheduler.turn();
+            self.scheduler.tick();
             self.scheduler.cache.write_some();
         }
     }
@@ -335,7 +337,7 @@ impl Rig {
             if client.is_done() {
                 break;
             }
-            self.turns(1);
+            self.ticks(1);
         }
         assert_eq!(client.reply(), plain_reply(&client.request.prompt, client.request.max_tokens, self.recurrent));
     }

@@ -6,8 +6,8 @@ use dewar_program::Program;
 
 use super::rig::*;
 use crate::native::IdleRelease;
-use crate::native::batch::LANES;
-use crate::native::scheduler::PATIENCE;
+use crate::native::batch::MAX_NUM_SEQS;
+use crate::native::scheduler::STARVATION_LIMIT;
 use crate::{Priority, Request};
 
 fn job(seed: u64, prompt: usize, reply: usize, priority: Priority) -> Request {
@@ -18,15 +18,15 @@ fn job(seed: u64, prompt: usize, reply: usize, priority: Priority) -> Request {
 fn replies_and_prompts_share_steps() {
     let mut rig = Setup::new(false).start();
     let replies = [1, 2, 3].map(|seed| rig.submit(job(seed, 5, 40, Priority::Normal)));
-    rig.turns(1);
+    rig.ticks(1);
     let long = rig.submit(job(4, 3000, 1, Priority::Normal));
-    rig.turns(10);
+    rig.ticks(10);
     assert!(rig.world().steps[1..].iter().all(|step| *step == [1, 1, 1, 48]));
     assert!(replies.iter().all(|client| client.reply().len() == 11));
 
     // A short prompt passes the long one, which still moves.
     let short = rig.submit(job(5, 30, 1, Priority::Normal));
-    rig.turns(1);
+    rig.ticks(1);
     assert!(short.is_done() && rig.world().steps[11] == [1, 1, 1, 18, 30]);
     replies.iter().chain([&long]).for_each(|client| rig.finish(client));
 }
@@ -40,13 +40,13 @@ fn steps_shrink_to_half_a_second() {
 }
 
 #[test]
-fn priority_orders_prompts_and_shields_replies() {
+fn priority_orders_prompts_and_protects_replies() {
     let mut rig = Setup::new(false).start();
     let priorities = [Priority::Background, Priority::Normal, Priority::Foreground];
     let clients = priorities.map(|priority| rig.submit(job(priority as u64, 1000, 200, priority)));
     let mut order = Vec::new();
     while order.len() < 3 {
-        rig.turns(1);
+        rig.ticks(1);
         let started = clients.iter().filter(|client| !client.reply().is_empty()).map(|client| client.request.priority);
         order.extend(started.filter(|priority| !order.contains(priority)).collect::<Vec<_>>());
     }
@@ -55,51 +55,52 @@ fn priority_orders_prompts_and_shields_replies() {
 }
 
 #[test]
-fn a_higher_priority_takes_a_lane_and_nothing_is_read_twice() {
+fn a_higher_priority_preempts_and_nothing_is_prefilled_twice() {
     for recurrent in [false, true] {
         let mut rig = Setup::new(recurrent).start();
-        let busy: Vec<_> = (0..LANES).map(|seed| rig.submit(job(seed as u64, 3, 50, Priority::Background))).collect();
-        rig.turns(5);
+        let busy: Vec<_> =
+            (0..MAX_NUM_SEQS).map(|seed| rig.submit(job(seed as u64, 3, 50, Priority::Background))).collect();
+        rig.ticks(5);
         let [equal, urgent] = [Priority::Background, Priority::Normal]
             .map(|priority| rig.submit(job(40 + priority as u64, 3, 2, priority)));
-        rig.turns(3);
+        rig.ticks(3);
         assert!(urgent.is_done() && equal.reply().is_empty());
         busy.iter().chain([&equal]).for_each(|client| rig.finish(client));
-        assert_eq!(rig.rows_run(), LANES * 52 + 2 * 4);
+        assert_eq!(rig.rows_run(), MAX_NUM_SEQS * 52 + 2 * 4);
     }
 }
 
 #[test]
-fn places_are_shared_among_groups() {
+fn the_batch_is_shared_among_groups() {
     for recurrent in [false, true] {
         let mut rig = Setup::new(recurrent).start();
         let member = |group, seed: usize| Request { group: Some(group), ..job(seed as u64, 3, 40, Priority::Normal) };
-        let first: Vec<_> = (0..2 * LANES).map(|seed| rig.submit(member(1, seed))).collect();
-        rig.turns(3);
-        rig.world().elapsed += PATIENCE;
+        let first: Vec<_> = (0..2 * MAX_NUM_SEQS).map(|seed| rig.submit(member(1, seed))).collect();
+        rig.ticks(3);
+        rig.world().elapsed += STARVATION_LIMIT;
         let lone = rig.submit(job(60, 3, 4, Priority::Normal));
-        rig.turns(5);
+        rig.ticks(5);
         assert!(lone.is_done());
-        let second: Vec<_> = (0..LANES).map(|seed| rig.submit(member(2, 2 * LANES + seed))).collect();
-        rig.turns(5);
-        assert_eq!(second.iter().filter(|client| client.reply().len() >= 4).count(), LANES / 2);
+        let second: Vec<_> = (0..MAX_NUM_SEQS).map(|seed| rig.submit(member(2, 2 * MAX_NUM_SEQS + seed))).collect();
+        rig.ticks(5);
+        assert_eq!(second.iter().filter(|client| client.reply().len() >= 4).count(), MAX_NUM_SEQS / 2);
         first.iter().chain(&second).for_each(|client| rig.finish(client));
-        assert_eq!(rig.rows_run(), 3 * LANES * 42 + 6);
+        assert_eq!(rig.rows_run(), 3 * MAX_NUM_SEQS * 42 + 6);
     }
 }
 
 #[test]
 fn a_request_that_memory_refuses_is_not_starved() {
-    for (priority, wait) in [(Priority::Normal, Duration::ZERO), (Priority::Foreground, PATIENCE)] {
+    for (priority, wait) in [(Priority::Normal, Duration::ZERO), (Priority::Foreground, STARVATION_LIMIT)] {
         let mut rig = Setup { budget: 10 * PAGE, ..Setup::new(false) }.start();
         rig.world().time_per_row = Duration::from_millis(20);
         let mut small = vec![rig.submit(job(0, 40, 20, priority))];
-        rig.turns(1);
+        rig.ticks(1);
         let large = rig.submit(job(63, 280, 30, Priority::Normal));
         // Small requests overlap without end, so memory would never be free by chance.
         while !large.is_done() {
             small.push(rig.submit(job(small.len() as u64 % 60, 40, 20, priority)));
-            rig.turns(10);
+            rig.ticks(10);
             assert!(rig.world().elapsed < wait + Duration::from_secs(15));
         }
         rig.finish(&large);
@@ -108,27 +109,28 @@ fn a_request_that_memory_refuses_is_not_starved() {
 }
 
 #[test]
-fn an_overdue_request_does_not_keep_a_higher_priority_from_displacing() {
+fn an_overdue_request_does_not_keep_a_higher_priority_from_preempting() {
     let mut rig = Setup::new(false).start();
-    let busy: Vec<_> = (0..LANES + 1).map(|seed| rig.submit(job(seed as u64, 3, 60, Priority::Background))).collect();
-    rig.turns(3);
-    rig.world().elapsed += PATIENCE;
+    let busy: Vec<_> =
+        (0..MAX_NUM_SEQS + 1).map(|seed| rig.submit(job(seed as u64, 3, 60, Priority::Background))).collect();
+    rig.ticks(3);
+    rig.world().elapsed += STARVATION_LIMIT;
     let urgent = rig.submit(job(40, 3, 2, Priority::Foreground));
-    rig.turns(2);
+    rig.ticks(2);
     assert!(urgent.is_done());
     // The lane that it leaves goes to the one that has waited longest.
-    rig.turns(1);
-    assert_eq!(busy[LANES].reply().len(), 1);
+    rig.ticks(1);
+    assert_eq!(busy[MAX_NUM_SEQS].reply().len(), 1);
 }
 
 #[test]
-fn a_client_that_leaves_frees_its_place_in_one_turn() {
+fn a_client_that_leaves_is_retired_in_one_tick() {
     let mut rig = Setup { budget: 4 * PAGE, ..Setup::new(false) }.start();
     let [running, queued, last] = [1, 2, 3].map(|seed| rig.submit(job(seed, 100, 10, Priority::Normal)));
-    rig.turns(3);
+    rig.ticks(3);
     drop((running, queued));
     let before = rig.rows_run();
-    rig.turns(1);
+    rig.ticks(1);
     assert!(rig.rows_run() == before + 100 && last.reply().len() == 1);
 }
 
@@ -153,14 +155,14 @@ fn idle_weights_are_released_and_come_back() {
     let mut rig = Setup { idle_release: Some(IdleRelease { after, reload }), ..Setup::new(false) }.start();
     let first = rig.ask(request(&[&text(1, 50)], 5));
     rig.world().elapsed += after / 4;
-    assert!(rig.scheduler.turn() == after * 3 / 4 && !rig.world().released);
+    assert!(rig.scheduler.tick() == after * 3 / 4 && !rig.world().released);
     rig.world().elapsed += after;
-    rig.turns(1);
-    assert!(rig.scheduler.turn() == Duration::MAX && rig.world().released);
+    rig.ticks(1);
+    assert!(rig.scheduler.tick() == Duration::MAX && rig.world().released);
 
     gone.store(true, Ordering::Relaxed);
     let refused = rig.submit(request(&[&text(2, 5)], 5));
-    rig.turns(1);
+    rig.ticks(1);
     assert!(refused.failure().unwrap().contains("it is gone"));
     gone.store(false, Ordering::Relaxed);
     assert_eq!(rig.ask(request(&[&first.history()], 5)).cached(), 54);
@@ -170,14 +172,15 @@ fn idle_weights_are_released_and_come_back() {
 fn a_panic_fails_the_running_requests_and_the_others_are_answered() {
     for recurrent in [false, true] {
         let mut rig = Setup::new(recurrent).start();
-        let clients: Vec<_> = (0..=LANES as u64).map(|seed| rig.submit(request(&[&text(seed, 40)], 30))).collect();
-        rig.turns(8);
+        let clients: Vec<_> =
+            (0..=MAX_NUM_SEQS as u64).map(|seed| rig.submit(request(&[&text(seed, 40)], 30))).collect();
+        rig.ticks(8);
         rig.world().has_fault = true;
-        rig.scheduler.turn_or_restart();
-        assert!(clients[..LANES].iter().all(|client| client.is_done()) && rig.world().memory.is_empty());
-        let load = rig.scheduler.stats();
-        assert_eq!((load.running, load.waiting, load.cache_bytes, load.restarts), (0, 1, 0, 1));
-        rig.finish(&clients[LANES]);
+        rig.scheduler.tick_or_restart();
+        assert!(clients[..MAX_NUM_SEQS].iter().all(|client| client.is_done()) && rig.world().memory.is_empty());
+        let stats = rig.scheduler.stats();
+        assert_eq!((stats.running, stats.waiting, stats.cache_bytes, stats.restarts), (0, 1, 0, 1));
+        rig.finish(&clients[MAX_NUM_SEQS]);
         assert_eq!(rig.ask(request(&[&text(0, 40)], 30)).cached(), 0);
     }
 }

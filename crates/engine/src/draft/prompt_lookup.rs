@@ -4,8 +4,8 @@
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
-use super::index::Index;
-use super::{Drafter, Guess, Reply};
+use super::ngram_index::NgramIndex;
+use super::{DraftToken, Drafter, Reply};
 use crate::cache::shared_len;
 
 const RUNS: usize = 3;
@@ -35,7 +35,7 @@ const LEARNING_RATE: f64 = 0.07;
 
 /// A place in one of a reply's sources that may show what comes next.
 #[derive(Clone, Copy)]
-struct Lead {
+struct NgramMatch {
     source: usize,
     position: usize,
     len: usize,
@@ -46,16 +46,16 @@ struct Lead {
 pub struct Lookup {
     replies: HashMap<u64, Search>,
     /// Each one's salt and id, newest first.
-    recent: VecDeque<([u8; 32], u64, Arc<Index>)>,
+    recent: VecDeque<([u8; 32], u64, Arc<NgramIndex>)>,
 }
 
 struct Search {
     /// The reply's own tokens are source 0, and other replies follow.
-    own: Index,
-    others: Vec<Arc<Index>>,
+    own: NgramIndex,
+    others: Vec<Arc<NgramIndex>>,
     chances: [[f64; 2]; CLASSES.len()],
     /// The last guesses, likeliest first.
-    runs: Vec<(Lead, Vec<u32>)>,
+    runs: Vec<(NgramMatch, Vec<u32>)>,
     /// The source and position at which copying was last seen to stand.
     cursor: Option<(usize, usize)>,
 }
@@ -65,11 +65,11 @@ impl Drafter for Lookup {
         *self = Self::default();
     }
 
-    fn guess(&mut self, reply: Reply, depth: usize) -> Vec<Vec<Guess>> {
+    fn guess(&mut self, reply: Reply, depth: usize) -> Vec<Vec<DraftToken>> {
         let search = self.replies.entry(reply.id).or_insert_with(|| {
             let others = self.recent.iter().filter(|(salt, ..)| *salt == reply.salt).map(|(.., index)| index.clone());
             let (others, chances) = (others.take(SEARCHED_REPLIES).collect(), CLASSES.map(|(_, chances)| chances));
-            Search { own: Index::default(), others, chances, runs: Vec::new(), cursor: None }
+            Search { own: NgramIndex::default(), others, chances, runs: Vec::new(), cursor: None }
         });
         let new = &reply.tokens[search.own.tokens().len()..];
         search.learn(new);
@@ -79,7 +79,7 @@ impl Drafter for Lookup {
 
     fn finish(&mut self, reply: Reply) {
         self.replies.remove(&reply.id);
-        let (written, mut index) = (&reply.tokens[reply.prompt_len..], Index::default());
+        let (written, mut index) = (&reply.tokens[reply.prompt_len..], NgramIndex::default());
         index.extend(&written[..written.len().min(KEPT_TOKENS)]);
         // A reply that was suspended has been here before.
         self.recent.retain(|&(salt, id, _)| (salt, id) != (reply.salt, reply.id));
@@ -89,75 +89,83 @@ impl Drafter for Lookup {
 }
 
 impl Search {
-    fn source(&self, source: usize) -> &Index {
+    fn source(&self, source: usize) -> &NgramIndex {
         source.checked_sub(1).map_or(&self.own, |other| &self.others[other])
     }
 
     /// Where the chance is kept that a lead is right `depth` tokens on, if it was until then.
-    fn class(lead: Lead, depth: usize) -> (usize, usize) {
-        (CLASSES.partition_point(|&(shortest, _)| shortest <= lead.len + depth) - 1, usize::from(lead.nearby))
+    fn class(ngram_match: NgramMatch, depth: usize) -> (usize, usize) {
+        (
+            CLASSES.partition_point(|&(shortest, _)| shortest <= ngram_match.len + depth) - 1,
+            usize::from(ngram_match.nearby),
+        )
     }
 
-    fn chance(&self, lead: Lead, depth: usize) -> f64 {
-        let (class, nearby) = Self::class(lead, depth);
+    fn chance(&self, ngram_match: NgramMatch, depth: usize) -> f64 {
+        let (class, nearby) = Self::class(ngram_match, depth);
         self.chances[class][nearby]
     }
 
     /// Compares the last guesses with what came, whether or not a step checked them.
     fn learn(&mut self, new: &[u32]) {
         let mut furthest = 0;
-        for (rank, (lead, run)) in std::mem::take(&mut self.runs).into_iter().enumerate() {
+        for (rank, (ngram_match, run)) in std::mem::take(&mut self.runs).into_iter().enumerate() {
             let right = shared_len(&run, new);
             // A run is judged only from where the likelier ones were wrong.
             for depth in furthest..(right + 1).min(run.len()).min(new.len()) {
-                let (class, nearby) = Self::class(lead, depth);
+                let (class, nearby) = Self::class(ngram_match, depth);
                 let chance = &mut self.chances[class][nearby];
                 *chance += LEARNING_RATE * (f64::from(u8::from(depth < right)) - *chance);
             }
-            if (rank == 0 || right > furthest) && lead.len + right >= COPYING {
-                self.cursor = Some((lead.source, lead.position + right));
+            if (rank == 0 || right > furthest) && ngram_match.len + right >= COPYING {
+                self.cursor = Some((ngram_match.source, ngram_match.position + right));
             }
             furthest = furthest.max(right);
         }
     }
 
-    fn leads(&self) -> Vec<Lead> {
+    fn matches(&self) -> Vec<NgramMatch> {
         let text = self.own.tokens();
-        let lead = |(source, position): (usize, usize)| {
+        let ngram_match = |(source, position): (usize, usize)| {
             let nearby = self
                 .cursor
                 .is_some_and(|cursor| cursor.0 == source && (cursor.1..cursor.1 + NEARBY).contains(&position));
-            Lead { source, position, len: self.source(source).match_len(position, text), nearby }
+            NgramMatch { source, position, len: self.source(source).match_len(position, text), nearby }
         };
         let found = (0..=self.others.len())
-            .flat_map(|source| self.source(source).places(text).map(move |position| (source, position)));
+            .flat_map(|source| self.source(source).occurrences(text).map(move |position| (source, position)));
         let near = self.cursor.into_iter().flat_map(|(source, at)| {
             (at..self.source(source).tokens().len().min(at + NEARBY)).map(move |position| (source, position))
         });
         // With no match at all, the best guess is that one token took another's place.
-        let is_useful = |lead: &Lead| lead.len > 0 || self.cursor == Some((lead.source, lead.position.wrapping_sub(1)));
-        let mut leads: Vec<_> = near.chain(found).map(lead).filter(is_useful).collect();
-        leads.sort_by(|&a, &b| self.chance(b, 0).total_cmp(&self.chance(a, 0)).then(b.len.cmp(&a.len)));
-        leads
+        let is_useful = |ngram_match: &NgramMatch| {
+            ngram_match.len > 0 || self.cursor == Some((ngram_match.source, ngram_match.position.wrapping_sub(1)))
+        };
+        let mut matches: Vec<_> = near.chain(found).map(ngram_match).filter(is_useful).collect();
+        matches.sort_by(|&a, &b| self.chance(b, 0).total_cmp(&self.chance(a, 0)).then(b.len.cmp(&a.len)));
+        matches
     }
 
-    fn guess(&mut self, depth: usize) -> Vec<Vec<Guess>> {
-        for lead in self.leads() {
-            let rest = self.source(lead.source).tokens()[lead.position..].iter().copied();
+    fn guess(&mut self, depth: usize) -> Vec<Vec<DraftToken>> {
+        for ngram_match in self.matches() {
+            let rest = self.source(ngram_match.source).tokens()[ngram_match.position..].iter().copied();
             // A copy that runs into the end of its own text is a repetition.
             let run: Vec<u32> =
-                if lead.source == 0 { rest.cycle().take(depth).collect() } else { rest.take(depth).collect() };
+                if ngram_match.source == 0 { rest.cycle().take(depth).collect() } else { rest.take(depth).collect() };
             if !self.runs.iter().any(|(_, known)| known.starts_with(&run)) {
-                self.runs.push((lead, run));
+                self.runs.push((ngram_match, run));
             }
             if self.runs.len() == RUNS {
                 break;
             }
         }
-        let guesses = |(lead, run): &(Lead, Vec<u32>)| {
-            run.iter().enumerate().map(|(depth, &token)| Guess { token, chance: self.chance(*lead, depth) }).collect()
+        let draft_tokens = |(ngram_match, run): &(NgramMatch, Vec<u32>)| {
+            run.iter()
+                .enumerate()
+                .map(|(depth, &token)| DraftToken { token, chance: self.chance(*ngram_match, depth) })
+                .collect()
         };
-        self.runs.iter().map(guesses).collect()
+        self.runs.iter().map(draft_tokens).collect()
     }
 }
 

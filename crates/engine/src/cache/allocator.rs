@@ -3,7 +3,7 @@
 use dewar_program::{Executor, Footprint, PageId, RecurrentSlot, StateId};
 
 #[derive(Default)]
-struct FailureKind {
+struct FreeList {
     size: usize,
     issued: usize,
     /// Free ids that still have their memory, which is cheaper to reuse than to allocate.
@@ -15,17 +15,17 @@ struct FailureKind {
 const PAGES: usize = 0;
 const SLOTS: usize = 1;
 
-pub struct Ids {
-    kinds: [FailureKind; 2],
+pub struct Allocator {
+    lists: [FreeList; 2],
     pub budget: usize,
     /// The part of the budget that no id has memory from.
     unallocated: usize,
 }
 
-impl Ids {
+impl Allocator {
     pub fn new(footprint: Footprint, budget: usize) -> Self {
         Self {
-            kinds: [footprint.page, footprint.slot].map(|size| FailureKind { size, ..FailureKind::default() }),
+            lists: [footprint.page, footprint.slot].map(|size| FreeList { size, ..FreeList::default() }),
             budget,
             unallocated: budget,
         }
@@ -33,7 +33,7 @@ impl Ids {
 
     /// The bytes that can be handed out without evicting.
     pub fn free(&self) -> usize {
-        self.unallocated + self.kinds.iter().map(|kind| kind.spare.len() * kind.size).sum::<usize>()
+        self.unallocated + self.lists.iter().map(|list| list.spare.len() * list.size).sum::<usize>()
     }
 
     pub fn page(&mut self, executor: &mut dyn Executor) -> Option<PageId> {
@@ -45,8 +45,8 @@ impl Ids {
     }
 
     pub fn give_back(&mut self, pages: impl IntoIterator<Item = PageId>, slot: Option<RecurrentSlot>) {
-        self.kinds[PAGES].spare.extend(pages.into_iter().map(|page| page.0));
-        self.kinds[SLOTS].spare.extend(slot.map(|slot| slot.0));
+        self.lists[PAGES].spare.extend(pages.into_iter().map(|page| page.0));
+        self.lists[SLOTS].spare.extend(slot.map(|slot| slot.0));
     }
 
     /// Returns the spare ids' memory to the system.
@@ -56,38 +56,38 @@ impl Ids {
 
     /// Takes every id back, with its memory.
     pub fn reset(&mut self, executor: &mut dyn Executor) {
-        for kind in &mut self.kinds {
-            (kind.spare, kind.vacant) = ((0..kind.issued).collect(), Vec::new());
+        for list in &mut self.lists {
+            (list.spare, list.vacant) = ((0..list.issued).collect(), Vec::new());
         }
         self.shrink(executor);
         self.unallocated = self.budget;
     }
 
     fn take(&mut self, which: usize, executor: &mut dyn Executor) -> Option<usize> {
-        if let Some(index) = self.kinds[which].spare.pop() {
+        if let Some(index) = self.lists[which].spare.pop() {
             return Some(index);
         }
-        while self.unallocated < self.kinds[which].size {
+        while self.unallocated < self.lists[which].size {
             self.discard_spare(1 - which, executor).then_some(())?;
         }
-        let kind = &mut self.kinds[which];
-        self.unallocated -= kind.size;
-        Some(kind.vacant.pop().unwrap_or_else(|| {
-            kind.issued += 1;
-            kind.issued - 1
+        let list = &mut self.lists[which];
+        self.unallocated -= list.size;
+        Some(list.vacant.pop().unwrap_or_else(|| {
+            list.issued += 1;
+            list.issued - 1
         }))
     }
 
     fn discard_spare(&mut self, which: usize, executor: &mut dyn Executor) -> bool {
-        let kind = &mut self.kinds[which];
-        let Some(index) = kind.spare.pop() else { return false };
+        let list = &mut self.lists[which];
+        let Some(index) = list.spare.pop() else { return false };
         executor.discard(if which == PAGES {
             StateId::Page(PageId(index))
         } else {
             StateId::Slot(RecurrentSlot(index))
         });
-        kind.vacant.push(index);
-        self.unallocated += kind.size;
+        list.vacant.push(index);
+        self.unallocated += list.size;
         true
     }
 }

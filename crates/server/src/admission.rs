@@ -14,7 +14,7 @@ use crate::fields::Fields;
 use crate::request_log::RequestLog;
 use crate::{App, Service};
 
-pub struct Call {
+pub struct ApiRequest {
     app: Arc<App>,
     body: Body,
     log: Arc<RequestLog>,
@@ -26,9 +26,9 @@ pub struct AdmissionPermit {
     pub service: Arc<Service>,
     pub log: Arc<RequestLog>,
     pub deadline: Option<Instant>,
-    pub place: Arc<OwnedSemaphorePermit>,
+    pub queue_permit: Arc<OwnedSemaphorePermit>,
     /// No other request has the same.
-    pub number: u64,
+    pub group: u64,
 }
 
 impl AdmissionPermit {
@@ -47,7 +47,7 @@ pub async fn in_time<T>(deadline: Option<Instant>, work: impl Future<Output = T>
     }
 }
 
-impl FromRequest<Arc<App>> for Call {
+impl FromRequest<Arc<App>> for ApiRequest {
     type Rejection = ApiError;
 
     async fn from_request(request: Request, app: &Arc<App>) -> Result<Self> {
@@ -59,13 +59,13 @@ impl FromRequest<Arc<App>> for Call {
     }
 }
 
-impl Call {
+impl ApiRequest {
     /// For a request that needs the engine. A slow upload holds no place in the queue, since that is taken only now.
     pub async fn start<T: Send + 'static>(self, read: fn(&AdmissionPermit, &Fields) -> Result<T>) -> Result<T> {
         let app = &self.app;
-        let (service, place) = (app.ready()?, Arc::new(app.join_queue()?));
-        let number = app.next_group.fetch_add(1, Ordering::Relaxed);
-        let permit = AdmissionPermit { service, log: self.log.clone(), deadline: None, place, number }
+        let (service, queue_permit) = (app.ready()?, Arc::new(app.join_queue()?));
+        let group = app.next_group.fetch_add(1, Ordering::Relaxed);
+        let permit = AdmissionPermit { service, log: self.log.clone(), deadline: None, queue_permit, group }
             .within(app.config.request_timeout);
         in_time(permit.deadline, self.prepare(move |fields| read(&permit, fields))).await?
     }

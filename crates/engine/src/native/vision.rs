@@ -7,12 +7,12 @@ use std::sync::{Arc, OnceLock, Weak, mpsc};
 
 use dewar_program::{Encoder, Image};
 
-use super::batch::LANES;
+use super::batch::MAX_NUM_SEQS;
 use crate::Failure;
 use crate::key::Key;
 
 /// The rows that are remembered take as much room as this many of the largest image's.
-pub const REMEMBERED_IMAGES: usize = LANES;
+pub const REMEMBERED_IMAGES: usize = MAX_NUM_SEQS;
 
 pub struct Vision {
     /// Called at first use, and after a release.
@@ -22,11 +22,11 @@ pub struct Vision {
 
 /// An answer to come. Dropping it withdraws the question.
 pub type Pending<T> = Arc<OnceLock<Result<T, Failure>>>;
-type Asker<T> = Weak<OnceLock<Result<T, Failure>>>;
+type Requester<T> = Weak<OnceLock<Result<T, Failure>>>;
 
 enum Task {
-    Identify(Asker<[u8; 32]>),
-    Encode(Key, Arc<Image>, Asker<Arc<[f32]>>),
+    Identify(Requester<[u8; 32]>),
+    Encode(Key, Arc<Image>, Requester<Arc<[f32]>>),
     Release,
 }
 
@@ -36,21 +36,22 @@ struct Shared {
     encoded: AtomicUsize,
 }
 
-pub struct Eyes {
+pub struct VisionWorker {
     tasks: mpsc::Sender<Task>,
     shared: Arc<Shared>,
 }
 
-impl Eyes {
+impl VisionWorker {
     pub fn start(vision: Vision) -> std::io::Result<Self> {
         let ((tasks, inbox), shared) = (mpsc::channel(), Arc::<Shared>::default());
-        let mut worker = Worker { vision, encoder: None, remembered: VecDeque::new(), shared: shared.clone() };
-        let work = move || inbox.into_iter().for_each(|task| worker.carry_out(task));
+        let mut worker =
+            EncoderThread { vision, encoder: None, encoder_cache: VecDeque::new(), shared: shared.clone() };
+        let work = move || inbox.into_iter().for_each(|task| worker.run(task));
         std::thread::Builder::new().name("dewar-vision".into()).spawn(work)?;
         Ok(Self { tasks, shared })
     }
 
-    fn ask<T>(&self, task: impl FnOnce(Asker<T>) -> Task) -> Pending<T> {
+    fn ask<T>(&self, task: impl FnOnce(Requester<T>) -> Task) -> Pending<T> {
         let pending = Pending::default();
         if self.tasks.send(task(Arc::downgrade(&pending))).is_err() {
             pending.get_or_init(|| Err(Failure::Stopped));
@@ -63,8 +64,8 @@ impl Eyes {
     }
 
     /// Requests with different roots share nothing.
-    pub fn encode(&self, root: Key, image: Arc<Image>) -> Pending<Arc<[f32]>> {
-        self.ask(|asker| Task::Encode(root, image, asker))
+    pub fn encode(&self, salt_hash: Key, image: Arc<Image>) -> Pending<Arc<[f32]>> {
+        self.ask(|requester| Task::Encode(salt_hash, image, requester))
     }
 
     pub fn release(&self) {
@@ -77,34 +78,36 @@ impl Eyes {
 }
 
 /// A root, and an image's digest.
-type Name = (Key, [u8; 32]);
+type EncoderCacheKey = (Key, [u8; 32]);
 
-struct Worker {
+struct EncoderThread {
     vision: Vision,
     encoder: Option<Encoder>,
     /// The latest first.
-    remembered: VecDeque<(Name, Arc<[f32]>)>,
+    encoder_cache: VecDeque<(EncoderCacheKey, Arc<[f32]>)>,
     shared: Arc<Shared>,
 }
 
-impl Worker {
-    fn carry_out(&mut self, task: Task) {
+impl EncoderThread {
+    fn run(&mut self, task: Task) {
         match task {
-            Task::Identify(asker) => self.answer(&asker, |this| this.encoder().map(|encoder| Some(encoder.identity))),
-            Task::Encode(root, image, asker) => {
-                self.answer(&asker, |this| this.rows(root, &image, &|| asker.strong_count() > 0));
+            Task::Identify(requester) => {
+                self.answer(&requester, |this| this.encoder().map(|encoder| Some(encoder.identity)))
+            }
+            Task::Encode(salt_hash, image, requester) => {
+                self.answer(&requester, |this| this.rows(salt_hash, &image, &|| requester.strong_count() > 0));
             }
             Task::Release => self.encoder = None,
         }
     }
 
-    fn answer<T>(&mut self, asker: &Asker<T>, work: impl FnOnce(&mut Self) -> Result<Option<T>, Failure>) {
-        if asker.strong_count() == 0 {
+    fn answer<T>(&mut self, requester: &Requester<T>, work: impl FnOnce(&mut Self) -> Result<Option<T>, Failure>) {
+        if requester.strong_count() == 0 {
             return;
         }
         let outcome = catch_unwind(AssertUnwindSafe(|| work(self))).unwrap_or(Err(Failure::Restarted));
         self.encoder.take_if(|_| outcome.is_err());
-        if let Some((outcome, pending)) = outcome.transpose().zip(asker.upgrade()) {
+        if let Some((outcome, pending)) = outcome.transpose().zip(requester.upgrade()) {
             pending.get_or_init(|| outcome);
         }
     }
@@ -117,10 +120,15 @@ impl Worker {
         Ok(self.encoder.insert(encoder))
     }
 
-    fn rows(&mut self, root: Key, image: &Image, is_wanted: &dyn Fn() -> bool) -> Result<Option<Arc<[f32]>>, Failure> {
-        let name = (root, image.digest);
-        let known = self.remembered.iter().position(|(known, _)| *known == name);
-        let rows: Arc<[f32]> = match known.and_then(|index| self.remembered.remove(index)) {
+    fn rows(
+        &mut self,
+        salt_hash: Key,
+        image: &Image,
+        is_wanted: &dyn Fn() -> bool,
+    ) -> Result<Option<Arc<[f32]>>, Failure> {
+        let key = (salt_hash, image.digest);
+        let known = self.encoder_cache.iter().position(|(known, _)| *known == key);
+        let rows: Arc<[f32]> = match known.and_then(|index| self.encoder_cache.remove(index)) {
             Some((_, rows)) => rows,
             None => {
                 let Some(rows) = self.encoder()?.encode(image, is_wanted)? else { return Ok(None) };
@@ -128,9 +136,9 @@ impl Worker {
                 rows.into()
             }
         };
-        self.remembered.push_front((name, rows.clone()));
+        self.encoder_cache.push_front((key, rows.clone()));
         let mut room = Some(REMEMBERED_IMAGES * self.vision.largest_rows);
-        self.remembered.retain(|(_, rows)| {
+        self.encoder_cache.retain(|(_, rows)| {
             room = room.and_then(|room| room.checked_sub(size_of_val(&**rows)));
             room.is_some()
         });

@@ -6,7 +6,7 @@ use crate::{Chat, Conversation, Error, Prompt};
 const TAIL_BYTES: usize = 64;
 
 /// An option's label, which is one token.
-pub struct Slot {
+pub struct OptionLabel {
     pub label: String,
     pub token: u32,
 }
@@ -23,7 +23,7 @@ impl Chat {
     }
 
     /// Up to `count` of `A` to `ZZZ`: those that follow this prompt as a single token of their own.
-    pub fn slots(&self, prompt: &Prompt, count: usize) -> Result<Vec<Slot>, Error> {
+    pub fn option_labels(&self, prompt: &Prompt, count: usize) -> Result<Vec<OptionLabel>, Error> {
         let text = prompt.text();
         let tail = &text[text.floor_char_boundary(text.len().saturating_sub(TAIL_BYTES))..];
         let before = self.tokenizer.encode(tail, false)?;
@@ -31,17 +31,17 @@ impl Chat {
             (0..letters).rev().map(|place| char::from(b'A' + (number / 26u32.pow(place) % 26) as u8)).collect()
         };
         let labels = (1..=3).flat_map(|letters| (0..26u32.pow(letters)).map(move |number| (number, letters)));
-        let slot = |label: String| match self
+        let option_label = |label: String| match self
             .tokenizer
             .encode(&format!("{tail}{label}"), false)
             .ok()?
             .strip_prefix(&before[..])?
         {
             &[token] if self.tokenizer.bytes(token).trim_ascii_start() == label.as_bytes() => {
-                Some(Slot { label, token })
+                Some(OptionLabel { label, token })
             }
             _ => None,
         };
-        Ok(labels.map(label).filter_map(slot).take(count).collect())
+        Ok(labels.map(label).filter_map(option_label).take(count).collect())
     }
 }

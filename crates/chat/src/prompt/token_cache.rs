@@ -19,9 +19,9 @@ struct Generations {
 }
 
 #[derive(Default)]
-pub struct Memo(Mutex<Generations>);
+pub struct TokenCache(Mutex<Generations>);
 
-impl Memo {
+impl TokenCache {
     /// The same as `Tokenizer::encode_within` without special tokens. Texts with different salts share nothing.
     pub fn encode(
         &self,

@@ -40,7 +40,7 @@ impl Store {
             Selection::Gguf(parts) => (Vec::new(), parts),
         };
         let (folder, manifest_path) = self.places(repo);
-        let mut offer = PendingDownload {
+        let mut pending = PendingDownload {
             scratch: self.scratch().map_err(|cause| Error::unwritable(&self.root, cause))?,
             shared: self.shared_cache.as_ref().map(|cache| shared_cache::snapshot(cache, repo, &commit)),
             repo: repo.clone(),
@@ -51,18 +51,18 @@ impl Store {
             folder,
             manifest_path,
         };
-        for file in &offer.companions {
+        for file in &pending.companions {
             if file.size > MOST_BYTES {
-                return Err(Error::Hub { url: offer.url(file), cause: "it is too large to be a model's".into() });
+                return Err(Error::Hub { url: pending.url(file), cause: "it is too large to be a model's".into() });
             }
-            let target = offer.scratch().join(&file.path);
-            if !adopt(&offer.snapshot().join(&file.path), file, &target, &mut Silent) {
-                offer.obtain(file, &target, &mut Silent)?;
+            let target = pending.scratch().join(&file.path);
+            if !adopt(&pending.snapshot().join(&file.path), file, &target, &mut Silent) {
+                pending.obtain(file, &target, &mut Silent)?;
             }
         }
-        let index = fs::read(offer.scratch().join(INDEX)).unwrap_or_default();
-        offer.weights.extend(further_shards(&index, &offer.weights, &listed));
-        Ok(offer)
+        let index = fs::read(pending.scratch().join(INDEX)).unwrap_or_default();
+        pending.weights.extend(further_shards(&index, &pending.weights, &listed));
+        Ok(pending)
     }
 
     /// A new folder on the store's own disk. Those of processes that were killed go now.
@@ -93,10 +93,10 @@ impl PendingDownload {
     pub fn headers(&self, is_enough: fn(&FileHeader) -> bool) -> Result<Vec<FileHeader>> {
         let mut left = MOST_BYTES;
         let fetch = |file: &RemoteFile| {
-            let mut head = FileHeader { path: self.scratch().join(&file.path), size: file.size, bytes: Vec::new() };
-            head.fill(&self.client, &self.url(file), left, is_enough)?;
-            left -= head.bytes.len() as u64;
-            Ok(head)
+            let mut header = FileHeader { path: self.scratch().join(&file.path), size: file.size, bytes: Vec::new() };
+            header.fill(&self.client, &self.url(file), left, is_enough)?;
+            left -= header.bytes.len() as u64;
+            Ok(header)
         };
         self.weights.iter().map(fetch).collect()
     }
@@ -108,10 +108,10 @@ impl PendingDownload {
             let held = target.metadata().or_else(|_| target.with_added_extension("part").metadata());
             file.size.saturating_sub(held.map_or(0, |held| held.len()))
         };
-        let is_at_hand = |file: &RemoteFile| {
+        let is_cached = |file: &RemoteFile| {
             self.shared.as_ref().is_some_and(|shared| can_link(&shared.join(&file.path), file, self.scratch()))
         };
-        self.weights.iter().filter(|file| !is_at_hand(file)).map(missing).fold(0, u64::saturating_add)
+        self.weights.iter().filter(|file| !is_cached(file)).map(missing).fold(0, u64::saturating_add)
     }
 
     pub fn check_space(&self) -> Result<()> {

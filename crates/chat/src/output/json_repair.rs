@@ -31,7 +31,7 @@ enum Lexeme {
 pub struct Broken;
 
 #[derive(Clone, Default)]
-pub struct Mender {
+pub struct JsonRepair {
     /// The closing bracket of each open array and object.
     open: Vec<char>,
     /// What comes after the lexeme.
@@ -54,12 +54,12 @@ pub fn escape(letter: char, out: &mut String) {
     }
 }
 
-impl Mender {
+impl JsonRepair {
     /// The mended form of a whole text.
-    pub fn mend(text: &str) -> Option<String> {
-        let (mut mender, mut out) = (Self::default(), String::new());
-        text.chars().chain([' ']).try_for_each(|letter| mender.push(letter, &mut out)).ok()?;
-        mender.is_done().then_some(out)
+    pub fn repair(text: &str) -> Option<String> {
+        let (mut repair, mut out) = (Self::default(), String::new());
+        text.chars().chain([' ']).try_for_each(|letter| repair.push(letter, &mut out)).ok()?;
+        repair.is_done().then_some(out)
     }
 
     pub fn is_done(&self) -> bool {

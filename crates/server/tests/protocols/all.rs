@@ -12,7 +12,7 @@ fn full_reply() -> String {
 }
 
 #[test]
-fn a_reply_has_its_dialects_shape() {
+fn a_reply_has_its_protocols_shape() {
     let server = Server::saying(&full_reply());
     let [chat, response, message] = ROUTES.map(|route| server.post(route, &question(route)));
     let [path, line] = [r#"{"path":"12"}"#, r#"{"line":12}"#];
@@ -130,7 +130,7 @@ fn overflow_is_the_one_error_that_agents_know() {
 }
 
 #[test]
-fn a_failure_has_its_dialects_shape() {
+fn a_failure_has_its_protocols_shape() {
     let server = Server::saying("");
     server.say(None, Duration::ZERO);
     let kinds = ROUTES.map(|route| server.answer(route, &question(route), 500)["error"]["type"].take());
@@ -188,7 +188,7 @@ fn a_wrong_field_is_a_400_that_names_it() {
 }
 
 #[test]
-fn each_dialects_demands_reach_the_grammar() {
+fn each_protocols_demands_reach_the_grammar() {
     let server = Server::saying("");
     let (call, schema) = (format!("</think>{}", tagged("read", "line", "1")), json!({"type": "array"}));
     let (two, format) = (call.clone() + &tagged("read", "line", "2"), json!({"type": "json_schema", "schema": schema}));

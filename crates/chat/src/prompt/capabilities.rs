@@ -14,7 +14,7 @@ const TOOL: &str = "trial_tool";
 const CALL_ID: &str = "trial0000";
 const TEXT: &str = "Trial text";
 
-pub struct Style {
+pub struct TemplateCapabilities {
     pub markup: Markup,
     pub reasons: bool,
     /// It obeys its reasoning format's variable.
@@ -105,7 +105,7 @@ impl Trials<'_> {
     }
 }
 
-impl Style {
+impl TemplateCapabilities {
     /// `forced` takes the place of the template's own tool format.
     pub fn of(template: Option<&Template>, forced: Option<&'static ToolFormat>) -> Self {
         let (trials, source) = (Trials(template), template.map_or("", Template::source));

@@ -1,6 +1,6 @@
 //! How often a neural drafter has been right, by depth and by how sure it was.
 
-use super::Guess;
+use super::DraftToken;
 use crate::Sampling;
 
 /// Deeper guesses count with the last of these.
@@ -15,7 +15,7 @@ const LEARNING_RATE: f64 = 0.04;
 const FIRST_WEIGHT: f64 = 3.0;
 /// How fast a depth that is not tried comes to be thought as good as the one before, so that it is tried again.
 const DRIFT: f64 = 0.01;
-const HOPEFUL: f64 = 0.7;
+const PRIOR: f64 = 0.7;
 
 /// A token for one place in a reply.
 #[derive(Clone, Copy)]
@@ -26,9 +26,9 @@ pub struct Choice {
 }
 
 /// The choices for one place, likeliest first.
-pub type Place = Vec<Choice>;
+pub type Choices = Vec<Choice>;
 
-pub struct Record {
+pub struct AcceptanceRates {
     /// By kind of choice, depth and bin. The kinds are drawn or passed over, in a greedy reply or a sampled one.
     /// Each chance has its weight.
     chances: [Option<(f64, f64)>; 4 * DEPTHS * BINS],
@@ -36,20 +36,20 @@ pub struct Record {
     usual: [f64; DEPTHS],
 }
 
-impl Default for Record {
+impl Default for AcceptanceRates {
     fn default() -> Self {
-        Self { chances: [None; 4 * DEPTHS * BINS], usual: [HOPEFUL; DEPTHS] }
+        Self { chances: [None; 4 * DEPTHS * BINS], usual: [PRIOR; DEPTHS] }
     }
 }
 
-impl Record {
+impl AcceptanceRates {
     pub fn usual(&self, depth: usize) -> f64 {
         self.usual[depth.min(DEPTHS - 1)]
     }
 
     /// `ranked` are the drafter's best logits for a position. The reply's draw for it is known beforehand, and picks
     /// the same token from like distributions.
-    pub fn weigh(&self, ranked: &[(u32, f32)], sampling: &Sampling, position: usize, depth: usize) -> Place {
+    pub fn weigh(&self, ranked: &[(u32, f32)], sampling: &Sampling, position: usize, depth: usize) -> Choices {
         let (drawn, is_greedy) = (sampling.foresee(ranked, position), sampling.temperature == 0.0);
         let weight = |logit: f32| f64::from(logit - ranked[0].1).exp();
         let total: f64 = ranked.iter().map(|&(_, logit)| weight(logit)).sum();
@@ -66,46 +66,50 @@ impl Record {
             let class = (kind * DEPTHS + depth.min(DEPTHS - 1)) * BINS + bin;
             Choice { token, class, chance: self.chances[class].map_or(untested, |(chance, _)| chance) }
         };
-        let mut place: Place = offered.map(choice).collect();
+        let mut choices: Choices = offered.map(choice).collect();
         // The drafter's own order stands among the others, which often share a class.
-        let first =
-            place.iter().position(|choice| choice.token == drawn).filter(|&at| place[at].chance > place[0].chance);
-        place[..=first.unwrap_or(0)].rotate_right(1);
-        place
+        let first = choices
+            .iter()
+            .position(|choice| choice.token == drawn)
+            .filter(|&at| choices[at].chance > choices[0].chance);
+        choices[..=first.unwrap_or(0)].rotate_right(1);
+        choices
     }
 
     /// Compares choices with the tokens that came, whether or not a step checked them.
-    pub fn learn(&mut self, places: &[Place], came: &[u32]) {
+    pub fn learn(&mut self, positions: &[Choices], came: &[u32]) {
         let outcome = |right: bool| f64::from(u8::from(right));
-        for (depth, (place, &token)) in places.iter().zip(came).enumerate() {
-            for choice in place {
+        for (depth, (choices, &token)) in positions.iter().zip(came).enumerate() {
+            for choice in choices {
                 let (chance, weight) = self.chances[choice.class].get_or_insert((choice.chance, FIRST_WEIGHT));
                 *weight = (*weight + 1.0).min(1.0 / LEARNING_RATE);
                 *chance += (outcome(choice.token == token) - *chance) / *weight;
             }
             let usual = &mut self.usual[depth.min(DEPTHS - 1)];
-            *usual += LEARNING_RATE * (outcome(place[0].token == token) - *usual);
-            if place[0].token != token {
+            *usual += LEARNING_RATE * (outcome(choices[0].token == token) - *usual);
+            if choices[0].token != token {
                 break;
             }
         }
-        for depth in places.len().max(1)..DEPTHS {
+        for depth in positions.len().max(1)..DEPTHS {
             self.usual[depth] += DRIFT * (self.usual[depth - 1] - self.usual[depth]);
         }
     }
 }
 
-pub fn likeliest(places: &[Place]) -> Vec<Guess> {
-    places.iter().map(|place| Guess { token: place[0].token, chance: place[0].chance }).collect()
+pub fn likeliest(positions: &[Choices]) -> Vec<DraftToken> {
+    positions.iter().map(|choices| DraftToken { token: choices[0].token, chance: choices[0].chance }).collect()
 }
 
 /// The likeliest run, and then each runner-up after the start of that.
-pub fn runs(places: &[Place]) -> Vec<Vec<Guess>> {
-    let mut runs = vec![likeliest(places)];
-    for (depth, place) in places.iter().enumerate() {
-        let mut left = 1.0 - place[0].chance;
-        for &Choice { token, chance, .. } in &place[1..] {
-            runs.push([&runs[0][..depth], &[Guess { token, chance: chance / left.max(chance).max(1e-9) }]].concat());
+pub fn runs(positions: &[Choices]) -> Vec<Vec<DraftToken>> {
+    let mut runs = vec![likeliest(positions)];
+    for (depth, choices) in positions.iter().enumerate() {
+        let mut left = 1.0 - choices[0].chance;
+        for &Choice { token, chance, .. } in &choices[1..] {
+            runs.push(
+                [&runs[0][..depth], &[DraftToken { token, chance: chance / left.max(chance).max(1e-9) }]].concat(),
+            );
             left -= chance;
         }
     }

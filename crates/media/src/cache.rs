@@ -10,9 +10,9 @@ const MOST_FILES: usize = 1024;
 
 /// The latest first.
 #[derive(Default)]
-pub struct Memo(Mutex<VecDeque<(blake3::Hash, Arc<[Page]>)>>);
+pub struct AttachmentCache(Mutex<VecDeque<(blake3::Hash, Arc<[Page]>)>>);
 
-impl Memo {
+impl AttachmentCache {
     /// `scope` is what the file is read as, and the request's salt.
     pub fn find_or(
         &self,
@@ -50,11 +50,11 @@ mod tests {
 
     #[test]
     fn a_file_is_read_once_for_each_salt_until_its_room_is_needed() {
-        let memo = Memo::default();
+        let cache = AttachmentCache::default();
         let is_read = |file: &str, salt, size: usize| {
             let mut is_read = false;
             let read = || Ok(vec![Page { text: " ".repeat(size), image: None }]).inspect(|_| is_read = true);
-            memo.find_or(file.as_bytes(), ("pdf", salt), read).unwrap();
+            cache.find_or(file.as_bytes(), ("pdf", salt), read).unwrap();
             is_read
         };
         assert_eq!([is_read("a", None, 9), is_read("a", None, 9), is_read("a", Some("x"), 9)], [true, false, true]);

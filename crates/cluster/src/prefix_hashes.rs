@@ -13,7 +13,7 @@ const RUN: usize = 64;
 
 /// Hashes of ever longer starts of a request.
 #[derive(Default)]
-pub struct Marks(Vec<u64>);
+pub struct PrefixHashes(Vec<u64>);
 
 /// Only the words count, since clients move cache hints and change a message's shape from turn to turn.
 fn feed(hasher: &mut blake3::Hasher, value: &Value) {
@@ -29,58 +29,58 @@ fn feed(hasher: &mut blake3::Hasher, value: &Value) {
     }
 }
 
-impl Marks {
+impl PrefixHashes {
     pub fn of(request: &Map<String, Value>) -> Self {
-        let (mut hasher, mut marks) = (blake3::Hasher::new(), Vec::new());
+        let (mut hasher, mut hashes) = (blake3::Hasher::new(), Vec::new());
         let field = |name| request.get(name).unwrap_or(&Value::Null);
         ["cache_salt", "system", "instructions"].into_iter().for_each(|name| feed(&mut hasher, field(name)));
-        let mut mark = |hasher: &blake3::Hasher| {
-            marks.push(u64::from_le_bytes(*hasher.finalize().as_bytes().first_chunk().expect("it has 32 bytes")));
+        let mut hash = |hasher: &blake3::Hasher| {
+            hashes.push(u64::from_le_bytes(*hasher.finalize().as_bytes().first_chunk().expect("it has 32 bytes")));
         };
         for value in ["messages", "input", "prompt"].map(field) {
             match value {
-                Value::String(text) => text.as_bytes().chunks_exact(RUN).for_each(|run| mark(hasher.update(run))),
+                Value::String(text) => text.as_bytes().chunks_exact(RUN).for_each(|run| hash(hasher.update(run))),
                 Value::Array(items) => {
                     for (index, item) in items.iter().enumerate() {
                         feed(&mut hasher, item);
                         // Conversations that share no more than a system text should spread out.
                         let is_shared = item["role"] == "system" || item["role"] == "developer";
                         if !is_shared && (!item.is_number() || index % RUN == RUN - 1) {
-                            mark(&hasher);
+                            hash(&hasher);
                         }
                     }
                 }
                 _ => {}
             }
         }
-        Self(marks.split_off(marks.len().saturating_sub(SENT)))
+        Self(hashes.split_off(hashes.len().saturating_sub(SENT)))
     }
 
     pub fn to_header(&self) -> String {
-        self.0.iter().map(|mark| format!("{mark:x}")).collect::<Vec<_>>().join(",")
+        self.0.iter().map(|hash| format!("{hash:x}")).collect::<Vec<_>>().join(",")
     }
 
     pub fn from_header(text: &str) -> Self {
-        Self(text.split(',').filter_map(|mark| u64::from_str_radix(mark, 16).ok()).take(SENT).collect())
+        Self(text.split(',').filter_map(|hash| u64::from_str_radix(hash, 16).ok()).take(SENT).collect())
     }
 }
 
 /// The conversations that this machine has run for others.
 #[derive(Default)]
 pub struct Seen {
-    marks: HashSet<u64>,
+    hashes: HashSet<u64>,
     order: VecDeque<u64>,
 }
 
 impl Seen {
-    pub fn add(&mut self, Marks(marks): &Marks) {
-        self.order.extend(marks.iter().rev().take(KEPT).filter(|&&mark| self.marks.insert(mark)));
-        self.order.drain(..self.order.len().saturating_sub(REMEMBERED)).for_each(|old| _ = self.marks.remove(&old));
+    pub fn add(&mut self, PrefixHashes(hashes): &PrefixHashes) {
+        self.order.extend(hashes.iter().rev().take(KEPT).filter(|&&hash| self.hashes.insert(hash)));
+        self.order.drain(..self.order.len().saturating_sub(REMEMBERED)).for_each(|old| _ = self.hashes.remove(&old));
     }
 
-    /// How far into `marks` the longest known start reaches.
-    pub fn depth(&self, Marks(marks): &Marks) -> usize {
-        marks.iter().rposition(|mark| self.marks.contains(mark)).map_or(0, |last| last + 1)
+    /// How far into `hashes` the longest known start reaches.
+    pub fn depth(&self, PrefixHashes(hashes): &PrefixHashes) -> usize {
+        hashes.iter().rposition(|hash| self.hashes.contains(hash)).map_or(0, |last| last + 1)
     }
 }
 
@@ -92,19 +92,20 @@ mod tests {
 
     #[test]
     fn a_later_turn_is_known_in_any_shape_and_a_shared_system_text_or_another_salt_is_not() {
-        let marks = |request: Value| Marks::from_header(&Marks::of(request.as_object().unwrap()).to_header());
+        let hashes =
+            |request: Value| PrefixHashes::from_header(&PrefixHashes::of(request.as_object().unwrap()).to_header());
         let say = |role, content: Value| json!({"role": role, "content": content});
         let (system, plain) = (say("system", json!("Be brief.")), say("user", json!("Hi")));
         let hinted = say("user", json!([{"type": "text", "text": "Hi", "cache_control": {"ttl": "1h"}}]));
         let mut seen = Seen::default();
-        seen.add(&marks(json!({"messages": [system, hinted]})));
-        seen.add(&marks(json!({"prompt": vec![7; 130]})));
+        seen.add(&hashes(json!({"messages": [system, hinted]})));
+        seen.add(&hashes(json!({"prompt": vec![7; 130]})));
         let depths = [
             json!({"messages": [system, plain, say("assistant", json!("Hello")), plain]}),
             json!({"messages": [system, say("user", json!("Bye"))]}),
             json!({"messages": [system, plain], "cache_salt": "mine"}),
             json!({"prompt": vec![7; 500]}),
         ];
-        assert_eq!(depths.map(|request| seen.depth(&marks(request))), [1, 0, 0, 2]);
+        assert_eq!(depths.map(|request| seen.depth(&hashes(request))), [1, 0, 0, 2]);
     }
 }

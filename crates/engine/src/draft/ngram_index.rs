@@ -5,12 +5,12 @@ use std::collections::HashMap;
 /// The lengths of the runs that are indexed. The short ones find a place again, and the long ones pick among many.
 const ORDERS: [usize; 4] = [8, 4, 2, 1];
 /// How many places of each order are looked at, newest first.
-const PLACES: usize = 8;
+const OCCURRENCES: usize = 8;
 /// Matches are not measured further.
 pub const LONGEST_MATCH: usize = 32;
 
 #[derive(Default)]
-pub struct Index {
+pub struct NgramIndex {
     tokens: Vec<u32>,
     /// By a run's hash, the latest position that follows it.
     latest: HashMap<u32, u32>,
@@ -28,7 +28,7 @@ fn hash(text: &[u32], order: usize) -> Option<u32> {
     )
 }
 
-impl Index {
+impl NgramIndex {
     pub fn tokens(&self) -> &[u32] {
         &self.tokens
     }
@@ -44,11 +44,11 @@ impl Index {
     }
 
     /// Positions that follow the same tokens as end `text`. Some come twice.
-    pub fn places(&self, text: &[u32]) -> impl Iterator<Item = usize> {
+    pub fn occurrences(&self, text: &[u32]) -> impl Iterator<Item = usize> {
         ORDERS.into_iter().enumerate().flat_map(move |(which, order)| {
             let first = hash(text, order).and_then(|hash| self.latest.get(&hash)).map(|&position| position as usize);
             std::iter::successors(first, move |&at| Some(self.earlier[at][which] as usize).filter(|&at| at > 0))
-                .take(PLACES)
+                .take(OCCURRENCES)
         })
     }
 

@@ -54,8 +54,8 @@ mod tests {
 
     #[test]
     fn a_header_that_does_not_end_is_given_up() {
-        let mut head = FileHeader { path: PathBuf::new(), size: 1 << 40, bytes: vec![0; 100] };
-        let refusal = head
+        let mut header = FileHeader { path: PathBuf::new(), size: 1 << 40, bytes: vec![0; 100] };
+        let refusal = header
             .fill(&Client::new("", None, &|_| None, Default::default()).unwrap(), "m.gguf", 100, |_| false)
             .unwrap_err();
         assert_eq!(refusal.to_string(), "m.gguf: its header is too large to be a model's");

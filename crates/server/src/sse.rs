@@ -10,17 +10,17 @@ use futures_util::{StreamExt, stream};
 use serde_json::Value;
 use tokio::time::Instant;
 
-use crate::call::in_time;
+use crate::admission::in_time;
 use crate::error::{ApiError, Result};
-use crate::generation::{Counts, Generation, Piece};
+use crate::generation::{Counts, Delta, Generation};
 
 /// Agents hang up on a stream that has only comments or pings for some minutes.
 pub const KEEP_ALIVE: Duration = Duration::from_secs(10);
 
 /// Each method adds its events to `out`.
-pub trait Presenter: Send + 'static {
+pub trait StreamSerializer: Send + 'static {
     fn begin(&mut self, counts: Counts, out: &mut Vec<Value>);
-    fn present(&mut self, piece: Piece, counts: Counts, out: &mut Vec<Value>);
+    fn serialize(&mut self, delta: Delta, counts: Counts, out: &mut Vec<Value>);
     /// A real event that adds nothing.
     fn keep_alive(&mut self, out: &mut Vec<Value>);
     fn fail(&mut self, error: ApiError, out: &mut Vec<Value>);
@@ -30,24 +30,24 @@ pub trait Presenter: Send + 'static {
 
 pub struct Reply<P> {
     pub generation: Generation,
-    pub presenter: P,
+    pub serializer: P,
     pub stream: bool,
 }
 
-impl<P: Presenter> Reply<P> {
+impl<P: StreamSerializer> Reply<P> {
     pub async fn respond(self) -> Result<Response> {
         Ok((self.generation.relaxed.headers(), self.body().await?).into_response())
     }
 
     async fn body(mut self) -> Result<Response> {
         let mut first = Vec::new();
-        self.presenter.begin(self.generation.counts, &mut first);
+        self.serializer.begin(self.generation.counts, &mut first);
         if !self.stream {
             while !self.generation.has_ended {
-                let piece = self.generation.next().await?;
-                self.presenter.present(piece, self.generation.counts, &mut Vec::new());
+                let delta = self.generation.next().await?;
+                self.serializer.serialize(delta, self.generation.counts, &mut Vec::new());
             }
-            return Ok(Json(self.presenter.into_whole()).into_response());
+            return Ok(Json(self.serializer.into_whole()).into_response());
         }
         let rest = stream::unfold((self, Instant::now()), async |(mut reply, mut last_news)| {
             let events = reply.next_events(&mut last_news).await?;
@@ -64,12 +64,12 @@ impl<P: Presenter> Reply<P> {
         }
         let (mut out, due, mut is_news) = (Vec::new(), *last_news + KEEP_ALIVE, true);
         match in_time(Some(due), self.generation.next()).await.ok() {
-            Some(Ok(piece)) => {
-                is_news = piece.progress.is_none();
-                self.presenter.present(piece, self.generation.counts, &mut out);
+            Some(Ok(delta)) => {
+                is_news = delta.progress.is_none();
+                self.serializer.serialize(delta, self.generation.counts, &mut out);
             }
-            Some(Err(error)) => self.presenter.fail(error, &mut out),
-            None => self.presenter.keep_alive(&mut out),
+            Some(Err(error)) => self.serializer.fail(error, &mut out),
+            None => self.serializer.keep_alive(&mut out),
         }
         if is_news && !out.is_empty() {
             *last_news = Instant::now();
