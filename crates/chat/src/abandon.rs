@@ -1,4 +1,4 @@
-//! Lets long work on a prompt stop once nobody waits for it.
+//! Cancellation: lets rendering and tokenizing stop once the client has left.
 
 use std::cell::RefCell;
 use std::sync::{Arc, Weak};

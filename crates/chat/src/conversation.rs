@@ -1,4 +1,4 @@
-//! The one form that every dialect's request is turned into.
+//! The one form that every protocol's request is turned into.
 
 use serde::Serialize;
 use serde_json::{Map, Value, json};

@@ -1,4 +1,5 @@
-//! Images in a conversation. A message's text holds a mark for each, so it can be moved about like any other.
+//! Images in a conversation. A message's text holds a marker for each, which becomes placeholder tokens after the
+//! template has run.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -7,10 +8,10 @@ use dewar_program::Image;
 
 use crate::{Error, Tokenizer};
 
-/// Around an image's digest. Unicode keeps these code points for such uses.
+/// These enclose an image's digest in a marker. They are Unicode noncharacters, reserved for internal use.
 const OPEN: char = '\u{FDD4}';
 const CLOSE: char = '\u{FDD5}';
-/// As every template with images writes one.
+/// The special tokens with which every vision template writes an image.
 const MARKUP: [&str; 3] = ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>"];
 
 /// Each image, after the position of its first token.

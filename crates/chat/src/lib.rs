@@ -67,7 +67,7 @@ pub enum Error {
     Abandoned,
 }
 
-/// All that a model says about text.
+/// A model's text side: its tokenizer, chat template, end tokens and sampling defaults.
 pub struct Chat {
     pub tokenizer: Arc<Tokenizer>,
     pub end_tokens: Vec<u32>,
@@ -85,7 +85,7 @@ pub struct Overrides {
     pub template: Option<PathBuf>,
     pub tool_format: Option<&'static ToolFormat>,
     pub date: Date,
-    /// For one who needs only the tokenizer.
+    /// Skips the model's template, for a caller that needs only the tokenizer.
     pub ignores_template: bool,
 }
 
@@ -192,7 +192,7 @@ impl Chat {
         Prompt::new(self, conversation, salt, most)
     }
 
-    /// What keeps the reply to the conversation's demands, if it makes any.
+    /// The guide for constrained decoding, if the conversation constrains its reply.
     pub fn guide(&self, conversation: &Conversation, reply_start: ReplyStart) -> Result<Option<Guide>, Error> {
         Guide::new(self, &conversation.coached(), reply_start)
     }
@@ -202,7 +202,7 @@ impl Chat {
         Guide::new(self, &Conversation { format, ..Conversation::default() }, ReplyStart::Answer)
     }
 
-    /// What reads the reply.
+    /// The detokenizer and output parser for the reply.
     pub fn reader(&self, conversation: &Conversation, reply_start: ReplyStart, stops: Vec<String>) -> TextStream {
         let (is_coached, conversation) = (conversation.is_coached(), conversation.coached());
         let most_calls = if conversation.one_call_at_most { 1 } else { usize::MAX };

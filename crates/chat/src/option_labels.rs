@@ -12,7 +12,7 @@ pub struct OptionLabel {
 }
 
 impl Chat {
-    /// One that leaves the model no room to think.
+    /// A prompt with thinking turned off, so that the next token is the answer.
     pub fn direct_prompt<'a>(
         &'a self,
         conversation: &Conversation,

@@ -7,7 +7,7 @@ use serde_json::Value;
 /// The most subschemas that one question visits. References may loop, or branch without end.
 const VISITS: usize = 256;
 
-/// Some models were taught these.
+/// Python's literals, which some models were trained to write in tool calls.
 pub const PYTHON_WORDS: [(Kinds, &str); 3] =
     [(Kinds::BOOLEAN, "True"), (Kinds::BOOLEAN, "False"), (Kinds::NULL, "None")];
 
@@ -62,7 +62,7 @@ impl Kinds {
     }
 }
 
-/// One question to a tool's schema.
+/// One traversal of a tool's schema, with a bounded number of visits.
 pub struct Walk<'a> {
     root: &'a Value,
     visits: Cell<usize>,

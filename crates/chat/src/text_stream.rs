@@ -1,4 +1,5 @@
-//! Turns tokens into a reply's parts as they arrive. It never splits a character. Stop strings count in text alone.
+//! The incremental detokenizer: turns tokens into a reply's parts as they arrive. It never splits a character. Stop
+//! strings are matched only in the answer's text.
 
 use crate::Tokenizer;
 use crate::coaching::FinalAnswer;

@@ -27,7 +27,7 @@ pub use secret::{Secret, SecretError};
 
 pub const HELLO_PATH: &str = "/peer/1";
 pub const PREFIX_HASHES_HEADER: &str = "x-dewar-marks";
-/// Names the start of a server that a request is meant for. After another, it may hold another model.
+/// Names the server process that a request is meant for. After a restart, the server may hold another model.
 pub const INSTANCE_HEADER: &str = "x-dewar-instance";
 /// How every TLS connection begins, and no HTTP request.
 pub const FIRST_BYTE: u8 = 0x16;
@@ -37,7 +37,7 @@ const ASK_EVERY: Duration = Duration::from_secs(2);
 const ASK_STRANGERS_EVERY: Duration = Duration::from_secs(20);
 /// A member that has been silent for this long is lost.
 const PATIENCE: Duration = Duration::from_secs(10);
-/// By then, mDNS has had its answers.
+/// The time after startup by which mDNS has found the members.
 const SETTLING: Duration = Duration::from_millis(2500);
 const MOST_ADDRESSES: usize = 256;
 
@@ -64,7 +64,7 @@ struct Watched {
     ask_now: Arc<Notify>,
 }
 
-/// A peer, and its last word.
+/// A peer, and its latest hello.
 pub type Member = (Arc<Peer>, Hello);
 
 pub struct Cluster {
@@ -92,7 +92,7 @@ impl Cluster {
         timeout(HANDSHAKE_TIME, self.acceptor.accept(stream)).await.ok()?.ok()
     }
 
-    /// Until then, a member may be missing only because it has not been heard yet.
+    /// Waits until discovery has settled. Before that, a member may be missing only because it has not been heard yet.
     pub async fn settled(&self) {
         sleep_until(self.settles).await;
     }
@@ -147,7 +147,7 @@ impl Cluster {
         }
     }
 
-    /// Each once, though it may have several addresses.
+    /// The members, each once even if it has several addresses.
     pub fn members(&self) -> Vec<Member> {
         let mut listed = HashSet::from([self.instance.clone()]);
         let member = |one: &Watched| Some((one.peer.clone(), one.peer.state.borrow().clone().ok()?));
@@ -161,7 +161,8 @@ impl Cluster {
         lock(&self.watched).values().filter_map(outsider).collect()
     }
 
-    /// All hold one model: that of exactly this name, or else the first that is called so.
+    /// The members that serve `name`. All serve the same model: the exact match, or else the first with that plain
+    /// name.
     pub fn holders(&self, name: &str) -> Vec<Member> {
         let members = self.members();
         let called =
@@ -177,7 +178,8 @@ impl Cluster {
             .collect()
     }
 
-    /// The best first: by the longest start that it has had, and then by load. One that is slow to say comes last.
+    /// Cache-aware routing: sorts by the longest prefix seen, and then by load. A member that does not answer in time
+    /// comes last.
     pub async fn rank(holders: Vec<Member>, model: &str, hashes: &PrefixHashes) -> Vec<Member> {
         if holders.len() < 2 {
             return holders;

@@ -29,7 +29,7 @@ pub struct Hello {
     pub model: Option<ServedModel>,
     /// The requests that run or wait there.
     pub load: usize,
-    /// How many of the asker's marks it has had.
+    /// How many of the asker's prefix hashes its longest known prefix covers.
     pub depth: usize,
 }
 
@@ -132,7 +132,7 @@ impl Peer {
     }
 }
 
-/// A member that is at work for this machine. That counts as its load before it can say so.
+/// A request in flight on a member. It counts towards that member's load before the member can report it.
 pub struct Lease {
     pub peer: Arc<Peer>,
     pub hello: Hello,

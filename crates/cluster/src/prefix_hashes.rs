@@ -1,17 +1,18 @@
-//! Tells which peer has had a conversation's start, with no need of its tokenizer.
+//! Prefix hashes for cache-aware routing. They tell which peer has seen a conversation's prefix, without its tokenizer.
 
 use std::collections::{HashSet, VecDeque};
 
 use serde_json::{Map, Value};
 
-/// A request carries this many, and its peer remembers the last few. An agent may rewrite its last message.
+/// A request carries at most `SENT` hashes. Its peer remembers the last `KEPT`, since an agent may rewrite its last
+/// message.
 const SENT: usize = 256;
 const KEPT: usize = 4;
 const REMEMBERED: usize = 1 << 14;
-/// A plain prompt is marked after each such run of bytes or tokens.
+/// A plain prompt gets a hash after each run of this many bytes or tokens.
 const RUN: usize = 64;
 
-/// Hashes of ever longer starts of a request.
+/// Hashes of ever longer prefixes of a request.
 #[derive(Default)]
 pub struct PrefixHashes(Vec<u64>);
 
@@ -78,7 +79,7 @@ impl Seen {
         self.order.drain(..self.order.len().saturating_sub(REMEMBERED)).for_each(|old| _ = self.hashes.remove(&old));
     }
 
-    /// How far into `hashes` the longest known start reaches.
+    /// How many of the hashes the longest known prefix covers.
     pub fn depth(&self, PrefixHashes(hashes): &PrefixHashes) -> usize {
         hashes.iter().rposition(|hash| self.hashes.contains(hash)).map_or(0, |last| last + 1)
     }

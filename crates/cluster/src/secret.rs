@@ -1,4 +1,4 @@
-//! What makes machines one cluster.
+//! The shared secret that makes machines one cluster.
 
 use std::io::{ErrorKind, Write};
 use std::path::{Path, PathBuf};

@@ -1,14 +1,14 @@
-//! How a request limits the tokens of its reply, as a grammar does.
+//! Constrained decoding: how a grammar restricts the tokens that the sampler may pick.
 
 use std::sync::Arc;
 
-/// Follows one reply. Its answers must depend on nothing but the tokens so far.
+/// The grammar state of one reply. Its answers must depend only on the tokens so far.
 pub trait Guide: Send {
     fn permits(&mut self, token: u32) -> bool;
-    /// Far slower than `permits`. If it is empty, any token stands.
+    /// The whole token mask. This is far slower than `permits`. If it is empty, any token is allowed.
     fn permitted(&mut self) -> Vec<u32>;
     fn advance(&mut self, token: u32);
-    /// A copy that can go on by itself.
+    /// An independent copy of the state.
     fn fork(&self) -> Box<dyn Guide>;
 }
 

@@ -1,10 +1,11 @@
-//! Names a run of tokens by its content and all that comes before it. The disk's file names derive from these keys,
-//! so their recipe is part of its format.
+//! The prefix cache's key: a chained hash of a run of tokens and all tokens before it, like vLLM's block hash. The disk
+//! cache derives its file names from these keys, so the hashing is part of its format.
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Key(pub [u8; 32]);
 
 impl Key {
+    /// The start of every hash chain. Requests with different cache salts get different ones, and so share nothing.
     pub fn salt_hash(salt: Option<&str>) -> Self {
         let mut hasher = blake3::Hasher::new();
         if let Some(salt) = salt {

@@ -1,5 +1,8 @@
 //! Tokens in, tokens out: the `Engine` trait, and the native engine behind it.
 //!
+//! `native` has the scheduler, with continuous batching, chunked prefill and preemption. `cache` has the paged KV cache
+//! and the radix prefix cache, `disk` their disk tier, and `draft` speculative decoding.
+//!
 //! Internal to Dewar: this API may change in any release.
 
 mod cache;
@@ -28,7 +31,7 @@ pub use sampling::Sampling;
 pub trait Engine: Send + Sync {
     fn limits(&self) -> ModelLimits;
 
-    /// It must not wait for a step.
+    /// This must return without waiting for a step.
     fn stats(&self) -> EngineStats;
 
     /// Queues a request. Unless the sink closes first, its last event is `Finished` or `Failed`.
@@ -38,7 +41,7 @@ pub trait Engine: Send + Sync {
     fn stop(&self);
 }
 
-/// Where a request's events go. It must not block. Closing it cancels the request.
+/// Receives a request's events. It must not block. Closing it cancels the request.
 pub trait Sink: Send {
     fn send(&mut self, event: Event);
     fn is_closed(&self) -> bool;
@@ -49,7 +52,7 @@ pub fn events(engine: &dyn Engine, request: Request) -> Result<mpsc::IntoIter<Ev
     receiver(engine, request).map(IntoIterator::into_iter)
 }
 
-/// The same, for one that will not wait for ever.
+/// Like `events`, for a caller that needs a timeout.
 pub fn receiver(engine: &dyn Engine, request: Request) -> Result<mpsc::Receiver<Event>, ValidationError> {
     struct Channel {
         sender: mpsc::Sender<Event>,

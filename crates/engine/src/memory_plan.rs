@@ -1,4 +1,4 @@
-//! One budget for weights, scratch and caches.
+//! The memory plan: one budget for weights, scratch buffers and the KV cache.
 
 use dewar_program::{Footprint, PAGE_TOKENS};
 
@@ -8,7 +8,7 @@ use crate::disk::PAGES_IN_FLIGHT;
 pub struct MemoryPlan {
     /// The most that the process will hold.
     pub limit: usize,
-    /// The part of that for pages and slots, running and cached.
+    /// The part of `limit` for KV pages and recurrent-state slots, both running and cached.
     pub cache: usize,
     pub context: usize,
 }
@@ -24,13 +24,14 @@ pub struct Shortfall {
 }
 
 impl MemoryPlan {
-    /// The least cache that one sequence always fits in. It starts by copying a cached page and slot to its own.
+    /// The smallest cache that always fits one sequence. It has a spare page and recurrent-state slot, because a
+    /// sequence starts by copying cached ones.
     pub fn cache_for(footprint: Footprint, context: usize) -> usize {
         (context.div_ceil(PAGE_TOKENS) + 1) * footprint.page + 2 * footprint.slot
     }
 
-    /// A context that was `chosen` must fit whole, and the model's own is cut to fit. Without a `limit`, the caches
-    /// get half of what the machine has beyond the fixed part, or more if a chosen context needs it.
+    /// A context that the user has `chosen` must fit whole, while the model's default context is cut to fit. Without a
+    /// `limit`, the cache gets half of the memory left after the fixed costs, or more if a chosen context needs it.
     pub fn new(
         footprint: Footprint,
         (vocab_size, model_context): (usize, usize),
@@ -40,9 +41,9 @@ impl MemoryPlan {
     ) -> Result<Self, Shortfall> {
         const SHORTEST_CONTEXT: usize = 8 * PAGE_TOKENS;
         let Footprint { weights, scratch, page, slot } = footprint;
-        // The program itself, and the tokenizer's tables.
+        // The process's own code and data, and the tokenizer's tables.
         let process = (24 << 20) + 400 * vocab_size;
-        // What is on its way to disk may outlive its place in the cache.
+        // Snapshots that are being written to disk may outlive their eviction from the cache.
         let fixed = weights + scratch + process + PAGES_IN_FLIGHT * page + slot;
         let least = chosen.unwrap_or(SHORTEST_CONTEXT.min(model_context));
         let needed = fixed + Self::cache_for(footprint, least);

@@ -1,4 +1,4 @@
-//! What an engine is asked, and what it answers.
+//! An engine's requests, events, errors and statistics.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,33 +10,36 @@ use crate::{Guidance, Sampling, TokenLogprobs};
 #[derive(Clone, Debug, Default)]
 pub struct Request {
     pub prompt: Vec<u32>,
-    /// In order, each with the position of its first placeholder. One and the same token comes before each.
+    /// The images in order, each with the position of its first placeholder token. The same opening token precedes
+    /// each.
     pub images: Vec<(usize, Arc<Image>)>,
     /// Generation also stops when the context is full.
     pub max_tokens: usize,
     pub sampling: Sampling,
-    /// Penalties count only so many of the latest tokens.
+    /// Penalties count only this many of the latest tokens, like llama.cpp's `repeat_last_n`.
     pub penalty_window: Option<usize>,
     /// Added to these tokens' logits, after the penalties.
     pub logit_bias: Vec<(u32, f32)>,
     pub guidance: Option<Guidance>,
     /// Sampling one of these ends the reply. It is still reported.
     pub end_tokens: Vec<u32>,
-    /// Asks for each token's score, with this many of the likeliest alternatives.
+    /// Asks for each token's logprob, with this many of the likeliest alternatives.
     pub logprobs: Option<usize>,
-    /// Scores the prompt's tokens too, if `logprobs` is set.
+    /// Asks for the prompt's logprobs too, if `logprobs` is set.
     pub score_prompt: bool,
     /// Asks for these tokens' logits after the prompt.
     pub selected_logits: Vec<u32>,
     /// Requests with different salts share nothing that is cached.
     pub cache_salt: Option<String>,
     pub priority: Priority,
-    /// Requests of one group, such as a client's several choices, count as one when places are shared out.
+    /// The requests of a group, such as the `n` choices of one HTTP request, share one fair part of the batch.
     pub group: Option<u64>,
     pub reports_progress: bool,
-    /// Recurrent state is kept after each of these counts of tokens, for later prompts that part from this one there.
+    /// The token positions at which to checkpoint recurrent state. That state cannot be rewound, so a later prompt with
+    /// the same prefix can resume only from a checkpoint.
     pub state_checkpoints: Vec<usize>,
-    /// And after this many, for the next turn alone. The default is just before the prompt's last token.
+    /// One more checkpoint position, meant only for this conversation's next turn. The default is just before the
+    /// prompt's last token.
     pub last_message: Option<usize>,
 }
 
@@ -58,7 +61,7 @@ pub enum Event {
     },
     /// Comes just before `Prefilled`, if it was asked for.
     SelectedLogits(Vec<f32>),
-    /// The prompt has been read. `scores` are those of its tokens after the first, if they were asked for.
+    /// The prefill has ended. `scores` are the logprobs of the prompt's tokens after the first, if they were asked for.
     Prefilled {
         cached: usize,
         elapsed: Duration,
@@ -75,7 +78,7 @@ pub enum Event {
     Failed(Failure),
 }
 
-/// The guessed tokens that were checked, and those that were right.
+/// Speculative decoding's counts: the draft tokens that were verified, and those that were accepted.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct DraftCounts {
     pub checked: usize,
@@ -102,7 +105,7 @@ pub enum Failure {
     Restarted,
     #[error("the engine has stopped")]
     Stopped,
-    /// Of an engine in another process.
+    /// The failure of an engine in another process.
     #[error("{1}")]
     Remote(FailureKind, String),
 }
@@ -112,7 +115,7 @@ pub enum Failure {
 pub enum FailureKind {
     /// The same request may succeed in a moment.
     Retryable,
-    /// It never will.
+    /// The same request will never succeed.
     Refused,
     Timeout,
     Fault,
@@ -135,9 +138,9 @@ pub enum ValidationError {
 pub struct EngineStats {
     pub running: usize,
     pub waiting: usize,
-    /// Of the prompts that are being read: the tokens that are done, cached ones included, and all of them.
+    /// Summed over the prompts in prefill: the tokens done, cached ones included, and the total.
     pub prefill: [usize; 2],
-    /// For running and cached sequences together.
+    /// The KV cache's size, for running and cached sequences together.
     pub cache_bytes: usize,
     pub cache_limit: usize,
     pub has_released_weights: bool,

@@ -42,7 +42,7 @@ impl Default for Sampling {
 
 /// Tokens this many nats behind the best are dropped unweighed. A million of them hold under 1e-7 of the mass.
 const NEGLIGIBLE: f32 = 30.0;
-/// Turns a seed into another.
+/// XORed into the seed for the draw that follows a token that the grammar rejected.
 const SECOND_DRAW: u64 = 0x5EC0_D5EE_D5EC_0D5E;
 
 const IN_PROMPT: usize = 0;
@@ -52,7 +52,7 @@ pub(crate) struct Sampler {
     pub settings: Sampling,
     /// The tokens to penalize, with their counts in the prompt and in the reply.
     seen: HashMap<u32, [u32; 2]>,
-    /// If only the latest count: how many, and those, each with its place in the counts.
+    /// With a penalty window: its length, and the tokens in it, each marked `IN_PROMPT` or `IN_REPLY`.
     window: Option<(usize, VecDeque<(u32, usize)>)>,
     bias: Vec<(u32, f32)>,
     guide: Option<Box<dyn Guide>>,
@@ -84,8 +84,9 @@ impl Sampler {
         let logits = self.adjust(logits);
         let mut token = self.settings.choose(&logits, position);
         if let Some(guide) = &mut self.guide {
-            // Most tokens fit, and listing all that do is slow. Without filters, a second and independent draw gives
-            // each the chance that it would have had if the others had been ruled out at once.
+            // Constrained decoding by rejection: most tokens pass the grammar, and a whole mask is slow to compute. So
+            // only a rejected token is drawn again, from masked logits and with an independent seed. Without top-k,
+            // top-p or min-p, this gives the same distribution as masking first.
             if !guide.permits(token) {
                 let mut masked = vec![f32::NEG_INFINITY; logits.len()];
                 let permitted = guide.permitted().into_iter().map(|token| token as usize);
@@ -133,7 +134,8 @@ impl Sampling {
         }
     }
 
-    /// What would be picked, without penalties, if these were the only tokens. They are in rank order.
+    /// The token that sampling would pick, without penalties, if `ranked` were the whole vocabulary. It is sorted best
+    /// first.
     pub(crate) fn foresee(&self, ranked: &[(u32, f32)], position: usize) -> u32 {
         if self.temperature == 0.0 {
             return ranked[0].0;

@@ -1,4 +1,4 @@
-//! Fetches just the start of a weights file.
+//! Fetches only the header of a weights file, with range requests.
 
 use std::io::Read;
 use std::path::PathBuf;

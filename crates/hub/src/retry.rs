@@ -1,4 +1,4 @@
-//! Waits between tries, as `huggingface_hub` does: 1, 2, 4, 8 and 8 s, or as long as the hub asks.
+//! Retries with exponential backoff, as `huggingface_hub` does: 1, 2, 4, 8 and 8 s, or as long as the hub asks.
 
 use std::time::Duration;
 

@@ -1,4 +1,4 @@
-//! What `--model` can name.
+//! Resolves `--model` to a local path or a repository on the hub.
 
 use std::path::{Path, PathBuf};
 

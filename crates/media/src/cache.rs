@@ -1,4 +1,4 @@
-//! What the latest files gave, by their content.
+//! An LRU cache of decoded images and PDFs, keyed by content hash.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, PoisonError};

@@ -78,7 +78,7 @@ pub struct Page {
 /// What reads a model's attachments. It remembers the latest, since agents send them again with every turn.
 #[derive(Default)]
 pub struct Media {
-    /// `None` for a model that cannot see.
+    /// `None` for a model without vision.
     pub image_config: Option<ImageConfig>,
     pub pdf_reader: Option<PdfReader>,
     cache: AttachmentCache,

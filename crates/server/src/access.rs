@@ -1,4 +1,4 @@
-//! Who may use the server: by key, by the name that they reached it under, and by the web page that they come from.
+//! Access control: the API key, the `Host` check against DNS rebinding, and the allowed CORS origins.
 
 use std::net::IpAddr;
 
@@ -10,7 +10,7 @@ use crate::warn::warn_once;
 
 #[derive(Default)]
 pub struct Access {
-    /// Hashes compare in constant time, and are no secret.
+    /// The key's hash, which compares in constant time and is no secret.
     key: Option<blake3::Hash>,
     hosts: Vec<String>,
     origins: Vec<String>,
@@ -54,7 +54,7 @@ impl Access {
         &self.origins
     }
 
-    /// A name that is not ours may have been pointed at this machine by a web page.
+    /// Guards against DNS rebinding, in which a web page points its own name at this machine.
     pub(crate) fn check_host(&self, headers: &HeaderMap, local: IpAddr) -> Result<()> {
         let Some(host) = only(headers, &header::HOST) else { return Ok(()) };
         let name = host_name(host).unwrap_or_default();
@@ -70,7 +70,7 @@ impl Access {
         Err(forbidden(format!("the host {name:?} is not allowed; the server's owner can add it with --allowed-host")))
     }
 
-    /// The origin of another site's page, if it is allowed.
+    /// Returns the origin of an allowed cross-origin request, and `None` if the request is not cross-origin.
     pub(crate) fn check_origin(&self, headers: &HeaderMap) -> Result<Option<HeaderValue>> {
         let Some(origin) = only(headers, &header::ORIGIN) else { return Ok(None) };
         let own_host = origin.strip_prefix("http://").or(origin.strip_prefix("https://"));
@@ -83,7 +83,7 @@ impl Access {
         let origin = format!("{origin:.100}");
         let message =
             format!("the origin {origin:?} is not allowed; the server's owner can add it with --allowed-origin");
-        // A browser hides the answer from its page.
+        // The browser hides this error from its page, so it is logged too.
         warn_once(&message);
         Err(forbidden(message))
     }

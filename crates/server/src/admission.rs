@@ -1,4 +1,5 @@
-//! A request with a body, from its arrival until it is ready for the engine.
+//! Admission control: receives a request's body, takes a place in the bounded queue, and parses the body off the
+//! connection thread.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -27,7 +28,7 @@ pub struct AdmissionPermit {
     pub log: Arc<RequestLog>,
     pub deadline: Option<Instant>,
     pub queue_permit: Arc<OwnedSemaphorePermit>,
-    /// No other request has the same.
+    /// A unique id, under which the scheduler groups this request's sequences.
     pub group: u64,
 }
 
@@ -60,7 +61,7 @@ impl FromRequest<Arc<App>> for ApiRequest {
 }
 
 impl ApiRequest {
-    /// For a request that needs the engine. A slow upload holds no place in the queue, since that is taken only now.
+    /// Admits a request that needs the engine. The body is whole by now, so a slow upload holds no place in the queue.
     pub async fn start<T: Send + 'static>(self, read: fn(&AdmissionPermit, &Fields) -> Result<T>) -> Result<T> {
         let app = &self.app;
         let (service, queue_permit) = (app.ready()?, Arc::new(app.join_queue()?));
@@ -70,7 +71,7 @@ impl ApiRequest {
         in_time(permit.deadline, self.prepare(move |fields| read(&permit, fields))).await?
     }
 
-    /// For one that does not.
+    /// Answers a request that needs no engine, and so no place in the queue.
     pub async fn answer<T: Send + 'static>(self, read: fn(&Service, &Fields) -> Result<T>) -> Result<T> {
         let service = self.app.ready()?;
         self.prepare(move |fields| read(&service, fields)).await

@@ -1,4 +1,4 @@
-//! What all requests share.
+//! The server's shared state: its configuration, the loaded model, and the semaphores of admission control.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
@@ -39,7 +39,7 @@ pub struct App {
     pub(crate) config: Config,
     pub(crate) model: OnceLock<(Arc<Service>, ModelInfo)>,
     pub(crate) queue: Arc<Semaphore>,
-    /// For each `Body::size_class`.
+    /// One semaphore for each `Body::size_class`, which limits the bodies being parsed at once.
     preparations: [Arc<Semaphore>; 4],
     pub(crate) body_budget: Arc<Semaphore>,
     pub(crate) metrics: Arc<Metrics>,
@@ -89,7 +89,7 @@ impl App {
         Some(ServedModel { name, alias: info.alias.clone(), context: service.context(), engine, vision })
     }
 
-    /// If it takes new work.
+    /// The service, or a 503 if the server takes no new work.
     pub(crate) fn ready(&self) -> Result<Arc<Service>> {
         match self.loaded()? {
             _ if self.is_draining() => Err(ApiError::busy("the server is stopping")),
@@ -99,8 +99,8 @@ impl App {
         }
     }
 
-    /// Why requests would fail, though they are taken. They are, since the cause may have passed by then.
-    pub(crate) async fn trouble(self: &Arc<Self>) -> Option<String> {
+    /// Why requests would fail at present. They are still admitted, since the cause may pass before they run.
+    pub(crate) async fn health_error(self: &Arc<Self>) -> Option<String> {
         let app = self.clone();
         let look = tokio::task::spawn_blocking(move || (app.model.get()?.1.trouble)());
         look.await.unwrap_or_else(|_| Some(ApiError::fault().message))

@@ -70,12 +70,12 @@ impl Body {
         }
     }
 
-    /// Which line it waits in to be prepared: that for small bodies, large ones, images or PDFs. The last two may take
+    /// Which queue it waits in to be parsed: that for small bodies, large ones, images or PDFs. The last two may take
     /// many seconds, however small they are.
     pub fn size_class(&self) -> usize {
         let has = |text: &str| memchr::memmem::find(&self.bytes, text.as_bytes()).is_some();
         match has(";base64,") || has("\"base64\"") {
-            // How a PDF starts.
+            // `%PDF` in base64.
             _ if has("JVBERi") => 3,
             true => 2,
             false => usize::from(self.is_zstd || self.bytes.len() > FREE_BODY_BYTES),
@@ -108,12 +108,12 @@ impl Body {
 
     fn plain(self) -> Result<Self> {
         let mut plain = if self.is_zstd { self.decompress()? } else { self };
-        // A refusal would last for ever, since the text stays in the conversation.
+        // Rejecting these would break the conversation for good, since clients resend its text.
         dewar_chat::replace_lone_surrogates(&mut plain.bytes);
         Ok(plain)
     }
 
-    /// The object, and the charge that stands for it.
+    /// The JSON object, and the share of the body budget that accounts for its memory.
     pub fn parse(self) -> Result<(Map<String, Value>, OwnedSemaphorePermit)> {
         let Self { bytes, charge, .. } = self.plain()?;
         Ok((object(&bytes)?, charge))
@@ -144,7 +144,7 @@ fn object(bytes: &[u8]) -> Result<Map<String, Value>> {
     values.map_err(|cause| malformed(format!("is not a valid JSON object: {:.200}", cause.to_string())))
 }
 
-/// Before parsing, which would take the stack and the memory first.
+/// Limits the depth and the count of values before parsing, which could exhaust the stack or memory.
 fn check_shape(text: &[u8]) -> Result<()> {
     let (mut depth, mut values, mut rest) = (0usize, 1, text);
     let mut holds_json = false;
@@ -153,7 +153,7 @@ fn check_shape(text: &[u8]) -> Result<()> {
         match byte {
             b'"' => {
                 let (string, after) = rest.split_at(string_length(rest));
-                // A call's arguments are parsed in their turn.
+                // A tool call's `arguments` string is parsed as JSON later, so its contents count too.
                 if std::mem::replace(&mut holds_json, string == b"arguments") {
                     values += string.iter().map(|&byte| weight(byte)).sum::<usize>();
                 }

@@ -1,4 +1,4 @@
-//! Says where a turn's prompt parted from the cached one, by comparing it with the latest conversations.
+//! Explains prefix cache misses. It compares a prompt with the latest conversations, and says where it diverged.
 
 use std::collections::{HashSet, VecDeque};
 use std::hash::{BuildHasher, RandomState};
@@ -11,7 +11,7 @@ use serde::Serialize;
 use crate::warn;
 
 const CONVERSATIONS: usize = 16;
-/// Reading fewer tokens again costs too little to speak of.
+/// A miss of fewer tokens is too cheap to report.
 const NOTICED_TOKENS: usize = 32;
 
 /// One turn of a conversation.
@@ -25,7 +25,7 @@ struct Seen {
     tokens: Vec<u32>,
 }
 
-/// It holds no text of the conversation.
+/// The report of one miss. It holds no text of the conversation.
 #[derive(Clone, Serialize)]
 pub struct Miss {
     /// Where the prompts parted, counted from 1. `None` if that was before the messages, or they did not part.
@@ -132,7 +132,7 @@ impl CacheMisses {
         }
     }
 
-    /// Once the engine has said how much of the prompt was cached.
+    /// Reports the miss, if there was one, once the engine has said how much of the prompt was cached.
     pub fn settle(&self, comparison: &mut Comparison, cached_tokens: usize) {
         let Some((_, miss)) = comparison.miss.take().filter(|(hoped, _)| cached_tokens + NOTICED_TOKENS <= *hoped)
         else {

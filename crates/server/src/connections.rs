@@ -1,4 +1,4 @@
-//! Accepts connections, and sees that none of them can hold the server up.
+//! Accepts connections, with limits and timeouts so that no slow or idle client can stall the server.
 
 use std::convert::Infallible;
 use std::net::{IpAddr, SocketAddr};
@@ -109,7 +109,8 @@ impl Drop for Answering {
     }
 }
 
-/// hyper lets go of a body once it has the bytes, but of these only when they are written.
+/// Keeps a response counted until its bytes are written. hyper drops a body once it has the bytes, but drops the bytes
+/// only after writing them.
 struct Unsent {
     bytes: Bytes,
     _held: Arc<(Answering, Extensions)>,

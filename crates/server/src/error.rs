@@ -1,4 +1,4 @@
-//! Errors, in each dialect's shape.
+//! API errors, in the JSON shape of each API protocol.
 
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
@@ -13,7 +13,7 @@ pub enum ApiProtocol {
     OpenAi,
     Anthropic,
     SystemOne,
-    /// The list that all of them share.
+    /// `/v1/models`, which all protocols share.
     Models,
 }
 
@@ -146,7 +146,7 @@ impl ApiError {
     }
 }
 
-/// The gate knows the dialect, and writes the body.
+/// The error travels as an extension. The middleware knows the API protocol, and writes the body.
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
         (self.status, Extension(self)).into_response()

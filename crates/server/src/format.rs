@@ -1,4 +1,4 @@
-//! The form that a request demands of its reply's text, under any of the names that servers have for that.
+//! Structured output: reads the format that a request demands, under any of the field names that servers use for it.
 
 use dewar_chat::Format;
 use serde_json::{Value, json};
@@ -24,7 +24,7 @@ const AT_THE_TOP: &[(&str, Reader)] = &[
 const IN_STRUCTURED_OUTPUTS: &[(&str, Reader)] =
     &[("json", json), ("json_object", any_object), ("choice", choice), ("regex", pattern), ("grammar", gbnf)];
 
-/// `own` is what a field of the dialect's own has demanded.
+/// `own` is what a field of the protocol's own has demanded.
 pub fn read(service: &Service, fields: &Fields, own: Format) -> Result<Format> {
     let mut format = add(service, fields, AT_THE_TOP, own)?;
     if let Some(nested) = fields.object("structured_outputs")? {

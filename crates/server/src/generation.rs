@@ -1,4 +1,4 @@
-//! A running request, as pieces that any dialect can present. Dropping it cancels the request.
+//! A running request, as a stream of deltas that any API protocol can serialize. Dropping it cancels the request.
 
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -31,15 +31,15 @@ pub enum FinishReason {
     Length,
 }
 
-/// What happened since the last piece. Text lags behind tokens while it is held back.
+/// What happened since the last delta. Text lags behind tokens while it is held back.
 #[derive(Default)]
 pub struct Delta {
-    /// Once it has been read: the prompt, with scores if they were asked for.
+    /// When prefill ends: the prompt, with logprobs if they were asked for.
     pub prompt: Vec<Token>,
     pub selected_logits: Vec<f32>,
     pub tokens: Vec<Token>,
     pub parts: Parts,
-    /// How much of the prompt has been read, in llama.cpp's form. Such a piece holds nothing else.
+    /// How much of the prompt has been read, in llama.cpp's form. Such a delta holds nothing else.
     pub progress: Option<Value>,
     pub finish_reason: Option<FinishReason>,
 }
@@ -226,14 +226,14 @@ impl Generation {
         self
     }
 
-    /// The piece with an ending is the last. Nothing is lost if the future is dropped.
+    /// The delta with an ending is the last. Nothing is lost if the future is dropped.
     pub async fn next(&mut self) -> Result<Delta> {
         let mut delta = Delta::default();
         self.add_event(&mut delta).await?;
         Ok(delta)
     }
 
-    /// All pieces as one.
+    /// All deltas as one.
     pub async fn whole(&mut self) -> Result<Delta> {
         let mut delta = Delta::default();
         while delta.finish_reason.is_none() {

@@ -24,7 +24,8 @@ pub const STOP_TOKENS: usize = 4096;
 pub const ECHOED_LOGPROBS: usize = 1 << 21;
 
 pub const CONNECTIONS: usize = 1024;
-/// As many again are accepted only to be told 503. Further ones wait in the system's backlog.
+/// Connections beyond `CONNECTIONS` are accepted up to this count, only to get a 503. Further ones wait in the OS's
+/// backlog.
 pub const OPEN_CONNECTIONS: usize = 2 * CONNECTIONS;
 /// Connections from the network that have yet to prove the cluster's secret. They take no place of a client's.
 pub const HANDSHAKES: usize = 256;
@@ -35,7 +36,7 @@ pub const IDLE_WHEN_FULL: Duration = Duration::from_secs(2);
 /// An upload gets this long, and as long again as its bytes take at `UPLOAD_RATE`.
 pub const UPLOAD_TIME: Duration = Duration::from_secs(30);
 pub const UPLOAD_RATE: usize = 512 << 10;
-/// For a client that has stopped reading.
+/// The write timeout, for a client that has stopped reading.
 pub const WRITE_TIME: Duration = Duration::from_secs(60);
 /// A write wakes only once a third of the buffer is free. In the megabytes that it would grow to, a slow reader looks
 /// like one that has stopped.

@@ -1,4 +1,5 @@
-//! What every request passes on its way in, and every answer on its way out.
+//! The middleware around every route: host and key checks, CORS, proxying to peers, error bodies, common headers and
+//! the request log.
 
 use std::net::IpAddr;
 use std::panic::AssertUnwindSafe;
@@ -24,9 +25,9 @@ pub const SERVER_NAME: &str = "dewar";
 pub struct ConnectionInfo {
     /// The address that the client reached.
     pub local: IpAddr,
-    /// Its connection is one too many.
+    /// The connection is over the limit, so its request gets a 503.
     pub is_surplus: bool,
-    /// It has proved the cluster's secret.
+    /// The other end has proved that it knows the cluster's secret.
     pub is_peer: bool,
 }
 
@@ -87,7 +88,7 @@ async fn pass(
     if connection.is_surplus {
         return Err(ApiError::busy(format!("all {CONNECTIONS} connections are in use")));
     }
-    // A browser asks first, and without the key.
+    // A CORS preflight carries no key.
     if origin.is_some() && request.method() == Method::OPTIONS {
         let wanted = headers.get(header::ACCESS_CONTROL_REQUEST_HEADERS).cloned();
         let wanted = wanted.map(|names| [(header::ACCESS_CONTROL_ALLOW_HEADERS, names)]);

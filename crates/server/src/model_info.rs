@@ -42,7 +42,7 @@ pub struct FfnSplit {
     pub reruns: usize,
 }
 
-/// What only the program that made the service knows about it.
+/// The facts about a model that only the code which loaded it knows.
 pub struct ModelInfo {
     pub summary: Summary,
     /// The hub's commit, for a model that came from there.
@@ -58,7 +58,7 @@ pub struct ModelInfo {
     pub template: Option<String>,
     pub date: String,
     pub device: Box<dyn Fn() -> DeviceInfo + Send + Sync>,
-    /// What keeps the model from running, of which the engine learns only by trying. It may read files.
+    /// A health check for faults that the engine would find only by running. It may read files.
     pub trouble: Box<dyn Fn() -> Option<String> + Send + Sync>,
     pub resident_bytes: fn() -> Option<usize>,
 }

@@ -6,7 +6,7 @@ use base64::engine::general_purpose::STANDARD;
 /// Clients store these, so each version must stay readable.
 const REASONING_PREFIX: &str = "dewar.1.";
 
-/// One that cannot be guessed, since it may be all that guards a stored reply.
+/// A random id. It must be unguessable, since it may be all that guards a stored response.
 pub fn id(prefix: &str) -> String {
     let mut bytes = [0; 16];
     getrandom::fill(&mut bytes).expect("the system has random numbers");
@@ -18,7 +18,7 @@ pub fn wrap_reasoning(reasoning: &str) -> String {
     format!("{REASONING_PREFIX}{}", STANDARD.encode(reasoning))
 }
 
-/// `None` for another server's.
+/// Returns `None` for a signature that another server made.
 pub fn unwrap_reasoning(wrapped: &str) -> Option<String> {
     String::from_utf8(STANDARD.decode(wrapped.strip_prefix(REASONING_PREFIX)?).ok()?).ok()
 }

@@ -17,11 +17,11 @@ pub struct Options {
     pub stream: bool,
 }
 
-/// What ends a reply, beside its end tokens and its length.
+/// What stops a reply, besides its end tokens and its length limit.
 #[derive(Clone)]
 pub struct StopConditions {
     pub stops: Vec<String>,
-    /// Under `ignore_eos`, neither a loop nor text after a call does.
+    /// If set, neither a repetition loop nor text after a tool call stops the reply.
     pub ignore_eos: bool,
     shows_stop: bool,
     shows_controls: bool,
@@ -99,7 +99,7 @@ fn no_more_than(fields: &Fields, key: &str) -> Result<Option<usize>> {
     })
 }
 
-/// Of the vendors' names the route's own wins. llama.cpp's holds beside it.
+/// Of the vendors' names for the limit, the route's own wins. llama.cpp's `n_predict` applies as well.
 fn token_limit(fields: &Fields, own_key: &str) -> Result<Option<usize>> {
     let mut limit = None;
     for key in [own_key, "max_tokens", "max_completion_tokens", "max_output_tokens"] {

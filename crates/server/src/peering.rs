@@ -11,7 +11,7 @@ pub struct Peering {
     pub(crate) cluster: Arc<Cluster>,
     /// The address that clients must use, if the server listens on all for its peers' sake.
     pub(crate) clients_address: Option<std::net::IpAddr>,
-    /// The model that this machine stands for and cannot hold.
+    /// The model that this machine was asked to serve but cannot hold, so that its requests go to peers.
     pub(crate) absent: OnceLock<(String, Summary)>,
 }
 
@@ -20,7 +20,7 @@ impl Peering {
         Self { cluster, clients_address, absent: OnceLock::new() }
     }
 
-    /// In place of loading a model.
+    /// Serves `model` through peers instead of loading it.
     pub fn leave_to_peers(&self, model: String, summary: Summary) {
         self.absent.get_or_init(|| (model, summary));
     }
@@ -31,7 +31,7 @@ impl Peering {
         self.cluster.members().into_iter().map(peer).collect()
     }
 
-    /// Each name once, and first the one that stands for this machine's own.
+    /// The peers' models, each once. The one that this machine leaves to its peers comes first.
     pub(crate) fn models(&self) -> Vec<ServedModel> {
         let mut models: Vec<_> = self.cluster.members().into_iter().filter_map(|(_, hello)| hello.model).collect();
         let is_other = |served: &ServedModel| self.absent.get().is_none_or(|(name, _)| *name != served.name);

@@ -1,4 +1,4 @@
-//! The parts of a conversation that the dialects spell alike.
+//! Parses the parts of a conversation that all API protocols write alike.
 
 use dewar_chat::{Call, Conversation, Format, Images, Role, Tool, ToolChoice};
 use serde_json::{Value, json};
@@ -50,7 +50,7 @@ pub fn result<'a>(fields: &Fields<'a>, key: &str, part: impl FnMut(&Fields<'a>) 
     }
 }
 
-/// A part in either of OpenAI's dialects.
+/// A part in either of OpenAI's protocols.
 pub fn openai_part(part: &Fields, attachments: &Attachments) -> Result<String> {
     match part.required("type", Fields::text)? {
         "text" | "input_text" | "output_text" | "summary_text" | "reasoning_text" => {
@@ -127,7 +127,7 @@ pub fn openai_tool_choice(
     Ok(())
 }
 
-/// One with nothing in it but the server's own choices, which a request's fields then replace.
+/// An empty conversation with the server's defaults, which a request's fields then override.
 pub fn blank(service: &Service, fields: &Fields) -> Conversation {
     let defaults = service.defaults_for(fields);
     Conversation {
@@ -138,7 +138,7 @@ pub fn blank(service: &Service, fields: &Fields) -> Conversation {
     }
 }
 
-/// Reads the fields that count in every dialect, and checks that the conversation's demands can be met together.
+/// Reads the fields that count in every protocol, and checks that the conversation's demands can be met together.
 pub fn complete(
     service: &Service,
     fields: &Fields,

@@ -71,7 +71,8 @@ impl RequestLog {
         tally.outcome = tally.outcome.max(Some(outcome));
     }
 
-    /// Counts an event of a reply whose prompt has `prompt` tokens. Replies run side by side, so the longest times count.
+    /// Counts an event of a reply whose prompt has `prompt` tokens. Replies run side by side, so the longest times
+    /// count.
     pub fn count(&self, event: &Event, prompt: usize) {
         let mut tally = self.tally();
         match *event {

@@ -1,4 +1,4 @@
-//! The latest responses, in memory alone, for requests that go on from one.
+//! The Responses API's store, for `previous_response_id`. It keeps the latest responses, in memory only.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -7,7 +7,7 @@ use dewar_chat::{Images, Message};
 use serde_json::{Map, Value, json};
 
 const MOST_RESPONSES: usize = 256;
-/// Of text, histories included.
+/// The most bytes of text, histories included.
 const MOST_BYTES: usize = 64 << 20;
 /// Histories share their images, so each counts once.
 const MOST_IMAGE_BYTES: usize = 512 << 20;
@@ -56,7 +56,7 @@ impl Store {
         };
         let items = history.items.iter().map(|item| item.to_string().len());
         let bytes = history.messages.iter().map(size).chain(items).sum::<usize>() + response.to_string().len();
-        // It would push out all the others, and then itself.
+        // A response this large would evict all the others, and then itself.
         if bytes > MOST_BYTES || history.images.iter().map(|image| image.rgb.len()).sum::<usize>() > MOST_IMAGE_BYTES {
             return;
         }

@@ -72,7 +72,7 @@ pub fn pattern(path: &str) -> &'static str {
     })
 }
 
-/// The address that a client means whose base URL lacks `/v1`, has one too many, or ends in a slash. `/completions` is
+/// Corrects the path of a client whose base URL lacks `/v1`, has one too many, or ends in a slash. `/completions` is
 /// left alone, since llama.cpp answers it in a form of its own.
 pub fn normalized_uri(uri: &Uri) -> Option<Uri> {
     let steps: Vec<_> = uri.path().split('/').filter(|step| !step.is_empty()).collect();
@@ -95,10 +95,10 @@ async fn no_route(uri: Uri) -> ApiError {
 
 async fn ready(State(app): State<Arc<App>>) -> Result<Json<Value>> {
     app.ready()?;
-    app.trouble().await.map_or(Ok(Json(json!({"status": "ready"}))), |trouble| Err(ApiError::busy(trouble)))
+    app.health_error().await.map_or(Ok(Json(json!({"status": "ready"}))), |error| Err(ApiError::busy(error)))
 }
 
-/// With the fields of both vendors.
+/// A model's entry, with both OpenAI's and Anthropic's fields.
 fn model(ServedModel { name, context, vision, .. }: &ServedModel) -> Value {
     json!({
         "id": name, "object": "model", "created": 0, "owned_by": "dewar", "max_model_len": context,

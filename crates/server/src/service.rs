@@ -22,10 +22,11 @@ pub struct Service {
     pub media: Media,
     /// Whether a conversation without a salt gets one of its own.
     pub salts_conversations: bool,
-    /// For any request, and beneath those, for one that offers tools.
+    /// The defaults for any request, and the fallbacks below them for a request with tools.
     pub defaults: Defaults,
     pub agent_defaults: Defaults,
-    /// Whether calls keep to their schemas unasked. An engine in another process pays too much for a grammar.
+    /// Whether tool calls use constrained decoding even without `strict`. That is too costly for an engine in another
+    /// process.
     pub checks_arguments: bool,
     /// Whether a reply that only repeats itself is ended.
     pub stops_loops: bool,
@@ -69,7 +70,8 @@ impl Guide for ChatGuide {
     }
 }
 
-/// Names the messages up to the first of the user's, which every later turn repeats.
+/// A cache salt for one conversation: the hash of its messages up to the first user message, which every later turn
+/// repeats.
 fn conversation_salt(Conversation { messages, .. }: &Conversation) -> String {
     let len = messages.iter().position(|message| message.role == Role::User).map_or(messages.len(), |first| first + 1);
     let mut hasher = blake3::Hasher::new();
@@ -102,7 +104,8 @@ impl Service {
         self.engine.limits().context
     }
 
-    /// A prompt that is only looked at. Clients ask in order to learn that it is too long, so it may well be.
+    /// Builds a prompt to count or show, not to run. It may exceed the context, since clients count tokens to find that
+    /// out.
     pub(crate) fn measure<'a>(
         &'a self,
         conversation: &Conversation,

@@ -1,4 +1,5 @@
-//! Answers in a dialect whose stream is named events, and whose whole reply is what those add up to.
+//! Server-sent events (SSE) for the protocols with named events: Anthropic's Messages and OpenAI's Responses. A reply
+//! that is not streamed comes from the same serializer.
 
 use std::convert::Infallible;
 use std::time::Duration;
@@ -17,14 +18,14 @@ use crate::generation::{Counts, Delta, Generation};
 /// Agents hang up on a stream that has only comments or pings for some minutes.
 pub const KEEP_ALIVE: Duration = Duration::from_secs(10);
 
-/// Each method adds its events to `out`.
+/// Turns a generation's deltas into one protocol's events. Each method adds its events to `out`.
 pub trait StreamSerializer: Send + 'static {
     fn begin(&mut self, counts: Counts, out: &mut Vec<Value>);
     fn serialize(&mut self, delta: Delta, counts: Counts, out: &mut Vec<Value>);
-    /// A real event that adds nothing.
+    /// Sends a real event with no content, since agents do not count SSE comments or pings as activity.
     fn keep_alive(&mut self, out: &mut Vec<Value>);
     fn fail(&mut self, error: ApiError, out: &mut Vec<Value>);
-    /// After the last piece.
+    /// The whole response body, after the last delta.
     fn into_whole(self) -> Value;
 }
 

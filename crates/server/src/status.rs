@@ -17,8 +17,8 @@ pub async fn status(State(app): State<Arc<App>>) -> Result<Json<Value>> {
     let (service, (_, info)) = (app.loaded()?, app.model.get().expect("it is loaded"));
     let (stats, metrics, device) = (service.engine.stats(), &app.metrics, (info.device)());
     let as_json = |value: f64| if value.fract() == 0.0 { json!(value as u64) } else { json!(value) };
-    let trouble = app.trouble().await;
-    let has_failed = stats.has_stopped || trouble.is_some();
+    let error = app.health_error().await;
+    let has_failed = stats.has_stopped || error.is_some();
     let states = [(app.is_draining(), "stopping"), (has_failed, "failed"), (stats.is_restarting, "restarting")];
     let state = states.into_iter().find_map(|(holds, state)| holds.then_some(state)).unwrap_or("ready");
     let (misses, last_miss) = service.cache_misses.report();
@@ -26,7 +26,7 @@ pub async fn status(State(app): State<Arc<App>>) -> Result<Json<Value>> {
         "summary": info.summary,
         "version": env!("CARGO_PKG_VERSION"),
         "state": state,
-        "trouble": trouble,
+        "trouble": error,
         "engine": {"name": device.engine, "is_exact": device.is_exact},
         "uptime_seconds": app.started.elapsed().as_secs(),
         "engine_restarts": stats.restarts,
@@ -48,7 +48,7 @@ pub async fn status(State(app): State<Arc<App>>) -> Result<Json<Value>> {
         "queue": {
             "requests": app.queued(), "size": app.config.queue_size, "running": stats.running, "waiting": stats.waiting,
             "prefill": (stats.prefill[1] > 0).then(|| json!({"done": stats.prefill[0], "total": stats.prefill[1]})),
-            "connections": app.connections.stats(Ordering::Relaxed),
+            "connections": app.connections.load(Ordering::Relaxed),
         },
         "cache": {"bytes": stats.cache_bytes, "limit_bytes": stats.cache_limit, "encoded_images": stats.encoded_images,
             "reuse": metrics.cache_reuse(), "misses": misses, "last_miss": last_miss},
@@ -62,10 +62,10 @@ pub async fn status(State(app): State<Arc<App>>) -> Result<Json<Value>> {
 }
 
 pub async fn metrics(State(app): State<Arc<App>>) -> Result<Response> {
-    let (is_ready, model) = (app.ready().is_ok() && app.trouble().await.is_none(), app.model.get());
+    let (is_ready, model) = (app.ready().is_ok() && app.health_error().await.is_none(), app.model.get());
     let now = Snapshot {
         is_ready,
-        connections: app.connections.stats(Ordering::Relaxed),
+        connections: app.connections.load(Ordering::Relaxed),
         queue_requests: app.queued(),
         queue_size: app.config.queue_size,
         resident_bytes: model.and_then(|(_, info)| (info.resident_bytes)()).unwrap_or(0),

@@ -1,4 +1,4 @@
-//! Answers the engine's question of which tokens a grammar allows.
+//! Constrained decoding for Splash: computes the token masks that its engine asks for.
 
 use dewar_engine::Guide;
 
@@ -16,7 +16,8 @@ fn row(guide: &mut dyn Guide, words: usize, vocab_size: usize) -> Vec<u32> {
     row
 }
 
-/// A row for what has been said so far, and one after each guess. A guess that is not allowed repeats the row before it.
+/// One mask for the reply so far, and one after each draft token. A draft token that the grammar forbids repeats its
+/// parent's mask.
 pub fn answer(guide: &mut dyn Guide, MaskQuery { words, draft_tokens, .. }: &MaskQuery, vocab_size: usize) -> Vec<u32> {
     let mut nodes = vec![(row(guide, *words, vocab_size), Some(guide.fork()))];
     for &(token, parent) in draft_tokens {

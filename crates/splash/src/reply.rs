@@ -21,7 +21,7 @@ pub struct Reply {
     progress: Option<usize>,
     first_token: Option<Instant>,
     received: usize,
-    /// The last token waits for the counts of guesses, which come only with the end.
+    /// The last token waits for the counts of draft tokens, which come only with the end.
     held: Option<u32>,
     pub cancelled: Option<Instant>,
 }

@@ -1,4 +1,5 @@
-//! llama.cpp streams no token that ends inside a character. Its text comes with a later one, so it can be found again.
+//! Recovers the tokens that llama.cpp does not stream because they end inside a UTF-8 character. Their text comes with
+//! a later token.
 
 use std::collections::HashMap;
 

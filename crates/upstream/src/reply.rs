@@ -1,6 +1,7 @@
-//! One reply, in as many legs as it takes. A leg is one request upstream, whose prompt includes the reply so far.
+//! One reply, made of as many continuations as it takes. A continuation is one upstream request, whose prompt includes
+//! the reply so far.
 //!
-//! A new leg starts when a server is lost, when it stops before the reply is over, and when it picks a token
+//! A new continuation starts when a server is lost, when it stops before the reply is over, and when it picks a token
 //! that the request's grammar forbids.
 
 use std::sync::{Arc, Mutex};
@@ -114,7 +115,8 @@ impl Reply {
         }
     }
 
-    /// After a refusal, the leg is short and has a bias: for all that the grammar allows, or against those refused.
+    /// Runs one continuation. After the grammar has rejected a token, it is short and has a logit bias: for all tokens
+    /// that the grammar allows, or against the rejected ones.
     fn continuation(&mut self, server: &Server) -> Result<(), BackendError> {
         let mut request = self.request.clone();
         request.sampling.seed = request.sampling.seed.wrapping_add(self.continuations);
@@ -157,7 +159,7 @@ impl Reply {
         }
         let (is_whole, mut received) = (request.max_tokens == self.request.max_tokens, 0);
         let stream = match server.generate(&request) {
-            // It took the earlier legs, so it has run out of room.
+            // The server accepted the earlier continuations, so its context must be full.
             Err(BackendError::Refused(_)) if self.first_token.is_some() && self.refused.is_empty() => {
                 self.finish(Finish::Length);
                 return Ok(());

@@ -1,4 +1,4 @@
-//! Which server gets a request: the one that has its conversation, or else the least busy.
+//! Cache-aware routing: a request goes to the server that has its conversation's prefix, or else to the least busy.
 
 use std::collections::{HashMap, VecDeque};
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -25,7 +25,7 @@ pub struct Router {
     order: VecDeque<u64>,
 }
 
-/// Of each whole number of blocks, shortest first.
+/// The hash of each prefix of whole blocks, shortest first.
 pub fn prefix_hashes(prompt: &[u32], salt: Option<&str>) -> Vec<u64> {
     let mut hasher = DefaultHasher::new();
     salt.hash(&mut hasher);

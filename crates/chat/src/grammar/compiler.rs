@@ -1,4 +1,4 @@
-//! From a conversation's demands to llguidance's matcher.
+//! Compiles a conversation's constraints into an llguidance matcher.
 
 use std::sync::{Arc, OnceLock};
 
@@ -58,7 +58,7 @@ impl Compiler {
         self.compile(chat, grammar, limits)?.compute_mask().map(drop).map_err(|cause| cause.to_string())
     }
 
-    /// With the parts of schemas that it does not enforce.
+    /// Returns the matcher, and the parts of schemas that it does not enforce.
     pub fn matcher(
         chat: &Chat,
         conversation: &Conversation,

@@ -134,7 +134,7 @@ impl<'a> Flattener<'a, '_> {
         })
     }
 
-    /// That of the part which a reference leads to.
+    /// The number of the part that a reference leads to.
     fn number(&mut self, path: &'a str) -> Option<usize> {
         if let Some(&known) = self.numbers.get(path) {
             return Some(known);

@@ -1,4 +1,4 @@
-//! Keeps a reply to what its conversation demands: a format, which calls, and how much reasoning.
+//! Constrained decoding with llguidance: structured output, tool choice, tool schemas and the thinking budget.
 
 mod compiler;
 mod flat;
@@ -32,7 +32,7 @@ struct Budget {
     ending: VecDeque<u32>,
 }
 
-/// Says which tokens may come next in one reply.
+/// The grammar matcher of one reply. It says which tokens may come next.
 pub struct Guide {
     tokenizer: Arc<Tokenizer>,
     end_tokens: Vec<u32>,
@@ -65,7 +65,7 @@ fn needs_grammar(conversation: &Conversation) -> bool {
 }
 
 impl Guide {
-    /// `None` if anything goes.
+    /// Returns `None` if the reply is unconstrained.
     pub(crate) fn new(
         chat: &Chat,
         conversation: &Conversation,
@@ -98,7 +98,8 @@ impl Guide {
         }))
     }
 
-    /// It waits while the grammar cannot take it, as in the middle of a character.
+    /// The next token that the spent thinking budget forces. There is none while the grammar would reject it, as in the
+    /// middle of a character.
     fn forced(&mut self) -> Option<u32> {
         let next = self.budget.as_ref().filter(|budget| budget.left == 0)?.ending.front().copied();
         next.filter(|&token| self.fits_grammar(token))

@@ -17,7 +17,7 @@ const NARROW_UNION: usize = 32;
 const MOST_CUTS: usize = 8;
 /// Where keywords conflict, these are kept first.
 const FOREMOST: [&str; 7] = ["type", "enum", "const", "properties", "patternProperties", "prefixItems", "required"];
-/// Without the first, the second would rule out more than it did.
+/// Pairs of keywords in which the second must go if the first does, or it would reject more than before.
 const LEANING: [(&str, &str); 4] = [
     ("properties", "additionalProperties"),
     ("patternProperties", "additionalProperties"),
@@ -57,7 +57,7 @@ impl Relaxer<'_> {
         has_room && left > 0 && (self.compiles)(&schema)
     }
 
-    /// So that a fault is not blamed on all that refer to it.
+    /// Tries a schema without its references, so that a fault is not blamed on every schema that refers to it.
     fn passes_alone(&self, schema: &Value) -> bool {
         self.trials_left.get() > 0 && self.passes((without_references(schema), true))
     }
@@ -72,7 +72,7 @@ impl Relaxer<'_> {
         }
     }
 
-    /// From the leaves up.
+    /// Relaxes a schema until it compiles, from the leaves up.
     fn relax(&mut self, schema: &mut Value, pointer: &str) {
         if self.passes_alone(schema) {
             return;

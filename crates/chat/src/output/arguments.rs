@@ -74,7 +74,7 @@ enum Form {
 struct Argument {
     key: String,
     kinds: Kinds,
-    /// Those of Python's words that the schema takes as strings. They are then no slip to be mended.
+    /// The Python literals that the schema accepts as strings. JSON repair must leave those alone.
     string_words: Vec<&'static str>,
     written: String,
     form: Form,

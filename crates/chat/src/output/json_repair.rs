@@ -1,5 +1,6 @@
-//! Copies one JSON value as it is written, and mends the slips that have only one meaning: a raw line break or an
-//! unknown escape in a string, half an emoji, a trailing comma, and Python's quotes and words.
+//! Streaming JSON repair. It copies one value as the model writes it, and fixes the mistakes that have only one
+//! reading: a raw line break or an unknown escape in a string, a lone surrogate, a trailing comma, and Python's quotes
+//! and literals.
 
 use serde_json::Value;
 
@@ -55,7 +56,7 @@ pub fn escape(letter: char, out: &mut String) {
 }
 
 impl JsonRepair {
-    /// The mended form of a whole text.
+    /// Repairs a whole text.
     pub fn repair(text: &str) -> Option<String> {
         let (mut repair, mut out) = (Self::default(), String::new());
         text.chars().chain([' ']).try_for_each(|letter| repair.push(letter, &mut out)).ok()?;

@@ -1,5 +1,5 @@
-//! The one parser of a model's output: reasoning, text and tool calls. It takes any text, and reads it a character at
-//! a time, so its result cannot depend on how that arrives.
+//! The streaming reasoning parser and tool call parser. It accepts any text, and reads one character at a time, so its
+//! result cannot depend on how the text is chunked.
 
 mod answer;
 mod arguments;
@@ -49,7 +49,7 @@ impl Parts {
     }
 }
 
-/// Calls that are the last thing in the reasoning so far. They count if the turn ends with nothing else.
+/// Tool calls at the end of the reasoning so far. They count as calls only if the turn ends with nothing else.
 #[derive(Clone)]
 struct CallsInReasoning {
     written: String,
@@ -178,7 +178,7 @@ impl Parser {
         parts.push(Part::Reasoning(text.into()));
     }
 
-    /// They were only talked about.
+    /// Emits the held calls as reasoning text, since the model was only talking about them.
     fn release_as_reasoning(&mut self, parts: &mut Parts) {
         if let Some(calls_in_reasoning) = self.calls_in_reasoning.take() {
             self.reason(&calls_in_reasoning.written, parts);

@@ -1,4 +1,4 @@
-//! What a template can express, found from its source and by trying it.
+//! Detects a chat template's capabilities, from its source and by trial renderings.
 
 use serde_json::{Value, json};
 

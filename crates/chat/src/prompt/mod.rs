@@ -26,12 +26,12 @@ pub struct Prompt<'a> {
     pub images: Placed,
     pub reply_start: ReplyStart,
     escaped: String,
-    /// Shielded, and as the template gets them.
+    /// The messages as the template gets them, with special tokens escaped.
     messages: Vec<Message>,
     renderer: Renderer<'a>,
 }
 
-/// Where later prompts are likely to part from this one, as counts of its tokens.
+/// The token positions where later prompts are likely to diverge from this one. Recurrent state is checkpointed there.
 pub struct StateCheckpoints {
     /// After the tools, after the system text, and before reasoning that the next user message will strip.
     pub lasting: Vec<usize>,
@@ -43,7 +43,7 @@ struct Renderer<'a> {
     salt: Option<&'a str>,
     most_tokens: usize,
     images: Images,
-    /// All but the messages, shielded.
+    /// The template's variables other than the messages, with special tokens escaped.
     variables: Map<String, Value>,
 }
 

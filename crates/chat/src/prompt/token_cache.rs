@@ -1,4 +1,4 @@
-//! Remembers the tokens of earlier turns, so that only a prompt's new end is tokenized.
+//! The token cache: keeps the tokens of earlier turns, so that only a prompt's new suffix is tokenized.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, PoisonError};

@@ -10,7 +10,7 @@ use crate::python::dumps;
 use crate::schema::{Kinds, Walk};
 use crate::{Call, Message, Role, Tool};
 
-/// The messages have been shielded, so the markup that is added here stays markup.
+/// Special tokens in the messages are escaped already, so the markup that is added here still becomes special tokens.
 pub fn add_tool_prompt(
     mut messages: Vec<Message>,
     tools: &[Value],

@@ -11,8 +11,8 @@ use tokenizers::normalizers::{Replace, Sequence};
 
 use crate::Error;
 
-/// Breaks up the text of a control token. Those are matched before the normalizer runs, and it removes the mark.
-/// Unicode reserves these code points for uses like this one.
+/// Escapes a special token by splitting its text. Special tokens are matched before the normalizer runs, and the
+/// normalizer then removes this mark. It is made of Unicode noncharacters, reserved for internal use.
 pub(crate) const ESCAPE_MARK: &str = "\u{FDD0}\u{FDEF}\u{FDD1}";
 
 pub struct Tokenizer {
@@ -37,7 +37,7 @@ impl Tokenizer {
 
     pub(crate) fn new(mut inner: tokenizers::Tokenizer) -> tokenizers::Result<Self> {
         inner.with_padding(None).with_truncation(None)?;
-        // A token that is matched after the normalizer could not be shielded.
+        // A token that is matched after the normalizer could not be escaped.
         let late = inner.get_added_tokens_decoder().into_values().filter(|token| token.normalized);
         let late: Vec<_> = late.filter(|token| token.special || is_tag(&token.content)).collect();
         inner.add_tokens(late.into_iter().map(|token| token.normalized(false)))?;
@@ -94,7 +94,7 @@ impl Tokenizer {
         bounds.windows(2).map(|pair| &text[pair[0]..pair[1]]).collect()
     }
 
-    /// The text, marked so that `encode` finds no control token in it.
+    /// Escapes special tokens, so that `encode` reads them as plain text, like llama.cpp's `parse_special = false`.
     pub fn escape_special(&self, text: &str) -> String {
         let mut starts: Vec<usize> = self.controls.find_overlapping_iter(text).map(|found| found.start()).collect();
         starts.sort_unstable();

@@ -11,7 +11,7 @@ const MARGIN: usize = 256;
 const TRIES_IN_A_PIECE: usize = 8;
 /// No real text has more bytes than this for each token.
 const MOST_BYTES_A_TOKEN: usize = 32;
-/// For a guess at the tokens of a text that is not read.
+/// Used to estimate the tokens of a text that is not tokenized.
 const USUAL_BYTES_A_TOKEN: usize = 4;
 
 /// Refuses what cannot fit in `most` tokens, by its size alone.
@@ -22,7 +22,7 @@ pub fn check_size(bytes: usize, most: usize) -> Result<(), Error> {
     }
 }
 
-/// Gives `encode` each piece. It stops when the tokens are well over `most`, and then guesses at their number.
+/// Calls `encode` on each piece. Once the tokens are well over `most`, it fails with an estimate of their number.
 pub fn encode(
     tokenizer: &Tokenizer,
     text: &str,

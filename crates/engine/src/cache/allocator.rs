@@ -1,4 +1,5 @@
-//! Hands out page and slot ids within one budget of bytes.
+//! The block allocator of the paged KV cache. It hands out ids of pages and recurrent-state slots from one budget of
+//! bytes.
 
 use dewar_program::{Executor, Footprint, PageId, RecurrentSlot, StateId};
 
@@ -18,7 +19,7 @@ const SLOTS: usize = 1;
 pub struct Allocator {
     lists: [FreeList; 2],
     pub budget: usize,
-    /// The part of the budget that no id has memory from.
+    /// The bytes of the budget that no id occupies.
     unallocated: usize,
 }
 

@@ -1,12 +1,12 @@
-//! Finds how far into its tokens a sequence can start.
+//! Prefix cache lookup: finds the longest cached prefix of a sequence, in memory or on disk.
 
 use dewar_program::PAGE_TOKENS;
 
-use super::Cache;
+use super::KvCache;
 use crate::disk::Part;
 use crate::key::Key;
 
-/// Where what follows the last whole page comes from.
+/// The source of the state after the last full page: a partial page, recurrent state, or both.
 #[derive(Clone, Copy)]
 pub enum Tail {
     Nothing,
@@ -16,14 +16,15 @@ pub enum Tail {
 
 pub struct PrefixMatch {
     pub position: usize,
-    /// How many of the tokens were seen before. A recurrent model can only start where it has a checkpoint.
+    /// How many tokens match the cache. This can exceed `position`, since a recurrent model resumes only at a
+    /// checkpoint.
     pub seen: usize,
     /// The root, and the pages before `position` that are in memory. The others are on disk.
     pub(super) path: Vec<Key>,
     pub(super) tail: Tail,
 }
 
-impl Cache {
+impl KvCache {
     pub fn lookup(&self, root: Key, tokens: &[u32]) -> PrefixMatch {
         let on_disk = |key, part| self.disk.as_ref().is_some_and(|disk| disk.has(key, part));
         let (mut path, mut in_memory) = (vec![root], 0);
@@ -57,7 +58,7 @@ impl Cache {
             };
             (0..=pages).rev().flat_map(leaves).find_map(tail).unwrap_or((0, Tail::Nothing))
         } else {
-            // Without recurrent state, the start of any page will do.
+            // Without recurrent state, a partly matching page can be reused up to its first different token.
             let longer =
                 leaves(pages).take_while(|&(position, _)| position > seen).find(|&(_, key)| on_disk(key, Part::Page));
             let nearest = (seen, if shared > 0 { Tail::Memory(closest) } else { Tail::Nothing });

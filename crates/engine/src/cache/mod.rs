@@ -1,4 +1,5 @@
-//! The memory of running sequences, and what earlier ones left: in the prefix tree, and on disk.
+//! The paged KV cache: block tables for running sequences, and the prefix cache that finished ones leave in the radix
+//! tree and on disk. A recurrent model's state lives here too, in recurrent-state slots.
 //!
 //! A page is written by one sequence until it is full. Then it joins the tree and never changes.
 
@@ -21,7 +22,7 @@ use allocator::Allocator;
 use lookup::Tail;
 use tree::{Contents, RadixTree};
 
-pub struct Cache {
+pub struct KvCache {
     pub executor: Box<dyn Executor>,
     footprint: Footprint,
     allocator: Allocator,
@@ -31,17 +32,19 @@ pub struct Cache {
     unwritten: VecDeque<(Key, Use)>,
 }
 
-/// A running sequence's memory.
+/// A running sequence's part of the paged KV cache: its pages in token order, and its recurrent-state slot.
 pub struct BlockTable {
-    /// The root, then the node of each whole page, all pinned.
+    /// The radix tree's root, then the node of each full page. All are pinned.
     path: Vec<Key>,
-    /// Those nodes' pages, then the sequence's own.
+    /// The pages of those nodes, then the pages that only this sequence has.
     pub pages: Vec<PageId>,
     pub slot: RecurrentSlot,
-    /// Where the sequence starts once that has come from disk.
+    /// While its prefix is loading from disk: the position that it will start at, and the source of the last partial
+    /// page.
     restoring: Option<(usize, Tail)>,
-    /// The leaves that it used or made, with their depths, and how much of `path` has been offered to the disk.
+    /// The leaves that it used or made, with their depths.
     leaves: Vec<(Key, usize)>,
+    /// How many nodes of `path` have been queued for the disk cache.
     queued_for_disk: usize,
     since: SystemTime,
 }
@@ -60,13 +63,13 @@ impl BlockTable {
     }
 }
 
-impl Cache {
+impl KvCache {
     pub fn new(executor: Box<dyn Executor>, footprint: Footprint, budget: usize, disk: Option<Disk>) -> Self {
         let (allocator, tree) = (Allocator::new(footprint, budget), RadixTree::new(footprint));
         Self { executor, footprint, allocator, tree, disk, unwritten: VecDeque::new() }
     }
 
-    /// Forgets all that is in memory. No hold may be used afterwards.
+    /// Drops everything in memory. No block table may be used afterwards.
     pub fn reset(&mut self) {
         self.allocator.reset(&mut *self.executor);
         self.tree = RadixTree::new(self.footprint);
@@ -82,7 +85,8 @@ impl Cache {
         self.footprint.slot > 0
     }
 
-    /// Memory for all of `tokens`, ready to go on from `start`. If there is too little, nothing is evicted.
+    /// Allocates a block table for all of `tokens`, reusing the cached prefix in `start`. If memory is too short, it
+    /// returns `None` and evicts nothing.
     pub fn admit(&mut self, start: &PrefixMatch, tokens: &[u32]) -> Result<Option<BlockTable>, StepError> {
         let source = if let Tail::Memory(key) = start.tail { Some(key) } else { None };
         start.path.iter().chain(&source).for_each(|&key| self.tree.pin(key));
@@ -126,7 +130,7 @@ impl Cache {
         }
     }
 
-    /// Whether the hold now has pages for `len` tokens.
+    /// Allocates pages for `len` tokens, evicting as needed. Returns whether there were enough.
     pub fn grow(&mut self, table: &mut BlockTable, len: usize) -> bool {
         while table.pages.len() * PAGE_TOKENS < len {
             let Some(page) = self.allocate(Allocator::page) else { return false };
@@ -135,7 +139,8 @@ impl Cache {
         true
     }
 
-    /// Shares the whole pages of the `computed` tokens. Of two pages with the same tokens, one is kept.
+    /// Adds the full pages of the `computed` tokens to the prefix cache. A page that is there already is shared, and
+    /// the sequence's own copy is freed.
     pub fn publish(&mut self, table: &mut BlockTable, computed: &[u32]) {
         for (index, tokens) in computed.chunks_exact(PAGE_TOKENS).enumerate().skip(table.whole_pages()) {
             let (key, own) = (table.last_key().child(tokens), table.pages[index]);
@@ -151,7 +156,8 @@ impl Cache {
         }
     }
 
-    /// Makes the end of the published `computed` tokens a place to resume from, if there is memory for a copy.
+    /// Checkpoints the state after the `computed` tokens, which must be published, so that later requests can resume
+    /// there. It does nothing if there is no memory for the copy.
     pub fn checkpoint(&mut self, table: &mut BlockTable, computed: &[u32], shared: bool) {
         let own = self.own_tail(table, computed.len());
         self.add_leaf(table, computed, shared, |cache| {
@@ -177,7 +183,7 @@ impl Cache {
         table.leaves.push((key, pages + 1));
     }
 
-    /// Ends a hold, and keeps the first `computed` of its `tokens` for later.
+    /// Frees a block table, and leaves the first `computed` of its `tokens` in the prefix cache.
     pub fn release(&mut self, mut table: BlockTable, tokens: &[u32], computed: usize) {
         let (own, mut kept) = (self.own_tail(&table, computed), Contents::default());
         if !table.is_restoring() {
@@ -190,7 +196,8 @@ impl Cache {
         self.free(table, kept);
     }
 
-    /// Ends a hold whose own page and slot cannot be trusted.
+    /// Frees a block table after a failure. Its unpublished pages and recurrent state cannot be trusted, so they are
+    /// not cached.
     pub fn abandon(&mut self, table: BlockTable) {
         self.free(table, Contents::default());
     }
@@ -206,13 +213,13 @@ impl Cache {
         table.path.iter().rev().for_each(|&key| self.tree.unpin(key));
     }
 
-    /// What a sequence at `position` needs besides whole pages.
+    /// The state at `position` that full pages do not cover: the last partial page, and the recurrent-state slot.
     fn own_tail(&self, table: &BlockTable, position: usize) -> Contents {
         let page = (!position.is_multiple_of(PAGE_TOKENS)).then(|| table.pages[position / PAGE_TOKENS]);
         Contents { page, slot: self.is_recurrent().then_some(table.slot) }
     }
 
-    /// `contents` is called only if the tree lacks such a place.
+    /// Adds a leaf to resume from. `contents` is called only if the tree has none for these tokens.
     fn add_leaf(
         &mut self,
         table: &mut BlockTable,
@@ -237,7 +244,7 @@ impl Cache {
     fn insert(&mut self, parent: Key, tokens: &[u32], contents: Contents) {
         self.tree.insert(parent, tokens, contents);
         if !self.is_recurrent() {
-            // The new node serves wherever these did.
+            // Without recurrent state, the new node makes its shorter siblings redundant.
             for leaf in self.tree.leaves_before(parent, tokens) {
                 let contents = self.tree.remove(leaf);
                 self.allocator.give_back(contents.page, None);
@@ -245,7 +252,7 @@ impl Cache {
         }
     }
 
-    /// Copies the parts that both have.
+    /// Copies the page and the recurrent-state slot, where both sides have one.
     fn copy(&mut self, from: Contents, to: Contents) -> Result<(), StepError> {
         if let Some((from, to)) = from.page.zip(to.page) {
             self.executor.copy(StateId::Page(from), StateId::Page(to))?;

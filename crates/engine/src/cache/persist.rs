@@ -1,4 +1,4 @@
-//! Moves the tree's nodes to disk, and back into a sequence.
+//! Connects the prefix cache to the disk cache: writes the radix tree's nodes out, and loads them into a block table.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -7,7 +7,7 @@ use dewar_program::{PAGE_TOKENS, StateId, StepError};
 
 use super::lookup::Tail;
 use super::tree::Contents;
-use super::{BlockTable, Cache};
+use super::{BlockTable, KvCache};
 use crate::disk::{MIN_TOKENS, Part, Use};
 use crate::key::Key;
 
@@ -19,9 +19,9 @@ fn parts(key: Key, contents: Contents) -> impl Iterator<Item = (Key, Part, State
     page.into_iter().chain(contents.slot.map(|slot| (key, Part::Slot, StateId::Slot(slot))))
 }
 
-impl Cache {
-    /// Reads more of what a hold is waiting for. False if a file was gone or damaged, which the next lookup will not
-    /// offer again.
+impl KvCache {
+    /// Loads the next part of a block table's prefix from disk. Returns false if a file was missing or damaged. The
+    /// next lookup then skips that file.
     pub fn restore(&mut self, table: &mut BlockTable, tokens: &[u32]) -> Result<bool, StepError> {
         let (Some((position, tail)), Some(disk)) = (table.restoring, &self.disk) else { return Ok(true) };
         let wanted = position / PAGE_TOKENS;
@@ -52,7 +52,7 @@ impl Cache {
         Ok(true)
     }
 
-    /// Queues the hold's nodes for the disk, if its sequence of `len` tokens is long enough.
+    /// Queues the block table's nodes for the disk cache, if its sequence of `len` tokens is long enough.
     pub fn queue_for_disk(&mut self, table: &mut BlockTable, len: usize) {
         if self.disk.is_none() || len < MIN_TOKENS {
             return;
@@ -73,7 +73,7 @@ impl Cache {
         }
     }
 
-    /// Hands the disk's thread as much as it may have at once. Returns whether more is waiting.
+    /// Passes queued nodes to the writer thread, up to its in-flight limit. Returns whether more are waiting.
     pub fn write_some(&mut self) -> bool {
         let Some(disk) = &self.disk else { return false };
         while let Some(&(key, used)) = self.unwritten.front() {
@@ -93,7 +93,7 @@ impl Cache {
         !self.unwritten.is_empty()
     }
 
-    /// Whether all that was offered has reached the disk, or failed to.
+    /// Whether every queued write has finished or failed.
     pub fn is_flushed(&mut self) -> bool {
         !self.write_some() && self.disk.as_ref().is_none_or(|disk| disk.is_idle())
     }

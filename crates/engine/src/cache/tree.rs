@@ -1,4 +1,5 @@
-//! The prefix tree: plain data about which pages and slots hold which tokens.
+//! The radix tree of the prefix cache, with LRU eviction. It records which pages and recurrent-state slots hold which
+//! tokens, and touches no tensor.
 //!
 //! Under each salt's root, an inner node is a whole page. A leaf is a place to resume from: the tokens after the last
 //! whole page, a page that holds them, and for a recurrent model the state after them.
@@ -16,10 +17,10 @@ pub struct Contents {
     pub slot: Option<RecurrentSlot>,
 }
 
-/// What is evicted first sorts first.
+/// The eviction order: superseded leaves go first, then the least recently used.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 struct EvictionRank {
-    /// False once a later turn has gone past the leaf.
+    /// False once a later turn of the conversation has superseded the leaf.
     current: bool,
     last_use: u64,
 }
@@ -69,7 +70,7 @@ impl RadixTree {
         before.into_iter().chain(after).map(|(edge, &key)| (shared_len(edge, tokens), key)).max()
     }
 
-    /// The leaves of `parent` that `tokens` go on from.
+    /// The leaves of `parent` whose tokens are a proper prefix of `tokens`.
     pub fn leaves_before(&self, parent: Key, tokens: &[u32]) -> Vec<Key> {
         let children = &self.nodes[&parent].children;
         // Most nodes of a long path have only the next page.
@@ -95,14 +96,14 @@ impl RadixTree {
         self.edit(key, |node| (node.rank, node.shared) = (rank, node.shared || shared));
     }
 
-    /// Puts a leaf first in line for eviction, and says so, unless it is shared or already there.
+    /// Moves a leaf to the front of the eviction order, unless it is shared or there already. Returns whether it moved.
     pub fn supersede(&mut self, key: Key) -> bool {
         let Node { shared, rank, .. } = self.nodes[&key];
         self.edit(key, |node| node.rank.current &= shared);
         rank.current && !shared
     }
 
-    /// A key that is not there becomes a root.
+    /// Protects a node from eviction. An unknown key becomes a new root.
     pub fn pin(&mut self, key: Key) {
         if !self.nodes.contains_key(&key) {
             self.attach(key, Node::default());
@@ -115,7 +116,7 @@ impl RadixTree {
         self.edit(key, |node| node.pins -= 1);
     }
 
-    /// Removes the node that is least worth keeping.
+    /// Evicts the first node in the eviction order.
     pub fn evict(&mut self) -> Option<Contents> {
         let &(_, key) = self.evictable.first()?;
         Some(self.remove(key))
@@ -164,7 +165,7 @@ impl RadixTree {
     }
 }
 
-/// How many tokens both start with.
+/// The length of the common prefix.
 pub fn shared_len(a: &[u32], b: &[u32]) -> usize {
     a.iter().zip(b).take_while(|(a, b)| a == b).count()
 }
@@ -203,7 +204,7 @@ mod tests {
     }
 
     #[test]
-    fn eviction_takes_the_least_recent_tip_and_spares_what_is_pinned() {
+    fn eviction_takes_the_least_recent_leaf_and_spares_what_is_pinned() {
         let (mut tree, root) = rooted();
         let [first, second, pinned] =
             [0, 1, 2].map(|index| tree.insert(root, &[index as u32; PAGE_TOKENS], page(index)));

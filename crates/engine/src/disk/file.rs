@@ -9,7 +9,7 @@ use super::{Entry, MAX_AGE, Use};
 
 pub const VERSION: u32 = 1;
 pub const HEADER_LEN: usize = 44;
-/// Marks a file that is still being written.
+/// The extension of a file that is still being written.
 pub const TEMPORARY: &str = "draft";
 
 fn header(checksum: blake3::Hash) -> Vec<u8> {
@@ -17,7 +17,7 @@ fn header(checksum: blake3::Hash) -> Vec<u8> {
 }
 
 pub fn read(entry: &Entry, out: &mut [u8]) -> io::Result<()> {
-    // Each piece is hashed while it is still in cache.
+    // Each piece is hashed while it is still in the CPU's cache.
     const PIECE: usize = 1 << 18;
     let (mut file, mut found) = (File::open(&entry.path)?, [0; HEADER_LEN]);
     file.read_exact(&mut found)?;
@@ -45,7 +45,7 @@ pub fn publish(path: &Path, pieces: &[&[u8]], time: SystemTime) -> io::Result<()
     renamed.and_then(|()| file.set_modified(time))
 }
 
-/// A file's time is its last use.
+/// Records a use in the file's modification time, which LRU eviction and expiry go by.
 pub fn mark(path: &Path, used: Use) -> io::Result<()> {
     const GRACE: Duration = Duration::from_secs(24 * 60 * 60);
     let file = File::options().write(true).open(path)?;

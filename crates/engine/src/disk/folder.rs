@@ -1,4 +1,5 @@
-//! The cache's folder as a whole. Each model and arithmetic has a shelf in it, and only shelves are ever touched.
+//! The disk cache's folder. Each pair of model and numerics version has a namespace, which is a subfolder. Nothing else
+//! in the folder is ever touched.
 
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
@@ -6,7 +7,7 @@ use std::{fs, io};
 
 use super::MAX_AGE;
 
-/// Says whose files a shelf holds.
+/// The file that names a namespace's model and numerics version.
 pub const LABEL: &str = "about.json";
 
 pub struct Stored {
@@ -40,7 +41,8 @@ pub fn namespaces(folder: &Path) -> io::Result<Vec<PathBuf>> {
     Ok(entries.flatten().filter(is_namespace).map(|entry| entry.path()).collect())
 }
 
-/// All but the label. What has expired is removed, and what another process removes meanwhile is left out.
+/// Lists a namespace's files, without the label. It deletes expired files, and skips those that another process deletes
+/// meanwhile.
 pub fn files(namespace: &Path) -> Vec<Stored> {
     let stored = |entry: fs::DirEntry| {
         let found = entry.metadata().ok().filter(|_| entry.file_name() != LABEL)?;
@@ -50,7 +52,7 @@ pub fn files(namespace: &Path) -> Vec<Stored> {
     files.filter(|file| !(is_expired(file.last_use) && fs::remove_file(&file.path).is_ok())).collect()
 }
 
-/// Every shelf, whatever version made it, most recently used first.
+/// Every namespace, whatever version made it, most recently used first.
 pub fn list(folder: &Path) -> io::Result<Vec<Namespace>> {
     let describe = |path: PathBuf| {
         let label: serde_json::Value =
@@ -70,7 +72,7 @@ pub fn list(folder: &Path) -> io::Result<Vec<Namespace>> {
     Ok(namespaces)
 }
 
-/// Removes every shelf, and returns what they held.
+/// Removes every namespace, and returns what they held.
 pub fn clear(folder: &Path) -> io::Result<Vec<Namespace>> {
     const TRIES: usize = 5;
     let namespaces = list(folder)?;

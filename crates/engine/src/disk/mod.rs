@@ -1,5 +1,5 @@
-//! The disk cache: one file for each page or slot, named by its content's key. There is no index, so any number of
-//! servers can share the folder. `docs/caching.md` describes the format.
+//! The disk tier of the prefix cache: one file for each KV page or recurrent-state slot, named by its key. There is no
+//! index, so any number of servers can share the folder. `docs/caching.md` describes the format.
 
 mod file;
 mod folder;
@@ -18,11 +18,11 @@ pub use folder::{Namespace, clear, list};
 use crate::key::Key;
 use writer::{Job, Work, Writer};
 
-/// Shorter sequences are quick enough to read again.
+/// Shorter sequences are not stored, since they are quick to prefill again.
 pub const MIN_TOKENS: usize = 512;
 /// How long a file is kept after its last use.
 pub const MAX_AGE: Duration = Duration::from_secs(14 * 24 * 60 * 60);
-/// Besides these, one slot may be on its way to disk.
+/// The most pages that may wait for the writer. One recurrent-state slot may wait as well.
 pub(crate) const PAGES_IN_FLIGHT: usize = 8;
 
 #[derive(Clone)]
@@ -30,9 +30,9 @@ pub struct DiskOptions {
     pub folder: PathBuf,
     /// The most bytes in the folder, for all models together.
     pub quota: u64,
-    /// Only for listing.
+    /// The model's name, used only when the cache is listed.
     pub model: String,
-    /// With `numerics_version`, all that decides the bits of cached state.
+    /// This and `numerics_version` identify everything that decides the bits of cached state.
     pub fingerprint: [u8; 32],
     pub numerics_version: String,
 }
@@ -46,7 +46,7 @@ pub(crate) enum Part {
 #[derive(Clone, Copy)]
 pub(crate) enum Use {
     At(SystemTime),
-    /// A later turn has gone past it. It is kept for one more day, and is the first to make room.
+    /// A later turn of the conversation has superseded the entry. It is kept for one more day, and is evicted first.
     Superseded,
 }
 
@@ -60,7 +60,8 @@ struct Entry {
 
 #[derive(Default)]
 struct Shared {
-    /// Files that failed their check, until they are written again. A read-only folder cannot lose them.
+    /// Files that failed their checksum, until they are written again. They are tracked here because a read-only folder
+    /// would not let them be deleted.
     damaged: Mutex<HashSet<PathBuf>>,
     /// The pages, the slots, and the jobs of any kind, that the writer has yet to finish.
     in_flight: [AtomicUsize; 3],
@@ -139,7 +140,7 @@ impl Disk {
 
     fn send(&self, job: Job) {
         self.shared.in_flight[JOBS].fetch_add(1, Ordering::Relaxed);
-        // Without its thread the cache only stops growing.
+        // If the writer thread is gone, the cache just stops growing.
         let _ = self.jobs.send(job);
     }
 }

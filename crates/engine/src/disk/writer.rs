@@ -14,7 +14,7 @@ use super::folder::{self, LABEL, Stored};
 use super::{DiskOptions, Entry, JOBS, Part, Shared, Use, file};
 
 const SWEEP_EVERY: Duration = Duration::from_secs(60 * 60);
-/// A draft this old was left by a process that died.
+/// A temporary file this old was left by a process that died.
 const TEMPORARY_AGE: Duration = Duration::from_secs(60);
 /// The folder is measured again after this part of the quota has been written, since other servers write to it too.
 const ALLOWANCE_DIVISOR: u64 = 16;
@@ -36,7 +36,7 @@ pub struct Writer {
     shared: Arc<Shared>,
     /// The bytes that may be written before the folder is measured again.
     allowance: u64,
-    /// The size and time of the last file that found no room. Nothing as large and as old will.
+    /// The size and time of the last file that did not fit. No file at least as large and as old will fit either.
     refused: Option<(u64, SystemTime)>,
     /// The disk, and not the quota, set the limit when the folder was last measured.
     is_disk_short: bool,
@@ -101,7 +101,7 @@ impl Writer {
             }
         }
         self.allowance -= size;
-        // `dewar cache clear` may have removed the shelf at any time.
+        // `dewar cache clear` may have removed the namespace at any time.
         let label = self.namespace.join(LABEL);
         if !label.exists() {
             let DiskOptions { model, numerics_version, .. } = &self.options;

@@ -1,23 +1,23 @@
-//! How often a neural drafter has been right, by depth and by how sure it was.
+//! Learns a neural drafter's acceptance rates, by draft depth and by the drafter's own confidence.
 
 use super::DraftToken;
 use crate::Sampling;
 
-/// Deeper guesses count with the last of these.
+/// Deeper draft tokens share the statistics of the last of these depths.
 const DEPTHS: usize = 4;
 /// The drafter's own probability falls into one of these equal ranges.
 const BINS: usize = 8;
-/// The runners-up that are offered in each place.
+/// How many runners-up are proposed at each position.
 const OTHERS: usize = 2;
 /// How far an outcome moves a chance, once many have been seen.
 const LEARNING_RATE: f64 = 0.04;
-/// The drafter's own opinion counts as this many outcomes.
+/// The drafter's own probability is a prior that weighs as much as this many outcomes.
 const FIRST_WEIGHT: f64 = 3.0;
-/// How fast a depth that is not tried comes to be thought as good as the one before, so that it is tried again.
+/// How fast the rate of an untried depth drifts to that of the depth before, so that it is tried again.
 const DRIFT: f64 = 0.01;
 const PRIOR: f64 = 0.7;
 
-/// A token for one place in a reply.
+/// A candidate draft token for one position.
 #[derive(Clone, Copy)]
 pub struct Choice {
     pub token: u32,
@@ -25,12 +25,12 @@ pub struct Choice {
     class: usize,
 }
 
-/// The choices for one place, likeliest first.
+/// The candidates for one position, likeliest first.
 pub type Choices = Vec<Choice>;
 
 pub struct AcceptanceRates {
-    /// By kind of choice, depth and bin. The kinds are drawn or passed over, in a greedy reply or a sampled one.
-    /// Each chance has its weight.
+    /// Acceptance rates, each with its weight, by kind, depth and bin. The kind says whether the reply is greedy, and
+    /// whether the request's random draw picks this token from the drafter's logits.
     chances: [Option<(f64, f64)>; 4 * DEPTHS * BINS],
     /// By depth, how often the likeliest choice is right if those before it were.
     usual: [f64; DEPTHS],
@@ -47,8 +47,8 @@ impl AcceptanceRates {
         self.usual[depth.min(DEPTHS - 1)]
     }
 
-    /// `ranked` are the drafter's best logits for a position. The reply's draw for it is known beforehand, and picks
-    /// the same token from like distributions.
+    /// Turns the drafter's top logits for a position into candidates. The sampler's random draw depends only on seed
+    /// and position, so it is known beforehand, and it tends to pick the same token from similar distributions.
     pub fn weigh(&self, ranked: &[(u32, f32)], sampling: &Sampling, position: usize, depth: usize) -> Choices {
         let (drawn, is_greedy) = (sampling.foresee(ranked, position), sampling.temperature == 0.0);
         let weight = |logit: f32| f64::from(logit - ranked[0].1).exp();
@@ -67,7 +67,7 @@ impl AcceptanceRates {
             Choice { token, class, chance: self.chances[class].map_or(untested, |(chance, _)| chance) }
         };
         let mut choices: Choices = offered.map(choice).collect();
-        // The drafter's own order stands among the others, which often share a class.
+        // Only the drawn token may move to the front. The others often share a class, so they keep the drafter's order.
         let first = choices
             .iter()
             .position(|choice| choice.token == drawn)
@@ -76,7 +76,7 @@ impl AcceptanceRates {
         choices
     }
 
-    /// Compares choices with the tokens that came, whether or not a step checked them.
+    /// Updates the rates from the tokens that were sampled, whether or not a step verified the drafts.
     pub fn learn(&mut self, positions: &[Choices], came: &[u32]) {
         let outcome = |right: bool| f64::from(u8::from(right));
         for (depth, (choices, &token)) in positions.iter().zip(came).enumerate() {
@@ -101,7 +101,7 @@ pub fn likeliest(positions: &[Choices]) -> Vec<DraftToken> {
     positions.iter().map(|choices| DraftToken { token: choices[0].token, chance: choices[0].chance }).collect()
 }
 
-/// The likeliest run, and then each runner-up after the start of that.
+/// The likeliest run, and then one branch off it for each runner-up.
 pub fn runs(positions: &[Choices]) -> Vec<Vec<DraftToken>> {
     let mut runs = vec![likeliest(positions)];
     for (depth, choices) in positions.iter().enumerate() {

@@ -1,5 +1,5 @@
-//! Decides how long drafters think, and which of their guesses a step checks: whatever gives the most expected tokens
-//! for the time.
+//! Adaptive speculative decoding. It decides how many rounds each drafter runs, and which draft tokens a step verifies,
+//! so as to get the most expected tokens per second.
 
 use std::time::{Duration, Instant};
 
@@ -9,19 +9,19 @@ use super::cost::Cost;
 use super::tree::Candidates;
 use super::{Ask, DRAFT_ROWS, DraftTree, Drafter, Reply};
 
-/// Chances and costs are estimates, so guessing must promise this much more than not guessing.
+/// Acceptance rates and costs are estimates, so speculation must promise this speedup over plain decoding.
 const LEAST_GAIN: f64 = 1.03;
-/// A drafter that was set aside is tried again with this share of the time.
+/// A drafter that stopped paying off is retried with this share of the time.
 const RETRY_SHARE: f64 = 0.01;
-/// How far one round moves a drafter's price.
+/// The smoothing factor of the moving average of a drafter's price.
 const PRICE_RATE: f64 = 0.2;
 const MAX_FIRST_PRICE: f64 = 2.0;
 
 struct Source {
     drafter: Box<dyn Drafter>,
-    /// What a round of thinking costs for one reply, relative to a step of one row.
+    /// The cost of one drafting round for one reply, relative to a step of one row.
     price: Option<f64>,
-    /// The steps since it last thought.
+    /// The steps since its last drafting round.
     idle_steps: usize,
 }
 
@@ -35,7 +35,7 @@ pub struct Drafting {
     pace: Option<f64>,
 }
 
-/// What a step does whatever is guessed.
+/// A step's rows and replies without speculation, and the most draft tokens that may be added.
 #[derive(Clone, Copy)]
 struct StepBudget {
     rows: usize,
@@ -43,7 +43,8 @@ struct StepBudget {
     max_draft_tokens: usize,
 }
 
-/// Guesses as replies and nodes, likeliest first. Checking the first `count` gives `rate` tokens for each unit of cost.
+/// Draft tokens as (reply, node, probability), likeliest first. Verifying the first `count` gives `rate` expected
+/// tokens per unit of cost.
 struct Selection {
     ranked: Vec<(usize, usize, f64)>,
     count: usize,
@@ -51,13 +52,13 @@ struct Selection {
 }
 
 impl Drafting {
-    /// Cheap drafters go first, since a dear one thinks only where it adds enough to them.
+    /// Cheap drafters must come first, since a costly one runs only where it improves enough on them.
     pub fn new(drafters: Vec<Box<dyn Drafter>>) -> Self {
         let sources = drafters.into_iter().map(|drafter| Source { drafter, price: None, idle_steps: 0 }).collect();
         Self { sources, ..Self::default() }
     }
 
-    /// Asks every drafter and checks at least the likeliest guess in every step, even where that does not pay.
+    /// Runs every drafter and verifies at least one draft token in every step, even where that does not pay.
     pub fn always(self) -> Self {
         Self { always: true, ..self }
     }
@@ -66,7 +67,8 @@ impl Drafting {
         self.sources.is_empty()
     }
 
-    /// For each lane, the tree to check. Together they have at most `max_draft_tokens`, beside the step's other `rows`.
+    /// The draft tree to verify for each sequence of the batch. Together they add at most `max_draft_tokens` to the
+    /// step's other `rows`.
     pub(crate) fn choose(
         &mut self,
         batch: &[Option<Ask>],
@@ -98,13 +100,13 @@ impl Drafting {
                 let worthwhile = self.worth_a_round(index, &asks, &candidates, budget, spent);
                 let (scale, began) = (self.cost.of(worthwhile.len().max(1)), clock());
                 let source = &mut self.sources[index];
-                // Guesses can be done without. If memory is short, the step itself will say so.
+                // Drafting is optional, so its errors are ignored. If memory is short, the step itself will fail.
                 if worthwhile.is_empty() || source.drafter.think(&worthwhile, executor).is_err() {
                     break;
                 }
                 if let Some(pace) = self.pace {
                     let price = (clock() - began).as_secs_f64() / pace / scale;
-                    // A round that the system interrupted says little.
+                    // The rise is capped, since the OS may have interrupted this round.
                     let blend = |old: f64| (old + PRICE_RATE * (price - old).min(old)).min(2.0 * price);
                     source.price = Some(source.price.map_or(price.min(MAX_FIRST_PRICE), blend));
                 }
@@ -149,13 +151,14 @@ impl Drafting {
         if pays { open } else { Vec::new() }
     }
 
-    /// `spent` is the cost of thinking.
+    /// Picks the number of draft tokens with the best rate. `spent` is what drafting has cost in this step.
     fn select(&self, candidates: &[Candidates], budget: StepBudget, spent: f64) -> Selection {
         let mut ranked = Vec::new();
         for (reply, candidates) in candidates.iter().enumerate() {
             ranked.extend(candidates.draft_tokens().map(|(node, chance)| (reply, node, chance)));
         }
-        // A guess is never likelier than its parent and comes after it, so a stable sort keeps trees whole.
+        // A node is never likelier than its parent and comes after it, so after a stable sort every prefix is a valid
+        // tree.
         ranked.sort_by(|a, b| b.2.total_cmp(&a.2));
         let mut expected = budget.replies as f64;
         let plain = LEAST_GAIN * expected / (self.cost.of(budget.rows) + spent);

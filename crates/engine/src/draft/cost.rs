@@ -1,23 +1,24 @@
-//! What a step of several rows costs on this device, relative to a step of one.
+//! The cost model of speculative decoding: the time of a step of several rows on this device, relative to a step of
+//! one.
 //!
-//! The pace of all steps moves with context length and with other load. So costs are learned only from the ratio of
-//! two steps in a row, in which the pace cancels.
+//! Step times change with context length and system load. So costs are learned only from the ratio of two consecutive
+//! steps, in which those effects cancel.
 
 use std::time::Duration;
 
 /// Row counts with a cost of their own. Those between are interpolated.
 const KNOTS: [usize; 13] = [1, 2, 3, 4, 5, 6, 7, 9, 12, 16, 24, 32, 48];
-/// How far a ratio moves a cost, once that has been seen often.
+/// The lowest learning rate, which a knot reaches after many observations.
 const LEAST_RATE: f64 = 0.08;
-/// Costs drift back to the hopeful guess, so that a count which once seemed dear is tried again.
+/// Costs drift back to the optimistic prior, so that a row count which once seemed slow is tried again.
 const DRIFT: f64 = 0.0003;
-/// The hopeful guess at what a further row adds.
+/// The prior for the cost of one more row.
 const ROW_COST: f64 = 0.06;
 /// At most this many steps pass between two probes.
 const PROBE_EVERY: usize = 48;
 
 pub struct Cost {
-    /// Each knot's logarithm, and the weight of the ratios that it has learned from.
+    /// The logarithm of each knot's cost, and the weight of the observations behind it.
     shape: [f64; KNOTS.len()],
     evidence: [f64; KNOTS.len()],
     /// The last step's rows, and the logarithm of its time.
@@ -52,13 +53,13 @@ fn around(rows: usize) -> [(usize, f64); 2] {
 
 impl Cost {
     pub fn of(&self, rows: usize) -> f64 {
-        // Past the last knot, time goes with the rows.
+        // Past the last knot, time is proportional to the rows.
         let beyond = (rows as f64 / KNOTS[KNOTS.len() - 1] as f64).max(1.0);
         around(rows).into_iter().map(|(knot, weight)| weight * self.shape[knot]).sum::<f64>().exp() * beyond
     }
 
-    /// Whether a step that would check these `draft_tokens` should check the fewest instead, to give a ratio to learn
-    /// from. That is frequent at first, and then rare.
+    /// Whether this step should be a probe, which verifies as few draft tokens as it can to give a ratio to learn from.
+    /// Probes are frequent at first, and then rare.
     pub fn probes(&mut self, draft_tokens: usize) -> bool {
         self.unprobed = if draft_tokens == 0 { 0 } else { self.unprobed + 1 };
         let due = self.unprobed > (1 + self.probes * self.probes / 2).min(PROBE_EVERY);
@@ -71,12 +72,12 @@ impl Cost {
     pub fn observe(&mut self, rows: usize, elapsed: Duration) {
         let time = elapsed.as_secs_f64().max(1e-9).ln();
         if let Some((last_rows, last_time)) = self.last.replace((rows, time)) {
-            // A step that the system interrupted says little.
+            // The error is clamped, since the OS may have interrupted a step.
             let error = (time - last_time - (self.of(rows) / self.of(last_rows)).ln()).clamp(-1.0, 1.0);
             let mut pull = [0.0; KNOTS.len()];
             around(rows).into_iter().for_each(|(knot, weight)| pull[knot] += weight);
             around(last_rows).into_iter().for_each(|(knot, weight)| pull[knot] -= weight);
-            // The less a knot is known, the more of the error is its own.
+            // A knot with less evidence takes more of the correction.
             let rates = self.evidence.map(|evidence| LEAST_RATE.max(1.0 / (1.0 + evidence)));
             let total = (1..KNOTS.len()).map(|knot| rates[knot] * pull[knot].abs()).sum::<f64>().max(1.0);
             for knot in 1..KNOTS.len() {
@@ -87,7 +88,7 @@ impl Cost {
         self.smooth();
     }
 
-    /// Counts that were never tried follow those that were, and more rows never cost less.
+    /// Interpolates the knots without evidence, and keeps the costs from falling as rows are added.
     fn smooth(&mut self) {
         for knot in 1..KNOTS.len() {
             let (below, step) = (self.shape[knot - 1].exp(), (KNOTS[knot] - KNOTS[knot - 1]) as f64);

@@ -1,5 +1,5 @@
-//! Speculative decoding. Drafters guess how a reply goes on, and a step checks the guesses that are worth their rows.
-//! A guess is accepted only if it is the very token that sampling picks, so no drafter can change an answer.
+//! Tree speculative decoding. Drafters propose draft tokens, and a step verifies those that are worth their rows. A
+//! draft token is accepted only if it equals the token that sampling picks, so no drafter can change an answer.
 
 mod acceptance;
 mod chooser;
@@ -18,7 +18,7 @@ pub(crate) use tree::DraftTree;
 
 use crate::Sampling;
 
-/// The most guesses in a step, and the most in a row.
+/// The most draft tokens in a step, and the greatest depth of a draft tree.
 pub(crate) const DRAFT_ROWS: usize = 32;
 pub(crate) const MAX_DEPTH: usize = 23;
 
@@ -34,7 +34,8 @@ pub struct Reply<'a> {
     pub sampling: Sampling,
 }
 
-/// A reply that has use for runs of `depth` guesses, with the state of all its tokens but the last.
+/// A request for runs of up to `depth` draft tokens. The pages and the recurrent-state slot cover all of the reply's
+/// tokens but the last.
 #[derive(Clone, Copy)]
 pub struct Ask<'a> {
     pub reply: Reply<'a>,
@@ -47,25 +48,26 @@ pub struct Ask<'a> {
 #[derive(Clone, Copy, Debug)]
 pub struct DraftToken {
     pub token: u32,
-    /// That it is right, if the guesses before it are, and no likelier run has the right token in its place.
+    /// The probability of acceptance, given that the tokens before it are accepted and no likelier run is right at this
+    /// position.
     pub chance: f64,
 }
 
 pub trait Drafter: Send {
-    /// Runs of at most `depth` tokens that may come next, likeliest first.
+    /// Proposes runs of at most `depth` draft tokens, likeliest first. It is cheap, and runs no model.
     fn guess(&mut self, reply: Reply, depth: usize) -> Vec<Vec<DraftToken>>;
-    /// The reply has ended, or has been suspended.
+    /// The reply has ended, or has been preempted.
     fn finish(&mut self, reply: Reply);
     /// Forgets every reply.
     fn reset(&mut self) {}
 
-    /// The run that `guess` would probably give after one more `think`, with any token for those not yet known.
-    /// `None` if thinking would add nothing.
+    /// An estimate of the best run after one more round of `think`, with placeholders for unknown tokens. It is `None`
+    /// if another round would add nothing.
     fn forecast(&self, _reply: Reply, _depth: usize) -> Option<Vec<DraftToken>> {
         None
     }
 
-    /// Does a round of costly work, for replies that have a forecast.
+    /// Runs one round of the draft model, for replies that have a forecast.
     fn think(&mut self, _asks: &[Ask], _executor: &mut dyn Executor) -> Result<(), StepError> {
         Ok(())
     }

@@ -1,4 +1,5 @@
-//! Guesses with the passes that a drafter has added to the model's program: an MTP head, a smaller model, or DFlash.
+//! Speculative decoding with draft weights: an MTP (multi-token prediction) head, a smaller draft model, or DFlash.
+//! Each runs as extra passes of the model's program.
 
 use std::collections::HashMap;
 
@@ -10,7 +11,7 @@ use crate::logprobs::{are_finite, best, by_rank};
 
 /// How many of a row's best logits are looked at.
 const RANKED: usize = 16;
-/// Each round of a chain runs its earlier guesses again, so long ones do not pay.
+/// Each round of a chain recomputes its earlier draft tokens, so long chains do not pay.
 const LONGEST_CHAIN: usize = 8;
 /// The parents of a tree with one branch.
 const LINE: [usize; MAX_DEPTH + 1] = {
@@ -22,7 +23,7 @@ const LINE: [usize; MAX_DEPTH + 1] = {
     parents
 };
 
-/// What has been worked out for a reply of `len` tokens.
+/// What has been drafted for a reply of `len` tokens.
 #[derive(Default)]
 struct DraftState {
     len: usize,
@@ -30,7 +31,7 @@ struct DraftState {
     input_embeddings: Vec<f32>,
 }
 
-/// A row's best tokens, and what follows its logits.
+/// A row's top tokens, and the values that the pass outputs after its logits.
 struct Prediction {
     ranked: Vec<(u32, f32)>,
     extra: Vec<f32>,
@@ -40,17 +41,18 @@ pub struct Neural {
     style: DraftStyle,
     rates: AcceptanceRates,
     states: HashMap<u64, DraftState>,
-    /// Gone once the drafter has been found damaged.
+    /// `None` once the drafter has been found damaged.
     report_damage: Option<Box<dyn FnOnce() + Send>>,
 }
 
 impl Neural {
-    /// If a pass yields what is not a number, `report_damage` is called and the drafter guesses no more.
+    /// If a pass gives a non-finite value, `report_damage` is called and the drafter stops for good.
     pub fn new(style: DraftStyle, report_damage: Box<dyn FnOnce() + Send>) -> Self {
         Self { style, rates: AcceptanceRates::default(), states: HashMap::new(), report_damage: Some(report_damage) }
     }
 
-    /// Each reply's newest token is followed by its `more`. `None` if the drafter is damaged.
+    /// Runs the draft pass over each reply's newest token and the tokens from `more`. Returns `None` if the drafter is
+    /// damaged.
     fn predict(
         &self,
         asks: &[Ask],
@@ -76,7 +78,7 @@ impl Neural {
         Ok(rows.map(prediction).collect())
     }
 
-    /// Adds a place to a reply's thought, and returns its likeliest token.
+    /// Adds one position to a reply's draft, and returns its likeliest token.
     fn extend(&mut self, reply: Reply, ranked: &[(u32, f32)]) -> u32 {
         let positions = &mut self.states.get_mut(&reply.id).expect("`guess` comes first").positions;
         positions.push(self.rates.weigh(
@@ -88,7 +90,7 @@ impl Neural {
         positions[positions.len() - 1][0].token
     }
 
-    /// One more token for each reply. False if the drafter is damaged.
+    /// Drafts one more token for each reply. Returns false if the drafter is damaged.
     fn draft_chain(&mut self, asks: &[Ask], executor: &mut dyn Executor, vocab_size: usize) -> Result<bool, StepError> {
         let drafted = |state: &DraftState| state.positions.iter().map(|choices| choices[0].token).collect();
         let Some(predictions) = self.predict(asks, executor, drafted, [vocab_size, 1, RANKED])? else {
@@ -125,7 +127,7 @@ impl Neural {
         Ok(true)
     }
 
-    /// The most guesses in a row, and how many a round adds.
+    /// The greatest draft depth, and how many tokens one round adds.
     fn reach(&self) -> (usize, usize) {
         match self.style {
             DraftStyle::Chain { .. } => (LONGEST_CHAIN, 1),

@@ -1,10 +1,10 @@
-//! Finds where a text's latest tokens have been seen, in a text that grows.
+//! The n-gram index for prompt lookup. It finds earlier occurrences of a growing text's last tokens.
 
 use std::collections::HashMap;
 
-/// The lengths of the runs that are indexed. The short ones find a place again, and the long ones pick among many.
+/// The n-gram lengths. Short ones find a match after an edit, and long ones tell many matches apart.
 const ORDERS: [usize; 4] = [8, 4, 2, 1];
-/// How many places of each order are looked at, newest first.
+/// How many occurrences of each n-gram are tried, newest first.
 const OCCURRENCES: usize = 8;
 /// Matches are not measured further.
 pub const LONGEST_MATCH: usize = 32;
@@ -12,13 +12,13 @@ pub const LONGEST_MATCH: usize = 32;
 #[derive(Default)]
 pub struct NgramIndex {
     tokens: Vec<u32>,
-    /// By a run's hash, the latest position that follows it.
+    /// Maps an n-gram's hash to the position after its latest occurrence.
     latest: HashMap<u32, u32>,
     /// For each position and order, the one before with the same hash. Zero ends the list, as nothing precedes it.
     earlier: Vec<[u32; ORDERS.len()]>,
 }
 
-/// The hash of the text's last `order` tokens. A collision only adds a place that does not match.
+/// The hash of the text's last `order` tokens. A collision only adds a candidate that does not match.
 fn hash(text: &[u32], order: usize) -> Option<u32> {
     let run = &text[text.len().checked_sub(order)?..];
     Some(
@@ -43,7 +43,7 @@ impl NgramIndex {
         }
     }
 
-    /// Positions that follow the same tokens as end `text`. Some come twice.
+    /// The positions after earlier occurrences of the n-grams that end `text`. There may be duplicates.
     pub fn occurrences(&self, text: &[u32]) -> impl Iterator<Item = usize> {
         ORDERS.into_iter().enumerate().flat_map(move |(which, order)| {
             let first = hash(text, order).and_then(|hash| self.latest.get(&hash)).map(|&position| position as usize);
@@ -52,7 +52,7 @@ impl NgramIndex {
         })
     }
 
-    /// How many tokens before `position` are those that end `text`.
+    /// The length of the common suffix of `text` and the tokens before `position`.
     pub fn match_len(&self, position: usize, text: &[u32]) -> usize {
         let pairs = self.tokens[..position].iter().rev().zip(text.iter().rev());
         pairs.take(LONGEST_MATCH).take_while(|(a, b)| a == b).count()

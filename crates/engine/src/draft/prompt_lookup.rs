@@ -1,5 +1,5 @@
-//! Guesses that a reply copies its prompt, itself, or a recent reply with the same salt. It measures, for each reply,
-//! how often a match of each length goes on.
+//! Prompt lookup, also called n-gram speculative decoding. It drafts by copying from the prompt, the reply so far, or a
+//! recent reply with the same salt. For each reply, it learns the acceptance rate of each match length.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
@@ -9,16 +9,16 @@ use super::{DraftToken, Drafter, Reply};
 use crate::cache::shared_len;
 
 const RUNS: usize = 3;
-/// The recent replies that are kept for all salts together, the most that are searched, and the most of each.
+/// How many recent replies are kept over all salts, how many a request searches, and how many tokens of each are kept.
 const KEPT_REPLIES: usize = 32;
 const SEARCHED_REPLIES: usize = 8;
 const KEPT_TOKENS: usize = 2048;
-/// A match this long is taken for copying. When it breaks off, its place is remembered.
+/// A match this long means that the model is copying. The position where such a match ends is remembered.
 const COPYING: usize = 6;
-/// How far past that place the copy is expected to go on, after a changed word or an added line.
+/// How far past that position the copy is expected to resume, after a changed word or an added line.
 const NEARBY: usize = 24;
 
-/// The shortest match of each class, and the chance that it goes on: anywhere, and near where copying broke off.
+/// Each class's shortest match length, and its prior acceptance rates: anywhere, and near the end of the last copy.
 const CLASSES: [(usize, [f64; 2]); 9] = [
     (0, [0.0, 0.25]),
     (1, [0.1, 0.5]),
@@ -33,7 +33,7 @@ const CLASSES: [(usize, [f64; 2]); 9] = [
 /// How far one outcome moves its class's chance.
 const LEARNING_RATE: f64 = 0.07;
 
-/// A place in one of a reply's sources that may show what comes next.
+/// A position in one of a reply's sources, where the `len` tokens before it match the reply's end.
 #[derive(Clone, Copy)]
 struct NgramMatch {
     source: usize,
@@ -45,7 +45,7 @@ struct NgramMatch {
 #[derive(Default)]
 pub struct Lookup {
     replies: HashMap<u64, Search>,
-    /// Each one's salt and id, newest first.
+    /// Finished replies, each with its salt and id, newest first.
     recent: VecDeque<([u8; 32], u64, Arc<NgramIndex>)>,
 }
 
@@ -54,9 +54,9 @@ struct Search {
     own: NgramIndex,
     others: Vec<Arc<NgramIndex>>,
     chances: [[f64; 2]; CLASSES.len()],
-    /// The last guesses, likeliest first.
+    /// The last runs that were proposed, likeliest first.
     runs: Vec<(NgramMatch, Vec<u32>)>,
-    /// The source and position at which copying was last seen to stand.
+    /// The source and position that the last copy reached.
     cursor: Option<(usize, usize)>,
 }
 
@@ -74,14 +74,14 @@ impl Drafter for Lookup {
         let new = &reply.tokens[search.own.tokens().len()..];
         search.learn(new);
         search.own.extend(new);
-        search.guess(depth)
+        search.propose(depth)
     }
 
     fn finish(&mut self, reply: Reply) {
         self.replies.remove(&reply.id);
         let (written, mut index) = (&reply.tokens[reply.prompt_len..], NgramIndex::default());
         index.extend(&written[..written.len().min(KEPT_TOKENS)]);
-        // A reply that was suspended has been here before.
+        // A preempted reply has an older entry, which this one replaces.
         self.recent.retain(|&(salt, id, _)| (salt, id) != (reply.salt, reply.id));
         self.recent.push_front((reply.salt, reply.id, Arc::new(index)));
         self.recent.truncate(KEPT_REPLIES);
@@ -93,7 +93,7 @@ impl Search {
         source.checked_sub(1).map_or(&self.own, |other| &self.others[other])
     }
 
-    /// Where the chance is kept that a lead is right `depth` tokens on, if it was until then.
+    /// The indexes into `chances` for the draft token `depth` tokens after a match.
     fn class(ngram_match: NgramMatch, depth: usize) -> (usize, usize) {
         (
             CLASSES.partition_point(|&(shortest, _)| shortest <= ngram_match.len + depth) - 1,
@@ -106,7 +106,7 @@ impl Search {
         self.chances[class][nearby]
     }
 
-    /// Compares the last guesses with what came, whether or not a step checked them.
+    /// Updates the acceptance rates from the tokens that were sampled, whether or not a step verified the drafts.
     fn learn(&mut self, new: &[u32]) {
         let mut furthest = 0;
         for (rank, (ngram_match, run)) in std::mem::take(&mut self.runs).into_iter().enumerate() {
@@ -137,7 +137,7 @@ impl Search {
         let near = self.cursor.into_iter().flat_map(|(source, at)| {
             (at..self.source(source).tokens().len().min(at + NEARBY)).map(move |position| (source, position))
         });
-        // With no match at all, the best guess is that one token took another's place.
+        // With no match at all, assume that one token was substituted and the copy goes on after it.
         let is_useful = |ngram_match: &NgramMatch| {
             ngram_match.len > 0 || self.cursor == Some((ngram_match.source, ngram_match.position.wrapping_sub(1)))
         };
@@ -146,7 +146,7 @@ impl Search {
         matches
     }
 
-    fn guess(&mut self, depth: usize) -> Vec<Vec<DraftToken>> {
+    fn propose(&mut self, depth: usize) -> Vec<Vec<DraftToken>> {
         for ngram_match in self.matches() {
             let rest = self.source(ngram_match.source).tokens()[ngram_match.position..].iter().copied();
             // A copy that runs into the end of its own text is a repetition.
@@ -177,7 +177,7 @@ mod tests {
         Reply { id: 0, salt: [salt; 32], tokens, prompt_len, sampling: Default::default() }
     }
 
-    /// Writes `text` a token at a time, and returns the places at which the likeliest guess was wrong.
+    /// Writes `text` a token at a time, and returns the positions at which the likeliest draft token was wrong.
     fn misses(lookup: &mut Lookup, salt: u8, prompt: &[u32], text: &[u32]) -> Vec<usize> {
         let all = [prompt, text].concat();
         let missed = (1..text.len()).filter(|&at| {

@@ -1,4 +1,4 @@
-//! Merges runs of guesses into one tree.
+//! Merges runs of draft tokens into one draft tree, for tree speculative decoding.
 
 use super::DraftToken;
 
@@ -19,14 +19,14 @@ impl DraftTree {
 struct Node {
     token: u32,
     parent: usize,
-    /// That sampling picks it, once it has come to the parent.
+    /// The probability that it is accepted, given that its parent is.
     share: f64,
-    /// The last drafter to guess it.
+    /// The last drafter that proposed it.
     drafter: usize,
     children: Vec<usize>,
 }
 
-/// All that was guessed for one reply. A node comes after its parent.
+/// All draft tokens for one reply, as a tree in which a node comes after its parent.
 #[derive(Clone)]
 pub struct Candidates(Vec<Node>);
 
@@ -35,7 +35,8 @@ impl Candidates {
         Self(vec![Node { token: root, parent: 0, share: 1.0, drafter: 0, children: Vec::new() }])
     }
 
-    /// A guess claims its chance of what earlier ones left. So it counts for more if a second drafter makes it too.
+    /// A draft token takes its share of the probability that its siblings have left. It gains a further share if a
+    /// second drafter proposes it too.
     pub fn add(&mut self, drafter: usize, run: &[DraftToken]) {
         let mut parent = 0;
         for &DraftToken { token, chance } in run {
@@ -59,7 +60,7 @@ impl Candidates {
         }
     }
 
-    /// Each node but the root, with the chance that sampling comes to it.
+    /// Each node but the root, with the probability that its whole path is accepted.
     pub fn draft_tokens(&self) -> impl Iterator<Item = (usize, f64)> {
         let mut chances = vec![1.0];
         self.0[1..].iter().for_each(|node| chances.push(chances[node.parent] * node.share.min(1.0)));
@@ -101,7 +102,7 @@ mod tests {
             [(0, 4), (1, 5), (1, 4), (0, 9)].map(|(row, token)| tree.child(row, token)),
             [Some(4), Some(3), None, None]
         );
-        // Another drafter agrees with the first guess, and claims half of the quarter that was left.
+        // Another drafter agrees with the first draft token, and claims half of the quarter that was left.
         candidates.add(1, &[DraftToken { token: 1, chance: 0.5 }]);
         assert_eq!(candidates.draft_tokens().take(2).collect::<Vec<_>>(), [(1, 0.625), (2, 0.3125)]);
     }

@@ -1,4 +1,4 @@
-//! Shares a step's rows among the running sequences.
+//! Chunked prefill: splits a step's token budget between decoding sequences and chunks of prompts.
 
 use std::time::Duration;
 
@@ -8,14 +8,14 @@ use crate::draft::DRAFT_ROWS;
 /// The most sequences that run at once.
 pub const MAX_NUM_SEQS: usize = 16;
 pub const PREFILL_ROWS: usize = 256;
-/// The most rows of prompts that are being scored, since each needs logits.
+/// The most prompt rows in a step that need logits, for prompt logprobs.
 const SCORED_ROWS: usize = 32;
 /// The most rows, and the most rows with logits, in a step.
 pub const STEP_ROWS: usize = PREFILL_ROWS + MAX_NUM_SEQS + DRAFT_ROWS;
 pub const STEP_OUTPUTS: usize = SCORED_ROWS + MAX_NUM_SEQS + DRAFT_ROWS;
 
-/// Prompt rows beside replies of the same priority, and beside replies of a higher one. A step of a few rows costs
-/// little more than reading the weights, so these slow a reply by about the same factor for any model.
+/// The most prefill rows in a step that also decodes at the same priority, and at a higher one. A step of a few rows
+/// costs little more than reading the weights, so these slow decoding by about the same factor for any model.
 const ROWS_BESIDE_EQUALS: usize = 48;
 const ROWS_BESIDE_BETTERS: usize = 12;
 
@@ -23,9 +23,10 @@ const ROWS_BESIDE_BETTERS: usize = 12;
 const STEP_TIME: Duration = Duration::from_millis(500);
 const UNTIMED_ROWS: usize = 64;
 
+/// What one sequence asks of the next step.
 #[derive(Clone, Copy)]
 pub struct TokenDemand {
-    /// The tokens that it has yet to run, and those of them before its next checkpoint.
+    /// The tokens that it has yet to run, and how many of them come before its next checkpoint or unencoded image.
     pub remaining: usize,
     pub unbroken: usize,
     pub scoring: bool,
@@ -55,13 +56,13 @@ impl Batcher {
         self.timely_rows
     }
 
-    /// Rows that come deep in a context cost more than those that were last timed.
+    /// Resets the chunk size to a cautious one, since rows deep in a context cost more than those last timed.
     pub fn distrust_timing(&mut self) {
         self.timely_rows = self.timely_rows.min(UNTIMED_ROWS);
     }
 
-    /// Each sequence's rows. Every reply gets its one. Prompts go by priority and then shortest first, but the oldest
-    /// always gets a quarter, so none waits for ever.
+    /// Returns each sequence's rows for the step. Every decoding sequence gets one. Prompts go by priority and then
+    /// shortest first, but the oldest gets a quarter of the budget first, so that none starves.
     pub fn allot(&self, demands: &[TokenDemand]) -> Vec<usize> {
         let mut rows: Vec<usize> = demands.iter().map(|demand| usize::from(demand.remaining == 1)).collect();
         let mut prompts: Vec<usize> = (0..demands.len()).filter(|&index| demands[index].remaining > 1).collect();

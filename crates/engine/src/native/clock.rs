@@ -10,7 +10,7 @@ const PAUSE: Duration = Duration::from_secs(1);
 struct State {
     last_beat: Instant,
     paused: Duration,
-    /// There are no beats while the engine is idle, so that it uses no CPU.
+    /// The heartbeat stops while the engine is idle, so that it uses no CPU.
     is_busy: bool,
     has_ended: bool,
 }

@@ -1,4 +1,4 @@
-//! A request's images: how the caches name them, and which is ready to be read.
+//! A request's images: their tokens in prefix cache keys, and the encoding of each just before its prefill.
 
 use std::sync::Arc;
 
@@ -8,14 +8,14 @@ use super::vision::{Pending, VisionWorker};
 use crate::Failure;
 use crate::key::Key;
 
-/// No vocabulary reaches it.
+/// This bit keeps a hashed token apart from every real token id.
 const NO_TOKEN: u32 = 1 << 31;
 
 pub struct Images {
     images: Vec<Arc<Image>>,
     pub image_spans: Vec<ImageSpan>,
     identity: Option<Pending<[u8; 32]>>,
-    /// With the image's index.
+    /// The image that was last sent to the vision worker, by index, and its embeddings.
     pending_encode: Option<(usize, Pending<Arc<[f32]>>)>,
 }
 
@@ -27,9 +27,11 @@ impl Images {
         Self { images, image_spans, identity: None, pending_encode: None }
     }
 
-    /// The tokens, with a hash of each image and of the tower in place of its own. `None` until the tower is known.
+    /// The tokens for cache keys: each image's placeholders are replaced by a hash of its pixels and the tower. Returns
+    /// `None` until the vision worker has identified the tower.
     ///
-    /// The token that opens an image is replaced too. Its state is the same for all, so it adds bits at no risk.
+    /// The token that opens an image is replaced too. It is the same before every image, so this safely adds bits of
+    /// hash.
     pub fn key_tokens(&mut self, tokens: &[u32], vision_worker: &VisionWorker) -> Result<Option<Vec<u32>>, Failure> {
         let Some(identity) = self.identity.get_or_insert_with(|| vision_worker.identity()).get() else {
             return Ok(None);
@@ -46,7 +48,7 @@ impl Images {
         Ok(Some(key_tokens))
     }
 
-    /// The position before which tokens can run. Only the next image's rows are held.
+    /// The position up to which prefill can run. Only the next image's embeddings are held.
     pub fn ready_until(
         &mut self,
         computed: usize,
@@ -69,7 +71,7 @@ impl Images {
         Ok(self.image_spans.get(next + 1).map_or(usize::MAX, |after| after.start))
     }
 
-    /// For a request that goes back to wait.
+    /// Frees the embeddings of a preempted request.
     pub fn drop_embeddings(&mut self) {
         self.pending_encode = None;
         self.image_spans.iter_mut().for_each(|image_span| image_span.rows = None);

@@ -1,4 +1,4 @@
-//! The native engine: a thread that turns the scheduler.
+//! The native engine: a thread that runs the scheduler's loop.
 
 mod batch;
 mod clock;
@@ -19,7 +19,7 @@ use dewar_program::{Executor, Footprint, Program};
 pub use batch::{PREFILL_ROWS, STEP_OUTPUTS, STEP_ROWS};
 pub use vision::{REMEMBERED_IMAGES, Vision};
 
-use crate::cache::Cache;
+use crate::cache::KvCache;
 use crate::disk::{Disk, DiskOptions};
 use crate::draft::Drafting;
 use crate::{Engine, EngineStats, ModelLimits, Request, Sink, ValidationError};
@@ -30,17 +30,17 @@ use vision::VisionWorker;
 
 /// How long stopping waits for the disk.
 const FLUSH_LIMIT: Duration = Duration::from_secs(30);
-/// How often the disk's thread is fed, and the tower's is asked, while there is no step to run.
+/// While there is no step to run, how often the disk writer is given work and the vision worker is polled.
 const FEED_EVERY: Duration = Duration::from_millis(2);
 
 pub struct Options {
     pub limits: ModelLimits,
     pub footprint: Footprint,
-    /// The bytes for pages and slots: at least `MemoryPlan::cache_for` the context.
+    /// The bytes for KV pages and recurrent-state slots: at least `MemoryPlan::cache_for` the context.
     pub cache_bytes: usize,
-    /// The most prompt tokens in one step.
+    /// The chunk size of chunked prefill: the most prompt tokens in one step.
     pub prefill_rows: usize,
-    /// A slow step is never a reason to go below this many.
+    /// Slow steps shrink the chunk size, but never below this.
     pub least_prefill_rows: usize,
     pub drafting: Drafting,
     pub disk: Option<DiskOptions>,
@@ -50,7 +50,7 @@ pub struct Options {
 
 pub struct IdleRelease {
     pub after: Duration,
-    /// Gives the program again, or says why it is no longer the same.
+    /// Loads the program again, or says why it is no longer the same.
     pub reload: Box<dyn FnMut() -> Result<Program, String> + Send>,
 }
 
@@ -81,7 +81,7 @@ pub struct Native {
     limits: ModelLimits,
     has_vision: bool,
     inbox: mpsc::Sender<Message>,
-    /// As of the last turn.
+    /// The statistics as of the scheduler's last tick.
     stats: Arc<Mutex<EngineStats>>,
 }
 
@@ -98,7 +98,7 @@ impl Native {
             idle_release,
             vision,
         } = options;
-        let cache = Cache::new(executor, footprint, cache_bytes, disk.map(Disk::start).transpose()?);
+        let cache = KvCache::new(executor, footprint, cache_bytes, disk.map(Disk::start).transpose()?);
         let (clock, (inbox, messages)) = (AwakeClock::start()?, mpsc::channel());
         let time = clock.clone();
         let mut scheduler = Scheduler::new(

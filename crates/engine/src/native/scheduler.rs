@@ -1,4 +1,5 @@
-//! Decides who runs. It sees the model only as an executor, and time only through its clock.
+//! The scheduler: continuous batching with priorities and preemption. Sequences join and leave the batch between any
+//! two steps. It sees the model only as an executor, and time only through its clock.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::{Duration, Instant};
@@ -10,16 +11,16 @@ use super::sequence::Sequence;
 use super::step::{RunningSequence, Stepper};
 use super::vision::VisionWorker;
 use super::{FEED_EVERY, IdleRelease};
-use crate::cache::{BlockTable, Cache, PrefixMatch, shared_len};
+use crate::cache::{BlockTable, KvCache, PrefixMatch, shared_len};
 use crate::draft::Drafting;
 use crate::{EngineStats, Failure, Priority};
 
-/// A request that has waited this long goes ahead of all later ones, whatever their priority, and is then not
-/// displaced for as long again.
+/// A request that has waited this long goes ahead of all later ones, whatever their priority. For as long again, no
+/// higher priority preempts it on admission.
 pub const STARVATION_LIMIT: Duration = Duration::from_secs(30);
-/// Fewer shared tokens than this are not worth a wait or a checkpoint.
+/// A shorter shared prefix is not worth a wait or a checkpoint.
 const WORTH_SHARING: usize = PAGE_TOKENS;
-/// So that a fault which keeps coming does not take a whole core.
+/// The pause after a panic, so that one which recurs does not take a whole core.
 const AFTER_RESTART: Duration = Duration::from_secs(1);
 
 pub type Clock = Box<dyn Fn() -> Instant + Send>;
@@ -42,12 +43,12 @@ impl Job {
 struct Running {
     job: Job,
     table: BlockTable,
-    /// Its own priority, or that of a request that waits for its prefix.
+    /// Priority inheritance: its own priority, or the higher one of a request that waits for its prefix.
     urgency: Priority,
 }
 
 pub struct Scheduler {
-    pub cache: Cache,
+    pub cache: KvCache,
     pub vision_worker: Option<VisionWorker>,
     stepper: Stepper,
     clock: Clock,
@@ -62,7 +63,7 @@ pub struct Scheduler {
 
 impl Scheduler {
     pub fn new(
-        cache: Cache,
+        cache: KvCache,
         prefill_rows: [usize; 2],
         drafting: Drafting,
         idle_release: Option<IdleRelease>,
@@ -105,16 +106,17 @@ impl Scheduler {
         }
     }
 
-    /// A turn, and then some writing to disk.
+    /// Runs a tick, and then passes queued writes to the disk cache.
     fn tick_and_write(&mut self) -> Duration {
         let pause = self.tick();
         if self.cache.write_some() { pause.min(FEED_EVERY) } else { pause }
     }
 
-    /// A panic fails the running requests. Nothing in memory can be trusted after it, so that is forgotten.
+    /// Runs a tick. A panic fails the running requests and empties the cache, since nothing in it can be trusted.
     pub fn tick_or_restart(&mut self) -> Duration {
         catch_unwind(AssertUnwindSafe(|| self.tick_and_write())).unwrap_or_else(|_| {
-            // With none running, the fault lay in starting one, and would only come again.
+            // If nothing was running, the panic came from admitting a request, and would recur unless the waiting ones
+            // fail.
             let others = if self.running.is_empty() { std::mem::take(&mut self.waiting) } else { Vec::new() };
             for mut job in self.running.drain(..).map(|running| running.job).chain(others) {
                 job.sequence.fail(Failure::Restarted);
@@ -126,7 +128,8 @@ impl Scheduler {
         })
     }
 
-    /// Runs at most one step. Returns how long the next turn can wait if no request arrives.
+    /// One iteration of continuous batching: retires finished requests, grows block tables, admits waiting requests,
+    /// loads from disk, and runs at most one step. Returns how long the next tick can wait if no request arrives.
     pub fn tick(&mut self) -> Duration {
         self.retire();
         if self.waiting.is_empty() && self.running.is_empty() {
@@ -162,7 +165,7 @@ impl Scheduler {
         pause
     }
 
-    /// Ends every request, and keeps what they computed.
+    /// Ends every request, and leaves what they computed in the prefix cache.
     pub fn stop(&mut self) {
         self.retire();
         while !self.running.is_empty() {
@@ -188,7 +191,7 @@ impl Scheduler {
         Ok(self.cache.executor.load_weights(&(release.reload)().map_err(Failure::Reload)?)?)
     }
 
-    /// Lets go of requests that have ended, or whose clients have left.
+    /// Removes the requests that have finished, or whose clients have left.
     fn retire(&mut self) {
         self.waiting.retain(|job| !job.sequence.is_over());
         while let Some(index) = self.running.iter().position(|running| running.job.sequence.is_over()) {
@@ -197,7 +200,8 @@ impl Scheduler {
         }
     }
 
-    /// Sends a request back to wait. What it computed stays cached until memory is needed.
+    /// Preempts a running request, which goes back to the waiting queue. Its computed tokens stay in the prefix cache,
+    /// so only what is evicted meanwhile is recomputed.
     fn preempt(&mut self, index: usize) {
         let running = self.running.remove(index);
         let mut job = self.release(running);
@@ -205,7 +209,8 @@ impl Scheduler {
         self.waiting.push(Job { since: (self.clock)(), ..job });
     }
 
-    /// Finds a page for each new token, at the cost of the lowest ranks. The context always fits alone.
+    /// Allocates KV pages for new tokens, and preempts the last requests in rank when memory runs out. One whole
+    /// context always fits, so the first can always run.
     fn grow(&mut self) {
         self.running.sort_by_key(|running| running.job.rank());
         let mut index = 0;
@@ -217,7 +222,8 @@ impl Scheduler {
         }
     }
 
-    /// Starts waiting requests in order. Behind one that finds no room, a request starts only by displacing another.
+    /// Admits waiting requests in rank order. Once one does not fit, later ones are admitted only by preempting a
+    /// running request.
     fn admit(&mut self) {
         let now = (self.clock)();
         for running in &mut self.running {
@@ -269,7 +275,8 @@ impl Scheduler {
         }
     }
 
-    /// Whether a running request is about to compute more of this one's prefix. If so, it is told to keep that.
+    /// Whether a running request is about to compute more of the follower's prefix. If so, the follower waits for it,
+    /// and the leader checkpoints the shared prefix and inherits the follower's priority.
     fn follows_another(&mut self, follower: &Sequence, position: usize) -> bool {
         let leaders =
             self.running.iter_mut().filter(|leader| leader.job.sequence.salt_hash == follower.salt_hash).filter_map(
@@ -285,8 +292,8 @@ impl Scheduler {
         true
     }
 
-    /// The running request that this one would displace first: one of a lower priority, or else an equal of the group
-    /// that has the most places, if that would still have as many as this one's.
+    /// The running request that `sequence` may preempt. That is one of a lower priority, or else one of no higher
+    /// priority from the largest group, if that group has at least two more running than `sequence`'s.
     fn victim(&self, sequence: &Sequence) -> Option<usize> {
         let group_size = |group: Option<u64>| {
             self.running.iter().filter(|running| group.is_some() && running.job.sequence.group == group).count()
@@ -303,7 +310,7 @@ impl Scheduler {
         victim.map(|(index, _)| index)
     }
 
-    /// Memory, if need be taken from requests that it may displace. Without a `start`, one is displaced in any case.
+    /// Allocates a block table, preempting other requests as needed. Without a `start`, it begins by preempting one.
     fn find_room(
         &mut self,
         sequence: &Sequence,
@@ -321,7 +328,7 @@ impl Scheduler {
         }
     }
 
-    /// Reads from disk for the first request that waits for it.
+    /// Loads part of a prefix from the disk cache, for the first request that waits for one.
     fn restore(&mut self) {
         let Some(index) = self.running.iter().position(|running| running.table.is_restoring()) else { return };
         let Running { job, table, .. } = &mut self.running[index];

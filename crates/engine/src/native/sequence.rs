@@ -14,10 +14,10 @@ use crate::logprobs::are_finite;
 use crate::sampling::Sampler;
 use crate::{DraftCounts, Event, Failure, Finish, ModelLimits, Priority, Request, Sink, TokenLogprobs};
 
-/// A long prompt's recurrent state is kept this often.
+/// A long prompt's recurrent state is checkpointed at this interval of tokens.
 pub const CHECKPOINT_EVERY: usize = 2048;
 
-/// The positions to run, of which the last `outputs` need logits.
+/// One sequence's tokens in a step: a prefill chunk, or one token to decode. The last `outputs` need logits.
 #[derive(Clone, Copy)]
 pub struct Chunk {
     pub start: usize,
@@ -32,21 +32,21 @@ pub struct Sequence {
     pub group: Option<u64>,
     /// The prompt, then the reply so far.
     tokens: Vec<u32>,
-    /// The same as the caches name them, if there are images.
+    /// The tokens for cache keys, if images make them differ from `tokens`.
     key_tokens: Option<Vec<u32>>,
     pub images: Images,
-    /// Later tokens wait for an image.
+    /// Tokens from this position on wait for an image to be encoded.
     ready_until: usize,
     prompt_len: usize,
     computed: usize,
     limit: usize,
-    /// Where its first step started.
+    /// The tokens that came from the prefix cache, known once its first step has run.
     cached: Option<usize>,
-    /// The positions to keep a checkpoint at, and whether other conversations may want each.
+    /// The positions at which to checkpoint recurrent state, and whether other conversations may share each.
     checkpoints: BTreeMap<usize, bool>,
     end_tokens: Vec<u32>,
     logprobs: Option<usize>,
-    /// The prompt's scores so far, while they are being gathered.
+    /// The prompt's logprobs so far, while they are being gathered.
     prompt_scores: Option<Vec<TokenLogprobs>>,
     sampler: Sampler,
     reports_progress: bool,
@@ -55,7 +55,7 @@ pub struct Sequence {
     since: Option<Instant>,
     drafts: DraftCounts,
     failed: bool,
-    /// Gone after the last event.
+    /// `None` after the last event.
     sink: Option<Box<dyn Sink>>,
 }
 
@@ -101,7 +101,7 @@ impl Sequence {
         &self.tokens
     }
 
-    /// The tokens as the caches know them.
+    /// The tokens from which prefix cache keys are computed.
     pub fn key_tokens(&self) -> &[u32] {
         self.key_tokens.as_ref().unwrap_or(&self.tokens)
     }
@@ -110,7 +110,7 @@ impl Sequence {
         &self.images.image_spans
     }
 
-    /// Whether it can be looked up in the caches yet.
+    /// Computes the key tokens of a prompt with images. Returns whether they are ready for a prefix cache lookup.
     pub fn resolve_key_tokens(&mut self, vision_worker: &VisionWorker) -> bool {
         if self.key_tokens.is_none() && !self.image_spans().is_empty() {
             let key_tokens = self.images.key_tokens(&self.tokens, vision_worker);
@@ -119,7 +119,7 @@ impl Sequence {
         self.key_tokens.is_some() || self.image_spans().is_empty()
     }
 
-    /// Whether its next token can run, or must wait for an image.
+    /// Has the next image encoded. Returns whether the next token can run, or must wait for that.
     pub fn prepare_images(&mut self, vision_worker: &VisionWorker) -> bool {
         let ready = self.images.ready_until(self.computed, self.salt_hash, vision_worker);
         self.ready_until = ready.map_err(|failure| self.fail(failure)).unwrap_or(0);
@@ -130,12 +130,12 @@ impl Sequence {
         self.computed
     }
 
-    /// Until the prompt has been read: how much of it is done, and its length.
+    /// During prefill: the tokens done, and the prompt's length.
     pub fn prefill(&self) -> Option<[usize; 2]> {
         (self.computed < self.prompt_len).then_some([self.computed, self.prompt_len])
     }
 
-    /// The names of the tokens whose logits it has no use for.
+    /// The key tokens that may come from the prefix cache, because their logits are not needed.
     pub fn reusable(&self) -> &[u32] {
         &self.key_tokens()[..self.prompt_scores.as_ref().map_or(self.tokens.len() - 1, Vec::len)]
     }
@@ -153,7 +153,7 @@ impl Sequence {
         self.since.get_or_insert(now);
     }
 
-    /// Asks for a checkpoint that another conversation wants.
+    /// Adds a checkpoint at the end of a prefix that another conversation shares.
     pub fn request_shared_checkpoint(&mut self, position: usize) {
         self.checkpoints.insert(position, true);
     }
@@ -163,7 +163,7 @@ impl Sequence {
         self.checkpoints.remove(&self.computed)
     }
 
-    /// The shared checkpoints that it resumed beyond.
+    /// The shared checkpoints that it skipped, because its cached prefix reached past them.
     pub fn skipped_checkpoints(&self) -> impl Iterator<Item = usize> {
         self.checkpoints.range(..=self.computed).filter(|(_, shared)| **shared).map(|(&position, _)| position)
     }
@@ -180,7 +180,7 @@ impl Sequence {
         Chunk { start, end, outputs: end.saturating_sub(start.max(self.reusable().len())) }
     }
 
-    /// Takes the logits of a chunk's outputs.
+    /// Records a computed chunk, and turns its logits into prompt logprobs or a sampled token.
     pub fn advance(&mut self, chunk: Chunk, rows: &[&[f32]], now: Instant) {
         let cached = *self.cached.get_or_insert(chunk.start);
         self.computed = chunk.end;
@@ -211,7 +211,7 @@ impl Sequence {
         })
     }
 
-    /// How many guesses in a row could be of use. The last token of a reply is never run, and no mark is passed.
+    /// The greatest useful draft depth. A reply's last token is never run, and a draft may not pass a checkpoint.
     pub fn room_for_draft_tokens(&self) -> usize {
         let end = self.next_checkpoint().unwrap_or(usize::MAX).min(self.limit - 1);
         if self.computed + 1 == self.tokens.len() { end.saturating_sub(self.tokens.len()) } else { 0 }
@@ -221,8 +221,8 @@ impl Sequence {
         self.checkpoints.range(self.computed + 1..).next().map(|(&position, _)| position)
     }
 
-    /// Samples as if there were no guesses, and follows the tree for as long as it has what is sampled. Returns the
-    /// last row that was followed.
+    /// The verification of speculative decoding. It samples as plain decoding would, and walks down the draft tree
+    /// while a child equals the sampled token. Returns the row of the last accepted node.
     pub fn verify(&mut self, tree: &DraftTree, rows: &[&[f32]], now: Instant) -> usize {
         self.drafts.checked += rows.len() - 1;
         let mut row = 0;

@@ -1,4 +1,5 @@
-//! Makes one step of the running sequences: chooses its rows, runs it, and hands out the results.
+//! One step of continuous batching: builds a batch of prefill chunks, decode tokens and draft trees, runs it, and gives
+//! each sequence its logits.
 
 use dewar_program::{Executor, PAGE_TOKENS, Segment, Step, StepError};
 
@@ -6,7 +7,7 @@ use super::batch::{Batcher, TokenDemand};
 use super::scheduler::Clock;
 use super::sequence::{Chunk, Sequence};
 use crate::Priority;
-use crate::cache::{BlockTable, Cache};
+use crate::cache::{BlockTable, KvCache};
 use crate::draft::{Ask, DraftTree, Drafting, MAX_DEPTH};
 
 pub struct RunningSequence<'a> {
@@ -16,7 +17,7 @@ pub struct RunningSequence<'a> {
     pub urgency: Priority,
 }
 
-/// A lane's rows. With a tree, the chunk is its root.
+/// One sequence's rows in the step. With a draft tree, the chunk is its root.
 struct Rows {
     chunk: Chunk,
     tokens: Vec<u32>,
@@ -29,7 +30,7 @@ pub struct Stepper {
 }
 
 impl Stepper {
-    pub fn step(&mut self, cache: &mut Cache, batch: Vec<RunningSequence>, clock: &Clock) {
+    pub fn step(&mut self, cache: &mut KvCache, batch: Vec<RunningSequence>, clock: &Clock) {
         let demands: Vec<_> = batch
             .iter()
             .map(|running| TokenDemand { priority: running.urgency, ..running.sequence.demand(running.arrival) })
@@ -71,10 +72,10 @@ impl Stepper {
         }
     }
 
-    /// The guesses that are worth checking in each lane, beside the step's `certain` rows.
+    /// The draft tree to verify for each sequence, beside the step's `certain` rows.
     fn draft(
         &mut self,
-        cache: &mut Cache,
+        cache: &mut KvCache,
         batch: &mut [RunningSequence],
         certain: usize,
         clock: &Clock,
@@ -82,7 +83,7 @@ impl Stepper {
         if self.drafting.is_off() {
             return batch.iter().map(|_| None).collect();
         }
-        // Guesses slow the whole step, so only the most urgent replies make them.
+        // Draft tokens slow the whole step, so only the replies of the highest priority speculate.
         let best = batch
             .iter()
             .filter(|running| running.sequence.reply(running.arrival).is_some())
@@ -91,7 +92,7 @@ impl Stepper {
         let asks = batch.iter_mut().map(|RunningSequence { sequence, table, arrival, urgency }| {
             let reply = sequence.reply(*arrival).filter(|_| best == Some(*urgency))?;
             let (len, wanted) = (reply.tokens.len(), sequence.room_for_draft_tokens().min(MAX_DEPTH));
-            // Without memory for another page, the guesses end with this one.
+            // If no further page can be allocated, the draft ends with the current one.
             cache.grow(table, len + wanted);
             let depth = wanted.min(table.pages.len() * PAGE_TOKENS - len);
             Some(Ask { reply, depth, pages: &table.pages, slot: table.slot, image_spans: sequence.image_spans() })
@@ -107,7 +108,7 @@ fn run(
     rows: &[Rows],
     clock: &Clock,
 ) -> Result<(), StepError> {
-    // Copies, since the sequences change while the step is still needed.
+    // These are copied because the sequences are mutated while the step still borrows the spans.
     let image_spans: Vec<_> = batch.iter().map(|running| running.sequence.image_spans().to_vec()).collect();
     let (mut segments, mut sequences) = (Vec::new(), Vec::new());
     for ((RunningSequence { sequence, table, .. }, Rows { chunk, tokens, tree }), image_spans) in

@@ -1,4 +1,5 @@
-//! Encodes images on a thread of its own, so that replies go on meanwhile, and remembers the latest.
+//! The vision encoder worker and its LRU encoder cache. It has a thread of its own, so decoding goes on while an image
+//! is encoded.
 
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -11,16 +12,17 @@ use super::batch::MAX_NUM_SEQS;
 use crate::Failure;
 use crate::key::Key;
 
-/// The rows that are remembered take as much room as this many of the largest image's.
+/// The encoder cache holds as many bytes as the embeddings of this many images of the largest size.
 pub const REMEMBERED_IMAGES: usize = MAX_NUM_SEQS;
 
 pub struct Vision {
-    /// Called at first use, and after a release.
+    /// Loads the encoder. It is called at first use, and again after an idle release.
     pub load: Box<dyn FnMut() -> Result<Encoder, String> + Send>,
+    /// The bytes of the largest image's embeddings.
     pub largest_rows: usize,
 }
 
-/// An answer to come. Dropping it withdraws the question.
+/// A result that the worker will fill in. Dropping it cancels the task.
 pub type Pending<T> = Arc<OnceLock<Result<T, Failure>>>;
 type Requester<T> = Weak<OnceLock<Result<T, Failure>>>;
 
@@ -63,7 +65,7 @@ impl VisionWorker {
         self.shared.identity.get().map_or_else(|| self.ask(Task::Identify), |&known| Arc::new(Ok(known).into()))
     }
 
-    /// Requests with different roots share nothing.
+    /// Requests with different salt hashes share no entry of the encoder cache.
     pub fn encode(&self, salt_hash: Key, image: Arc<Image>) -> Pending<Arc<[f32]>> {
         self.ask(|requester| Task::Encode(salt_hash, image, requester))
     }
@@ -77,13 +79,13 @@ impl VisionWorker {
     }
 }
 
-/// A root, and an image's digest.
+/// A salt hash, and an image's digest.
 type EncoderCacheKey = (Key, [u8; 32]);
 
 struct EncoderThread {
     vision: Vision,
     encoder: Option<Encoder>,
-    /// The latest first.
+    /// Image embeddings, most recently used first.
     encoder_cache: VecDeque<(EncoderCacheKey, Arc<[f32]>)>,
     shared: Arc<Shared>,
 }

@@ -1,4 +1,5 @@
-//! A model on its way into the store. Its small files come first, so that it can be judged before its weights do.
+//! A pending download. Its config and tokenizer files come first, so that the model can be checked before its weights
+//! are fetched.
 
 use std::fs;
 use std::path::{Path, PathBuf};

@@ -21,12 +21,12 @@ pub async fn messages(request: ApiRequest) -> Result<Response> {
 }
 
 pub async fn count_tokens(request: ApiRequest) -> Result<Json<Value>> {
-    request.answer(|service, fields| {
-        Ok(Json(
-            json!({"input_tokens": service.measure(&request::conversation(service, fields)?, fields, "messages")?.tokens.len()}),
-        ))
-    })
-    .await
+    request
+        .answer(|service, fields| {
+            let prompt = service.measure(&request::conversation(service, fields)?, fields, "messages")?;
+            Ok(Json(json!({"input_tokens": prompt.tokens.len()})))
+        })
+        .await
 }
 
 fn start(permit: &AdmissionPermit, fields: &Fields) -> Result<Reply<Blocks>> {

@@ -26,7 +26,7 @@ pub fn conversation(service: &Service, fields: &Fields) -> Result<Conversation> 
     if offers_search && wants_search && conversation.tools.is_empty() {
         (conversation.format, conversation.tool_choice) = (Format::OneOf(vec![NO_SEARCH.into()]), ToolChoice::Auto);
     }
-    // In this dialect, a model thinks only when it is asked to.
+    // In this protocol, a model thinks only when it is asked to.
     conversation.thinking = service.defaults_for(fields).thinking.or(Some(false));
     let mut format = format::typed(fields, "output_format")?;
     if let Some(config) = fields.object("output_config")? {
@@ -55,7 +55,7 @@ fn client_tool(fields: &Fields) -> Result<Option<Tool>> {
     Ok(Some(Tool { deferred: fields.flag("defer_loading")?, ..reading::tool(fields, "input_schema")? }))
 }
 
-/// Returns whether web search was among them.
+/// Reads the tools and the tool choice. Returns whether web search was among the tools.
 fn read_tools(fields: &Fields, conversation: &mut Conversation) -> Result<bool> {
     let mut offers_search = false;
     for tool in fields.objects("tools")?.unwrap_or_default() {
@@ -136,7 +136,7 @@ fn read_message(
     Ok(())
 }
 
-/// A block that is only read.
+/// The text that the model is shown for a content block.
 fn text(block: &Fields, tools: &Library, attachments: &Attachments) -> Result<String> {
     let nested = |fields: &Fields| reading::content(fields, "content", |part| text(part, tools, attachments));
     match block.required("type", Fields::text)? {

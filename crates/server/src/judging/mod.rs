@@ -28,24 +28,24 @@ const INSTRUCTION: &str = "The user sends a JSON document. Weigh its evidence ag
 
 struct Question {
     criterion: Option<Value>,
-    /// Each one's fields, but for its slot.
+    /// Each option's fields, without its label.
     options: Vec<Value>,
 }
 
-/// Questions about one state.
+/// Scores the options of questions about one state.
 struct OptionScorer<'a> {
     permit: AdmissionPermit,
     state: &'a Value,
-    /// What the prompt calls a slot.
+    /// The prompt's word for an option's label.
     key: &'static str,
     request: Request,
     option_labels: Vec<OptionLabel>,
-    /// A prompt with no criterion, so that what others share with it is the state.
+    /// A prompt with only the state. Its common prefix with a question's prompt is where the state ends.
     bare: Vec<u32>,
 }
 
 impl<'a> OptionScorer<'a> {
-    /// It finds up to `option_labels` slots.
+    /// Finds up to `option_labels` single-token labels.
     fn new(
         permit: &AdmissionPermit,
         fields: &Fields,
@@ -77,7 +77,7 @@ impl<'a> OptionScorer<'a> {
         prompt.map_err(|cause| ApiError::unreadable("state", cause, service.context()))
     }
 
-    /// The evidence comes first, so that all questions about it begin alike.
+    /// The evidence comes first, so that all questions about it hit the prefix cache.
     fn ask(&self, question: &Question) -> Result<(Request, Prompt<'_>)> {
         let too_few_labels =
             || ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "this model has too few one-token labels");

@@ -56,7 +56,7 @@ impl Asked {
     }
 }
 
-/// How peaked they are.
+/// One minus the normalized entropy.
 fn confidence(probabilities: &[f64]) -> f64 {
     let entropy: f64 = probabilities.iter().filter(|&&p| p > 0.0).map(|p| -p * p.ln()).sum();
     if probabilities.len() == 1 { 1.0 } else { (1.0 - entropy / (probabilities.len() as f64).ln()).max(0.0) }

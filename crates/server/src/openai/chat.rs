@@ -35,7 +35,7 @@ pub fn conversation(service: &Service, fields: &Fields) -> Result<Conversation> 
     fields.unsupported("functions", &[json!([])])?;
     let (attachments, messages) =
         (Attachments::new(service, fields.text("cache_salt")?), fields.required("messages", Fields::objects)?);
-    // DeepSeek's, Mistral's and Kimi's ways to ask for that.
+    // `prefix` (DeepSeek, Mistral) and `partial` (Kimi) ask to continue the last message.
     let continues = messages.last().map_or(Ok(false), |last| Ok(last.flag("prefix")? || last.flag("partial")?))?;
     let messages = messages.iter().map(|fields| message(fields, &attachments)).collect::<Result<_>>()?;
     let mut conversation =
@@ -69,7 +69,7 @@ fn message(fields: &Fields, attachments: &Attachments) -> Result<Message> {
     Ok(Message { call_id: fields.text("tool_call_id")?.map(Into::into), ..Message::new(role, content) })
 }
 
-/// Clients that speak several dialects leave the others' blocks among its parts.
+/// Clients that speak several protocols leave the others' blocks among its parts.
 fn assistant(fields: &Fields, attachments: &Attachments) -> Result<Message> {
     let (mut thoughts, mut calls) = (Vec::new(), Vec::new());
     let text = |part: &Fields| reading::openai_part(part, attachments);

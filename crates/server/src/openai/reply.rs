@@ -19,7 +19,7 @@ use crate::json::with;
 use crate::opaque::id;
 use crate::sse::KEEP_ALIVE;
 
-/// How a route presents one choice.
+/// How a route serializes one choice.
 pub trait Choice: Send + 'static {
     const ID_PREFIX: &str;
     /// The `object` of a whole reply, and of a chunk.
@@ -78,7 +78,7 @@ impl<C: Choice> Reply<C> {
         tokio::task::spawn_blocking(build).await.map_err(|_| ApiError::fault())
     }
 
-    /// The chunks for the next piece of any choice, and whether more will follow.
+    /// The chunks for the next delta of any choice, and whether more will follow.
     async fn next_chunks(&mut self) -> (Vec<Value>, bool) {
         let open = self.choices.iter_mut().enumerate().filter(|(_, (generation, _))| !generation.has_ended);
         let next = open.map(|(index, (generation, _))| Box::pin(async move { (index, generation.next().await) }));

@@ -1,4 +1,4 @@
-//! A server among others: which requests go to a peer, and what peers are told.
+//! The cluster's reverse proxy: decides whether a request runs here or on a peer, and answers peers' hellos.
 
 mod relay;
 
@@ -53,10 +53,9 @@ pub async fn from_client(peering: &Peering, app: &App, request: Request) -> Resu
     if let Some(id) = stored.filter(|_| [Method::GET, Method::DELETE].contains(&method))
         && app.loaded().ok().is_none_or(|service| service.responses.find(id).is_none())
     {
-        let response_owner =
-            response_owner(peering.cluster.members(), id).await.ok_or_else(crate::responses::not_stored)?;
+        let owner = response_owner(peering.cluster.members(), id).await.ok_or_else(crate::responses::not_stored)?;
         let address = request.uri().path_and_query().map_or(path.clone(), ToString::to_string);
-        return ProxiedRequest::bare(method, address).run(vec![response_owner], None).await.map(Outcome::Answered);
+        return ProxiedRequest::bare(method, address).run(vec![owner], None).await.map(Outcome::Answered);
     }
     let Some((model, summary)) = peering.absent.get().filter(|_| method == Method::GET) else {
         return Ok(Outcome::Ours(request));
@@ -101,18 +100,18 @@ async fn dispatch(peering: &Peering, app: &App, request: Request) -> Result<Outc
         (Some(wanted), _) => wanted,
         (None, Some((model, _))) => (holders_of_absent(peering, model)?, model.clone()),
         (None, None) => {
-            // The route charges for it afresh.
+            // The route charges the body budget again when it reads the body.
             let mut request = Request::from_parts(head, Bytes::copy_from_slice(&bytes).into());
             *request.headers_mut() = HeaderMap::new();
             return Ok(Outcome::Ours(request));
         }
     };
-    let response_owner = match earlier.filter(|_| holders.len() > 1) {
+    let owner = match earlier.filter(|_| holders.len() > 1) {
         Some(id) => response_owner(holders.clone(), &id).await,
         None => None,
     };
-    let ranked = match response_owner {
-        Some(response_owner) => vec![response_owner],
+    let ranked = match owner {
+        Some(owner) => vec![owner],
         None => Cluster::rank(holders, &model, &hashes).await,
     };
     let deadline = app.config.request_timeout.and_then(|limit| tokio::time::Instant::now().checked_add(limit));
@@ -124,13 +123,13 @@ fn none_holds(model: &str) -> ApiError {
     ApiError::busy(format!("this machine cannot hold {model}, and no peer that holds it is there; see `dewar cluster`"))
 }
 
-/// The model that a request names, the response that it goes on from, and its marks.
+/// The model that a request names, its `previous_response_id`, and its prefix hashes.
 fn routing_hints(request: &serde_json::Map<String, Value>) -> (Option<String>, Option<String>, PrefixHashes) {
     let text = |name| request.get(name).and_then(Value::as_str).map(String::from);
     (text("model"), text("previous_response_id"), PrefixHashes::of(request))
 }
 
-/// The one that has stored a response.
+/// Finds the member that has stored the response with this id.
 async fn response_owner(members: Vec<Member>, id: &str) -> Option<Member> {
     if !id.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_') {
         return None;

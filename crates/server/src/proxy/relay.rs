@@ -1,4 +1,5 @@
-//! Has a peer answer a request, and says so in the client's dialect if the peer is lost.
+//! Relays a request to a peer and its response back. If the peer is lost, the client gets an error in its own API
+//! protocol.
 
 use std::convert::Infallible;
 
@@ -55,7 +56,7 @@ impl ProxiedRequest {
         Self { method, path, body: Bytes::new(), hashes: PrefixHashes::default() }
     }
 
-    /// Tries each in turn, for as long as the client has been sent nothing.
+    /// Tries the members in order, and fails over while one is lost or busy before the response starts.
     pub async fn run(&self, members: Vec<Member>, deadline: Option<Instant>) -> Result<Response> {
         let mut outcome = Err(ApiError::busy("the peers that held this model no longer do; try again"));
         for (peer, hello) in members {
@@ -92,13 +93,13 @@ impl ProxiedRequest {
     }
 }
 
-/// Only whole events are passed on, so that an error never follows half of one.
+/// A relayed SSE stream. Only whole events are passed on, so that an error never follows half of one.
 struct Events {
     link: Link,
     body: Incoming,
     path: String,
     partial: Vec<u8>,
-    /// As the first event of Responses has it.
+    /// The `response` object from the first event of a Responses stream, for use in a failure event.
     response: Value,
     count: usize,
 }

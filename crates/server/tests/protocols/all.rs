@@ -1,4 +1,4 @@
-//! What holds in every dialect.
+//! What holds in every protocol.
 
 use std::time::Duration;
 

@@ -1,4 +1,4 @@
-//! The three dialects, over HTTP, with a scripted engine.
+//! The three protocols, over HTTP, with a scripted engine.
 
 mod agents;
 mod all;

@@ -130,7 +130,7 @@ pub fn tagged(name: &str, key: &str, value: &str) -> String {
     format!("\n<tool_call>\n<function={name}>\n<parameter={key}>\n{value}\n</parameter>\n</function>\n</tool_call>")
 }
 
-/// The same question in each dialect, with thinking and one tool.
+/// The same question in each protocol, with thinking and one tool.
 pub fn question(route: &str) -> Value {
     let schema = json!({"type": "object", "properties": {"path": {"type": "string"}, "line": {"type": "integer"}}});
     let (messages, function) =

@@ -20,7 +20,7 @@ pub struct Ready {
 pub struct MaskQuery {
     pub query: u64,
     pub words: usize,
-    /// Tokens that may come, each with the earlier one that it follows.
+    /// The draft tree: each token, with the index of its parent.
     pub draft_tokens: Vec<(u32, Option<usize>)>,
 }
 

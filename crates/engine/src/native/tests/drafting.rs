@@ -73,7 +73,7 @@ fn a_reply_does_not_draft_beside_a_more_urgent_one() {
     assert!(other.drafts().accepted > 30);
 }
 
-/// The passes, the accepted guesses and the warnings in a reply of 400 tokens, when a step takes 100 ms.
+/// The passes, the accepted draft tokens and the warnings in a reply of 400 tokens, when a step takes 100 ms.
 fn with_head(pass_factor: f32, pass_ms: u64, always: bool) -> [usize; 3] {
     let warnings = Arc::new(AtomicUsize::new(0));
     let counter = warnings.clone();

@@ -1,4 +1,4 @@
-//! The scheduler and the caches, without a model and on a clock that the test turns.
+//! The scheduler and the caches, without a model and on a clock that the test advances.
 
 mod caching;
 mod disk;

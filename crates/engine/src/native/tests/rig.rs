@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use dewar_program::*;
 
-use crate::cache::Cache;
+use crate::cache::KvCache;
 use crate::disk::{Disk, DiskOptions};
 use crate::draft::{DraftToken, Drafter, Drafting, Reply};
 use crate::native::IdleRelease;
@@ -109,7 +109,7 @@ impl World {
 pub struct Scripted {
     pub recurrent: bool,
     pub accuracy: f64,
-    /// The chance that it gives its guesses, if not the true one.
+    /// The acceptance probability that it claims, if not the true one.
     pub claimed: Option<f64>,
     pub rng: fastrand::Rng,
 }
@@ -283,7 +283,7 @@ impl Setup {
         let (world, slot, began) = (Arc::<Mutex<World>>::default(), if recurrent { SLOT } else { 0 }, Instant::now());
         let executor = Box::new(Hasher { world: world.clone(), slot, logits: Vec::new() });
         let footprint = Footprint { weights: 0, scratch: 0, page: PAGE, slot };
-        let cache = Cache::new(executor, footprint, budget, disk.map(|options| Disk::start(options).unwrap()));
+        let cache = KvCache::new(executor, footprint, budget, disk.map(|options| Disk::start(options).unwrap()));
         let time = world.clone();
         let scheduler = Scheduler::new(
             cache,
@@ -330,7 +330,7 @@ impl Rig {
         }
     }
 
-    /// Turns until the client is done, and checks its reply.
+    /// Ticks until the client is done, and checks its reply.
     #[track_caller]
     pub fn finish(&mut self, client: &Client) {
         for _ in 0..100_000 {

@@ -118,7 +118,7 @@ fn an_overdue_request_does_not_keep_a_higher_priority_from_preempting() {
     let urgent = rig.submit(job(40, 3, 2, Priority::Foreground));
     rig.ticks(2);
     assert!(urgent.is_done());
-    // The lane that it leaves goes to the one that has waited longest.
+    // Its place in the batch goes to the request that has waited longest.
     rig.ticks(1);
     assert_eq!(busy[MAX_NUM_SEQS].reply().len(), 1);
 }
