@@ -1,4 +1,5 @@
-//! Images in a conversation. A message's text holds a mark for each, so it can be moved about like any other.
+//! Images in a conversation. A message's text holds a marker for each, which becomes placeholder tokens after the
+//! template has run.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -7,10 +8,10 @@ use dewar_program::Image;
 
 use crate::{Error, Tokenizer};
 
-/// Around an image's digest. Unicode keeps these code points for such uses.
+/// These enclose an image's digest in a marker. They are Unicode noncharacters, reserved for internal use.
 const OPEN: char = '\u{FDD4}';
 const CLOSE: char = '\u{FDD5}';
-/// As every template with images writes one.
+/// The special tokens with which every vision template writes an image.
 const MARKUP: [&str; 3] = ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>"];
 
 /// Each image, after the position of its first token.
@@ -65,11 +66,16 @@ impl Images {
 
 impl Tokenizer {
     pub fn has_image_markup(&self) -> bool {
-        MARKUP.iter().all(|token| self.id(token).is_some() && self.shield(token) != *token)
+        MARKUP.iter().all(|token| self.id(token).is_some() && self.escape_special(token) != *token)
     }
 
     /// Gives each of the `shown` images as many placeholders as it has tokens.
-    pub(crate) fn make_room(&self, tokens: &mut Vec<u32>, shown: &[&Arc<Image>], most: usize) -> Result<Placed, Error> {
+    pub(crate) fn expand_placeholders(
+        &self,
+        tokens: &mut Vec<u32>,
+        shown: &[&Arc<Image>],
+        most: usize,
+    ) -> Result<Placed, Error> {
         if shown.is_empty() {
             return Ok(Vec::new());
         }

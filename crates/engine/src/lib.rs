@@ -1,33 +1,37 @@
 //! Tokens in, tokens out: the `Engine` trait, and the native engine behind it.
 //!
+//! `native` has the scheduler, with continuous batching, chunked prefill and preemption. `cache` has the paged KV cache
+//! and the radix prefix cache, `disk` their disk tier, and `draft` speculative decoding.
+//!
 //! Internal to Dewar: this API may change in any release.
 
 mod cache;
 pub mod disk;
 pub mod draft;
 mod guide;
+mod key;
+mod logprobs;
 mod memory_plan;
 mod native;
 mod request;
 mod sampling;
-mod score;
 
 use std::sync::mpsc;
 
 pub use dewar_program::{Image, ImageConfig};
 pub use guide::{Guidance, Guide};
+pub use logprobs::TokenLogprobs;
 pub use memory_plan::{MemoryPlan, Shortfall};
 pub use native::{IdleRelease, Native, Options, PREFILL_ROWS, REMEMBERED_IMAGES, STEP_OUTPUTS, STEP_ROWS, Vision};
 pub use request::{
     DraftCounts, EngineStats, Event, Failure, FailureKind, Finish, ModelLimits, Priority, Request, ValidationError,
 };
 pub use sampling::Sampling;
-pub use score::TokenLogprobs;
 
 pub trait Engine: Send + Sync {
     fn limits(&self) -> ModelLimits;
 
-    /// It must not wait for a step.
+    /// This must return without waiting for a step.
     fn stats(&self) -> EngineStats;
 
     /// Queues a request. Unless the sink closes first, its last event is `Finished` or `Failed`.
@@ -37,7 +41,7 @@ pub trait Engine: Send + Sync {
     fn stop(&self);
 }
 
-/// Where a request's events go. It must not block. Closing it cancels the request.
+/// Receives a request's events. It must not block. Closing it cancels the request.
 pub trait Sink: Send {
     fn send(&mut self, event: Event);
     fn is_closed(&self) -> bool;
@@ -48,7 +52,7 @@ pub fn events(engine: &dyn Engine, request: Request) -> Result<mpsc::IntoIter<Ev
     receiver(engine, request).map(IntoIterator::into_iter)
 }
 
-/// The same, for one that will not wait for ever.
+/// Like `events`, for a caller that needs a timeout.
 pub fn receiver(engine: &dyn Engine, request: Request) -> Result<mpsc::Receiver<Event>, ValidationError> {
     struct Channel {
         sender: mpsc::Sender<Event>,

@@ -6,12 +6,13 @@ mod address;
 mod catalog;
 mod client;
 mod download;
-mod head;
-mod name;
+mod file_header;
 mod proxy;
+mod repo;
 mod retry;
 mod selection;
 mod shared_cache;
+mod source;
 mod store;
 
 use std::path::{Path, PathBuf};
@@ -19,9 +20,10 @@ use std::path::{Path, PathBuf};
 pub use catalog::{CATALOG, Entry, ForAgents, Needs};
 pub use client::Client;
 pub use download::{Progress, Silent};
-pub use head::FileHeader;
-pub use name::{Repo, Source};
+pub use file_header::FileHeader;
+pub use repo::Repo;
 pub use retry::Patience;
+pub use source::Source;
 pub use store::{PendingDownload, Store, Stored};
 
 #[derive(Debug, thiserror::Error)]

@@ -1,4 +1,4 @@
-//! What all requests share.
+//! The server's shared state: its configuration, the loaded model, and the semaphores of admission control.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
@@ -8,9 +8,9 @@ use dewar_chat::Waiter;
 use dewar_cluster::ServedModel;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
+use crate::access::Access;
 use crate::body::Body;
 use crate::error::{ApiError, Result};
-use crate::gate::Access;
 use crate::limits::{DRAIN_TIME, PREPARATIONS, SHARED_BODY_BYTES};
 use crate::metrics::Metrics;
 use crate::{ModelInfo, Peering, Service};
@@ -39,7 +39,7 @@ pub struct App {
     pub(crate) config: Config,
     pub(crate) model: OnceLock<(Arc<Service>, ModelInfo)>,
     pub(crate) queue: Arc<Semaphore>,
-    /// For each `Body::line`.
+    /// One semaphore for each `Body::size_class`, which limits the bodies being parsed at once.
     preparations: [Arc<Semaphore>; 4],
     pub(crate) body_budget: Arc<Semaphore>,
     pub(crate) metrics: Arc<Metrics>,
@@ -70,8 +70,8 @@ impl App {
         })
     }
 
-    pub fn load(&self, service: Service, about: ModelInfo) {
-        self.model.get_or_init(|| (Arc::new(service), about));
+    pub fn load(&self, service: Service, info: ModelInfo) {
+        self.model.get_or_init(|| (Arc::new(service), info));
     }
 
     pub(crate) fn is_draining(&self) -> bool {
@@ -82,14 +82,14 @@ impl App {
         self.model.get().map(|(service, _)| service.clone()).ok_or_else(|| ApiError::busy("the model is still loading"))
     }
 
-    pub(crate) fn held(&self) -> Option<ServedModel> {
-        let (service, about) = self.model.get()?;
+    pub(crate) fn served_model(&self) -> Option<ServedModel> {
+        let (service, info) = self.model.get()?;
         let (name, engine, vision) =
-            (service.name.clone(), (about.device)().engine.into(), service.media.image_config.is_some());
-        Some(ServedModel { name, alias: about.alias.clone(), context: service.context(), engine, vision })
+            (service.name.clone(), (info.device)().engine.into(), service.media.image_config.is_some());
+        Some(ServedModel { name, alias: info.alias.clone(), context: service.context(), engine, vision })
     }
 
-    /// If it takes new work.
+    /// The service, or a 503 if the server takes no new work.
     pub(crate) fn ready(&self) -> Result<Arc<Service>> {
         match self.loaded()? {
             _ if self.is_draining() => Err(ApiError::busy("the server is stopping")),
@@ -99,8 +99,8 @@ impl App {
         }
     }
 
-    /// Why requests would fail, though they are taken. They are, since the cause may have passed by then.
-    pub(crate) async fn trouble(self: &Arc<Self>) -> Option<String> {
+    /// Why requests would fail at present. They are still admitted, since the cause may pass before they run.
+    pub(crate) async fn health_error(self: &Arc<Self>) -> Option<String> {
         let app = self.clone();
         let look = tokio::task::spawn_blocking(move || (app.model.get()?.1.trouble)());
         look.await.unwrap_or_else(|_| Some(ApiError::fault().message))
@@ -121,9 +121,11 @@ impl App {
         body: Body,
         work: impl FnOnce(Body) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let turn = self.preparations[body.line()].clone().acquire_owned().await;
+        let permit = self.preparations[body.size_class()].clone().acquire_owned().await;
         let waiter = Waiter::default();
-        tokio::task::spawn_blocking(waiter.watch(move || (work(body), turn).0)).await.map_err(|_| ApiError::fault())?
+        tokio::task::spawn_blocking(waiter.watch(move || (work(body), permit).0))
+            .await
+            .map_err(|_| ApiError::fault())?
     }
 
     pub(crate) fn queued(&self) -> usize {

@@ -1,4 +1,4 @@
-//! Accepts connections, and sees that none of them can hold the server up.
+//! Accepts connections, with limits and timeouts so that no slow or idle client can stall the server.
 
 use std::convert::Infallible;
 use std::net::{IpAddr, SocketAddr};
@@ -20,7 +20,7 @@ use tokio::sync::{Notify, Semaphore};
 use tokio_io_timeout::TimeoutWriter;
 
 use crate::limits::*;
-use crate::{App, gate, routes};
+use crate::{App, middleware, routes};
 
 /// Long enough for idle connections to close.
 const MAKE_ROOM: Duration = Duration::from_millis(10);
@@ -57,10 +57,10 @@ pub async fn serve(listener: TcpListener, app: Arc<App>) -> Infallible {
                 connection.serve_anyone(stream, clients_address.is_some()).await;
                 drop(counted);
             });
-        } else if let Ok(turn) = handshakes.clone().try_acquire_owned() {
+        } else if let Ok(permit) = handshakes.clone().try_acquire_owned() {
             tokio::spawn(async move {
                 let Some(stream) = connection.prove(stream).await else { return };
-                let _counted = (drop(turn), Counted::new(&connection.app, |app| &app.connections));
+                let _counted = (drop(permit), Counted::new(&connection.app, |app| &app.connections));
                 connection.serve(stream, true).await;
             });
         }
@@ -109,7 +109,8 @@ impl Drop for Answering {
     }
 }
 
-/// hyper lets go of a body once it has the bytes, but of these only when they are written.
+/// Keeps a response counted until its bytes are written. hyper drops a body once it has the bytes, but drops the bytes
+/// only after writing them.
 struct Unsent {
     bytes: Bytes,
     _held: Arc<(Answering, Extensions)>,
@@ -162,9 +163,12 @@ impl Connection {
         let answer = |request: hyper::Request<_>| {
             idle.set(None);
             let answering = Answering { idle: idle.clone(), _counted: Counted::new(&self.app, |app| &app.answering) };
-            let arrival =
-                gate::ConnectionInfo { local: self.local, is_peer, is_surplus: is_surplus && self.is_over_limit() };
-            let response = gate::answer(&self.app, self.router.clone(), request.map(Body::new), arrival);
+            let connection = middleware::ConnectionInfo {
+                local: self.local,
+                is_peer,
+                is_surplus: is_surplus && self.is_over_limit(),
+            };
+            let response = middleware::answer(&self.app, self.router.clone(), request.map(Body::new), connection);
             async move {
                 let (mut head, body) = response.await.into_parts();
                 if let Some(length) = body.size_hint().exact().filter(|&length| length > 0) {

@@ -1,4 +1,4 @@
-//! The parts of a conversation that the dialects spell alike.
+//! Parses the parts of a conversation that all API protocols write alike.
 
 use dewar_chat::{Call, Conversation, Format, Images, Role, Tool, ToolChoice};
 use serde_json::{Value, json};
@@ -7,7 +7,7 @@ use crate::attachments::Attachments;
 use crate::error::Result;
 use crate::fields::Fields;
 use crate::warn::warn_once;
-use crate::{Service, foreign, format, thinking};
+use crate::{Service, format, thinking, unsupported_fields};
 
 pub fn role(fields: &Fields, allows_tool: bool) -> Result<Role> {
     match fields.required("role", Fields::text)? {
@@ -50,7 +50,7 @@ pub fn result<'a>(fields: &Fields<'a>, key: &str, part: impl FnMut(&Fields<'a>) 
     }
 }
 
-/// A part in either of OpenAI's dialects.
+/// A part in either of OpenAI's protocols.
 pub fn openai_part(part: &Fields, attachments: &Attachments) -> Result<String> {
     match part.required("type", Fields::text)? {
         "text" | "input_text" | "output_text" | "summary_text" | "reasoning_text" => {
@@ -127,7 +127,7 @@ pub fn openai_tool_choice(
     Ok(())
 }
 
-/// One with nothing in it but the server's own choices, which a request's fields then replace.
+/// An empty conversation with the server's defaults, which a request's fields then override.
 pub fn blank(service: &Service, fields: &Fields) -> Conversation {
     let defaults = service.defaults_for(fields);
     Conversation {
@@ -138,7 +138,7 @@ pub fn blank(service: &Service, fields: &Fields) -> Conversation {
     }
 }
 
-/// Reads the fields that count in every dialect, and checks that the conversation's demands can be met together.
+/// Reads the fields that count in every protocol, and checks that the conversation's demands can be met together.
 pub fn complete(
     service: &Service,
     fields: &Fields,
@@ -147,7 +147,7 @@ pub fn complete(
 ) -> Result<Conversation> {
     conversation.variables =
         fields.optional("chat_template_kwargs", "an object", Value::as_object)?.cloned().unwrap_or_default();
-    foreign::check_prompt(fields)?;
+    unsupported_fields::check_prompt(fields)?;
     thinking::read(fields, &mut conversation)?;
     conversation.thinking = conversation.thinking.or(service.defaults_for(fields).thinking);
     conversation.format = format::read(service, fields, conversation.format)?;

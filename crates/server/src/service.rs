@@ -11,7 +11,7 @@ use crate::cache_misses::CacheMisses;
 use crate::error::ApiError;
 use crate::fields::Fields;
 use crate::relaxed::Relaxed;
-use crate::responses::Store;
+use crate::response_store::Store;
 use crate::warn;
 
 /// A model that is ready to answer.
@@ -22,10 +22,11 @@ pub struct Service {
     pub media: Media,
     /// Whether a conversation without a salt gets one of its own.
     pub salts_conversations: bool,
-    /// For any request, and beneath those, for one that offers tools.
+    /// The defaults for any request, and the fallbacks below them for a request with tools.
     pub defaults: Defaults,
     pub agent_defaults: Defaults,
-    /// Whether calls keep to their schemas unasked. An engine in another process pays too much for a grammar.
+    /// Whether tool calls use constrained decoding even without `strict`. That is too costly for an engine in another
+    /// process.
     pub checks_arguments: bool,
     /// Whether a reply that only repeats itself is ended.
     pub stops_loops: bool,
@@ -69,8 +70,9 @@ impl Guide for ChatGuide {
     }
 }
 
-/// Names the messages up to the first of the user's, which every later turn repeats.
-fn opening_of(Conversation { messages, .. }: &Conversation) -> String {
+/// A cache salt for one conversation: the hash of its messages up to the first user message, which every later turn
+/// repeats.
+fn conversation_salt(Conversation { messages, .. }: &Conversation) -> String {
     let len = messages.iter().position(|message| message.role == Role::User).map_or(messages.len(), |first| first + 1);
     let mut hasher = blake3::Hasher::new();
     messages[..len].iter().for_each(|message| _ = hasher.update(blake3::hash(message.content.as_bytes()).as_bytes()));
@@ -102,7 +104,8 @@ impl Service {
         self.engine.limits().context
     }
 
-    /// A prompt that is only looked at. Clients ask in order to learn that it is too long, so it may well be.
+    /// Builds a prompt to count or show, not to run. It may exceed the context, since clients count tokens to find that
+    /// out.
     pub(crate) fn measure<'a>(
         &'a self,
         conversation: &Conversation,
@@ -121,7 +124,7 @@ impl Service {
         conversation: &Conversation,
     ) -> Result<Prepared, dewar_chat::Error> {
         if self.salts_conversations && request.cache_salt.is_none() {
-            request.cache_salt = Some(opening_of(conversation));
+            request.cache_salt = Some(conversation_salt(conversation));
         }
         let prompt = self.chat.prompt(conversation, request.cache_salt.as_deref(), self.context())?;
         if self.engine.limits().recurrent {
@@ -130,9 +133,10 @@ impl Service {
                 (state_checkpoints.lasting, state_checkpoints.last_message);
         }
         dewar_chat::check_waiter()?;
-        let (opening, (guidance, relaxed)) = (prompt.opening, guidance(self.chat.guide(conversation, prompt.opening)?));
+        let (reply_start, (guidance, relaxed)) =
+            (prompt.reply_start, guidance(self.chat.guide(conversation, prompt.reply_start)?));
         let request = Request { prompt: prompt.tokens, images: prompt.images, guidance, ..request };
-        Ok(Prepared { request, opening, relaxed })
+        Ok(Prepared { request, opening: reply_start, relaxed })
     }
 
     pub(crate) fn defaults_for(&self, request: &Fields) -> Defaults {

@@ -7,130 +7,50 @@ use axum::Json;
 use axum::extract::State;
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
-use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use crate::App;
 use crate::error::{ApiError, Result};
 use crate::metrics::Snapshot;
 
-/// What an owner most needs to know, in plain words.
-#[derive(Clone, Default, Deserialize, Serialize)]
-pub struct Summary {
-    pub reach: String,
-    pub runs: String,
-    pub keeps: Vec<String>,
-    /// Whether a request may leave the machine.
-    #[serde(default)]
-    pub may_leave: bool,
-}
-
-/// Where the model runs just now.
-#[derive(Clone, Default)]
-pub struct DeviceInfo {
-    pub engine: &'static str,
-    /// Whether a request and its seed decide every bit of the reply.
-    pub is_exact: bool,
-    pub device: &'static str,
-    pub kernels: Option<String>,
-    pub weight_bytes: usize,
-    pub memory_limit: usize,
-    pub ffn_split: Option<FfnSplit>,
-    /// As a Splash child reports it.
-    pub ane_ffn: Option<Value>,
-}
-
-/// Its fields have the names that Splash gives them under `ane_ffn`.
-#[derive(Clone, Serialize)]
-pub struct FfnSplit {
-    pub state: &'static str,
-    pub share: f64,
-    pub minimum_rows: usize,
-    pub reason: String,
-    pub split_commands: usize,
-    pub evaluations: usize,
-    pub ane_ms: f64,
-    pub reruns: usize,
-}
-
-/// What only the program that made the service knows about it.
-pub struct ModelInfo {
-    pub summary: Summary,
-    /// The hub's commit, for a model that came from there.
-    pub revision: Option<String>,
-    /// Its short name in the catalog.
-    pub alias: Option<String>,
-    pub drafters: Vec<String>,
-    pub threads: usize,
-    /// How deep in a prompt a token takes as many multiply-adds in attention as in all else.
-    pub attention_parity: Option<usize>,
-    /// The file that took the place of the model's template, by its name alone, and what the template is told the date
-    /// is.
-    pub template: Option<String>,
-    pub date: String,
-    pub device: Box<dyn Fn() -> DeviceInfo + Send + Sync>,
-    /// What keeps the model from running, of which the engine learns only by trying. It may read files.
-    pub trouble: Box<dyn Fn() -> Option<String> + Send + Sync>,
-    pub resident_bytes: fn() -> Option<usize>,
-}
-
-/// For an engine of which nothing is known.
-impl Default for ModelInfo {
-    fn default() -> Self {
-        Self {
-            summary: Summary::default(),
-            revision: None,
-            alias: None,
-            drafters: Vec::new(),
-            threads: 0,
-            attention_parity: None,
-            template: None,
-            date: dewar_chat::Date::default().to_string(),
-            device: Box::new(|| DeviceInfo { engine: "unknown", device: "unknown", ..DeviceInfo::default() }),
-            trouble: Box::new(|| None),
-            resident_bytes: || None,
-        }
-    }
-}
-
 pub async fn status(State(app): State<Arc<App>>) -> Result<Json<Value>> {
-    let (service, (_, about)) = (app.loaded()?, app.model.get().expect("it is loaded"));
-    let (load, metrics, place) = (service.engine.stats(), &app.metrics, (about.device)());
+    let (service, (_, info)) = (app.loaded()?, app.model.get().expect("it is loaded"));
+    let (stats, metrics, device) = (service.engine.stats(), &app.metrics, (info.device)());
     let as_json = |value: f64| if value.fract() == 0.0 { json!(value as u64) } else { json!(value) };
-    let trouble = app.trouble().await;
-    let has_failed = load.has_stopped || trouble.is_some();
-    let states = [(app.is_draining(), "stopping"), (has_failed, "failed"), (load.is_restarting, "restarting")];
+    let error = app.health_error().await;
+    let has_failed = stats.has_stopped || error.is_some();
+    let states = [(app.is_draining(), "stopping"), (has_failed, "failed"), (stats.is_restarting, "restarting")];
     let state = states.into_iter().find_map(|(holds, state)| holds.then_some(state)).unwrap_or("ready");
     let (misses, last_miss) = service.cache_misses.report();
     Ok(Json(json!({
-        "summary": about.summary,
+        "summary": info.summary,
         "version": env!("CARGO_PKG_VERSION"),
         "state": state,
-        "trouble": trouble,
-        "engine": {"name": place.engine, "is_exact": place.is_exact},
+        "trouble": error,
+        "engine": {"name": device.engine, "is_exact": device.is_exact},
         "uptime_seconds": app.started.elapsed().as_secs(),
-        "engine_restarts": load.restarts,
-        "model": {"name": service.name, "revision": about.revision, "context": service.context(),
-            "drafters": about.drafters, "vision": service.media.image_config.is_some(),
+        "engine_restarts": stats.restarts,
+        "model": {"name": service.name, "revision": info.revision, "context": service.context(),
+            "drafters": info.drafters, "vision": service.media.image_config.is_some(),
             "tool_format": service.chat.tool_format().name, "reasoning_format": service.chat.reasoning_format(),
-            "chat_template": about.template, "date": about.date, "attention_parity_tokens": about.attention_parity},
+            "chat_template": info.template, "date": info.date, "attention_parity_tokens": info.attention_parity},
         "defaults": {"all": service.defaults, "with_tools": service.defaults.or(service.agent_defaults),
             "stop_loops": service.stops_loops},
-        "device": {"name": place.device, "kernels": place.kernels, "threads": about.threads},
+        "device": {"name": device.device, "kernels": device.kernels, "threads": info.threads},
         "machine": app.config.peering.as_ref().map(|peering| &peering.cluster.machine),
         "peers": app.config.peering.as_ref().map(|peering| peering.status()),
-        "ffn_split": place.ffn_split,
-        "ane_ffn": place.ane_ffn,
+        "ffn_split": device.ffn_split,
+        "ane_ffn": device.ane_ffn,
         "memory": {
-            "resident_bytes": (about.resident_bytes)(), "limit_bytes": place.memory_limit,
-            "weight_bytes": if load.has_released_weights { 0 } else { place.weight_bytes },
+            "resident_bytes": (info.resident_bytes)(), "limit_bytes": device.memory_limit,
+            "weight_bytes": if stats.has_released_weights { 0 } else { device.weight_bytes },
         },
         "queue": {
-            "requests": app.queued(), "size": app.config.queue_size, "running": load.running, "waiting": load.waiting,
-            "prefill": (load.prefill[1] > 0).then(|| json!({"done": load.prefill[0], "total": load.prefill[1]})),
+            "requests": app.queued(), "size": app.config.queue_size, "running": stats.running, "waiting": stats.waiting,
+            "prefill": (stats.prefill[1] > 0).then(|| json!({"done": stats.prefill[0], "total": stats.prefill[1]})),
             "connections": app.connections.load(Ordering::Relaxed),
         },
-        "cache": {"bytes": load.cache_bytes, "limit_bytes": load.cache_limit, "encoded_images": load.encoded_images,
+        "cache": {"bytes": stats.cache_bytes, "limit_bytes": stats.cache_limit, "encoded_images": stats.encoded_images,
             "reuse": metrics.cache_reuse(), "misses": misses, "last_miss": last_miss},
         "speeds": {
             "prefill_tokens_per_second": metrics.prefill_speed(),
@@ -142,13 +62,13 @@ pub async fn status(State(app): State<Arc<App>>) -> Result<Json<Value>> {
 }
 
 pub async fn metrics(State(app): State<Arc<App>>) -> Result<Response> {
-    let (is_ready, model) = (app.ready().is_ok() && app.trouble().await.is_none(), app.model.get());
+    let (is_ready, model) = (app.ready().is_ok() && app.health_error().await.is_none(), app.model.get());
     let now = Snapshot {
         is_ready,
         connections: app.connections.load(Ordering::Relaxed),
         queue_requests: app.queued(),
         queue_size: app.config.queue_size,
-        resident_bytes: model.and_then(|(_, about)| (about.resident_bytes)()).unwrap_or(0),
+        resident_bytes: model.and_then(|(_, info)| (info.resident_bytes)()).unwrap_or(0),
         engine: model.map(|(service, _)| service.engine.stats()).unwrap_or_default(),
     };
     let text = app.metrics.encode(&now).map_err(ApiError::internal)?;

@@ -1,4 +1,4 @@
-//! From a conversation's demands to llguidance's matcher.
+//! Compiles a conversation's constraints into an llguidance matcher.
 
 use std::sync::{Arc, OnceLock};
 
@@ -58,13 +58,13 @@ impl Compiler {
         self.compile(chat, grammar, limits)?.compute_mask().map(drop).map_err(|cause| cause.to_string())
     }
 
-    /// With the parts of schemas that it does not enforce.
+    /// Returns the matcher, and the parts of schemas that it does not enforce.
     pub fn matcher(
         chat: &Chat,
         conversation: &Conversation,
-        opening: ReplyStart,
+        reply_start: ReplyStart,
     ) -> Result<(Matcher, Vec<String>), Error> {
-        let build = || chat.compiler.build(chat, conversation, opening);
+        let build = || chat.compiler.build(chat, conversation, reply_start);
         let builder = std::thread::Builder::new().stack_size(COMPILER_STACK);
         std::thread::scope(|scope| builder.spawn_scoped(scope, build).ok()?.join().ok()).ok_or(Error::Grammar)?
     }
@@ -73,12 +73,12 @@ impl Compiler {
         &self,
         chat: &Chat,
         conversation: &Conversation,
-        opening: ReplyStart,
+        reply_start: ReplyStart,
     ) -> Result<(Matcher, Vec<String>), Error> {
         let given = self.given(chat, &conversation.format).map_err(Error::Format)?;
         let with = |values| {
-            let writer = Writer { conversation, markup: chat.style.markup, values, given: given.as_deref() };
-            self.compile(chat, &writer.grammar(opening), for_replies())
+            let writer = Writer { conversation, markup: chat.caps.markup, values, given: given.as_deref() };
+            self.compile(chat, &writer.grammar(reply_start), for_replies())
         };
         let compiles = |grammar: &str| self.first_step(chat, grammar, ParserLimits::default()).is_ok();
         let values = Values::new(&compiles);

@@ -1,4 +1,4 @@
-//! Keeps a reply to what its conversation demands: a format, which calls, and how much reasoning.
+//! Constrained decoding with llguidance: structured output, tool choice, tool schemas and the thinking budget.
 
 mod compiler;
 mod flat;
@@ -32,7 +32,7 @@ struct Budget {
     ending: VecDeque<u32>,
 }
 
-/// Says which tokens may come next in one reply.
+/// The grammar matcher of one reply. It says which tokens may come next.
 pub struct Guide {
     tokenizer: Arc<Tokenizer>,
     end_tokens: Vec<u32>,
@@ -65,22 +65,26 @@ fn needs_grammar(conversation: &Conversation) -> bool {
 }
 
 impl Guide {
-    /// `None` if anything goes.
-    pub(crate) fn new(chat: &Chat, conversation: &Conversation, opening: ReplyStart) -> Result<Option<Self>, Error> {
-        let compiled = needs_grammar(conversation).then(|| Compiler::matcher(chat, conversation, opening));
-        let (markup, (matcher, relaxed)) = (chat.style.markup, compiled.transpose()?.unzip());
+    /// Returns `None` if the reply is unconstrained.
+    pub(crate) fn new(
+        chat: &Chat,
+        conversation: &Conversation,
+        reply_start: ReplyStart,
+    ) -> Result<Option<Self>, Error> {
+        let compiled = needs_grammar(conversation).then(|| Compiler::matcher(chat, conversation, reply_start));
+        let (markup, (matcher, relaxed)) = (chat.caps.markup, compiled.transpose()?.unzip());
         let budget = match conversation.thinking_budget {
-            Some(left) if opening != ReplyStart::Answer => Some(Budget {
+            Some(left) if reply_start != ReplyStart::Answer => Some(Budget {
                 // A model that may open its reasoning has a token for that.
-                left: left.max(usize::from(opening == ReplyStart::Either)),
-                parser: Parser::new(opening, markup, Arc::default(), 0),
+                left: left.max(usize::from(reply_start == ReplyStart::Either)),
+                parser: Parser::new(reply_start, markup, Arc::default(), 0),
                 ending: chat.tokenizer.encode(&format!("\n{}\n\n", markup.reasoning.end), false)?.into(),
             }),
             _ => None,
         };
         let vocabulary =
             matcher.as_ref().filter(|_| conversation.must_call()).and_then(|matcher| matcher.tok_env().ok());
-        let opener = vocabulary.and_then(|vocabulary| Opener::new(vocabulary.tok_trie(), markup, opening));
+        let opener = vocabulary.and_then(|vocabulary| Opener::new(vocabulary.tok_trie(), markup, reply_start));
         let (tokenizer, end_tokens) = (chat.tokenizer.clone(), chat.end_tokens.clone());
         Ok((matcher.is_some() || budget.is_some()).then_some(Self {
             tokenizer,
@@ -94,7 +98,8 @@ impl Guide {
         }))
     }
 
-    /// It waits while the grammar cannot take it, as in the middle of a character.
+    /// The next token that the spent thinking budget forces. There is none while the grammar would reject it, as in the
+    /// middle of a character.
     fn forced(&mut self) -> Option<u32> {
         let next = self.budget.as_ref().filter(|budget| budget.left == 0)?.ending.front().copied();
         next.filter(|&token| self.fits_grammar(token))

@@ -17,7 +17,7 @@ const NARROW_UNION: usize = 32;
 const MOST_CUTS: usize = 8;
 /// Where keywords conflict, these are kept first.
 const FOREMOST: [&str; 7] = ["type", "enum", "const", "properties", "patternProperties", "prefixItems", "required"];
-/// Without the first, the second would rule out more than it did.
+/// Pairs of keywords in which the second must go if the first does, or it would reject more than before.
 const LEANING: [(&str, &str); 4] = [
     ("properties", "additionalProperties"),
     ("patternProperties", "additionalProperties"),
@@ -40,7 +40,7 @@ impl Relaxer<'_> {
         let (whole, has_room) = join(&parts[0].schema, &parts);
         let is_sound = has_room && (self.compiles)(&whole);
         if !is_sound {
-            self.mend_each(parts.iter_mut().map(|Part { pointer, schema }| (pointer.clone(), schema)).collect());
+            self.relax_each(parts.iter_mut().map(|Part { pointer, schema }| (pointer.clone(), schema)).collect());
         }
         let before = self.relaxed.len();
         for number in 0..parts.len() {
@@ -57,23 +57,23 @@ impl Relaxer<'_> {
         has_room && left > 0 && (self.compiles)(&schema)
     }
 
-    /// So that a fault is not blamed on all that refer to it.
+    /// Tries a schema without its references, so that a fault is not blamed on every schema that refers to it.
     fn passes_alone(&self, schema: &Value) -> bool {
         self.trials_left.get() > 0 && self.passes((without_references(schema), true))
     }
 
-    fn mend_each(&mut self, mut schemas: Vec<(String, &mut Value)>) {
+    fn relax_each(&mut self, mut schemas: Vec<(String, &mut Value)>) {
         for some in schemas.chunks_mut(TOGETHER) {
             let items: Vec<_> = some.iter().map(|(_, schema)| &**schema).collect();
             let all = json!({"type": "array", "minItems": items.len(), "prefixItems": items});
             if some.len() == 1 || !self.passes_alone(&all) {
-                some.iter_mut().for_each(|(pointer, schema)| self.mend(schema, pointer));
+                some.iter_mut().for_each(|(pointer, schema)| self.relax(schema, pointer));
             }
         }
     }
 
-    /// From the leaves up.
-    fn mend(&mut self, schema: &mut Value, pointer: &str) {
+    /// Relaxes a schema until it compiles, from the leaves up.
+    fn relax(&mut self, schema: &mut Value, pointer: &str) {
         if self.passes_alone(schema) {
             return;
         }
@@ -81,7 +81,9 @@ impl Relaxer<'_> {
             *schema = types(schema, schema);
             return self.relaxed.push(pointer.into());
         }
-        self.mend_each(children(schema).into_iter().map(|(path, child)| (format!("{pointer}{path}"), child)).collect());
+        self.relax_each(
+            children(schema).into_iter().map(|(path, child)| (format!("{pointer}{path}"), child)).collect(),
+        );
         if !self.passes_alone(schema) {
             self.drop_keywords(schema, pointer);
         }

@@ -1,16 +1,17 @@
-//! Guesses with the passes that a drafter has added to the model's program: an MTP head, a smaller model, or DFlash.
+//! Speculative decoding with draft weights: an MTP (multi-token prediction) head, a smaller draft model, or DFlash.
+//! Each runs as extra passes of the model's program.
 
 use std::collections::HashMap;
 
 use dewar_program::{DraftStyle, Executor, PASS_OUTPUTS, Segment, Step, StepError};
 
-use super::record::{self, Place, Record};
-use super::{Ask, Drafter, Guess, MAX_DEPTH, Reply};
-use crate::score::{are_finite, best, by_rank};
+use super::acceptance::{self, AcceptanceRates, Choices};
+use super::{Ask, DraftToken, Drafter, MAX_DEPTH, Reply};
+use crate::logprobs::{are_finite, best, by_rank};
 
 /// How many of a row's best logits are looked at.
 const RANKED: usize = 16;
-/// Each round of a chain runs its earlier guesses again, so long ones do not pay.
+/// Each round of a chain recomputes its earlier draft tokens, so long chains do not pay.
 const LONGEST_CHAIN: usize = 8;
 /// The parents of a tree with one branch.
 const LINE: [usize; MAX_DEPTH + 1] = {
@@ -22,15 +23,15 @@ const LINE: [usize; MAX_DEPTH + 1] = {
     parents
 };
 
-/// What has been worked out for a reply of `len` tokens.
+/// What has been drafted for a reply of `len` tokens.
 #[derive(Default)]
-struct Thought {
+struct DraftState {
     len: usize,
-    places: Vec<Place>,
+    positions: Vec<Choices>,
     input_embeddings: Vec<f32>,
 }
 
-/// A row's best tokens, and what follows its logits.
+/// A row's top tokens, and the values that the pass outputs after its logits.
 struct Prediction {
     ranked: Vec<(u32, f32)>,
     extra: Vec<f32>,
@@ -38,33 +39,34 @@ struct Prediction {
 
 pub struct Neural {
     style: DraftStyle,
-    record: Record,
-    thoughts: HashMap<u64, Thought>,
-    /// Gone once the drafter has been found damaged.
+    rates: AcceptanceRates,
+    states: HashMap<u64, DraftState>,
+    /// `None` once the drafter has been found damaged.
     report_damage: Option<Box<dyn FnOnce() + Send>>,
 }
 
 impl Neural {
-    /// If a pass yields what is not a number, `report_damage` is called and the drafter guesses no more.
+    /// If a pass gives a non-finite value, `report_damage` is called and the drafter stops for good.
     pub fn new(style: DraftStyle, report_damage: Box<dyn FnOnce() + Send>) -> Self {
-        Self { style, record: Record::default(), thoughts: HashMap::new(), report_damage: Some(report_damage) }
+        Self { style, rates: AcceptanceRates::default(), states: HashMap::new(), report_damage: Some(report_damage) }
     }
 
-    /// Each reply's newest token is followed by its `more`. `None` if the drafter is damaged.
+    /// Runs the draft pass over each reply's newest token and the tokens from `more`. Returns `None` if the drafter is
+    /// damaged.
     fn predict(
         &self,
         asks: &[Ask],
         executor: &mut dyn Executor,
-        more: impl Fn(&Thought) -> Vec<u32>,
+        more: impl Fn(&DraftState) -> Vec<u32>,
         [vocab_size, outputs, ranked]: [usize; 3],
     ) -> Result<Option<Vec<Prediction>>, StepError> {
-        let thought = |ask: &Ask| &self.thoughts[&ask.reply.id];
+        let state = |ask: &Ask| &self.states[&ask.reply.id];
         let start = |ask: &Ask| ask.reply.tokens.len() - 1;
         let tokens: Vec<_> =
-            asks.iter().map(|ask| [&ask.reply.tokens[start(ask)..], &more(thought(ask))].concat()).collect();
+            asks.iter().map(|ask| [&ask.reply.tokens[start(ask)..], &more(state(ask))].concat()).collect();
         let segments = asks.iter().zip(&tokens).map(|(ask, tokens)| Segment {
             outputs,
-            input_embeddings: &thought(ask).input_embeddings,
+            input_embeddings: &state(ask).input_embeddings,
             image_spans: ask.image_spans,
             ..Segment::tree(tokens, &LINE[..tokens.len()], start(ask), ask.pages, ask.slot)
         });
@@ -76,22 +78,27 @@ impl Neural {
         Ok(rows.map(prediction).collect())
     }
 
-    /// Adds a place to a reply's thought, and returns its likeliest token.
+    /// Adds one position to a reply's draft, and returns its likeliest token.
     fn extend(&mut self, reply: Reply, ranked: &[(u32, f32)]) -> u32 {
-        let places = &mut self.thoughts.get_mut(&reply.id).expect("`guess` comes first").places;
-        places.push(self.record.weigh(ranked, &reply.sampling, reply.tokens.len() + places.len(), places.len()));
-        places[places.len() - 1][0].token
+        let positions = &mut self.states.get_mut(&reply.id).expect("`guess` comes first").positions;
+        positions.push(self.rates.weigh(
+            ranked,
+            &reply.sampling,
+            reply.tokens.len() + positions.len(),
+            positions.len(),
+        ));
+        positions[positions.len() - 1][0].token
     }
 
-    /// One more token for each reply. False if the drafter is damaged.
-    fn think_chain(&mut self, asks: &[Ask], executor: &mut dyn Executor, vocab_size: usize) -> Result<bool, StepError> {
-        let guessed = |thought: &Thought| thought.places.iter().map(|place| place[0].token).collect();
-        let Some(predictions) = self.predict(asks, executor, guessed, [vocab_size, 1, RANKED])? else {
+    /// Drafts one more token for each reply. Returns false if the drafter is damaged.
+    fn draft_chain(&mut self, asks: &[Ask], executor: &mut dyn Executor, vocab_size: usize) -> Result<bool, StepError> {
+        let drafted = |state: &DraftState| state.positions.iter().map(|choices| choices[0].token).collect();
+        let Some(predictions) = self.predict(asks, executor, drafted, [vocab_size, 1, RANKED])? else {
             return Ok(false);
         };
         for (ask, Prediction { ranked, extra }) in asks.iter().zip(predictions) {
             self.extend(ask.reply, &ranked);
-            self.thoughts.entry(ask.reply.id).or_default().input_embeddings.extend(extra);
+            self.states.entry(ask.reply.id).or_default().input_embeddings.extend(extra);
         }
         Ok(true)
     }
@@ -120,7 +127,7 @@ impl Neural {
         Ok(true)
     }
 
-    /// The most guesses in a row, and how many a round adds.
+    /// The greatest draft depth, and how many tokens one round adds.
     fn reach(&self) -> (usize, usize) {
         match self.style {
             DraftStyle::Chain { .. } => (LONGEST_CHAIN, 1),
@@ -130,30 +137,30 @@ impl Neural {
 }
 
 impl Drafter for Neural {
-    fn guess(&mut self, reply: Reply, _: usize) -> Vec<Vec<Guess>> {
-        let thought = self.thoughts.entry(reply.id).or_default();
-        if thought.len != reply.tokens.len() {
-            self.record.learn(&thought.places, &reply.tokens[thought.len..]);
-            *thought = Thought { len: reply.tokens.len(), ..Thought::default() };
+    fn guess(&mut self, reply: Reply, _: usize) -> Vec<Vec<DraftToken>> {
+        let state = self.states.entry(reply.id).or_default();
+        if state.len != reply.tokens.len() {
+            self.rates.learn(&state.positions, &reply.tokens[state.len..]);
+            *state = DraftState { len: reply.tokens.len(), ..DraftState::default() };
         }
-        record::runs(&thought.places)
+        acceptance::runs(&state.positions)
     }
 
     fn finish(&mut self, reply: Reply) {
-        self.thoughts.remove(&reply.id);
+        self.states.remove(&reply.id);
     }
 
     fn reset(&mut self) {
-        self.thoughts.clear();
+        self.states.clear();
     }
 
-    fn forecast(&self, reply: Reply, depth: usize) -> Option<Vec<Guess>> {
-        let (mut run, (longest, round)) = (record::likeliest(&self.thoughts[&reply.id].places), self.reach());
+    fn forecast(&self, reply: Reply, depth: usize) -> Option<Vec<DraftToken>> {
+        let (mut run, (longest, round)) = (acceptance::likeliest(&self.states[&reply.id].positions), self.reach());
         let unknown = run.len()..(run.len() + round).min(longest).min(depth);
         if unknown.is_empty() || self.report_damage.is_none() {
             return None;
         }
-        run.extend(unknown.map(|depth| Guess { token: u32::MAX, chance: self.record.usual(depth) }));
+        run.extend(unknown.map(|depth| DraftToken { token: u32::MAX, chance: self.rates.usual(depth) }));
         Some(run)
     }
 
@@ -161,7 +168,7 @@ impl Drafter for Neural {
         let (outputs, mut is_sound) = (self.reach().1, true);
         for asks in asks.chunks(PASS_OUTPUTS / outputs) {
             match self.style {
-                DraftStyle::Chain { vocab_size } => is_sound &= self.think_chain(asks, executor, vocab_size)?,
+                DraftStyle::Chain { vocab_size } => is_sound &= self.draft_chain(asks, executor, vocab_size)?,
                 DraftStyle::Block { vocab_size, mask_token, candidates, .. } => {
                     let sizes = [vocab_size, outputs, candidates.unwrap_or(RANKED)];
                     let rows = self.predict(asks, executor, |_| vec![mask_token; outputs], sizes)?;

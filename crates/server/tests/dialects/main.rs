@@ -1,9 +1,0 @@
-//! The three dialects, over HTTP, with a scripted engine.
-
-mod agents;
-mod all;
-mod foreign;
-mod messages;
-mod responses;
-mod scripted;
-mod support;

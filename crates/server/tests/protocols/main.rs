@@ -1,0 +1,9 @@
+//! The three protocols, over HTTP, with a scripted engine.
+
+mod agents;
+mod all;
+mod foreign;
+mod messages;
+mod responses;
+mod scripted;
+mod support;
