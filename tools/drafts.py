@@ -21,7 +21,7 @@ def draft(start: int, tokens: list[int], logits: torch.Tensor) -> Json:
 
 
 def from_head(model: Any, ids: list[int]) -> list[Json]:
-    """Each guess after the first is made from the head's own state."""
+    """Each draft token after the first is made from the head's own state."""
     head, drafts = heads.load(model), []
     for start in STARTS:
         tokens = ids[: start + 1]

@@ -1,4 +1,4 @@
-"""Train a tiny Qwen3.5-style hybrid and its MTP head on this project's source, so that the head guesses for real.
+"""Train a tiny Qwen3.5-style hybrid and its MTP head on this project's source, so that the head drafts for real.
 
     train_mtp.py OUT_DIR [--steps N]
     dewar bench --suite drafting --model OUT_DIR --draft mtp
@@ -80,10 +80,10 @@ def train(model: Any, head: Any, tokens: torch.Tensor, steps: int) -> None:
     for step in range(steps):
         optimizer.param_groups[0]["lr"] = PEAK_RATE * min((step + 1) / 30, 1, 2 * (1 - step / steps))
         batch = sample(tokens, BATCH)
-        own, guessed = predict(model, head, batch[:, :-1])
+        own, drafted = predict(model, head, batch[:, :-1])
         loss = cross_entropy(own.flatten(0, 1), batch[:, 1:].flatten())
         # The head's job is to agree with the model, not with the text.
-        agreement = cross_entropy(guessed.flatten(0, 1), own[:, 1:].detach().softmax(-1).flatten(0, 1))
+        agreement = cross_entropy(drafted.flatten(0, 1), own[:, 1:].detach().softmax(-1).flatten(0, 1))
         optimizer.zero_grad()
         (loss + 0.5 * agreement).backward()
         torch.nn.utils.clip_grad_norm_(parameters, 1.0)
@@ -108,9 +108,9 @@ def main() -> None:
 
     with torch.no_grad():
         batch = sample(torch.tensor(bpe.encode(END.join(held_out)).ids), 64)
-        own, guessed = predict(model, head, batch[:, :-1])
+        own, drafted = predict(model, head, batch[:, :-1])
         perplexity = math.exp(cross_entropy(own.flatten(0, 1), batch[:, 1:].flatten()))
-        agreement = (own[:, 1:].argmax(-1) == guessed.argmax(-1)).float().mean()
+        agreement = (own[:, 1:].argmax(-1) == drafted.argmax(-1)).float().mean()
     print(f"held out: perplexity {perplexity:.1f}, and the head agrees with the model on {agreement:.0%} of tokens")
     tensors = model.model.state_dict(prefix="model.") | head.state_dict(prefix="mtp.")
     save_file({name: tensor.bfloat16() for name, tensor in tensors.items()}, args.out_dir / "model.safetensors")

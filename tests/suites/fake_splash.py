@@ -74,14 +74,14 @@ def done(job, reason, count, logits=()):
     send(0x104, head + words([*drafts, len(logits)]) + struct.pack(f"<{len(logits)}f", *logits))
 
 
-def masks(job, guesses):
-    """A row for what has been delivered, and one after each guess."""
+def masks(job, drafts):
+    """A row for what has been delivered, and one after each draft token."""
     job["query"] += 1
-    parents = [ROOT, *range(len(guesses))][: len(guesses)] if VERSION == 14 else []
-    send(0x103, struct.pack("<QQII", job["id"], job["query"], WORDS, len(guesses)) + words(guesses + parents))
+    parents = [ROOT, *range(len(drafts))][: len(drafts)] if VERSION == 14 else []
+    send(0x103, struct.pack("<QQII", job["id"], job["query"], WORDS, len(drafts)) + words(drafts + parents))
     query, mask = job["answers"].get(timeout=5)
     rows = [int.from_bytes(mask[at : at + 4 * WORDS], "little") for at in range(0, len(mask), 4 * WORDS)]
-    require(query == job["query"] and len(rows) == len(guesses) + 1 and all(rows), "mask")
+    require(query == job["query"] and len(rows) == len(drafts) + 1 and all(rows), "mask")
     return rows
 
 
@@ -97,11 +97,11 @@ def batches(job, wanted):
 
     anchor = pick(masks(job, [])[0])
     while True:
-        guesses = [anchor, *wanted[:2]]
-        batch, rows = [anchor], masks(job, guesses)
+        drafts = [anchor, *wanted[:2]]
+        batch, rows = [anchor], masks(job, drafts)
         for index in range(1, len(rows)):
             anchor = pick(rows[index])
-            if guesses[index : index + 1] != [anchor]:
+            if drafts[index : index + 1] != [anchor]:
                 break
             batch.append(anchor)
         yield batch
@@ -136,7 +136,7 @@ def answer(job, plan):
             return done(job, 0 if stops and batch[-1] == STOP else 1, count)
 
 
-def picture(rest, offset, tokens, height, width, digest):
+def image(rest, offset, tokens, height, width, digest):
     pixels = rest.read(height * width * 256 * 3)
     require(START.get("vision") and height % 2 == width % 2 == 0 and 4 * tokens == height * width <= 16384, "image")
     require(hashlib.sha256(words([height, width]) + pixels).digest()[:16] == digest, "digest")
@@ -148,7 +148,7 @@ def accept(payload):
     job = dict(zip(NAMES, HEAD.unpack_from(payload), strict=True))
     rest = io.BytesIO(payload[HEAD.size :])
     prompt = list(struct.unpack(f"<{job['prompt_count']}I", rest.read(4 * job["prompt_count"])))
-    job["spans"] = [picture(rest, *span) for span in list(SPAN.iter_unpack(rest.read(SPAN.size * job["images"])))]
+    job["spans"] = [image(rest, *span) for span in list(SPAN.iter_unpack(rest.read(SPAN.size * job["images"])))]
     job |= dict(
         prompt=prompt, scored=list(struct.unpack(f"<{job['score_count']}I", rest.read())), salt=job["salt"].hex()
     )

@@ -87,7 +87,7 @@ def test_tokens_are_those_of_transformers(model, prose, kind):
 
 def test_threads_drafts_neighbours_and_caches_change_no_bit(model, windows, tmp_path, monkeypatch):
     monkeypatch.setenv("DEWAR_HOME", str(tmp_path))
-    # It ends by repeating itself, which gives the lookup something to guess.
+    # It ends by repeating itself, which gives the lookup something to draft.
     prompt = windows[0] + windows[1][:60] + windows[1][:30]
 
     def ask(server, prompt=prompt):

@@ -139,7 +139,7 @@ fn request(turn: &Turn) -> Value {
 }
 
 fn longest_turn(dewar: &Server, runs: &[Run]) -> Result<usize> {
-    /// For guesses beyond a reply's end.
+    /// For draft tokens beyond a reply's end.
     const SPARE_TOKENS: usize = 256;
     runs.iter().flat_map(|run| &run.turns).try_fold(0, |longest: usize, turn| {
         let prompt = dewar.post("/apply-template", &request(turn))?.body["prompt"].take();

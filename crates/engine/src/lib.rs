@@ -22,7 +22,7 @@ pub use dewar_program::{Image, ImageConfig};
 pub use guide::{Guidance, Guide};
 pub use logprobs::TokenLogprobs;
 pub use memory_plan::{MemoryPlan, Shortfall};
-pub use native::{IdleRelease, Native, Options, PREFILL_ROWS, REMEMBERED_IMAGES, STEP_OUTPUTS, STEP_ROWS, Vision};
+pub use native::{ENCODER_CACHE_IMAGES, IdleRelease, Native, Options, PREFILL_ROWS, STEP_OUTPUTS, STEP_ROWS, Vision};
 pub use request::{
     DraftCounts, EngineStats, Event, Failure, FailureKind, Finish, ModelLimits, Priority, Request, ValidationError,
 };

@@ -9,7 +9,7 @@ use ureq::http::Response;
 use ureq::tls::{RootCerts, TlsConfig};
 
 use crate::repo::{is_plain, is_plain_path};
-use crate::{Error, Patience, Repo, Result, proxy, retry};
+use crate::{Backoff, Error, Repo, Result, proxy, retry};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
 const SILENCE_TIMEOUT: Duration = Duration::from_secs(120);
@@ -37,7 +37,7 @@ pub struct Client {
     agent: ureq::Agent,
     endpoint: String,
     token: Option<String>,
-    pub(crate) patience: Patience,
+    pub(crate) backoff: Backoff,
 }
 
 impl Client {
@@ -46,7 +46,7 @@ impl Client {
         endpoint: &str,
         token: Option<String>,
         variable: &dyn Fn(&str) -> Option<String>,
-        patience: Patience,
+        backoff: Backoff,
     ) -> Result<Self> {
         let tls = TlsConfig::builder().root_certs(RootCerts::PlatformVerifier);
         let config = ureq::Agent::config_builder()
@@ -58,7 +58,7 @@ impl Client {
             .timeout_connect(Some(CONNECT_TIMEOUT))
             .timeout_per_read(Some(SILENCE_TIMEOUT))
             .user_agent("dewar");
-        Ok(Self { agent: config.build().into(), endpoint: endpoint.trim_end_matches('/').into(), token, patience })
+        Ok(Self { agent: config.build().into(), endpoint: endpoint.trim_end_matches('/').into(), token, backoff })
     }
 
     /// The commit that the revision names now, and all of its files.
@@ -99,7 +99,7 @@ impl Client {
         loop {
             match self.try_json(url) {
                 Err(error @ Error::Network { was_answered, .. }) if was_reached || was_answered => {
-                    self.patience.wait(error, &mut failures)?;
+                    self.backoff.wait(error, &mut failures)?;
                 }
                 outcome => return outcome,
             }

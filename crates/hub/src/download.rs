@@ -44,7 +44,7 @@ pub fn download(
         if let Err(error) = part.extend(client, url, remote.size, progress) {
             // Only tries that bring no new byte are counted.
             (fruitless, furthest) = (if part.len > furthest { 0 } else { fruitless }, furthest.max(part.len));
-            client.patience.wait(error, &mut fruitless)?;
+            client.backoff.wait(error, &mut fruitless)?;
         }
     }
     let cause = "the download does not match the hub's size and checksum, and was discarded; try again".into();

@@ -31,7 +31,7 @@ impl FileHeader {
             }
             if let Err(error) = self.extend(client, url, (held * GROWTH).max(FIRST_TRY).min(most).min(self.size)) {
                 self.bytes.truncate(held as usize);
-                client.patience.wait(error, &mut failures)?;
+                client.backoff.wait(error, &mut failures)?;
             }
         }
     }

@@ -22,7 +22,7 @@ pub use client::Client;
 pub use download::{Progress, Silent};
 pub use file_header::FileHeader;
 pub use repo::Repo;
-pub use retry::Patience;
+pub use retry::Backoff;
 pub use source::Source;
 pub use store::{PendingDownload, Store, Stored};
 

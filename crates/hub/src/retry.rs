@@ -12,17 +12,17 @@ const LONGEST_FACTOR: u32 = 8;
 const LONGEST_ASKED: u64 = 600;
 
 #[derive(Clone, Copy)]
-pub struct Patience {
+pub struct Backoff {
     pub first_pause: Duration,
 }
 
-impl Default for Patience {
+impl Default for Backoff {
     fn default() -> Self {
         Self { first_pause: Duration::from_secs(1) }
     }
 }
 
-impl Patience {
+impl Backoff {
     /// Waits for another try, or returns the error if that is of no use. `failures` counts those before it in a row.
     pub(crate) fn wait(self, error: Error, failures: &mut u32) -> Result<()> {
         let Error::Network { url, cause, asked_pause, .. } = &error else { return Err(error) };

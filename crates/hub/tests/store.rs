@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use dewar_hub::{Client, Entry, Patience, PendingDownload, Repo, Silent, Store};
+use dewar_hub::{Backoff, Client, Entry, PendingDownload, Repo, Silent, Store};
 use serde_json::json;
 use sha2::{Digest, Sha256};
 use tempfile::TempDir;
@@ -119,8 +119,8 @@ impl Hub {
     }
 
     fn prepare_download(&self, repo: &Repo) -> dewar_hub::Result<PendingDownload> {
-        let patience = Patience { first_pause: Duration::from_millis(1) };
-        self.store().prepare_download(repo, &Client::new(&self.url, Some("token".into()), &|_| None, patience)?)
+        let backoff = Backoff { first_pause: Duration::from_millis(1) };
+        self.store().prepare_download(repo, &Client::new(&self.url, Some("token".into()), &|_| None, backoff)?)
     }
 
     fn fetch(&self, id: &str, variant: Option<&str>) -> Result<PathBuf, String> {

@@ -97,7 +97,7 @@ pub enum Draft {
     Auto,
     Off,
     /// Prompt lookup, also known as n-gram speculation.
-    Lookup,
+    PromptLookup,
     /// The model's multi-token prediction head.
     Mtp,
     Model(PathBuf),

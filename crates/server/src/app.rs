@@ -102,7 +102,7 @@ impl App {
     /// Why requests would fail at present. They are still admitted, since the cause may pass before they run.
     pub(crate) async fn health_error(self: &Arc<Self>) -> Option<String> {
         let app = self.clone();
-        let look = tokio::task::spawn_blocking(move || (app.model.get()?.1.trouble)());
+        let look = tokio::task::spawn_blocking(move || (app.model.get()?.1.health_error)());
         look.await.unwrap_or_else(|_| Some(ApiError::fault().message))
     }
 

@@ -122,7 +122,7 @@ impl<'a> Turn<'a> {
     ) -> Result<Self> {
         let service = &permit.service;
         let prepared = service.with_conversation(request, conversation);
-        let Prepared { request, opening: reply_start, relaxed } =
+        let Prepared { request, reply_start, relaxed } =
             prepared.map_err(|cause| ApiError::unreadable(field, cause, service.context()))?;
         let reader =
             stop_conditions.apply(service.chat.reader(conversation, reply_start, stop_conditions.stops.clone()));

@@ -59,7 +59,7 @@ pub struct ModelInfo {
     pub date: String,
     pub device: Box<dyn Fn() -> DeviceInfo + Send + Sync>,
     /// A health check for faults that the engine would find only by running. It may read files.
-    pub trouble: Box<dyn Fn() -> Option<String> + Send + Sync>,
+    pub health_error: Box<dyn Fn() -> Option<String> + Send + Sync>,
     pub resident_bytes: fn() -> Option<usize>,
 }
 
@@ -76,7 +76,7 @@ impl Default for ModelInfo {
             template: None,
             date: dewar_chat::Date::default().to_string(),
             device: Box::new(|| DeviceInfo { engine: "unknown", device: "unknown", ..DeviceInfo::default() }),
-            trouble: Box::new(|| None),
+            health_error: Box::new(|| None),
             resident_bytes: || None,
         }
     }

@@ -38,7 +38,7 @@ pub struct Service {
 pub struct Prepared {
     pub request: Request,
     /// Where the reply begins.
-    pub opening: ReplyStart,
+    pub reply_start: ReplyStart,
     pub(crate) relaxed: Relaxed,
 }
 
@@ -136,7 +136,7 @@ impl Service {
         let (reply_start, (guidance, relaxed)) =
             (prompt.reply_start, guidance(self.chat.guide(conversation, prompt.reply_start)?));
         let request = Request { prompt: prompt.tokens, images: prompt.images, guidance, ..request };
-        Ok(Prepared { request, opening: reply_start, relaxed })
+        Ok(Prepared { request, reply_start, relaxed })
     }
 
     pub(crate) fn defaults_for(&self, request: &Fields) -> Defaults {

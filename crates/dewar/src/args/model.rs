@@ -159,7 +159,7 @@ const KV_CACHES: Words<KvCache> = Words(&[
 ]);
 
 const DRAFTS: [(&str, Draft); 4] =
-    [("auto", Draft::Auto), ("off", Draft::Off), ("lookup", Draft::Lookup), ("mtp", Draft::Mtp)];
+    [("auto", Draft::Auto), ("off", Draft::Off), ("lookup", Draft::PromptLookup), ("mtp", Draft::Mtp)];
 
 fn draft(value: PathBuf) -> Draft {
     // A drafter's folder that is called `ngram` keeps its meaning.

@@ -94,7 +94,7 @@ fn in_words(status: &Value) -> Result<String> {
             figure("/cache/reuse", 100.0, "%")
         ),
         format!(
-            "Speeds    prompts {}, replies {}, guesses accepted {}",
+            "Speeds    prompts {}, replies {}, draft tokens accepted {}",
             figure("/speeds/prefill_tokens_per_second", 1.0, " tok/s"),
             figure("/speeds/decode_tokens_per_second", 1.0, " tok/s"),
             figure("/speeds/draft_acceptance", 100.0, "%")

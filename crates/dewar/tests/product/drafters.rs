@@ -1,10 +1,10 @@
-//! MTP heads, DFlash and smaller models. A fault in one would only lower acceptance, so their guesses are compared
+//! MTP heads, DFlash and smaller models. A fault in one would only lower acceptance, so their drafts are compared
 //! with the outside references directly.
 
 use std::path::Path;
 
 use dewar_cpu::{Cpu, Kernels};
-use dewar_engine::draft::{Ask, Drafter, Neural, Reply};
+use dewar_engine::draft::{DraftRequest, Drafter, Neural, Reply};
 use dewar_formats::Checkpoint;
 use dewar_models::{Model, drafters};
 use dewar_program::reference::Reference;
@@ -116,11 +116,11 @@ fn the_head_agrees_with_the_outside_references_in_each_layout() {
 }
 
 #[test]
-fn drafters_guess_what_the_outside_references_do() {
-    check_guesses(executors);
+fn drafters_propose_what_the_outside_references_do() {
+    check_drafts(executors);
 }
 
-pub fn check_guesses(executors: impl Fn(&Model) -> Vec<(Box<dyn Executor>, f32)>) {
+pub fn check_drafts(executors: impl Fn(&Model) -> Vec<(Box<dyn Executor>, f32)>) {
     for (target, name) in HEADED.map(|name| (name, name)).into_iter().chain([(TARGET, "dflash"), (TARGET, "dflash2")]) {
         let tokens = list::<u32>(&expected(target)["prompt_ids"]);
         let (model, style) = attached(&fixture(target), (name != target).then(|| fixture(name)).as_deref());
@@ -137,14 +137,17 @@ pub fn check_guesses(executors: impl Fn(&Model) -> Vec<(Box<dyn Executor>, f32)>
                     sampling: Default::default(),
                 };
                 let (mut drafter, depth) = (Neural::new(style, Box::new(|| panic!("damaged"))), wanted.len());
-                drafter.guess(reply, depth);
+                drafter.propose(reply, depth);
                 while drafter.forecast(reply, depth).is_some() {
                     drafter
-                        .think(&[Ask { reply, depth, pages: &PAGES, slot: SLOT, image_spans: &[] }], &mut *executor)
+                        .draft_round(
+                            &[DraftRequest { reply, depth, pages: &PAGES, slot: SLOT, image_spans: &[] }],
+                            &mut *executor,
+                        )
                         .unwrap();
                 }
-                let guessed: Vec<_> = drafter.guess(reply, depth)[0].iter().map(|guess| guess.token).collect();
-                assert_eq!(guessed, wanted, "{name} after {start}");
+                let proposed: Vec<_> = drafter.propose(reply, depth)[0].iter().map(|draft| draft.token).collect();
+                assert_eq!(proposed, wanted, "{name} after {start}");
 
                 let DraftStyle::Block { mask_token, .. } = style else { continue };
                 let block = [vec![tokens[start]], vec![mask_token; depth]].concat();
@@ -199,7 +202,7 @@ fn a_drafters_state_is_restored_from_memory_and_from_disk() {
     let (home, model) = (tempfile::tempdir().unwrap(), fixture("qwen3_5"));
     let prompt = tokens(&mut fastrand::Rng::with_seed(1), 600);
     let ask = |server: &Server, least_cached: u64| {
-        // So short a reply leaves room for one guess, and nothing for lookup to find next time.
+        // So short a reply leaves room for one draft token, and nothing for lookup to find next time.
         let right = (1..12).filter(|&token| {
             let prompt = [&prompt[..], &[token + least_cached as u32]].concat();
             let reply = server.post("/v1/completions", &json!({"prompt": prompt, "max_tokens": 3, "temperature": 0}));

@@ -66,7 +66,7 @@ fn a_row_of_a_tree_equals_a_chain_to_it() {
 struct Scripted(Vec<u32>, f64, Rng);
 
 impl Drafter for Scripted {
-    fn guess(&mut self, reply: Reply, depth: usize) -> Vec<Vec<DraftToken>> {
+    fn propose(&mut self, reply: Reply, depth: usize) -> Vec<Vec<DraftToken>> {
         let Self(plain, accuracy, rng) = self;
         let right = &plain[reply.tokens.len() - reply.prompt_len..][..depth];
         let mut spoil = |&token: &u32| DraftToken {

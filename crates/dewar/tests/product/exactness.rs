@@ -2,7 +2,7 @@
 
 use dewar_cpu::{Cpu, Kernels, KvDtype, Tier};
 use dewar_engine::disk::DiskOptions;
-use dewar_engine::draft::{Drafting, Lookup};
+use dewar_engine::draft::{Drafting, PromptLookup};
 use dewar_engine::{MemoryPlan, Native, Options, PREFILL_ROWS, Priority, Request, Sampling};
 use dewar_program::reference::{self, Reference};
 use dewar_program::{Executor, Footprint, PageId, Program, RecurrentSlot, Segment, StateId, Step, Tower};
@@ -155,7 +155,8 @@ pub fn check_everything(
             fingerprint: model.program.fingerprint(),
             numerics_version: String::new(),
         });
-        let drafting = Drafting::new(if restart % 2 == 1 { vec![Box::<Lookup>::default()] } else { vec![] }).always();
+        let drafting =
+            Drafting::new(if restart % 2 == 1 { vec![Box::<PromptLookup>::default()] } else { vec![] }).always();
         let cache_bytes = MemoryPlan::cache_for(footprint, 780) * [4, 1, 2][restart % 3];
         let options = Options {
             disk,

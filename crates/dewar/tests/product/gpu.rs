@@ -63,8 +63,8 @@ fn neighbours_drafting_caches_eviction_and_restarts_change_no_bit() {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn drafters_guess_what_the_outside_references_do() {
-    drafters::check_guesses(|model| vec![(start(&model.program, &DEVICES[0]).0, 0.03)]);
+fn drafters_propose_what_the_outside_references_do() {
+    drafters::check_drafts(|model| vec![(start(&model.program, &DEVICES[0]).0, 0.03)]);
 }
 
 #[cfg(target_os = "linux")]

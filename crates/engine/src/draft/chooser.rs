@@ -7,7 +7,7 @@ use dewar_program::Executor;
 
 use super::cost::Cost;
 use super::tree::Candidates;
-use super::{Ask, DRAFT_ROWS, DraftTree, Drafter, Reply};
+use super::{DRAFT_ROWS, DraftRequest, DraftTree, Drafter, Reply};
 
 /// Acceptance rates and costs are estimates, so speculation must promise this speedup over plain decoding.
 const LEAST_GAIN: f64 = 1.03;
@@ -71,7 +71,7 @@ impl Drafting {
     /// step's other `rows`.
     pub(crate) fn choose(
         &mut self,
-        batch: &[Option<Ask>],
+        batch: &[Option<DraftRequest>],
         rows: usize,
         max_draft_tokens: usize,
         executor: &mut dyn Executor,
@@ -94,14 +94,14 @@ impl Drafting {
             self.sources[index].idle_steps += 1;
             loop {
                 for (ask, candidates) in asks.iter().zip(&mut candidates) {
-                    let runs = self.sources[index].drafter.guess(ask.reply, ask.depth);
+                    let runs = self.sources[index].drafter.propose(ask.reply, ask.depth);
                     runs.iter().for_each(|run| candidates.add(index, &run[..run.len().min(ask.depth)]));
                 }
                 let worthwhile = self.worth_a_round(index, &asks, &candidates, budget, spent);
                 let (scale, began) = (self.cost.of(worthwhile.len().max(1)), clock());
                 let source = &mut self.sources[index];
                 // Drafting is optional, so its errors are ignored. If memory is short, the step itself will fail.
-                if worthwhile.is_empty() || source.drafter.think(&worthwhile, executor).is_err() {
+                if worthwhile.is_empty() || source.drafter.draft_round(&worthwhile, executor).is_err() {
                     break;
                 }
                 if let Some(pace) = self.pace {
@@ -130,11 +130,11 @@ impl Drafting {
     fn worth_a_round<'a>(
         &self,
         index: usize,
-        asks: &[Ask<'a>],
+        asks: &[DraftRequest<'a>],
         candidates: &[Candidates],
         budget: StepBudget,
         spent: f64,
-    ) -> Vec<Ask<'a>> {
+    ) -> Vec<DraftRequest<'a>> {
         let (Source { drafter, price, idle_steps }, price_or_free) =
             (&self.sources[index], self.sources[index].price.unwrap_or(0.0));
         let forecasts: Vec<_> = asks.iter().map(|ask| drafter.forecast(ask.reply, ask.depth)).collect();

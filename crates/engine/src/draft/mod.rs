@@ -13,7 +13,7 @@ use dewar_program::{Executor, ImageSpan, PageId, RecurrentSlot, StepError};
 
 pub use chooser::Drafting;
 pub use neural::Neural;
-pub use prompt_lookup::Lookup;
+pub use prompt_lookup::PromptLookup;
 pub(crate) use tree::DraftTree;
 
 use crate::Sampling;
@@ -37,7 +37,7 @@ pub struct Reply<'a> {
 /// A request for runs of up to `depth` draft tokens. The pages and the recurrent-state slot cover all of the reply's
 /// tokens but the last.
 #[derive(Clone, Copy)]
-pub struct Ask<'a> {
+pub struct DraftRequest<'a> {
     pub reply: Reply<'a>,
     pub depth: usize,
     pub pages: &'a [PageId],
@@ -55,20 +55,20 @@ pub struct DraftToken {
 
 pub trait Drafter: Send {
     /// Proposes runs of at most `depth` draft tokens, likeliest first. It is cheap, and runs no model.
-    fn guess(&mut self, reply: Reply, depth: usize) -> Vec<Vec<DraftToken>>;
+    fn propose(&mut self, reply: Reply, depth: usize) -> Vec<Vec<DraftToken>>;
     /// The reply has ended, or has been preempted.
     fn finish(&mut self, reply: Reply);
     /// Forgets every reply.
     fn reset(&mut self) {}
 
-    /// An estimate of the best run after one more round of `think`, with placeholders for unknown tokens. It is `None`
+    /// An estimate of the best run after one more round of `draft_round`, with placeholders for unknown tokens. It is `None`
     /// if another round would add nothing.
     fn forecast(&self, _reply: Reply, _depth: usize) -> Option<Vec<DraftToken>> {
         None
     }
 
     /// Runs one round of the draft model, for replies that have a forecast.
-    fn think(&mut self, _asks: &[Ask], _executor: &mut dyn Executor) -> Result<(), StepError> {
+    fn draft_round(&mut self, _asks: &[DraftRequest], _executor: &mut dyn Executor) -> Result<(), StepError> {
         Ok(())
     }
 }

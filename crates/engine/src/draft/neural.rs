@@ -6,7 +6,7 @@ use std::collections::HashMap;
 use dewar_program::{DraftStyle, Executor, PASS_OUTPUTS, Segment, Step, StepError};
 
 use super::acceptance::{self, AcceptanceRates, Choices};
-use super::{Ask, DraftToken, Drafter, MAX_DEPTH, Reply};
+use super::{DraftRequest, DraftToken, Drafter, MAX_DEPTH, Reply};
 use crate::logprobs::{are_finite, best, by_rank};
 
 /// How many of a row's best logits are looked at.
@@ -55,13 +55,13 @@ impl Neural {
     /// damaged.
     fn predict(
         &self,
-        asks: &[Ask],
+        asks: &[DraftRequest],
         executor: &mut dyn Executor,
         more: impl Fn(&DraftState) -> Vec<u32>,
         [vocab_size, outputs, ranked]: [usize; 3],
     ) -> Result<Option<Vec<Prediction>>, StepError> {
-        let state = |ask: &Ask| &self.states[&ask.reply.id];
-        let start = |ask: &Ask| ask.reply.tokens.len() - 1;
+        let state = |ask: &DraftRequest| &self.states[&ask.reply.id];
+        let start = |ask: &DraftRequest| ask.reply.tokens.len() - 1;
         let tokens: Vec<_> =
             asks.iter().map(|ask| [&ask.reply.tokens[start(ask)..], &more(state(ask))].concat()).collect();
         let segments = asks.iter().zip(&tokens).map(|(ask, tokens)| Segment {
@@ -80,7 +80,7 @@ impl Neural {
 
     /// Adds one position to a reply's draft, and returns its likeliest token.
     fn extend(&mut self, reply: Reply, ranked: &[(u32, f32)]) -> u32 {
-        let positions = &mut self.states.get_mut(&reply.id).expect("`guess` comes first").positions;
+        let positions = &mut self.states.get_mut(&reply.id).expect("`propose` comes first").positions;
         positions.push(self.rates.weigh(
             ranked,
             &reply.sampling,
@@ -91,7 +91,12 @@ impl Neural {
     }
 
     /// Drafts one more token for each reply. Returns false if the drafter is damaged.
-    fn draft_chain(&mut self, asks: &[Ask], executor: &mut dyn Executor, vocab_size: usize) -> Result<bool, StepError> {
+    fn draft_chain(
+        &mut self,
+        asks: &[DraftRequest],
+        executor: &mut dyn Executor,
+        vocab_size: usize,
+    ) -> Result<bool, StepError> {
         let drafted = |state: &DraftState| state.positions.iter().map(|choices| choices[0].token).collect();
         let Some(predictions) = self.predict(asks, executor, drafted, [vocab_size, 1, RANKED])? else {
             return Ok(false);
@@ -104,7 +109,12 @@ impl Neural {
     }
 
     /// Takes a block's rows from left to right, each rescored by the token that was taken before it.
-    fn select(&mut self, ask: &Ask, executor: &mut dyn Executor, rows: &[Prediction]) -> Result<bool, StepError> {
+    fn select(
+        &mut self,
+        ask: &DraftRequest,
+        executor: &mut dyn Executor,
+        rows: &[Prediction],
+    ) -> Result<bool, StepError> {
         let mut before = ask.reply.tokens[ask.reply.tokens.len() - 1];
         for Prediction { ranked, extra } in rows {
             let mut ranked = ranked.clone();
@@ -137,7 +147,7 @@ impl Neural {
 }
 
 impl Drafter for Neural {
-    fn guess(&mut self, reply: Reply, _: usize) -> Vec<Vec<DraftToken>> {
+    fn propose(&mut self, reply: Reply, _: usize) -> Vec<Vec<DraftToken>> {
         let state = self.states.entry(reply.id).or_default();
         if state.len != reply.tokens.len() {
             self.rates.learn(&state.positions, &reply.tokens[state.len..]);
@@ -164,7 +174,7 @@ impl Drafter for Neural {
         Some(run)
     }
 
-    fn think(&mut self, asks: &[Ask], executor: &mut dyn Executor) -> Result<(), StepError> {
+    fn draft_round(&mut self, asks: &[DraftRequest], executor: &mut dyn Executor) -> Result<(), StepError> {
         let (outputs, mut is_sound) = (self.reach().1, true);
         for asks in asks.chunks(PASS_OUTPUTS / outputs) {
             match self.style {

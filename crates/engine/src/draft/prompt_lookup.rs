@@ -43,7 +43,7 @@ struct NgramMatch {
 }
 
 #[derive(Default)]
-pub struct Lookup {
+pub struct PromptLookup {
     replies: HashMap<u64, Search>,
     /// Finished replies, each with its salt and id, newest first.
     recent: VecDeque<([u8; 32], u64, Arc<NgramIndex>)>,
@@ -60,12 +60,12 @@ struct Search {
     cursor: Option<(usize, usize)>,
 }
 
-impl Drafter for Lookup {
+impl Drafter for PromptLookup {
     fn reset(&mut self) {
         *self = Self::default();
     }
 
-    fn guess(&mut self, reply: Reply, depth: usize) -> Vec<Vec<DraftToken>> {
+    fn propose(&mut self, reply: Reply, depth: usize) -> Vec<Vec<DraftToken>> {
         let search = self.replies.entry(reply.id).or_insert_with(|| {
             let others = self.recent.iter().filter(|(salt, ..)| *salt == reply.salt).map(|(.., index)| index.clone());
             let (others, chances) = (others.take(SEARCHED_REPLIES).collect(), CLASSES.map(|(_, chances)| chances));
@@ -178,10 +178,10 @@ mod tests {
     }
 
     /// Writes `text` a token at a time, and returns the positions at which the likeliest draft token was wrong.
-    fn misses(lookup: &mut Lookup, salt: u8, prompt: &[u32], text: &[u32]) -> Vec<usize> {
+    fn misses(lookup: &mut PromptLookup, salt: u8, prompt: &[u32], text: &[u32]) -> Vec<usize> {
         let all = [prompt, text].concat();
         let missed = (1..text.len()).filter(|&at| {
-            let runs = lookup.guess(reply(salt, &all[..prompt.len() + at], prompt.len()), 4);
+            let runs = lookup.propose(reply(salt, &all[..prompt.len() + at], prompt.len()), 4);
             runs.first().is_none_or(|run| run[0].token != text[at])
         });
         let missed = missed.collect();
@@ -199,23 +199,23 @@ mod tests {
         let (mut renamed, mut longer) = (file(), file());
         renamed[42] = 999;
         longer.splice(40..40, [900, 901, 902, 2]);
-        assert_eq!(misses(&mut Lookup::default(), 0, &file(), &renamed), [1, 42]);
-        assert_eq!(misses(&mut Lookup::default(), 0, &file(), &longer), [1, 40, 41, 42, 43]);
+        assert_eq!(misses(&mut PromptLookup::default(), 0, &file(), &renamed), [1, 42]);
+        assert_eq!(misses(&mut PromptLookup::default(), 0, &file(), &longer), [1, 40, 41, 42, 43]);
     }
 
     #[test]
     fn recent_replies_serve_their_own_salt_alone() {
-        let (mut lookup, text) = (Lookup::default(), (10..50).collect::<Vec<u32>>());
+        let (mut lookup, text) = (PromptLookup::default(), (10..50).collect::<Vec<u32>>());
         assert_eq!([1, 2, 1].map(|salt| misses(&mut lookup, salt, &[0], &text).len()), [39, 39, 0]);
         assert!(lookup.replies.is_empty());
     }
 
     #[test]
     fn chances_follow_the_reply() {
-        let (mut lookup, mut rng) = (Lookup::default(), fastrand::Rng::with_seed(1));
+        let (mut lookup, mut rng) = (PromptLookup::default(), fastrand::Rng::with_seed(1));
         let mut chance_after = |tokens: &[u32]| {
             let chance = (2..=tokens.len())
-                .filter_map(|len| Some(lookup.guess(reply(0, &tokens[..len], 1), 4).first()?[0].chance))
+                .filter_map(|len| Some(lookup.propose(reply(0, &tokens[..len], 1), 4).first()?[0].chance))
                 .last();
             lookup.finish(reply(1, tokens, 1));
             chance.unwrap()

@@ -8,7 +8,7 @@ use super::scheduler::Clock;
 use super::sequence::{Chunk, Sequence};
 use crate::Priority;
 use crate::cache::{BlockTable, KvCache};
-use crate::draft::{Ask, DraftTree, Drafting, MAX_DEPTH};
+use crate::draft::{DraftRequest, DraftTree, Drafting, MAX_DEPTH};
 
 pub struct RunningSequence<'a> {
     pub sequence: &'a mut Sequence,
@@ -95,7 +95,13 @@ impl Stepper {
             // If no further page can be allocated, the draft ends with the current one.
             cache.grow(table, len + wanted);
             let depth = wanted.min(table.pages.len() * PAGE_TOKENS - len);
-            Some(Ask { reply, depth, pages: &table.pages, slot: table.slot, image_spans: sequence.image_spans() })
+            Some(DraftRequest {
+                reply,
+                depth,
+                pages: &table.pages,
+                slot: table.slot,
+                image_spans: sequence.image_spans(),
+            })
         });
         let asks: Vec<_> = asks.collect();
         self.drafting.choose(&asks, certain, self.batcher.timely_rows(), &mut *cache.executor, clock)

@@ -13,7 +13,7 @@ use crate::Failure;
 use crate::key::Key;
 
 /// The encoder cache holds as many bytes as the embeddings of this many images of the largest size.
-pub const REMEMBERED_IMAGES: usize = MAX_NUM_SEQS;
+pub const ENCODER_CACHE_IMAGES: usize = MAX_NUM_SEQS;
 
 pub struct Vision {
     /// Loads the encoder. It is called at first use, and again after an idle release.
@@ -139,7 +139,7 @@ impl EncoderThread {
             }
         };
         self.encoder_cache.push_front((key, rows.clone()));
-        let mut room = Some(REMEMBERED_IMAGES * self.vision.largest_rows);
+        let mut room = Some(ENCODER_CACHE_IMAGES * self.vision.largest_rows);
         self.encoder_cache.retain(|(_, rows)| {
             room = room.and_then(|room| room.checked_sub(size_of_val(&**rows)));
             room.is_some()

@@ -113,7 +113,7 @@ fn info(factory: &Arc<EngineFactory>, current: Current) -> ModelInfo {
     };
     let watcher = factory.clone();
     ModelInfo {
-        trouble: Box::new(move || watcher.file_fault()),
+        health_error: Box::new(move || watcher.file_fault()),
         revision: factory.home.revision(&factory.path),
         drafters: factory.drafters.names(),
         threads: factory.pool.current_num_threads(),

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use dewar_chat::{Chat, Overrides};
-use dewar_engine::draft::{Drafter, Drafting, Lookup, Neural};
+use dewar_engine::draft::{Drafter, Drafting, Neural, PromptLookup};
 use dewar_formats::{Checkpoint, Quant};
 use dewar_models::Model;
 use dewar_models::drafters::{self, Kind};
@@ -104,7 +104,7 @@ impl Drafters {
     pub(crate) fn drafting(&self) -> Drafting {
         let mut drafters: Vec<Box<dyn Drafter>> = Vec::new();
         if self.has_prompt_lookup() {
-            drafters.push(Box::<Lookup>::default());
+            drafters.push(Box::<PromptLookup>::default());
         }
         if let Some(Attached { name, style, .. }) = &self.attached {
             let name = name.clone();

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use dewar_engine::REMEMBERED_IMAGES;
+use dewar_engine::ENCODER_CACHE_IMAGES;
 use dewar_program::{Footprint, PAGE_TOKENS, Tower};
 
 use crate::backend::{Backend, StepLimits};
@@ -23,7 +23,8 @@ impl VisionPlacement {
         let backend = models_backend.for_vision(&tower.program, limits);
         let Footprint { weights, scratch, page, .. } = backend.needs(&tower.program, limits).footprint;
         let cache_bytes = patches.div_ceil(PAGE_TOKENS) * page;
-        let total_bytes = weights + scratch + cache_bytes + tower.host_size() + REMEMBERED_IMAGES * tower.output_size();
+        let total_bytes =
+            weights + scratch + cache_bytes + tower.host_size() + ENCODER_CACHE_IMAGES * tower.output_size();
         Self { backend, limits, cache_bytes, total_bytes }
     }
 }

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use dewar_hub::{Client, Patience};
+use dewar_hub::{Backoff, Client};
 
 fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
@@ -49,5 +49,5 @@ fn token() -> Option<String> {
 
 pub fn client() -> Result<Client> {
     let endpoint = variable("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into());
-    Ok(Client::new(&endpoint, token(), &variable, Patience::default())?)
+    Ok(Client::new(&endpoint, token(), &variable, Backoff::default())?)
 }

@@ -167,17 +167,18 @@ impl Speaker<'_> {
             reports_progress: true,
             ..Request::default()
         };
-        let (request, opening) =
+        let (request, reply_start) =
             match (self.service.with_conversation(request.clone(), conversation), conversation.messages.last()) {
                 (Err(dewar_chat::Error::NoTemplate), Some(last)) => {
                     say!("{name} has no chat template, so it continues the text.");
                     (Request { prompt: chat.tokenizer.encode(&last.content, true)?, ..request }, ReplyStart::Answer)
                 }
-                (prepared, _) => prepared.map(|Prepared { request, opening, .. }| (request, opening))?,
+                (prepared, _) => prepared.map(|Prepared { request, reply_start, .. }| (request, reply_start))?,
             };
 
         // All that the model writes is shown, while the history keeps its reasoning apart.
-        let (mut stream, mut reader) = (TextStream::reply(Vec::new()), chat.reader(conversation, opening, Vec::new()));
+        let (mut stream, mut reader) =
+            (TextStream::reply(Vec::new()), chat.reader(conversation, reply_start, Vec::new()));
         let (mut reply, mut count, mut full) = (Parts::default(), 0, false);
         let mut out = io::stdout().lock();
         self.interrupted.store(false, Ordering::Relaxed);

@@ -115,7 +115,7 @@ pub struct Scripted {
 }
 
 impl Drafter for Scripted {
-    fn guess(&mut self, reply: Reply, depth: usize) -> Vec<Vec<DraftToken>> {
+    fn propose(&mut self, reply: Reply, depth: usize) -> Vec<Vec<DraftToken>> {
         let (right, chance) = (plain_reply(reply.tokens, depth, self.recurrent), self.claimed.unwrap_or(self.accuracy));
         let mut spoil = |&token: &u32| {
             let error = if self.rng.f64() < self.accuracy { 0 } else { self.rng.u32(1..POISON) };
