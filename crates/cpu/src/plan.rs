@@ -13,6 +13,7 @@ use crate::frame::{Place, Var};
 use crate::stages::{
     Attend, Choose, Convolve, Delay, Delta, Inner, LookUp, Mamba, Mixture, Operand, Product, RowOp, Stage, Store,
 };
+use crate::state::StateLens;
 use crate::weights::{Packed, Packer};
 
 pub struct Plan {
@@ -21,13 +22,6 @@ pub struct Plan {
     pub ropes: Vec<Rope>,
     pub output: Var,
     pub state: StateLens,
-}
-
-/// The 16-bit words in a KV page, and the floats in a recurrent slot.
-#[derive(Clone, Copy, Default)]
-pub struct StateLens {
-    pub page: usize,
-    pub slot: usize,
 }
 
 /// The program's plan, and then that of each of its passes.

@@ -5,10 +5,16 @@ use std::sync::{Arc, Mutex};
 use dewar_program::{Fill, PAGE_TOKENS, PageId, RecurrentSlot, Snapshot, StateId, Step, StepError};
 
 use crate::memory::Memory;
-use crate::plan::StateLens;
 use crate::pool::Pool;
 
 const _: () = assert!(PAGE_TOKENS == dewar_kernels::KEYS_PER_PAGE);
+
+/// The 16-bit words in a KV page, and the floats in a recurrent slot.
+#[derive(Clone, Copy, Default)]
+pub struct StateLens {
+    pub page: usize,
+    pub slot: usize,
+}
 
 /// Each array is for pages, then slots.
 pub struct State {

@@ -7,7 +7,7 @@ use std::time::UNIX_EPOCH;
 
 use memmap2::{Mmap, MmapMut, MmapOptions};
 
-use crate::{Error, HeaderOnlyFile, Result, Source};
+use crate::{Error, Result, Source};
 
 struct Mapped {
     /// Before the map, so that it is dropped first.
@@ -59,12 +59,12 @@ impl Bytes {
     }
 
     /// The zeros after the head take no memory.
-    pub fn padded(HeaderOnlyFile { path, size, head }: &HeaderOnlyFile) -> Result<Self> {
-        if *size == 0 {
+    pub fn padded(path: &Path, size: u64, head: &[u8]) -> Result<Self> {
+        if size == 0 {
             return Err(Error::new(path, "the file is empty"));
         }
         reject_stand_in(path, head)?;
-        let map = MmapOptions::new().len(usize::try_from(*size).unwrap_or(usize::MAX)).no_reserve_swap().map_anon();
+        let map = MmapOptions::new().len(usize::try_from(size).unwrap_or(usize::MAX)).no_reserve_swap().map_anon();
         let mut map =
             map.map_err(|cause| Error::new(path, format!("a file of {size} bytes cannot be mapped: {cause}")))?;
         map.iter_mut().zip(head).for_each(|(byte, known)| *byte = *known);

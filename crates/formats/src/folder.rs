@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use safetensors::{SafeTensorError, SafeTensors};
 
-use crate::preview::Files;
+use crate::files::Files;
 use crate::tensor::{Dtype, Tensor};
 use crate::{Error, Float, ModelMetadata, Result};
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use serde_json::{Map, Value};
 
 use crate::bytes::Bytes;
-use crate::preview::Files;
+use crate::files::Files;
 use crate::tensor::{Dtype, Tensor};
 use crate::{BlockType, Error, Float, ModelMetadata, Result};
 

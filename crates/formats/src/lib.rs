@@ -7,15 +7,14 @@ mod blocks;
 mod bus_errors;
 mod bytes;
 mod checkpoint;
+mod files;
 mod float;
 mod folder;
 mod gguf;
 mod matrix;
-mod module;
-mod preview;
+mod metadata;
 mod quantize;
 mod scheme;
-mod settings;
 mod source;
 mod storage;
 mod tensor;
@@ -25,14 +24,15 @@ use std::path::{Path, PathBuf};
 
 pub use blocks::{BlockType, GridBlock, GridType};
 pub use checkpoint::{Checkpoint, Container};
+pub use files::HeaderOnlyFile;
 pub use float::Float;
 pub use folder::HEAD_FILES;
-pub use matrix::{Encoding, Matrix, MatrixId};
-pub use preview::HeaderOnlyFile;
+pub use matrix::{Matrix, MatrixId};
+pub use metadata::{ModelMetadata, read_text};
 pub use quantize::Quant;
 pub use scheme::{Levels, QuantRow, Scheme, Subs};
-pub use settings::{ModelMetadata, read_text};
 pub use source::{Source, Stamp};
+pub use storage::Encoding;
 pub use trellis::{Codebook, ROTATED, Trellis, TrellisCode};
 
 /// A file that cannot be used, and why.

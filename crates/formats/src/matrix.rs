@@ -4,15 +4,8 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use crate::bytes::Bytes;
-use crate::storage::{Factors, Storage};
-use crate::{BlockType, Float, GridType, Quant, QuantRow, ROTATED, Scheme, Trellis, TrellisCode};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Encoding {
-    Float(Float),
-    Quantized(Scheme),
-    Trellis(TrellisCode),
-}
+use crate::storage::{Encoding, Factors, Storage};
+use crate::{BlockType, Float, GridType, Quant, QuantRow, ROTATED, Scheme, Trellis};
 
 /// Equal for two matrices that are the same view of the same bytes, as a tied embedding and head are. It means
 /// nothing once they are dropped.

@@ -4,7 +4,14 @@ use std::ops::Range;
 
 use crate::bytes::Bytes;
 use crate::scheme::power_of_two;
-use crate::{BlockType, Encoding, Float, Levels, Quant, QuantRow, Scheme, Trellis};
+use crate::{BlockType, Float, Levels, Quant, QuantRow, Scheme, Trellis, TrellisCode};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Encoding {
+    Float(Float),
+    Quantized(Scheme),
+    Trellis(TrellisCode),
+}
 
 #[derive(Clone)]
 pub enum Storage {

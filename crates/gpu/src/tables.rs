@@ -2,7 +2,10 @@
 
 use dewar_program::{Branch, PAGE_TOKENS, Rope, Segment, StateId, Step};
 
-use crate::plan::{FEW_ROWS, KEYS_IN_A_RUN, MOST_SPLITS};
+const KEYS_IN_A_RUN: usize = 64;
+pub const MOST_SPLITS: usize = 32;
+/// The most rows of a step in which each split has a workgroup of its own.
+pub const FEW_ROWS: usize = 16;
 
 const NONE: usize = u32::MAX as usize;
 /// The word that says how many of a feed-forward block's channels are computed here.
@@ -90,6 +93,6 @@ pub fn write(
     let header =
         [counts.rows[0], counts.rows[1], counts.splits, selected_at, branches_at, selected_at + counts.rows[1], NONE];
     let numbers = header.into_iter().chain(rows).chain(branches).chain(lists).chain(step.selected_rows());
-    let turns = ropes.iter().flat_map(|rope| step.turns(rope));
+    let turns = ropes.iter().flat_map(|rope| rope.sin_cos_table(step));
     numbers.map(|number| number as u32).chain(turns.flat_map(|(sin, cos)| [sin, cos].map(f32::to_bits))).collect()
 }

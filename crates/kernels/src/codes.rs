@@ -3,7 +3,7 @@
 //! For each span, a panel holds the scales, the biases, and then the span's blocks. A block is its lines of codes,
 //! `[line, vector]`, and then one line of sub-factors if there are any: each output's first byte, then its second.
 
-use crate::layout::LINE;
+use crate::sizes::LINE;
 use crate::{BLOCK, Float, PANEL};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -152,7 +152,7 @@ impl Codes {
                 Subs::None => (1.0, 1.0),
                 Subs::Whole => (f32::from(sub(0) as i8), f32::from(sub(1) as i8)),
                 Subs::Halves => (f32::from(sub(half) as i8), 0.0),
-                Subs::Fp8Halves => (crate::layout::widen_fp8(sub(half)), 0.0),
+                Subs::Fp8Halves => (crate::float::widen_fp8(sub(half)), 0.0),
                 Subs::NibbleHalves => (f32::from(sub(half) & 15), -f32::from(sub(half) >> 4)),
             };
             let scale = self.float.read(span, lane) * sub_scale;
@@ -209,4 +209,46 @@ fn code_words<const BITS: usize>(codes: &[u8; BLOCK]) -> [u32; BITS] {
         high.into_iter().for_each(place);
     }
     words
+}
+
+/// What each tile has compiled in: the bits, the kind of levels, the sub-factors, and the span if it has only one,
+/// whose scales are then f16.
+pub const KINDS: [(usize, Levels, Subs, Option<usize>); 18] = [
+    (4, Levels::Centred, Subs::None, Some(32)),
+    (5, Levels::Centred, Subs::None, Some(32)),
+    (8, Levels::Centred, Subs::None, Some(32)),
+    (3, Levels::Centred, Subs::Halves, Some(256)),
+    (6, Levels::Centred, Subs::Halves, Some(256)),
+    (2, Levels::Affine, Subs::NibbleHalves, Some(256)),
+    (4, Levels::Affine, Subs::Whole, Some(256)),
+    (5, Levels::Affine, Subs::Whole, Some(256)),
+    (2, Levels::Affine, Subs::None, None),
+    (3, Levels::Affine, Subs::None, None),
+    (4, Levels::Affine, Subs::None, None),
+    (5, Levels::Affine, Subs::None, None),
+    (6, Levels::Affine, Subs::None, None),
+    (8, Levels::Affine, Subs::None, None),
+    (4, ANY_TABLE, Subs::None, None),
+    (4, ANY_TABLE, Subs::Whole, None),
+    (4, ANY_TABLE, Subs::Halves, None),
+    (4, ANY_TABLE, Subs::Fp8Halves, None),
+];
+
+const ANY_TABLE: Levels = Levels::Table(&[0; 16]);
+
+/// `stored`, with all that the kind fixes taken from there.
+#[inline(always)]
+pub fn as_kind((bits, levels, subs, span): (usize, Levels, Subs, Option<usize>), stored: Codes) -> Codes {
+    let levels = match (levels, stored.levels) {
+        (Levels::Table(any), stored) => Levels::Table(if let Levels::Table(table) = stored { table } else { any }),
+        _ => levels,
+    };
+    match span {
+        Some(span) => Codes { bits, levels, span, float: Float::F16, subs },
+        None => Codes { bits, levels, subs, ..stored },
+    }
+}
+
+pub fn kind_of(codes: Codes) -> Option<usize> {
+    KINDS.iter().position(|&kind| as_kind(kind, codes) == codes)
 }

@@ -1,47 +1,10 @@
 //! How weights lie in memory: in panels of 32 outputs, one to a lane, so that no sum crosses lanes. A panel is read
 //! from its first byte to its last, as one stream.
 
-use crate::integer_tile::kind_of;
-use crate::{Codes, LANES, RowParts};
-
-/// The columns that share an activation scale.
-pub const BLOCK: usize = 32;
-/// The outputs in a panel: two vectors.
-pub const PANEL: usize = 2 * LANES;
-/// A cache line, and one vector of codes: four columns for each of sixteen outputs.
-pub(crate) const LINE: usize = 4 * LANES;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Float {
-    F32,
-    F16,
-    Bf16,
-}
-
-impl Float {
-    pub const fn size(self) -> usize {
-        if matches!(self, Self::F32) { 4 } else { 2 }
-    }
-
-    pub(crate) fn read(self, bytes: &[u8], index: usize) -> f32 {
-        let short = || u16::from_le_bytes(bytes.as_chunks().0[index]);
-        match self {
-            Self::F32 => f32::from_le_bytes(bytes.as_chunks().0[index]),
-            Self::F16 => half::f16::from_bits(short()).to_f32(),
-            Self::Bf16 => f32::from_bits(u32::from(short()) << 16),
-        }
-    }
-}
-
-/// E4M3 lies in f16's bits as a 256th of its value.
-#[inline(always)]
-pub(crate) fn fp8_in_f16(byte: u8) -> u16 {
-    (byte as i8 as u16) << 7 & 0xBF80
-}
-
-pub(crate) fn widen_fp8(byte: u8) -> f32 {
-    half::f16::from_bits(fp8_in_f16(byte)).to_f32() * 256.0
-}
+use crate::codes::kind_of;
+use crate::float::widen_fp8;
+use crate::sizes::LINE;
+use crate::{BLOCK, Codes, Float, PANEL, RowParts};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Layout {

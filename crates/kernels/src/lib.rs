@@ -58,32 +58,32 @@ macro_rules! unrolled {
 mod activations;
 mod attention;
 mod codes;
+mod dot;
 mod elementwise;
-mod float_tile;
+mod float;
 mod grid;
-mod integer_tile;
+mod iq;
 mod isa;
-mod lattice;
 mod layout;
 mod limits;
 mod math;
-mod multiply;
+mod matmul;
 mod recurrent;
+mod sizes;
 mod trellis;
 
 pub use activations::{Block, Form};
 pub use attention::{KEYS_PER_PAGE, KvDtype, MAX_QUERIES, attention_scratch_len};
 pub use codes::{Codes, Levels, RowParts, Subs};
+pub use float::Float;
 pub use grid::{Grid, GridMut};
-pub use lattice::{Lattice, LatticeSpan};
-pub use layout::{BLOCK, Float, Layout, PANEL, Panel};
+pub use iq::{Lattice, LatticeSpan};
+pub use layout::{Layout, Panel};
 pub use limits::READ_STREAMS;
-pub use multiply::Input;
+pub use matmul::Input;
 pub use recurrent::{DeltaToken, ScanToken, delta_state_len, scan_state_len};
+pub use sizes::{BLOCK, LANES, PANEL};
 pub use trellis::{Codebook, ROTATED, TrellisGroup};
-
-/// The floats in a vector.
-pub const LANES: usize = 16;
 
 /// A set of kernels for one instruction set, slowest first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

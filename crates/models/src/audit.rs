@@ -4,8 +4,7 @@
 use dewar_formats::{Checkpoint, Error, ModelMetadata, Result};
 use serde_json::Value;
 
-use crate::drafters::mtp;
-use crate::{Config, Family};
+use crate::{Config, Family, mtp};
 
 /// What every family takes for granted.
 pub const SWIGLU: [(&str, &str); 2] = [("hidden_act", "silu|swish"), ("hidden_activation", "silu|swish")];
@@ -129,6 +128,14 @@ pub fn refuse_unread(checkpoint: &Checkpoint, matters: impl Fn(&str) -> bool) ->
     let others = if rest.is_empty() { String::new() } else { format!(", nor for {} more", rest.len()) };
     let cause = format!("Dewar has no use for the tensor `{first}`{others}, so its answers could be wrong");
     Err(Error::new(checkpoint.path(), cause))
+}
+
+/// Refuses a drafter whose dimension differs from its target model's.
+pub fn same_size(drafter: &Checkpoint, what: &str, found: usize, wanted: usize) -> Result<()> {
+    match found == wanted {
+        true => Ok(()),
+        false => Err(drafter.settings().error(format!("the drafter's {what} is {found}, and the model's is {wanted}"))),
+    }
 }
 
 fn matches(pattern: &str, name: &str) -> bool {

@@ -1,6 +1,6 @@
 //! A text model's settings, under the names that `config.json` gives them.
 
-use dewar_formats::{ModelMetadata, Result};
+use dewar_formats::{Checkpoint, ModelMetadata, Result};
 use serde_json::Value;
 
 use crate::gguf;
@@ -32,6 +32,12 @@ impl Config {
         }
         let tied_head = outer.flag("tie_word_embeddings")?.or(settings.flag("tie_word_embeddings")?).unwrap_or(false);
         Ok(Self { outer, ..Self::new(settings, tied_head) })
+    }
+
+    pub fn from_gguf(checkpoint: &Checkpoint, architecture: &str) -> Result<Self> {
+        let (settings, origin) = gguf::translate(checkpoint, architecture)?;
+        let tied_head = checkpoint.shape("output.weight").is_none();
+        Ok(Self { gguf: Some(origin), ..Self::new(settings, tied_head) })
     }
 
     /// What the file calls a setting.

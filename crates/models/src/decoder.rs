@@ -3,8 +3,8 @@
 use dewar_formats::{Matrix, Result};
 use dewar_program::{Attention, Function, Linear, Mask, Norm, Op, Program, Rope, Value};
 
-use crate::layer::Layer;
-use crate::{Config, Model, Taps, Weights, rope};
+use crate::model::Taps;
+use crate::{Config, Model, Weights, rope};
 
 pub struct Decoder<'a> {
     pub config: &'a Config,
@@ -47,19 +47,6 @@ impl<'a> Decoder<'a> {
             gain_offset: 0.0,
             repairs: Vec::new(),
         })
-    }
-
-    /// The whole model, given a description of the layer at each index.
-    pub fn stack(mut self, root: &Weights, layer: impl Fn(usize) -> Result<Layer>) -> Result<Model> {
-        let ((body, outer), layers) = (&root.text_model(), self.config.size("num_hidden_layers")?);
-        let ((embedding, mut stream), mut outputs) = (self.embed(body, "embed_tokens")?, Vec::new());
-        for index in 0..layers {
-            stream =
-                layer(index)?.build(&mut self, &body.at(&format!("layers.{index}")), stream, index + 1 == layers)?;
-            outputs.push(stream);
-        }
-        let normed = self.norm(stream, body, "norm", self.hidden)?;
-        self.finish(outer, embedding, outputs, [normed; 2])
     }
 
     pub fn embed(&mut self, body: &Weights, module: &str) -> Result<(Matrix, Value)> {

@@ -1,25 +1,9 @@
 //! What a family says of itself, and the list of them.
 
-use dewar_formats::{Checkpoint, Container, ModelMetadata, Result};
+use dewar_formats::Result;
 
-use crate::drafters::mtp;
-use crate::weights::Names;
-use crate::{
-    Config, Model, Weights, flint, granite, llama, nemotron_h, qwen3, qwen3_5, qwen3_5_moe, qwen4_exp, smollm3,
-};
-
-const FAMILIES: &[Family] = &[
-    llama::FAMILY,
-    smollm3::FAMILY,
-    granite::DENSE,
-    granite::WITH_EXPERTS,
-    qwen3::FAMILY,
-    qwen3_5::FAMILY,
-    qwen3_5_moe::FAMILY,
-    qwen4_exp::FAMILY,
-    nemotron_h::FAMILY,
-    flint::FAMILY,
-];
+use crate::names::Names;
+use crate::{Config, Model, Weights, mtp};
 
 /// Settings have the names of `config.json`. In the lists of what is ignored, `*` stands for any text.
 pub struct Family {
@@ -58,21 +42,5 @@ impl Family {
             names: &[],
             gguf_pairs_neighbours: false,
         }
-    }
-
-    pub fn of(checkpoint: &Checkpoint) -> Result<(&'static Self, Config)> {
-        let (settings, is_gguf) = (checkpoint.settings(), checkpoint.container() == Container::Gguf);
-        let name =
-            settings.required(if is_gguf { "general.architecture" } else { "model_type" }, ModelMetadata::text)?;
-        let names = |family: &'static Self| if is_gguf { family.gguf_architectures } else { family.model_types };
-        let Some(family) = FAMILIES.iter().find(|family| names(family).contains(&name)) else {
-            let known: Vec<_> = FAMILIES.iter().map(|family| names(family)[0]).collect();
-            return Err(settings.error(format!("unknown architecture `{name}`; Dewar runs {}", known.join(", "))));
-        };
-        let config = match is_gguf {
-            true => Config { pairs_neighbours: family.gguf_pairs_neighbours, ..crate::gguf::config(checkpoint, name)? },
-            false => Config::from_folder(settings, family.defaults)?,
-        };
-        Ok((family, config))
     }
 }

@@ -3,11 +3,11 @@
 use dewar_formats::Result;
 use dewar_program::{Activation, Op, Value};
 
-use crate::Weights;
 use crate::attention::SelfAttention;
 use crate::decoder::Decoder;
 use crate::delta_net::delta_net;
 use crate::experts::Mixture;
+use crate::{Model, Weights};
 
 #[derive(Clone, Copy)]
 pub struct Layer {
@@ -59,5 +59,20 @@ impl Layer {
     fn add(self, decoder: &mut Decoder, stream: Value, branch: Value) -> Value {
         let branch = decoder.scaled(branch, self.residual_scale);
         decoder.program.push(Op::Add(stream, branch))
+    }
+}
+
+impl Decoder<'_> {
+    /// The whole model, given a description of the layer at each index.
+    pub fn stack(mut self, root: &Weights, layer: impl Fn(usize) -> Result<Layer>) -> Result<Model> {
+        let ((body, outer), layers) = (&root.text_model(), self.config.size("num_hidden_layers")?);
+        let ((embedding, mut stream), mut outputs) = (self.embed(body, "embed_tokens")?, Vec::new());
+        for index in 0..layers {
+            stream =
+                layer(index)?.build(&mut self, &body.at(&format!("layers.{index}")), stream, index + 1 == layers)?;
+            outputs.push(stream);
+        }
+        let normed = self.norm(stream, body, "norm", self.hidden)?;
+        self.finish(outer, embedding, outputs, [normed; 2])
     }
 }

@@ -5,7 +5,7 @@ use dewar_program::{Attention, Function, ImageConfig, Linear, MERGE, Mask, Norm,
 
 use crate::decoder::Decoder;
 use crate::weights::select_outputs;
-use crate::{Family, Weights, audit};
+use crate::{Weights, audit, families};
 
 const MODEL_TYPES: [&str; 3] = ["qwen3_5", "qwen3_5_moe", "qwen4_exp"];
 const SCOPES: [&str; 3] = ["model.visual", "vision_tower", "visual"];
@@ -23,7 +23,7 @@ pub fn load(checkpoint: &Checkpoint, quant: Option<Quant>, most_pixels: usize) -
     };
     let size = |key| settings.required(key, ModelMetadata::dimension);
     let (width, heads, patch) = (size("hidden_size")?, size("num_heads")?, size("patch_size")?);
-    let (config, entries) = (Family::of(checkpoint)?.1, size("num_position_embeddings")?);
+    let (config, entries) = (families::detect(checkpoint)?.1, size("num_position_embeddings")?);
     let rope_theta = settings.section("rope_parameters")?.map_or(Ok(None), |rope| rope.number("rope_theta"))?;
     let faults = [
         (settings.dimension("in_channels")?.is_some_and(|channels| channels != 3), "in_channels"),

@@ -4,9 +4,7 @@ use dewar_formats::{Checkpoint, Container, Encoding, Error, Matrix, Quant, Resul
 use dewar_program::Linear;
 
 use crate::gguf;
-
-/// Each usual name of a module, and what a file calls it instead. A name may be listed more than once.
-pub type Names = &'static [(&'static str, &'static str)];
+use crate::names::{Names, rename};
 
 #[derive(Clone)]
 pub struct Weights<'a> {
@@ -143,15 +141,6 @@ impl<'a> Weights<'a> {
         let bias = format!("{module}.bias");
         Ok(Linear { weight, bias: self.has(&bias).then(|| self.floats(&bias, &[rows])).transpose()? })
     }
-}
-
-/// `prefix`, and what `names` make of `local`. Of several spellings, the one that the file has wins.
-pub fn rename(checkpoint: &Checkpoint, prefix: &str, local: &str, names: Names) -> Option<String> {
-    let mut spellings = names.iter().filter_map(|(from, to)| {
-        let rest = local.strip_prefix(from).filter(|rest| rest.is_empty() || rest.starts_with('.'))?;
-        Some(format!("{prefix}{to}{rest}"))
-    });
-    spellings.clone().find(|name| checkpoint.has_module(name)).or_else(|| spellings.next())
 }
 
 /// The given outputs of a layer, in the given order.

@@ -1,12 +1,6 @@
 //! What runs steps. The caller owns the ids of pages and slots, and the executor owns their bytes.
 
-use crate::{Logits, PageId, Program, RecurrentSlot, Step};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum StateId {
-    Page(PageId),
-    Slot(RecurrentSlot),
-}
+use crate::{Logits, Program, StateId, Step};
 
 /// The bytes that an executor needs for a program.
 #[derive(Clone, Copy, Debug)]

@@ -14,7 +14,7 @@ mod step;
 mod tower;
 
 pub use attach::DraftStyle;
-pub use executor::{Executor, Fill, Footprint, Snapshot, StateId, StepError};
+pub use executor::{Executor, Fill, Footprint, Snapshot, StepError};
 pub use image::{Image, ImageConfig, ImageSpan};
 pub use op::{
     Activation, Attention, Blend, Choice, Conv, DeltaRule, Experts, Function, KeySharing, Linear, Mask, Ngrams, Norm,
@@ -22,5 +22,5 @@ pub use op::{
 };
 pub use program::{PASS_OUTPUTS, Program, Shape};
 pub use split::{ByteMatrix, SIGN_HASH, SecondDevice, SplitShape, StagedBlock, rotate};
-pub use step::{Branch, Logits, PAGE_TOKENS, PageId, RecurrentSlot, Segment, Step};
+pub use step::{Branch, Logits, PAGE_TOKENS, PageId, RecurrentSlot, Segment, StateId, Step};
 pub use tower::{Encoder, MERGE, Tower};

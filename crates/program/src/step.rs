@@ -1,6 +1,6 @@
 //! The one kind of step.
 
-use crate::{ImageSpan, Rope, StateId};
+use crate::ImageSpan;
 
 /// The tokens in a KV page.
 pub const PAGE_TOKENS: usize = 32;
@@ -12,6 +12,12 @@ pub struct PageId(pub usize);
 /// Names a sequence's recurrent state, across all recurrent layers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct RecurrentSlot(pub usize);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum StateId {
+    Page(PageId),
+    Slot(RecurrentSlot),
+}
 
 /// Rows of one sequence. A chain is consecutive tokens, and running it writes them to its pages and its slot. A tree
 /// is several possible continuations, and writes nothing until one path of it is committed.
@@ -133,11 +139,6 @@ impl<'a> Step<'a> {
     /// Each row's segment, and its number there.
     pub fn rows(self) -> impl Iterator<Item = (&'a Segment<'a>, usize)> {
         self.segments.iter().flat_map(|segment| (0..segment.tokens.len()).map(move |row| (segment, row)))
-    }
-
-    /// Each row's sines and cosines, one after another.
-    pub fn turns(self, rope: &Rope) -> impl Iterator<Item = (f32, f32)> {
-        self.rows().flat_map(|(segment, row)| rope.turns(segment, row))
     }
 
     /// Fills `out` with a row of `Op::Embed`, if it lies in an image. A draft model of another width gets zeros.

@@ -37,7 +37,7 @@ pub struct Turns {
 
 impl Turns {
     pub fn new(rope: &Rope, step: Step) -> Self {
-        let (sin, cos) = step.turns(rope).unzip();
+        let (sin, cos) = rope.sin_cos_table(step).unzip();
         Self { pairs: rope.frequencies.len(), sin, cos }
     }
 }

@@ -1,8 +1,8 @@
 //! GGUF's block types.
 
-mod grid;
+mod iq;
 
-pub use grid::{GridBlock, GridType};
+pub use iq::{GridBlock, GridType};
 
 use crate::scheme::{DOUBLED_FP4, power_of_two};
 use crate::{Float, Levels, QuantRow, Scheme, Subs};

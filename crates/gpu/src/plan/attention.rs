@@ -5,11 +5,7 @@ use dewar_program::{Attention, Choice, PAGE_TOKENS};
 use super::rows::{Chain, Code, Instruction, numbers};
 use super::{Compiler, Dispatch, Launch, PAGES, Params, Part, Rows, Var};
 use crate::shader::{Shader, files};
-
-pub const KEYS_IN_A_RUN: usize = 64;
-pub const MOST_SPLITS: usize = 32;
-/// The most rows of a step in which each split has a workgroup of its own.
-pub const FEW_ROWS: usize = 16;
+use crate::tables::{FEW_ROWS, MOST_SPLITS};
 
 /// Stands in for minus infinity, as in the shaders.
 const LOWEST: f32 = -1e30;

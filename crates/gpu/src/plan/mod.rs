@@ -13,7 +13,6 @@ use std::sync::Arc;
 
 use dewar_program::{Ngrams, Op, Program, Rope, SplitShape, Value};
 
-pub use attention::{FEW_ROWS, KEYS_IN_A_RUN, MOST_SPLITS};
 pub use split::Splitting;
 pub use vars::{Params, Var};
 

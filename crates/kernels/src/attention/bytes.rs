@@ -10,9 +10,10 @@ use core::ops::Range;
 
 use super::{Job, KEYS_PER_PAGE, SPAN, Softmax, Span, TILE_QUERIES, weigh};
 use crate::activations::quantize_block;
-use crate::isa::{Isa, add_products};
-use crate::layout::LINE;
+use crate::dot::add_products;
+use crate::isa::Isa;
 use crate::math::load_at;
+use crate::sizes::LINE;
 use crate::{BLOCK, Block, Form, LANES};
 
 /// 32 by 32 codes, raised by 128, as `[step, vector, lane, byte]`. A key's lanes are tokens, and a value's dimensions.

@@ -3,8 +3,7 @@
 use core::arch::asm;
 use core::arch::x86_64::*;
 
-use super::{Isa, field_mask};
-use crate::lattice::{Indexes, Points};
+use super::{Indexes, Isa, Points, field_mask};
 use crate::{LANES, Tier};
 
 #[derive(Clone, Copy)]

@@ -4,8 +4,7 @@ use core::arch::asm;
 use core::arch::x86_64::*;
 
 use super::avx2::{max_of_eight, sum_of_eight};
-use super::{Isa, field_mask};
-use crate::lattice::{Indexes, Points};
+use super::{Indexes, Isa, Points, field_mask};
 use crate::{LANES, Tier};
 
 #[derive(Clone, Copy)]

@@ -21,10 +21,7 @@ mod avx512;
 mod neon;
 mod portable;
 
-use core::ops::Range;
-
-use crate::lattice::{Indexes, Points};
-use crate::{Block, LANES, PANEL, Tier};
+use crate::{LANES, PANEL, Tier};
 
 #[derive(Clone, Copy)]
 pub enum Any {
@@ -62,6 +59,23 @@ impl Any {
             _ => None,
         }
     }
+}
+
+/// Each point's ranks, where their codes lie in a word.
+#[repr(C, align(64))]
+pub struct Points {
+    pub words: [u32; 1024],
+    /// The same in 16 bits: the upper half is raised by `16 / width`, into the unused bits of the lower.
+    pub folded: [u16; 1024],
+}
+
+/// An index for each output: a byte, and above it the `high_bits` bits at bit `at` of another.
+#[derive(Clone, Copy)]
+pub struct Indexes<'a> {
+    pub low: &'a [u8; PANEL],
+    pub high: &'a [u8; PANEL],
+    pub at: usize,
+    pub high_bits: usize,
 }
 
 /// A value of an implementing type proves that the CPU has its instructions.
@@ -162,66 +176,6 @@ pub trait Isa: Copy {
 
     /// Runs the fastest 8-bit multiply-add loop there is, and returns the multiply-adds done.
     fn peak_loop(self, rounds: u64) -> u64;
-}
-
-/// The integer sums of `R` rows with `V` vectors of outputs, over four or eight `steps` of a block. `codes` gets a
-/// step and a vector.
-#[inline(always)]
-pub fn add_products<I: Isa, const V: usize, const R: usize>(
-    isa: I,
-    bits: usize,
-    steps: Range<usize>,
-    rows: [&Block; R],
-    starts: [i32; R],
-    codes: impl Fn(usize, usize) -> I::Codes,
-) -> [[I::Sums; V]; R] {
-    let (mut sums, pairs) = ([[isa.start_sums(0); V]; R], if I::PAIRS_ROWS { R / 2 } else { 0 });
-    for r in 0..R {
-        sums[r] = [isa.start_sums(starts[r]); V];
-    }
-    transpose(isa, pairs, &mut sums);
-    let mut before = [codes(steps.start, 0); V];
-    unrolled!(count in [0, 1, 2, 3, 4, 5, 6, 7] {
-        if count < steps.len() {
-            let (step, mut now) = (steps.start + count, before);
-            for v in 0..V {
-                now[v] = codes(step, v);
-            }
-            for r in 2 * pairs..R {
-                let four = in_turn(&rows[r].fours[step]);
-                for v in 0..V {
-                    sums[r][v] = isa.dot(bits, sums[r][v], now[v], four, count);
-                }
-            }
-            for r in 0..pairs * (count % 2) {
-                let (a, b) = (&rows[2 * r].fours, &rows[2 * r + 1].fours);
-                for v in 0..V {
-                    let (pair, eights) = ([sums[2 * r][v], sums[2 * r + 1][v]], [[a[step - 1], a[step]], [b[step - 1], b[step]]]);
-                    [sums[2 * r][v], sums[2 * r + 1][v]] = isa.dot_pairs(bits, pair, [before[v], now[v]], eights);
-                }
-            }
-            before = now;
-        }
-    });
-    let _ = before;
-    transpose(isa, pairs, &mut sums);
-    sums
-}
-
-/// Reads a value just where the code does. Left free, the compiler reads whole blocks early, and spills the sums.
-#[inline(always)]
-pub fn in_turn<T: Copy>(value: &T) -> T {
-    // SAFETY: a reference is valid to read.
-    unsafe { core::ptr::read_volatile(value) }
-}
-
-#[inline(always)]
-fn transpose<I: Isa, const V: usize, const R: usize>(isa: I, pairs: usize, sums: &mut [[I::Sums; V]; R]) {
-    for r in 0..pairs {
-        for v in 0..V {
-            [sums[2 * r][v], sums[2 * r + 1][v]] = isa.transpose_pairs([sums[2 * r][v], sums[2 * r + 1][v]]);
-        }
-    }
 }
 
 /// The byte mask of a field of `width` bits at bit `at`.

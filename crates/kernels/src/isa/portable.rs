@@ -109,7 +109,7 @@ impl Isa for Portable {
 
     #[inline(always)]
     fn load_fp8(self, bytes: &[u8; LANES]) -> Floats {
-        from_fn(|lane| widen_f16(crate::layout::fp8_in_f16(bytes[lane])))
+        from_fn(|lane| widen_f16(crate::float::fp8_in_f16(bytes[lane])))
     }
 
     #[inline(always)]

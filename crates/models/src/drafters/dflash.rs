@@ -4,10 +4,11 @@
 use dewar_formats::{Checkpoint, ModelMetadata, Quant, Result};
 use dewar_program::{Blend, DraftStyle, Mask, Op, Program, Value};
 
-use super::same_size;
+use crate::audit::{self, same_size};
 use crate::decoder::Decoder;
+use crate::families::qwen3;
 use crate::weights::select_outputs;
-use crate::{Config, Model, Weights, audit, qwen3};
+use crate::{Config, Model, Weights};
 
 pub fn attach(model: &mut Model, drafter: &Checkpoint, quant: Option<Quant>) -> Result<DraftStyle> {
     let (outer, root) = (drafter.settings(), Weights::new(drafter, quant));

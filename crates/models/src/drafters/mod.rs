@@ -2,14 +2,16 @@
 //! were.
 
 mod dflash;
-pub(crate) mod mtp;
+mod mtp;
 
 use dewar_formats::{Checkpoint, Quant, Result};
 use dewar_program::DraftStyle;
 
-pub use mtp::{attach_head, has_head};
+pub use crate::mtp::has_head;
+pub use mtp::attach_head;
 
 use crate::Model;
+use crate::audit::same_size;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Kind {
@@ -42,12 +44,5 @@ pub fn attach(model: &mut Model, own: &Checkpoint, drafter: &Checkpoint, quant: 
             model.program.attach(&small.program, &[], vec![small.program.clone()]);
             Ok(DraftStyle::Chain { vocab_size: model.vocab_size })
         }
-    }
-}
-
-fn same_size(drafter: &Checkpoint, what: &str, found: usize, wanted: usize) -> Result<()> {
-    match found == wanted {
-        true => Ok(()),
-        false => Err(drafter.settings().error(format!("the drafter's {what} is {found}, and the model's is {wanted}"))),
     }
 }

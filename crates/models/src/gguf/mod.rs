@@ -1,7 +1,7 @@
 //! GGUF's names for settings and tensors, so that families need only know the published ones.
 
-mod settings;
+mod metadata;
 mod tensors;
 
-pub use settings::{Origin, config};
+pub use metadata::{Origin, translate};
 pub use tensors::tensor_name;

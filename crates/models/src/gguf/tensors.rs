@@ -2,7 +2,7 @@
 
 use dewar_formats::Checkpoint;
 
-use crate::weights::{Names, rename};
+use crate::names::{Names, rename};
 
 const OUTER: Names = &[
     ("model.embed_tokens", "token_embd"),

@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use super::experts::best_of;
-use crate::Segment;
 use crate::image::coordinates;
+use crate::{Segment, Step};
 
 /// In each head, turns column `i` with column `i + frequencies.len()`. Later columns pass through.
 #[derive(Clone, PartialEq)]
@@ -20,10 +20,15 @@ pub struct Rope {
 
 impl Rope {
     /// The sine and cosine of each pair's angle. The angle is an f32 product, as it is in training.
-    pub fn turns(&self, segment: &Segment, row: usize) -> impl Iterator<Item = (f32, f32)> + use<'_> {
+    pub fn sin_cos(&self, segment: &Segment, row: usize) -> impl Iterator<Item = (f32, f32)> + use<'_> {
         let place = coordinates(segment.image_spans, segment.position(row).saturating_sub(self.lag));
         let axes = self.axes.iter().chain(std::iter::repeat(&0));
         self.frequencies.iter().zip(axes).map(move |(frequency, &axis)| libm::sincosf(place[axis] as f32 * frequency))
+    }
+
+    /// `sin_cos` for every row of a step, concatenated.
+    pub fn sin_cos_table(&self, step: Step) -> impl Iterator<Item = (f32, f32)> {
+        step.rows().flat_map(|(segment, row)| self.sin_cos(segment, row))
     }
 }
 

@@ -49,7 +49,7 @@ pub fn normed(row: &[f32], norm: &Norm) -> Vec<f32> {
 pub fn rotated(row: &[f32], rope: &Rope, (segment, index): (&Segment, usize)) -> Vec<f32> {
     let mut out = row.to_vec();
     let half = rope.frequencies.len();
-    for (i, (sin, cos)) in rope.turns(segment, index).enumerate() {
+    for (i, (sin, cos)) in rope.sin_cos(segment, index).enumerate() {
         for head in out.chunks_mut(rope.head_dim) {
             (head[i], head[i + half]) = (head[i] * cos - head[i + half] * sin, head[i + half] * cos + head[i] * sin);
         }

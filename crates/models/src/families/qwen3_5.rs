@@ -3,14 +3,14 @@
 use dewar_formats::Result;
 use dewar_program::Activation;
 
+use super::{heads, qwen3};
 use crate::attention::SelfAttention;
 use crate::decoder::Decoder;
-use crate::drafters::mtp;
 use crate::layer::{FeedForward, Layer, Mixer};
-use crate::{Config, Family, Model, Weights, qwen3};
+use crate::{Config, Family, Model, Weights};
 
 pub const FAMILY: Family = Family {
-    head: Some(mtp::qwen3_5::dense),
+    head: Some(heads::qwen3_5::dense),
     defaults: &[("partial_rotary_factor", "0.25")],
     assumes: &[("attn_output_gate", "true"), ("output_gate_type", "swish|silu"), ("num_experts", "0")],
     // `layer_types` overrides the interval.

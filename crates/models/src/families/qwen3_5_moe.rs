@@ -1,15 +1,15 @@
 //! Qwen3.5, 3.6 and 3.8 with a mixture of experts in each MLP's place.
 
-use crate::drafters::mtp;
+use super::{heads, qwen3_5};
+use crate::Family;
 use crate::experts::{Mixture, Shared};
 use crate::layer::FeedForward;
-use crate::{Family, qwen3_5};
 
 pub const FAMILY: Family = Family {
     model_types: &["qwen3_5_moe", "qwen3_5_moe_text"],
     gguf_architectures: &["qwen35moe"],
     build: |config, root| qwen3_5::stack(config, root, FeedForward::Experts(MIXTURE)),
-    head: Some(mtp::qwen3_5::with_experts),
+    head: Some(heads::qwen3_5::with_experts),
     assumes: &[
         ("attn_output_gate", "true"),
         ("output_gate_type", "swish|silu"),

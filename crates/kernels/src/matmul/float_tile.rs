@@ -1,7 +1,7 @@
 //! The tiles for float weights: f32 activations, and one multiply-add for each column in order.
 
+use super::{Ahead, Tile, Weights, load_floats};
 use crate::isa::Isa;
-use crate::multiply::{Ahead, Tile, Weights, load_floats};
 use crate::{BLOCK, Float, LANES, Layout, PANEL};
 
 /// `FLOAT` is a `Float` as a number.

@@ -1,29 +1,25 @@
 //! MTP heads. From a token and the model's state before it, one layer predicts the next token.
 
-pub mod nemotron_h;
-pub mod qwen3_5;
-pub mod qwen4_exp;
-
-use dewar_formats::{Checkpoint, Error, Quant, Result};
-use dewar_program::{DraftStyle, Op, Value};
+use dewar_formats::{Checkpoint, Result};
+use dewar_program::{Op, Value};
 
 use crate::decoder::Decoder;
-use crate::{Config, Family, Model, Weights};
+use crate::{Config, Model, Weights};
 
 /// Official releases, oQ packs, text-only exports, and a head on its own.
 const PREFIXES: [&str; 4] = ["mtp.", "language_model.mtp.", "model.mtp.", ""];
 
 /// What a family needs to build its head.
 pub struct Head<'a> {
-    config: &'a Config,
-    model: &'a Model,
+    pub config: &'a Config,
+    pub model: &'a Model,
     /// The model's tensors.
-    root: Weights<'a>,
-    source: &'a Checkpoint,
+    pub root: Weights<'a>,
+    pub source: &'a Checkpoint,
     /// The head's tensors. In GGUF they are one more layer's.
-    weights: Weights<'a>,
+    pub weights: Weights<'a>,
     /// Whether they are stored with the model's.
-    is_own: bool,
+    pub is_own: bool,
 }
 
 /// Yields the head's program, the input of the output layer, and the state for a further guess.
@@ -31,7 +27,7 @@ pub type Build = for<'a> fn(&Head<'a>) -> Result<(Decoder<'a>, [Value; 2])>;
 
 impl<'a> Head<'a> {
     /// In GGUF, a head's layers are folded into one, which is under `scope`.
-    fn layer(&self, scope: &str, index: usize) -> Weights<'a> {
+    pub fn layer(&self, scope: &str, index: usize) -> Weights<'a> {
         match self.weights.is_gguf() {
             true => self.weights.at(&format!("{scope}.layers.{}", self.model.taps.layers.len())),
             false => self.weights.at(&format!("layers.{index}")),
@@ -39,13 +35,13 @@ impl<'a> Head<'a> {
     }
 
     /// The Qwen heads' tensors outside their layer.
-    fn outer(&self) -> Weights<'a> {
+    pub fn outer(&self) -> Weights<'a> {
         if self.weights.is_gguf() { self.layer("model", 0) } else { self.weights.clone() }
     }
 
     /// Each token's embedding, and the state before it. A step of the model gives its own states. In a pass, the
     /// head's stand in for them after the first row.
-    fn inputs(&self, decoder: &mut Decoder) -> [Value; 2] {
+    pub fn inputs(&self, decoder: &mut Decoder) -> [Value; 2] {
         // The first token has no state before it.
         decoder.attention.mask.skipped = 1;
         let embedded = decoder.program.push(Op::Embed(self.model.taps.embedding.clone()));
@@ -59,7 +55,7 @@ pub fn scopes() -> Vec<String> {
     PREFIXES.into_iter().filter(|prefix| !prefix.is_empty()).map(Into::into).collect()
 }
 
-fn prefix(source: &Checkpoint) -> Option<&'static str> {
+pub fn prefix(source: &Checkpoint) -> Option<&'static str> {
     let is_used = |prefix: &&str| match *prefix {
         "" => ["pre_fc_norm_hidden", "layers.0.hnorm"].iter().any(|norm| source.has_module(norm)),
         _ => source.names().any(|name| name.starts_with(prefix)),
@@ -70,30 +66,4 @@ fn prefix(source: &Checkpoint) -> Option<&'static str> {
 /// Whether it holds any of a head's tensors. Settings are no evidence, since converters drop the head and keep them.
 pub fn has_head(source: &Checkpoint) -> bool {
     prefix(source).is_some() || source.names().any(|name| name.contains(".nextn."))
-}
-
-/// `own` is the checkpoint that `model` came from, and may be the `source` too. After an error, `model` is unchanged.
-pub fn attach_head(
-    model: &mut Model,
-    own: &Checkpoint,
-    source: &Checkpoint,
-    quant: Option<Quant>,
-) -> Result<DraftStyle> {
-    let (family, config) = Family::of(own)?;
-    let Some(build) = family.head else {
-        return Err(Error::new(
-            source.path(),
-            "only models of the Qwen3.5, Flash-Next and Nemotron-H families can use an MTP head",
-        ));
-    };
-    let (root, stored) = (Weights::new(own, quant), Weights::new(source, quant));
-    let weights =
-        prefix(source).and_then(|prefix| prefix.strip_suffix('.')).map_or(stored.clone(), |scope| stored.at(scope));
-    let (decoder, [normed, state]) =
-        build(&Head { config: &config, model, root, source, weights, is_own: std::ptr::eq(own, source) })?;
-    let mut pass = decoder.program;
-    let logits = pass.push(Op::Linear(normed, model.taps.head.clone()));
-    pass.push(Op::Join(vec![logits, state]));
-    model.program.attach(&pass, &[model.taps.state], vec![pass.clone()]);
-    Ok(DraftStyle::Chain { vocab_size: model.vocab_size })
 }

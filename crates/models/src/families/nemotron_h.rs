@@ -3,14 +3,14 @@
 use dewar_formats::Result;
 use dewar_program::{Activation, Conv, Function, Op, Scan, Scoring, Value};
 
+use super::heads;
 use crate::attention::SelfAttention;
 use crate::decoder::Decoder;
-use crate::drafters::mtp;
 use crate::weights::select_outputs;
 use crate::{Config, Family, Model, Weights, experts};
 
 pub const FAMILY: Family = Family {
-    head: Some(mtp::nemotron_h::build),
+    head: Some(heads::nemotron_h::build),
     assumes: &[("mlp_hidden_act", "relu2"), ("mamba_hidden_act", "silu"), ("expert_gating_func", "2")],
     #[rustfmt::skip]
     ignored_settings: &[

@@ -3,9 +3,9 @@
 use dewar_formats::Result;
 use dewar_program::{Op, Value};
 
-use super::Head;
 use crate::decoder::Decoder;
-use crate::nemotron_h::{self, Block, block};
+use crate::families::nemotron_h::{self, Block, block};
+use crate::mtp::Head;
 
 pub fn build<'a>(head: &Head<'a>) -> Result<(Decoder<'a>, [Value; 2])> {
     let mut decoder = nemotron_h::decoder(head.config)?;

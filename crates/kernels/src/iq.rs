@@ -3,30 +3,13 @@
 //! Each span of 256 columns holds planes with one output to a lane: f16 scales, each index's low byte, the bits above
 //! those, a word of signs for each block, and the sub-scales in nibbles.
 
-use crate::isa::Isa;
-use crate::layout::LINE;
-use crate::multiply::Ahead;
+use crate::isa::{Indexes, Isa, Points};
+use crate::matmul::Ahead;
+use crate::sizes::LINE;
 use crate::{BLOCK, Codes, Float, Kernels, LANES, Levels, PANEL, Panel, Subs};
 
 const SPAN: usize = 256;
 const BLOCKS: usize = SPAN / BLOCK;
-
-/// Each point's ranks, where their codes lie in a word.
-#[repr(C, align(64))]
-pub struct Points {
-    pub words: [u32; 1024],
-    /// The same in 16 bits: the upper half is raised by `16 / width`, into the unused bits of the lower.
-    pub folded: [u16; 1024],
-}
-
-/// An index for each output: a byte, and above it the `high_bits` bits at bit `at` of another.
-#[derive(Clone, Copy)]
-pub struct Indexes<'a> {
-    pub low: &'a [u8; PANEL],
-    pub high: &'a [u8; PANEL],
-    pub at: usize,
-    pub high_bits: usize,
-}
 
 pub struct Lattice {
     points: Points,

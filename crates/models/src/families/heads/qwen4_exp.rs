@@ -4,9 +4,9 @@
 use dewar_formats::Result;
 use dewar_program::{Function, Op, Value};
 
-use super::Head;
 use crate::decoder::Decoder;
-use crate::qwen4_exp::{gain_offset, layer, mix};
+use crate::families::qwen4_exp::{gain_offset, layer, mix};
+use crate::mtp::Head;
 
 pub fn build<'a>(head: &Head<'a>) -> Result<(Decoder<'a>, [Value; 2])> {
     let (mut decoder, outer) = (Decoder::new(head.config, &head.root)?, head.outer().precise());

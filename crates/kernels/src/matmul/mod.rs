@@ -1,13 +1,16 @@
 //! Matrix multiplication, cut into tiles. All rows meet a panel while it is in cache, so a pass reads each weight
 //! from memory once.
 
+mod float_tile;
+mod integer_tile;
+
 use core::ops::Range;
 
-use crate::float_tile::{FloatTile, Fp8Tile};
-use crate::integer_tile::IntegerTile;
 use crate::isa::Isa;
-use crate::layout::LINE;
+use crate::sizes::LINE;
 use crate::{BLOCK, Block, Float, Grid, GridMut, Kernels, LANES, Layout, PANEL, Panel};
+use float_tile::{FloatTile, Fp8Tile};
+use integer_tile::IntegerTile;
 
 /// How far ahead of itself a panel's only tile fetches.
 const STREAM_LEAD: usize = 12_288;

@@ -5,14 +5,14 @@ mod ngrams;
 use dewar_formats::Result;
 use dewar_program::{Activation, Choice, Conv, Function, Op, PAGE_TOKENS, Rope, Value};
 
+use super::{heads, qwen3_5, qwen3_5_moe};
 use crate::decoder::Decoder;
 use crate::delta_net::delta_net;
-use crate::drafters::mtp;
 use crate::weights::select_outputs;
-use crate::{Config, Family, Model, Weights, qwen3_5, qwen3_5_moe};
+use crate::{Config, Family, Model, Weights};
 
 pub const FAMILY: Family = Family {
-    head: Some(mtp::qwen4_exp::build),
+    head: Some(heads::qwen4_exp::build),
     assumes: &[
         ("attn_output_gate", "true"),
         ("output_gate_type", "sigmoid|swish|silu"),

@@ -1,13 +1,15 @@
 //! A model on disk: its settings and its tensors by name.
 
+mod module;
+
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use crate::module::Module;
-use crate::preview::Files;
+use crate::files::Files;
 use crate::tensor::{Dtype, Tensor};
 use crate::{Error, HeaderOnlyFile, Matrix, ModelMetadata, Result, Source, folder, gguf};
+use module::Module;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Container {
@@ -163,6 +165,22 @@ impl Checkpoint {
         let Some(factors) = self.find(&format!("{module}.scale")) else { return Ok(matrices) };
         let scaled = matrices.into_iter().zip(factors.floats(&[count])?).map(|(matrix, factor)| matrix.scaled(factor));
         scaled.collect::<Option<_>>().ok_or_else(|| factors.error("is supported only beside NVFP4 weights"))
+    }
+}
+
+impl HeaderOnlyFile {
+    /// False if more of the file's start is needed. A damaged header counts as held, so that opening reports it.
+    pub fn holds_header(&self) -> bool {
+        /// safetensors refuses any header that is longer.
+        const LONGEST: u64 = 100_000_000;
+        if self.head.len() as u64 >= self.size {
+            return true;
+        }
+        if folder::has_extension(&self.path, "gguf") {
+            return !gguf::ends_in_header(&self.head);
+        }
+        let Some((len, rest)) = self.head.split_first_chunk() else { return false };
+        !(rest.len() as u64 + 1..=LONGEST.min(self.size)).contains(&u64::from_le_bytes(*len))
     }
 }
 

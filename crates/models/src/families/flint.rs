@@ -2,11 +2,12 @@
 
 use dewar_formats::Result;
 
+use super::qwen3;
 use crate::attention::SelfAttention;
 use crate::decoder::Decoder;
 use crate::experts::{Mixture, Shared};
 use crate::layer::{FeedForward, Layer};
-use crate::{Config, Family, Model, Weights, qwen3};
+use crate::{Config, Family, Model, Weights};
 
 pub const FAMILY: Family = Family {
     assumes: &[

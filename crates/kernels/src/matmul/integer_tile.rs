@@ -1,52 +1,12 @@
 //! The tile for quantized weights. Each group of columns gives an exact integer sum, which is scaled and added to
 //! the output in column order.
 
-use crate::codes::fields;
-use crate::isa::{Isa, add_products, in_turn};
-use crate::layout::LINE;
-use crate::multiply::{Ahead, Tile, Weights, load_floats};
-use crate::{BLOCK, Block, Codes, Float, LANES, Layout, Levels, Subs};
-
-/// What each tile has compiled in: the bits, the kind of levels, the sub-factors, and the span if it has only one,
-/// whose scales are then f16.
-const KINDS: [(usize, Levels, Subs, Option<usize>); 18] = [
-    (4, Levels::Centred, Subs::None, Some(32)),
-    (5, Levels::Centred, Subs::None, Some(32)),
-    (8, Levels::Centred, Subs::None, Some(32)),
-    (3, Levels::Centred, Subs::Halves, Some(256)),
-    (6, Levels::Centred, Subs::Halves, Some(256)),
-    (2, Levels::Affine, Subs::NibbleHalves, Some(256)),
-    (4, Levels::Affine, Subs::Whole, Some(256)),
-    (5, Levels::Affine, Subs::Whole, Some(256)),
-    (2, Levels::Affine, Subs::None, None),
-    (3, Levels::Affine, Subs::None, None),
-    (4, Levels::Affine, Subs::None, None),
-    (5, Levels::Affine, Subs::None, None),
-    (6, Levels::Affine, Subs::None, None),
-    (8, Levels::Affine, Subs::None, None),
-    (4, ANY_TABLE, Subs::None, None),
-    (4, ANY_TABLE, Subs::Whole, None),
-    (4, ANY_TABLE, Subs::Halves, None),
-    (4, ANY_TABLE, Subs::Fp8Halves, None),
-];
-const ANY_TABLE: Levels = Levels::Table(&[0; 16]);
-
-/// `stored`, with all that the kind fixes taken from there.
-#[inline(always)]
-fn as_kind((bits, levels, subs, span): (usize, Levels, Subs, Option<usize>), stored: Codes) -> Codes {
-    let levels = match (levels, stored.levels) {
-        (Levels::Table(any), stored) => Levels::Table(if let Levels::Table(table) = stored { table } else { any }),
-        _ => levels,
-    };
-    match span {
-        Some(span) => Codes { bits, levels, span, float: Float::F16, subs },
-        None => Codes { bits, levels, subs, ..stored },
-    }
-}
-
-pub fn kind_of(codes: Codes) -> Option<usize> {
-    KINDS.iter().position(|&kind| as_kind(kind, codes) == codes)
-}
+use super::{Ahead, Tile, Weights, load_floats};
+use crate::codes::{KINDS, as_kind, fields};
+use crate::dot::{add_products, in_turn};
+use crate::isa::Isa;
+use crate::sizes::LINE;
+use crate::{BLOCK, Block, Codes, LANES, Layout, Levels, Subs};
 
 #[derive(Clone, Copy)]
 pub struct IntegerTile<const KIND: usize>;

@@ -3,8 +3,6 @@
 use dewar_formats::{Checkpoint, ModelMetadata, Result};
 use serde_json::{Map, Value, json};
 
-use crate::Config;
-
 const SIZES: &[(&str, &str)] = &[
     ("hidden_size", "embedding_length"),
     ("intermediate_size", "feed_forward_length"),
@@ -145,7 +143,8 @@ fn block_types(
     (0..layers).map(kind).collect()
 }
 
-pub fn config(checkpoint: &Checkpoint, architecture: &str) -> Result<Config> {
+/// Returns the metadata as a `config.json` would have it, and the record of where each key came from.
+pub fn translate(checkpoint: &Checkpoint, architecture: &str) -> Result<(ModelMetadata, Origin)> {
     // Reading from `stored` leaves no record, so such a key counts as read only once its translation is.
     let (stored, metadata) = (checkpoint.settings(), &checkpoint.settings().unread_copy());
     let key = |name: &str| format!("{architecture}.{name}");
@@ -210,8 +209,7 @@ pub fn config(checkpoint: &Checkpoint, architecture: &str) -> Result<Config> {
         ),
     ];
     values.extend(derived.map(|(name, value)| (name.to_owned(), value)));
-    let tied_head = checkpoint.shape("output.weight").is_none();
     let head_scopes = (layers.max(0)..blocks).take(MOST_HEAD_BLOCKS).map(|block| format!("blk.{block}.")).collect();
-    let gguf = Some(Origin { metadata: metadata.clone(), scope: key(""), sources, head_scopes });
-    Ok(Config { gguf, ..Config::new(ModelMetadata::new(metadata.file(), values), tied_head) })
+    let origin = Origin { metadata: metadata.clone(), scope: key(""), sources, head_scopes };
+    Ok((ModelMetadata::new(metadata.file(), values), origin))
 }

@@ -3,11 +3,12 @@
 use dewar_formats::Result;
 use dewar_program::{Op, Value};
 
-use super::{Head, prefix};
+use crate::audit::same_size;
 use crate::decoder::{Decoder, mean};
-use crate::drafters::same_size;
+use crate::families::{qwen3_5, qwen3_5_moe};
 use crate::layer::{FeedForward, Layer};
-use crate::{Config, Weights, qwen3_5, qwen3_5_moe};
+use crate::mtp::{Head, prefix};
+use crate::{Config, Weights};
 
 const INPUT_NORMS: [&str; 2] = ["pre_fc_norm_embedding", "pre_fc_norm_hidden"];
 const LAYER_NORMS: [(&str, &str); 4] =

@@ -1,0 +1,31 @@
+//! Files of which only the start is at hand. That is enough to check a model and plan its memory before a download.
+
+use std::path::{Path, PathBuf};
+
+use crate::Result;
+use crate::bytes::Bytes;
+
+/// Reads as its head, and then zeros.
+pub struct HeaderOnlyFile {
+    pub path: PathBuf,
+    pub size: u64,
+    pub head: Vec<u8>,
+}
+
+/// The disk, with some previews laid over it.
+#[derive(Clone, Copy)]
+pub struct Files<'a>(pub &'a [HeaderOnlyFile]);
+
+impl<'a> Files<'a> {
+    fn preview(self, path: &Path) -> Option<&'a HeaderOnlyFile> {
+        self.0.iter().find(|preview| preview.path == path)
+    }
+
+    pub fn exists(self, path: &Path) -> bool {
+        self.preview(path).is_some() || path.exists()
+    }
+
+    pub fn map(self, path: &Path) -> Result<Bytes> {
+        self.preview(path).map_or_else(|| Bytes::map(path), |file| Bytes::padded(&file.path, file.size, &file.head))
+    }
+}

@@ -1,0 +1,26 @@
+//! A loaded model: its program, its limits, and the hidden states that a drafter may read.
+
+use dewar_formats::Matrix;
+use dewar_program::{Linear, Program, Tower, Value};
+
+pub struct Model {
+    pub program: Program,
+    pub vocab_size: usize,
+    /// The longest sequence that the model was made for.
+    pub context: usize,
+    /// `load` leaves it out.
+    pub tower: Option<Tower>,
+    /// Keys of `config.json` that nothing read, and whose names do not suggest that they change the arithmetic.
+    pub unknown_settings: Vec<String>,
+    pub(crate) taps: Taps,
+}
+
+/// What a drafter may borrow from its model.
+pub struct Taps {
+    pub embedding: Matrix,
+    pub head: Linear,
+    /// Each layer's output.
+    pub layers: Vec<Value>,
+    /// What an MTP head reads.
+    pub state: Value,
+}
