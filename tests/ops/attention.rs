@@ -19,7 +19,7 @@ fn attention() {
                 [heads, kv_heads, kv_heads].map(|heads| input(program, rng, heads * head_dim, 2.0));
             let (shape, sinks) =
                 (Attention { heads, kv_heads, head_dim, mask }, (head_dim < 64).then(|| floats(rng, heads, 6.0)));
-            Op::Attention { queries, keys, values, shape, sinks, chosen: None }
+            Op::Attention { queries, keys, values, shape, sinks, top_blocks: None }
         });
     }
 }
@@ -28,15 +28,15 @@ fn attention() {
 fn sparse_attention() {
     let rng = &mut Rng::with_seed(14);
     for (block, budget, skipped) in [(4, 70, 0), (4, 3, 1), (16, 2, 0), (1, 5, 0)] {
-        let (choice, shape) = (
-            Choice { dim: 20, block, budget, skipped },
+        let (indexer, shape) = (
+            Indexer { dim: 20, block, budget, skipped },
             Attention { heads: 4, kv_heads: 2, head_dim: 40, mask: Mask::default() },
         );
         check(&[1, 2, 29, 32, 3, 188, 1, 1, 100, 7], |program| {
             let [queries, keys] = [60, 20].map(|width| input(program, rng, width, 1.0));
-            let chosen = Some((program.push(Op::Choose { queries, keys, choice }), choice));
+            let top_blocks = Some((program.push(Op::Indexer { queries, keys, indexer }), indexer));
             let [queries, keys, values] = [160, 80, 80].map(|width| input(program, rng, width, 2.0));
-            Op::Attention { queries, keys, values, shape, sinks: None, chosen }
+            Op::Attention { queries, keys, values, shape, sinks: None, top_blocks }
         });
     }
 }

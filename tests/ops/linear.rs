@@ -71,7 +71,7 @@ fn experts() {
         (true, Scoring::Softmax, false),
         (false, Scoring::Sigmoid { bias: Some(floats(rng, 9, 0.5)) }, true),
     ] {
-        let routing = Routing { chosen: 3, scoring, normalizes, scale: 2.5 };
+        let routing = Routing { top_k: 3, scoring, normalizes, scale: 2.5 };
         let mut nine = |rows, cols, floats_only: bool| {
             let mut all = matrices(rng, rows, cols);
             all.truncate(if floats_only { 3 } else { all.len() });
@@ -92,7 +92,7 @@ fn experts() {
     }
     for down in matrices(rng, 256, 256) {
         let [gate, up] = [0, 1].map(|_| matrices(rng, 256, 256).remove(3));
-        let routing = Routing { chosen: 1, scoring: Scoring::Softmax, normalizes: true, scale: 1.0 };
+        let routing = Routing { top_k: 1, scoring: Scoring::Softmax, normalizes: true, scale: 1.0 };
         let experts = Arc::new(Experts {
             routing,
             gates: Some(vec![gate.clone(); 3]),

@@ -7,12 +7,12 @@ use crate::support::*;
 fn mamba() {
     let rng = &mut Rng::with_seed(15);
     for (head_dim, state_dim) in [(80, 128), (7, 13)] {
-        let (rate, [step_bias, skip]) =
+        let (rate, [dt_bias, skip]) =
             ((0..6).map(|_| -rng.f32()).collect(), [2.0, 1.0].map(|size| floats(rng, 6, size)));
-        let scan = Scan { heads: 6, head_dim, groups: 2, state_dim, rate, step_bias, step_limits: [0.1, 2.0], skip };
-        check(ROW_COUNTS, |program| Op::Scan {
+        let scan = MambaScan { heads: 6, head_dim, groups: 2, state_dim, rate, dt_bias, dt_limits: [0.1, 2.0], skip };
+        check(ROW_COUNTS, |program| Op::MambaScan {
             input: input(program, rng, 6 * head_dim + 4 * state_dim, 2.0),
-            step: input(program, rng, 6, 2.0),
+            dt: input(program, rng, 6, 2.0),
             scan,
         });
     }
@@ -35,18 +35,11 @@ fn delta_rule() {
         [(128, 128, KeySharing::Grouped), (19, 70, KeySharing::Tiled), (8, 3, KeySharing::Grouped)]
     {
         let rate = (0..6).map(|_| -rng.f32()).collect();
-        let rule = DeltaRule {
-            key_heads: 2,
-            key_dim,
-            value_heads: 6,
-            value_dim,
-            sharing,
-            rate,
-            step_bias: floats(rng, 6, 2.0),
-        };
+        let rule =
+            DeltaRule { key_heads: 2, key_dim, value_heads: 6, value_dim, sharing, rate, dt_bias: floats(rng, 6, 2.0) };
         check(ROW_COUNTS, |program| {
-            let [qkv, step, write] = [4 * key_dim + 6 * value_dim, 6, 6].map(|width| input(program, rng, width, 2.0));
-            Op::DeltaRule { qkv, step, write, rule }
+            let [qkv, dt, write] = [4 * key_dim + 6 * value_dim, 6, 6].map(|width| input(program, rng, width, 2.0));
+            Op::DeltaRule { qkv, dt, write, rule }
         });
     }
 }

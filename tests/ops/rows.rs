@@ -7,8 +7,8 @@ use crate::support::*;
 fn row_wise_ops() {
     let rng = &mut Rng::with_seed(7);
     for (width, group) in [(1, 1), (45, 15), (64, 64), (100, 50)] {
-        for gains in [group, width] {
-            let norm = Norm { group, gain: floats(rng, gains, 2.0), epsilon: 0.01 };
+        for weight_len in [group, width] {
+            let norm = Norm { group, weight: floats(rng, weight_len, 2.0), epsilon: 0.01 };
             check(&[3, 1], |program| Op::Norm(input(program, rng, width, 1.0), norm));
         }
         check(&[3, 1], |program| Op::Apply(vec![input(program, rng, width, 2.0)], Function::SquaredRelu));
@@ -36,12 +36,12 @@ fn functions_of_a_row() {
         (Function::Gelu, &[1500]),
         (Function::TanhGelu, &[1500]),
         (Function::Scale(0.22), &[1500]),
-        (Function::Center, &[1500]),
-        (Function::Shift(floats(rng, 1500, 1.0)), &[1500]),
+        (Function::SubtractMean, &[1500]),
+        (Function::AddBias(floats(rng, 1500, 1.0)), &[1500]),
         (Function::Columns(3..1400), &[1500]),
         (Function::Mean { parts: 3 }, &[1500]),
-        (Function::Spread, &[500, 3]),
-        (Function::Agreement { parts: 3 }, &[150, 150]),
+        (Function::BroadcastMul, &[500, 3]),
+        (Function::GateScore { parts: 3 }, &[150, 150]),
     ];
     for (function, widths) in cases {
         check(&[3, 1], |program| {
@@ -53,11 +53,11 @@ fn functions_of_a_row() {
         let joined = program.push(Op::Join(parts.to_vec()));
         Op::Add(joined, joined)
     });
-    check(&[3, 1, 2], |program| Op::Previous(input(program, rng, 70, 1.0)));
-    let blend = Blend { taps: floats(rng, 3 * 40, 1.0), length: 3 };
-    check(&[5], |program| Op::Blend {
+    check(&[3, 1, 2], |program| Op::TokenShift(input(program, rng, 70, 1.0)));
+    let dynamic_conv = DynamicConv { taps: floats(rng, 3 * 40, 1.0), length: 3 };
+    check(&[5], |program| Op::DynamicConv {
         input: input(program, rng, 40, 1.0),
-        terms: input(program, rng, 12, 1.0),
-        blend,
+        tap_deltas: input(program, rng, 12, 1.0),
+        dynamic_conv,
     });
 }

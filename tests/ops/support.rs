@@ -50,8 +50,8 @@ pub fn matrices(rng: &mut Rng, rows: usize, cols: usize) -> Vec<Matrix> {
     }
     for (_, kind) in BlockType::ALL {
         let scheme = kind.scheme();
-        if cols.is_multiple_of(scheme.span) {
-            let mut bytes = codes(rng, rows * cols / scheme.span * kind.size());
+        if cols.is_multiple_of(scheme.group_size) {
+            let mut bytes = codes(rng, rows * cols / scheme.group_size * kind.size());
             for block in bytes.chunks_mut(kind.size()) {
                 let factors = match kind {
                     MXFP4 => vec![rng.u8(118..124)],
@@ -64,7 +64,7 @@ pub fn matrices(rng: &mut Rng, rows: usize, cols: usize) -> Vec<Matrix> {
             matrices.push(Matrix::from_blocks(kind, cols, bytes));
         }
     }
-    for (bits, span, float) in [
+    for (bits, group_size, float) in [
         (2, 128, Float::F16),
         (3, 64, Float::Bf16),
         (4, 64, Float::Bf16),
@@ -72,9 +72,9 @@ pub fn matrices(rng: &mut Rng, rows: usize, cols: usize) -> Vec<Matrix> {
         (6, 128, Float::F32),
         (8, 32, Float::Bf16),
     ] {
-        if cols.is_multiple_of(span) {
-            let [scales, biases] = [0.002, 0.1].map(|size| float.encode(&floats(rng, rows * cols / span, size)));
-            let scheme = Scheme::affine(bits, span, float);
+        if cols.is_multiple_of(group_size) {
+            let [scales, biases] = [0.002, 0.1].map(|size| float.encode(&floats(rng, rows * cols / group_size, size)));
+            let scheme = Scheme::affine(bits, group_size, float);
             matrices.push(Matrix::from_affine(scheme, cols, [codes(rng, rows * cols * bits / 8), scales, biases]));
         }
     }

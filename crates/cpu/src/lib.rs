@@ -2,7 +2,7 @@
 //!
 //! Internal to Dewar: this API may change in any release.
 
-mod frame;
+mod buffers;
 mod limits;
 mod memory;
 mod plan;
@@ -20,11 +20,11 @@ pub use dewar_kernels::{Kernels, KvDtype, Tier};
 pub use limits::Limits;
 pub use second::SecondCpu;
 
-use frame::Frame;
+use buffers::ActivationBuffers;
 use memory::Memory;
 use plan::Plan;
 use pool::Pool;
-use stages::{Context, Scratch, Stage, Turns};
+use stages::{Context, RopeTable, Scratch, Stage};
 use state::State;
 
 /// Raise this with any change that moves a bit of the cached state, or its layout, so that old disk caches miss.
@@ -34,7 +34,7 @@ pub struct Cpu {
     kernels: Kernels,
     /// The program's own, and then each pass's.
     plans: Vec<Plan>,
-    frame: Frame,
+    buffers: ActivationBuffers,
     /// `None` while they are released.
     weights: Option<Memory>,
     state: State,
@@ -50,7 +50,7 @@ impl Cpu {
         Ok(Self {
             kernels,
             weights: Some(weights.pack()?),
-            frame: Frame::default(),
+            buffers: ActivationBuffers::default(),
             state: State::new(plans[0].state),
             plans,
             pool: Pool::new(threads),
@@ -64,17 +64,18 @@ impl Cpu {
         step: Step,
         mut visit: impl FnMut(&Stage, &Context, &mut Pool<Scratch>, &mut Vec<f32>),
     ) -> Result<(), StepError> {
-        let Self { kernels, plans, weights, frame, state, pool, kept } = self;
+        let Self { kernels, plans, weights, buffers, state, pool, kept } = self;
         let plan = &plans[which];
-        frame.prepare(&plan.places, step)?;
+        buffers.prepare(&plan.places, step)?;
         state.prepare(step)?;
         let weights = weights.as_mut().expect("the weights are loaded before a step").all();
         let (tokens, selected) = (&Vec::from_iter(step.tokens()), &Vec::from_iter(step.selected_rows()));
         let branches = &Vec::from_iter(step.segments.iter().map(Segment::branches));
-        let turns = &Vec::from_iter(plan.ropes.iter().map(|rope| Turns::new(rope, step)));
+        let rope_tables = &Vec::from_iter(plan.ropes.iter().map(|rope| RopeTable::new(rope, step)));
         for (index, stage) in plan.stages.iter().enumerate() {
-            frame.stage = index;
-            let context = Context { kernels: *kernels, weights, frame, state, step, tokens, selected, branches, turns };
+            buffers.stage = index;
+            let context =
+                Context { kernels: *kernels, weights, buffers, state, step, tokens, selected, branches, rope_tables };
             visit(stage, &context, pool, kept);
         }
         Ok(())
@@ -94,7 +95,7 @@ impl Cpu {
         let plan = &plans[0];
         let [page, slot] = State::new(plan.state).sizes();
         let sizes = |(which, plan): (usize, &Plan)| {
-            frame::buffer_sizes(&plan.places, [rows, if which == 0 { outputs } else { PASS_OUTPUTS }])
+            buffers::buffer_sizes(&plan.places, [rows, if which == 0 { outputs } else { PASS_OUTPUTS }])
         };
         let sizes: Vec<_> = plans.iter().enumerate().map(sizes).collect();
         let buffers: usize = (0..).map_while(|buffer| sizes.iter().filter_map(|plan| plan.get(buffer)).max()).sum();
@@ -122,18 +123,19 @@ impl Executor for Cpu {
             stage.run(context, pool);
             stage.keep(context, &tree_rows, kept);
         })?;
-        Ok(self.frame.logits(self.plans[0].output))
+        Ok(self.buffers.logits(self.plans[0].output))
     }
 
     fn run_pass(&mut self, pass: usize, step: Step) -> Result<Logits<'_>, StepError> {
         self.each_stage(1 + pass, step, |stage, context, pool, _| stage.run(context, pool))?;
-        Ok(self.frame.logits(self.plans[1 + pass].output))
+        Ok(self.buffers.logits(self.plans[1 + pass].output))
     }
 
-    fn commit(&mut self, step: Step, tips: &[usize]) -> Result<(), StepError> {
-        let (accepted, tree_rows) = (step.accepted_rows(tips), step.trees().map(|(_, tree)| tree.tokens.len()).sum());
+    fn commit(&mut self, step: Step, last_accepted: &[usize]) -> Result<(), StepError> {
+        let (accepted, tree_rows) =
+            (step.accepted_rows(last_accepted), step.trees().map(|(_, tree)| tree.tokens.len()).sum());
         let mut read = 0;
-        step.with_accepted(tips, |chains| {
+        step.with_accepted(last_accepted, |chains| {
             self.each_stage(0, chains, |stage, context, pool, kept| {
                 read += stage.replay(context, pool, &kept[read..], tree_rows, &accepted);
             })
@@ -159,7 +161,7 @@ impl Executor for Cpu {
 
     fn release_weights(&mut self) {
         (self.weights, self.kept) = (None, Vec::new());
-        self.frame = Frame::default();
+        self.buffers = ActivationBuffers::default();
     }
 
     fn load_weights(&mut self, program: &Program) -> Result<(), StepError> {

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use bytemuck::Pod;
-use dewar_kernels::GridMut;
+use dewar_kernels::MatrixViewMut;
 use dewar_program::StepError;
 use memmap2::{MmapMut, MmapRaw};
 
@@ -56,10 +56,15 @@ impl Memory {
     /// # Safety
     ///
     /// Nothing else uses the rectangle while the result is alive.
-    pub unsafe fn write_grid<T: Pod>(&self, stride: usize, rows: Range<usize>, cols: Range<usize>) -> GridMut<'_, T> {
+    pub unsafe fn write_view<T: Pod>(
+        &self,
+        stride: usize,
+        rows: Range<usize>,
+        cols: Range<usize>,
+    ) -> MatrixViewMut<'_, T> {
         assert!(cols.start <= cols.end && cols.end <= stride);
         let start = self.address::<T>(&(rows.start * stride..rows.end * stride)).wrapping_add(cols.start);
         // SAFETY: the rectangle lies within the rows that `address` checked, and the caller has it alone.
-        unsafe { GridMut::from_raw(start, rows.len(), cols.len(), stride) }
+        unsafe { MatrixViewMut::from_raw(start, rows.len(), cols.len(), stride) }
     }
 }

@@ -6,12 +6,13 @@
 use std::collections::HashMap;
 
 use dewar_formats::Matrix;
-use dewar_kernels::{BLOCK, Block, Form, Kernels, LANES, PANEL};
+use dewar_kernels::{BLOCK, Block, InputFormat, Kernels, LANES, PANEL};
 use dewar_program::{Attention, Experts, Linear, Op, Program, Rope, Value};
 
-use crate::frame::{Place, Var};
+use crate::buffers::{Place, Var};
 use crate::stages::{
-    Attend, Choose, Convolve, Delay, Delta, Inner, LookUp, Mamba, Mixture, Operand, Product, RowOp, Stage, Store,
+    Attend, Convolve, Delta, GateUp, Mamba, Matmul, Moe, NgramLookup, Operand, RowOp, SelectBlocks, Stage, Store,
+    TokenShift,
 };
 use crate::state::StateLens;
 use crate::weights::{Packed, Packer};
@@ -58,7 +59,7 @@ struct Compiler<'a> {
     kernels: Kernels,
     plan: Plan,
     packer: &'a mut Packer,
-    quantized: HashMap<(Var, Form), Operand>,
+    quantized: HashMap<(Var, InputFormat), Operand>,
 }
 
 fn var(value: &Value) -> Var {
@@ -79,46 +80,51 @@ impl Compiler<'_> {
             Op::Embed(table) => RowOp::Embed(self.packer.place(table)),
             Op::Norm(input, norm) => RowOp::Norm(var(input), norm.clone()),
             Op::Rope(input, rope) => {
-                RowOp::Rope { input: var(input), head_dim: rope.head_dim, turns: self.turns(rope) }
+                RowOp::Rope { input: var(input), head_dim: rope.head_dim, table: self.rope_table(rope) }
             }
             Op::Gate { input, gate, activation } => RowOp::Gate(var(input), var(gate), *activation),
             Op::Add(a, b) => RowOp::Add(var(a), var(b)),
-            Op::InputEmbeddings(_) => RowOp::Given,
+            Op::InputEmbeddings(_) => RowOp::InputEmbeddings,
             Op::Join(parts) => RowOp::Join(parts.iter().map(var).collect()),
             Op::Apply(inputs, function) => RowOp::Apply(inputs.iter().map(var).collect(), function.clone()),
-            Op::Blend { input, terms, blend } => RowOp::Blend(var(input), var(terms), blend.clone()),
+            Op::DynamicConv { input, tap_deltas, dynamic_conv } => {
+                RowOp::DynamicConv(var(input), var(tap_deltas), dynamic_conv.clone())
+            }
             Op::SelectRows(input) => RowOp::Select(var(input)),
             Op::Linear(..) => return self.linears(group),
             Op::GatedMlp { input, gate, up, down } => return self.gated_mlp(var(input), [gate, up, down], out),
-            Op::Experts { input, logits, experts } => return self.mixture(var(input), var(logits), experts, out),
-            Op::Attention { queries, keys, values, shape, sinks, chosen } => {
-                let (store, chosen) =
-                    (self.store(keys, values, shape), chosen.map(|(chosen, choice)| (var(&chosen), choice)));
-                let attend = Attend { queries: var(queries), store, sinks: sinks.clone(), chosen, out };
+            Op::Experts { input, logits, experts } => return self.moe(var(input), var(logits), experts, out),
+            Op::Attention { queries, keys, values, shape, sinks, top_blocks } => {
+                let (store, top_blocks) = (
+                    self.store(keys, values, shape),
+                    top_blocks.map(|(top_blocks, indexer)| (var(&top_blocks), indexer)),
+                );
+                let attend = Attend { queries: var(queries), store, sinks: sinks.clone(), top_blocks, out };
                 return self.plan.stages.push(Stage::Attend(attend));
             }
-            Op::Choose { queries, keys, choice } => {
-                let start = reserve(&mut self.plan.state.page, Choose::page_len(choice));
-                let choose = Choose { queries: var(queries), keys: var(keys), out, choice: *choice, start };
-                return self.plan.stages.push(Stage::Choose(choose));
+            Op::Indexer { queries, keys, indexer } => {
+                let start = reserve(&mut self.plan.state.page, SelectBlocks::page_len(indexer));
+                let select_blocks =
+                    SelectBlocks { queries: var(queries), keys: var(keys), out, indexer: *indexer, start };
+                return self.plan.stages.push(Stage::SelectBlocks(select_blocks));
             }
-            Op::Scan { input, step, scan } => {
+            Op::MambaScan { input, dt, scan } => {
                 let start = reserve(&mut self.plan.state.slot, Mamba::slot_len(scan));
-                let mamba = Mamba { input: var(input), step: var(step), out, scan: scan.clone(), start };
+                let mamba = Mamba { input: var(input), dt: var(dt), out, scan: scan.clone(), start };
                 return self.plan.stages.push(Stage::Mamba(mamba));
             }
             Op::Ngrams(ngrams) => {
                 let start = reserve(&mut self.plan.state.slot, ngrams.history_len().next_multiple_of(LANES));
-                return self.plan.stages.push(Stage::LookUp(LookUp { ngrams: ngrams.clone(), out, start }));
+                return self.plan.stages.push(Stage::NgramLookup(NgramLookup { ngrams: ngrams.clone(), out, start }));
             }
             Op::Store { keys, values, shape } => {
                 let store = self.store(keys, values, shape);
                 return self.plan.stages.push(Stage::Store(store));
             }
-            Op::Previous(input) => {
+            Op::TokenShift(input) => {
                 let width = self.plan.places[input.0].width;
                 let start = reserve(&mut self.plan.state.slot, width.next_multiple_of(LANES));
-                return self.plan.stages.push(Stage::Delay(Delay {
+                return self.plan.stages.push(Stage::TokenShift(TokenShift {
                     input: var(input),
                     out,
                     part: start..start + width,
@@ -128,10 +134,10 @@ impl Compiler<'_> {
                 let start = reserve(&mut self.plan.state.slot, Convolve::slot_len(conv));
                 return self.plan.stages.push(Stage::Convolve(Convolve::new(var(input), out, conv, start)));
             }
-            Op::DeltaRule { qkv, step, write, rule } => {
+            Op::DeltaRule { qkv, dt, write, rule } => {
                 let start = reserve(&mut self.plan.state.slot, Delta::slot_len(rule));
-                let [qkv, step, write] = [qkv, step, write].map(var);
-                return self.plan.stages.push(Stage::Delta(Delta { qkv, step, write, out, rule: rule.clone(), start }));
+                let [qkv, dt, write] = [qkv, dt, write].map(var);
+                return self.plan.stages.push(Stage::Delta(Delta { qkv, dt, write, out, rule: rule.clone(), start }));
             }
         };
         self.push_row_op(out, row_op);
@@ -153,7 +159,7 @@ impl Compiler<'_> {
         }
     }
 
-    fn turns(&mut self, rope: &Rope) -> usize {
+    fn rope_table(&mut self, rope: &Rope) -> usize {
         self.plan.ropes.iter().position(|known| known == rope).unwrap_or_else(|| {
             self.plan.ropes.push(rope.clone());
             self.plan.ropes.len() - 1
@@ -161,87 +167,87 @@ impl Compiler<'_> {
     }
 
     fn linears(&mut self, group: &[(Var, &Op)]) {
-        let product = |&(out, op): &(Var, &Op)| {
+        let matmul = |&(out, op): &(Var, &Op)| {
             let Op::Linear(input, linear) = op else { unreachable!("only linear layers are grouped") };
             let weights = self.packer.place(&linear.weight);
-            (out, Product { bias: linear.bias.clone(), ..self.product(var(input), weights) })
+            (out, Matmul { bias: linear.bias.clone(), ..self.matmul(var(input), weights) })
         };
-        let products = group.iter().map(product).collect();
-        self.plan.stages.push(Stage::Project(products));
+        let matmuls = group.iter().map(matmul).collect();
+        self.plan.stages.push(Stage::Matmuls(matmuls));
     }
 
     fn gated_mlp(&mut self, input: Var, [gate, up, down]: [&Linear; 3], out: Var) {
-        let (mut inner, product) =
+        let (mut inner, matmul) =
             self.mlp(input, Some(&gate.weight), [&up.weight, &down.weight], (1, &mut HashMap::new()));
-        inner.gate.iter_mut().for_each(|product| product.bias = gate.bias.clone());
+        inner.gate.iter_mut().for_each(|matmul| matmul.bias = gate.bias.clone());
         inner.up.bias = up.bias.clone();
-        self.plan.stages.push(Stage::Inner(inner));
-        self.plan.stages.push(Stage::Project(vec![(out, Product { bias: down.bias.clone(), ..product })]));
+        self.plan.stages.push(Stage::GateUp(inner));
+        self.plan.stages.push(Stage::Matmuls(vec![(out, Matmul { bias: down.bias.clone(), ..matmul })]));
     }
 
-    fn mixture(&mut self, input: Var, logits: Var, Experts { routing, gates, ups, downs }: &Experts, out: Var) {
+    fn moe(&mut self, input: Var, logits: Var, Experts { routing, gates, ups, downs }: &Experts, out: Var) {
         let mut inners = HashMap::new();
         let expert = |index: usize| {
             let gate = gates.as_ref().map(|gates| &gates[index]);
-            self.mlp(input, gate, [&ups[index], &downs[index]], (routing.chosen, &mut inners))
+            self.mlp(input, gate, [&ups[index], &downs[index]], (routing.top_k, &mut inners))
         };
         let experts = (0..ups.len()).map(expert).collect();
         let Place { width, selected, .. } = self.plan.places[out.0];
-        let results = self.new_var(width, None, (selected, routing.chosen));
-        self.plan.stages.push(Stage::Mixture(Mixture { logits, routing: routing.clone(), experts, results, out }));
+        let results = self.new_var(width, None, (selected, routing.top_k));
+        self.plan.stages.push(Stage::Moe(Moe { logits, routing: routing.clone(), experts, results, out }));
     }
 
-    /// The two halves of an MLP. Experts share the `inners` between them, which have `turns` rows for each row.
+    /// The two halves of an MLP. Experts share the `inners` between them, which have `fan_out` rows for each row.
     fn mlp(
         &mut self,
         input: Var,
         gate: Option<&Matrix>,
         [up, down]: [&Matrix; 2],
-        (turns, inners): (usize, &mut HashMap<Option<Form>, Operand>),
-    ) -> (Inner, Product) {
+        (fan_out, inners): (usize, &mut HashMap<Option<InputFormat>, Operand>),
+    ) -> (GateUp, Matmul) {
         let (gate, up) = match gate.map(|gate| self.packer.interleave([gate, up])) {
             Some([gate, up]) => (Some(gate), up),
             None => (None, self.packer.place(up)),
         };
         let (gate, up, weights) =
-            (gate.map(|gate| self.product(input, gate)), self.product(input, up), self.packer.place(down));
-        let (form, rows) = (self.form(&weights), (self.plan.places[input.0].selected, turns));
-        let out = *inners.entry(form).or_insert_with(|| {
-            let mut var = || self.new_var(down.cols(), form, rows);
-            match form {
+            (gate.map(|gate| self.matmul(input, gate)), self.matmul(input, up), self.packer.place(down));
+        let (format, rows) = (self.input_format(&weights), (self.plan.places[input.0].selected, fan_out));
+        let out = *inners.entry(format).or_insert_with(|| {
+            let mut var = || self.new_var(down.cols(), format, rows);
+            match format {
                 None => Operand::Floats(var()),
-                Some(form) => Operand::Blocks { blocks: var(), remainder: var(), form },
+                Some(format) => Operand::Blocks { blocks: var(), remainder: var(), format },
             }
         });
-        (Inner { gate, up, out }, Product { input: out, weights, bias: None })
+        (GateUp { gate, up, out }, Matmul { input: out, weights, bias: None })
     }
 
-    fn form(&self, weights: &Packed) -> Option<Form> {
-        weights.unit.codes().map(|codes| self.kernels.form(codes))
+    fn input_format(&self, weights: &Packed) -> Option<InputFormat> {
+        weights.unit.codes().map(|codes| self.kernels.input_format(codes))
     }
 
     /// Quantizes the input first if the weights need that, once for each form.
-    fn product(&mut self, input: Var, weights: Packed) -> Product {
-        let Some(form) = self.form(&weights) else {
-            return Product { input: Operand::Floats(input), weights, bias: None };
+    fn matmul(&mut self, input: Var, weights: Packed) -> Matmul {
+        let Some(format) = self.input_format(&weights) else {
+            return Matmul { input: Operand::Floats(input), weights, bias: None };
         };
-        if !self.quantized.contains_key(&(input, form)) {
+        if !self.quantized.contains_key(&(input, format)) {
             let Place { width, selected, .. } = self.plan.places[input.0];
-            let [blocks, remainder] = [(); 2].map(|()| self.new_var(width, Some(form), (selected, 1)));
-            self.push_row_op(blocks, RowOp::Quantize(input, form));
-            self.push_row_op(remainder, RowOp::Remainder(input, blocks, form));
-            self.quantized.insert((input, form), Operand::Blocks { blocks, remainder, form });
+            let [blocks, remainder] = [(); 2].map(|()| self.new_var(width, Some(format), (selected, 1)));
+            self.push_row_op(blocks, RowOp::Quantize(input, format));
+            self.push_row_op(remainder, RowOp::Remainder(input, blocks, format));
+            self.quantized.insert((input, format), Operand::Blocks { blocks, remainder, format });
         }
-        Product { input: self.quantized[&(input, form)], weights, bias: None }
+        Matmul { input: self.quantized[&(input, format)], weights, bias: None }
     }
 
-    fn new_var(&mut self, cols: usize, form: Option<Form>, (selected, turns): (bool, usize)) -> Var {
+    fn new_var(&mut self, cols: usize, format: Option<InputFormat>, (selected, fan_out): (bool, usize)) -> Var {
         // Spare room in each row keeps rows off the same cache sets, as widths are often powers of two.
-        let (width, stride) = match form {
+        let (width, stride) = match format {
             None => (cols, (cols.next_multiple_of(PANEL) + PANEL) * size_of::<f32>()),
             Some(_) => (cols / BLOCK, (cols / BLOCK + 4).next_multiple_of(4) * size_of::<Block>()),
         };
-        self.plan.places.push(Place { buffer: 0, live: [0, 0], width, stride, selected, turns });
+        self.plan.places.push(Place { buffer: 0, live: [0, 0], width, stride, selected, fan_out });
         Var(self.plan.places.len() - 1)
     }
 }
@@ -276,23 +282,23 @@ mod tests {
     use dewar_program::{PageId, RecurrentSlot, Segment, Step};
 
     use super::*;
-    use crate::frame::Frame;
-    use crate::stages::Delay;
+    use crate::buffers::ActivationBuffers;
+    use crate::stages::TokenShift;
 
     #[test]
     fn a_stage_cannot_touch_a_variable_whose_buffer_it_has_not_claimed() {
         let stages = [(0, 1), (1, 2), (2, 3)]
-            .map(|(input, out)| Stage::Delay(Delay { input: Var(input), out: Var(out), part: 0..4 }));
-        let mut places = [Place { buffer: 0, live: [0, 0], width: 4, stride: 64, selected: false, turns: 1 }; 5];
+            .map(|(input, out)| Stage::TokenShift(TokenShift { input: Var(input), out: Var(out), part: 0..4 }));
+        let mut places = [Place { buffer: 0, live: [0, 0], width: 4, stride: 64, selected: false, fan_out: 1 }; 5];
         assign_buffers(&stages, &mut places, Var(3));
-        let mut frame = Frame::default();
+        let mut buffers = ActivationBuffers::default();
         let segments = [Segment::chain(&[1], 0, &[PageId(0)], RecurrentSlot(0), 0)];
-        frame.prepare(&places, Step { segments: &segments }).unwrap();
+        buffers.prepare(&places, Step { segments: &segments }).unwrap();
         for (index, stage) in stages.iter().enumerate() {
-            frame.stage = index;
+            buffers.stage = index;
             for var in (0..places.len()).map(Var) {
                 // SAFETY: nothing writes to the frame.
-                let read = catch_unwind(AssertUnwindSafe(|| unsafe { frame.read_row::<f32>(var, 0).len() }));
+                let read = catch_unwind(AssertUnwindSafe(|| unsafe { buffers.read_row::<f32>(var, 0).len() }));
                 assert_eq!(read.is_ok(), stage.vars().contains(&var), "stage {index}, {var:?}");
             }
         }

@@ -1,13 +1,15 @@
 //! The CPU's 8-bit units, as the second device beside a GPU.
 
 use dewar_kernels::{
-    BLOCK, Block, Codes, Float, Grid, GridMut, Input, Kernels, Layout, Levels, PANEL, Panel, RowParts, Subs,
+    BLOCK, Block, Codes, Float, Input, Kernels, Layout, Levels, MatrixView, MatrixViewMut, PANEL, Panel, RowParts,
+    SubScales,
 };
-use dewar_program::{ByteMatrix, SecondDevice, StagedBlock, rotate};
+use dewar_program::{ByteMatrix, SecondDevice, StagedBlock, hadamard_rotate};
 use rayon::prelude::*;
 
 /// The tile for bytes wants a scale for each block. Those are ones, and a row's own is applied afterwards.
-const BYTES: Codes = Codes { bits: 8, levels: Levels::Centred, span: BLOCK, float: Float::F16, subs: Subs::None };
+const BYTES: Codes =
+    Codes { bits: 8, levels: Levels::Centred, group_size: BLOCK, float: Float::F16, sub_scales: SubScales::None };
 const ONE_IN_F16: [u8; 2] = 0x3C00u16.to_le_bytes();
 
 pub struct SecondCpu(pub Kernels);
@@ -17,8 +19,8 @@ impl SecondCpu {
         let mut blocks: Vec<Block> = bytemuck::zeroed_vec(rows.len() / BLOCK);
         rows.par_chunks(width).zip(blocks.par_chunks_mut(width / BLOCK)).for_each(|(row, blocks)| {
             let mut row = row.to_vec();
-            rotate(&mut row, group);
-            self.0.quantize(&row, self.0.form(BYTES), blocks);
+            hadamard_rotate(&mut row, group);
+            self.0.quantize(&row, self.0.input_format(BYTES), blocks);
         });
         blocks
     }
@@ -30,11 +32,15 @@ impl SecondCpu {
         let (mut packed, mut codes) = (vec![0; panel.size()], vec![0; cols]);
         for (lane, levels) in matrix.levels[index * PANEL * cols..].chunks(cols).take(PANEL).enumerate() {
             codes.iter_mut().zip(levels).for_each(|(code, &level)| *code = level as u8 ^ 0x80);
-            panel.pack_codes(lane, &RowParts { codes: &codes, scales: &ones, biases: &[], subs: &[] }, &mut packed);
+            panel.pack_codes(
+                lane,
+                &RowParts { codes: &codes, scales: &ones, biases: &[], sub_scales: &[] },
+                &mut packed,
+            );
         }
-        let input = Grid::new(input, cols / BLOCK);
+        let input = MatrixView::new(input, cols / BLOCK);
         let mut products = vec![0.0; input.rows() * PANEL];
-        self.0.multiply(&panel, &packed, Input::Blocks(input), GridMut::new(&mut products, PANEL));
+        self.0.matmul(&panel, &packed, Input::Blocks(input), MatrixViewMut::new(&mut products, PANEL));
         for row in products.chunks_mut(PANEL) {
             row.iter_mut().zip(&matrix.scales[index * PANEL..]).for_each(|(product, scale)| *product *= scale);
         }

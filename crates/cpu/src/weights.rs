@@ -4,24 +4,24 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::LazyLock;
 
-use dewar_formats::{self as formats, Encoding, GridBlock, GridType, Matrix, MatrixId, QuantRow, Scheme};
+use dewar_formats::{self as formats, Encoding, IqBlock, IqType, Matrix, MatrixId, QuantRow, Scheme};
 use dewar_kernels::{
-    Codebook, Codes, Float, Kernels, Lattice, LatticeSpan, Layout, Levels, PANEL, Panel, ROTATED, RowParts, Subs,
-    TrellisGroup,
+    Codebook, Codes, Float, HADAMARD_SIZE, IqCodebook, IqGroup, Kernels, Layout, Levels, PANEL, Panel, RowParts,
+    SubScales, TrellisGroup,
 };
 use dewar_program::StepError;
 use rayon::prelude::*;
 
 use crate::memory::Memory;
 
-const _: () = assert!(ROTATED == formats::ROTATED);
+const _: () = assert!(HADAMARD_SIZE == formats::HADAMARD_SIZE);
 
 /// How a run of outputs lies in the arena.
 #[derive(Clone, Copy)]
 pub enum Unit {
     Panel(Panel),
     /// It expands to such a panel.
-    Lattice(&'static Lattice, Panel),
+    IqCodebook(&'static IqCodebook, Panel),
     Trellis(TrellisGroup),
 }
 
@@ -40,8 +40,8 @@ impl Unit {
                 return Self::Trellis(TrellisGroup { codebook, tile_words: code.tile_words, cols });
             }
         };
-        match matrix.grid_type() {
-            Some(grid) => Self::Lattice(lattice(grid), panel),
+        match matrix.iq_type() {
+            Some(iq) => Self::IqCodebook(iq_codebook(iq), panel),
             None => Self::Panel(panel),
         }
     }
@@ -49,19 +49,19 @@ impl Unit {
     fn size(&self) -> usize {
         match self {
             Self::Panel(panel) => panel.size(),
-            Self::Lattice(lattice, panel) => lattice.size(panel),
+            Self::IqCodebook(codebook, panel) => codebook.size(panel),
             Self::Trellis(group) => group.size(),
         }
     }
 
     /// How many panels' worth of outputs it has.
     pub fn panels(&self) -> usize {
-        if matches!(self, Self::Trellis(_)) { ROTATED / PANEL } else { 1 }
+        if matches!(self, Self::Trellis(_)) { HADAMARD_SIZE / PANEL } else { 1 }
     }
 
     /// `None` if it multiplies floats.
     pub fn codes(&self) -> Option<Codes> {
-        let (Self::Panel(panel) | Self::Lattice(_, panel)) = self else { return None };
+        let (Self::Panel(panel) | Self::IqCodebook(_, panel)) = self else { return None };
         if let Layout::Codes(codes) = panel.layout() { Some(codes) } else { None }
     }
 
@@ -69,7 +69,7 @@ impl Unit {
     pub fn scratch_size(&self, rows: usize) -> usize {
         match self {
             Self::Panel(_) => 0,
-            Self::Lattice(_, panel) => panel.size(),
+            Self::IqCodebook(_, panel) => panel.size(),
             Self::Trellis(_) => TrellisGroup::scratch_len(rows) * size_of::<f32>(),
         }
     }
@@ -84,12 +84,12 @@ impl Unit {
                     out,
                 );
             }
-            (Self::Lattice(lattice, _), _) => {
-                let grid = matrix.grid_type().expect("only such a matrix has this unit");
+            (Self::IqCodebook(codebook, _), _) => {
+                let iq = matrix.iq_type().expect("only such a matrix has this unit");
                 for (lane, row) in rows.enumerate() {
-                    for (span, block) in matrix.stored_row(row).chunks(grid.size()).enumerate() {
-                        let GridBlock { scale, ref indexes, signs, subs } = grid.read(block);
-                        lattice.pack(lane, span, &LatticeSpan { scale, indexes, signs, subs }, out);
+                    for (group, block) in matrix.stored_row(row).chunks(iq.size()).enumerate() {
+                        let IqBlock { scale, ref indexes, signs, sub_scales } = iq.read(block);
+                        codebook.pack(lane, group, &IqGroup { scale, indexes, signs, sub_scales }, out);
                     }
                 }
             }
@@ -97,8 +97,8 @@ impl Unit {
                 let mut parts = QuantRow::new(scheme, matrix.cols());
                 for (lane, row) in rows.enumerate() {
                     matrix.unpack_row(row, &mut parts);
-                    let QuantRow { codes, scales, biases, subs } = &parts;
-                    panel.pack_codes(lane, &RowParts { codes, scales, biases, subs }, out);
+                    let QuantRow { codes, scales, biases, sub_scales } = &parts;
+                    panel.pack_codes(lane, &RowParts { codes, scales, biases, sub_scales }, out);
                 }
             }
             (Self::Panel(panel), _) => {
@@ -108,14 +108,14 @@ impl Unit {
     }
 }
 
-fn lattice(grid: GridType) -> &'static Lattice {
-    static LATTICES: LazyLock<[Lattice; 5]> = LazyLock::new(|| {
-        GridType::ALL.map(|grid| {
-            let Layout::Codes(codes) = layout(grid.scheme()) else { unreachable!("grids expand to codes") };
-            Lattice::new(grid.ranks(), grid.width(), grid.unit(), codes)
+fn iq_codebook(iq: IqType) -> &'static IqCodebook {
+    static CODEBOOKS: LazyLock<[IqCodebook; 5]> = LazyLock::new(|| {
+        IqType::ALL.map(|iq| {
+            let Layout::Codes(codes) = layout(iq.scheme()) else { unreachable!("grids expand to codes") };
+            IqCodebook::new(iq.ranks(), iq.width(), iq.unit(), codes)
         })
     });
-    &LATTICES[grid as usize]
+    &CODEBOOKS[iq as usize]
 }
 
 fn float(stored: formats::Float) -> Float {
@@ -127,21 +127,21 @@ fn float(stored: formats::Float) -> Float {
 }
 
 fn layout(scheme: Scheme) -> Layout {
-    let (span, float) = (scheme.span, float(scheme.float));
+    let (group_size, float) = (scheme.group_size, float(scheme.float));
     let levels = match scheme.levels {
         formats::Levels::Affine => Levels::Affine,
         formats::Levels::Centred => Levels::Centred,
         formats::Levels::Table(table) => Levels::Table(table),
-        formats::Levels::Fp8 => return Layout::Fp8 { span, float },
+        formats::Levels::Fp8 => return Layout::Fp8 { group_size, float },
     };
-    let subs = match scheme.subs {
-        formats::Subs::None => Subs::None,
-        formats::Subs::Whole => Subs::Whole,
-        formats::Subs::Halves => Subs::Halves,
-        formats::Subs::Fp8Halves => Subs::Fp8Halves,
-        formats::Subs::NibbleHalves => Subs::NibbleHalves,
+    let sub_scales = match scheme.sub_scales {
+        formats::SubScales::None => SubScales::None,
+        formats::SubScales::Whole => SubScales::Whole,
+        formats::SubScales::Halves => SubScales::Halves,
+        formats::SubScales::Fp8Halves => SubScales::Fp8Halves,
+        formats::SubScales::NibbleHalves => SubScales::NibbleHalves,
     };
-    Layout::Codes(Codes { bits: scheme.bits, levels, span, float, subs })
+    Layout::Codes(Codes { bits: scheme.bits, levels, group_size, float, sub_scales })
 }
 
 /// Where a matrix lies in the arena. Its last panel is padded with zeros.
@@ -168,10 +168,10 @@ impl Packed {
         assert!(row < self.panels * PANEL);
         match self.unit {
             Unit::Panel(panel) => panel.decode_lane(self.bytes(arena, row / PANEL), row % PANEL, out),
-            Unit::Lattice(lattice, panel) => {
+            Unit::IqCodebook(codebook, panel) => {
                 let mut words = vec![0u32; panel.size() / 4];
                 let expanded = bytemuck::cast_slice_mut(&mut words);
-                kernels.expand(lattice, self.bytes(arena, row / PANEL), expanded);
+                kernels.expand(codebook, self.bytes(arena, row / PANEL), expanded);
                 panel.decode_lane(expanded, row % PANEL, out);
             }
             Unit::Trellis(_) => unreachable!("`Program::push` takes no such table"),

@@ -13,20 +13,20 @@ use crate::Source;
 const MOST_MAPS: usize = 8192;
 
 /// A signal handler can take no lock. A slot is taken while it has a mark, and is valid while it has an end.
-struct Slot {
+struct MapEntry {
     mark: AtomicPtr<AtomicBool>,
     start: AtomicUsize,
     end: AtomicUsize,
 }
 
-static SLOTS: [Slot; MOST_MAPS] =
-    [const { Slot { mark: AtomicPtr::new(null_mut()), start: AtomicUsize::new(0), end: AtomicUsize::new(0) } };
+static MAPS: [MapEntry; MOST_MAPS] =
+    [const { MapEntry { mark: AtomicPtr::new(null_mut()), start: AtomicUsize::new(0), end: AtomicUsize::new(0) } };
         MOST_MAPS];
 static EARLIER: OnceLock<libc::sigaction> = OnceLock::new();
 
 /// It must be dropped before the map is.
 pub struct Guard {
-    slot: &'static Slot,
+    entry: &'static MapEntry,
     /// Keeps the mark alive.
     _source: Source,
 }
@@ -36,17 +36,17 @@ impl Guard {
     pub fn new(map: &[u8], source: &Source) -> Option<Self> {
         EARLIER.get_or_init(install);
         let mark = std::ptr::from_ref(source.is_unreadable()).cast_mut();
-        let slot = SLOTS.iter().find(|slot| slot.mark.compare_exchange(null_mut(), mark, SeqCst, SeqCst).is_ok())?;
-        slot.start.store(map.as_ptr_range().start.addr(), SeqCst);
-        slot.end.store(map.as_ptr_range().end.addr(), SeqCst);
-        Some(Self { slot, _source: source.clone() })
+        let entry = MAPS.iter().find(|entry| entry.mark.compare_exchange(null_mut(), mark, SeqCst, SeqCst).is_ok())?;
+        entry.start.store(map.as_ptr_range().start.addr(), SeqCst);
+        entry.end.store(map.as_ptr_range().end.addr(), SeqCst);
+        Some(Self { entry, _source: source.clone() })
     }
 }
 
 impl Drop for Guard {
     fn drop(&mut self) {
-        self.slot.end.store(0, SeqCst);
-        self.slot.mark.store(null_mut(), SeqCst);
+        self.entry.end.store(0, SeqCst);
+        self.entry.mark.store(null_mut(), SeqCst);
     }
 }
 
@@ -66,16 +66,16 @@ fn install() -> libc::sigaction {
 extern "C" fn handle(signal: libc::c_int, info: *mut libc::siginfo_t, _: *mut c_void) {
     // SAFETY: the system passes a valid `siginfo_t`.
     let address = unsafe { (*info).si_addr() }.addr();
-    let holds = |slot: &'static Slot| {
-        let (end, start) = (slot.end.load(SeqCst), slot.start.load(SeqCst));
-        ((start..end).contains(&address) && slot.end.load(SeqCst) == end).then_some((slot, start, end - start))
+    let holds = |entry: &'static MapEntry| {
+        let (end, start) = (entry.end.load(SeqCst), entry.start.load(SeqCst));
+        ((start..end).contains(&address) && entry.end.load(SeqCst) == end).then_some((entry, start, end - start))
     };
-    if let Some((slot, start, len)) = SLOTS.iter().find_map(holds) {
+    if let Some((entry, start, len)) = MAPS.iter().find_map(holds) {
         let flags = libc::MAP_PRIVATE | libc::MAP_ANON | libc::MAP_FIXED;
         // SAFETY: this thread was reading the map, so the map and its guard are alive, and with them the mark. The new
         // pages replace just that map's, and are as readable. `mmap` is a bare system call, so a handler may make it.
         let zeros = unsafe {
-            (*slot.mark.load(SeqCst)).store(true, SeqCst);
+            (*entry.mark.load(SeqCst)).store(true, SeqCst);
             libc::mmap(std::ptr::without_provenance_mut(start), len, libc::PROT_READ, flags, -1, 0)
         };
         if zeros != libc::MAP_FAILED {

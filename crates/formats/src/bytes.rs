@@ -54,7 +54,7 @@ impl Bytes {
             map,
             source,
         };
-        reject_stand_in(path, &mapped.map)?;
+        reject_placeholder(path, &mapped.map)?;
         Ok(Self { range: 0..mapped.map.len(), backing: Arc::new(Backing::Mapped(mapped)) })
     }
 
@@ -63,7 +63,7 @@ impl Bytes {
         if size == 0 {
             return Err(Error::new(path, "the file is empty"));
         }
-        reject_stand_in(path, head)?;
+        reject_placeholder(path, head)?;
         let map = MmapOptions::new().len(usize::try_from(size).unwrap_or(usize::MAX)).no_reserve_swap().map_anon();
         let mut map =
             map.map_err(|cause| Error::new(path, format!("a file of {size} bytes cannot be mapped: {cause}")))?;
@@ -128,7 +128,7 @@ impl Deref for Bytes {
 }
 
 /// Recognises what a careless download leaves in a file's place.
-pub fn reject_stand_in(path: &Path, contents: &[u8]) -> Result<()> {
+pub fn reject_placeholder(path: &Path, contents: &[u8]) -> Result<()> {
     if contents.starts_with(b"version https://git-lfs") {
         return Err(Error::new(path, "this is a Git LFS pointer, not the file itself; run `git lfs pull`"));
     }

@@ -17,15 +17,15 @@ pub struct HeaderOnlyFile {
 pub struct Files<'a>(pub &'a [HeaderOnlyFile]);
 
 impl<'a> Files<'a> {
-    fn preview(self, path: &Path) -> Option<&'a HeaderOnlyFile> {
-        self.0.iter().find(|preview| preview.path == path)
+    fn header_file(self, path: &Path) -> Option<&'a HeaderOnlyFile> {
+        self.0.iter().find(|header_file| header_file.path == path)
     }
 
     pub fn exists(self, path: &Path) -> bool {
-        self.preview(path).is_some() || path.exists()
+        self.header_file(path).is_some() || path.exists()
     }
 
     pub fn map(self, path: &Path) -> Result<Bytes> {
-        self.preview(path).map_or_else(|| Bytes::map(path), |file| Bytes::padded(&file.path, file.size, &file.head))
+        self.header_file(path).map_or_else(|| Bytes::map(path), |file| Bytes::padded(&file.path, file.size, &file.head))
     }
 }

@@ -55,10 +55,10 @@ fn weight_files(folder: &Path, known: Files) -> Result<Vec<PathBuf>> {
     let files = match shards {
         Some(shards) => shards.into_iter().map(|name| folder.join(name)).collect(),
         None => {
-            let previewed = known.0.iter().map(|preview| preview.path.clone());
-            let previewed =
-                previewed.filter(|path| path.parent() == Some(folder) && has_extension(path, "safetensors"));
-            Vec::from_iter(previewed.chain(files_ending(folder, "safetensors")?).collect::<BTreeSet<_>>())
+            let header_only = known.0.iter().map(|header_file| header_file.path.clone());
+            let header_only =
+                header_only.filter(|path| path.parent() == Some(folder) && has_extension(path, "safetensors"));
+            Vec::from_iter(header_only.chain(files_ending(folder, "safetensors")?).collect::<BTreeSet<_>>())
         }
     };
     if files.is_empty() {

@@ -102,9 +102,9 @@ impl Listing {
         match self.dtype {
             Dtype::Float(float) => count.checked_mul(float.size()),
             Dtype::Blocks(kind) => {
-                let span = kind.scheme().span;
-                self.shape.last().filter(|cols| cols.is_multiple_of(span))?;
-                (count / span).checked_mul(kind.size())
+                let group_size = kind.scheme().group_size;
+                self.shape.last().filter(|cols| cols.is_multiple_of(group_size))?;
+                (count / group_size).checked_mul(kind.size())
             }
             _ => Some(0),
         }

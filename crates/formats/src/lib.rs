@@ -22,7 +22,7 @@ mod trellis;
 
 use std::path::{Path, PathBuf};
 
-pub use blocks::{BlockType, GridBlock, GridType};
+pub use blocks::{BlockType, IqBlock, IqType};
 pub use checkpoint::{Checkpoint, Container};
 pub use files::HeaderOnlyFile;
 pub use float::Float;
@@ -30,10 +30,10 @@ pub use folder::HEAD_FILES;
 pub use matrix::{Matrix, MatrixId};
 pub use metadata::{ModelMetadata, read_text};
 pub use quantize::Quant;
-pub use scheme::{Levels, QuantRow, Scheme, Subs};
+pub use scheme::{Levels, QuantRow, Scheme, SubScales};
 pub use source::{Source, Stamp};
 pub use storage::Encoding;
-pub use trellis::{Codebook, ROTATED, Trellis, TrellisCode};
+pub use trellis::{Codebook, HADAMARD_SIZE, Trellis, TrellisCode};
 
 /// A file that cannot be used, and why.
 #[derive(Debug, thiserror::Error)]

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use crate::bytes::Bytes;
 use crate::storage::{Encoding, Factors, Storage};
-use crate::{BlockType, Float, GridType, Quant, QuantRow, ROTATED, Scheme, Trellis};
+use crate::{BlockType, Float, HADAMARD_SIZE, IqType, Quant, QuantRow, Scheme, Trellis};
 
 /// Equal for two matrices that are the same view of the same bytes, as a tied embedding and head are. It means
 /// nothing once they are dropped.
@@ -35,20 +35,20 @@ impl Matrix {
     }
 
     pub fn from_blocks(kind: BlockType, cols: usize, data: impl Into<Bytes>) -> Self {
-        let span = kind.scheme().span;
-        assert!(cols.is_multiple_of(span));
-        Self::new(cols, data.into(), cols / span * kind.size(), Storage::Blocks(kind, 1.0))
+        let group_size = kind.scheme().group_size;
+        assert!(cols.is_multiple_of(group_size));
+        Self::new(cols, data.into(), cols / group_size * kind.size(), Storage::Blocks(kind, 1.0))
     }
 
     /// `parts` are the codes, the scales and the biases.
     pub fn from_affine(scheme: Scheme, cols: usize, parts: [impl Into<Bytes>; 3]) -> Self {
-        assert_eq!(scheme, Scheme::affine(scheme.bits, scheme.span, scheme.float));
+        assert_eq!(scheme, Scheme::affine(scheme.bits, scheme.group_size, scheme.float));
         let [codes, scales, biases] = parts.map(Into::into);
         Self::from_stream(scheme, cols, codes, Factors::Affine([scales, biases]))
     }
 
     pub(crate) fn from_stream(scheme: Scheme, cols: usize, codes: Bytes, factors: Factors) -> Self {
-        assert!(cols.is_multiple_of(scheme.span));
+        assert!(cols.is_multiple_of(scheme.group_size));
         Self::new(cols, codes, cols * scheme.bits / 8, Storage::Stream(scheme, factors))
     }
 
@@ -85,20 +85,20 @@ impl Matrix {
     }
 
     /// Such rows are much smaller as stored than in their scheme, so the CPU keeps them packed.
-    pub fn grid_type(&self) -> Option<GridType> {
-        if let Storage::Blocks(BlockType::Grid(grid), _) = self.storage { Some(grid) } else { None }
+    pub fn iq_type(&self) -> Option<IqType> {
+        if let Storage::Blocks(BlockType::Iq(iq), _) = self.storage { Some(iq) } else { None }
     }
 
-    /// The trellis, and its group of outputs that holds the `ROTATED` rows from `row`, which starts such a run.
+    /// The trellis, and its group of outputs that holds the `HADAMARD_SIZE` rows from `row`, which starts such a run.
     pub fn trellis_group(&self, row: usize) -> (&Trellis, usize) {
         let Storage::Trellis(trellis) = &self.storage else { panic!("the matrix is no trellis") };
-        (trellis, self.stored_index(row) / ROTATED)
+        (trellis, self.stored_index(row) / HADAMARD_SIZE)
     }
 
     /// The bytes that the weights take in their encoding.
     pub fn size(&self) -> usize {
         if let Storage::QuantizedOnLoad(_, quant) = self.storage {
-            return self.rows() * (self.cols / quant.scheme().span * quant.block_type().size());
+            return self.rows() * (self.cols / quant.scheme().group_size * quant.block_type().size());
         }
         let tables: usize = self.storage.tables(self.part.clone(), self.cols).iter().map(|(_, part)| part.len()).sum();
         self.rows() * ((self.data.len() + tables) / self.part.len())
@@ -113,8 +113,8 @@ impl Matrix {
     pub fn select_rows(&self, rows: impl IntoIterator<Item = usize>) -> Self {
         let order: Arc<[usize]> = rows.into_iter().map(|row| self.stored_index(row)).collect();
         let keeps_groups =
-            |run: &[usize]| run[0].is_multiple_of(ROTATED) && run.windows(2).all(|two| two[1] == two[0] + 1);
-        if matches!(self.storage, Storage::Trellis(_)) && !order.chunks(ROTATED).all(keeps_groups) {
+            |run: &[usize]| run[0].is_multiple_of(HADAMARD_SIZE) && run.windows(2).all(|two| two[1] == two[0] + 1);
+        if matches!(self.storage, Storage::Trellis(_)) && !order.chunks(HADAMARD_SIZE).all(keeps_groups) {
             // A rotation cannot be cut. Published shapes never ask for that, so the cost in memory is borne.
             let weights = Self { order: None, ..self.clone() }.decode_rows(0..self.part.len());
             let floats = order.iter().flat_map(|&row| Float::F32.encode(&weights[row]));
@@ -139,7 +139,7 @@ impl Matrix {
     /// Quantizes float weights as they are read. Other matrices, and rows that are not whole blocks, stay as stored.
     pub fn quantized(mut self, quant: Quant) -> Self {
         if let Storage::Float(float) = self.storage
-            && self.cols.is_multiple_of(quant.scheme().span)
+            && self.cols.is_multiple_of(quant.scheme().group_size)
         {
             self.storage = Storage::QuantizedOnLoad(float, quant);
         }
@@ -172,16 +172,16 @@ impl Matrix {
         }
     }
 
-    /// For a trellis, `ROTATED` rows cost no more than one.
+    /// For a trellis, `HADAMARD_SIZE` rows cost no more than one.
     pub fn decode_rows(&self, rows: Range<usize>) -> Vec<Vec<f32>> {
         let mut latest = (usize::MAX, Vec::new());
         let decode = |row: usize| {
             let (mut weights, stored) = (vec![0.0; self.cols], self.stored_index(row));
             if let Storage::Trellis(trellis) = &self.storage {
-                if latest.0 != stored / ROTATED {
-                    latest = (stored / ROTATED, trellis.decode_group(stored / ROTATED));
+                if latest.0 != stored / HADAMARD_SIZE {
+                    latest = (stored / HADAMARD_SIZE, trellis.decode_group(stored / HADAMARD_SIZE));
                 }
-                weights.copy_from_slice(&latest.1[stored % ROTATED][..self.cols]);
+                weights.copy_from_slice(&latest.1[stored % HADAMARD_SIZE][..self.cols]);
             } else {
                 self.decode_row(row, &mut weights);
             }

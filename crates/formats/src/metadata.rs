@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use serde_json::{Map, Value};
 
-use crate::bytes::reject_stand_in;
+use crate::bytes::reject_placeholder;
 use crate::{Error, Result};
 
 /// No real dimension comes near this, and a product of three such cannot overflow.
@@ -15,7 +15,7 @@ const MAX_DIMENSION: u64 = 1 << 21;
 /// Reads a text file as editors save it: UTF-8 with or without a byte-order mark, or UTF-16 with one.
 pub fn read_text(path: &Path) -> Result<String> {
     let bytes = std::fs::read(path).map_err(|cause| Error::new(path, cause))?;
-    reject_stand_in(path, &bytes)?;
+    reject_placeholder(path, &bytes)?;
     let utf16 = |body: &[u8], unit: fn([u8; 2]) -> u16| {
         char::decode_utf16(body.as_chunks().0.iter().copied().map(unit)).map(|c| c.ok()).collect()
     };

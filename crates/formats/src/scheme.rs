@@ -10,10 +10,10 @@ pub struct Scheme {
     pub bits: usize,
     pub levels: Levels,
     /// The columns that share a scale and a bias.
-    pub span: usize,
+    pub group_size: usize,
     /// The type of scales and biases.
     pub float: Float,
-    pub subs: Subs,
+    pub sub_scales: SubScales,
 }
 
 /// What a code stands for. Only `Affine` codes have a bias.
@@ -30,7 +30,7 @@ pub enum Levels {
 
 /// What the two bytes of sub-factors for each 32 columns mean.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Subs {
+pub enum SubScales {
     /// There are none, and both factors are 1.
     None,
     /// A signed sub-scale and a signed sub-bias.
@@ -61,8 +61,8 @@ pub(crate) fn power_of_two(exponent: u8, halvings: u8) -> [u8; 2] {
 }
 
 impl Scheme {
-    pub const fn affine(bits: usize, span: usize, float: Float) -> Self {
-        Self { bits, levels: Levels::Affine, span, float, subs: Subs::None }
+    pub const fn affine(bits: usize, group_size: usize, float: Float) -> Self {
+        Self { bits, levels: Levels::Affine, group_size, float, sub_scales: SubScales::None }
     }
 
     pub const fn has_biases(self) -> bool {
@@ -86,33 +86,33 @@ pub struct QuantRow {
     /// Little-endian values of the scheme's float type, as are the biases.
     pub scales: Vec<u8>,
     pub biases: Vec<u8>,
-    pub subs: Vec<[u8; 2]>,
+    pub sub_scales: Vec<[u8; 2]>,
 }
 
 impl QuantRow {
     pub fn new(scheme: Scheme, cols: usize) -> Self {
-        let float_bytes = cols / scheme.span * scheme.float.size();
+        let float_bytes = cols / scheme.group_size * scheme.float.size();
         Self {
             codes: vec![0; cols],
             scales: vec![0; float_bytes],
             biases: vec![0; if scheme.has_biases() { float_bytes } else { 0 }],
-            subs: vec![[0; 2]; if scheme.subs == Subs::None { 0 } else { cols / 32 }],
+            sub_scales: vec![[0; 2]; if scheme.sub_scales == SubScales::None { 0 } else { cols / 32 }],
         }
     }
 
     pub fn decode(&self, scheme: Scheme, out: &mut [f32]) {
-        let group = if scheme.subs == Subs::None { scheme.span } else { 16 };
+        let group = if scheme.sub_scales == SubScales::None { scheme.group_size } else { 16 };
         for (index, (weights, codes)) in out.chunks_mut(group).zip(self.codes.chunks(group)).enumerate() {
-            let pair = self.subs.get(index / 2).copied().unwrap_or_default();
+            let pair = self.sub_scales.get(index / 2).copied().unwrap_or_default();
             let (half, signed) = (pair[index % 2], |byte: u8| f32::from(byte as i8));
-            let (sub_scale, sub_bias) = match scheme.subs {
-                Subs::None => (1.0, 1.0),
-                Subs::Whole => (signed(pair[0]), signed(pair[1])),
-                Subs::Halves => (signed(half), 1.0),
-                Subs::Fp8Halves => (fp8(half), 1.0),
-                Subs::NibbleHalves => (f32::from(half & 15), -f32::from(half >> 4)),
+            let (sub_scale, sub_bias) = match scheme.sub_scales {
+                SubScales::None => (1.0, 1.0),
+                SubScales::Whole => (signed(pair[0]), signed(pair[1])),
+                SubScales::Halves => (signed(half), 1.0),
+                SubScales::Fp8Halves => (fp8(half), 1.0),
+                SubScales::NibbleHalves => (f32::from(half & 15), -f32::from(half >> 4)),
             };
-            let outer = |factors: &[u8]| scheme.float.get(factors, index * group / scheme.span);
+            let outer = |factors: &[u8]| scheme.float.get(factors, index * group / scheme.group_size);
             let scale = outer(&self.scales) * sub_scale;
             let bias = if scheme.has_biases() { outer(&self.biases) * sub_bias } else { 0.0 };
             for (weight, &code) in weights.iter_mut().zip(codes) {

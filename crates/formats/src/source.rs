@@ -17,7 +17,7 @@ pub struct Stamp {
     touched: [i64; 2],
     inode: u64,
     /// Its count of names, its mode and its owners.
-    standing: [u64; 4],
+    link_and_mode: [u64; 4],
 }
 
 impl Stamp {
@@ -28,14 +28,14 @@ impl Stamp {
 
     fn of(found: &Metadata) -> Self {
         #[cfg(unix)]
-        let (touched, inode, standing) = {
+        let (touched, inode, link_and_mode) = {
             use std::os::unix::fs::MetadataExt;
-            let standing = [found.nlink(), found.mode().into(), found.uid().into(), found.gid().into()];
-            ([found.ctime(), found.ctime_nsec()], found.ino(), standing)
+            let link_and_mode = [found.nlink(), found.mode().into(), found.uid().into(), found.gid().into()];
+            ([found.ctime(), found.ctime_nsec()], found.ino(), link_and_mode)
         };
         #[cfg(not(unix))]
-        let (touched, inode, standing) = Default::default();
-        Self { len: found.len(), written: found.modified().ok(), touched, inode, standing }
+        let (touched, inode, link_and_mode) = Default::default();
+        Self { len: found.len(), written: found.modified().ok(), touched, inode, link_and_mode }
     }
 }
 
@@ -80,7 +80,7 @@ impl Source {
         *stamp = stamp.take().and_then(|known| {
             // Linking, moving, removing and `chmod` touch a file too, and leave its contents alone.
             let has_moved = || Stamp::at(path).is_none_or(|there| there.inode != now.inode);
-            let is_explained = now.touched == known.touched || now.standing != known.standing || has_moved();
+            let is_explained = now.touched == known.touched || now.link_and_mode != known.link_and_mode || has_moved();
             ((now.len, now.written) == (known.len, known.written) && is_explained).then_some(now)
         });
         match (stamp.is_none(), is_unreadable.load(Ordering::SeqCst)) {

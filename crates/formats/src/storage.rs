@@ -53,9 +53,9 @@ impl Storage {
         let part = |len: usize| rows.start * len..rows.end * len;
         match self {
             Self::Stream(scheme, Factors::Affine(both)) => {
-                both.iter().map(|table| (table, part(cols / scheme.span * scheme.float.size()))).collect()
+                both.iter().map(|table| (table, part(cols / scheme.group_size * scheme.float.size()))).collect()
             }
-            Self::Stream(scheme, Factors::Exponents(table)) => vec![(table, part(cols / scheme.span))],
+            Self::Stream(scheme, Factors::Exponents(table)) => vec![(table, part(cols / scheme.group_size))],
             Self::Stream(_, Factors::Fp8(table, _)) => vec![(table, part(cols / 16))],
             Self::Stream(_, Factors::Tiles(table, float, [height, width])) => {
                 let len = cols.div_ceil(*width) * float.size();
@@ -73,7 +73,7 @@ impl Storage {
             Self::Blocks(kind, 1.0) => kind.name(),
             Self::Blocks(kind, factor) => format!("{} times {factor}", kind.name()),
             Self::Stream(scheme, factors) => match factors {
-                Factors::Affine(_) => format!("affine {} {} {}", scheme.bits, scheme.span, scheme.float.name()),
+                Factors::Affine(_) => format!("affine {} {} {}", scheme.bits, scheme.group_size, scheme.float.name()),
                 Factors::Exponents(_) => format!("mxfp{}", scheme.bits),
                 Factors::Fp8(_, factor) => format!("nvfp4 times {factor}"),
                 Factors::Tiles(_, float, [height, width]) => format!("fp8 {} {height} {width}", float.name()),
@@ -112,11 +112,11 @@ impl Storage {
                     }
                     Factors::Fp8(_, factor) => {
                         out.scales.as_chunks_mut().0.fill((factor / 2.0).to_le_bytes());
-                        out.subs.as_flattened_mut().copy_from_slice(table(0));
+                        out.sub_scales.as_flattened_mut().copy_from_slice(table(0));
                     }
                     Factors::Tiles(_, float, [_, width]) => {
-                        for (span, scale) in out.scales.as_chunks_mut().0.iter_mut().enumerate() {
-                            *scale = float.get(table(0), span * scheme.span / width).to_le_bytes();
+                        for (group, scale) in out.scales.as_chunks_mut().0.iter_mut().enumerate() {
+                            *scale = float.get(table(0), group * scheme.group_size / width).to_le_bytes();
                         }
                     }
                 }

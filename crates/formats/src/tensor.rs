@@ -86,7 +86,7 @@ impl Tensor {
                 self.expect_shape(&shape)?;
                 Ok(Matrix::from_floats(float, cols, self.data.clone()))
             }
-            Dtype::Blocks(kind) if cols.is_multiple_of(kind.scheme().span) => {
+            Dtype::Blocks(kind) if cols.is_multiple_of(kind.scheme().group_size) => {
                 self.expect_shape(&shape)?;
                 Ok(Matrix::from_blocks(kind, cols, self.data.clone()))
             }

@@ -6,7 +6,7 @@ use crate::Float;
 use crate::bytes::Bytes;
 
 /// The inputs, and the outputs, that one rotation mixes.
-pub const ROTATED: usize = 128;
+pub const HADAMARD_SIZE: usize = 128;
 const TILE: usize = 16;
 
 /// How a 16-bit state becomes a value.
@@ -57,7 +57,7 @@ impl Trellis {
     pub fn new(code: TrellisCode, tiles: impl Into<Bytes>, scales: [impl Into<Bytes>; 2]) -> Self {
         let this = Self { code, tiles: tiles.into(), scales: scales.map(Into::into) };
         let [inputs, outputs] = this.scales.each_ref().map(|scales| scales.len() / 2);
-        assert!(inputs.is_multiple_of(ROTATED) && outputs.is_multiple_of(ROTATED));
+        assert!(inputs.is_multiple_of(HADAMARD_SIZE) && outputs.is_multiple_of(HADAMARD_SIZE));
         assert_eq!(this.tiles.len(), inputs / TILE * (outputs / TILE) * 4 * code.tile_words);
         this
     }
@@ -66,21 +66,22 @@ impl Trellis {
         &self.scales[0]
     }
 
-    /// Those of one group of `ROTATED` outputs.
+    /// Those of one group of `HADAMARD_SIZE` outputs.
     pub fn output_scales(&self, group: usize) -> &[u8] {
-        &self.scales[1][2 * group * ROTATED..][..2 * ROTATED]
+        &self.scales[1][2 * group * HADAMARD_SIZE..][..2 * HADAMARD_SIZE]
     }
 
     /// A group's eight tiles for one run of 16 inputs.
     pub fn tiles(&self, group: usize, run: usize) -> &[u8] {
-        let (groups, size) = (self.scales[1].len() / 2 / ROTATED, ROTATED / TILE * 4 * self.code.tile_words);
+        let (groups, size) =
+            (self.scales[1].len() / 2 / HADAMARD_SIZE, HADAMARD_SIZE / TILE * 4 * self.code.tile_words);
         &self.tiles[(run * groups + group) * size..][..size]
     }
 
     /// A group's weights as they act, `[output, padded input]`.
     pub(crate) fn decode_group(&self, group: usize) -> Vec<Vec<f32>> {
         let (inputs, words) = (self.scales[0].len() / 2, self.code.tile_words);
-        let mut weights = vec![vec![0.0; inputs]; ROTATED];
+        let mut weights = vec![vec![0.0; inputs]; HADAMARD_SIZE];
         for run in 0..inputs / TILE {
             for (index, tile) in self.tiles(group, run).chunks(4 * words).enumerate() {
                 let word = |at: usize| u64::from(u32::from_le_bytes(tile.as_chunks().0[at % words]));
@@ -96,14 +97,14 @@ impl Trellis {
         }
         for input in 0..inputs {
             let mut column: Vec<f32> = weights.iter().map(|row| row[input]).collect();
-            rotate(&mut column);
+            hadamard(&mut column);
             weights.iter_mut().zip(column).for_each(|(row, weight)| row[input] = weight);
         }
         let mut input_scales = vec![0.0; inputs];
         Float::F16.decode(&self.scales[0], &mut input_scales);
         for (output, row) in weights.iter_mut().enumerate() {
-            row.chunks_mut(ROTATED).for_each(rotate);
-            let scale = Float::F16.get(self.output_scales(group), output) / ROTATED as f32;
+            row.chunks_mut(HADAMARD_SIZE).for_each(hadamard);
+            let scale = Float::F16.get(self.output_scales(group), output) / HADAMARD_SIZE as f32;
             row.iter_mut().zip(&input_scales).for_each(|(weight, input_scale)| *weight *= scale * input_scale);
         }
         weights
@@ -111,8 +112,8 @@ impl Trellis {
 }
 
 /// The Hadamard transform, unscaled.
-fn rotate(values: &mut [f32]) {
-    for half in (0..ROTATED.ilog2()).map(|power| 1 << power) {
+fn hadamard(values: &mut [f32]) {
+    for half in (0..HADAMARD_SIZE.ilog2()).map(|power| 1 << power) {
         for pair in values.chunks_mut(2 * half) {
             let (first, second) = pair.split_at_mut(half);
             first.iter_mut().zip(second).for_each(|(a, b)| (*a, *b) = (*a + *b, *a - *b));

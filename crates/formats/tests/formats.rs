@@ -108,27 +108,27 @@ fn exl3_decodes_as_a_second_decoder_does() {
 }
 
 #[test]
-fn a_preview_needs_the_header_and_no_more() {
+fn a_header_only_file_needs_the_header_and_no_more() {
     let folder = tempfile::tempdir().unwrap();
     std::fs::copy(fixture("llama/config.json"), folder.path().join("config.json")).unwrap();
     for (source, name, model) in
         [("llama.gguf", "a.gguf", "a.gguf"), ("llama/model.safetensors", "model.safetensors", "")]
     {
         let whole = std::fs::read(fixture(source)).unwrap();
-        let preview = |len: usize| HeaderOnlyFile {
+        let header_file = |len: usize| HeaderOnlyFile {
             path: folder.path().join(name),
             size: whole.len() as u64,
             head: whole[..len].into(),
         };
-        let enough = (0..whole.len()).step_by(97).find(|&len| preview(len).holds_header()).unwrap();
-        let (previewed, real) = (
-            Checkpoint::from_headers(&folder.path().join(model), &[preview(enough)]).unwrap(),
+        let enough = (0..whole.len()).step_by(97).find(|&len| header_file(len).holds_header()).unwrap();
+        let (header_only, real) = (
+            Checkpoint::from_headers(&folder.path().join(model), &[header_file(enough)]).unwrap(),
             Checkpoint::open(&fixture(source.trim_end_matches("/model.safetensors"))).unwrap(),
         );
         assert!(enough.abs_diff(whole.len() - real.stored_bytes()) < 200);
         assert!(
-            previewed.stored_bytes() == real.stored_bytes()
-                && real.names().all(|name| real.shape(name) == previewed.shape(name))
+            header_only.stored_bytes() == real.stored_bytes()
+                && real.names().all(|name| real.shape(name) == header_only.shape(name))
         );
     }
 }

@@ -34,19 +34,19 @@ fn small_model() -> Program {
     let mut floats = |len: usize| -> Vec<f32> { (0..len).map(|_| rng.f32() * 0.4 - 0.2).collect() };
     let mut matrix = |rows: usize| Matrix::from_floats(Float::F16, WIDTH, Float::F16.encode(&floats(rows * WIDTH)));
     let embedded = program.push(Op::Embed(matrix(TOKENS)));
-    let input = program.push(Op::Norm(embedded, Norm { group: WIDTH, gain: vec![1.0; WIDTH], epsilon: 1e-6 }));
+    let input = program.push(Op::Norm(embedded, Norm { group: WIDTH, weight: vec![1.0; WIDTH], epsilon: 1e-6 }));
     let mut project = |weight| program.push(Op::Linear(input, Linear { weight, bias: None }));
     let [queries, keys, values, qkv] = [64, 32, 32, 96].map(|rows| project(matrix(rows).quantized(Quant::Bits4)));
-    let [step, write] = [2, 2].map(|rows| project(matrix(rows)));
+    let [dt, write] = [2, 2].map(|rows| project(matrix(rows)));
 
     let keys =
         program.push(Op::Rope(keys, Rope { head_dim: 32, frequencies: vec![1.0, 0.1], lag: 0, axes: Vec::new() }));
     let shape = Attention { heads: 2, kv_heads: 1, head_dim: 32, mask: Mask::default() };
     let attended = program.push(Op::attention([queries, keys, values], shape));
     let qkv = program.push(Op::Conv(qkv, Conv::new([0.3, 0.7].repeat(96), 2)));
-    let (rate, step_bias, sharing) = (vec![-0.5; 2], vec![0.0; 2], KeySharing::Grouped);
-    let rule = DeltaRule { key_heads: 1, key_dim: 16, value_heads: 2, value_dim: 32, sharing, rate, step_bias };
-    let recalled = program.push(Op::DeltaRule { qkv, step, write, rule });
+    let (rate, dt_bias, sharing) = (vec![-0.5; 2], vec![0.0; 2], KeySharing::Grouped);
+    let rule = DeltaRule { key_heads: 1, key_dim: 16, value_heads: 2, value_dim: 32, sharing, rate, dt_bias };
+    let recalled = program.push(Op::DeltaRule { qkv, dt, write, rule });
     let parts = program.push(Op::Join(vec![queries, attended, recalled]));
     program.push(Op::SelectRows(parts));
     program

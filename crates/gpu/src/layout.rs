@@ -3,7 +3,7 @@
 //! A panel is a row of spans, and a span its scales, its biases and its blocks of 32 columns. A block holds each
 //! output's words as `[quad, output]` as far as they fill quads, the rest as `[word, output]`, and then its sub-factors.
 
-use dewar_formats::{Codebook, Encoding, Float, Levels, Matrix, QuantRow, ROTATED, Scheme, Subs};
+use dewar_formats::{Codebook, Encoding, Float, HADAMARD_SIZE, Levels, Matrix, QuantRow, Scheme, SubScales};
 
 use crate::shader::{Shader, files};
 
@@ -23,10 +23,12 @@ impl Layout {
         let cols = matrix.cols();
         let (encoding, padded) = match matrix.encoding() {
             // Only FP8 can have spans that cut a block.
-            Encoding::Quantized(Scheme { span, .. }) if !span.is_multiple_of(BLOCK) && span != cols => {
+            Encoding::Quantized(Scheme { group_size, .. })
+                if !group_size.is_multiple_of(BLOCK) && group_size != cols =>
+            {
                 (Encoding::Float(Float::F32), cols)
             }
-            encoding @ Encoding::Trellis(_) => (encoding, cols.next_multiple_of(ROTATED)),
+            encoding @ Encoding::Trellis(_) => (encoding, cols.next_multiple_of(HADAMARD_SIZE)),
             encoding => (encoding, cols),
         };
         Self { encoding, blocks: padded.div_ceil(BLOCK) }
@@ -41,7 +43,7 @@ impl Layout {
     }
 
     pub fn panels(self, rows: usize) -> usize {
-        rows.next_multiple_of(if self.is_trellis() { ROTATED } else { LANES }) / LANES
+        rows.next_multiple_of(if self.is_trellis() { HADAMARD_SIZE } else { LANES }) / LANES
     }
 
     /// The bytes before a span's blocks, those in a block, and the blocks in a span.
@@ -51,20 +53,20 @@ impl Layout {
             Encoding::Trellis(code) => [0, 2 * 4 * code.tile_words, 1],
             Encoding::Quantized(scheme) => [
                 LANES * scheme.float.size() * (1 + usize::from(scheme.has_biases())),
-                LANES * (4 * scheme.bits + if scheme.subs == Subs::None { 0 } else { 2 }),
-                scheme.span.div_ceil(BLOCK),
+                LANES * (4 * scheme.bits + if scheme.sub_scales == SubScales::None { 0 } else { 2 }),
+                scheme.group_size.div_ceil(BLOCK),
             ],
         }
     }
 
     pub fn panel_size(self) -> usize {
-        let [header, block, span_blocks] = self.geometry();
-        self.blocks / span_blocks * header + self.blocks * block
+        let [header, block, group_blocks] = self.geometry();
+        self.blocks / group_blocks * header + self.blocks * block
     }
 
     /// One that can `load_block`, once its first parameter is `blocks`.
     pub fn shader(self) -> Shader {
-        let [header, block, span_blocks] = self.geometry();
+        let [header, block, group_blocks] = self.geometry();
         let float = match self.encoding {
             Encoding::Float(float) | Encoding::Quantized(Scheme { float, .. }) => float,
             Encoding::Trellis(_) => Float::F16,
@@ -72,7 +74,7 @@ impl Layout {
         let shader = Shader::new(files!("weights"))
             .with("HEADER_QUADS", header / QUAD)
             .with("BLOCK_QUADS", block / QUAD)
-            .with("SPAN_BLOCKS", span_blocks)
+            .with("GROUP_BLOCKS", group_blocks)
             .with("IS_F32", float == Float::F32)
             .with("IS_BF16", float == Float::Bf16);
         match self.encoding {
@@ -98,10 +100,10 @@ impl Layout {
         let rows = first..matrix.rows().min(first + LANES);
         match self.encoding {
             Encoding::Trellis(_) => {
-                let (trellis, group) = matrix.trellis_group(first / ROTATED * ROTATED);
+                let (trellis, group) = matrix.trellis_group(first / HADAMARD_SIZE * HADAMARD_SIZE);
                 for (run, tile) in out.chunks_mut(block_size / 2).enumerate() {
                     tile.copy_from_slice(
-                        &trellis.tiles(group, run)[first % ROTATED / LANES * tile.len()..][..tile.len()],
+                        &trellis.tiles(group, run)[first % HADAMARD_SIZE / LANES * tile.len()..][..tile.len()],
                     );
                 }
             }
@@ -121,10 +123,10 @@ impl Layout {
     }
 
     fn put_codes(self, scheme: Scheme, parts: &QuantRow, lane: usize, out: &mut [u8]) {
-        let ([header, block_size, span_blocks], size) = (self.geometry(), scheme.float.size());
-        let (mut codes, mut subs) = (parts.codes.chunks(BLOCK), parts.subs.iter());
-        for (index, span) in out.chunks_mut(header + span_blocks * block_size).enumerate() {
-            let (factors, blocks) = span.split_at_mut(header);
+        let ([header, block_size, group_blocks], size) = (self.geometry(), scheme.float.size());
+        let (mut codes, mut sub_scales) = (parts.codes.chunks(BLOCK), parts.sub_scales.iter());
+        for (index, group) in out.chunks_mut(header + group_blocks * block_size).enumerate() {
+            let (factors, blocks) = group.split_at_mut(header);
             for (out, values) in factors.chunks_mut(LANES * size).zip([&parts.scales, &parts.biases]) {
                 out[lane * size..][..size].copy_from_slice(&values[index * size..][..size]);
             }
@@ -134,7 +136,7 @@ impl Layout {
                 for (index, word) in words.into_iter().enumerate().take(scheme.bits).skip(in_quads) {
                     block.as_chunks_mut().0[index * LANES + lane] = word;
                 }
-                if let Some(pair) = subs.next() {
+                if let Some(pair) = sub_scales.next() {
                     block[4 * scheme.bits * LANES..].as_chunks_mut().0[lane] = *pair;
                 }
             }
@@ -163,10 +165,10 @@ fn code_words(bits: usize, codes: &[u8]) -> [[u8; 4]; 8] {
 
 fn with_codes(shader: Shader, scheme: Scheme) -> Shader {
     let kinds = [
-        ("WHOLE", Subs::Whole),
-        ("HALVES", Subs::Halves),
-        ("FP8_HALVES", Subs::Fp8Halves),
-        ("NIBBLE_HALVES", Subs::NibbleHalves),
+        ("WHOLE", SubScales::Whole),
+        ("HALVES", SubScales::Halves),
+        ("FP8_HALVES", SubScales::Fp8Halves),
+        ("NIBBLE_HALVES", SubScales::NibbleHalves),
     ];
     let table = if let Levels::Table(table) = scheme.levels { *table } else { [0; 16] };
     // The loaded integer that stands for a level of zero. Whole bytes are loaded less 128.
@@ -174,7 +176,7 @@ fn with_codes(shader: Shader, scheme: Scheme) -> Shader {
     (kinds.iter().fold(shader, |shader, &(name, kind)| shader.with(name, kind as usize)))
         .and(files!("codes"))
         .with("BITS", scheme.bits)
-        .with("SUBS", scheme.subs as usize)
+        .with("SUB_SCALES", scheme.sub_scales as usize)
         .with("HAS_BIASES", scheme.has_biases())
         .with("HAS_TABLE", matches!(scheme.levels, Levels::Table(_)))
         .with("TABLE", bytemuck::cast::<_, [u32; 4]>(table))

@@ -5,12 +5,12 @@
 mod adapter;
 mod check;
 mod device;
+mod fence;
 mod layout;
 mod loaded;
 mod needs;
 mod plan;
 mod pool;
-mod receipts;
 mod shader;
 mod split;
 mod state;
@@ -75,7 +75,7 @@ impl Gpu {
 
     fn load(&mut self, compiled: Compiled) -> Result<(), StepError> {
         let output_size = needs::output_size(&compiled, self.limits);
-        self.loaded = Some(Loaded::new(&self.device, compiled, output_size, self.state.receipts.clone())?);
+        self.loaded = Some(Loaded::new(&self.device, compiled, output_size, self.state.fence.clone())?);
         Ok(())
     }
 
@@ -94,7 +94,7 @@ impl Gpu {
         let tables = tables::write(step, counts, ropes, accepted, |id| state.place(id));
         loaded.begin(device, state, &tables)?;
         let plan = &loaded.plans[which];
-        let has_images = step.rows().any(|(segment, row)| segment.seen(row).is_some());
+        let has_images = step.rows().any(|(segment, row)| segment.image_embedding(row).is_some());
         for (feed, var) in plan.feeds.iter().filter(|(feed, _)| has_images || !matches!(feed, Feed::Images)) {
             let rows = fed_rows(feed, *var, step, state);
             // In a commit, the words belong to kept rows by now.
@@ -136,7 +136,7 @@ fn fed_rows(feed: &Feed, var: Var, step: Step, state: &mut State) -> Vec<f32> {
     let mut rows = vec![0.0; step.tokens().count() * var.stride];
     let mut outs = rows.chunks_mut(var.stride).map(|row| &mut row[..var.width]);
     match feed {
-        Feed::Given => outs.enumerate().for_each(|(row, out)| step.input_embeddings(row, out)),
+        Feed::InputEmbeddings => outs.enumerate().for_each(|(row, out)| step.input_embeddings(row, out)),
         Feed::Images => outs.enumerate().for_each(|(row, out)| _ = step.embed_image(row, out)),
         Feed::Ngrams(ngrams, start) => {
             for Segment { tokens, parents, slot, .. } in step.segments {
@@ -166,9 +166,9 @@ impl Executor for Gpu {
     }
 
     /// Nothing waits for it: the device works while the host makes the next step.
-    fn commit(&mut self, step: Step, tips: &[usize]) -> Result<(), StepError> {
-        let accepted = step.accepted_rows(tips);
-        step.with_accepted(tips, |chains| {
+    fn commit(&mut self, step: Step, last_accepted: &[usize]) -> Result<(), StepError> {
+        let accepted = step.accepted_rows(last_accepted);
+        step.with_accepted(last_accepted, |chains| {
             let (mut encoder, counts) = self.begin(0, chains, &accepted)?;
             let loaded = self.loaded.as_ref().expect("the step has begun");
             loaded.encode(&self.device, &mut encoder, loaded.list(0, true), counts);

@@ -8,12 +8,12 @@ use rayon::prelude::*;
 use wgpu::{BindGroup, Buffer, CommandEncoder, ComputePipeline};
 
 use crate::Device;
+use crate::fence::Fence;
 use crate::plan::{Compiled, Dispatch, Plan};
-use crate::receipts::Receipts;
 use crate::state::State;
 use crate::tables::Counts;
 
-pub struct Ready {
+pub struct BoundDispatch {
     dispatch: Dispatch,
     pipelines: Vec<OnceLock<ComputePipeline>>,
     params: Buffer,
@@ -24,25 +24,20 @@ pub struct Loaded {
     /// Without their dispatches, which are in `lists`.
     pub plans: Vec<Plan>,
     /// For each plan, those of a step and those of a commit.
-    lists: Vec<[Vec<Ready>; 2]>,
-    /// As `Splitting::extras`.
-    pub split_lists: Vec<[Vec<Ready>; 2]>,
+    lists: Vec<[Vec<BoundDispatch>; 2]>,
+    /// As `SplitPlan::extras`.
+    pub split_lists: Vec<[Vec<BoundDispatch>; 2]>,
     banks: Vec<Buffer>,
     pub values: Buffer,
     pub tables: Buffer,
     output: Buffer,
-    receipts: Arc<Receipts>,
+    fence: Arc<Fence>,
     /// That of the state which is bound.
     generation: Option<u64>,
 }
 
 impl Loaded {
-    pub fn new(
-        device: &Device,
-        compiled: Compiled,
-        output_size: usize,
-        receipts: Arc<Receipts>,
-    ) -> Result<Self, StepError> {
+    pub fn new(device: &Device, compiled: Compiled, output_size: usize, fence: Arc<Fence>) -> Result<Self, StepError> {
         let Compiled { mut plans, banks, .. } = compiled;
         let values = device.storage(4 * plans.iter().map(|plan| plan.len).max().unwrap_or(0))?;
         // NaN and 1e36 by turns, so that a dispatch which reads beyond what was written for it fails its test.
@@ -53,21 +48,21 @@ impl Loaded {
             &0x7B7B_7B7B_FFFF_FFFF_u64.to_ne_bytes().repeat(values.size() as usize / 8),
         );
         let (mut lists, mut split_lists) = (Vec::new(), Vec::new());
-        for Plan { dispatches, commit, splitting, starts, .. } in &mut plans {
-            let ready = |mut dispatch: Dispatch| {
+        for Plan { dispatches, commit, split_plan, starts, .. } in &mut plans {
+            let bound = |mut dispatch: Dispatch| {
                 let words = std::mem::take(&mut dispatch.params).resolve(starts);
                 let params = device.storage(4 * words.len())?;
                 device.queue.write_buffer(&params, 0, bytemuck::cast_slice(&words));
                 let pipelines = dispatch.launches.iter().map(|_| OnceLock::new()).collect();
-                Ok(Ready { dispatch, pipelines, params, bindings: None })
+                Ok(BoundDispatch { dispatch, pipelines, params, bindings: None })
             };
-            let all = |list: &mut Vec<Dispatch>| list.drain(..).map(ready).collect::<Result<Vec<_>, StepError>>();
+            let all = |list: &mut Vec<Dispatch>| list.drain(..).map(bound).collect::<Result<Vec<_>, StepError>>();
             lists.push([all(dispatches)?, all(commit)?]);
-            for [restage, add] in splitting.iter_mut().flat_map(|splitting| &mut splitting.extras) {
+            for [restage, add] in split_plan.iter_mut().flat_map(|split_plan| &mut split_plan.extras) {
                 split_lists.push([all(restage)?, all(add)?]);
             }
         }
-        let (tables, output) = (device.storage(1 << 16)?, device.staging(output_size + Receipts::SIZE)?);
+        let (tables, output) = (device.storage(1 << 16)?, device.staging(output_size + Fence::SIZE)?);
         Ok(Self {
             plans,
             lists,
@@ -76,7 +71,7 @@ impl Loaded {
             values,
             tables,
             output,
-            receipts,
+            fence,
             generation: None,
         })
     }
@@ -84,7 +79,7 @@ impl Loaded {
     /// Otherwise each is made when a step first needs it.
     pub fn make_pipelines(&self, device: &Device) {
         let all = self.lists.iter().chain(&self.split_lists).flatten().flatten();
-        let shaders: HashSet<_> = all.flat_map(|ready| &ready.dispatch.launches).map(|launch| &launch.shader).collect();
+        let shaders: HashSet<_> = all.flat_map(|bound| &bound.dispatch.launches).map(|launch| &launch.shader).collect();
         shaders.into_par_iter().for_each(|shader| _ = device.pipeline(shader));
     }
 
@@ -95,7 +90,7 @@ impl Loaded {
         }
         device.queue.write_buffer(&self.tables, 0, bytemuck::cast_slice(tables));
         if self.generation.replace(state.generation) != Some(state.generation) {
-            for Ready { dispatch, params, bindings, .. } in
+            for BoundDispatch { dispatch, params, bindings, .. } in
                 self.lists.iter_mut().chain(&mut self.split_lists).flatten().flatten()
             {
                 let (bank, state) =
@@ -106,14 +101,14 @@ impl Loaded {
         Ok(())
     }
 
-    pub fn list(&self, plan: usize, is_commit: bool) -> &[Ready] {
+    pub fn list(&self, plan: usize, is_commit: bool) -> &[BoundDispatch] {
         &self.lists[plan][usize::from(is_commit)]
     }
 
     /// wgpu puts a barrier between dispatches that share a written buffer, as all of these do.
-    pub fn encode(&self, device: &Device, encoder: &mut CommandEncoder, list: &[Ready], counts: Counts) {
+    pub fn encode(&self, device: &Device, encoder: &mut CommandEncoder, list: &[BoundDispatch], counts: Counts) {
         let mut pass = encoder.begin_compute_pass(&Default::default());
-        for Ready { dispatch, pipelines, bindings, .. } in list {
+        for BoundDispatch { dispatch, pipelines, bindings, .. } in list {
             for (launch, pipeline) in dispatch.launches.iter().zip(pipelines) {
                 let [x, y, z] = (launch.grid)(counts).map(|count| count as u32);
                 if x > 0 && y > 0 && z > 0 {
@@ -123,7 +118,7 @@ impl Loaded {
                 }
             }
         }
-        self.receipts.sign(&mut pass);
+        self.fence.signal(&mut pass);
     }
 
     /// Submits, and waits for some runs of the values, one after another. Each is its first word and its bytes.
@@ -139,8 +134,8 @@ impl Loaded {
             encoder.copy_buffer_to_buffer(&self.values, 4 * start as u64, &self.output, total as u64, size as u64);
             total += size;
         }
-        let delivery = self.receipts.enclose(&mut encoder, &self.output, total);
+        let readback = self.fence.begin_readback(&mut encoder, &self.output, total);
         device.submit(encoder)?;
-        delivery.open(device, &self.output, take)
+        readback.wait(device, &self.output, take)
     }
 }

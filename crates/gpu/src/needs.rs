@@ -33,7 +33,7 @@ pub(crate) fn output_size(compiled: &Compiled, limits: Limits) -> usize {
 
 /// A layer's rows and staged weights.
 fn handoff_size(compiled: &Compiled, limits: Limits) -> usize {
-    let shape = compiled.plans[0].splitting.as_ref().map(|splitting| splitting.shape);
+    let shape = compiled.plans[0].split_plan.as_ref().map(|split_plan| split_plan.shape);
     shape.map_or(0, |shape| 4 * limits.rows * shape.hidden + shape.staged_size(limits.split_channels))
 }
 
@@ -42,7 +42,11 @@ fn least_dispatches(program: &Program) -> usize {
     for op in program.ops() {
         let own = match op {
             Op::GatedMlp { .. } | Op::Experts { .. } => 2,
-            Op::Linear(..) | Op::Attention { .. } | Op::Choose { .. } | Op::DeltaRule { .. } | Op::Scan { .. } => 1,
+            Op::Linear(..)
+            | Op::Attention { .. }
+            | Op::Indexer { .. }
+            | Op::DeltaRule { .. }
+            | Op::MambaScan { .. } => 1,
             _ => 0,
         };
         depths.push(own + op.inputs().iter().map(|input| depths[input.0]).max().unwrap_or(0));

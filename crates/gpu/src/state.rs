@@ -7,9 +7,9 @@ use dewar_program::{Fill, PAGE_TOKENS, PageId, RecurrentSlot, Snapshot, StateId,
 use rayon::prelude::*;
 use wgpu::{Buffer, CommandEncoder};
 
+use crate::fence::{Fence, Readback};
 use crate::plan::{PAGES, Part, SLOTS, StateSizes};
 use crate::pool::Pool;
-use crate::receipts::{Delivery, Receipts};
 use crate::{Device, Limits};
 
 pub struct State {
@@ -19,7 +19,7 @@ pub struct State {
     budget: usize,
     /// What the host keeps of each slot.
     histories: HashMap<usize, Vec<f32>>,
-    pub receipts: Arc<Receipts>,
+    pub fence: Arc<Fence>,
     /// A buffer cannot be copied to itself, so parts go through this one.
     relay: Buffer,
     /// Counts the times that the pools' buffers were replaced.
@@ -42,7 +42,7 @@ pub fn reserved(kind: usize, limits: Limits) -> usize {
 /// which no cache takes for an entry.
 struct Export {
     device: Arc<Device>,
-    staging: Option<(Buffer, Delivery)>,
+    staging: Option<(Buffer, Readback)>,
     history: Vec<f32>,
     bytes: OnceLock<Vec<u8>>,
 }
@@ -50,7 +50,7 @@ struct Export {
 impl AsRef<[u8]> for Export {
     fn as_ref(&self) -> &[u8] {
         let join = |bytes: &[u8]| [bytes, bytemuck::cast_slice(&self.history)].concat();
-        let read = |(staging, delivery): &(Buffer, Delivery)| delivery.open(&self.device, staging, join).ok();
+        let read = |(staging, readback): &(Buffer, Readback)| readback.wait(&self.device, staging, join).ok();
         self.bytes.get_or_init(|| self.staging.as_ref().and_then(read).unwrap_or_default())
     }
 }
@@ -61,7 +61,7 @@ impl State {
             [PAGES, SLOTS].map(|kind| Pool::new(&device, sizes.parts[kind].clone(), reserved(kind, limits)));
         let relay = device.storage(sizes.parts.iter().flatten().copied().max().unwrap_or(0))?;
         Ok(Self {
-            receipts: Arc::new(Receipts::new(&device)?),
+            fence: Arc::new(Fence::new(&device)?),
             pools: [pages?, slots?],
             device,
             sizes,
@@ -164,14 +164,14 @@ impl State {
     pub fn export(&self, id: StateId) -> Snapshot {
         let ((kind, index), device) = (locate(id), self.device.clone());
         let size = self.pools[kind].entry_size();
-        let staging = device.staging(size + Receipts::SIZE).and_then(|staging| {
+        let staging = device.staging(size + Fence::SIZE).and_then(|staging| {
             let (mut encoder, mut at) = (device.encoder(), 0);
             for (buffer, offset, size) in self.pools[kind].parts(index) {
                 encoder.copy_buffer_to_buffer(buffer, offset, &staging, at, size);
                 at += size;
             }
-            let delivery = self.receipts.enclose(&mut encoder, &staging, size);
-            device.submit(encoder).map(|()| (staging, delivery))
+            let readback = self.fence.begin_readback(&mut encoder, &staging, size);
+            device.submit(encoder).map(|()| (staging, readback))
         });
         let kept = || self.histories.get(&index).cloned().unwrap_or_else(|| vec![0.0; self.sizes.history]);
         let history = if kind == SLOTS { kept() } else { Vec::new() };

@@ -77,7 +77,7 @@ pub fn write(
                 let parent = depth.checked_sub(1).map_or(NONE, |depth| first + path[depth]);
                 rows.extend([
                     // The host has written an image's rows.
-                    segment.seen(row).map_or(tokens[row] as usize, |_| NONE),
+                    segment.image_embedding(row).map_or(tokens[row] as usize, |_| NONE),
                     position,
                     branches.len() / BRANCH_WORDS,
                     kept.unwrap_or_else(in_page),
@@ -93,6 +93,6 @@ pub fn write(
     let header =
         [counts.rows[0], counts.rows[1], counts.splits, selected_at, branches_at, selected_at + counts.rows[1], NONE];
     let numbers = header.into_iter().chain(rows).chain(branches).chain(lists).chain(step.selected_rows());
-    let turns = ropes.iter().flat_map(|rope| rope.sin_cos_table(step));
-    numbers.map(|number| number as u32).chain(turns.flat_map(|(sin, cos)| [sin, cos].map(f32::to_bits))).collect()
+    let sin_cos = ropes.iter().flat_map(|rope| rope.sin_cos_table(step));
+    numbers.map(|number| number as u32).chain(sin_cos.flat_map(|(sin, cos)| [sin, cos].map(f32::to_bits))).collect()
 }

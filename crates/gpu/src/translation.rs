@@ -25,7 +25,7 @@ fn wide_enough_to_split() -> Program {
 fn every_shader_translates() {
     let (root, mut shaders) = (
         Path::new(env!("CARGO_MANIFEST_DIR")),
-        HashSet::from([Device::subgroup_shader(), crate::receipts::Receipts::shader()]),
+        HashSet::from([Device::subgroup_shader(), crate::fence::Fence::shader()]),
     );
     let load = |name| {
         dewar_models::load(&Checkpoint::open(&root.join("../../tests/fixtures").join(name)).unwrap(), None)

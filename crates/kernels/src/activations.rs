@@ -25,54 +25,54 @@ impl Block {
 
 /// What blocks must hold for one kind of weights. Weights of equal form can share their input.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Form {
+pub struct InputFormat {
     zero: i32,
-    two_groups: bool,
+    two_sub_blocks: bool,
     two_totals: bool,
 }
 
-impl Form {
+impl InputFormat {
     /// For bytes that are raised by 128.
     #[inline(always)]
     pub(crate) fn of_bytes<I: Isa>() -> Self {
-        Self { zero: if I::CENTRES_BYTES { 0 } else { 128 }, two_groups: false, two_totals: false }
+        Self { zero: if I::CENTRES_BYTES { 0 } else { 128 }, two_sub_blocks: false, two_totals: false }
     }
 }
 
 impl Kernels {
-    pub fn form(self, codes: Codes) -> Form {
+    pub fn input_format(self, codes: Codes) -> InputFormat {
         fn centre<I: Isa>(_: I, bits: usize) -> i32 {
             if bits == 8 && I::CENTRES_BYTES { 128 } else { 0 }
         }
-        let (zero, two_groups) =
-            (codes.zero() - with_isa!(self, |isa| centre(isa, codes.factor_bits())), codes.group() < BLOCK);
-        Form { zero, two_groups, two_totals: two_groups && codes.is_affine() }
+        let (zero, two_sub_blocks) =
+            (codes.zero() - with_isa!(self, |isa| centre(isa, codes.factor_bits())), codes.sub_block_size() < BLOCK);
+        InputFormat { zero, two_sub_blocks, two_totals: two_sub_blocks && codes.is_affine() }
     }
 
-    pub fn quantize(self, values: &[f32], form: Form, out: &mut [Block]) {
+    pub fn quantize(self, values: &[f32], format: InputFormat, out: &mut [Block]) {
         assert_eq!(values.len(), out.len() * BLOCK);
         vectorized!(self, |isa| {
             for (values, block) in values.as_chunks::<BLOCK>().0.iter().zip(out) {
-                quantize_block(isa, [load_at(isa, values, 0), load_at(isa, values, LANES)], form, block);
+                quantize_block(isa, [load_at(isa, values, 0), load_at(isa, values, LANES)], format, block);
             }
         })
     }
 
     /// Quantizes what `quantize` lost of `values` in making `blocks`. The two together have about 16 bits.
-    pub fn quantize_remainder(self, values: &[f32], blocks: &[Block], form: Form, out: &mut [Block]) {
+    pub fn quantize_remainder(self, values: &[f32], blocks: &[Block], format: InputFormat, out: &mut [Block]) {
         assert!(values.len() == blocks.len() * BLOCK && out.len() == blocks.len());
         vectorized!(self, |isa| {
             for ((values, block), out) in values.as_chunks::<BLOCK>().0.iter().zip(blocks).zip(out) {
                 let kept: &[i8; BLOCK] = bytemuck::cast_ref(&block.fours);
                 let lost: [f32; BLOCK] = core::array::from_fn(|i| values[i] - block.scale * f32::from(kept[i]));
-                quantize_block(isa, [load_at(isa, &lost, 0), load_at(isa, &lost, LANES)], form, out);
+                quantize_block(isa, [load_at(isa, &lost, 0), load_at(isa, &lost, LANES)], format, out);
             }
         })
     }
 }
 
 #[inline(always)]
-pub(crate) fn quantize_block<I: Isa>(isa: I, [a, b]: [I::Floats; 2], form: Form, block: &mut Block) {
+pub(crate) fn quantize_block<I: Isa>(isa: I, [a, b]: [I::Floats; 2], format: InputFormat, block: &mut Block) {
     let largest = isa.reduce_max(isa.max(isa.max(a, b), isa.sub(isa.splat(0.0), isa.min(a, b))));
     // The floor keeps the inverse finite. A block below it is as good as zero.
     let inverse = isa.splat(127.0 / largest.max(1e-30));
@@ -81,8 +81,8 @@ pub(crate) fn quantize_block<I: Isa>(isa: I, [a, b]: [I::Floats; 2], form: Form,
     let sum = sums[0] + sums[1];
     block.scale = largest * (1.0 / 127.0);
     block.total = block.scale * sum as f32;
-    block.starts = match form.two_totals {
+    block.starts = match format.two_totals {
         true => [(block.scale * sums[0] as f32).to_bits() as i32, (block.scale * sums[1] as f32).to_bits() as i32],
-        false => [-form.zero * if form.two_groups { sums[0] } else { sum }, -form.zero * sums[1]],
+        false => [-format.zero * if format.two_sub_blocks { sums[0] } else { sum }, -format.zero * sums[1]],
     };
 }

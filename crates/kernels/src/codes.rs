@@ -11,9 +11,9 @@ pub struct Codes {
     pub bits: usize,
     pub levels: Levels,
     /// The columns that share a scale and a bias.
-    pub span: usize,
+    pub group_size: usize,
     pub float: Float,
-    pub subs: Subs,
+    pub sub_scales: SubScales,
 }
 
 /// What a code stands for. Only `Affine` codes have a bias.
@@ -28,7 +28,7 @@ pub enum Levels {
 
 /// What an output's two bytes of sub-factors mean.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Subs {
+pub enum SubScales {
     None,
     /// A signed sub-scale and a signed sub-bias.
     Whole,
@@ -45,7 +45,7 @@ pub struct RowParts<'a> {
     pub codes: &'a [u8],
     pub scales: &'a [u8],
     pub biases: &'a [u8],
-    pub subs: &'a [[u8; 2]],
+    pub sub_scales: &'a [[u8; 2]],
 }
 
 impl Codes {
@@ -67,8 +67,8 @@ impl Codes {
 
     /// The columns in one integer sum.
     #[inline(always)]
-    pub(crate) fn group(self) -> usize {
-        if matches!(self.subs, Subs::None | Subs::Whole) { BLOCK } else { BLOCK / 2 }
+    pub(crate) fn sub_block_size(self) -> usize {
+        if matches!(self.sub_scales, SubScales::None | SubScales::Whole) { BLOCK } else { BLOCK / 2 }
     }
 
     #[inline(always)]
@@ -79,84 +79,84 @@ impl Codes {
     /// Where a block starts in its span.
     #[inline(always)]
     pub(crate) fn block_start(self, block: usize) -> usize {
-        let block_size = self.lines_size() + if matches!(self.subs, Subs::None) { 0 } else { LINE };
+        let block_size = self.lines_size() + if matches!(self.sub_scales, SubScales::None) { 0 } else { LINE };
         (1 + usize::from(self.is_affine())) * PANEL * self.float.size() + block * block_size
     }
 
     #[inline(always)]
-    pub(crate) fn span_size(self) -> usize {
-        self.block_start(self.span / BLOCK)
+    pub(crate) fn group_bytes(self) -> usize {
+        self.block_start(self.group_size / BLOCK)
     }
 
     /// Writes one output's part of a block, given its word in each line.
     #[inline(always)]
     fn put_block<const BITS: usize>(
         self,
-        span: &mut [u8],
+        group: &mut [u8],
         block: usize,
         lane: usize,
         words: [u32; BITS],
-        subs: [u8; 2],
+        sub_scales: [u8; 2],
     ) {
-        let (lines, rest) = span[self.block_start(block)..].split_at_mut(2 * BITS * LINE);
+        let (lines, rest) = group[self.block_start(block)..].split_at_mut(2 * BITS * LINE);
         for line in 0..BITS {
             lines.as_chunks_mut().0[line * PANEL + lane % PANEL] = words[line].to_le_bytes();
         }
-        if !matches!(self.subs, Subs::None) {
+        if !matches!(self.sub_scales, SubScales::None) {
             let pairs = &mut rest[..2 * PANEL];
-            (pairs[lane % PANEL], pairs[PANEL + lane % PANEL]) = (subs[0], subs[1]);
+            (pairs[lane % PANEL], pairs[PANEL + lane % PANEL]) = (sub_scales[0], sub_scales[1]);
         }
     }
 
     /// Writes one output's scale (`part` 0) or bias (1), which is the `index`th of `factors`.
     #[inline(always)]
-    fn put_factor(self, span: &mut [u8], part: usize, lane: usize, factors: &[u8], index: usize) {
+    fn put_factor(self, group: &mut [u8], part: usize, lane: usize, factors: &[u8], index: usize) {
         match self.float {
-            Float::F32 => span.as_chunks_mut::<4>().0[part * PANEL + lane] = factors.as_chunks().0[index],
-            _ => span.as_chunks_mut::<2>().0[part * PANEL + lane] = factors.as_chunks().0[index],
+            Float::F32 => group.as_chunks_mut::<4>().0[part * PANEL + lane] = factors.as_chunks().0[index],
+            _ => group.as_chunks_mut::<2>().0[part * PANEL + lane] = factors.as_chunks().0[index],
         }
     }
 
     pub(crate) fn pack(self, lane: usize, row: &RowParts, panel: &mut [u8]) {
         match self.bits {
-            2 => self.pack_spans::<2>(lane, row, panel),
-            3 => self.pack_spans::<3>(lane, row, panel),
-            4 => self.pack_spans::<4>(lane, row, panel),
-            5 => self.pack_spans::<5>(lane, row, panel),
-            6 => self.pack_spans::<6>(lane, row, panel),
-            _ => self.pack_spans::<8>(lane, row, panel),
+            2 => self.pack_groups::<2>(lane, row, panel),
+            3 => self.pack_groups::<3>(lane, row, panel),
+            4 => self.pack_groups::<4>(lane, row, panel),
+            5 => self.pack_groups::<5>(lane, row, panel),
+            6 => self.pack_groups::<6>(lane, row, panel),
+            _ => self.pack_groups::<8>(lane, row, panel),
         }
     }
 
-    fn pack_spans<const BITS: usize>(self, lane: usize, row: &RowParts, panel: &mut [u8]) {
-        let blocks = self.span / BLOCK;
-        for (index, span) in panel.chunks_exact_mut(self.span_size()).enumerate() {
-            self.put_factor(span, 0, lane, row.scales, index);
+    fn pack_groups<const BITS: usize>(self, lane: usize, row: &RowParts, panel: &mut [u8]) {
+        let blocks = self.group_size / BLOCK;
+        for (index, group) in panel.chunks_exact_mut(self.group_bytes()).enumerate() {
+            self.put_factor(group, 0, lane, row.scales, index);
             if self.is_affine() {
-                self.put_factor(span, 1, lane, row.biases, index);
+                self.put_factor(group, 1, lane, row.biases, index);
             }
             for block in 0..blocks {
                 let at = index * blocks + block;
                 let words = code_words::<BITS>(&row.codes.as_chunks().0[at]);
-                self.put_block(span, block, lane, words, row.subs.get(at).copied().unwrap_or_default());
+                self.put_block(group, block, lane, words, row.sub_scales.get(at).copied().unwrap_or_default());
             }
         }
     }
 
-    pub(crate) fn decode_span(self, span: &[u8], lane: usize, out: &mut [f32]) {
-        for (group, weights) in out.chunks_exact_mut(self.group()).enumerate() {
-            let first = group * self.group();
-            let block = &span[self.block_start(first / BLOCK)..];
-            let (sub, half) = (|part: usize| block[self.lines_size() + part * PANEL + lane], group % 2);
-            let (sub_scale, sub_bias) = match self.subs {
-                Subs::None => (1.0, 1.0),
-                Subs::Whole => (f32::from(sub(0) as i8), f32::from(sub(1) as i8)),
-                Subs::Halves => (f32::from(sub(half) as i8), 0.0),
-                Subs::Fp8Halves => (crate::float::widen_fp8(sub(half)), 0.0),
-                Subs::NibbleHalves => (f32::from(sub(half) & 15), -f32::from(sub(half) >> 4)),
+    pub(crate) fn decode_group(self, group: &[u8], lane: usize, out: &mut [f32]) {
+        for (sub_block, weights) in out.chunks_exact_mut(self.sub_block_size()).enumerate() {
+            let first = sub_block * self.sub_block_size();
+            let block = &group[self.block_start(first / BLOCK)..];
+            let (sub, half) = (|part: usize| block[self.lines_size() + part * PANEL + lane], sub_block % 2);
+            let (sub_scale, sub_bias) = match self.sub_scales {
+                SubScales::None => (1.0, 1.0),
+                SubScales::Whole => (f32::from(sub(0) as i8), f32::from(sub(1) as i8)),
+                SubScales::Halves => (f32::from(sub(half) as i8), 0.0),
+                SubScales::Fp8Halves => (crate::float::widen_fp8(sub(half)), 0.0),
+                SubScales::NibbleHalves => (f32::from(sub(half) & 15), -f32::from(sub(half) >> 4)),
             };
-            let scale = self.float.read(span, lane) * sub_scale;
-            let bias = if self.is_affine() { self.float.read(span, PANEL + lane) * sub_bias } else { 0.0 };
+            let scale = self.float.read(group, lane) * sub_scale;
+            let bias = if self.is_affine() { self.float.read(group, PANEL + lane) * sub_bias } else { 0.0 };
             for (column, weight) in (first % BLOCK..).zip(weights) {
                 let read = |Field { line, width, at, shift }| {
                     (i32::from(block[4 * (line * PANEL + lane) + column % 4]) >> at & ((1 << width) - 1)) << shift
@@ -213,39 +213,42 @@ fn code_words<const BITS: usize>(codes: &[u8; BLOCK]) -> [u32; BITS] {
 
 /// What each tile has compiled in: the bits, the kind of levels, the sub-factors, and the span if it has only one,
 /// whose scales are then f16.
-pub const KINDS: [(usize, Levels, Subs, Option<usize>); 18] = [
-    (4, Levels::Centred, Subs::None, Some(32)),
-    (5, Levels::Centred, Subs::None, Some(32)),
-    (8, Levels::Centred, Subs::None, Some(32)),
-    (3, Levels::Centred, Subs::Halves, Some(256)),
-    (6, Levels::Centred, Subs::Halves, Some(256)),
-    (2, Levels::Affine, Subs::NibbleHalves, Some(256)),
-    (4, Levels::Affine, Subs::Whole, Some(256)),
-    (5, Levels::Affine, Subs::Whole, Some(256)),
-    (2, Levels::Affine, Subs::None, None),
-    (3, Levels::Affine, Subs::None, None),
-    (4, Levels::Affine, Subs::None, None),
-    (5, Levels::Affine, Subs::None, None),
-    (6, Levels::Affine, Subs::None, None),
-    (8, Levels::Affine, Subs::None, None),
-    (4, ANY_TABLE, Subs::None, None),
-    (4, ANY_TABLE, Subs::Whole, None),
-    (4, ANY_TABLE, Subs::Halves, None),
-    (4, ANY_TABLE, Subs::Fp8Halves, None),
+pub const KINDS: [(usize, Levels, SubScales, Option<usize>); 18] = [
+    (4, Levels::Centred, SubScales::None, Some(32)),
+    (5, Levels::Centred, SubScales::None, Some(32)),
+    (8, Levels::Centred, SubScales::None, Some(32)),
+    (3, Levels::Centred, SubScales::Halves, Some(256)),
+    (6, Levels::Centred, SubScales::Halves, Some(256)),
+    (2, Levels::Affine, SubScales::NibbleHalves, Some(256)),
+    (4, Levels::Affine, SubScales::Whole, Some(256)),
+    (5, Levels::Affine, SubScales::Whole, Some(256)),
+    (2, Levels::Affine, SubScales::None, None),
+    (3, Levels::Affine, SubScales::None, None),
+    (4, Levels::Affine, SubScales::None, None),
+    (5, Levels::Affine, SubScales::None, None),
+    (6, Levels::Affine, SubScales::None, None),
+    (8, Levels::Affine, SubScales::None, None),
+    (4, ANY_TABLE, SubScales::None, None),
+    (4, ANY_TABLE, SubScales::Whole, None),
+    (4, ANY_TABLE, SubScales::Halves, None),
+    (4, ANY_TABLE, SubScales::Fp8Halves, None),
 ];
 
 const ANY_TABLE: Levels = Levels::Table(&[0; 16]);
 
 /// `stored`, with all that the kind fixes taken from there.
 #[inline(always)]
-pub fn as_kind((bits, levels, subs, span): (usize, Levels, Subs, Option<usize>), stored: Codes) -> Codes {
+pub fn as_kind(
+    (bits, levels, sub_scales, group_size): (usize, Levels, SubScales, Option<usize>),
+    stored: Codes,
+) -> Codes {
     let levels = match (levels, stored.levels) {
         (Levels::Table(any), stored) => Levels::Table(if let Levels::Table(table) = stored { table } else { any }),
         _ => levels,
     };
-    match span {
-        Some(span) => Codes { bits, levels, span, float: Float::F16, subs },
-        None => Codes { bits, levels, subs, ..stored },
+    match group_size {
+        Some(group_size) => Codes { bits, levels, group_size, float: Float::F16, sub_scales },
+        None => Codes { bits, levels, sub_scales, ..stored },
     }
 }
 

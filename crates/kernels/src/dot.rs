@@ -29,7 +29,7 @@ pub fn add_products<I: Isa, const V: usize, const R: usize>(
                 now[v] = codes(step, v);
             }
             for r in 2 * pairs..R {
-                let four = in_turn(&rows[r].fours[step]);
+                let four = read_in_order(&rows[r].fours[step]);
                 for v in 0..V {
                     sums[r][v] = isa.dot(bits, sums[r][v], now[v], four, count);
                 }
@@ -51,7 +51,7 @@ pub fn add_products<I: Isa, const V: usize, const R: usize>(
 
 /// Reads a value just where the code does. Left free, the compiler reads whole blocks early, and spills the sums.
 #[inline(always)]
-pub fn in_turn<T: Copy>(value: &T) -> T {
+pub fn read_in_order<T: Copy>(value: &T) -> T {
     // SAFETY: a reference is valid to read.
     unsafe { core::ptr::read_volatile(value) }
 }

@@ -63,13 +63,13 @@ impl Kernels {
     }
 
     /// Norms each run of `group` values. The gains repeat if they are fewer than the values.
-    pub fn rms_norm(self, input: &[f32], group: usize, gains: &[f32], epsilon: f32, out: &mut [f32]) {
+    pub fn rms_norm(self, input: &[f32], group: usize, weights: &[f32], epsilon: f32, out: &mut [f32]) {
         vectorized!(self, |isa| {
-            for ((x, out), gain) in
-                input.chunks_exact(group).zip(out.chunks_exact_mut(group)).zip(gains.chunks_exact(group).cycle())
+            for ((x, out), weight) in
+                input.chunks_exact(group).zip(out.chunks_exact_mut(group)).zip(weights.chunks_exact(group).cycle())
             {
                 let scale = isa.splat(1.0 / libm::sqrtf(sum_of_squares(isa, x) / x.len() as f32 + epsilon));
-                map_into!(isa, out, |x, gain| isa.mul(isa.mul(x, scale), gain));
+                map_into!(isa, out, |x, weight| isa.mul(isa.mul(x, scale), weight));
             }
         })
     }
@@ -82,8 +82,8 @@ impl Kernels {
                 let (x, y) = head.split_at(pairs);
                 map_into!(isa, &mut out[..pairs], |x, y, sin, cos| isa.sub(isa.mul(x, cos), isa.mul(y, sin)));
                 map_into!(isa, &mut out[pairs..2 * pairs], |x, y, sin, cos| isa.add(isa.mul(y, cos), isa.mul(x, sin)));
-                let unturned = &head[2 * pairs..];
-                map_into!(isa, &mut out[2 * pairs..], |unturned| unturned);
+                let unrotated = &head[2 * pairs..];
+                map_into!(isa, &mut out[2 * pairs..], |unrotated| unrotated);
             }
         })
     }

@@ -4,14 +4,14 @@
 //! those, a word of signs for each block, and the sub-scales in nibbles.
 
 use crate::isa::{Indexes, Isa, Points};
-use crate::matmul::Ahead;
+use crate::matmul::Prefetch;
 use crate::sizes::LINE;
-use crate::{BLOCK, Codes, Float, Kernels, LANES, Levels, PANEL, Panel, Subs};
+use crate::{BLOCK, Codes, Float, Kernels, LANES, Levels, PANEL, Panel, SubScales};
 
-const SPAN: usize = 256;
-const BLOCKS: usize = SPAN / BLOCK;
+const GROUP_SIZE: usize = 256;
+const BLOCKS: usize = GROUP_SIZE / BLOCK;
 
-pub struct Lattice {
+pub struct IqCodebook {
     points: Points,
     /// Which of `SHAPES` it has.
     kind: usize,
@@ -20,14 +20,14 @@ pub struct Lattice {
 }
 
 /// One output's part of a span.
-pub struct LatticeSpan<'a> {
+pub struct IqGroup<'a> {
     /// An f16.
     pub scale: [u8; 2],
     pub indexes: &'a [u16],
     /// A bit for each column.
     pub signs: [u32; BLOCKS],
     /// `n` stands for `2n + 1`.
-    pub subs: [[u8; 2]; BLOCKS],
+    pub sub_scales: [[u8; 2]; BLOCKS],
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,15 +37,15 @@ struct Shape {
     /// An index's bits above its first eight.
     high_bits: usize,
     /// The sub-scales in a block.
-    subs: usize,
+    sub_scales: usize,
 }
 
 const SHAPES: [Shape; 5] = [
-    Shape { width: 8, high_bits: 0, subs: 1 },
-    Shape { width: 8, high_bits: 1, subs: 2 },
-    Shape { width: 8, high_bits: 2, subs: 2 },
-    Shape { width: 4, high_bits: 0, subs: 1 },
-    Shape { width: 4, high_bits: 1, subs: 1 },
+    Shape { width: 8, high_bits: 0, sub_scales: 1 },
+    Shape { width: 8, high_bits: 1, sub_scales: 2 },
+    Shape { width: 8, high_bits: 2, sub_scales: 2 },
+    Shape { width: 4, high_bits: 0, sub_scales: 1 },
+    Shape { width: 4, high_bits: 1, sub_scales: 1 },
 ];
 
 /// Where each part of a span starts, counted in planes of a byte for each output.
@@ -53,17 +53,17 @@ struct Planes {
     low: usize,
     high: usize,
     signs: usize,
-    subs: usize,
+    sub_scales: usize,
     end: usize,
 }
 
 impl Shape {
     #[inline(always)]
     fn planes(self) -> Planes {
-        let (low, indexes) = (size_of::<u16>(), SPAN / self.width);
+        let (low, indexes) = (size_of::<u16>(), GROUP_SIZE / self.width);
         let signs = low + indexes + indexes * self.high_bits / 8;
-        let subs = signs + SPAN / 8;
-        Planes { low, high: low + indexes, signs, subs, end: subs + BLOCKS * self.subs / 2 }
+        let sub_scales = signs + GROUP_SIZE / 8;
+        Planes { low, high: low + indexes, signs, sub_scales, end: sub_scales + BLOCKS * self.sub_scales / 2 }
     }
 }
 
@@ -72,11 +72,11 @@ const fn code_place(column: usize) -> usize {
     column % 4 * 8 + column / 4 * 4
 }
 
-impl Lattice {
+impl IqCodebook {
     /// `ranks` is `[point, weight]`. Scales are multiplied by `unit`, and a panel expands to one of `codes`.
     pub fn new(ranks: &[u8], width: usize, unit: f32, codes: Codes) -> Self {
         let high_bits = (ranks.len() / width / 256).ilog2() as usize;
-        let shape = Shape { width, high_bits, subs: BLOCK / codes.group() };
+        let shape = Shape { width, high_bits, sub_scales: BLOCK / codes.sub_block_size() };
         let kind = SHAPES.iter().position(|&known| known == shape).expect("a kernel takes this shape");
         assert_eq!(codes, expanded(shape, codes));
         let mut words = [0; _];
@@ -89,26 +89,26 @@ impl Lattice {
 
     /// A packed panel's size in bytes, which is whole cache lines.
     pub fn size(&self, expanded: &Panel) -> usize {
-        expanded.cols / SPAN * SHAPES[self.kind].planes().end * PANEL
+        expanded.cols / GROUP_SIZE * SHAPES[self.kind].planes().end * PANEL
     }
 
     /// Writes one output's part of a span into its lane of a panel that started as zeros.
-    pub fn pack(&self, lane: usize, span_index: usize, parts: &LatticeSpan, panel: &mut [u8]) {
-        let (Shape { width, high_bits, subs }, at) = (SHAPES[self.kind], SHAPES[self.kind].planes());
-        let span = &mut panel.as_chunks_mut::<PANEL>().0[span_index * at.end..][..at.end];
-        span.as_flattened_mut().as_chunks_mut().0[lane] = parts.scale;
-        for (point, index) in parts.indexes[..SPAN / width].iter().enumerate() {
+    pub fn pack(&self, lane: usize, group_index: usize, parts: &IqGroup, panel: &mut [u8]) {
+        let (Shape { width, high_bits, sub_scales }, at) = (SHAPES[self.kind], SHAPES[self.kind].planes());
+        let group = &mut panel.as_chunks_mut::<PANEL>().0[group_index * at.end..][..at.end];
+        group.as_flattened_mut().as_chunks_mut().0[lane] = parts.scale;
+        for (point, index) in parts.indexes[..GROUP_SIZE / width].iter().enumerate() {
             let [low, high] = index.to_le_bytes();
-            span[at.low + point][lane] = low;
-            span[at.high + point * high_bits / 8][lane] |= high << (point * high_bits % 8);
+            group[at.low + point][lane] = low;
+            group[at.high + point * high_bits / 8][lane] |= high << (point * high_bits % 8);
         }
         for block in 0..BLOCKS {
             // Each line has one bit of every nibble.
             let signs = parts.signs[block].to_le_bytes();
             let word: u32 = (0..4).map(|line| SIGN_PLACES[usize::from(signs[line])] << line).sum();
-            span[at.signs + 4 * block..].as_flattened_mut().as_chunks_mut().0[lane] = word.to_le_bytes();
-            for (nibble, sub) in (block * subs..).zip(&parts.subs[block][..subs]) {
-                span[at.subs + nibble / 2][lane] |= sub << (nibble % 2 * 4);
+            group[at.signs + 4 * block..].as_flattened_mut().as_chunks_mut().0[lane] = word.to_le_bytes();
+            for (nibble, sub) in (block * sub_scales..).zip(&parts.sub_scales[block][..sub_scales]) {
+                group[at.sub_scales + nibble / 2][lane] |= sub << (nibble % 2 * 4);
             }
         }
     }
@@ -128,57 +128,64 @@ static SIGN_PLACES: [u32; 256] = {
 #[inline(always)]
 fn expanded(shape: Shape, codes: Codes) -> Codes {
     let levels = Levels::Table(if let Levels::Table(table) = codes.levels { table } else { &[0; 16] });
-    Codes { bits: 4, levels, span: SPAN, float: Float::F32, subs: [Subs::Whole, Subs::Halves][shape.subs - 1] }
+    Codes {
+        bits: 4,
+        levels,
+        group_size: GROUP_SIZE,
+        float: Float::F32,
+        sub_scales: [SubScales::Whole, SubScales::Halves][shape.sub_scales - 1],
+    }
 }
 
 impl Kernels {
     /// Fills `panel` with the codes of a packed one. Both are aligned for floats. The bytes after `packed` are
     /// prefetched.
-    pub fn expand(self, lattice: &Lattice, packed: &[u8], panel: &mut [u8]) {
-        vectorized!(self, |isa| match lattice.kind {
-            0 => expand::<_, 0>(isa, lattice, packed, panel),
-            1 => expand::<_, 1>(isa, lattice, packed, panel),
-            2 => expand::<_, 2>(isa, lattice, packed, panel),
-            3 => expand::<_, 3>(isa, lattice, packed, panel),
-            _ => expand::<_, 4>(isa, lattice, packed, panel),
+    pub fn expand(self, codebook: &IqCodebook, packed: &[u8], panel: &mut [u8]) {
+        vectorized!(self, |isa| match codebook.kind {
+            0 => expand::<_, 0>(isa, codebook, packed, panel),
+            1 => expand::<_, 1>(isa, codebook, packed, panel),
+            2 => expand::<_, 2>(isa, codebook, packed, panel),
+            3 => expand::<_, 3>(isa, codebook, packed, panel),
+            _ => expand::<_, 4>(isa, codebook, packed, panel),
         })
     }
 }
 
 #[inline(always)]
-fn expand<I: Isa, const KIND: usize>(isa: I, lattice: &Lattice, packed: &[u8], panel: &mut [u8]) {
+fn expand<I: Isa, const KIND: usize>(isa: I, codebook: &IqCodebook, packed: &[u8], panel: &mut [u8]) {
     let shape = const { SHAPES[KIND] };
-    let (at, codes) = (shape.planes(), expanded(shape, lattice.codes));
-    let spans = packed.as_chunks::<PANEL>().0.chunks_exact(at.end);
-    assert_eq!(spans.len() * codes.span_size(), panel.len());
-    for (span, out) in spans.zip(panel.chunks_exact_mut(codes.span_size())) {
-        let scales: &[[u16; LANES]] = bytemuck::cast_slice(&span[..at.low]);
+    let (at, codes) = (shape.planes(), expanded(shape, codebook.codes));
+    let groups = packed.as_chunks::<PANEL>().0.chunks_exact(at.end);
+    assert_eq!(groups.len() * codes.group_bytes(), panel.len());
+    for (group, out) in groups.zip(panel.chunks_exact_mut(codes.group_bytes())) {
+        let scales: &[[u16; LANES]] = bytemuck::cast_slice(&group[..at.low]);
         for (scales, out) in scales.iter().zip(bytemuck::cast_slice_mut(&mut out[..codes.block_start(0)])) {
-            isa.store(isa.mul(isa.load_f16(scales), isa.splat(lattice.unit)), out);
+            isa.store(isa.mul(isa.load_f16(scales), isa.splat(codebook.unit)), out);
         }
         for block in 0..BLOCKS {
             let share = (at.end * PANEL).div_ceil(BLOCKS);
-            Ahead::Stream.fetch(isa, span.as_ptr().cast::<u8>().wrapping_add(block * share), share);
-            let (lines, subs) = out[codes.block_start(block)..codes.block_start(block + 1)].split_at_mut(8 * LINE);
+            Prefetch::Stream.fetch(isa, group.as_ptr().cast::<u8>().wrapping_add(block * share), share);
+            let (lines, sub_scales) =
+                out[codes.block_start(block)..codes.block_start(block + 1)].split_at_mut(8 * LINE);
             let lines = lines.as_chunks_mut().0;
-            let signs = span[at.signs + 4 * block..][..4].as_flattened().as_chunks().0;
+            let signs = group[at.signs + 4 * block..][..4].as_flattened().as_chunks().0;
             let signs = [isa.load_codes(&signs[0]), isa.load_codes(&signs[1])];
             unrolled!(line in [0, 1, 2, 3] {
                 let point = (4 * block + line) * (8 / shape.width);
-                let first = ranks(isa, shape, &lattice.points, span, point);
-                let second = if shape.width == 4 { ranks(isa, shape, &lattice.points, span, point + 1) } else { first };
+                let first = ranks(isa, shape, &codebook.points, group, point);
+                let second = if shape.width == 4 { ranks(isa, shape, &codebook.points, group, point + 1) } else { first };
                 for v in 0..2 {
                     let ranks = if shape.width == 4 { isa.or(first[v], isa.field(second[v], 4, 0, 4)) } else { first[v] };
                     let signs = isa.or(isa.field(signs[v], 1, line as u32, 3), isa.field(signs[v], 1, 4 + line as u32, 7));
                     isa.store_codes(isa.or(ranks, signs), &mut lines[2 * line + v]);
                 }
             });
-            for half in 0..shape.subs {
-                let (nibble, mut odd) = (block * shape.subs + half, [0; PANEL]);
+            for half in 0..shape.sub_scales {
+                let (nibble, mut odd) = (block * shape.sub_scales + half, [0; PANEL]);
                 for lane in 0..PANEL {
-                    odd[lane] = (span[at.subs + nibble / 2][lane] >> (nibble % 2 * 4) & 15) << 1 | 1;
+                    odd[lane] = (group[at.sub_scales + nibble / 2][lane] >> (nibble % 2 * 4) & 15) << 1 | 1;
                 }
-                subs.as_chunks_mut().0[half] = odd;
+                sub_scales.as_chunks_mut().0[half] = odd;
             }
         }
     }
@@ -186,11 +193,11 @@ fn expand<I: Isa, const KIND: usize>(isa: I, lattice: &Lattice, packed: &[u8], p
 
 /// Each output's `point`th point of a span.
 #[inline(always)]
-fn ranks<I: Isa>(isa: I, shape: Shape, points: &Points, span: &[[u8; PANEL]], point: usize) -> [I::Codes; 2] {
+fn ranks<I: Isa>(isa: I, shape: Shape, points: &Points, group: &[[u8; PANEL]], point: usize) -> [I::Codes; 2] {
     let (at, first_bit) = (shape.planes(), point * shape.high_bits);
     let indexes = Indexes {
-        low: &span[at.low + point],
-        high: &span[at.high + first_bit / 8],
+        low: &group[at.low + point],
+        high: &group[at.high + first_bit / 8],
         at: first_bit % 8,
         high_bits: shape.high_bits,
     };

@@ -12,7 +12,7 @@ pub enum Layout {
     Float(Float),
     /// For each span of columns, the outputs' scales and then E4M3 weights as `[column, output]`.
     Fp8 {
-        span: usize,
+        group_size: usize,
         float: Float,
     },
     Codes(Codes),
@@ -32,13 +32,13 @@ impl Panel {
     pub fn new(layout: Layout, cols: usize) -> Self {
         let size = match layout {
             Layout::Float(float) => cols * PANEL * float.size(),
-            Layout::Fp8 { span, float } => {
-                assert!(cols.is_multiple_of(span));
-                (cols / span * PANEL * (float.size() + span)).next_multiple_of(LINE)
+            Layout::Fp8 { group_size, float } => {
+                assert!(cols.is_multiple_of(group_size));
+                (cols / group_size * PANEL * (float.size() + group_size)).next_multiple_of(LINE)
             }
             Layout::Codes(codes) => {
-                assert!(codes.span.is_multiple_of(BLOCK) && cols.is_multiple_of(codes.span));
-                cols / codes.span * codes.span_size()
+                assert!(codes.group_size.is_multiple_of(BLOCK) && cols.is_multiple_of(codes.group_size));
+                cols / codes.group_size * codes.group_bytes()
             }
         };
         let kind = if let Layout::Codes(codes) = layout { kind_of(codes) } else { None };
@@ -71,9 +71,9 @@ impl Panel {
     pub fn pack_codes(&self, lane: usize, row: &RowParts, panel: &mut [u8]) {
         match self.layout {
             Layout::Float(_) => panic!("a float panel has no codes"),
-            Layout::Fp8 { span, float } => {
-                let parts = row.scales.chunks(float.size()).zip(row.codes.chunks(span));
-                for (stored, (scale, codes)) in panel.chunks_mut(PANEL * (float.size() + span)).zip(parts) {
+            Layout::Fp8 { group_size, float } => {
+                let parts = row.scales.chunks(float.size()).zip(row.codes.chunks(group_size));
+                for (stored, (scale, codes)) in panel.chunks_mut(PANEL * (float.size() + group_size)).zip(parts) {
                     let (scales, columns) = stored.split_at_mut(PANEL * float.size());
                     scales[lane * float.size()..][..float.size()].copy_from_slice(scale);
                     columns
@@ -97,15 +97,15 @@ impl Panel {
                     .enumerate()
                     .for_each(|(column, weight)| *weight = float.read(panel, column * PANEL + lane));
             }
-            Layout::Fp8 { span, float } => {
-                for (stored, out) in panel.chunks(PANEL * (float.size() + span)).zip(out.chunks_mut(span)) {
+            Layout::Fp8 { group_size, float } => {
+                for (stored, out) in panel.chunks(PANEL * (float.size() + group_size)).zip(out.chunks_mut(group_size)) {
                     let (scale, columns) = (float.read(stored, lane), stored[PANEL * float.size()..].chunks(PANEL));
                     out.iter_mut().zip(columns).for_each(|(weight, column)| *weight = scale * widen_fp8(column[lane]));
                 }
             }
             Layout::Codes(codes) => {
-                let spans = panel.chunks(codes.span_size()).zip(out.chunks_mut(codes.span));
-                spans.for_each(|(span, out)| codes.decode_span(span, lane, out));
+                let groups = panel.chunks(codes.group_bytes()).zip(out.chunks_mut(codes.group_size));
+                groups.for_each(|(group, out)| codes.decode_group(group, lane, out));
             }
         }
     }

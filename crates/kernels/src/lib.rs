@@ -61,7 +61,6 @@ mod codes;
 mod dot;
 mod elementwise;
 mod float;
-mod grid;
 mod iq;
 mod isa;
 mod layout;
@@ -71,19 +70,20 @@ mod matmul;
 mod recurrent;
 mod sizes;
 mod trellis;
+mod view;
 
-pub use activations::{Block, Form};
+pub use activations::{Block, InputFormat};
 pub use attention::{KEYS_PER_PAGE, KvDtype, MAX_QUERIES, attention_scratch_len};
-pub use codes::{Codes, Levels, RowParts, Subs};
+pub use codes::{Codes, Levels, RowParts, SubScales};
 pub use float::Float;
-pub use grid::{Grid, GridMut};
-pub use iq::{Lattice, LatticeSpan};
+pub use iq::{IqCodebook, IqGroup};
 pub use layout::{Layout, Panel};
 pub use limits::READ_STREAMS;
 pub use matmul::Input;
-pub use recurrent::{DeltaToken, ScanToken, delta_state_len, scan_state_len};
+pub use recurrent::{DeltaToken, MambaToken, delta_state_len, mamba_state_len};
 pub use sizes::{BLOCK, LANES, PANEL};
-pub use trellis::{Codebook, ROTATED, TrellisGroup};
+pub use trellis::{Codebook, HADAMARD_SIZE, TrellisGroup};
+pub use view::{MatrixView, MatrixViewMut};
 
 /// A set of kernels for one instruction set, slowest first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -18,22 +18,22 @@ pub struct DeltaToken<'a> {
     pub key: &'a [f32],
     pub value: &'a [f32],
     pub decay: f32,
-    pub strength: f32,
+    pub beta: f32,
     pub epsilon: f32,
 }
 
 /// The floats in one head's Mamba-2 state, which is `[vector of columns, state column, lane]`.
-pub const fn scan_state_len(head_dim: usize, state_dim: usize) -> usize {
+pub const fn mamba_state_len(head_dim: usize, state_dim: usize) -> usize {
     head_dim.next_multiple_of(LANES) * state_dim
 }
 
 /// One Mamba-2 head's inputs for one token.
-pub struct ScanToken<'a> {
+pub struct MambaToken<'a> {
     pub input: &'a [f32],
     pub write: &'a [f32],
     pub read: &'a [f32],
     pub decay: f32,
-    pub step: f32,
+    pub dt: f32,
     pub skip: f32,
 }
 
@@ -67,9 +67,9 @@ impl Kernels {
     }
 
     /// The Mamba-2 update for one head.
-    pub fn scan(self, token: &ScanToken, state: &mut [f32], out: &mut [f32]) {
-        assert_eq!(state.len(), scan_state_len(token.input.len(), token.write.len()));
-        vectorized!(self, |isa| scan(isa, token, state, out))
+    pub fn mamba_scan(self, token: &MambaToken, state: &mut [f32], out: &mut [f32]) {
+        assert_eq!(state.len(), mamba_state_len(token.input.len(), token.write.len()));
+        vectorized!(self, |isa| mamba_scan(isa, token, state, out))
     }
 
     /// The gated delta rule for one head.
@@ -81,7 +81,7 @@ impl Kernels {
 
 #[inline(always)]
 fn delta_rule<I: Isa>(isa: I, token: &DeltaToken, state: &mut [f32], out: &mut [f32]) {
-    let &DeltaToken { query, key, value, decay, strength, epsilon } = token;
+    let &DeltaToken { query, key, value, decay, beta, epsilon } = token;
     // The norms are folded into the scalars, so the loops can use the vectors as they are.
     let key_scale = 1.0 / libm::sqrtf(sum_of_squares(isa, key) + epsilon);
     let query_scale = 1.0 / libm::sqrtf((sum_of_squares(isa, query) + epsilon) * key.len() as f32);
@@ -97,7 +97,7 @@ fn delta_rule<I: Isa>(isa: I, token: &DeltaToken, state: &mut [f32], out: &mut [
         for v in 0..STRIP {
             let wanted = load_at(isa, value, (strip * STRIP + v) * LANES);
             let error = isa.mul_add(recalled[v], isa.splat(-decay * key_scale), wanted);
-            change[v] = isa.mul(error, isa.splat(strength * key_scale));
+            change[v] = isa.mul(error, isa.splat(beta * key_scale));
         }
         let mut read = [isa.splat(0.0); STRIP];
         for ((cells, &key), &query) in cells.iter_mut().zip(key).zip(query) {
@@ -114,14 +114,14 @@ fn delta_rule<I: Isa>(isa: I, token: &DeltaToken, state: &mut [f32], out: &mut [
 }
 
 #[inline(always)]
-fn scan<I: Isa>(isa: I, token: &ScanToken, state: &mut [f32], out: &mut [f32]) {
+fn mamba_scan<I: Isa>(isa: I, token: &MambaToken, state: &mut [f32], out: &mut [f32]) {
     /// Running sums, so that no addition waits for the one before.
     const SUMS: usize = 8;
     let (decay, (writes, last_writes), (reads, last_reads)) =
         (isa.splat(token.decay), token.write.as_chunks::<SUMS>(), token.read.as_chunks::<SUMS>());
     for (vector, cells) in state.as_chunks_mut::<LANES>().0.chunks_exact_mut(token.write.len()).enumerate() {
         let input = load_at(isa, token.input, vector * LANES);
-        let (change, mut sums) = (isa.mul(input, isa.splat(token.step)), [isa.splat(0.0); SUMS]);
+        let (change, mut sums) = (isa.mul(input, isa.splat(token.dt)), [isa.splat(0.0); SUMS]);
         let (cells, last_cells) = cells.as_chunks_mut::<SUMS>();
         for ((cells, writes), reads) in cells.iter_mut().zip(writes).zip(reads) {
             for i in 0..SUMS {

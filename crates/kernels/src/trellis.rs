@@ -4,13 +4,13 @@
 //! `[word, tile]`. With one tile to a lane, all lanes find a state at the same bit.
 
 use crate::isa::Isa;
-use crate::{Float, Grid, GridMut, Input, Kernels, LANES, Layout, PANEL, Panel};
+use crate::{Float, Input, Kernels, LANES, Layout, MatrixView, MatrixViewMut, PANEL, Panel};
 
 /// The inputs, and the outputs, that one Hadamard rotation mixes.
-pub const ROTATED: usize = 128;
+pub const HADAMARD_SIZE: usize = 128;
 const TILE: usize = 16;
 /// The inputs that are decoded at a time.
-const STRETCH: usize = 2 * ROTATED;
+const STRETCH: usize = 2 * HADAMARD_SIZE;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Codebook {
@@ -30,11 +30,11 @@ pub struct TrellisGroup {
 
 impl TrellisGroup {
     fn padded(self) -> usize {
-        self.cols.next_multiple_of(ROTATED)
+        self.cols.next_multiple_of(HADAMARD_SIZE)
     }
 
     pub fn size(self) -> usize {
-        2 * (self.padded() + ROTATED) + self.padded() / (2 * TILE) * self.tile_words * LANES * 4
+        2 * (self.padded() + HADAMARD_SIZE) + self.padded() / (2 * TILE) * self.tile_words * LANES * 4
     }
 
     /// `tiles` yields the eight tiles of each run of 16 inputs.
@@ -52,56 +52,60 @@ impl TrellisGroup {
     }
 
     pub const fn scratch_len(rows: usize) -> usize {
-        STRETCH * ROTATED / 2 + rows * (STRETCH + 2 * ROTATED)
+        STRETCH * HADAMARD_SIZE / 2 + rows * (STRETCH + 2 * HADAMARD_SIZE)
     }
 }
 
 impl Kernels {
     /// Fills `out` with the products of each input row and the first outputs of one group.
-    pub fn multiply_trellis(
+    pub fn matmul_trellis(
         self,
         group: TrellisGroup,
         bytes: &[u8],
-        input: Grid<f32>,
+        input: MatrixView<f32>,
         scratch: &mut [f32],
-        mut out: GridMut<f32>,
+        mut out: MatrixViewMut<f32>,
     ) {
         let rows = input.rows();
-        let (decoded, rest) = scratch[..TrellisGroup::scratch_len(rows)].split_at_mut(STRETCH * ROTATED / 2);
+        let (decoded, rest) = scratch[..TrellisGroup::scratch_len(rows)].split_at_mut(STRETCH * HADAMARD_SIZE / 2);
         let (rotated, rest) = rest.split_at_mut(rows * STRETCH);
-        let (sums, part) = rest.split_at_mut(rows * ROTATED);
-        let (scales, words) = bytes.split_at(2 * (group.padded() + ROTATED));
+        let (sums, part) = rest.split_at_mut(rows * HADAMARD_SIZE);
+        let (scales, words) = bytes.split_at(2 * (group.padded() + HADAMARD_SIZE));
         let scales: &[[u16; LANES]] = bytemuck::cast_slice(scales);
         let words: &[[u32; LANES]] = bytemuck::cast_slice(words);
         sums.fill(0.0);
         for first in (0..group.padded()).step_by(STRETCH) {
             let (cols, decoded) = (STRETCH.min(group.padded() - first), bytemuck::cast_slice_mut(decoded));
             let words = &words[first / (2 * TILE) * group.tile_words..][..cols / (2 * TILE) * group.tile_words];
-            let (panels, turned) = (&mut decoded[..cols * ROTATED / 8], &mut *rotated);
+            let (panels, inputs) = (&mut decoded[..cols * HADAMARD_SIZE / 8], &mut *rotated);
             vectorized!(self, |isa| {
                 decode(isa, group, words, panels);
-                for (row, turned) in turned.chunks_exact_mut(STRETCH).enumerate() {
-                    let given = &input.row(row)[first..group.cols.min(first + cols)];
-                    turned[..given.len()].copy_from_slice(given);
-                    turned[given.len()..].fill(0.0);
-                    scale(isa, &mut turned[..cols], &scales[first / LANES..]);
-                    for run in turned[..cols].as_chunks_mut().0 {
-                        rotate(run);
+                for (row, inputs) in inputs.chunks_exact_mut(STRETCH).enumerate() {
+                    let source = &input.row(row)[first..group.cols.min(first + cols)];
+                    inputs[..source.len()].copy_from_slice(source);
+                    inputs[source.len()..].fill(0.0);
+                    scale(isa, &mut inputs[..cols], &scales[first / LANES..]);
+                    for run in inputs[..cols].as_chunks_mut().0 {
+                        hadamard(run);
                     }
                 }
             });
-            let (panel, mut parts) = (Panel::new(Layout::Float(Float::F16), cols), GridMut::new(part, ROTATED));
-            for (index, bytes) in bytemuck::cast_slice(decoded).chunks(panel.size()).take(ROTATED / PANEL).enumerate() {
+            let (panel, mut parts) =
+                (Panel::new(Layout::Float(Float::F16), cols), MatrixViewMut::new(part, HADAMARD_SIZE));
+            for (index, bytes) in
+                bytemuck::cast_slice(decoded).chunks(panel.size()).take(HADAMARD_SIZE / PANEL).enumerate()
+            {
                 let out = parts.sub(0..rows, index * PANEL..(index + 1) * PANEL);
-                self.multiply(&panel, bytes, Input::Floats(Grid::new(rotated, STRETCH)), out);
+                self.matmul(&panel, bytes, Input::Floats(MatrixView::new(rotated, STRETCH)), out);
             }
             sums.iter_mut().zip(&*part).for_each(|(sum, part)| *sum += part);
         }
         vectorized!(self, |isa| {
             for (row, sums) in sums.as_chunks().0.iter().enumerate() {
-                let sums: &[f32; ROTATED] = sums;
-                let mut all = core::array::from_fn(|output| sums[output % TILE * 8 + output / TILE] / ROTATED as f32);
-                rotate(&mut all);
+                let sums: &[f32; HADAMARD_SIZE] = sums;
+                let mut all =
+                    core::array::from_fn(|output| sums[output % TILE * 8 + output / TILE] / HADAMARD_SIZE as f32);
+                hadamard(&mut all);
                 scale(isa, &mut all, &scales[group.padded() / LANES..]);
                 let out = out.row(row);
                 out.copy_from_slice(&all[..out.len()]);
@@ -113,7 +117,7 @@ impl Kernels {
 /// Fills four f16 panels, whose outputs are in the order `[column of a tile, tile]`.
 #[inline(always)]
 fn decode<I: Isa>(isa: I, group: TrellisGroup, words: &[[u32; LANES]], panels: &mut [[u16; 8]]) {
-    let (count, cols) = (group.tile_words, panels.len() * 8 / ROTATED);
+    let (count, cols) = (group.tile_words, panels.len() * 8 / HADAMARD_SIZE);
     for (pair, words) in words.chunks_exact(count).enumerate() {
         for state in 0..TILE * TILE {
             // The stream is a circle, and is read from each word's top bit down.
@@ -167,11 +171,11 @@ fn scale<I: Isa>(isa: I, values: &mut [f32], scales: &[[u16; LANES]]) {
 
 /// The Hadamard transform, unscaled. Each of its seven rounds has the same shape, which vectorizes.
 #[inline(always)]
-fn rotate(values: &mut [f32; ROTATED]) {
-    for _ in 0..ROTATED.ilog2() {
+fn hadamard(values: &mut [f32; HADAMARD_SIZE]) {
+    for _ in 0..HADAMARD_SIZE.ilog2() {
         let before = *values;
-        for i in 0..ROTATED / 2 {
-            let (a, b) = (before[i], before[ROTATED / 2 + i]);
+        for i in 0..HADAMARD_SIZE / 2 {
+            let (a, b) = (before[i], before[HADAMARD_SIZE / 2 + i]);
             (values[2 * i], values[2 * i + 1]) = (a + b, a - b);
         }
     }

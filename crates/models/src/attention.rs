@@ -1,7 +1,7 @@
 //! Grouped-query self-attention, with the options in which families differ.
 
 use dewar_formats::Result;
-use dewar_program::{Activation, Choice, Linear, Op, Rope, Value};
+use dewar_program::{Activation, Indexer, Linear, Op, Rope, Value};
 
 use crate::Weights;
 use crate::decoder::Decoder;
@@ -14,7 +14,7 @@ pub struct SelfAttention {
     /// A sliding window, which includes the query's own token.
     pub window: Option<usize>,
     /// Queries and keys are normed head by head.
-    pub head_norms: bool,
+    pub qk_norm: bool,
     /// `q_proj` also yields a sigmoid gate on the result.
     pub output_gate: bool,
     /// Each head has a learned attention sink.
@@ -26,20 +26,20 @@ pub struct SelfAttention {
 impl SelfAttention {
     /// Llama's.
     pub const PLAIN: Self =
-        Self { rope: true, window: None, head_norms: false, output_gate: false, sinks: false, scale: None };
+        Self { rope: true, window: None, qk_norm: false, output_gate: false, sinks: false, scale: None };
 
-    /// `chosen` makes it sparse.
+    /// `top_blocks` makes it sparse.
     pub fn build(
         self,
         decoder: &mut Decoder,
         attn: &Weights,
         input: Value,
-        chosen: Option<(Value, Choice)>,
+        top_blocks: Option<(Value, Indexer)>,
     ) -> Result<Value> {
         let (mut shape, (query_width, kv_width)) = (decoder.attention, decoder.attention_widths());
         let (dim, hidden) = (shape.head_dim, decoder.hidden);
         shape.mask.window = self.window.or(shape.mask.window);
-        let paired = decoder.rope.clone().filter(|_| decoder.config.pairs_neighbours);
+        let paired = decoder.rope.clone().filter(|_| decoder.config.interleaved_rope);
         let rotary = |module, width| -> Result<Linear> {
             let stored = attn.linear(module, width, hidden)?;
             Ok(paired.as_ref().map(|rope| separate_pairs(&stored, rope)).unwrap_or(stored))
@@ -55,7 +55,7 @@ impl SelfAttention {
         };
         let (mut keys, values) =
             (project(rotary("k_proj", kv_width)?), project(attn.linear("v_proj", kv_width, hidden)?));
-        if self.head_norms {
+        if self.qk_norm {
             (queries, keys) = (decoder.norm(queries, attn, "q_norm", dim)?, decoder.norm(keys, attn, "k_norm", dim)?);
         }
         if let Some(scale) = self.scale {
@@ -63,10 +63,10 @@ impl SelfAttention {
             queries = decoder.scaled(queries, scale * (dim as f32).sqrt());
         }
         if self.rope {
-            (queries, keys) = (decoder.turned(queries), decoder.turned(keys));
+            (queries, keys) = (decoder.apply_rope(queries), decoder.apply_rope(keys));
         }
         let sinks = self.sinks.then(|| attn.floats("sinks", &[shape.heads])).transpose()?;
-        let mut attended = decoder.program.push(Op::Attention { queries, keys, values, shape, sinks, chosen });
+        let mut attended = decoder.program.push(Op::Attention { queries, keys, values, shape, sinks, top_blocks });
         if let Some(gate) = gate {
             attended = decoder.program.push(Op::Gate { input: attended, gate, activation: Activation::Sigmoid });
         }

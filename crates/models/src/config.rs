@@ -12,15 +12,15 @@ pub struct Config {
     pub gguf: Option<gguf::Origin>,
     pub tied_head: bool,
     /// Whatever `partial_rotary_factor` says.
-    pub turns_whole_heads: bool,
+    pub full_rotary: bool,
     /// The rows of queries and keys are stored with each rotary pair side by side.
-    pub pairs_neighbours: bool,
+    pub interleaved_rope: bool,
 }
 
 impl Config {
     pub fn new(settings: ModelMetadata, tied_head: bool) -> Self {
         let outer = settings.clone();
-        Self { settings, outer, gguf: None, tied_head, turns_whole_heads: false, pairs_neighbours: false }
+        Self { settings, outer, gguf: None, tied_head, full_rotary: false, interleaved_rope: false }
     }
 
     /// `defaults` are in JSON.

@@ -3,7 +3,7 @@
 use dewar_formats::{Matrix, Result};
 use dewar_program::{Attention, Function, Linear, Mask, Norm, Op, Program, Rope, Value};
 
-use crate::model::Taps;
+use crate::model::DrafterInputs;
 use crate::{Config, Model, Weights, rope};
 
 pub struct Decoder<'a> {
@@ -17,7 +17,7 @@ pub struct Decoder<'a> {
     pub embedding_scale: f32,
     pub logit_scale: f32,
     /// What to add to a stored norm gain: 1 where the checkpoint centres gains on zero.
-    pub gain_offset: f32,
+    pub norm_weight_offset: f32,
     /// Norms that a converter may have left centred on zero, each with the mean gain below which it has.
     pub repairs: Vec<(&'static str, f32)>,
 }
@@ -44,7 +44,7 @@ impl<'a> Decoder<'a> {
             embedding_scale: 1.0,
             logit_scale: 1.0,
             epsilon: config.settings.positive("rms_norm_eps")?.unwrap_or(1e-6) as f32,
-            gain_offset: 0.0,
+            norm_weight_offset: 0.0,
             repairs: Vec::new(),
         })
     }
@@ -55,13 +55,13 @@ impl<'a> Decoder<'a> {
         Ok((embedding, self.scaled(embedded, self.embedding_scale)))
     }
 
-    /// Adds the output layer, which reads `normed`. An MTP head reads `state`.
+    /// Adds the output layer, which reads `normed`. An MTP head reads `mtp_state`.
     pub fn finish(
         mut self,
         outer: &Weights,
         embedding: Matrix,
-        layers: Vec<Value>,
-        [normed, state]: [Value; 2],
+        hidden_states: Vec<Value>,
+        [normed, mtp_state]: [Value; 2],
     ) -> Result<Model> {
         let (vocab_size, context) = (embedding.rows(), self.config.size("max_position_embeddings")?);
         let head = match self.config.tied_head && !outer.has_own_head(&embedding)? {
@@ -76,7 +76,7 @@ impl<'a> Decoder<'a> {
             context,
             tower: None,
             unknown_settings: Vec::new(),
-            taps: Taps { embedding, head, layers, state },
+            for_drafters: DrafterInputs { embedding, head, hidden_states, mtp_state },
         })
     }
 
@@ -105,11 +105,11 @@ impl<'a> Decoder<'a> {
         shape: &[usize],
         group: usize,
     ) -> Result<Value> {
-        let mut gain = weights.floats(&format!("{module}.weight"), shape)?;
-        let is_unshifted = self.repairs.iter().any(|&(name, least)| name == module && mean(&gain) < least);
-        let offset = if is_unshifted { 1.0 } else { self.gain_offset };
-        gain.iter_mut().for_each(|gain| *gain += offset);
-        Ok(self.program.push(Op::Norm(input, Norm { group, gain, epsilon: self.epsilon })))
+        let mut weight = weights.floats(&format!("{module}.weight"), shape)?;
+        let is_unshifted = self.repairs.iter().any(|&(name, least)| name == module && mean(&weight) < least);
+        let offset = if is_unshifted { 1.0 } else { self.norm_weight_offset };
+        weight.iter_mut().for_each(|weight| *weight += offset);
+        Ok(self.program.push(Op::Norm(input, Norm { group, weight, epsilon: self.epsilon })))
     }
 
     pub fn linear(&mut self, input: Value, weights: &Weights, module: &str, outputs: usize) -> Result<Value> {
@@ -127,7 +127,7 @@ impl<'a> Decoder<'a> {
     }
 
     /// After RoPE, if the model has it.
-    pub fn turned(&mut self, value: Value) -> Value {
+    pub fn apply_rope(&mut self, value: Value) -> Value {
         self.rope.clone().map_or(value, |rope| self.program.push(Op::Rope(value, rope)))
     }
 

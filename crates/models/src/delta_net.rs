@@ -15,18 +15,18 @@ pub fn delta_net(decoder: &mut Decoder, net: &Weights, input: Value, activation:
 
     // GGUF reorders the value heads.
     let sharing = if net.is_gguf() { KeySharing::Tiled } else { KeySharing::Grouped };
-    let (rate, step_bias) = (net.decay_rates(value_heads)?, net.floats("dt_bias", &[value_heads])?);
-    let rule = DeltaRule { key_heads, key_dim, value_heads, value_dim, sharing, rate, step_bias };
+    let (rate, dt_bias) = (net.decay_rates(value_heads)?, net.floats("dt_bias", &[value_heads])?);
+    let rule = DeltaRule { key_heads, key_dim, value_heads, value_dim, sharing, rate, dt_bias };
     let conv = Conv::new(net.floats("conv1d.weight", &[channels, length])?, length);
     // This gain alone is never centred on zero.
-    let norm = Norm { group: value_dim, gain: net.floats("norm.weight", &[value_dim])?, epsilon: decoder.epsilon };
+    let norm = Norm { group: value_dim, weight: net.floats("norm.weight", &[value_dim])?, epsilon: decoder.epsilon };
 
     let qkv = decoder.linear(input, net, "in_proj_qkv", channels)?;
     let gate = decoder.linear(input, net, "in_proj_z", value_heads * value_dim)?;
-    let step = decoder.linear(input, &net.precise(), "in_proj_a", value_heads)?;
+    let dt = decoder.linear(input, &net.precise(), "in_proj_a", value_heads)?;
     let write = decoder.linear(input, &net.precise(), "in_proj_b", value_heads)?;
     let qkv = decoder.program.push(Op::Conv(qkv, conv));
-    let recalled = decoder.program.push(Op::DeltaRule { qkv, step, write, rule });
+    let recalled = decoder.program.push(Op::DeltaRule { qkv, dt, write, rule });
     let normed = decoder.program.push(Op::Norm(recalled, norm));
     let gated = decoder.program.push(Op::Gate { input: normed, gate, activation });
     decoder.linear(gated, net, "out_proj", decoder.hidden)

@@ -10,7 +10,7 @@ use crate::{Config, Weights};
 
 /// SwiGLU experts in an MLP's place.
 #[derive(Clone, Copy)]
-pub struct Mixture {
+pub struct Moe {
     /// The settings that give the number of experts, and their inner width.
     pub count_key: &'static str,
     pub width_key: &'static str,
@@ -28,7 +28,7 @@ pub enum Shared {
     Gated,
 }
 
-impl Mixture {
+impl Moe {
     pub const PLAIN: Self =
         Self { count_key: "num_experts", width_key: "moe_intermediate_size", sigmoid: false, shared: Shared::None };
 
@@ -45,7 +45,7 @@ impl Mixture {
         if let Some(gate) = gate {
             let sigmoid = Function::Activate { before: 1.0, activation: Activation::Sigmoid, after: 1.0 };
             let weight = decoder.apply(&[gate], sigmoid);
-            shared = decoder.apply(&[shared, weight], Function::Spread);
+            shared = decoder.apply(&[shared, weight], Function::BroadcastMul);
         }
         Ok(decoder.program.push(Op::Add(routed, shared)))
     }
@@ -63,15 +63,15 @@ impl Mixture {
 /// The router's logits, and how they choose among `config[count_key]` experts.
 pub fn router(
     decoder: &mut Decoder,
-    mixture: &Weights,
+    moe: &Weights,
     input: Value,
     count_key: &str,
     scoring: Scoring,
 ) -> Result<(Value, Routing)> {
     let Config { settings, .. } = decoder.config;
-    let (count, chosen) = (decoder.config.size(count_key)?, decoder.config.size("num_experts_per_tok")?);
-    if chosen > count {
-        return Err(settings.error(format!("`num_experts_per_tok` ({chosen}) is more than `{count_key}` ({count})")));
+    let (count, top_k) = (decoder.config.size(count_key)?, decoder.config.size("num_experts_per_tok")?);
+    if top_k > count {
+        return Err(settings.error(format!("`num_experts_per_tok` ({top_k}) is more than `{count_key}` ({count})")));
     }
     if settings.integer("n_group")?.is_some_and(|groups| groups > 1)
         && settings.get("topk_group") != settings.get("n_group")
@@ -80,12 +80,12 @@ pub fn router(
     }
     let normalizes = settings.flag("norm_topk_prob")?.unwrap_or(true);
     let scale = settings.positive("routed_scaling_factor")?.unwrap_or(1.0) as f32;
-    Ok((decoder.linear(input, &mixture.exact(), "gate", count)?, Routing { chosen, scoring, normalizes, scale }))
+    Ok((decoder.linear(input, &moe.exact(), "gate", count)?, Routing { top_k, scoring, normalizes, scale }))
 }
 
 pub fn routed(
     decoder: &mut Decoder,
-    mixture: &Weights,
+    moe: &Weights,
     input: Value,
     (logits, routing): (Value, Routing),
     width_key: &str,
@@ -95,18 +95,15 @@ pub fn routed(
     let inner = decoder.config.size(width_key)?;
     let read = |name: &str, mlx_name: &str, rows, cols| -> Result<Vec<Matrix>> {
         let stacks = [format!("experts.{name}"), format!("switch_mlp.{name}"), format!("switch_mlp.{mlx_name}")];
-        match stacks.iter().find(|stack| mixture.has_module(stack) || mixture.is_gguf()) {
-            Some(stack) => mixture.stack(stack, count, rows, cols),
-            None => (0..count).map(|expert| mixture.matrix(&format!("experts.{expert}.{name}"), rows, cols)).collect(),
+        match stacks.iter().find(|stack| moe.has_module(stack) || moe.is_gguf()) {
+            Some(stack) => moe.stack(stack, count, rows, cols),
+            None => (0..count).map(|expert| moe.matrix(&format!("experts.{expert}.{name}"), rows, cols)).collect(),
         }
     };
-    let (gates, ups) = if gated && mixture.has_module("experts.gate_up_proj") {
+    let (gates, ups) = if gated && moe.has_module("experts.gate_up_proj") {
         let halves = |both: Matrix| <[Matrix; 2]>::try_from(both.split(2)).ok().expect("there are two").into();
-        let (gates, ups): (Vec<_>, Vec<_>) = mixture
-            .stack("experts.gate_up_proj", count, 2 * inner, width)?
-            .into_iter()
-            .map::<(_, _), _>(halves)
-            .unzip();
+        let (gates, ups): (Vec<_>, Vec<_>) =
+            moe.stack("experts.gate_up_proj", count, 2 * inner, width)?.into_iter().map::<(_, _), _>(halves).unzip();
         (Some(gates), ups)
     } else {
         (

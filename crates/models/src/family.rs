@@ -21,7 +21,7 @@ pub struct Family {
     /// What its folders call the modules of a layer, where that is not the usual name.
     pub names: Names,
     /// Whether GGUF reorders the rows of queries and keys, for a RoPE that pairs neighbours.
-    pub gguf_pairs_neighbours: bool,
+    pub gguf_interleaved_rope: bool,
 }
 
 impl Family {
@@ -40,7 +40,7 @@ impl Family {
             ignored_settings: &[],
             ignored_tensors: &[],
             names: &[],
-            gguf_pairs_neighbours: false,
+            gguf_interleaved_rope: false,
         }
     }
 }

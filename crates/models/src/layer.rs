@@ -6,7 +6,7 @@ use dewar_program::{Activation, Op, Value};
 use crate::attention::SelfAttention;
 use crate::decoder::Decoder;
 use crate::delta_net::delta_net;
-use crate::experts::Mixture;
+use crate::experts::Moe;
 use crate::{Model, Weights};
 
 #[derive(Clone, Copy)]
@@ -28,7 +28,7 @@ pub enum Mixer {
 pub enum FeedForward {
     /// SwiGLU
     Mlp,
-    Experts(Mixture),
+    Experts(Moe),
 }
 
 impl Layer {
@@ -51,7 +51,7 @@ impl Layer {
         let normed = decoder.norm(stream, layer, "post_attention_layernorm", decoder.hidden)?;
         let update = match self.feed_forward {
             FeedForward::Mlp => decoder.mlp(&layer.at("mlp"), normed, "intermediate_size")?,
-            FeedForward::Experts(mixture) => mixture.build(decoder, &layer.at("mlp"), normed)?,
+            FeedForward::Experts(moe) => moe.build(decoder, &layer.at("mlp"), normed)?,
         };
         Ok(self.add(decoder, stream, update))
     }

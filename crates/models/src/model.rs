@@ -12,15 +12,15 @@ pub struct Model {
     pub tower: Option<Tower>,
     /// Keys of `config.json` that nothing read, and whose names do not suggest that they change the arithmetic.
     pub unknown_settings: Vec<String>,
-    pub(crate) taps: Taps,
+    pub(crate) for_drafters: DrafterInputs,
 }
 
 /// What a drafter may borrow from its model.
-pub struct Taps {
+pub struct DrafterInputs {
     pub embedding: Matrix,
     pub head: Linear,
     /// Each layer's output.
-    pub layers: Vec<Value>,
+    pub hidden_states: Vec<Value>,
     /// What an MTP head reads.
-    pub state: Value,
+    pub mtp_state: Value,
 }

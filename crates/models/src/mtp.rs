@@ -29,7 +29,7 @@ impl<'a> Head<'a> {
     /// In GGUF, a head's layers are folded into one, which is under `scope`.
     pub fn layer(&self, scope: &str, index: usize) -> Weights<'a> {
         match self.weights.is_gguf() {
-            true => self.weights.at(&format!("{scope}.layers.{}", self.model.taps.layers.len())),
+            true => self.weights.at(&format!("{scope}.layers.{}", self.model.for_drafters.hidden_states.len())),
             false => self.weights.at(&format!("layers.{index}")),
         }
     }
@@ -44,9 +44,11 @@ impl<'a> Head<'a> {
     pub fn inputs(&self, decoder: &mut Decoder) -> [Value; 2] {
         // The first token has no state before it.
         decoder.attention.mask.skipped = 1;
-        let embedded = decoder.program.push(Op::Embed(self.model.taps.embedding.clone()));
-        let states = decoder.program.push(Op::InputEmbeddings(self.model.program.shape(self.model.taps.state).width));
-        [embedded, decoder.program.push(Op::Previous(states))]
+        let embedded = decoder.program.push(Op::Embed(self.model.for_drafters.embedding.clone()));
+        let states = decoder
+            .program
+            .push(Op::InputEmbeddings(self.model.program.shape(self.model.for_drafters.mtp_state).width));
+        [embedded, decoder.program.push(Op::TokenShift(states))]
     }
 }
 

@@ -27,7 +27,7 @@ pub fn read(config: &Config, root: &Weights, head_dim: usize) -> Result<Rope> {
         return Err(outer.error("`mrope_interleaved` is false, which is not supported"));
     }
     let base = setting("rope_theta")?.unwrap_or(10_000.0);
-    let share = setting("partial_rotary_factor")?.filter(|_| !config.turns_whole_heads).unwrap_or(1.0);
+    let share = setting("partial_rotary_factor")?.filter(|_| !config.full_rotary).unwrap_or(1.0);
     let dims = outer.dimension("rotary_dim")?.unwrap_or((head_dim as f64 * share) as usize);
     if dims > head_dim || !dims.is_multiple_of(2) {
         return Err(outer.error(format!("RoPE cannot turn {dims} of a head's {head_dim} dimensions")));

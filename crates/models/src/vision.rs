@@ -34,14 +34,14 @@ pub fn load(checkpoint: &Checkpoint, quant: Option<Quant>, most_pixels: usize) -
         (size("out_hidden_size")? != config.size("hidden_size")?, "out_hidden_size"),
         (settings.text("hidden_act")?.is_some_and(|name| name != "gelu_pytorch_tanh"), "hidden_act"),
         (
-            settings.numbers("deepstack_visual_indexes")?.is_some_and(|taps| !taps.is_empty()),
+            settings.numbers("deepstack_visual_indexes")?.is_some_and(|indexes| !indexes.is_empty()),
             "deepstack_visual_indexes",
         ),
     ];
     if let Some((_, key)) = faults.into_iter().find(|fault| fault.0) {
         return Err(settings.error(format!("this `{key}` is not supported in a vision tower")));
     }
-    let mask = Mask { looks_ahead: true, ..Mask::default() };
+    let mask = Mask { non_causal: true, ..Mask::default() };
     let shape = Attention { heads, kv_heads: heads, head_dim: width / heads, mask };
 
     let mut passes = vec![embedding(&tower.at("patch_embed.proj"), width, size("temporal_patch_size")?, patch)?];
@@ -49,9 +49,10 @@ pub fn load(checkpoint: &Checkpoint, quant: Option<Quant>, most_pixels: usize) -
         passes.push(block(&tower.at(&format!("blocks.{index}")), shape, size("intermediate_size")?)?);
     }
     passes.push(merger(&tower.at("merger"), width, size("out_hidden_size")?)?);
-    let (image_config, colours) = preprocessing(checkpoint, patch, most_pixels)?;
-    let mut tower = Tower::new(passes, shape, image_config, tower.exact().table("pos_embed", entries, width)?, colours);
-    tower.model_axes = Decoder::new(&config, &root)?.rope.map(|rope| rope.axes).unwrap_or_default();
+    let (image_config, pixel_mean_std) = preprocessing(checkpoint, patch, most_pixels)?;
+    let mut tower =
+        Tower::new(passes, shape, image_config, tower.exact().table("pos_embed", entries, width)?, pixel_mean_std);
+    tower.mrope_axes = Decoder::new(&config, &root)?.rope.map(|rope| rope.axes).unwrap_or_default();
     audit::refuse_unread(checkpoint, |name| scope.is_some_and(|scope| name.starts_with(&format!("{scope}."))))?;
     Ok(Some(tower))
 }
@@ -90,9 +91,9 @@ fn embedding(projection: &Weights, width: usize, frames: usize, patch: usize) ->
     }
     let weight = Matrix::from_floats(Float::F32, 3 * area, Float::F32.encode(&summed));
     let mut pass = Program::default();
-    let given = pass.push(Op::InputEmbeddings(3 * area + width));
+    let input = pass.push(Op::InputEmbeddings(3 * area + width));
     let [pixels, position] = [0..3 * area, 3 * area..3 * area + width]
-        .map(|part| pass.push(Op::Apply(vec![given], Function::Columns(part))));
+        .map(|part| pass.push(Op::Apply(vec![input], Function::Columns(part))));
     let projected = pass.push(Op::Linear(pixels, Linear { weight, bias: Some(projection.floats("bias", &[width])?) }));
     pass.push(Op::Add(projected, position));
     Ok(pass)
@@ -121,9 +122,9 @@ fn block(block: &Weights, shape: Attention, inner: usize) -> Result<Program> {
 
 fn merger(merger: &Weights, width: usize, outputs: usize) -> Result<Program> {
     let (count, mut pass) = (MERGE * MERGE, Program::default());
-    let given = pass.push(Op::InputEmbeddings(count * width));
+    let input = pass.push(Op::InputEmbeddings(count * width));
     let normed = |index: usize| {
-        let patch = pass.push(Op::Apply(vec![given], Function::Columns(index * width..(index + 1) * width)));
+        let patch = pass.push(Op::Apply(vec![input], Function::Columns(index * width..(index + 1) * width)));
         layer_norm(&mut pass, patch, &merger.at("norm"))
     };
     let patches = (0..count).map(normed).collect::<Result<_>>()?;
@@ -133,9 +134,9 @@ fn merger(merger: &Weights, width: usize, outputs: usize) -> Result<Program> {
 
 fn layer_norm(pass: &mut Program, input: Value, norm: &Weights) -> Result<Value> {
     let group = pass.shape(input).width;
-    let centred = pass.push(Op::Apply(vec![input], Function::Center));
-    let scaled = pass.push(Op::Norm(centred, Norm { group, gain: norm.floats("weight", &[group])?, epsilon: 1e-6 }));
-    Ok(pass.push(Op::Apply(vec![scaled], Function::Shift(norm.floats("bias", &[group])?))))
+    let centred = pass.push(Op::Apply(vec![input], Function::SubtractMean));
+    let scaled = pass.push(Op::Norm(centred, Norm { group, weight: norm.floats("weight", &[group])?, epsilon: 1e-6 }));
+    Ok(pass.push(Op::Apply(vec![scaled], Function::AddBias(norm.floats("bias", &[group])?))))
 }
 
 fn mlp(pass: &mut Program, input: Value, mlp: &Weights, gelu: Function, [inner, outputs]: [usize; 2]) -> Result<Value> {

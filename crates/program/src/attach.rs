@@ -17,14 +17,14 @@ pub enum DraftStyle {
 }
 
 impl Program {
-    /// Appends as much of `context` as its state depends on. Its `Given` ops stand, in order, for the `taps`.
-    pub fn attach(&mut self, context: &Program, taps: &[Value], passes: Vec<Program>) {
-        let mut taps = self.keep_all_rows_of(taps).into_iter();
+    /// Appends as much of `context` as its state depends on. Its `InputEmbeddings` ops stand, in order, for the `hidden_states`.
+    pub fn attach(&mut self, context: &Program, hidden_states: &[Value], passes: Vec<Program>) {
+        let mut hidden_states = self.keep_all_rows_of(hidden_states).into_iter();
         self.drafter_start = Some(self.ops.len());
         let mut renamed = Vec::new();
         for op in context.state_ops() {
             let value = op.map(|op| match op {
-                Op::InputEmbeddings(_) => taps.next().expect("each has a tap"),
+                Op::InputEmbeddings(_) => hidden_states.next().expect("each has a hidden state"),
                 op => self.push(op.with_inputs(|input| Option::expect(renamed[input.0], "inputs are kept"))),
             });
             renamed.push(value);
@@ -52,15 +52,15 @@ impl Program {
             return values.to_vec();
         };
         let mut renamed: Vec<Value> = Vec::new();
-        let mut tapped = Vec::new();
+        let mut unselected = Vec::new();
         for (index, op) in std::mem::take(self).ops.into_iter().enumerate() {
             let value = match op {
                 Op::SelectRows(input) => renamed[input.0],
                 op => self.push(op.with_inputs(|input| renamed[input.0])),
             };
-            tapped.push(value);
+            unselected.push(value);
             renamed.push(if index == last { self.push(Op::SelectRows(value)) } else { value });
         }
-        values.iter().map(|value| tapped[value.0]).collect()
+        values.iter().map(|value| unselected[value.0]).collect()
     }
 }

@@ -33,7 +33,7 @@ pub enum StepError {
 pub trait Executor: Send {
     fn run(&mut self, step: Step) -> Result<Logits<'_>, StepError>;
     /// After `run`, keeps of each tree in the step the path to its tip, as if that had been run as a chain.
-    fn commit(&mut self, step: Step, tips: &[usize]) -> Result<(), StepError>;
+    fn commit(&mut self, step: Step, last_accepted: &[usize]) -> Result<(), StepError>;
     /// Runs one of the program's passes. A drafter's segments are trees that are never committed, so no state changes.
     fn run_pass(&mut self, pass: usize, step: Step) -> Result<Logits<'_>, StepError>;
 

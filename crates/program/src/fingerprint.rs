@@ -13,61 +13,63 @@ impl Program {
     /// Reads every weight that is held in memory.
     pub fn fingerprint(&self) -> [u8; 32] {
         let digests = self.matrices().into_par_iter().map(|matrix| (matrix.id(), matrix.digest())).collect();
-        let mut recipe = Recipe { hasher: blake3::Hasher::new(), digests };
+        let mut fingerprinter = Fingerprinter { hasher: blake3::Hasher::new(), digests };
         for op in self.ops().iter().chain(self.passes().iter().flat_map(Self::ops)) {
-            recipe.op(op).sizes(&op.inputs().iter().map(|input| input.0).collect::<Vec<_>>());
+            fingerprinter.op(op).sizes(&op.inputs().iter().map(|input| input.0).collect::<Vec<_>>());
         }
-        recipe.hasher.finalize().into()
+        fingerprinter.hasher.finalize().into()
     }
 }
 
-struct Recipe {
+struct Fingerprinter {
     hasher: blake3::Hasher,
     digests: HashMap<MatrixId, [u8; 32]>,
 }
 
-impl Recipe {
+impl Fingerprinter {
     fn op(&mut self, op: &Op) -> &mut Self {
         match op {
             Op::Embed(table) => self.name("embed").matrix(table),
             Op::Norm(_, norm) => self
                 .name("norm")
-                .floats(&norm.gain)
+                .floats(&norm.weight)
                 .floats(&[norm.epsilon])
-                .unusual("group", (norm.group != norm.gain.len()).then_some(&[norm.group as f32])),
+                .optional("group", (norm.group != norm.weight.len()).then_some(&[norm.group as f32])),
             Op::Linear(_, linear) => self.name("linear").linear(linear),
             Op::GatedMlp { gate, up, down, .. } => self.name("gated mlp").linear(gate).linear(up).linear(down),
             Op::Rope(_, rope) => self
                 .name("rope")
                 .sizes(&[rope.head_dim])
                 .floats(&rope.frequencies)
-                .unusual("lag", (rope.lag > 0).then_some(&[rope.lag as f32])),
+                .optional("lag", (rope.lag > 0).then_some(&[rope.lag as f32])),
             Op::Attention { shape, sinks, .. } => {
-                self.name("attention").attention(shape).unusual("sinks", sinks.as_deref())
+                self.name("attention").attention(shape).optional("sinks", sinks.as_deref())
             }
-            Op::Choose { choice, .. } => {
-                self.name("choose").sizes(&[choice.dim, choice.block, choice.budget, choice.skipped])
+            Op::Indexer { indexer, .. } => {
+                self.name("choose").sizes(&[indexer.dim, indexer.block, indexer.budget, indexer.skipped])
             }
             Op::Experts { experts, .. } => self.experts(experts),
             Op::Ngrams(ngrams) => self.ngrams(ngrams),
             Op::Apply(_, function) => self.function(function),
-            Op::Scan { scan, .. } => self
+            Op::MambaScan { scan, .. } => self
                 .name("scan")
                 .sizes(&[scan.heads, scan.head_dim, scan.groups, scan.state_dim])
                 .floats(&scan.rate)
-                .floats(&scan.step_bias)
-                .floats(&scan.step_limits)
+                .floats(&scan.dt_bias)
+                .floats(&scan.dt_limits)
                 .floats(&scan.skip),
             Op::Store { shape, .. } => self.name("store").attention(shape),
             Op::InputEmbeddings(width) => self.name("given").sizes(&[*width]),
-            Op::Blend { blend, .. } => self.name("blend").sizes(&[blend.length]).floats(&blend.taps),
-            Op::Previous(_) => self.name("previous"),
+            Op::DynamicConv { dynamic_conv, .. } => {
+                self.name("blend").sizes(&[dynamic_conv.length]).floats(&dynamic_conv.taps)
+            }
+            Op::TokenShift(_) => self.name("previous"),
             Op::Join(_) => self.name("join"),
             Op::Conv(_, Conv { taps, length, bias, silu }) => self
                 .name(if *silu { "conv" } else { "plain conv" })
                 .sizes(&[*length])
                 .floats(taps)
-                .unusual("bias", bias.as_deref()),
+                .optional("bias", bias.as_deref()),
             Op::DeltaRule { rule, .. } => self
                 .name(match rule.sharing {
                     KeySharing::Grouped => "grouped delta rule",
@@ -75,7 +77,7 @@ impl Recipe {
                 })
                 .sizes(&[rule.key_heads, rule.key_dim, rule.value_heads, rule.value_dim])
                 .floats(&rule.rate)
-                .floats(&rule.step_bias),
+                .floats(&rule.dt_bias),
             Op::Gate { activation: Activation::Sigmoid, .. } => self.name("sigmoid gate"),
             Op::Gate { activation: Activation::Silu, .. } => self.name("silu gate"),
             Op::Add(..) => self.name("add"),
@@ -106,7 +108,7 @@ impl Recipe {
     }
 
     /// A part that most ops of its kind lack, and which then leaves no trace.
-    fn unusual(&mut self, name: &str, values: Option<&[f32]>) -> &mut Self {
+    fn optional(&mut self, name: &str, values: Option<&[f32]>) -> &mut Self {
         match values {
             Some(values) => self.name(name).floats(values),
             None => self,
@@ -114,12 +116,12 @@ impl Recipe {
     }
 
     fn experts(&mut self, Experts { routing, gates, ups, downs }: &Experts) -> &mut Self {
-        let Routing { chosen, scoring, normalizes, scale } = routing;
+        let Routing { top_k, scoring, normalizes, scale } = routing;
         match scoring {
             Scoring::Softmax => self.name("softmax experts"),
-            Scoring::Sigmoid { bias } => self.name("sigmoid experts").unusual("bias", bias.as_deref()),
+            Scoring::Sigmoid { bias } => self.name("sigmoid experts").optional("bias", bias.as_deref()),
         };
-        self.sizes(&[*chosen, (*normalizes).into(), ups.len(), gates.is_some().into()]).floats(&[*scale]);
+        self.sizes(&[*top_k, (*normalizes).into(), ups.len(), gates.is_some().into()]).floats(&[*scale]);
         gates.iter().flatten().chain(ups).chain(downs).fold(self, Self::matrix)
     }
 
@@ -140,20 +142,20 @@ impl Recipe {
             Function::SquaredRelu => self.name("squared relu"),
             Function::Gelu => self.name("gelu"),
             Function::TanhGelu => self.name("tanh gelu"),
-            Function::Center => self.name("center"),
+            Function::SubtractMean => self.name("center"),
             Function::Scale(factor) => self.name("scale").floats(&[factor]),
-            Function::Shift(ref values) => self.name("shift").floats(values),
+            Function::AddBias(ref values) => self.name("shift").floats(values),
             Function::Columns(ref columns) => self.name("columns").sizes(&[columns.start, columns.end]),
             Function::Mean { parts } => self.name("mean").sizes(&[parts]),
-            Function::Spread => self.name("spread"),
-            Function::Agreement { parts } => self.name("agreement").sizes(&[parts]),
+            Function::BroadcastMul => self.name("spread"),
+            Function::GateScore { parts } => self.name("agreement").sizes(&[parts]),
         }
     }
 
     fn attention(&mut self, &Attention { heads, kv_heads, head_dim, mask }: &Attention) -> &mut Self {
         self.sizes(&[heads, kv_heads, head_dim]);
         if mask != Mask::default() {
-            self.sizes(&[mask.skipped, mask.window.unwrap_or(0), mask.looks_ahead.into()]);
+            self.sizes(&[mask.skipped, mask.window.unwrap_or(0), mask.non_causal.into()]);
         }
         self
     }

@@ -79,7 +79,7 @@ impl ImageSpan {
 }
 
 /// A position as RoPE sees it: in time, down and across. An image takes as much time as its longer side.
-pub fn coordinates(image_spans: &[ImageSpan], position: usize) -> [usize; 3] {
+pub fn mrope_position(image_spans: &[ImageSpan], position: usize) -> [usize; 3] {
     let mut saved = 0;
     for ImageSpan { start, grid: [rows, columns], .. } in
         image_spans.iter().take_while(|image_span| image_span.start <= position)

@@ -17,10 +17,10 @@ pub use attach::DraftStyle;
 pub use executor::{Executor, Fill, Footprint, Snapshot, StepError};
 pub use image::{Image, ImageConfig, ImageSpan};
 pub use op::{
-    Activation, Attention, Blend, Choice, Conv, DeltaRule, Experts, Function, KeySharing, Linear, Mask, Ngrams, Norm,
-    Op, Rope, Routing, Scan, Scoring, Value,
+    Activation, Attention, Conv, DeltaRule, DynamicConv, Experts, Function, Indexer, KeySharing, Linear, MambaScan,
+    Mask, Ngrams, Norm, Op, Rope, Routing, Scoring, Value,
 };
 pub use program::{PASS_OUTPUTS, Program, Shape};
-pub use split::{ByteMatrix, SIGN_HASH, SecondDevice, SplitShape, StagedBlock, rotate};
+pub use split::{ByteMatrix, SIGN_HASH, SecondDevice, SplitShape, StagedBlock, hadamard_rotate};
 pub use step::{Branch, Logits, PAGE_TOKENS, PageId, RecurrentSlot, Segment, StateId, Step};
 pub use tower::{Encoder, MERGE, Tower};

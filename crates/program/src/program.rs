@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use dewar_formats::{Encoding, Matrix, Source};
 
-use crate::{Choice, Linear, Op, PAGE_TOKENS, Value};
+use crate::{Indexer, Linear, Op, PAGE_TOKENS, Value};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Shape {
@@ -33,7 +33,7 @@ impl Program {
         let inputs: Vec<Shape> = op.inputs().into_iter().map(|input| self.shape(input)).collect();
         let selected = inputs.iter().any(|shape| shape.selected);
         assert!(inputs.iter().all(|shape| shape.selected == selected), "an op's inputs have the same rows");
-        let needs_all_rows = op.has_state() || matches!(op, Op::Rope(..) | Op::Blend { .. } | Op::SelectRows(_));
+        let needs_all_rows = op.has_state() || matches!(op, Op::Rope(..) | Op::DynamicConv { .. } | Op::SelectRows(_));
         assert!(!(selected && needs_all_rows), "ops that look at positions come before rows are selected");
         let widths: Vec<usize> = inputs.iter().map(|shape| shape.width).collect();
         let width = output_width(&op, &widths);
@@ -86,7 +86,7 @@ impl Program {
     /// weights.
     pub fn rows_for_all_experts(&self) -> usize {
         let rows = |op: &Op| {
-            if let Op::Experts { experts, .. } = op { 8 * experts.ups.len() / experts.routing.chosen } else { 0 }
+            if let Op::Experts { experts, .. } = op { 8 * experts.ups.len() / experts.routing.top_k } else { 0 }
         };
         self.ops.iter().map(rows).max().unwrap_or(0)
     }
@@ -100,7 +100,7 @@ impl Program {
     pub fn prefill_macs(&self, tokens: usize) -> usize {
         let macs = |(op, shape): (&Op, &Shape)| match op {
             Op::Attention { shape, .. } => {
-                2 * shape.heads * shape.head_dim * (0..tokens).map(|at| keys_seen(op, at)).sum::<usize>()
+                2 * shape.heads * shape.head_dim * (0..tokens).map(|at| keys_attended(op, at)).sum::<usize>()
             }
             _ => op.for_one_row(|matrix| matrix.rows() * matrix.cols()) * if shape.selected { 1 } else { tokens },
         };
@@ -121,7 +121,7 @@ impl Program {
     pub fn decode_bytes(&self, context: usize, kv_element_bytes: usize) -> usize {
         let bytes = |op: &Op| match op {
             Op::Attention { shape, .. } => {
-                2 * kv_element_bytes * shape.kv_heads * shape.head_dim * keys_seen(op, context)
+                2 * kv_element_bytes * shape.kv_heads * shape.head_dim * keys_attended(op, context)
             }
             _ => op.for_one_row(Matrix::size),
         };
@@ -129,9 +129,9 @@ impl Program {
     }
 }
 
-fn keys_seen(op: &Op, position: usize) -> usize {
-    let Op::Attention { shape, chosen, .. } = op else { return 0 };
-    let most = chosen.map_or(usize::MAX, |(_, Choice { block, budget, .. })| block * (budget + 1));
+fn keys_attended(op: &Op, position: usize) -> usize {
+    let Op::Attention { shape, top_blocks, .. } = op else { return 0 };
+    let most = top_blocks.map_or(usize::MAX, |(_, Indexer { block, budget, .. })| block * (budget + 1));
     shape.mask.visible(position, position + 1).len().min(most)
 }
 
@@ -149,13 +149,13 @@ fn output_width(op: &Op, inputs: &[usize]) -> usize {
         Op::InputEmbeddings(width) => return *width,
         Op::Ngrams(ngrams) => return ngrams.width(),
         Op::Apply(_, function) => return function.width(inputs),
-        Op::Choose { choice, .. } => {
+        Op::Indexer { indexer, .. } => {
             assert!(
-                inputs[0].is_multiple_of(choice.dim)
-                    && inputs[1] == choice.dim
-                    && PAGE_TOKENS.is_multiple_of(choice.block)
+                inputs[0].is_multiple_of(indexer.dim)
+                    && inputs[1] == indexer.dim
+                    && PAGE_TOKENS.is_multiple_of(indexer.block)
             );
-            return choice.budget;
+            return indexer.budget;
         }
         Op::Experts { experts, .. } => {
             let inner = experts.ups[0].rows();
@@ -163,12 +163,12 @@ fn output_width(op: &Op, inputs: &[usize]) -> usize {
                 matrices.len() == inputs[1] && matrices.iter().all(|matrix| (matrix.rows(), matrix.cols()) == shape)
             };
             assert!(experts.gates.iter().chain([&experts.ups]).all(|matrices| all_are(matrices, (inner, inputs[0]))));
-            assert!(all_are(&experts.downs, (inputs[0], inner)) && (1..=inputs[1]).contains(&experts.routing.chosen));
+            assert!(all_are(&experts.downs, (inputs[0], inner)) && (1..=inputs[1]).contains(&experts.routing.top_k));
         }
-        Op::Scan { scan, .. } => {
+        Op::MambaScan { scan, .. } => {
             assert_eq!(inputs, [scan.heads * scan.head_dim + 2 * scan.groups * scan.state_dim, scan.heads]);
-            assert!([&scan.rate, &scan.step_bias, &scan.skip].iter().all(|values| values.len() == scan.heads));
-            assert!(scan.heads.is_multiple_of(scan.groups) && scan.step_limits[0] <= scan.step_limits[1]);
+            assert!([&scan.rate, &scan.dt_bias, &scan.skip].iter().all(|values| values.len() == scan.heads));
+            assert!(scan.heads.is_multiple_of(scan.groups) && scan.dt_limits[0] <= scan.dt_limits[1]);
             return scan.heads * scan.head_dim;
         }
         Op::Join(_) => return inputs.iter().sum(),
@@ -176,9 +176,12 @@ fn output_width(op: &Op, inputs: &[usize]) -> usize {
             assert_eq!(inputs, [shape.kv_heads * shape.head_dim; 2]);
             return 0;
         }
-        Op::Blend { blend, .. } => {
-            assert!(blend.taps.len() == inputs[0] * blend.length && inputs[1].is_multiple_of(blend.length));
-            assert!(inputs[0].is_multiple_of(inputs[1] / blend.length));
+        Op::DynamicConv { dynamic_conv, .. } => {
+            assert!(
+                dynamic_conv.taps.len() == inputs[0] * dynamic_conv.length
+                    && inputs[1].is_multiple_of(dynamic_conv.length)
+            );
+            assert!(inputs[0].is_multiple_of(inputs[1] / dynamic_conv.length));
         }
         Op::Linear(_, linear) => return project(linear, inputs[0]),
         Op::GatedMlp { gate, up, down, .. } => {
@@ -188,24 +191,24 @@ fn output_width(op: &Op, inputs: &[usize]) -> usize {
         Op::DeltaRule { rule, .. } => {
             let (heads, values) = (rule.value_heads, rule.value_heads * rule.value_dim);
             assert_eq!(inputs, [2 * rule.key_heads * rule.key_dim + values, heads, heads]);
-            assert!(heads.is_multiple_of(rule.key_heads) && rule.rate.len() == heads && rule.step_bias.len() == heads);
+            assert!(heads.is_multiple_of(rule.key_heads) && rule.rate.len() == heads && rule.dt_bias.len() == heads);
             return values;
         }
-        Op::Attention { shape, sinks, chosen, .. } => {
+        Op::Attention { shape, sinks, top_blocks, .. } => {
             assert!(sinks.as_ref().is_none_or(|sinks| sinks.len() == shape.heads));
-            assert!(chosen.is_none_or(|(_, choice)| inputs[3] == choice.budget));
+            assert!(top_blocks.is_none_or(|(_, indexer)| inputs[3] == indexer.budget));
             assert_eq!(inputs[..3], [shape.heads, shape.kv_heads, shape.kv_heads].map(|heads| heads * shape.head_dim));
             assert!(shape.heads.is_multiple_of(shape.kv_heads));
         }
         Op::Norm(_, norm) => {
-            assert!(inputs[0].is_multiple_of(norm.gain.len()) && norm.gain.len().is_multiple_of(norm.group))
+            assert!(inputs[0].is_multiple_of(norm.weight.len()) && norm.weight.len().is_multiple_of(norm.group))
         }
         Op::Rope(_, rope) => {
             assert!(inputs[0].is_multiple_of(rope.head_dim) && 2 * rope.frequencies.len() <= rope.head_dim);
         }
         Op::Conv(_, conv) => assert_eq!(conv.taps.len(), inputs[0] * conv.length),
         Op::Gate { .. } | Op::Add(..) => assert_eq!(inputs[0], inputs[1]),
-        Op::Previous(_) | Op::SelectRows(_) => {}
+        Op::TokenShift(_) | Op::SelectRows(_) => {}
     }
     inputs[0]
 }

@@ -57,7 +57,7 @@ impl SplitShape {
 }
 
 /// Flips signs, and applies an orthonormal Hadamard transform to each `group` values.
-pub fn rotate(values: &mut [f32], group: usize) {
+pub fn hadamard_rotate(values: &mut [f32], group: usize) {
     let scale = 1.0 / (group as f32).sqrt();
     for values in values.chunks_mut(group) {
         for (place, value) in (0u32..).zip(values.iter_mut()) {
@@ -118,8 +118,8 @@ mod tests {
     fn a_rotation_keeps_products_and_spreads_an_outlier() {
         let (mut spike, mut ramp) = ([0.0; 128], std::array::from_fn::<f32, 128, _>(|place| place as f32));
         spike[70] = 8.0;
-        rotate(&mut spike, 64);
-        rotate(&mut ramp, 64);
+        hadamard_rotate(&mut spike, 64);
+        hadamard_rotate(&mut ramp, 64);
         assert!(spike[..64] == [0.0; 64] && spike[64..].iter().all(|value| value.abs() == 1.0));
         assert_eq!(spike.iter().zip(ramp).map(|(a, b)| a * b).sum::<f32>(), 8.0 * 70.0);
     }

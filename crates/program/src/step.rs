@@ -84,7 +84,7 @@ impl<'a> Segment<'a> {
     }
 
     /// What an image puts in a row's place. Trees come after all images.
-    pub fn seen(&self, row: usize) -> Option<&'a [f32]> {
+    pub fn image_embedding(&self, row: usize) -> Option<&'a [f32]> {
         let position = self.start + row;
         let image_span = self.image_spans.iter().find(|image_span| image_span.positions().contains(&position))?;
         let rows = image_span.rows.as_ref().expect("an image is encoded before its tokens run");
@@ -144,9 +144,9 @@ impl<'a> Step<'a> {
     /// Fills `out` with a row of `Op::Embed`, if it lies in an image. A draft model of another width gets zeros.
     pub fn embed_image(self, row: usize, out: &mut [f32]) -> bool {
         let (first, segment) = self.segment_of(row);
-        let Some(seen) = segment.seen(row - first) else { return false };
-        if seen.len() == out.len() {
-            out.copy_from_slice(seen)
+        let Some(embedding) = segment.image_embedding(row - first) else { return false };
+        if embedding.len() == out.len() {
+            out.copy_from_slice(embedding)
         } else {
             out.fill(0.0)
         }
@@ -158,20 +158,20 @@ impl<'a> Step<'a> {
     }
 
     /// The rows that lead to each tree's tip, counted among the rows of trees.
-    pub fn accepted_rows(self, tips: &[usize]) -> Vec<usize> {
+    pub fn accepted_rows(self, last_accepted: &[usize]) -> Vec<usize> {
         let (mut accepted, mut first) = (Vec::new(), 0);
-        for ((_, tree), &tip) in self.trees().zip(tips) {
-            accepted.extend(tree.path(tip).into_iter().map(|row| first + row));
+        for ((_, tree), &node) in self.trees().zip(last_accepted) {
+            accepted.extend(tree.path(node).into_iter().map(|row| first + row));
             first += tree.tokens.len();
         }
         accepted
     }
 
     /// Calls `run` with the chains that lead to each tree's tip, as a step without outputs.
-    pub fn with_accepted<T>(self, tips: &[usize], run: impl FnOnce(Step) -> T) -> T {
+    pub fn with_accepted<T>(self, last_accepted: &[usize], run: impl FnOnce(Step) -> T) -> T {
         let tokens =
-            |((_, tree), &tip): ((_, &Segment), _)| tree.path(tip).into_iter().map(|row| tree.tokens[row]).collect();
-        let accepted: Vec<Vec<u32>> = self.trees().zip(tips).map(tokens).collect();
+            |((_, tree), &node): ((_, &Segment), _)| tree.path(node).into_iter().map(|row| tree.tokens[row]).collect();
+        let accepted: Vec<Vec<u32>> = self.trees().zip(last_accepted).map(tokens).collect();
         let chains = self.trees().zip(&accepted).map(|((_, tree), tokens)| Segment {
             image_spans: tree.image_spans,
             ..Segment::chain(tokens, tree.start, tree.pages, tree.slot, 0)
@@ -189,7 +189,7 @@ impl<'a> Step<'a> {
     }
 
     /// A row, then its ancestors within its segment.
-    pub fn lineage(self, row: usize) -> impl Iterator<Item = usize> {
+    pub fn ancestors(self, row: usize) -> impl Iterator<Item = usize> {
         let (first, segment) = self.segment_of(row);
         segment.path(row - first).into_iter().rev().map(move |row| first + row)
     }

@@ -20,9 +20,9 @@ pub struct Tower {
     /// A square of learned positions, which is stretched over the patches.
     positions: Matrix,
     /// Each colour's mean and deviation.
-    colours: [[f32; 2]; 3],
+    pixel_mean_std: [[f32; 2]; 3],
     /// Those of the model's RoPE. They matter to no text, so they count in this identity and not in the model's.
-    pub model_axes: Vec<usize>,
+    pub mrope_axes: Vec<usize>,
 }
 
 impl Tower {
@@ -33,14 +33,14 @@ impl Tower {
         shape: Attention,
         image_config: ImageConfig,
         positions: Matrix,
-        colours: [[f32; 2]; 3],
+        pixel_mean_std: [[f32; 2]; 3],
     ) -> Self {
         let (mut program, mut state) = (Program::default(), Program::default());
-        let given = program.push(Op::InputEmbeddings(shape.kv_heads * shape.head_dim));
+        let input = program.push(Op::InputEmbeddings(shape.kv_heads * shape.head_dim));
         let keys = state.push(program.ops()[0].clone());
         state.push(Op::Store { keys, values: keys, shape });
-        program.attach(&state, &[given], passes);
-        Self { program, image_config, positions, colours, model_axes: Vec::new() }
+        program.attach(&state, &[input], passes);
+        Self { program, image_config, positions, pixel_mean_std, mrope_axes: Vec::new() }
     }
 
     pub fn most_patches(&self) -> usize {
@@ -72,19 +72,19 @@ pub struct Encoder {
     passes: usize,
     patch: usize,
     positions: Vec<Vec<f32>>,
-    colours: [[f32; 2]; 3],
+    pixel_mean_std: [[f32; 2]; 3],
 }
 
 impl Encoder {
     /// `executor` runs the tower's program. Nothing refers to the model's files afterwards.
     pub fn new(tower: &Tower, executor: Box<dyn Executor>) -> Self {
-        let Tower { program, image_config, positions, colours, model_axes } = tower;
+        let Tower { program, image_config, positions, pixel_mean_std, mrope_axes } = tower;
         let mut hasher = blake3::Hasher::new();
-        hasher.update(&program.fingerprint()).update(&positions.digest()).update(bytemuck::bytes_of(colours));
-        model_axes.iter().for_each(|&axis| _ = hasher.update(&[axis as u8]));
+        hasher.update(&program.fingerprint()).update(&positions.digest()).update(bytemuck::bytes_of(pixel_mean_std));
+        mrope_axes.iter().for_each(|&axis| _ = hasher.update(&[axis as u8]));
         let (identity, positions) = (hasher.finalize().into(), positions.decode_rows(0..positions.rows()));
         let (passes, patch) = (program.passes().len(), image_config.side / MERGE);
-        Self { executor, identity, passes, patch, positions, colours: *colours }
+        Self { executor, identity, passes, patch, positions, pixel_mean_std: *pixel_mean_std }
     }
 
     /// `None` once it is no longer wanted.
@@ -119,7 +119,8 @@ impl Encoder {
         };
         for (row, column) in (0..rows * columns).map(|patch| (patch / columns, patch % columns)) {
             for y in row * self.patch..(row + 1) * self.patch {
-                let values = image.rgb[(y * columns + column) * line..][..line].iter().zip(self.colours.iter().cycle());
+                let values =
+                    image.rgb[(y * columns + column) * line..][..line].iter().zip(self.pixel_mean_std.iter().cycle());
                 out.extend(values.map(|(&value, [mean, deviation])| (f32::from(value) / 255.0 - mean) / deviation));
             }
             let start = out.len();

@@ -17,7 +17,7 @@ type Task<'a, S> = dyn Fn(usize, &mut S) + Sync + 'a;
 /// Keeps a value on cache lines of its own.
 #[repr(align(128))]
 #[derive(Default)]
-struct Apart<T>(T);
+struct CachePadded<T>(T);
 
 /// The unclaimed tasks `front..back`, with `back` in the upper half.
 #[derive(Default)]
@@ -33,10 +33,10 @@ impl Run {
 }
 
 struct Shared<S: 'static> {
-    runs: Vec<Apart<Run>>,
+    runs: Vec<CachePadded<Run>>,
     task: UnsafeCell<Option<&'static Task<'static, S>>>,
-    unfinished: Apart<AtomicUsize>,
-    round: Apart<AtomicUsize>,
+    unfinished: CachePadded<AtomicUsize>,
+    round: CachePadded<AtomicUsize>,
     parked: AtomicUsize,
     panicked: AtomicBool,
     stop: AtomicBool,
@@ -90,10 +90,10 @@ pub struct Pool<S: 'static> {
 impl<S: Default> Pool<S> {
     pub fn new(threads: usize) -> Self {
         let shared = Arc::new(Shared {
-            runs: (0..threads.max(1)).map(|_| Apart::default()).collect(),
+            runs: (0..threads.max(1)).map(|_| CachePadded::default()).collect(),
             task: UnsafeCell::new(None),
-            unfinished: Apart::default(),
-            round: Apart::default(),
+            unfinished: CachePadded::default(),
+            round: CachePadded::default(),
             parked: AtomicUsize::new(0),
             panicked: AtomicBool::new(false),
             stop: AtomicBool::new(false),

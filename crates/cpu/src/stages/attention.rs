@@ -3,11 +3,11 @@
 
 use std::ops::Range;
 
-use dewar_kernels::{Grid, GridMut, KvDtype, MAX_QUERIES, attention_scratch_len};
-use dewar_program::{Attention, Branch, Choice, PAGE_TOKENS, Segment};
+use dewar_kernels::{KvDtype, MAX_QUERIES, MatrixView, MatrixViewMut, attention_scratch_len};
+use dewar_program::{Attention, Branch, Indexer, PAGE_TOKENS, Segment};
 
 use super::{Context, Scratch};
-use crate::frame::Var;
+use crate::buffers::Var;
 use crate::pool::Pool;
 
 /// The part of attention that writes to pages.
@@ -24,7 +24,7 @@ pub struct Attend {
     pub queries: Var,
     pub store: Store,
     pub sinks: Option<Vec<f32>>,
-    pub chosen: Option<(Var, Choice)>,
+    pub top_blocks: Option<(Var, Indexer)>,
     pub out: Var,
 }
 
@@ -66,7 +66,7 @@ impl Store {
 
     fn store_row(&self, context: &Context, kv_head: usize, row: usize, position: usize, head: &mut [u16]) {
         // SAFETY: earlier stages finished both.
-        let [key, value] = [self.keys, self.values].map(|var| unsafe { context.frame.read_row::<f32>(var, row) });
+        let [key, value] = [self.keys, self.values].map(|var| unsafe { context.buffers.read_row::<f32>(var, row) });
         context.kernels.store_kv(
             &key[self.columns(kv_head)],
             &value[self.columns(kv_head)],
@@ -79,7 +79,7 @@ impl Store {
 impl Attend {
     /// The most bytes that a thread needs for a row's chosen keys and values.
     pub fn picked_size(&self) -> usize {
-        let keys = self.chosen.map_or(0, |(_, choice)| (choice.budget + 1) * choice.block);
+        let keys = self.top_blocks.map_or(0, |(_, indexer)| (indexer.budget + 1) * indexer.block);
         keys.div_ceil(PAGE_TOKENS) * self.store.head_len() * size_of::<u16>()
     }
 
@@ -96,7 +96,7 @@ impl Attend {
                 // A row that has chosen its keys shares them with no other.
                 let (first_new, rows) = (branch.rows.len() - branch.new, branch.rows.len());
                 let sparse = (first_new..rows).find(|row| {
-                    self.chosen.is_some_and(|(_, choice)| choice.candidates(segment.start + row).is_some())
+                    self.top_blocks.is_some_and(|(_, indexer)| indexer.candidates(segment.start + row).is_some())
                 });
                 let sparse = sparse.unwrap_or(rows);
                 for rows in std::iter::once(first_new..sparse).chain((sparse..rows).map(|row| row..row + 1)) {
@@ -121,13 +121,15 @@ impl Attend {
         let stored = |page: usize| unsafe { context.state.page(segment.pages[page]).read(store.in_page(kv_head)) };
 
         let (head_len, first_copy) = (store.head_len(), segment.start / PAGE_TOKENS);
-        let seen = |query: usize| shape.mask.visible(segment.start + query / group, segment.start + branch.rows.len());
-        let copied_rows = if segment.parents.is_some() { seen(batch.queries.end - 1).end - segment.start } else { 0 };
+        let visible_range =
+            |query: usize| shape.mask.visible(segment.start + query / group, segment.start + branch.rows.len());
+        let copied_rows =
+            if segment.parents.is_some() { visible_range(batch.queries.end - 1).end - segment.start } else { 0 };
         let copies = if copied_rows > 0 { (segment.start + copied_rows).div_ceil(PAGE_TOKENS) - first_copy } else { 0 };
-        let runs: Option<Vec<_>> = self.chosen.and_then(|(chosen, choice)| {
+        let runs: Option<Vec<_>> = self.top_blocks.and_then(|(top_blocks, indexer)| {
             // SAFETY: an earlier stage finished the choice.
-            let chosen = unsafe { context.frame.read_row(chosen, locate(batch.queries.start).0) };
-            Some(choice.visible(segment.start + batch.queries.start / group, chosen)?.collect())
+            let top_blocks = unsafe { context.buffers.read_row(top_blocks, locate(batch.queries.start).0) };
+            Some(indexer.visible(segment.start + batch.queries.start / group, top_blocks)?.collect())
         });
         let picked_keys: usize = runs.iter().flatten().map(Range::len).sum();
         let [gathered, results, scratch, copied, picked] = scratch.rows.take([
@@ -154,36 +156,36 @@ impl Attend {
             Some(copy) => &copied[copy * head_len..][..head_len],
             None => stored(page),
         };
-        let picked = pick(store, runs.iter().flatten(), &pages, bytemuck::cast_slice_mut(picked));
+        let picked = gather_kv(store, runs.iter().flatten(), &pages, bytemuck::cast_slice_mut(picked));
         let pages = |page: usize| if runs.is_some() { &picked[page * head_len..][..head_len] } else { pages(page) };
 
         // SAFETY: an earlier stage finished the queries.
-        let queries = unsafe { context.frame.read::<f32>(self.queries) };
+        let queries = unsafe { context.buffers.read::<f32>(self.queries) };
         let (mut visible, mut sinks) = ([const { 0..0 }; MAX_QUERIES], [f32::NEG_INFINITY; MAX_QUERIES]);
         for (index, (query, gathered)) in batch.queries.clone().zip(gathered.chunks_mut(dim)).enumerate() {
             let (row, columns) = locate(query);
             gathered.copy_from_slice(&queries.row(row)[columns]);
-            visible[index] = if runs.is_some() { 0..picked_keys } else { seen(query) };
+            visible[index] = if runs.is_some() { 0..picked_keys } else { visible_range(query) };
             sinks[index] = self.sinks.as_ref().map_or(sinks[index], |sinks| sinks[kv_head * group + query % group]);
         }
         context.kernels.attend(
-            Grid::new(gathered, dim),
+            MatrixView::new(gathered, dim),
             &visible[..count],
             &sinks[..count],
             &pages,
             scratch,
-            GridMut::new(results, dim),
+            MatrixViewMut::new(results, dim),
         );
         for (query, result) in batch.queries.clone().zip(results.chunks(dim)) {
             let (row, columns) = locate(query);
             // SAFETY: each query belongs to one task.
-            unsafe { context.frame.write(self.out, row..row + 1, columns) }.row(0).copy_from_slice(result);
+            unsafe { context.buffers.write(self.out, row..row + 1, columns) }.row(0).copy_from_slice(result);
         }
     }
 }
 
 /// Copies runs of positions into pages of their own, one after another.
-fn pick<'a, 'b>(
+fn gather_kv<'a, 'b>(
     store: &Store,
     runs: impl Iterator<Item = &'b Range<usize>>,
     pages: &dyn Fn(usize) -> &'b [u16],

@@ -6,28 +6,28 @@ use std::ops::Range;
 
 use dewar_program::Routing;
 
-use super::project::Rows;
-use super::{Context, Inner, Product, Scratch};
-use crate::frame::Var;
+use super::matmul::Rows;
+use super::{Context, GateUp, Matmul, Scratch};
+use crate::buffers::Var;
 use crate::pool::Pool;
 
-pub struct Mixture {
+pub struct Moe {
     pub logits: Var,
     pub routing: Routing,
-    pub experts: Vec<(Inner, Product)>,
+    pub experts: Vec<(GateUp, Matmul)>,
     /// Each turn's result.
     pub results: Var,
     pub out: Var,
 }
 
 /// An expert that has turns.
-struct Busy {
+struct ActiveExpert {
     expert: usize,
-    turns: Range<usize>,
-    opening: Vec<Range<usize>>,
+    assignments: Range<usize>,
+    sink_rows: Vec<Range<usize>>,
 }
 
-impl Mixture {
+impl Moe {
     pub fn vars(&self) -> Vec<Var> {
         let mut vars: Vec<_> = self.experts.iter().flat_map(|(inner, _)| inner.vars()).collect();
         vars.sort_by_key(|var| var.0);
@@ -36,59 +36,65 @@ impl Mixture {
     }
 
     pub fn run(&self, context: &Context, pool: &mut Pool<Scratch>) {
-        let (frame, chosen) = (context.frame, self.routing.chosen);
+        let (buffers, top_k) = (context.buffers, self.routing.top_k);
         // SAFETY: an earlier stage finished the logits.
-        let route = |row| self.routing.route(unsafe { frame.read_row(self.logits, row) });
-        let routes: Vec<(usize, f32)> = (0..frame.rows(self.out)).flat_map(route).collect();
+        let route = |row| self.routing.route(unsafe { buffers.read_row(self.logits, row) });
+        let routes: Vec<(usize, f32)> = (0..buffers.rows(self.out)).flat_map(route).collect();
         let mut order: Vec<usize> = (0..routes.len()).collect();
         order.sort_by_key(|&route| routes[route].0);
-        let (picks, mut turn_of): (Vec<_>, _) =
-            (order.iter().map(|route| route / chosen).collect(), vec![0; order.len()]);
-        order.iter().enumerate().for_each(|(turn, &route)| turn_of[route] = turn);
+        let (picks, mut assignment_of): (Vec<_>, _) =
+            (order.iter().map(|route| route / top_k).collect(), vec![0; order.len()]);
+        order.iter().enumerate().for_each(|(assignment, &route)| assignment_of[route] = assignment);
 
-        let opens = |turn: usize| frame.opening(self.out).iter().any(|run| run.contains(&picks[turn]));
-        let busy = |routed: &[usize]| {
-            let first = turn_of[routed[0]];
-            let opening = (0..routed.len()).filter(|turn| opens(first + turn)).map(|turn| turn..turn + 1).collect();
-            Busy { expert: routes[routed[0]].0, turns: first..first + routed.len(), opening }
+        let is_sink =
+            |assignment: usize| buffers.sink_rows(self.out).iter().any(|run| run.contains(&picks[assignment]));
+        let active = |routed: &[usize]| {
+            let first = assignment_of[routed[0]];
+            let sink_rows = (0..routed.len())
+                .filter(|assignment| is_sink(first + assignment))
+                .map(|assignment| assignment..assignment + 1)
+                .collect();
+            ActiveExpert { expert: routes[routed[0]].0, assignments: first..first + routed.len(), sink_rows }
         };
-        let busy: Vec<Busy> = order.chunk_by(|&a, &b| routes[a].0 == routes[b].0).map(busy).collect();
+        let active: Vec<ActiveExpert> = order.chunk_by(|&a, &b| routes[a].0 == routes[b].0).map(active).collect();
 
-        let products = |expert: usize| {
+        let matmuls = |expert: usize| {
             let (inner, down) = &self.experts[expert];
             inner.gate.iter().chain([&inner.up, down])
         };
-        let count = busy
+        let count = active
             .iter()
-            .flat_map(|busy| products(busy.expert))
-            .map(|product| product.weights.unit.panels())
+            .flat_map(|active| matmuls(active.expert))
+            .map(|matmul| matmul.weights.unit.panels())
             .max()
             .unwrap_or(1);
         let tasks = self.experts[0].0.up.weights.panels.div_ceil(count);
-        pool.run(busy.len() * tasks, |task, scratch| {
-            let Busy { expert, turns, opening } = &busy[task / tasks];
-            let (inner, rows) =
-                (&self.experts[*expert].0, Rows { range: turns.clone(), picks: Some(&picks[turns.clone()]), opening });
+        pool.run(active.len() * tasks, |task, scratch| {
+            let ActiveExpert { expert, assignments, sink_rows } = &active[task / tasks];
+            let (inner, rows) = (
+                &self.experts[*expert].0,
+                Rows { range: assignments.clone(), picks: Some(&picks[assignments.clone()]), sink_rows },
+            );
             // SAFETY: this task alone has these columns of these turns.
             unsafe { inner.write(context, &rows, inner.up.task_panels(task % tasks, count), scratch) };
         });
         // These panels are short, so a task takes several.
         let (count, panels) = (4, self.experts[0].1.weights.panels);
         let tasks = panels.div_ceil(count);
-        pool.run(busy.len() * tasks, |task, scratch| {
-            let Busy { expert, turns, opening } = &busy[task / tasks];
-            let (down, rows) = (&self.experts[*expert].1, Rows { range: turns.clone(), picks: None, opening });
+        pool.run(active.len() * tasks, |task, scratch| {
+            let ActiveExpert { expert, assignments, sink_rows } = &active[task / tasks];
+            let (down, rows) = (&self.experts[*expert].1, Rows { range: assignments.clone(), picks: None, sink_rows });
             // SAFETY: the same.
             unsafe { down.write(context, &rows, down.task_panels(task % tasks, count), scratch, self.results) };
         });
-        pool.run(frame.rows(self.out), |row, _| {
+        pool.run(buffers.rows(self.out), |row, _| {
             // SAFETY: this task alone has the row.
-            let out = unsafe { frame.write_row(self.out, row) };
+            let out = unsafe { buffers.write_row(self.out, row) };
             out.fill(0.0);
-            for route in row * chosen..(row + 1) * chosen {
+            for route in row * top_k..(row + 1) * top_k {
                 // SAFETY: all turns are finished.
                 context.kernels.add_weighted(
-                    unsafe { frame.read_row(self.results, turn_of[route]) },
+                    unsafe { buffers.read_row(self.results, assignment_of[route]) },
                     routes[route].1,
                     out,
                 );

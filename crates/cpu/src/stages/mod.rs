@@ -4,9 +4,9 @@
 //! ops reads what it writes, each task within its own rows.
 
 mod attention;
-mod choose;
 mod experts;
-mod project;
+mod indexer;
+mod matmul;
 mod recurrent;
 mod rows;
 
@@ -14,27 +14,27 @@ use dewar_kernels::Kernels;
 use dewar_program::{Branch, Step};
 
 pub use attention::{Attend, Store};
-pub use choose::Choose;
-pub use experts::Mixture;
-pub use project::{Inner, Operand, Product};
-pub use recurrent::{Convolve, Delay, Delta, LookUp, Mamba};
-pub use rows::{RowOp, Turns};
+pub use experts::Moe;
+pub use indexer::SelectBlocks;
+pub use matmul::{GateUp, Matmul, Operand};
+pub use recurrent::{Convolve, Delta, Mamba, NgramLookup, TokenShift};
+pub use rows::{RopeTable, RowOp};
 
-use crate::frame::{Frame, Var};
+use crate::buffers::{ActivationBuffers, Var};
 use crate::pool::Pool;
 use crate::state::State;
 
 pub struct Context<'a> {
     pub kernels: Kernels,
     pub weights: &'a [u8],
-    pub frame: &'a Frame,
+    pub buffers: &'a ActivationBuffers,
     pub state: &'a State,
     pub step: Step<'a>,
     pub tokens: &'a [u32],
     pub selected: &'a [usize],
     /// Each segment's.
     pub branches: &'a [Vec<Branch>],
-    pub turns: &'a [Turns],
+    pub rope_tables: &'a [RopeTable],
 }
 
 /// A thread's working memory.
@@ -65,17 +65,17 @@ impl Space {
 /// Ops and products come after the variable that they write.
 pub enum Stage {
     Rows(Vec<(Var, RowOp)>),
-    Project(Vec<(Var, Product)>),
-    Inner(Inner),
-    Mixture(Mixture),
-    Choose(Choose),
+    Matmuls(Vec<(Var, Matmul)>),
+    GateUp(GateUp),
+    Moe(Moe),
+    SelectBlocks(SelectBlocks),
     Attend(Attend),
     Store(Store),
-    Delay(Delay),
+    TokenShift(TokenShift),
     Convolve(Convolve),
     Delta(Delta),
     Mamba(Mamba),
-    LookUp(LookUp),
+    NgramLookup(NgramLookup),
 }
 
 impl Stage {
@@ -83,34 +83,34 @@ impl Stage {
     pub fn vars(&self) -> Vec<Var> {
         match self {
             Self::Rows(ops) => ops.iter().flat_map(|(out, op)| op.inputs().into_iter().chain([*out])).collect(),
-            Self::Project(products) => {
-                products.iter().flat_map(|(out, product)| product.input.vars().into_iter().chain([*out])).collect()
+            Self::Matmuls(matmuls) => {
+                matmuls.iter().flat_map(|(out, matmul)| matmul.input.vars().into_iter().chain([*out])).collect()
             }
-            Self::Inner(stage) => stage.vars(),
-            Self::Mixture(stage) => stage.vars(),
-            Self::Choose(stage) => vec![stage.queries, stage.keys, stage.out],
+            Self::GateUp(stage) => stage.vars(),
+            Self::Moe(stage) => stage.vars(),
+            Self::SelectBlocks(stage) => vec![stage.queries, stage.keys, stage.out],
             Self::Attend(stage) => {
-                let chosen = stage.chosen.map(|(chosen, _)| chosen);
-                [stage.queries, stage.store.keys, stage.store.values, stage.out].into_iter().chain(chosen).collect()
+                let top_blocks = stage.top_blocks.map(|(top_blocks, _)| top_blocks);
+                [stage.queries, stage.store.keys, stage.store.values, stage.out].into_iter().chain(top_blocks).collect()
             }
             Self::Store(stage) => vec![stage.keys, stage.values],
-            Self::Delay(stage) => vec![stage.input, stage.out],
+            Self::TokenShift(stage) => vec![stage.input, stage.out],
             Self::Convolve(stage) => vec![stage.input, stage.out],
-            Self::Delta(stage) => vec![stage.qkv, stage.step, stage.write, stage.out],
-            Self::Mamba(stage) => vec![stage.input, stage.step, stage.out],
-            Self::LookUp(stage) => vec![stage.out],
+            Self::Delta(stage) => vec![stage.qkv, stage.dt, stage.write, stage.out],
+            Self::Mamba(stage) => vec![stage.input, stage.dt, stage.out],
+            Self::NgramLookup(stage) => vec![stage.out],
         }
     }
 
     /// The variables that go into pages or slots.
     pub fn state_inputs(&self) -> Vec<Var> {
         match self {
-            Self::Rows(_) | Self::Project(_) | Self::Inner(_) | Self::Mixture(_) | Self::LookUp(_) => vec![],
-            Self::Choose(stage) => vec![stage.keys],
-            Self::Mamba(stage) => vec![stage.input, stage.step],
+            Self::Rows(_) | Self::Matmuls(_) | Self::GateUp(_) | Self::Moe(_) | Self::NgramLookup(_) => vec![],
+            Self::SelectBlocks(stage) => vec![stage.keys],
+            Self::Mamba(stage) => vec![stage.input, stage.dt],
             Self::Attend(Attend { store, .. }) | Self::Store(store) => vec![store.keys, store.values],
-            Self::Convolve(Convolve { input, .. }) | Self::Delay(Delay { input, .. }) => vec![*input],
-            Self::Delta(stage) => vec![stage.qkv, stage.step, stage.write],
+            Self::Convolve(Convolve { input, .. }) | Self::TokenShift(TokenShift { input, .. }) => vec![*input],
+            Self::Delta(stage) => vec![stage.qkv, stage.dt, stage.write],
         }
     }
 
@@ -118,7 +118,7 @@ impl Stage {
     pub fn keep(&self, context: &Context, rows: &[usize], kept: &mut Vec<f32>) {
         for var in self.state_inputs() {
             // SAFETY: no task is running.
-            rows.iter().for_each(|&row| kept.extend_from_slice(unsafe { context.frame.read_row(var, row) }));
+            rows.iter().for_each(|&row| kept.extend_from_slice(unsafe { context.buffers.read_row(var, row) }));
         }
     }
 
@@ -133,20 +133,24 @@ impl Stage {
     ) -> usize {
         let mut read = 0;
         for var in self.state_inputs() {
-            let width = context.frame.width(var);
+            let width = context.buffers.width(var);
             for (row, kept_row) in accepted.iter().enumerate() {
                 // SAFETY: no task is running.
-                unsafe { context.frame.write_row(var, row) }.copy_from_slice(&kept[read + kept_row * width..][..width]);
+                unsafe { context.buffers.write_row(var, row) }
+                    .copy_from_slice(&kept[read + kept_row * width..][..width]);
             }
             read += rows * width;
         }
         match self {
-            Self::Rows(_) | Self::Project(_) | Self::Inner(_) | Self::Mixture(_) => {}
-            Self::Choose(stage) => stage.store(context),
+            Self::Rows(_) | Self::Matmuls(_) | Self::GateUp(_) | Self::Moe(_) => {}
+            Self::SelectBlocks(stage) => stage.store(context),
             Self::Attend(stage) => stage.store.run(context, pool),
-            Self::Store(_) | Self::Delay(_) | Self::Convolve(_) | Self::Delta(_) | Self::Mamba(_) | Self::LookUp(_) => {
-                self.run(context, pool)
-            }
+            Self::Store(_)
+            | Self::TokenShift(_)
+            | Self::Convolve(_)
+            | Self::Delta(_)
+            | Self::Mamba(_)
+            | Self::NgramLookup(_) => self.run(context, pool),
         }
         read
     }
@@ -154,15 +158,15 @@ impl Stage {
     pub fn run(&self, context: &Context, pool: &mut Pool<Scratch>) {
         match self {
             Self::Rows(ops) => rows::run(ops, context, pool),
-            Self::Project(products) => project::run(products, context, pool),
-            Self::Inner(stage) => stage.run(context, pool),
-            Self::Mixture(stage) => stage.run(context, pool),
-            Self::Choose(stage) => stage.run(context, pool),
+            Self::Matmuls(matmuls) => matmul::run(matmuls, context, pool),
+            Self::GateUp(stage) => stage.run(context, pool),
+            Self::Moe(stage) => stage.run(context, pool),
+            Self::SelectBlocks(stage) => stage.run(context, pool),
             Self::Mamba(stage) => stage.run(context, pool),
-            Self::LookUp(stage) => stage.run(context, pool),
+            Self::NgramLookup(stage) => stage.run(context, pool),
             Self::Attend(stage) => stage.run(context, pool),
             Self::Store(stage) => stage.run(context, pool),
-            Self::Delay(stage) => stage.run(context, pool),
+            Self::TokenShift(stage) => stage.run(context, pool),
             Self::Convolve(stage) => stage.run(context, pool),
             Self::Delta(stage) => stage.run(context, pool),
         }

@@ -3,11 +3,11 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use dewar_kernels::{DeltaToken, LANES, ScanToken, delta_state_len, scan_state_len};
-use dewar_program::{Activation, Conv, DeltaRule, Ngrams, Scan};
+use dewar_kernels::{DeltaToken, LANES, MambaToken, delta_state_len, mamba_state_len};
+use dewar_program::{Activation, Conv, DeltaRule, MambaScan, Ngrams};
 
 use super::{Context, Scratch};
-use crate::frame::Var;
+use crate::buffers::Var;
 use crate::pool::Pool;
 
 const TASK_CHANNELS: usize = 16 * LANES;
@@ -41,20 +41,20 @@ unsafe fn scan(
 }
 
 /// Yields the row of the token before.
-pub struct Delay {
+pub struct TokenShift {
     pub input: Var,
     pub out: Var,
     /// Where that row is in a slot.
     pub part: Range<usize>,
 }
 
-impl Delay {
+impl TokenShift {
     pub fn run(&self, context: &Context, pool: &mut Pool<Scratch>) {
         pool.run(1, |_, scratch| {
             let update = |row, last: &mut [f32]| {
                 // SAFETY: this is the only task, and an earlier stage finished the input.
                 let (input, out) =
-                    unsafe { (context.frame.read_row(self.input, row), context.frame.write_row(self.out, row)) };
+                    unsafe { (context.buffers.read_row(self.input, row), context.buffers.write_row(self.out, row)) };
                 out.copy_from_slice(last);
                 last.copy_from_slice(input);
             };
@@ -100,14 +100,14 @@ impl Convolve {
     }
 
     pub fn run(&self, context: &Context, pool: &mut Pool<Scratch>) {
-        let (frame, width) = (context.frame, context.frame.width(self.input));
+        let (buffers, width) = (context.buffers, context.buffers.width(self.input));
         // SAFETY: an earlier stage finished the input.
-        let input = unsafe { frame.read::<f32>(self.input) };
+        let input = unsafe { buffers.read::<f32>(self.input) };
         pool.run(width.div_ceil(TASK_CHANNELS), |task, scratch| {
             let channels = task * TASK_CHANNELS..width.min((task + 1) * TASK_CHANNELS);
             let (first, end) = (channels.start * self.length, channels.end.next_multiple_of(LANES) * self.length);
             // SAFETY: this task alone has these channels.
-            let mut out = unsafe { frame.write(self.out, 0..input.rows(), channels.clone()) };
+            let mut out = unsafe { buffers.write(self.out, 0..input.rows(), channels.clone()) };
             let update = |row, window: &mut [f32]| {
                 context.kernels.convolve(
                     &input.row(row)[channels.clone()],
@@ -126,7 +126,7 @@ impl Convolve {
 
 pub struct Delta {
     pub qkv: Var,
-    pub step: Var,
+    pub dt: Var,
     pub write: Var,
     pub out: Var,
     pub rule: DeltaRule,
@@ -140,22 +140,22 @@ impl Delta {
     }
 
     pub fn run(&self, context: &Context, pool: &mut Pool<Scratch>) {
-        let (frame, rule) = (context.frame, &self.rule);
+        let (buffers, rule) = (context.buffers, &self.rule);
         // SAFETY: earlier stages finished all three.
-        let [qkv, step, write] = [self.qkv, self.step, self.write].map(|var| unsafe { frame.read::<f32>(var) });
+        let [qkv, dt, write] = [self.qkv, self.dt, self.write].map(|var| unsafe { buffers.read::<f32>(var) });
         let len = delta_state_len(rule.key_dim, rule.value_dim);
         pool.run(rule.value_heads, |head, scratch| {
             let ([query, key, value], start) = (rule.columns(head), self.start + head * len);
             // SAFETY: this task alone has this head.
             let mut out =
-                unsafe { frame.write(self.out, 0..qkv.rows(), head * rule.value_dim..(head + 1) * rule.value_dim) };
+                unsafe { buffers.write(self.out, 0..qkv.rows(), head * rule.value_dim..(head + 1) * rule.value_dim) };
             let update = |row, state: &mut [f32]| {
                 let token = DeltaToken {
                     query: &qkv.row(row)[query..][..rule.key_dim],
                     key: &qkv.row(row)[key..][..rule.key_dim],
                     value: &qkv.row(row)[value..][..rule.value_dim],
-                    decay: rule.decay(head, step.row(row)[head]),
-                    strength: Activation::Sigmoid.apply(write.row(row)[head]),
+                    decay: rule.decay(head, dt.row(row)[head]),
+                    beta: Activation::Sigmoid.apply(write.row(row)[head]),
                     epsilon: DeltaRule::EPSILON,
                 };
                 context.kernels.delta_rule(&token, state, out.row(row));
@@ -168,33 +168,33 @@ impl Delta {
 
 pub struct Mamba {
     pub input: Var,
-    pub step: Var,
+    pub dt: Var,
     pub out: Var,
-    pub scan: Scan,
+    pub scan: MambaScan,
     /// Where this layer starts in a slot.
     pub start: usize,
 }
 
 impl Mamba {
-    pub fn slot_len(scan: &Scan) -> usize {
-        scan.heads * scan_state_len(scan.head_dim, scan.state_dim)
+    pub fn slot_len(scan: &MambaScan) -> usize {
+        scan.heads * mamba_state_len(scan.head_dim, scan.state_dim)
     }
 
     pub fn run(&self, context: &Context, pool: &mut Pool<Scratch>) {
-        let (frame, &Scan { heads, head_dim, state_dim, .. }) = (context.frame, &self.scan);
+        let (buffers, &MambaScan { heads, head_dim, state_dim, .. }) = (context.buffers, &self.scan);
         // SAFETY: earlier stages finished both.
-        let [inputs, steps] = [self.input, self.step].map(|var| unsafe { frame.read::<f32>(var) });
-        let len = scan_state_len(head_dim, state_dim);
+        let [inputs, dts] = [self.input, self.dt].map(|var| unsafe { buffers.read::<f32>(var) });
+        let len = mamba_state_len(head_dim, state_dim);
         pool.run(heads, |head, scratch| {
             let ([own, write, read], start) = (self.scan.columns(head), self.start + head * len);
             // SAFETY: this task alone has this head.
-            let mut out = unsafe { frame.write(self.out, 0..inputs.rows(), own..own + head_dim) };
+            let mut out = unsafe { buffers.write(self.out, 0..inputs.rows(), own..own + head_dim) };
             let update = |row, state: &mut [f32]| {
-                let (all, (step, decay)) = (inputs.row(row), self.scan.pace(head, steps.row(row)[head]));
+                let (all, (dt, decay)) = (inputs.row(row), self.scan.discretize(head, dts.row(row)[head]));
                 let (input, write, read) =
                     (&all[own..][..head_dim], &all[write..][..state_dim], &all[read..][..state_dim]);
-                context.kernels.scan(
-                    &ScanToken { input, write, read, decay, step, skip: self.scan.skip[head] },
+                context.kernels.mamba_scan(
+                    &MambaToken { input, write, read, decay, dt, skip: self.scan.skip[head] },
                     state,
                     out.row(row),
                 );
@@ -206,18 +206,18 @@ impl Mamba {
 }
 
 /// Looks up n-grams. A slot holds the latest tokens.
-pub struct LookUp {
+pub struct NgramLookup {
     pub ngrams: Arc<Ngrams>,
     pub out: Var,
     pub start: usize,
 }
 
-impl LookUp {
+impl NgramLookup {
     pub fn run(&self, context: &Context, pool: &mut Pool<Scratch>) {
         pool.run(1, |_, scratch| {
             let update = |row: usize, history: &mut [f32]| {
                 // SAFETY: this is the only task.
-                self.ngrams.look_up(context.tokens[row], history, unsafe { context.frame.write_row(self.out, row) });
+                self.ngrams.look_up(context.tokens[row], history, unsafe { context.buffers.write_row(self.out, row) });
             };
             // SAFETY: the same.
             unsafe { scan(context, self.start..self.start + self.ngrams.history_len(), scratch, update) };

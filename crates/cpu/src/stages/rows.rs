@@ -1,41 +1,41 @@
 //! Ops that work within a row. A row passes through all of a stage's ops while it is in cache.
 
-use dewar_kernels::Form;
-use dewar_program::{Activation, Blend, Function, Norm, Rope, Step};
+use dewar_kernels::InputFormat;
+use dewar_program::{Activation, DynamicConv, Function, Norm, Rope, Step};
 
 use super::{Context, Scratch};
-use crate::frame::Var;
+use crate::buffers::Var;
 use crate::pool::Pool;
 use crate::weights::Packed;
 
 pub enum RowOp {
     Embed(Packed),
-    Given,
+    InputEmbeddings,
     Norm(Var, Norm),
     Rope {
         input: Var,
         head_dim: usize,
-        turns: usize,
+        table: usize,
     },
     Gate(Var, Var, Activation),
     Add(Var, Var),
     Join(Vec<Var>),
     Apply(Vec<Var>, Function),
-    Blend(Var, Var, Blend),
+    DynamicConv(Var, Var, DynamicConv),
     Select(Var),
-    Quantize(Var, Form),
+    Quantize(Var, InputFormat),
     /// In opening rows, what quantizing the first variable into the second lost.
-    Remainder(Var, Var, Form),
+    Remainder(Var, Var, InputFormat),
 }
 
 /// The sines and cosines of a step's positions, worked out once for all layers.
-pub struct Turns {
+pub struct RopeTable {
     pairs: usize,
     sin: Vec<f32>,
     cos: Vec<f32>,
 }
 
-impl Turns {
+impl RopeTable {
     pub fn new(rope: &Rope, step: Step) -> Self {
         let (sin, cos) = rope.sin_cos_table(step).unzip();
         Self { pairs: rope.frequencies.len(), sin, cos }
@@ -43,40 +43,42 @@ impl Turns {
 }
 
 pub fn run(ops: &[(Var, RowOp)], context: &Context, pool: &mut Pool<Scratch>) {
-    pool.run(context.frame.rows(ops[0].0), |row, _| ops.iter().for_each(|(out, op)| op.apply(context, row, *out)));
+    pool.run(context.buffers.rows(ops[0].0), |row, _| ops.iter().for_each(|(out, op)| op.apply(context, row, *out)));
 }
 
 impl RowOp {
     pub fn inputs(&self) -> Vec<Var> {
         match *self {
-            Self::Embed(_) | Self::Given => vec![],
+            Self::Embed(_) | Self::InputEmbeddings => vec![],
             Self::Join(ref parts) | Self::Apply(ref parts, _) => parts.clone(),
             Self::Norm(input, _) | Self::Rope { input, .. } | Self::Select(input) | Self::Quantize(input, _) => {
                 vec![input]
             }
-            Self::Gate(a, b, _) | Self::Add(a, b) | Self::Blend(a, b, _) | Self::Remainder(a, b, _) => vec![a, b],
+            Self::Gate(a, b, _) | Self::Add(a, b) | Self::DynamicConv(a, b, _) | Self::Remainder(a, b, _) => vec![a, b],
         }
     }
 
     /// Such an op begins a stage, since those rows must be complete.
     pub fn reads_other_rows(&self) -> bool {
-        matches!(self, Self::Select(_) | Self::Blend(..))
+        matches!(self, Self::Select(_) | Self::DynamicConv(..))
     }
 
     fn apply(&self, context: &Context, row: usize, var: Var) {
-        let Context { kernels, frame, .. } = *context;
+        let Context { kernels, buffers, .. } = *context;
         // SAFETY: this task alone has the row, and other rows are read only if an earlier stage finished them.
-        let read = |input: &Var, row| unsafe { frame.read_row::<f32>(*input, row) };
+        let read = |input: &Var, row| unsafe { buffers.read_row::<f32>(*input, row) };
         // SAFETY: this task alone has the row, and an op's output shares no buffer with its inputs.
-        let out = || unsafe { frame.write_row::<f32>(var, row) };
+        let out = || unsafe { buffers.write_row::<f32>(var, row) };
         match self {
             Self::Embed(_) if context.step.embed_image(row, out()) => {}
             Self::Embed(table) => {
                 table.decode_row(context.kernels, context.weights, context.tokens[row] as usize, out())
             }
-            Self::Norm(input, norm) => kernels.rms_norm(read(input, row), norm.group, &norm.gain, norm.epsilon, out()),
-            Self::Rope { input, head_dim, turns } => {
-                let Turns { pairs, sin, cos } = &context.turns[*turns];
+            Self::Norm(input, norm) => {
+                kernels.rms_norm(read(input, row), norm.group, &norm.weight, norm.epsilon, out())
+            }
+            Self::Rope { input, head_dim, table } => {
+                let RopeTable { pairs, sin, cos } = &context.rope_tables[*table];
                 let here = row * pairs..(row + 1) * pairs;
                 kernels.rope(read(input, row), *head_dim, &sin[here.clone()], &cos[here], out());
             }
@@ -96,26 +98,30 @@ impl RowOp {
             Self::Apply(inputs, function) => {
                 function.apply(read(&inputs[0], row), inputs.get(1).map_or(&[], |second| read(second, row)), out());
             }
-            Self::Given => context.step.input_embeddings(row, out()),
+            Self::InputEmbeddings => context.step.input_embeddings(row, out()),
             Self::Join(parts) => {
                 let mut rest = out();
                 for part in parts.iter().map(|part| read(part, row)) {
                     rest.split_off_mut(..part.len()).expect("the widths add up").copy_from_slice(part);
                 }
             }
-            Self::Blend(input, terms, blend) => {
-                blend.apply(context.step.lineage(row).map(|row| read(input, row)), read(terms, row), out());
+            Self::DynamicConv(input, tap_deltas, dynamic_conv) => {
+                dynamic_conv.apply(
+                    context.step.ancestors(row).map(|row| read(input, row)),
+                    read(tap_deltas, row),
+                    out(),
+                );
             }
             Self::Select(input) => out().copy_from_slice(read(input, context.selected[row])),
-            Self::Quantize(input, form) => {
+            Self::Quantize(input, format) => {
                 // SAFETY: as for `out`.
-                kernels.quantize(read(input, row), *form, unsafe { frame.write_row(var, row) })
+                kernels.quantize(read(input, row), *format, unsafe { buffers.write_row(var, row) })
             }
-            Self::Remainder(input, blocks, form) => {
-                if frame.opening(var).iter().any(|opening| opening.contains(&row)) {
+            Self::Remainder(input, blocks, format) => {
+                if buffers.sink_rows(var).iter().any(|sink_rows| sink_rows.contains(&row)) {
                     // SAFETY: as for `read` and `out`.
-                    let (blocks, out) = unsafe { (frame.read_row(*blocks, row), frame.write_row(var, row)) };
-                    kernels.quantize_remainder(read(input, row), blocks, *form, out);
+                    let (blocks, out) = unsafe { (buffers.read_row(*blocks, row), buffers.write_row(var, row)) };
+                    kernels.quantize_remainder(read(input, row), blocks, *format, out);
                 }
             }
         }

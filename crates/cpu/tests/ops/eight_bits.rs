@@ -47,12 +47,12 @@ fn attention_in_eight_bits() {
         (2, 1, 32, None, Some((8, 0))),
     ] {
         let program = program(|program| {
-            let chosen = sparse.map(|(block, skipped)| {
-                let ([queries, keys], choice) = (
+            let top_blocks = sparse.map(|(block, skipped)| {
+                let ([queries, keys], indexer) = (
                     [96, 32].map(|width| input(program, rng, width, 1.0)),
-                    Choice { dim: 32, block, budget: 11, skipped },
+                    Indexer { dim: 32, block, budget: 11, skipped },
                 );
-                (program.push(Op::Choose { queries, keys, choice }), choice)
+                (program.push(Op::Indexer { queries, keys, indexer }), indexer)
             });
             let [queries, keys, values] = [heads, kv_heads, kv_heads].map(|heads| {
                 let values = floats(rng, TOKENS * heads * head_dim, 2.0);
@@ -65,7 +65,7 @@ fn attention_in_eight_bits() {
                 values,
                 shape,
                 sinks: (head_dim == 80).then(|| floats(rng, heads, 3.0)),
-                chosen,
+                top_blocks,
             }
         });
         let whole = [chunks.iter().sum()];

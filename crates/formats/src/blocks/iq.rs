@@ -5,11 +5,11 @@
 
 use half::f16;
 
-use crate::{Float, Levels, Scheme, Subs};
+use crate::{Float, Levels, Scheme, SubScales};
 
 #[allow(non_camel_case_types, reason = "these are the format's own names")]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum GridType {
+pub enum IqType {
     IQ2_XXS,
     IQ2_XS,
     IQ2_S,
@@ -18,7 +18,7 @@ pub enum GridType {
 }
 
 /// What a block of 256 weights holds, in one form for all the types.
-pub struct GridBlock {
+pub struct IqBlock {
     /// An f16, in the type's `unit`.
     pub scale: [u8; 2],
     /// One for each point. Points of eight weights use the first half.
@@ -26,10 +26,10 @@ pub struct GridBlock {
     /// A bit for each column of each run of 32.
     pub signs: [u32; 8],
     /// For each run, `n` for a sub-scale of `2n + 1`: one for the whole of it, or one for each half.
-    pub subs: [[u8; 2]; 8],
+    pub sub_scales: [[u8; 2]; 8],
 }
 
-/// The five grids in the order of `GridType`, a byte for each magnitude. `tools/make_grids.py` writes it.
+/// The five grids in the order of `IqType`, a byte for each magnitude. `tools/make_grids.py` writes it.
 const GRIDS: &[u8; 17_408] = include_bytes!("grids.bin");
 
 const IQ2_LEVELS: [i8; 16] = signed([8, 25, 43, 0, 0, 0, 0, 0]);
@@ -56,17 +56,17 @@ const fn ranks<const N: usize>(start: usize, levels: &[i8; 16]) -> [u8; N] {
     ranks
 }
 
-impl GridType {
+impl IqType {
     pub const ALL: [Self; 5] = [Self::IQ2_XXS, Self::IQ2_XS, Self::IQ2_S, Self::IQ3_XXS, Self::IQ3_S];
 
     pub const fn scheme(self) -> Scheme {
-        let (levels, subs) = match self {
-            Self::IQ2_XXS => (&IQ2_LEVELS, Subs::Whole),
-            Self::IQ2_XS | Self::IQ2_S => (&IQ2_LEVELS, Subs::Halves),
-            Self::IQ3_XXS => (&IQ3_XXS_LEVELS, Subs::Whole),
-            Self::IQ3_S => (&IQ3_S_LEVELS, Subs::Whole),
+        let (levels, sub_scales) = match self {
+            Self::IQ2_XXS => (&IQ2_LEVELS, SubScales::Whole),
+            Self::IQ2_XS | Self::IQ2_S => (&IQ2_LEVELS, SubScales::Halves),
+            Self::IQ3_XXS => (&IQ3_XXS_LEVELS, SubScales::Whole),
+            Self::IQ3_S => (&IQ3_S_LEVELS, SubScales::Whole),
         };
-        Scheme { bits: 4, levels: Levels::Table(levels), span: 256, float: Float::F32, subs }
+        Scheme { bits: 4, levels: Levels::Table(levels), group_size: 256, float: Float::F32, sub_scales }
     }
 
     pub const fn size(self) -> usize {
@@ -103,12 +103,12 @@ impl GridType {
         }
     }
 
-    pub fn read(self, block: &[u8]) -> GridBlock {
+    pub fn read(self, block: &[u8]) -> IqBlock {
         let (scale, body) = block[..self.size()].split_first_chunk().expect("a block starts with its scale");
         let byte = |at: usize| u16::from(body[at]);
         let word = |at: usize| u32::from_le_bytes(*body[at..].first_chunk().expect("it is inside the block"));
         let nibbles = |at: usize| [body[at] & 15, body[at] >> 4];
-        let mut read = GridBlock { scale: *scale, indexes: [0; 64], signs: [0; 8], subs: [[0; 2]; 8] };
+        let mut read = IqBlock { scale: *scale, indexes: [0; 64], signs: [0; 8], sub_scales: [[0; 2]; 8] };
         for (run, indexes) in read.indexes.chunks_exact_mut(32 / self.width()).take(8).enumerate() {
             for (i, index) in indexes.iter_mut().enumerate() {
                 *index = match self {
@@ -118,7 +118,7 @@ impl GridType {
                     Self::IQ3_S => byte(8 * run + i) | (byte(64 + run) >> i & 1) << 8,
                 };
             }
-            (read.signs[run], read.subs[run]) = match self {
+            (read.signs[run], read.sub_scales[run]) = match self {
                 Self::IQ2_XXS | Self::IQ3_XXS => {
                     let rest = word(if self == Self::IQ2_XXS { 8 * run + 4 } else { 64 + 4 * run });
                     (even_signs(|i| (rest >> (7 * i)) as u8 & 127), [(rest >> 28) as u8, 0])
@@ -132,15 +132,16 @@ impl GridType {
     }
 
     /// Returns the block's scale.
-    pub(super) fn unpack(self, block: &[u8], codes: &mut [u8], subs: &mut [[u8; 2]]) -> f32 {
-        let (block, width, has_halves) = (self.read(block), self.width(), self.scheme().subs == Subs::Halves);
+    pub(super) fn unpack(self, block: &[u8], codes: &mut [u8], sub_scales: &mut [[u8; 2]]) -> f32 {
+        let (block, width, has_halves) =
+            (self.read(block), self.width(), self.scheme().sub_scales == SubScales::Halves);
         for (point, index) in codes.chunks_exact_mut(width).zip(block.indexes) {
             point.copy_from_slice(&self.ranks()[usize::from(index) * width..][..width]);
         }
         for (run, codes) in codes.chunks_exact_mut(32).enumerate() {
             codes.iter_mut().zip(0..32).for_each(|(code, column)| *code |= (block.signs[run] >> column & 1) as u8 * 8);
-            let [first, second] = block.subs[run].map(|sub| 2 * sub + 1);
-            subs[run] = [first, if has_halves { second } else { 0 }];
+            let [first, second] = block.sub_scales[run].map(|sub| 2 * sub + 1);
+            sub_scales[run] = [first, if has_halves { second } else { 0 }];
         }
         f16::from_le_bytes(block.scale).to_f32_const() * self.unit()
     }

@@ -2,10 +2,10 @@
 
 mod iq;
 
-pub use iq::{GridBlock, GridType};
+pub use iq::{IqBlock, IqType};
 
 use crate::scheme::{DOUBLED_FP4, power_of_two};
-use crate::{Float, Levels, QuantRow, Scheme, Subs};
+use crate::{Float, Levels, QuantRow, Scheme, SubScales};
 
 #[allow(non_camel_case_types, reason = "these are the format's own names")]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -24,7 +24,7 @@ pub enum BlockType {
     IQ4_XS,
     MXFP4,
     NVFP4,
-    Grid(GridType),
+    Iq(IqType),
 }
 
 const IQ4: Levels = Levels::Table(&[-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113]);
@@ -42,49 +42,49 @@ impl BlockType {
         (12, Self::Q4_K),
         (13, Self::Q5_K),
         (14, Self::Q6_K),
-        (16, Self::Grid(GridType::IQ2_XXS)),
-        (17, Self::Grid(GridType::IQ2_XS)),
-        (18, Self::Grid(GridType::IQ3_XXS)),
+        (16, Self::Iq(IqType::IQ2_XXS)),
+        (17, Self::Iq(IqType::IQ2_XS)),
+        (18, Self::Iq(IqType::IQ3_XXS)),
         (20, Self::IQ4_NL),
-        (21, Self::Grid(GridType::IQ3_S)),
-        (22, Self::Grid(GridType::IQ2_S)),
+        (21, Self::Iq(IqType::IQ3_S)),
+        (22, Self::Iq(IqType::IQ2_S)),
         (23, Self::IQ4_XS),
         (39, Self::MXFP4),
         (40, Self::NVFP4),
     ];
 
     pub fn name(self) -> String {
-        if let Self::Grid(grid) = self { format!("{grid:?}") } else { format!("{self:?}") }
+        if let Self::Iq(iq) = self { format!("{iq:?}") } else { format!("{self:?}") }
     }
 
-    /// The scheme, and the stored size of one block of `span` weights.
+    /// The scheme, and the stored size of one block of `group_size` weights.
     const fn describe(self) -> (Scheme, usize) {
         use Levels::{Affine, Centred};
-        let (bits, levels, span, float, subs, size) = match self {
-            Self::Q4_0 => (4, Centred, 32, Float::F16, Subs::None, 18),
-            Self::Q4_1 => (4, Affine, 32, Float::F16, Subs::None, 20),
-            Self::Q5_0 => (5, Centred, 32, Float::F16, Subs::None, 22),
-            Self::Q5_1 => (5, Affine, 32, Float::F16, Subs::None, 24),
-            Self::Q8_0 => (8, Centred, 32, Float::F16, Subs::None, 34),
-            Self::Q2_K => (2, Affine, 256, Float::F16, Subs::NibbleHalves, 84),
-            Self::Q3_K => (3, Centred, 256, Float::F16, Subs::Halves, 110),
-            Self::Q4_K => (4, Affine, 256, Float::F16, Subs::Whole, 144),
-            Self::Q5_K => (5, Affine, 256, Float::F16, Subs::Whole, 176),
-            Self::Q6_K => (6, Centred, 256, Float::F16, Subs::Halves, 210),
-            Self::IQ4_NL => (4, IQ4, 32, Float::F16, Subs::None, 18),
-            Self::IQ4_XS => (4, IQ4, 256, Float::F16, Subs::Whole, 136),
-            Self::MXFP4 => (4, DOUBLED_FP4, 32, Float::Bf16, Subs::None, 17),
-            Self::NVFP4 => (4, DOUBLED_FP4, 64, Float::F32, Subs::Fp8Halves, 36),
-            Self::Grid(grid) => return (grid.scheme(), grid.size()),
+        let (bits, levels, group_size, float, sub_scales, size) = match self {
+            Self::Q4_0 => (4, Centred, 32, Float::F16, SubScales::None, 18),
+            Self::Q4_1 => (4, Affine, 32, Float::F16, SubScales::None, 20),
+            Self::Q5_0 => (5, Centred, 32, Float::F16, SubScales::None, 22),
+            Self::Q5_1 => (5, Affine, 32, Float::F16, SubScales::None, 24),
+            Self::Q8_0 => (8, Centred, 32, Float::F16, SubScales::None, 34),
+            Self::Q2_K => (2, Affine, 256, Float::F16, SubScales::NibbleHalves, 84),
+            Self::Q3_K => (3, Centred, 256, Float::F16, SubScales::Halves, 110),
+            Self::Q4_K => (4, Affine, 256, Float::F16, SubScales::Whole, 144),
+            Self::Q5_K => (5, Affine, 256, Float::F16, SubScales::Whole, 176),
+            Self::Q6_K => (6, Centred, 256, Float::F16, SubScales::Halves, 210),
+            Self::IQ4_NL => (4, IQ4, 32, Float::F16, SubScales::None, 18),
+            Self::IQ4_XS => (4, IQ4, 256, Float::F16, SubScales::Whole, 136),
+            Self::MXFP4 => (4, DOUBLED_FP4, 32, Float::Bf16, SubScales::None, 17),
+            Self::NVFP4 => (4, DOUBLED_FP4, 64, Float::F32, SubScales::Fp8Halves, 36),
+            Self::Iq(iq) => return (iq.scheme(), iq.size()),
         };
-        (Scheme { bits, levels, span, float, subs }, size)
+        (Scheme { bits, levels, group_size, float, sub_scales }, size)
     }
 
     pub const fn scheme(self) -> Scheme {
         self.describe().0
     }
 
-    /// The stored size of one block of `scheme().span` weights.
+    /// The stored size of one block of `scheme().group_size` weights.
     pub const fn size(self) -> usize {
         self.describe().1
     }
@@ -92,10 +92,12 @@ impl BlockType {
     /// Only NVFP4 has a `factor`, which is a tensor of its own.
     pub(crate) fn unpack(self, stored: &[u8], factor: f32, row: &mut QuantRow) {
         let scheme = self.scheme();
-        let (float, pairs) = (scheme.float.size(), if scheme.subs == Subs::None { 0 } else { scheme.span / 32 });
-        let blocks = stored.chunks_exact(self.size()).zip(row.codes.chunks_exact_mut(scheme.span));
+        let (float, pairs) =
+            (scheme.float.size(), if scheme.sub_scales == SubScales::None { 0 } else { scheme.group_size / 32 });
+        let blocks = stored.chunks_exact(self.size()).zip(row.codes.chunks_exact_mut(scheme.group_size));
         for (index, (block, codes)) in blocks.enumerate() {
-            let (scale, subs) = (&mut row.scales[float * index..][..float], &mut row.subs[pairs * index..][..pairs]);
+            let (scale, sub_scales) =
+                (&mut row.scales[float * index..][..float], &mut row.sub_scales[pairs * index..][..pairs]);
             let (factors, body) = match self {
                 Self::Q2_K | Self::Q3_K | Self::Q6_K => {
                     let (body, factors) = block.split_at(block.len() - if scheme.has_biases() { 4 } else { 2 });
@@ -103,7 +105,7 @@ impl BlockType {
                 }
                 Self::MXFP4 => (&power_of_two(block[0], 1)[..], &block[1..]),
                 Self::NVFP4 => (&(factor / 2.0).to_le_bytes()[..], block),
-                Self::Grid(grid) => (&grid.unpack(block, codes, subs).to_le_bytes()[..], block),
+                Self::Iq(iq) => (&iq.unpack(block, codes, sub_scales).to_le_bytes()[..], block),
                 _ => block.split_at(if scheme.has_biases() { 4 } else { 2 }),
             };
             match scheme.float {
@@ -113,30 +115,30 @@ impl BlockType {
             if scheme.has_biases() {
                 row.biases[2 * index..][..2].copy_from_slice(&factors[2..4]);
             }
-            self.unpack_body(body, codes, subs);
+            self.unpack_body(body, codes, sub_scales);
         }
     }
 
     #[inline(always)]
-    fn unpack_body(self, body: &[u8], codes: &mut [u8], subs: &mut [[u8; 2]]) {
+    fn unpack_body(self, body: &[u8], codes: &mut [u8], sub_scales: &mut [[u8; 2]]) {
         match self {
             Self::Q4_0 | Self::Q4_1 | Self::IQ4_NL | Self::MXFP4 => split_nibbles::<16>(body, codes),
             Self::Q5_0 | Self::Q5_1 => five_bit_codes(body, codes),
             Self::Q8_0 => codes.iter_mut().zip(body).for_each(|(code, signed)| *code = signed ^ 0x80),
             Self::Q2_K => {
-                subs.as_flattened_mut().copy_from_slice(&body[..16]);
+                sub_scales.as_flattened_mut().copy_from_slice(&body[..16]);
                 two_bit_codes(&body[16..], codes);
             }
             Self::Q3_K => {
                 two_bit_codes(&body[32..], codes);
                 add_bit(&body[..32], 2, codes);
-                for (i, sub) in subs.as_flattened_mut().iter_mut().enumerate() {
+                for (i, sub) in sub_scales.as_flattened_mut().iter_mut().enumerate() {
                     let (low, high) = (body[96 + i % 8] >> (i / 8 * 4) & 15, body[104 + i % 4] >> (i / 4 * 2) & 3);
                     *sub = (low | high << 4).wrapping_sub(32);
                 }
             }
             Self::Q4_K | Self::Q5_K => {
-                six_bit_factors(&body[..12], subs);
+                six_bit_factors(&body[..12], sub_scales);
                 let (fifth_bits, nibbles) = body[12..].split_at(body.len() - 140);
                 for (bytes, codes) in nibbles.chunks_exact(32).zip(codes.chunks_exact_mut(64)) {
                     split_nibbles::<32>(bytes, codes);
@@ -145,24 +147,25 @@ impl BlockType {
             }
             Self::Q6_K => {
                 six_bit_codes(body, codes);
-                subs.as_flattened_mut().copy_from_slice(&body[192..]);
+                sub_scales.as_flattened_mut().copy_from_slice(&body[192..]);
             }
             Self::IQ4_XS => {
-                for (i, (sub, codes)) in subs.iter_mut().zip(codes.chunks_exact_mut(32)).enumerate() {
+                for (i, (sub, codes)) in sub_scales.iter_mut().zip(codes.chunks_exact_mut(32)).enumerate() {
                     let (low, high) = (body[2 + i / 2] >> (i % 2 * 4) & 15, body[i / 4] >> (i % 4 * 2) & 3);
                     *sub = [(low | high << 4).wrapping_sub(32), 0];
                     split_nibbles::<16>(&body[6 + 16 * i..], codes);
                 }
             }
             Self::NVFP4 => {
-                for (i, (sub, codes)) in subs.as_flattened_mut().iter_mut().zip(codes.chunks_exact_mut(16)).enumerate()
+                for (i, (sub, codes)) in
+                    sub_scales.as_flattened_mut().iter_mut().zip(codes.chunks_exact_mut(16)).enumerate()
                 {
                     // These scales have no sign, and their NaN means zero.
                     *sub = if body[i] == 0x7F { 0 } else { body[i] & 0x7F };
                     split_nibbles::<8>(&body[4 + 8 * i..], codes);
                 }
             }
-            Self::Grid(_) => {}
+            Self::Iq(_) => {}
         }
     }
 }
@@ -182,11 +185,11 @@ fn five_bit_codes(body: &[u8], codes: &mut [u8]) {
 }
 
 /// Eight scales and eight minimums in twelve bytes. The last four of each borrow the top bits of the first four.
-fn six_bit_factors(packed: &[u8], subs: &mut [[u8; 2]]) {
+fn six_bit_factors(packed: &[u8], sub_scales: &mut [[u8; 2]]) {
     for i in 0..4 {
         let (scale, minimum, rest) = (packed[i], packed[i + 4], packed[i + 8]);
-        subs[i] = [scale & 63, (minimum & 63).wrapping_neg()];
-        subs[i + 4] = [rest & 15 | scale >> 6 << 4, (rest >> 4 | minimum >> 6 << 4).wrapping_neg()];
+        sub_scales[i] = [scale & 63, (minimum & 63).wrapping_neg()];
+        sub_scales[i + 4] = [rest & 15 | scale >> 6 << 4, (rest >> 4 | minimum >> 6 << 4).wrapping_neg()];
     }
 }
 

@@ -23,7 +23,7 @@ pub struct Checkpoint {
     settings: ModelMetadata,
     /// Each with whether anything has read it.
     tensors: HashMap<String, (Tensor, AtomicBool)>,
-    is_preview: bool,
+    is_header_only: bool,
 }
 
 impl Checkpoint {
@@ -33,8 +33,8 @@ impl Checkpoint {
     }
 
     /// As `open`, but the previewed files need not exist. The result tells shapes and sizes, and cannot be run.
-    pub fn from_headers(path: &Path, previews: &[HeaderOnlyFile]) -> Result<Self> {
-        let (config, files) = (path.join("config.json"), Files(previews));
+    pub fn from_headers(path: &Path, header_only: &[HeaderOnlyFile]) -> Result<Self> {
+        let (config, files) = (path.join("config.json"), Files(header_only));
         let (container, (settings, listed)) = if !path.is_dir() {
             (Container::Gguf, gguf::read(path, files)?)
         } else if config.exists() {
@@ -51,16 +51,16 @@ impl Checkpoint {
                 ),
             ));
         };
-        Ok(Self { is_preview: !previews.is_empty(), ..Self::new(path, container, settings, listed)? })
+        Ok(Self { is_header_only: !header_only.is_empty(), ..Self::new(path, container, settings, listed)? })
     }
 
     /// Opens a lone safetensors file, which has no settings.
-    pub fn tensors_from_headers(path: &Path, previews: &[HeaderOnlyFile]) -> Result<Self> {
+    pub fn tensors_from_headers(path: &Path, header_only: &[HeaderOnlyFile]) -> Result<Self> {
         Self::new(
             path,
             Container::Folder,
             ModelMetadata::new(path, Default::default()),
-            folder::read_file(path, Files(previews))?,
+            folder::read_file(path, Files(header_only))?,
         )
     }
 
@@ -71,7 +71,7 @@ impl Checkpoint {
                 return Err(Error::new(&twin.file, format!("tensor `{}` is stored twice", twin.name)));
             }
         }
-        Ok(Self { path: path.to_owned(), container, settings, tensors, is_preview: false })
+        Ok(Self { path: path.to_owned(), container, settings, tensors, is_header_only: false })
     }
 
     pub fn path(&self) -> &Path {
@@ -143,7 +143,7 @@ impl Checkpoint {
         let Some(tensor) = self.find(name) else { return Ok(None) };
         tensor.expect_type(&[Dtype::I64])?;
         tensor.expect_shape(&[len])?;
-        Ok((!self.is_preview).then(|| tensor.data.as_chunks().0.iter().copied().map(u64::from_le_bytes).collect()))
+        Ok((!self.is_header_only).then(|| tensor.data.as_chunks().0.iter().copied().map(u64::from_le_bytes).collect()))
     }
 
     /// Whether there are weights for `module`, in any format.

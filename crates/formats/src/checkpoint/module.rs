@@ -3,7 +3,9 @@
 use crate::scheme::DOUBLED_FP4;
 use crate::storage::Factors;
 use crate::tensor::{Dtype, Tensor};
-use crate::{Checkpoint, Codebook, Float, Levels, Matrix, ROTATED, Result, Scheme, Subs, Trellis, TrellisCode};
+use crate::{
+    Checkpoint, Codebook, Float, HADAMARD_SIZE, Levels, Matrix, Result, Scheme, SubScales, Trellis, TrellisCode,
+};
 
 /// Tensors that change what a module computes, in ways that are not supported.
 const UNSUPPORTED_PARTS: [&str; 4] = ["pre_quant_scale", "weight_zero_point", "weight_g_idx", "global_scale"];
@@ -20,7 +22,7 @@ pub struct Module<'a> {
 }
 
 /// The largest power of two up to `most` that divides `cols`.
-fn span_for(cols: usize, most: usize) -> usize {
+fn group_size_for(cols: usize, most: usize) -> usize {
     most.min(1 << cols.trailing_zeros())
 }
 
@@ -64,28 +66,28 @@ impl Module<'_> {
         weight.expect_type(&[Dtype::U32, Dtype::U8])?;
         let (cols, word) = (self.cols, if weight.dtype == Dtype::U32 { 32 } else { 8 });
         let last = |tensor: &Tensor| tensor.shape.last().copied().unwrap_or(0).max(1);
-        let (bits, span) = (last(weight).saturating_mul(word) / cols, cols / last(scales));
-        let powers = |levels| Scheme { bits, levels, span, float: Float::Bf16, subs: Subs::None };
-        let (scheme, factors) = match (&scales.dtype, bits, span) {
+        let (bits, group_size) = (last(weight).saturating_mul(word) / cols, cols / last(scales));
+        let powers = |levels| Scheme { bits, levels, group_size, float: Float::Bf16, sub_scales: SubScales::None };
+        let (scheme, factors) = match (&scales.dtype, bits, group_size) {
             (Dtype::U8, 4, 16) => return self.nvfp4(weight, scales, 1.0),
             (Dtype::U8, 4, 32) => (powers(DOUBLED_FP4), Factors::Exponents(scales.data.clone())),
             (Dtype::U8, 8, 32) => (powers(Levels::Fp8), Factors::Exponents(scales.data.clone())),
-            (&Dtype::Float(float), 2..=6 | 8, 32 | 64 | 128) if cols.is_multiple_of(span) => {
+            (&Dtype::Float(float), 2..=6 | 8, 32 | 64 | 128) if cols.is_multiple_of(group_size) => {
                 let biases = self.part("biases")?;
                 biases.expect_type(&[Dtype::Float(float)])?;
-                self.expect_width(biases, cols / span)?;
-                (Scheme::affine(bits, span, float), Factors::Affine([scales.data.clone(), biases.data.clone()]))
+                self.expect_width(biases, cols / group_size)?;
+                (Scheme::affine(bits, group_size, float), Factors::Affine([scales.data.clone(), biases.data.clone()]))
             }
             _ => {
                 return Err(weight.error(format!(
-                    "has {bits}-bit codes in groups of {span} for {cols} inputs; \
+                    "has {bits}-bit codes in groups of {group_size} for {cols} inputs; \
                      Dewar runs 2, 3, 4, 5, 6 and 8 bits in groups of 32, 64 and 128"
                 )));
             }
         };
         self.expect_blocks(weight)?;
         self.expect_width(weight, cols * bits / word)?;
-        self.expect_width(scales, cols / span)?;
+        self.expect_width(scales, cols / group_size)?;
         Ok(Matrix::from_stream(scheme, cols, weight.data.clone(), factors))
     }
 
@@ -96,14 +98,15 @@ impl Module<'_> {
         }
     }
 
-    fn nvfp4(&self, weight: &Tensor, subs: &Tensor, factor: f32) -> Result<Matrix> {
+    fn nvfp4(&self, weight: &Tensor, sub_scales: &Tensor, factor: f32) -> Result<Matrix> {
         self.expect_blocks(weight)?;
         self.expect_width(weight, self.cols / if weight.dtype == Dtype::U32 { 8 } else { 2 })?;
-        subs.expect_type(&[Dtype::Fp8, Dtype::U8])?;
-        self.expect_width(subs, self.cols / 16)?;
-        let span = span_for(self.cols, 256);
-        let scheme = Scheme { bits: 4, levels: DOUBLED_FP4, span, float: Float::F32, subs: Subs::Fp8Halves };
-        Ok(Matrix::from_stream(scheme, self.cols, weight.data.clone(), Factors::Fp8(subs.data.clone(), factor)))
+        sub_scales.expect_type(&[Dtype::Fp8, Dtype::U8])?;
+        self.expect_width(sub_scales, self.cols / 16)?;
+        let group_size = group_size_for(self.cols, 256);
+        let scheme =
+            Scheme { bits: 4, levels: DOUBLED_FP4, group_size, float: Float::F32, sub_scales: SubScales::Fp8Halves };
+        Ok(Matrix::from_stream(scheme, self.cols, weight.data.clone(), Factors::Fp8(sub_scales.data.clone(), factor)))
     }
 
     /// There is one scale for the whole, for each row, or for each tile. The shards of a table share their parent's.
@@ -122,14 +125,15 @@ impl Module<'_> {
                 .expect_shape(&[count, rows.div_ceil(FP8_TILE), cols.div_ceil(FP8_TILE)])
                 .map(|()| [FP8_TILE; 2])?,
         };
-        let span = span_for(cols, FP8_TILE);
-        let scheme = Scheme { bits: 8, levels: Levels::Fp8, span, float: Float::F32, subs: Subs::None };
+        let group_size = group_size_for(cols, FP8_TILE);
+        let scheme =
+            Scheme { bits: 8, levels: Levels::Fp8, group_size, float: Float::F32, sub_scales: SubScales::None };
         Ok(Matrix::from_stream(scheme, cols, weight.data.clone(), Factors::Tiles(scales.data.clone(), float, tile)))
     }
 
     fn trellis(&self, tiles: &Tensor) -> Result<Matrix> {
         let (rows, cols) = (self.count * self.rows, self.cols);
-        let [inputs, outputs] = [cols, rows].map(|size| size.next_multiple_of(ROTATED));
+        let [inputs, outputs] = [cols, rows].map(|size| size.next_multiple_of(HADAMARD_SIZE));
         let shorts = tiles.shape.last().copied().unwrap_or(0);
         tiles.expect_type(&[Dtype::I16])?;
         tiles.expect_shape(&[inputs / 16, outputs / 16, shorts])?;

@@ -2,7 +2,7 @@
 
 mod attention;
 mod experts;
-mod products;
+mod matmul;
 mod recurrent;
 mod rows;
 mod split;
@@ -13,7 +13,7 @@ use std::sync::Arc;
 
 use dewar_program::{Ngrams, Op, Program, Rope, SplitShape, Value};
 
-pub use split::Splitting;
+pub use split::SplitPlan;
 pub use vars::{Params, Var};
 
 use crate::layout::BLOCK;
@@ -21,8 +21,8 @@ use crate::shader::Shader;
 use crate::tables::Counts;
 use crate::weights::Banks;
 use crate::{Limits, Traits};
-use products::Factor;
-use rows::{Chain, Form};
+use matmul::Projection;
+use rows::{Fused, InputFormat};
 use vars::{Block, Rows};
 
 pub const PAGES: usize = 0;
@@ -60,7 +60,7 @@ pub struct Dispatch {
 
 /// Rows that come from the host.
 pub enum Feed {
-    Given,
+    InputEmbeddings,
     /// Those of an embedding's rows that lie in images.
     Images,
     /// With where its history starts, in the part of a slot that the host keeps.
@@ -74,7 +74,7 @@ pub struct Plan {
     pub feeds: Vec<(Feed, Var)>,
     pub ropes: Vec<Rope>,
     pub output: Var,
-    pub splitting: Option<Splitting>,
+    pub split_plan: Option<SplitPlan>,
     /// Where each block of values starts, and the words for all.
     pub starts: Vec<usize>,
     pub len: usize,
@@ -82,7 +82,7 @@ pub struct Plan {
 
 impl Plan {
     pub fn all_dispatches(&self) -> impl Iterator<Item = &Dispatch> {
-        let for_split = self.splitting.iter().flat_map(|splitting| splitting.extras.iter().flatten().flatten());
+        let for_split = self.split_plan.iter().flat_map(|split_plan| split_plan.extras.iter().flatten().flatten());
         self.dispatches.iter().chain(&self.commit).chain(for_split)
     }
 }
@@ -128,11 +128,11 @@ struct Compiler<'a> {
     commit: Vec<Dispatch>,
     feeds: Vec<(Feed, Var)>,
     ropes: Vec<Rope>,
-    splitting: Option<Splitting>,
+    split_plan: Option<SplitPlan>,
     /// The row-wise instructions that are not yet a dispatch.
-    chain: Option<Chain>,
+    fused: Option<Fused>,
     /// Inputs as linear layers take them.
-    operands: HashMap<(Var, Form), Var>,
+    operands: HashMap<(Var, InputFormat), Var>,
 }
 
 impl<'a> Compiler<'a> {
@@ -149,8 +149,8 @@ impl<'a> Compiler<'a> {
             commit: Vec::new(),
             feeds: Vec::new(),
             ropes: Vec::new(),
-            splitting: None,
-            chain: None,
+            split_plan: None,
+            fused: None,
             operands: HashMap::new(),
         }
     }
@@ -164,11 +164,11 @@ impl<'a> Compiler<'a> {
         for (index, op) in program.ops().iter().enumerate() {
             if let (Op::Linear(input, _), false) = (op, vars.contains_key(&Value(index))) {
                 let later = (index..).zip(&program.ops()[index..]).filter_map(|(index, op)| match op {
-                    Op::Linear(same, linear) if same == input => Some((Value(index), Factor::of(linear))),
+                    Op::Linear(same, linear) if same == input => Some((Value(index), Projection::of(linear))),
                     _ => None,
                 });
-                let (values, factors): (Vec<_>, Vec<_>) = later.unzip();
-                vars.extend(values.into_iter().zip(self.products(vars[input], &factors, None)));
+                let (values, projections): (Vec<_>, Vec<_>) = later.unzip();
+                vars.extend(values.into_iter().zip(self.matmuls(vars[input], &projections, None)));
             } else if !matches!(op, Op::Linear(..)) {
                 let inputs: Vec<Var> = op.inputs().iter().map(|input| vars[input]).collect();
                 vars.insert(Value(index), self.op(op, &inputs, program.shape(Value(index)).width));
@@ -179,10 +179,10 @@ impl<'a> Compiler<'a> {
         }
         let output = vars[&program.output()];
         let output = if output.offset == 0 { output } else { self.join(&[output]) };
-        self.end_chain();
+        self.end_fusion();
 
         let counts = [self.limits.rows, self.limits.outputs];
-        let (Self { mut blocks, dispatches, commit, feeds, ropes, state, splitting, .. }, mut kept) =
+        let (Self { mut blocks, dispatches, commit, feeds, ropes, state, split_plan, .. }, mut kept) =
             (self, vec![output.id]);
         for (index, dispatch) in dispatches.iter().enumerate() {
             for view in dispatch.params.views() {
@@ -191,42 +191,42 @@ impl<'a> Compiler<'a> {
             }
         }
         feeds.iter().for_each(|(_, var)| blocks[var.id].use_in(0));
-        for Var { id, .. } in splitting.iter().flat_map(|splitting| [splitting.staged, splitting.result]) {
+        for Var { id, .. } in split_plan.iter().flat_map(|split_plan| [split_plan.staged, split_plan.result]) {
             blocks[id].use_in(0);
             kept.push(id);
         }
         kept.extend(commit.iter().flat_map(|dispatch| dispatch.params.views()).map(|view| view.id));
         kept.into_iter().for_each(|id| blocks[id].use_in(dispatches.len()));
         let (starts, len) = vars::lay_out(&blocks);
-        (Plan { dispatches, commit, feeds, ropes, output, splitting, starts, len }, [before_drafter, state])
+        (Plan { dispatches, commit, feeds, ropes, output, split_plan, starts, len }, [before_drafter, state])
     }
 
     fn op(&mut self, op: &Op, inputs: &[Var], width: usize) -> Var {
         match op {
             Op::Linear(..) => unreachable!("those with one input are compiled together"),
             Op::Embed(table) => self.embed(table),
-            Op::InputEmbeddings(_) => self.feed(Feed::Given, width),
+            Op::InputEmbeddings(_) => self.feed(Feed::InputEmbeddings, width),
             Op::Ngrams(ngrams) => {
                 self.state.history += ngrams.history_len();
                 self.feed(Feed::Ngrams(ngrams.clone(), self.state.history - ngrams.history_len()), width)
             }
             Op::GatedMlp { gate, up, down, .. } => self.gated_mlp(inputs[0], [gate, up, down]),
             Op::Experts { experts, .. } => self.experts(inputs[0], inputs[1], experts),
-            Op::Attention { shape, sinks, chosen, .. } => {
-                self.attention(inputs, *shape, sinks.as_deref(), chosen.map(|(_, choice)| choice))
+            Op::Attention { shape, sinks, top_blocks, .. } => {
+                self.attention(inputs, *shape, sinks.as_deref(), top_blocks.map(|(_, indexer)| indexer))
             }
-            Op::Choose { choice, .. } => self.choose(inputs[0], inputs[1], *choice),
+            Op::Indexer { indexer, .. } => self.select_blocks(inputs[0], inputs[1], *indexer),
             Op::Store { shape, .. } => {
                 self.store(inputs[0], Some(inputs[1]), shape.kv_heads);
                 inputs[0].columns(0..0)
             }
             Op::Conv(_, conv) => self.convolve(inputs[0], conv),
-            Op::Previous(_) => self.previous(inputs[0]),
+            Op::TokenShift(_) => self.token_shift(inputs[0]),
             Op::DeltaRule { rule, .. } => self.delta_rule(inputs, rule),
-            Op::Scan { scan, .. } => self.scan(inputs, scan),
+            Op::MambaScan { scan, .. } => self.scan(inputs, scan),
             Op::Norm(_, norm) => self.norm(inputs[0], norm),
             Op::Rope(_, rope) => self.rope(inputs[0], rope),
-            Op::Blend { blend, .. } => self.blend(inputs[0], inputs[1], blend),
+            Op::DynamicConv { dynamic_conv, .. } => self.dynamic_conv(inputs[0], inputs[1], dynamic_conv),
             Op::Apply(_, function) => self.apply(inputs, function, width),
             Op::Gate { activation, .. } => self.gate(inputs[0], inputs[1], *activation),
             Op::Add(..) => self.add(inputs[0], inputs[1]),
@@ -242,11 +242,11 @@ impl<'a> Compiler<'a> {
     /// Its rows are padded to whole blocks.
     fn var(&mut self, rows: Rows, width: usize) -> Var {
         let stride = width.next_multiple_of(BLOCK);
-        Var { width, stride, rows, ..self.room(self.most_rows(rows) * stride) }
+        Var { width, stride, rows, ..self.scratch(self.most_rows(rows) * stride) }
     }
 
     /// Words that a shader lays out itself.
-    fn room(&mut self, len: usize) -> Var {
+    fn scratch(&mut self, len: usize) -> Var {
         self.blocks.push(Block { len: len.next_multiple_of(BLOCK), life: None });
         Var { id: self.blocks.len() - 1, offset: 0, width: 0, stride: 0, rows: Rows::ALL }
     }
@@ -263,7 +263,7 @@ impl<'a> Compiler<'a> {
     }
 
     fn dispatch(&mut self, dispatch: Dispatch) {
-        self.end_chain();
+        self.end_fusion();
         self.dispatches.push(dispatch);
     }
 }

@@ -1,8 +1,8 @@
 //! Ops with a state in the slot. A tree's inputs are kept, and a commit replays the accepted ones.
 
-use dewar_program::{Conv, DeltaRule, Scan};
+use dewar_program::{Conv, DeltaRule, MambaScan};
 
-use super::rows::{Code, Instruction, numbers};
+use super::rows::{Instruction, Opcode, numbers};
 use super::{Compiler, Dispatch, Launch, Params, Rows, SLOTS, Var};
 use crate::shader::{Shader, files};
 
@@ -51,7 +51,10 @@ impl Compiler<'_> {
             // Every row of a tree is an output.
             let kept: Vec<_> = inputs.iter().map(|input| self.var(Rows::SELECTED, input.width)).collect();
             for (&kept, &input) in kept.iter().zip(inputs) {
-                self.push(Instruction { rows: Rows::ALL, ..Instruction::new(Code::Keep, kept, &[input], numbers([])) });
+                self.push(Instruction {
+                    rows: Rows::ALL,
+                    ..Instruction::new(Opcode::Keep, kept, &[input], numbers([]))
+                });
             }
             self.commit.push(dispatch(None, &kept));
         }
@@ -66,20 +69,20 @@ impl Compiler<'_> {
         self.recur(&[input], Recurrence { shader, heads: 1, columns: input.width, depth: *length, views: 1, more })
     }
 
-    pub(super) fn previous(&mut self, input: Var) -> Var {
+    pub(super) fn token_shift(&mut self, input: Var) -> Var {
         self.convolve(input, &Conv { taps: [1.0, 0.0].repeat(input.width), length: 2, bias: None, silu: false })
     }
 
     pub(super) fn delta_rule(&mut self, inputs: &[Var], rule: &DeltaRule) -> Var {
         let each = |head: usize| {
             let [query, key, value] = rule.columns(head);
-            ([value, key, query], [rule.rate[head], rule.step_bias[head], 0.0])
+            ([value, key, query], [rule.rate[head], rule.dt_bias[head], 0.0])
         };
         self.recur(inputs, Recurrence::scan([rule.value_heads, rule.value_dim, rule.key_dim], None, each))
     }
 
-    pub(super) fn scan(&mut self, inputs: &[Var], scan: &Scan) -> Var {
-        let each = |head: usize| (scan.columns(head), [scan.rate[head], scan.step_bias[head], scan.skip[head]]);
-        self.recur(inputs, Recurrence::scan([scan.heads, scan.head_dim, scan.state_dim], Some(scan.step_limits), each))
+    pub(super) fn scan(&mut self, inputs: &[Var], scan: &MambaScan) -> Var {
+        let each = |head: usize| (scan.columns(head), [scan.rate[head], scan.dt_bias[head], scan.skip[head]]);
+        self.recur(inputs, Recurrence::scan([scan.heads, scan.head_dim, scan.state_dim], Some(scan.dt_limits), each))
     }
 }

@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use dewar_program::{Activation, Linear, SIGN_HASH, SplitShape};
 
-use super::products::{Cut, Factor};
-use super::rows::{Chain, Code, Instruction, numbers};
+use super::matmul::{Cut, Projection};
+use super::rows::{Fused, Instruction, Opcode, numbers};
 use super::{Compiler, Dispatch, Launch, Params, Rows, Var};
 use crate::layout::LANES;
 use crate::shader::files;
@@ -17,7 +17,7 @@ pub struct Layer {
     pub output: Var,
 }
 
-pub struct Splitting {
+pub struct SplitPlan {
     pub shape: SplitShape,
     pub layers: Vec<Layer>,
     /// For each layer: the dispatches that stage its trailing weights, and the one that adds the second device's result.
@@ -29,26 +29,26 @@ pub struct Splitting {
 impl Compiler<'_> {
     pub(super) fn prepare_split(&mut self, shape: SplitShape) {
         let (staged, result) =
-            (self.room(shape.staged_size(self.limits.split_channels) / 4), self.var(Rows::ALL, shape.hidden));
-        self.splitting = Some(Splitting { shape, layers: Vec::new(), extras: Vec::new(), staged, result });
+            (self.scratch(shape.staged_size(self.limits.split_channels) / 4), self.var(Rows::ALL, shape.hidden));
+        self.split_plan = Some(SplitPlan { shape, layers: Vec::new(), extras: Vec::new(), staged, result });
     }
 
     pub(super) fn gated_mlp(&mut self, input: Var, [gate, up, down]: [&Linear; 3]) -> Var {
-        let Some(&Splitting { shape, staged, result, .. }) = self.splitting.as_ref().filter(|_| !input.rows.selected)
+        let Some(&SplitPlan { shape, staged, result, .. }) = self.split_plan.as_ref().filter(|_| !input.rows.selected)
         else {
-            let both = self.products(input, &[gate, up].map(Factor::of), None);
+            let both = self.matmuls(input, &[gate, up].map(Projection::of), None);
             let inner = self.gate(both[1], both[0], Activation::Silu);
-            return self.products(inner, &[Factor::of(down)], None)[0];
+            return self.matmuls(inner, &[Projection::of(down)], None)[0];
         };
         // The layer's dispatches must stand alone, to be timed and to be run again.
-        self.end_chain();
+        self.end_fusion();
         self.operands.clear();
-        let (first, cut) = (self.dispatches.len(), |linear, cut| Factor { cut, ..Factor::of(linear) });
-        let both = self.products(input, &[gate, up].map(|linear| cut(linear, Cut::Outputs)), None);
+        let (first, cut) = (self.dispatches.len(), |linear, cut| Projection { cut, ..Projection::of(linear) });
+        let both = self.matmuls(input, &[gate, up].map(|linear| cut(linear, Cut::Outputs)), None);
         let inner = self.gate(both[1], both[0], Activation::Silu);
         // Channels that were given away hold stale words, which would spoil a scale for the whole row.
-        self.push(Instruction::new(Code::Trim, inner, &[inner], Params::default()));
-        let output = self.products(inner, &[cut(down, Cut::Inputs)], None)[0];
+        self.push(Instruction::new(Opcode::Trim, inner, &[inner], Params::default()));
+        let output = self.matmuls(inner, &[cut(down, Cut::Inputs)], None)[0];
 
         let dispatches = first..self.dispatches.len();
         self.blocks[input.id].use_in(dispatches.end - 1);
@@ -80,10 +80,10 @@ impl Compiler<'_> {
             }
         }
         let add =
-            Chain(vec![Instruction::new(Code::Add, output, &[output, result], Params::default())]).into_dispatch();
-        let splitting = self.splitting.as_mut().expect("it was found above");
-        splitting.layers.push(Layer { dispatches, input, output });
-        splitting.extras.push([restage, vec![add]]);
+            Fused(vec![Instruction::new(Opcode::Add, output, &[output, result], Params::default())]).into_dispatch();
+        let split_plan = self.split_plan.as_mut().expect("it was found above");
+        split_plan.layers.push(Layer { dispatches, input, output });
+        split_plan.extras.push([restage, vec![add]]);
         output
     }
 }

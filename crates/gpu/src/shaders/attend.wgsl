@@ -16,9 +16,9 @@ var<workgroup> shares: array<vec2<f32>, QUERIES>;
 // The range of keys that a query sees. Where sparse attention chose, they are counted among the chosen.
 fn visible(branch: Branch, position: u32) -> vec2<u32> {
     if IS_SPARSE && candidates(position) > 0u {
-        return vec2(0u, position + 1u - CHOICE_SKIPPED - (candidates(position) - BUDGET) * BLOCK);
+        return vec2(0u, position + 1u - INDEXER_SKIPPED - (candidates(position) - BUDGET) * BLOCK);
     }
-    let end = select(position + 1u, min(branch.start + branch.len, position + WINDOW), LOOKS_AHEAD);
+    let end = select(position + 1u, min(branch.start + branch.len, position + WINDOW), NON_CAUSAL);
     return vec2(max(max(position + 1u, WINDOW) - WINDOW, SKIPPED), end);
 }
 
@@ -26,17 +26,17 @@ fn key_position(row: u32, position: u32, key: u32) -> u32 {
     if !IS_SPARSE || candidates(position) == 0u { return key; }
     var block = candidates(position);
     if key / BLOCK < BUDGET { block = u32(float_at(view(4u), row, key / BLOCK)); }
-    return CHOICE_SKIPPED + block * BLOCK + key % BLOCK;
+    return INDEXER_SKIPPED + block * BLOCK + key % BLOCK;
 }
 
-fn score_key(branch: Branch, row: u32, head: u32, key: u32, seen: vec2<u32>, thread: u32) {
+fn score_key(branch: Branch, row: u32, head: u32, key: u32, key_range: vec2<u32>, thread: u32) {
     let position = row_at(row).position;
     var sums = array<vec4<f32>, QUERIES>();
     // A key that none of them sees borrows the address of one that is.
-    let home = home_of(branch, key_position(row, position, clamp(key, seen.x, seen.y - 1u)));
-    value_starts[thread] = head_start(home, head) + (PAGE + home % PAGE) * EIGHTS;
+    let kv_index = kv_index_of(branch, key_position(row, position, clamp(key, key_range.x, key_range.y - 1u)));
+    value_starts[thread] = head_start(kv_index, head) + (PAGE + kv_index % PAGE) * EIGHTS;
     for (var eight = 0u; eight < EIGHTS; eight++) {
-        let part = key_eight(home, head, eight);
+        let part = key_eight(kv_index, head, eight);
         for (var query = 0u; query < QUERIES; query++) {
             let at = (query * EIGHTS + eight) * 2u;
             sums[query] = fma(queries[at + 1u], part.high, fma(queries[at], part.low, sums[query]));
@@ -44,8 +44,8 @@ fn score_key(branch: Branch, row: u32, head: u32, key: u32, seen: vec2<u32>, thr
     }
     for (var query = 0u; query < QUERIES; query++) {
         let own = visible(branch, position + query / TILE_HEADS);
-        let is_seen = key >= own.x && key < min(own.y, seen.y);
-        scores[query * KEYS + thread] = select(LOWEST, sum_of(sums[query]), is_seen);
+        let is_visible = key >= own.x && key < min(own.y, key_range.y);
+        scores[query * KEYS + thread] = select(LOWEST, sum_of(sums[query]), is_visible);
     }
 }
 
@@ -58,8 +58,8 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     let rows = min(left, TILE_ROWS);
     let first_head = group.x * TILE_HEADS;
     let head = first_head / (HEADS / KV_HEADS);
-    let seen = vec2(visible(branch, row.position).x, visible(branch, row.position + rows - 1u).y);
-    let runs = select(vec2(0u), vec2(seen.x / KEYS, ceil_div(seen.y, KEYS)), seen.x < seen.y);
+    let key_range = vec2(visible(branch, row.position).x, visible(branch, row.position + rows - 1u).y);
+    let runs = select(vec2(0u), vec2(key_range.x / KEYS, ceil_div(key_range.y, KEYS)), key_range.x < key_range.y);
 
     for (var index = thread; index < QUERIES * 2u * EIGHTS; index += KEYS) {
         let query = index / (2u * EIGHTS);
@@ -78,7 +78,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
         var total = 0.0;
         for (var run = runs.x + (split - runs.x) % MOST_SPLITS; run < runs.y; run += MOST_SPLITS) {
             workgroupBarrier();
-            score_key(branch, group.y, head, run * KEYS + thread, seen, thread);
+            score_key(branch, group.y, head, run * KEYS + thread, key_range, thread);
             workgroupBarrier();
             if thread < QUERIES {
                 var highest = top;
@@ -102,7 +102,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
                 let pair = thread + own * KEYS;
                 if pair >= 4u * EIGHTS { break; }
                 for (var query = 0u; query < QUERIES; query++) { part[own * QUERIES + query] *= shares[query].x; }
-                for (var key = 0u; key < min(KEYS, seen.y - run * KEYS); key++) {
+                for (var key = 0u; key < min(KEYS, key_range.y - run * KEYS); key++) {
                     let value = unpack2x16float(state[value_starts[key] + pair / 4u][pair % 4u]);
                     for (var query = 0u; query < QUERIES; query++) {
                         let at = own * QUERIES + query;

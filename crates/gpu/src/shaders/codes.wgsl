@@ -1,7 +1,7 @@
 // Quantized weights. A block's words are four small integers each, and its factors each half's scale and bias.
 
 const WORDS = 8u;
-const GROUPS = select(1u, 2u, SUBS >= HALVES);
+const SUB_BLOCKS = select(1u, 2u, SUB_SCALES >= HALVES);
 // Codes of 3, 5 and 6 bits keep their low bits as 2-bit or 4-bit codes do, and the rest in further words.
 const LOW_BITS = select(select(2u, 4u, BITS >= 4u), 8u, BITS == 8u);
 const HIGH_BITS = BITS - LOW_BITS;
@@ -42,13 +42,13 @@ fn load_block(panel: u32, block: u32, lane: u32) -> Block {
         loaded.words[word] = four;
     }
 
-    var outer = vec2(factor_at(span_start(panel, block), lane), 0.0);
-    if HAS_BIASES { outer.y = factor_at(span_start(panel, block), LANES + lane); }
+    var outer = vec2(factor_at(group_start(panel, block), lane), 0.0);
+    if HAS_BIASES { outer.y = factor_at(group_start(panel, block), LANES + lane); }
     var inner = vec4(1.0);
-    if SUBS != 0u {
+    if SUB_SCALES != 0u {
         let pair = short_at(start + BITS * LANES / 4u, lane);
         let bytes = vec2(signed_byte(pair, 0u), signed_byte(pair, 1u));
-        switch SUBS {
+        switch SUB_SCALES {
             case WHOLE: { inner = bytes.xyxy; }
             case HALVES: { inner = vec4(bytes.x, 1.0, bytes.y, 1.0); }
             case FP8_HALVES: { inner = vec4(from_fp8(pair), 1.0, from_fp8(pair >> 8u), 1.0); }
@@ -66,9 +66,9 @@ fn multiply_add(sum: Sum, weight: u32, input: u32) -> Sum {
 }
 
 // Adds a group's exact sum to an output. `input` has the scale, the sum of the levels, and the sums of their halves.
-fn fold(total: f32, sum: Sum, group: u32, weight: vec4<f32>, input: vec4<f32>) -> f32 {
-    let levels = select(input.y, select(input.z, input.w, group == 1u), GROUPS == 2u);
-    let factors = select(weight.xy, weight.zw, group == 1u);
+fn fold(total: f32, sum: Sum, sub_block: u32, weight: vec4<f32>, input: vec4<f32>) -> f32 {
+    let levels = select(input.y, select(input.z, input.w, sub_block == 1u), SUB_BLOCKS == 2u);
+    let factors = select(weight.xy, weight.zw, sub_block == 1u);
     var part = fma(-ZERO, levels, f32(sum)) * factors.x;
     if HAS_BIASES { part = fma(factors.y, levels, part); }
     return fma(part, input.x, total);

@@ -12,7 +12,7 @@ const LOWEST = -1e30f;
 const SPLITS_AT = 2u;
 const SELECTED_AT = 3u;
 const BRANCHES_AT = 4u;
-const TURNS_AT = 5u;
+const ROPE_AT = 5u;
 // The channels of a feed-forward block that a split leaves to this device.
 const LEAD_AT = 6u;
 const HEADER = 7u;
@@ -22,7 +22,7 @@ struct Row {
     position: u32,
     branch: u32,
     // Where its keys and values go, counted in tokens.
-    home: u32,
+    kv_index: u32,
     parent: u32,
     // Its number among the rows of trees.
     kept: u32,
@@ -52,9 +52,9 @@ fn branch_at(index: u32) -> Branch {
     );
 }
 
-fn home_of(branch: Branch, position: u32) -> u32 {
+fn kv_index_of(branch: Branch, position: u32) -> u32 {
     if branch.is_tree && position >= branch.start {
-        return row_at(tables[branch.rows_at + position - branch.start]).home;
+        return row_at(tables[branch.rows_at + position - branch.start]).kv_index;
     }
     return tables[branch.pages_at + position / PAGE] * PAGE + position % PAGE;
 }

@@ -19,10 +19,10 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
         for (var row = 0u; row < HEIGHT; row++) {
             if row >= job.count { break; }
             var input = load_input(starts[row], block);
-            for (var half = 0u; half < GROUPS; half++) {
+            for (var half = 0u; half < SUB_BLOCKS; half++) {
                 var sum = Sum();
-                for (var i = 0u; i < WORDS / GROUPS; i++) {
-                    let word = half * (WORDS / GROUPS) + i;
+                for (var i = 0u; i < WORDS / SUB_BLOCKS; i++) {
+                    let word = half * (WORDS / SUB_BLOCKS) + i;
                     sum = multiply_add(sum, weight.words[word], input.words[word]);
                 }
                 totals[row] = fold(totals[row], sum, half, weight.factors, input.factors);

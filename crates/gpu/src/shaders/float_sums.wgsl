@@ -1,7 +1,7 @@
 // How weights that are not integers are multiplied. A block's words are f32, and its first factor is their scale.
 
 const WORDS = 32u;
-const GROUPS = 1u;
+const SUB_BLOCKS = 1u;
 
 alias Sum = f32;
 
@@ -9,7 +9,7 @@ fn multiply_add(sum: Sum, weight: u32, input: u32) -> Sum {
     return fma(bitcast<f32>(weight), bitcast<f32>(input), sum);
 }
 
-fn fold(total: f32, sum: Sum, group: u32, weight: vec4<f32>, input: vec4<f32>) -> f32 {
+fn fold(total: f32, sum: Sum, sub_block: u32, weight: vec4<f32>, input: vec4<f32>) -> f32 {
     return fma(sum, weight.x, total);
 }
 

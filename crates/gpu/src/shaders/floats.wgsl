@@ -12,6 +12,6 @@ fn load_block(panel: u32, block: u32, lane: u32) -> Block {
         }
     }
     loaded.factors.x = 1.0;
-    if BITS == 8u { loaded.factors.x = factor_at(span_start(panel, block), lane); }
+    if BITS == 8u { loaded.factors.x = factor_at(group_start(panel, block), lane); }
     return loaded;
 }

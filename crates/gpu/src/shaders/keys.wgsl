@@ -4,8 +4,8 @@
 
 const EIGHTS = (DIM + 7u) / 8u;
 
-fn head_start(home: u32, head: u32) -> u32 {
-    return (home / PAGE * KV_HEADS + head) * PAGE * EIGHTS * select(1u, 2u, HAS_VALUES);
+fn head_start(kv_index: u32, head: u32) -> u32 {
+    return (kv_index / PAGE * KV_HEADS + head) * PAGE * EIGHTS * select(1u, 2u, HAS_VALUES);
 }
 
 struct Eight {
@@ -13,8 +13,8 @@ struct Eight {
     high: vec4<f32>,
 }
 
-fn key_eight(home: u32, head: u32, eight: u32) -> Eight {
-    let four = state[head_start(home, head) + eight * PAGE + home % PAGE];
+fn key_eight(kv_index: u32, head: u32, eight: u32) -> Eight {
+    let four = state[head_start(kv_index, head) + eight * PAGE + kv_index % PAGE];
     return Eight(
         vec4(unpack2x16float(four.x), unpack2x16float(four.y)), vec4(unpack2x16float(four.z), unpack2x16float(four.w)),
     );
@@ -35,6 +35,6 @@ fn query_four(row: u32, head: u32, first: u32) -> vec4<f32> {
 
 // The finished blocks at a position, or zero unless there are too many to see them all.
 fn candidates(position: u32) -> u32 {
-    let blocks = (max(position + 1u, CHOICE_SKIPPED) - CHOICE_SKIPPED) / BLOCK;
+    let blocks = (max(position + 1u, INDEXER_SKIPPED) - INDEXER_SKIPPED) / BLOCK;
     return select(0u, blocks, blocks > BUDGET);
 }

@@ -38,10 +38,10 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
             workgroupBarrier();
             stage(panel, input, block, thread);
             workgroupBarrier();
-            for (var half = 0u; half < GROUPS; half++) {
+            for (var half = 0u; half < SUB_BLOCKS; half++) {
                 var sums = array<vec4<Sum>, 4>();
-                for (var i = 0u; i < WORDS / GROUPS; i++) {
-                    let word = half * (WORDS / GROUPS) + i;
+                for (var i = 0u; i < WORDS / SUB_BLOCKS; i++) {
+                    let word = half * (WORDS / SUB_BLOCKS) + i;
                     let at = word * OUTPUTS + output;
                     let four = vec4(
                         weight_words[at], weight_words[at + 1u], weight_words[at + 2u], weight_words[at + 3u],

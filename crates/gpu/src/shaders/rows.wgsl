@@ -30,14 +30,14 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
         );
         let op = params[at];
         switch op {
-            case NORM, AGREEMENT: { reduce_groups(it, op == NORM); }
-            case CENTER: { center(it); }
+            case NORM, GATE_SCORE: { reduce_groups(it, op == NORM); }
+            case SUBTRACT_MEAN: { subtract_mean(it); }
             case QUANTIZE: { quantize(it); }
             case NARROW: { narrow(it); }
             case ROTATE: { rotate(it); }
             case ROUTE: { route(it); }
             case STORE: { store(it); }
-            case SETTLE: { settle(it); }
+            case COMMIT_KV: { commit_kv(it); }
             case KEEP: { keep(it); }
             default: {
                 for (var column = it.first + thread; column < it.end; column += THREADS) {
@@ -62,7 +62,7 @@ fn gelu(x: f32) -> f32 {
     return x * select(tail, 1.0 - tail, x > 0.0);
 }
 
-fn center(it: Instruction) {
+fn subtract_mean(it: Instruction) {
     var sum = 0.0;
     for (var column = it.thread; column < it.width; column += THREADS) { sum += float_at(it.a, it.row, column); }
     partial_sums[it.thread] = sum;
@@ -108,11 +108,11 @@ fn element(op: u32, it: Instruction, column: u32) -> f32 {
                 result += float_at(it.a, row, part * it.width + column) / f32(parts);
             }
         }
-        case SPREAD: {
+        case BROADCAST_MUL: {
             result = float_at(it.a, row, column % params[it.more]) * float_at(it.b, row, column / params[it.more]);
         }
-        case ROPE: { result = turned(it, column); }
-        case BLEND: { result = blended(it, column); }
+        case ROPE: { result = apply_rope(it, column); }
+        case DYNAMIC_CONV: { result = dynamic_conv(it, column); }
         case MERGE: { result = merged_splits(it, column); }
         case MIX: { result = mixed(it, column); }
         default: {}
@@ -121,19 +121,19 @@ fn element(op: u32, it: Instruction, column: u32) -> f32 {
 }
 
 // The sines and cosines come from the host, since a GPU's are poor for large angles.
-fn turned(it: Instruction, column: u32) -> f32 {
+fn apply_rope(it: Instruction, column: u32) -> f32 {
     let within = column % params[it.more];
     let pairs = params[it.more + 1u];
     let x = float_at(it.a, it.row, column);
     if within >= 2u * pairs { return x; }
-    let at = tables[TURNS_AT] + params[it.more + 2u] * tables[0] + 2u * (it.row * pairs + within % pairs);
+    let at = tables[ROPE_AT] + params[it.more + 2u] * tables[0] + 2u * (it.row * pairs + within % pairs);
     let sine = bitcast<f32>(tables[at]);
     let cosine = bitcast<f32>(tables[at + 1u]);
     if within < pairs { return x * cosine - float_at(it.a, it.row, column + pairs) * sine; }
     return x * cosine + float_at(it.a, it.row, column - pairs) * sine;
 }
 
-fn blended(it: Instruction, column: u32) -> f32 {
+fn dynamic_conv(it: Instruction, column: u32) -> f32 {
     let groups = params[it.more + 1u];
     var sum = 0.0;
     var source = it.row;
@@ -167,8 +167,8 @@ fn reduce_groups(it: Instruction, is_norm: bool) {
         if is_norm {
             let scale = inverseSqrt(sum / f32(size) + constant(it.more + 2u));
             for (var column = group * size + member; column < end; column += team) {
-                let gain = constant(it.more + 4u + column % params[it.more + 3u]);
-                set_float(it.out, it.row, column, float_at(it.a, it.row, column) * scale * gain);
+                let norm_weight = constant(it.more + 4u + column % params[it.more + 3u]);
+                set_float(it.out, it.row, column, float_at(it.a, it.row, column) * scale * norm_weight);
             }
         } else if member == 0u {
             let d = sum * inverseSqrt(f32(size));

@@ -16,10 +16,10 @@ fn paging(it: Instruction) -> Paging {
     return Paging(params[it.more], params[it.more + 1u], key_words, key_words * params[it.more + 2u]);
 }
 
-fn word_in_pages(shape: Paging, home: u32, head: u32, word: u32) -> u32 {
-    let start = (home / PAGE * shape.heads + head) * PAGE * shape.words;
-    if word < shape.key_words { return start + (word / 4u * PAGE + home % PAGE) * 4u + word % 4u; }
-    return start + (PAGE - 1u + home % PAGE) * shape.key_words + word;
+fn word_in_pages(shape: Paging, kv_index: u32, head: u32, word: u32) -> u32 {
+    let start = (kv_index / PAGE * shape.heads + head) * PAGE * shape.words;
+    if word < shape.key_words { return start + (word / 4u * PAGE + kv_index % PAGE) * 4u + word % 4u; }
+    return start + (PAGE - 1u + kv_index % PAGE) * shape.key_words + word;
 }
 
 fn pair_of(rows: View, row: u32, shape: Paging, head: u32, word: u32) -> vec2<f32> {
@@ -39,7 +39,7 @@ fn narrowed(pair: vec2<f32>) -> u32 {
 
 fn store(it: Instruction) {
     let shape = paging(it);
-    let home = row_at(it.row).home;
+    let kv_index = row_at(it.row).kv_index;
     for (var index = it.thread; index < shape.heads * shape.key_words; index += THREADS) {
         let head = index / shape.key_words;
         let word = index % shape.key_words;
@@ -47,21 +47,21 @@ fn store(it: Instruction) {
         let value = pair_of(it.b, it.row, shape, head, word);
         // Earlier tokens weigh this value by zero, so it must be finite. Its key, which they mask, carries any NaN.
         let is_sound = is_finite(key) && is_finite(value);
-        state[word_in_pages(shape, home, head, word)] = select(0x7e007e00u, narrowed(key), is_sound);
+        state[word_in_pages(shape, kv_index, head, word)] = select(0x7e007e00u, narrowed(key), is_sound);
         if shape.words > shape.key_words {
-            state[word_in_pages(shape, home, head, shape.key_words + word)] = select(0u, narrowed(value), is_sound);
+            state[word_in_pages(shape, kv_index, head, shape.key_words + word)] = select(0u, narrowed(value), is_sound);
         }
     }
 }
 
 // Moves an accepted row's keys and values from where trees keep them to its page.
-fn settle(it: Instruction) {
+fn commit_kv(it: Instruction) {
     let shape = paging(it);
     let row = row_at(it.row);
     for (var index = it.thread; index < shape.heads * shape.words; index += THREADS) {
         let head = index / shape.words;
         let word = index % shape.words;
-        state[word_in_pages(shape, row.home, head, word)] = state[word_in_pages(shape, row.kept, head, word)];
+        state[word_in_pages(shape, row.kv_index, head, word)] = state[word_in_pages(shape, row.kept, head, word)];
     }
 }
 

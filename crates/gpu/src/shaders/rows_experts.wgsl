@@ -16,7 +16,7 @@ fn expert_score(it: Instruction, expert: u32, top: f32) -> f32 {
 
 // `a` has the logits, and `b` is room for as many words.
 fn route(it: Instruction) {
-    let chosen = params[it.more];
+    let top_k = params[it.more];
     for (var expert = it.thread; expert < it.width; expert += THREADS) {
         var score = float_at(it.a, it.row, expert);
         if params[it.more + 4u] != 0u { score = sigmoid(score) + constant(it.more + 5u + expert); }
@@ -26,40 +26,40 @@ fn route(it: Instruction) {
     for (var expert = it.thread; expert < it.width; expert += THREADS) {
         let own = values[cell(it.b, it.row, expert)];
         var rank = 0u;
-        for (var other = 0u; other < it.width && rank < chosen; other++) {
+        for (var other = 0u; other < it.width && rank < top_k; other++) {
             let rival = values[cell(it.b, it.row, other)];
             rank += u32(rival > own || (rival == own && other < expert));
         }
-        if rank < chosen { by_rank[rank] = expert; }
+        if rank < top_k { by_rank[rank] = expert; }
     }
     workgroupBarrier();
-    if it.thread < chosen {
+    if it.thread < top_k {
         var place = 0u;
-        for (var other = 0u; other < chosen; other++) { place += u32(by_rank[other] < by_rank[it.thread]); }
+        for (var other = 0u; other < top_k; other++) { place += u32(by_rank[other] < by_rank[it.thread]); }
         by_number[place] = by_rank[it.thread];
     }
     workgroupBarrier();
-    if it.thread >= chosen { return; }
+    if it.thread >= top_k { return; }
     let top = float_at(it.a, it.row, by_rank[0]);
     var total = 1.0;
     if params[it.more + 2u] != 0u {
         total = 1e-20;
-        for (var other = 0u; other < chosen; other++) { total += expert_score(it, by_number[other], top); }
+        for (var other = 0u; other < top_k; other++) { total += expert_score(it, by_number[other], top); }
     } else if params[it.more + 1u] != 0u {
         total = 0.0;
         for (var other = 0u; other < it.width; other++) { total += expert_score(it, other, top); }
     }
     let expert = by_number[it.thread];
-    let pair = it.row * chosen + it.thread;
+    let pair = it.row * top_k + it.thread;
     values[cell(it.out, pair, 0u)] = expert;
     set_float(it.out, pair, 1u, expert_score(it, expert, top) / total * constant(it.more + 3u));
 }
 
 // `a` has each chosen expert's output, and `b` the routes.
 fn mixed(it: Instruction, column: u32) -> f32 {
-    let chosen = params[it.more];
+    let top_k = params[it.more];
     var sum = 0.0;
-    for (var pair = it.row * chosen; pair < (it.row + 1u) * chosen; pair++) {
+    for (var pair = it.row * top_k; pair < (it.row + 1u) * top_k; pair++) {
         sum = fma(float_at(it.b, pair, 1u), float_at(it.a, pair, column), sum);
     }
     return sum;

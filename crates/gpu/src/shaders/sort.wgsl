@@ -11,7 +11,7 @@ fn main(@builtin(local_invocation_index) thread: u32) {
     let routes = view(0u);
     let jobs = params[2];
     let order = params[4];
-    let pairs = tables[params[6]] * CHOSEN;
+    let pairs = tables[params[6]] * TOP_K;
     let experts = vec2(thread * OWN, min(EXPERTS, (thread + 1u) * OWN));
 
     var own = vec2(0u);

@@ -15,12 +15,12 @@ fn row_blocks() -> u32 {
     return params[0];
 }
 
-fn span_start(panel: u32, block: u32) -> u32 {
-    return (panel * (row_blocks() / SPAN_BLOCKS) + block / SPAN_BLOCKS) * (HEADER_QUADS + SPAN_BLOCKS * BLOCK_QUADS);
+fn group_start(panel: u32, block: u32) -> u32 {
+    return (panel * (row_blocks() / GROUP_BLOCKS) + block / GROUP_BLOCKS) * (HEADER_QUADS + GROUP_BLOCKS * BLOCK_QUADS);
 }
 
 fn block_start(panel: u32, block: u32) -> u32 {
-    return span_start(panel, block) + HEADER_QUADS + block % SPAN_BLOCKS * BLOCK_QUADS;
+    return group_start(panel, block) + HEADER_QUADS + block % GROUP_BLOCKS * BLOCK_QUADS;
 }
 
 fn word_at(quad: u32, index: u32) -> u32 {

@@ -8,7 +8,7 @@ use wgpu::CommandEncoder;
 use super::worker::{Work, Worker};
 use crate::Device;
 use crate::loaded::{self, Loaded};
-use crate::plan::{Splitting, Var};
+use crate::plan::{SplitPlan, Var};
 use crate::tables::{Counts, LEAD_AT};
 
 /// The second device's rows and time, or why it must stop.
@@ -17,7 +17,7 @@ pub type Outcome = Result<(Vec<f32>, Duration), String>;
 pub struct Handoff<'a> {
     device: &'a Device,
     loaded: &'a Loaded,
-    pub splitting: &'a Splitting,
+    pub split_plan: &'a SplitPlan,
     counts: Counts,
     /// What has not been submitted yet.
     pub encoder: CommandEncoder,
@@ -29,7 +29,7 @@ impl<'a> Handoff<'a> {
         Self {
             device,
             loaded,
-            splitting: loaded.plans[0].splitting.as_ref().expect("a split was planned"),
+            split_plan: loaded.plans[0].split_plan.as_ref().expect("a split was planned"),
             counts,
             encoder,
         }
@@ -44,18 +44,21 @@ impl<'a> Handoff<'a> {
     }
 
     /// Holds from the next submission on, so nothing may be waiting for that.
-    pub fn give_away(&mut self, channels: usize) {
+    pub fn offload(&mut self, channels: usize) {
         self.counts.split_channels = channels;
-        let lead = (self.splitting.shape.inner - channels) as u32;
+        let lead = (self.split_plan.shape.inner - channels) as u32;
         self.device.queue.write_buffer(&self.loaded.tables, 4 * LEAD_AT as u64, &lead.to_ne_bytes());
     }
 
-    pub fn run(&mut self, dispatches: impl std::slice::SliceIndex<[loaded::Ready], Output = [loaded::Ready]>) {
+    pub fn run(
+        &mut self,
+        dispatches: impl std::slice::SliceIndex<[loaded::BoundDispatch], Output = [loaded::BoundDispatch]>,
+    ) {
         self.loaded.encode(self.device, &mut self.encoder, &self.loaded.list(0, false)[dispatches], self.counts);
     }
 
     pub fn run_layer(&mut self, layer: usize) {
-        self.run(self.splitting.layers[layer].dispatches.clone());
+        self.run(self.split_plan.layers[layer].dispatches.clone());
     }
 
     pub fn stage(&mut self, layer: usize) {
@@ -73,7 +76,7 @@ impl<'a> Handoff<'a> {
         assert_eq!(var.stride, var.width, "a block's input and result are whole rows");
         let (size, encoder) =
             (4 * self.counts.rows[0] * var.width, std::mem::replace(&mut self.encoder, self.device.encoder()));
-        let runs = [(self.start(var), size), (self.start(self.splitting.staged), staged_size)];
+        let runs = [(self.start(var), size), (self.start(self.split_plan.staged), staged_size)];
         self.loaded.read(self.device, encoder, &runs, |bytes| {
             (bytemuck::pod_collect_to_vec(&bytes[..size]), bytemuck::pod_collect_to_vec(&bytes[size..]))
         })
@@ -81,14 +84,14 @@ impl<'a> Handoff<'a> {
 
     /// The layer has been staged. The `next` one is staged while the second device works.
     pub fn split(&mut self, layer: usize, next: Option<usize>, worker: &mut Worker) -> Result<Outcome, StepError> {
-        let (shape, channels) = (self.splitting.shape, self.counts.split_channels);
-        let (input, staged) = self.read(self.splitting.layers[layer].input, shape.staged_size(channels))?;
+        let (shape, channels) = (self.split_plan.shape, self.counts.split_channels);
+        let (input, staged) = self.read(self.split_plan.layers[layer].input, shape.staged_size(channels))?;
         worker.send(Work { shape, channels, staged, input });
         self.run_layer(layer);
         next.into_iter().for_each(|next| self.stage(next));
         let (submitted, outcome) = (self.submit(), worker.receive());
         if let Ok((rows, _)) = &outcome {
-            self.write(self.splitting.result, rows);
+            self.write(self.split_plan.result, rows);
             self.loaded.encode(self.device, &mut self.encoder, &self.loaded.split_lists[layer][1], self.counts);
         }
         submitted.map(|()| outcome)

@@ -19,7 +19,7 @@ use crate::tables::Counts;
 use crate::{Device, Gpu};
 use calibration::Breaker;
 use handoff::Handoff;
-use start::{Refusal, Trial};
+use start::{Calibrator, StartError};
 use worker::Worker;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -92,16 +92,16 @@ impl Gpu {
     ) -> Result<SplitWatch, StepError> {
         let (Self { device, loaded, state, limits, .. }, name) = (&mut *self, second.name());
         let loaded = loaded.as_mut().expect("the weights are loaded");
-        let SplitShape { inner, unit, .. } = loaded.plans[0].splitting.as_ref().expect("a split was planned").shape;
+        let SplitShape { inner, unit, .. } = loaded.plans[0].split_plan.as_ref().expect("a split was planned").shape;
         let mut worker = match Worker::start(second, options.patience) {
             Ok(worker) => worker,
             Err(cause) => return Ok(SplitWatch::off(format!("its thread could not start: {cause}"))),
         };
-        let mut trial = Trial { device, loaded, state, worker: &mut worker };
-        let calibration = match trial.settle(&options, [inner / unit, limits.split_channels / unit]) {
+        let mut calibrator = Calibrator { device, loaded, state, worker: &mut worker };
+        let calibration = match calibrator.calibrate_and_check(&options, [inner / unit, limits.split_channels / unit]) {
             Ok(calibration) => calibration,
-            Err(Refusal::Off(reason)) => return Ok(SplitWatch::off(reason)),
-            Err(Refusal::Gpu(cause)) => return Err(cause),
+            Err(StartError::Off(reason)) => return Ok(SplitWatch::off(reason)),
+            Err(StartError::Gpu(cause)) => return Err(cause),
         };
         let (channels, minimum_rows) = (calibration.units * unit, calibration.minimum_rows);
         let reason = format!("{name} has {channels} of {inner} channels, in chunks of {minimum_rows} tokens or more");
@@ -138,13 +138,13 @@ impl Split {
         encoder: CommandEncoder,
     ) -> Result<CommandEncoder, StepError> {
         let mut handoff = Handoff::new(device, loaded, counts, encoder);
-        let (splitting, mut done, mut took) = (handoff.splitting, 0, Duration::ZERO);
-        handoff.give_away(self.calibration.units * splitting.shape.unit);
+        let (split_plan, mut done, mut took) = (handoff.split_plan, 0, Duration::ZERO);
+        handoff.offload(self.calibration.units * split_plan.shape.unit);
         handoff.stage(0);
         self.watch.get().steps += 1;
-        for (index, layer) in splitting.layers.iter().enumerate() {
+        for (index, layer) in split_plan.layers.iter().enumerate() {
             handoff.run(done..layer.dispatches.start);
-            let (next, worker) = (Some(index + 1).filter(|&next| next < splitting.layers.len()), self.worker.as_mut());
+            let (next, worker) = (Some(index + 1).filter(|&next| next < split_plan.layers.len()), self.worker.as_mut());
             match handoff.split(index, next, worker.expect("it has not stopped"))? {
                 Ok((_, time)) => {
                     let mut report = self.watch.get();
@@ -156,14 +156,14 @@ impl Split {
                 Err(reason) => {
                     self.watch.get().reruns += 1;
                     self.stop(reason);
-                    handoff.give_away(0);
+                    handoff.offload(0);
                     handoff.run(layer.dispatches.start..);
                     return Ok(handoff.encoder);
                 }
             }
         }
         handoff.run(done..);
-        let alone = self.calibration.alone(counts.rows[0], self.options.chunk_rows) * splitting.layers.len() as f64;
+        let alone = self.calibration.alone(counts.rows[0], self.options.chunk_rows) * split_plan.layers.len() as f64;
         if self.breaker.trips(took.as_secs_f64(), alone) {
             (self.options.remember)(None);
             self.stop("the second device has become slower than the GPU alone".into());

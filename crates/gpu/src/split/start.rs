@@ -16,49 +16,49 @@ use crate::tables::{self, Counts};
 /// For a share that was chosen, and so not calibrated.
 const USUAL_MINIMUM_ROWS: usize = 64;
 
-pub enum Refusal {
+pub enum StartError {
     /// The split stays off for this reason.
     Off(String),
     Gpu(StepError),
 }
 
-impl From<StepError> for Refusal {
+impl From<StepError> for StartError {
     fn from(cause: StepError) -> Self {
         Self::Gpu(cause)
     }
 }
 
-pub struct Trial<'a> {
+pub struct Calibrator<'a> {
     pub device: &'a Device,
     pub loaded: &'a mut Loaded,
     pub state: &'a State,
     pub worker: &'a mut Worker,
 }
 
-impl Trial<'_> {
+impl Calibrator<'_> {
     /// Calls `work` for each of up to `count` layers spread over the depth, with random rows at its input.
     fn on_layers<T>(
         &mut self,
         [count, rows, units]: [usize; 3],
-        mut work: impl FnMut(&mut Handoff, usize, &mut Worker) -> Result<T, Refusal>,
-    ) -> Result<Vec<T>, Refusal> {
+        mut work: impl FnMut(&mut Handoff, usize, &mut Worker) -> Result<T, StartError>,
+    ) -> Result<Vec<T>, StartError> {
         let counts = Counts::of_rows(rows);
         self.loaded.begin(self.device, self.state, &tables::for_rows_alone(counts))?;
         let mut handoff = Handoff::new(self.device, self.loaded, counts, self.device.encoder());
-        let (splitting, mut rng) = (handoff.splitting, fastrand::Rng::with_seed(0));
-        let input: Vec<f32> = (0..rows * splitting.shape.hidden).map(|_| rng.f32() * 2.0 - 1.0).collect();
+        let (split_plan, mut rng) = (handoff.split_plan, fastrand::Rng::with_seed(0));
+        let input: Vec<f32> = (0..rows * split_plan.shape.hidden).map(|_| rng.f32() * 2.0 - 1.0).collect();
         let try_layer = |layer: usize| {
-            handoff.give_away(units * splitting.shape.unit);
-            handoff.write(splitting.layers[layer].input, &input);
+            handoff.offload(units * split_plan.shape.unit);
+            handoff.write(split_plan.layers[layer].input, &input);
             handoff.stage(layer);
             handoff.submit()?;
             self.device.finish()?;
             work(&mut handoff, layer, self.worker)
         };
-        (0..splitting.layers.len()).step_by(splitting.layers.len().div_ceil(count)).map(try_layer).collect()
+        (0..split_plan.layers.len()).step_by(split_plan.layers.len().div_ceil(count)).map(try_layer).collect()
     }
 
-    fn time(&mut self, timed: Timed) -> Result<f64, Refusal> {
+    fn time(&mut self, timed: Timed) -> Result<f64, StartError> {
         let (rows, units) = match timed {
             Timed::GpuAlone { rows } => (rows, 0),
             Timed::GpuPart { rows, units } | Timed::Both { rows, units } => (rows, units),
@@ -69,7 +69,7 @@ impl Trial<'_> {
             match timed {
                 Timed::GpuAlone { .. } => handoff.run_layer(layer),
                 Timed::GpuPart { .. } => (handoff.run_layer(layer), handoff.stage(layer)).1,
-                Timed::Both { .. } => drop(handoff.split(layer, Some(layer), worker)?.map_err(Refusal::Off)?),
+                Timed::Both { .. } => drop(handoff.split(layer, Some(layer), worker)?.map_err(StartError::Off)?),
             }
             handoff.submit()?;
             device.finish()?;
@@ -79,20 +79,22 @@ impl Trial<'_> {
         Ok(times[times.len() / 2])
     }
 
-    fn check(&mut self, rows: usize, units: usize) -> Result<(), Refusal> {
+    fn check(&mut self, rows: usize, units: usize) -> Result<(), StartError> {
         let squares = |values: &mut dyn Iterator<Item = f32>| values.map(|value| value * value).sum::<f32>();
         let compare = |handoff: &mut Handoff, layer: usize, worker: &mut Worker| {
-            let ((part, _), output) =
-                (handoff.split(layer, None, worker)?.map_err(Refusal::Off)?, handoff.splitting.layers[layer].output);
+            let ((part, _), output) = (
+                handoff.split(layer, None, worker)?.map_err(StartError::Off)?,
+                handoff.split_plan.layers[layer].output,
+            );
             let split = handoff.read(output, 0)?.0;
-            handoff.give_away(0);
+            handoff.offload(0);
             handoff.run_layer(layer);
             let alone = handoff.read(output, 0)?.0;
             let error = squares(&mut split.iter().zip(alone).map(|(split, alone)| split - alone));
             match (error / squares(&mut part.into_iter()).max(1e-30)).sqrt() {
                 ..=0.1 => Ok(()),
                 error => {
-                    Err(Refusal::Off(format!("the second device's result is {:.0}% off the GPU's", 100.0 * error)))
+                    Err(StartError::Off(format!("the second device's result is {:.0}% off the GPU's", 100.0 * error)))
                 }
             }
         };
@@ -100,7 +102,11 @@ impl Trial<'_> {
     }
 
     /// Of a block's `units`, the second device may have `most`.
-    pub fn settle(&mut self, options: &SplitOptions, [units, most]: [usize; 2]) -> Result<Calibration, Refusal> {
+    pub fn calibrate_and_check(
+        &mut self,
+        options: &SplitOptions,
+        [units, most]: [usize; 2],
+    ) -> Result<Calibration, StartError> {
         let (rows, least) = (options.chunk_rows, USUAL_MINIMUM_ROWS.min(options.chunk_rows));
         let calibration = match (options.share, options.remembered) {
             (Share::Fixed(share), _) => Calibration {
@@ -118,7 +124,7 @@ impl Trial<'_> {
             }
         };
         if calibration.units == 0 {
-            return Err(Refusal::Off("it would be no faster than the GPU alone".into()));
+            return Err(StartError::Off("it would be no faster than the GPU alone".into()));
         }
         self.check(calibration.minimum_rows.max(1), calibration.units).map(|()| calibration)
     }

@@ -31,7 +31,7 @@ fn matrices_and_experts_that_no_buffer_holds_are_cut_and_change_no_bit() {
         let logits = program.push(Op::Linear(input, Linear { weight: matrix(20, 256), bias: None }));
         let [ups, downs] = [(64, 256), (256, 64)]
             .map(|(rows, cols)| (0..20).map(|_| matrix(rows, cols).quantized(Quant::Bits8)).collect());
-        let routing = Routing { chosen: 4, scoring: Scoring::Softmax, normalizes: true, scale: 1.0 };
+        let routing = Routing { top_k: 4, scoring: Scoring::Softmax, normalizes: true, scale: 1.0 };
         let mixed = program.push(Op::Experts {
             input,
             logits,
@@ -52,7 +52,7 @@ fn with_state() -> Program {
         let shape = Attention { heads: 1, kv_heads: 1, head_dim: 32, mask: Mask::default() };
         let attended = program.push(Op::attention([queries, keys, values], shape));
         let twice = program.push(Op::Join(vec![attended; 40]));
-        Op::Previous(twice)
+        Op::TokenShift(twice)
     })
 }
 

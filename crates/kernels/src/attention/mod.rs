@@ -3,20 +3,20 @@
 //! Keys are taken in spans fixed by absolute position. Each span gives its own softmax, and the spans are merged in
 //! order, so a query's result does not depend on the queries beside it.
 
-mod bytes;
-mod halves;
+mod float16;
+mod int8;
 
 use core::ops::Range;
 
 use crate::isa::Isa;
 use crate::math::{exp, load_at, store_at};
-use crate::{BLOCK, Block, Grid, GridMut, Kernels, LANES};
+use crate::{BLOCK, Block, Kernels, LANES, MatrixView, MatrixViewMut};
 
 pub const KEYS_PER_PAGE: usize = 32;
 /// The most queries in one call.
 pub const MAX_QUERIES: usize = 64;
 
-const SPAN: usize = 8 * KEYS_PER_PAGE;
+const SPLIT_KEYS: usize = 8 * KEYS_PER_PAGE;
 const TILE_QUERIES: usize = 8;
 
 /// How pages hold keys and values.
@@ -30,30 +30,31 @@ impl KvDtype {
     /// The 16-bit words that one head takes in a page.
     pub const fn head_len(self, dim: usize) -> usize {
         match self {
-            Self::F16 => halves::head_len(dim),
-            Self::Int8 => bytes::head_len(dim),
+            Self::F16 => float16::head_len(dim),
+            Self::Int8 => int8::head_len(dim),
         }
     }
 
     /// Copies a run of tokens from one head of a page to another, from position `at` on.
     pub fn copy(self, dim: usize, from: (&[u16], Range<usize>), to: &mut [u16], at: usize) {
         match self {
-            Self::F16 => halves::copy(dim, from, to, at),
-            Self::Int8 => bytes::copy(dim, from, to, at),
+            Self::F16 => float16::copy(dim, from, to, at),
+            Self::Int8 => int8::copy(dim, from, to, at),
         }
     }
 }
 
 pub const fn attention_scratch_len(dim: usize) -> usize {
-    TILE_QUERIES * (SPAN + dim.next_multiple_of(BLOCK)) + MAX_QUERIES * dim.div_ceil(BLOCK) * size_of::<Block>() / 4
+    TILE_QUERIES * (SPLIT_KEYS + dim.next_multiple_of(BLOCK))
+        + MAX_QUERIES * dim.div_ceil(BLOCK) * size_of::<Block>() / 4
 }
 
 impl Kernels {
     /// Writes a token's key and value into one head of a page.
     pub fn store_kv(self, key: &[f32], value: &[f32], token: usize, head: &mut [u16]) {
         match self.kv_dtype {
-            KvDtype::F16 => vectorized!(self, |isa| halves::store(isa, key, value, token, head)),
-            KvDtype::Int8 => vectorized!(self, |isa| bytes::store(isa, key, value, token, head)),
+            KvDtype::F16 => vectorized!(self, |isa| float16::store(isa, key, value, token, head)),
+            KvDtype::Int8 => vectorized!(self, |isa| int8::store(isa, key, value, token, head)),
         }
     }
 
@@ -61,17 +62,17 @@ impl Kernels {
     /// `sinks[i]` is one more logit without a value, or minus infinity.
     pub fn attend<'a>(
         self,
-        queries: Grid<f32>,
+        queries: MatrixView<f32>,
         visible: &[Range<usize>],
         sinks: &[f32],
         pages: &dyn Fn(usize) -> &'a [u16],
         scratch: &mut [f32],
-        out: GridMut<f32>,
+        out: MatrixViewMut<f32>,
     ) {
         assert!(visible.len() <= MAX_QUERIES && queries.rows() == visible.len() && out.rows() == visible.len());
         with_isa!(self, |isa| attend(
             isa,
-            Job { queries, visible, sinks, pages, dim: out.cols(), cells: self.kv_dtype },
+            Job { queries, visible, sinks, pages, dim: out.cols(), kv_dtype: self.kv_dtype },
             scratch,
             out
         ))
@@ -80,68 +81,69 @@ impl Kernels {
 
 #[derive(Clone, Copy)]
 struct Job<'a, 'b> {
-    queries: Grid<'b, f32>,
+    queries: MatrixView<'b, f32>,
     visible: &'b [Range<usize>],
     sinks: &'b [f32],
     pages: &'b dyn Fn(usize) -> &'a [u16],
     dim: usize,
-    cells: KvDtype,
+    kv_dtype: KvDtype,
 }
 
 /// A span of keys, as `R` queries from the `first` see it.
-struct Span<'a, const R: usize> {
+struct KvSplit<'a, const R: usize> {
     first: usize,
     /// Counted from the span's start.
-    seen: [Range<usize>; R],
+    visible: [Range<usize>; R],
     /// The most that any of them sees.
     keys: usize,
     /// Its pages and then the next span's. Those that nobody sees are empty.
-    pages: &'a [&'a [u16]; 2 * SPAN / KEYS_PER_PAGE],
+    pages: &'a [&'a [u16]; 2 * SPLIT_KEYS / KEYS_PER_PAGE],
     /// Whether these queries are the first to read it, and so should fetch ahead.
-    fetches: bool,
+    prefetches: bool,
 }
 
 /// A softmax's largest score, and its weights' sum relative to that.
 #[derive(Clone, Copy)]
 struct Softmax {
-    top: f32,
-    total: f32,
+    max_score: f32,
+    sum_exp: f32,
 }
 
-fn attend<I: Isa>(isa: I, job: Job, scratch: &mut [f32], mut out: GridMut<f32>) {
+fn attend<I: Isa>(isa: I, job: Job, scratch: &mut [f32], mut out: MatrixViewMut<f32>) {
     let (count, padded) = (job.visible.len(), job.dim.next_multiple_of(BLOCK));
-    let tile = TILE_QUERIES.min(if job.cells == KvDtype::F16 { I::TILE_SUMS } else { 2 * I::TILE_SUMS / 3 });
-    let (scores, rest) = scratch[..attention_scratch_len(job.dim)].split_at_mut(TILE_QUERIES * SPAN);
+    let tile = TILE_QUERIES.min(if job.kv_dtype == KvDtype::F16 { I::TILE_SUMS } else { 2 * I::TILE_SUMS / 3 });
+    let (scores, rest) = scratch[..attention_scratch_len(job.dim)].split_at_mut(TILE_QUERIES * SPLIT_KEYS);
     let (partial, blocks) = rest.split_at_mut(TILE_QUERIES * padded);
     let blocks: &mut [Block] = bytemuck::cast_slice_mut(blocks);
-    if job.cells == KvDtype::Int8 {
+    if job.kv_dtype == KvDtype::Int8 {
         let blocks = &mut *blocks;
-        enter!(isa, bytes::quantize_queries(isa, job, blocks));
+        enter!(isa, int8::quantize_queries(isa, job, blocks));
     }
-    let mut merged = [Softmax { top: f32::NEG_INFINITY, total: 0.0 }; MAX_QUERIES];
+    let mut merged = [Softmax { max_score: f32::NEG_INFINITY, sum_exp: 0.0 }; MAX_QUERIES];
     for query in 0..count {
-        merged[query] = Softmax { top: job.sinks[query], total: f32::from(job.sinks[query] > f32::NEG_INFINITY) };
+        merged[query] =
+            Softmax { max_score: job.sinks[query], sum_exp: f32::from(job.sinks[query] > f32::NEG_INFINITY) };
         out.row(query).fill(0.0);
     }
-    let earliest = job.visible.iter().map(|seen| seen.start).min().unwrap_or(0);
-    let end = job.visible.iter().map(|seen| seen.end).max().unwrap_or(0);
+    let earliest = job.visible.iter().map(|visible| visible.start).min().unwrap_or(0);
+    let end = job.visible.iter().map(|visible| visible.end).max().unwrap_or(0);
     let page = |index: usize| if index * KEYS_PER_PAGE < end { (job.pages)(index) } else { &[] };
-    for start in (earliest / SPAN * SPAN..end).step_by(SPAN) {
+    for start in (earliest / SPLIT_KEYS * SPLIT_KEYS..end).step_by(SPLIT_KEYS) {
         let pages = &core::array::from_fn(|index| page(start / KEYS_PER_PAGE + index));
         for first in (0..count).step_by(tile) {
             let mut parts = [None; TILE_QUERIES];
             macro_rules! tiles {
                 ($($queries:literal)*) => {$(
                     if const { $queries <= I::TILE_SUMS } && tile.min(count - first) == $queries {
-                        let within = |position: usize| position.saturating_sub(start).min(SPAN);
-                        let seen: [_; $queries] =
+                        let within = |position: usize| position.saturating_sub(start).min(SPLIT_KEYS);
+                        let visible: [_; $queries] =
                             core::array::from_fn(|r| within(job.visible[first + r].start)..within(job.visible[first + r].end));
-                        let keys = seen.iter().map(|seen| seen.end).max().unwrap_or(0);
-                        let span = &Span { first, seen, keys, pages, fetches: first == 0 };
+                        let keys = visible.iter().map(|visible| visible.end).max().unwrap_or(0);
+                        let split = &KvSplit { first, visible, keys, pages, prefetches: first == 0 };
                         let (blocks, scores, partial) = (&*blocks, &mut *scores, &mut *partial);
-                        parts = match job.cells {
-                            KvDtype::F16 => enter!(isa, halves::attend_span(isa, job, span, scores, partial)),
-                            KvDtype::Int8 => enter!(isa, bytes::attend_span(isa, job, span, blocks, scores, partial)),
+                        parts = match job.kv_dtype {
+                            KvDtype::F16 => enter!(isa, float16::attend_split(isa, job, split, scores, partial)),
+                            KvDtype::Int8 => enter!(isa, int8::attend_split(isa, job, split, blocks, scores, partial)),
                         };
                     }
                 )*};
@@ -150,44 +152,45 @@ fn attend<I: Isa>(isa: I, job: Job, scratch: &mut [f32], mut out: GridMut<f32>) 
             for (index, part) in parts.into_iter().enumerate() {
                 let Some(part) = part else { continue };
                 let (whole, out) = (&mut merged[first + index], out.row(first + index));
-                let (partial, last) = (&partial[index * padded..], start + SPAN >= job.visible[first + index].end);
+                let (partial, last) =
+                    (&partial[index * padded..], start + SPLIT_KEYS >= job.visible[first + index].end);
                 enter!(isa, merge(isa, whole, out, (part, partial), last));
             }
         }
     }
 }
 
-/// Turns the `seen` scores into weights relative to the largest, and the rest into exact zeros.
+/// Turns the `visible` scores into weights relative to the largest, and the rest into exact zeros.
 #[inline(always)]
-fn weigh<I: Isa>(isa: I, scores: &mut [f32], seen: Range<usize>) -> Softmax {
-    scores[..seen.start].fill(f32::NEG_INFINITY);
-    scores[seen.end..].fill(f32::NEG_INFINITY);
+fn softmax_weights<I: Isa>(isa: I, scores: &mut [f32], visible: Range<usize>) -> Softmax {
+    scores[..visible.start].fill(f32::NEG_INFINITY);
+    scores[visible.end..].fill(f32::NEG_INFINITY);
     let vectors = scores.as_chunks_mut().0;
-    let mut tops = isa.splat(f32::NEG_INFINITY);
+    let mut max_scores = isa.splat(f32::NEG_INFINITY);
     for vector in vectors.iter() {
-        tops = isa.max(tops, isa.load(vector));
+        max_scores = isa.max(max_scores, isa.load(vector));
     }
-    let (top, mut totals) = (isa.reduce_max(tops), isa.splat(0.0));
+    let (max_score, mut totals) = (isa.reduce_max(max_scores), isa.splat(0.0));
     for vector in vectors {
-        let weights = exp(isa, isa.sub(isa.load(vector), isa.splat(top)));
+        let weights = exp(isa, isa.sub(isa.load(vector), isa.splat(max_score)));
         isa.store(weights, vector);
         totals = isa.add(totals, weights);
     }
-    Softmax { top, total: isa.reduce_sum(totals) }
+    Softmax { max_score, sum_exp: isa.reduce_sum(totals) }
 }
 
 /// Folds a span into a query's result so far, and after the last one divides by the weights' sum.
 #[inline(always)]
 fn merge<I: Isa>(isa: I, whole: &mut Softmax, out: &mut [f32], (part, partial): (Softmax, &[f32]), last: bool) {
-    let top = whole.top.max(part.top);
-    let mut shares = [0.0; LANES];
-    (shares[0], shares[1]) = (whole.top - top, part.top - top);
-    isa.store(exp(isa, isa.load(&shares)), &mut shares);
-    *whole = Softmax { top, total: whole.total * shares[0] + part.total * shares[1] };
-    let scale = isa.splat(if last { 1.0 / whole.total } else { 1.0 });
+    let max_score = whole.max_score.max(part.max_score);
+    let mut rescales = [0.0; LANES];
+    (rescales[0], rescales[1]) = (whole.max_score - max_score, part.max_score - max_score);
+    isa.store(exp(isa, isa.load(&rescales)), &mut rescales);
+    *whole = Softmax { max_score, sum_exp: whole.sum_exp * rescales[0] + part.sum_exp * rescales[1] };
+    let scale = isa.splat(if last { 1.0 / whole.sum_exp } else { 1.0 });
     for start in (0..out.len()).step_by(LANES) {
-        let kept = isa.mul(load_at(isa, out, start), isa.splat(shares[0]));
-        let sum = isa.mul_add(load_at(isa, partial, start), isa.splat(shares[1]), kept);
+        let kept = isa.mul(load_at(isa, out, start), isa.splat(rescales[0]));
+        let sum = isa.mul_add(load_at(isa, partial, start), isa.splat(rescales[1]), kept);
         store_at(isa, isa.mul(sum, scale), out, start);
     }
 }

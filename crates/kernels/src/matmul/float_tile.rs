@@ -1,6 +1,6 @@
 //! The tiles for float weights: f32 activations, and one multiply-add for each column in order.
 
-use super::{Ahead, Tile, Weights, load_floats};
+use super::{Prefetch, Tile, Weights, load_floats};
 use crate::isa::Isa;
 use crate::{BLOCK, Float, LANES, Layout, PANEL};
 
@@ -16,7 +16,7 @@ impl<const FLOAT: u8> Tile for FloatTile<FLOAT> {
         isa: I,
         Weights { panel, bytes, first_vector }: Weights,
         rows: [&[f32]; R],
-        mut ahead: Ahead,
+        mut prefetch: Prefetch,
     ) -> [[I::Floats; V]; R] {
         let float = const { [Float::F32, Float::F16, Float::Bf16][FLOAT as usize] };
         assert!(panel.layout == Layout::Float(float) && bytes.len() == panel.size && first_vector + V <= 2);
@@ -24,7 +24,7 @@ impl<const FLOAT: u8> Tile for FloatTile<FLOAT> {
         let column_size = PANEL * float.size();
         let mut products = [[isa.splat(0.0); V]; R];
         for first in (0..panel.cols).step_by(BLOCK) {
-            ahead.fetch(isa, bytes[first * column_size..].as_ptr(), BLOCK * column_size);
+            prefetch.fetch(isa, bytes[first * column_size..].as_ptr(), BLOCK * column_size);
             for column in first..panel.cols.min(first + BLOCK) {
                 for v in 0..V {
                     // SAFETY: the panel holds two vectors for each column.
@@ -53,16 +53,16 @@ impl Tile for Fp8Tile {
         isa: I,
         Weights { panel, bytes, first_vector }: Weights,
         rows: [&[f32]; R],
-        mut ahead: Ahead,
+        mut prefetch: Prefetch,
     ) -> [[I::Floats; V]; R] {
-        let Layout::Fp8 { span, float } = panel.layout else { panic!("the tile takes FP8") };
+        let Layout::Fp8 { group_size, float } = panel.layout else { panic!("the tile takes FP8") };
         assert!(bytes.len() == panel.size && first_vector + V <= 2 && rows.iter().all(|row| row.len() >= panel.cols));
-        let (mut products, size) = ([[isa.splat(0.0); V]; R], PANEL * (float.size() + span));
-        for (first, stored) in (0..panel.cols).step_by(span).zip(bytes.chunks_exact(size)) {
+        let (mut products, size) = ([[isa.splat(0.0); V]; R], PANEL * (float.size() + group_size));
+        for (first, stored) in (0..panel.cols).step_by(group_size).zip(bytes.chunks_exact(size)) {
             let mut sums = [[isa.splat(0.0); V]; R];
             let columns = stored[PANEL * float.size()..].as_chunks::<LANES>().0.as_chunks::<2>().0;
             for (first, columns) in (first..).step_by(BLOCK).zip(columns.chunks(BLOCK)) {
-                ahead.fetch(isa, columns.as_ptr().cast(), (BLOCK + 4) * PANEL);
+                prefetch.fetch(isa, columns.as_ptr().cast(), (BLOCK + 4) * PANEL);
                 for (column, weights) in (first..).zip(columns) {
                     for v in 0..V {
                         let weight = isa.load_fp8(&weights[(first_vector + v) & 1]);

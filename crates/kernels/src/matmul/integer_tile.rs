@@ -1,12 +1,12 @@
 //! The tile for quantized weights. Each group of columns gives an exact integer sum, which is scaled and added to
 //! the output in column order.
 
-use super::{Ahead, Tile, Weights, load_floats};
+use super::{Prefetch, Tile, Weights, load_floats};
 use crate::codes::{KINDS, as_kind, fields};
-use crate::dot::{add_products, in_turn};
+use crate::dot::{add_products, read_in_order};
 use crate::isa::Isa;
 use crate::sizes::LINE;
-use crate::{BLOCK, Block, Codes, LANES, Layout, Levels, Subs};
+use crate::{BLOCK, Block, Codes, LANES, Layout, Levels, SubScales};
 
 #[derive(Clone, Copy)]
 pub struct IntegerTile<const KIND: usize>;
@@ -19,7 +19,7 @@ impl<const KIND: usize> Tile for IntegerTile<KIND> {
         isa: I,
         Weights { panel, bytes, first_vector }: Weights,
         rows: [&[Block]; R],
-        mut ahead: Ahead,
+        mut prefetch: Prefetch,
     ) -> [[I::Floats; V]; R] {
         let Layout::Codes(stored) = panel.layout else { panic!("an integer tile takes codes") };
         let codes = as_kind(const { KINDS[KIND] }, stored);
@@ -33,16 +33,16 @@ impl<const KIND: usize> Tile for IntegerTile<KIND> {
 
         let mut products = [[isa.splat(0.0); V]; R];
         let mut column = 0;
-        for span in bytes.chunks_exact(codes.span_size()) {
-            for in_span in 0..codes.span / BLOCK {
+        for group in bytes.chunks_exact(codes.group_bytes()) {
+            for in_group in 0..codes.group_size / BLOCK {
                 // SAFETY: each row was checked to have a block for each of the panel's.
                 let inputs = core::array::from_fn(|r| unsafe { rows[r].get_unchecked(column) });
-                let block = WeightBlock { codes, table, span, start: codes.block_start(in_span), first_vector };
-                let size = codes.block_start(1) - if in_span == 0 { 0 } else { codes.block_start(0) };
-                ahead.fetch(isa, span.as_ptr().wrapping_add(codes.block_start(in_span + 1) - size), size);
-                unrolled!(group in [0, 1] {
-                    if group < BLOCK / codes.group() {
-                        block.add_group::<V, R>(isa, group, inputs, &mut products);
+                let block = WeightBlock { codes, table, group, start: codes.block_start(in_group), first_vector };
+                let size = codes.block_start(1) - if in_group == 0 { 0 } else { codes.block_start(0) };
+                prefetch.fetch(isa, group.as_ptr().wrapping_add(codes.block_start(in_group + 1) - size), size);
+                unrolled!(sub_block in [0, 1] {
+                    if sub_block < BLOCK / codes.sub_block_size() {
+                        block.add_sub_block::<V, R>(isa, sub_block, inputs, &mut products);
                     }
                 });
                 column += 1;
@@ -52,36 +52,36 @@ impl<const KIND: usize> Tile for IntegerTile<KIND> {
     }
 }
 
-/// `start` is that of a block in `span`, which is a whole span of `codes`.
+/// `start` is that of a block in `group`, which is a whole span of `codes`.
 #[derive(Clone, Copy)]
 struct WeightBlock<'a, I: Isa> {
     codes: Codes,
     /// The levels raised by 128, if there is a table.
     table: I::Codes,
-    span: &'a [u8],
+    group: &'a [u8],
     start: usize,
     first_vector: usize,
 }
 
 impl<I: Isa> WeightBlock<'_, I> {
     #[inline(always)]
-    fn add_group<const V: usize, const R: usize>(
+    fn add_sub_block<const V: usize, const R: usize>(
         self,
         isa: I,
-        group: usize,
+        sub_block: usize,
         inputs: [&Block; R],
         products: &mut [[I::Floats; V]; R],
     ) {
-        let (bits, has_totals) = (self.codes.factor_bits(), matches!(self.codes.subs, Subs::NibbleHalves));
-        let (steps, mut starts) = (self.codes.group() / 4, [0; R]);
+        let (bits, has_totals) = (self.codes.factor_bits(), matches!(self.codes.sub_scales, SubScales::NibbleHalves));
+        let (steps, mut starts) = (self.codes.sub_block_size() / 4, [0; R]);
         for r in 0..R {
             starts[r] =
-                if self.codes.is_affine() && (bits < 8 || !I::CENTRES_BYTES) { 0 } else { inputs[r].starts[group] };
+                if self.codes.is_affine() && (bits < 8 || !I::CENTRES_BYTES) { 0 } else { inputs[r].starts[sub_block] };
         }
         let sums: [[_; V]; R] = add_products(
             isa,
             bits,
-            group * steps..(group + 1) * steps,
+            sub_block * steps..(sub_block + 1) * steps,
             inputs,
             starts,
             #[inline(always)]
@@ -89,21 +89,21 @@ impl<I: Isa> WeightBlock<'_, I> {
         );
         let (mut scales, mut biases) = ([isa.splat(0.0); V], [isa.splat(0.0); V]);
         for v in 0..V {
-            scales[v] = self.factor(isa, 0, group, v);
+            scales[v] = self.factor(isa, 0, sub_block, v);
             if self.codes.is_affine() {
-                biases[v] = self.factor(isa, 1, group, v);
+                biases[v] = self.factor(isa, 1, sub_block, v);
             }
         }
         for r in 0..R {
-            let scale = isa.splat(in_turn(&inputs[r].scale));
+            let scale = isa.splat(read_in_order(&inputs[r].scale));
             for v in 0..V {
                 products[r][v] = isa.mul_add(isa.finish_sums(sums[r][v]), isa.mul(scales[v], scale), products[r][v]);
             }
             if self.codes.is_affine() {
                 let total = if has_totals {
-                    f32::from_bits(in_turn(&inputs[r].starts[group]) as u32)
+                    f32::from_bits(read_in_order(&inputs[r].starts[sub_block]) as u32)
                 } else {
-                    in_turn(&inputs[r].total)
+                    read_in_order(&inputs[r].total)
                 };
                 for v in 0..V {
                     products[r][v] = isa.mul_add(biases[v], isa.splat(total), products[r][v]);
@@ -128,29 +128,29 @@ impl<I: Isa> WeightBlock<'_, I> {
     fn line(self, isa: I, line: usize, v: usize) -> I::Codes {
         // SAFETY: a block starts with a line of each of two vectors for each bit, and bytes need no alignment.
         isa.load_codes(unsafe {
-            &*self.span.as_ptr().add(self.start + (2 * line + self.first_vector + v) * LINE).cast()
+            &*self.group.as_ptr().add(self.start + (2 * line + self.first_vector + v) * LINE).cast()
         })
     }
 
     /// A group's scales (`part` 0) or biases (1): those of the span, times the block's sub-factors.
     #[inline(always)]
-    fn factor(self, isa: I, part: usize, group: usize, v: usize) -> I::Floats {
-        let (span, vector) = (self.span.as_ptr(), self.first_vector + v);
+    fn factor(self, isa: I, part: usize, sub_block: usize, v: usize) -> I::Floats {
+        let (group, vector) = (self.group.as_ptr(), self.first_vector + v);
         // SAFETY: a span starts with two vectors of each part that its codes have.
-        let outer = unsafe { load_floats(isa, self.codes.float, span, 2 * part + vector) };
-        let byte = match self.codes.subs {
-            Subs::None => return outer,
-            Subs::Whole => part,
-            _ => group,
+        let outer = unsafe { load_floats(isa, self.codes.float, group, 2 * part + vector) };
+        let byte = match self.codes.sub_scales {
+            SubScales::None => return outer,
+            SubScales::Whole => part,
+            _ => sub_block,
         };
         // SAFETY: such a block ends with four vectors of sub-factors.
-        let subs: &[u8; LANES] =
-            unsafe { &*span.add(self.start + self.codes.lines_size() + (2 * byte + vector) * LANES).cast() };
-        match self.codes.subs {
-            Subs::Fp8Halves => isa.mul(isa.mul(outer, isa.splat(256.0)), isa.load_fp8(subs)),
-            Subs::NibbleHalves if part == 0 => isa.mul(outer, isa.load_nibbles(subs, 0)),
-            Subs::NibbleHalves => isa.mul(isa.sub(isa.splat(0.0), outer), isa.load_nibbles(subs, 4)),
-            _ => isa.mul(outer, isa.load_i8(bytemuck::cast_ref(subs))),
+        let sub_scales: &[u8; LANES] =
+            unsafe { &*group.add(self.start + self.codes.lines_size() + (2 * byte + vector) * LANES).cast() };
+        match self.codes.sub_scales {
+            SubScales::Fp8Halves => isa.mul(isa.mul(outer, isa.splat(256.0)), isa.load_fp8(sub_scales)),
+            SubScales::NibbleHalves if part == 0 => isa.mul(outer, isa.load_nibbles(sub_scales, 0)),
+            SubScales::NibbleHalves => isa.mul(isa.sub(isa.splat(0.0), outer), isa.load_nibbles(sub_scales, 4)),
+            _ => isa.mul(outer, isa.load_i8(bytemuck::cast_ref(sub_scales))),
         }
     }
 }

@@ -8,7 +8,7 @@ use core::ops::Range;
 
 use crate::isa::Isa;
 use crate::sizes::LINE;
-use crate::{BLOCK, Block, Float, Grid, GridMut, Kernels, LANES, Layout, PANEL, Panel};
+use crate::{BLOCK, Block, Float, Kernels, LANES, Layout, MatrixView, MatrixViewMut, PANEL, Panel};
 use float_tile::{FloatTile, Fp8Tile};
 use integer_tile::IntegerTile;
 
@@ -18,21 +18,21 @@ const STREAM_LEAD: usize = 12_288;
 #[derive(Clone, Copy)]
 pub enum Input<'a> {
     /// For float weights.
-    Floats(Grid<'a, f32>),
-    /// For quantized weights, in their `Form`.
-    Blocks(Grid<'a, Block>),
+    Floats(MatrixView<'a, f32>),
+    /// For quantized weights, in their `InputFormat`.
+    Blocks(MatrixView<'a, Block>),
 }
 
 /// What to ask memory for while a tile works.
 #[derive(Clone, Copy)]
-pub(crate) enum Ahead {
+pub(crate) enum Prefetch {
     /// This tile alone reads the panel, so it fetches just ahead of itself.
     Stream,
     /// Several tiles read the panel. They share out fetching the next one, `lines` for each block of columns.
     Share { next: *const u8, lines: usize },
 }
 
-impl Ahead {
+impl Prefetch {
     /// Called once for each block, with its weights.
     #[inline(always)]
     pub fn fetch(&mut self, isa: impl Isa, block: *const u8, size: usize) {
@@ -69,19 +69,19 @@ pub(crate) trait Tile: Copy {
         isa: I,
         weights: Weights,
         rows: [&[Self::Input]; R],
-        ahead: Ahead,
+        prefetch: Prefetch,
     ) -> [[I::Floats; V]; R];
 }
 
 impl Kernels {
     /// Fills `out` with the products of each input row and one panel. The bytes after the panel are prefetched.
-    pub fn multiply(self, panel: &Panel, bytes: &[u8], input: Input, out: GridMut<f32>) {
+    pub fn matmul(self, panel: &Panel, bytes: &[u8], input: Input, out: MatrixViewMut<f32>) {
         assert!(out.cols() == PANEL && bytes.len() == panel.size);
         with_isa!(self, |isa| choose_tile(isa, Weights { panel, bytes, first_vector: 0 }, input, out))
     }
 }
 
-fn choose_tile<I: Isa>(isa: I, weights: Weights, input: Input, out: GridMut<f32>) {
+fn choose_tile<I: Isa>(isa: I, weights: Weights, input: Input, out: MatrixViewMut<f32>) {
     match (weights.panel.layout, input) {
         (Layout::Float(float), Input::Floats(input)) => match float {
             Float::F32 => sweep::<I, FloatTile<{ Float::F32 as u8 }>>(isa, weights, input, out),
@@ -104,7 +104,7 @@ fn choose_tile<I: Isa>(isa: I, weights: Weights, input: Input, out: GridMut<f32>
     }
 }
 
-fn sweep<I: Isa, T: Tile>(isa: I, weights: Weights, input: Grid<T::Input>, mut out: GridMut<f32>) {
+fn sweep<I: Isa, T: Tile>(isa: I, weights: Weights, input: MatrixView<T::Input>, mut out: MatrixViewMut<f32>) {
     let rows = input.rows();
     assert_eq!(rows, out.rows());
     let (tiles, blocks) = (rows.div_ceil(I::TILE_ROWS), weights.panel.cols.div_ceil(BLOCK));
@@ -112,11 +112,11 @@ fn sweep<I: Isa, T: Tile>(isa: I, weights: Weights, input: Grid<T::Input>, mut o
     let passes = tiles * if 2 * rows.div_ceil(tiles.max(1)) <= I::TILE_SUMS { 1 } else { 2 };
     let lines = (weights.bytes.len() / LINE).div_ceil((passes * blocks).max(1));
     let mut fetched = 0;
-    let mut ahead = || {
+    let mut prefetch = || {
         let next = weights.bytes.as_ptr_range().end.wrapping_add(fetched);
         let lines = if fetched < weights.bytes.len() { lines } else { 0 };
         fetched += lines * blocks * LINE;
-        if passes == 1 { Ahead::Stream } else { Ahead::Share { next, lines } }
+        if passes == 1 { Prefetch::Stream } else { Prefetch::Share { next, lines } }
     };
     let mut first = 0;
     for left in (1..=tiles).rev() {
@@ -125,11 +125,11 @@ fn sweep<I: Isa, T: Tile>(isa: I, weights: Weights, input: Grid<T::Input>, mut o
             ($($height:literal)*) => {$(
                 if const { $height <= I::TILE_ROWS } && rows.len() == $height {
                     if const { 2 * $height <= I::TILE_SUMS } {
-                        tile::<I, T, 2, $height>(isa, weights, input, rows.clone(), &mut out, ahead());
+                        tile::<I, T, 2, $height>(isa, weights, input, rows.clone(), &mut out, prefetch());
                     } else {
                         for first_vector in 0..2 {
                             let weights = Weights { first_vector, ..weights };
-                            tile::<I, T, 1, $height>(isa, weights, input, rows.clone(), &mut out, ahead());
+                            tile::<I, T, 1, $height>(isa, weights, input, rows.clone(), &mut out, prefetch());
                         }
                     }
                 }
@@ -143,15 +143,15 @@ fn sweep<I: Isa, T: Tile>(isa: I, weights: Weights, input: Grid<T::Input>, mut o
 fn tile<I: Isa, T: Tile, const V: usize, const R: usize>(
     isa: I,
     weights: Weights,
-    input: Grid<T::Input>,
+    input: MatrixView<T::Input>,
     rows: Range<usize>,
-    out: &mut GridMut<f32>,
-    ahead: Ahead,
+    out: &mut MatrixViewMut<f32>,
+    prefetch: Prefetch,
 ) {
     let inputs = core::array::from_fn(|row| input.row(rows.start + row));
     let mut out = out.sub(rows, weights.first_vector * LANES..(weights.first_vector + V) * LANES);
     enter!(isa, {
-        let products = T::run::<I, V, R>(isa, weights, inputs, ahead);
+        let products = T::run::<I, V, R>(isa, weights, inputs, prefetch);
         assert!(out.rows() == R && out.cols() == V * LANES);
         for r in 0..R {
             for v in 0..V {

@@ -2,7 +2,7 @@
 //! and values that are made from some of the model's layers.
 
 use dewar_formats::{Checkpoint, ModelMetadata, Quant, Result};
-use dewar_program::{Blend, DraftStyle, Mask, Op, Program, Value};
+use dewar_program::{DraftStyle, DynamicConv, Mask, Op, Program, Value};
 
 use crate::audit::{self, same_size};
 use crate::decoder::Decoder;
@@ -18,11 +18,12 @@ pub fn attach(model: &mut Model, drafter: &Checkpoint, quant: Option<Quant>) -> 
         return Err(outer.error(format!("the drafter `{other}` is not supported")));
     }
     let (mut config, section) = (Config::from_folder(outer, &[])?, outer.section("dflash_config")?);
-    config.turns_whole_heads = true;
+    config.full_rotary = true;
     audit::check_values(&config, &audit::SWIGLU)?;
     let settings = |key| section.as_ref().filter(|section| section.get(key).is_some()).unwrap_or(outer);
     let size = |key| settings(key).required(key, ModelMetadata::dimension);
-    let (vocab_size, hidden, depth) = (model.vocab_size, model.taps.embedding.cols(), model.taps.layers.len());
+    let (vocab_size, hidden, depth) =
+        (model.vocab_size, model.for_drafters.embedding.cols(), model.for_drafters.hidden_states.len());
     same_size(drafter, "vocabulary", config.size("vocab_size")?, vocab_size)?;
     same_size(drafter, "width", config.size("hidden_size")?, hidden)?;
     same_size(drafter, "count of layers to read", outer.dimension("num_target_layers")?.unwrap_or(depth), depth)?;
@@ -37,23 +38,24 @@ pub fn attach(model: &mut Model, drafter: &Checkpoint, quant: Option<Quant>) -> 
     let masks = masks(&config)?;
     let ids = match settings("target_layer_ids").numbers("target_layer_ids")? {
         Some(ids) => ids,
-        None => spread(depth, masks.len()),
+        None => default_layer_ids(depth, masks.len()),
     };
-    let taps = ids.iter().map(|&id| model.taps.layers.get(id as usize).copied().filter(|_| id >= 0.0));
-    let taps = taps.collect::<Option<Vec<_>>>().filter(|taps| !taps.is_empty());
-    let taps =
-        taps.ok_or_else(|| outer.error(format!("`target_layer_ids` must name some of the model's {depth} layers")))?;
+    let hidden_states =
+        ids.iter().map(|&id| model.for_drafters.hidden_states.get(id as usize).copied().filter(|_| id >= 0.0));
+    let hidden_states = hidden_states.collect::<Option<Vec<_>>>().filter(|hidden_states| !hidden_states.is_empty());
+    let hidden_states = hidden_states
+        .ok_or_else(|| outer.error(format!("`target_layer_ids` must name some of the model's {depth} layers")))?;
 
-    same_size(drafter, "width of a layer's output", hidden, model.program.shape(taps[0]).width)?;
+    same_size(drafter, "width of a layer's output", hidden, model.program.shape(hidden_states[0]).width)?;
 
     let second_version = root.has("candidate_selector.hidden_projection.weight");
     let conv = second_version.then(|| Ok((size("conv_kernel_size")?, size("conv_group_size")?))).transpose()?;
     if conv.is_some_and(|(_, group)| !hidden.is_multiple_of(group)) {
         return Err(outer.error("`hidden_size` is no multiple of `conv_group_size`"));
     }
-    let context = context(Decoder::new(&config, &root)?, &root, taps.len(), masks.len())?;
+    let context = context(Decoder::new(&config, &root)?, &root, hidden_states.len(), masks.len())?;
     let mut decoder = Decoder::new(&config, &root)?;
-    let mut stream = decoder.program.push(Op::Embed(model.taps.embedding.clone()));
+    let mut stream = decoder.program.push(Op::Embed(model.for_drafters.embedding.clone()));
     for (index, mask) in masks.into_iter().enumerate() {
         let layer = root.at(&format!("layers.{index}"));
         decoder.attention.mask = mask;
@@ -66,7 +68,7 @@ pub fn attach(model: &mut Model, drafter: &Checkpoint, quant: Option<Quant>) -> 
     }
     let stream = decoder.program.push(Op::SelectRows(stream));
     let state = decoder.norm(stream, &root, "norm", hidden)?;
-    let logits = decoder.program.push(Op::Linear(state, model.taps.head.clone()));
+    let logits = decoder.program.push(Op::Linear(state, model.for_drafters.head.clone()));
     let (mut passes, mut candidates) = (Vec::new(), None);
     if second_version {
         let (selector, rank) = (root.at("candidate_selector").precise(), size("selector_rank")?);
@@ -77,12 +79,12 @@ pub fn attach(model: &mut Model, drafter: &Checkpoint, quant: Option<Quant>) -> 
     }
     passes.insert(0, decoder.program);
     let size = settings("block_size").dimension("block_size")?.unwrap_or(16);
-    model.program.attach(&context, &taps, passes);
+    model.program.attach(&context, &hidden_states, passes);
     Ok(DraftStyle::Block { vocab_size, size, mask_token, candidates })
 }
 
 /// The layers that a drafter reads if it names none: evenly from the second to the third from last.
-fn spread(depth: usize, count: usize) -> Vec<f64> {
+fn default_layer_ids(depth: usize, count: usize) -> Vec<f64> {
     let place = |index: usize| (1.0 + index as f64 * (depth as f64 - 4.0) / (count - 1) as f64).round_ties_even();
     if count == 1 { vec![(depth / 2) as f64] } else { (0..count).map(place).collect() }
 }
@@ -94,15 +96,15 @@ fn masks(config: &Config) -> Result<Vec<Mask>> {
     let mask = |index: usize| {
         let slides = types.get(index) == Some(&"sliding_attention");
         let window = slides.then(|| config.size("sliding_window")).transpose()?;
-        Ok(Mask { skipped: 0, window, looks_ahead: !causal.unwrap_or(slides) })
+        Ok(Mask { skipped: 0, window, non_causal: !causal.unwrap_or(slides) })
     };
     (0..config.size("num_hidden_layers")?).map(mask).collect()
 }
 
 /// Stores each layer's keys and values for the tokens that the model has read.
-fn context(mut decoder: Decoder, root: &Weights, taps: usize, layers: usize) -> Result<Program> {
+fn context(mut decoder: Decoder, root: &Weights, hidden_states: usize, layers: usize) -> Result<Program> {
     let (hidden, width, shape) = (decoder.hidden, decoder.attention_widths().1, decoder.attention);
-    let states = (0..taps).map(|_| decoder.program.push(Op::InputEmbeddings(hidden))).collect();
+    let states = (0..hidden_states).map(|_| decoder.program.push(Op::InputEmbeddings(hidden))).collect();
     let joined = decoder.program.push(Op::Join(states));
     let mixed = decoder.linear(joined, &root.precise(), "fc", hidden)?;
     let input = decoder.norm(mixed, root, "hidden_norm", hidden)?;
@@ -111,7 +113,7 @@ fn context(mut decoder: Decoder, root: &Weights, taps: usize, layers: usize) -> 
         let (keys, values) =
             (decoder.linear(input, &attn, "k_proj", width)?, decoder.linear(input, &attn, "v_proj", width)?);
         let keys = decoder.norm(keys, &attn, "k_norm", shape.head_dim)?;
-        let keys = decoder.turned(keys);
+        let keys = decoder.apply_rope(keys);
         decoder.program.push(Op::Store { keys, values, shape });
     }
     Ok(decoder.program)
@@ -135,16 +137,16 @@ fn sublayer(
             let (conv, count) = (layer.at(conv_name).precise(), length * hidden / group);
             let taps = conv.floats("base_kernel", &[2, length, hidden])?;
             let projection = conv.linear("kernel_projection", 2 * count, hidden)?;
-            let terms = [0, count].map(|first| {
+            let tap_deltas = [0, count].map(|first| {
                 decoder.program.push(Op::Linear(normed, select_outputs(&projection, first..first + count)))
             });
-            let blend = |input, side: usize| {
+            let dynamic_conv = |input, side: usize| {
                 let taps = taps[side * length * hidden..][..length * hidden].to_vec();
-                Op::Blend { input, terms: terms[side], blend: Blend { taps, length } }
+                Op::DynamicConv { input, tap_deltas: tap_deltas[side], dynamic_conv: DynamicConv { taps, length } }
             };
-            let input = decoder.program.push(blend(normed, 0));
+            let input = decoder.program.push(dynamic_conv(normed, 0));
             let output = inner(decoder, input)?;
-            decoder.program.push(blend(output, 1))
+            decoder.program.push(dynamic_conv(output, 1))
         }
     };
     Ok(decoder.program.push(Op::Add(stream, update)))

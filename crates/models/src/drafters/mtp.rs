@@ -26,8 +26,8 @@ pub fn attach_head(
     let (decoder, [normed, state]) =
         build(&Head { config: &config, model, root, source, weights, is_own: std::ptr::eq(own, source) })?;
     let mut pass = decoder.program;
-    let logits = pass.push(Op::Linear(normed, model.taps.head.clone()));
+    let logits = pass.push(Op::Linear(normed, model.for_drafters.head.clone()));
     pass.push(Op::Join(vec![logits, state]));
-    model.program.attach(&pass, &[model.taps.state], vec![pass.clone()]);
+    model.program.attach(&pass, &[model.for_drafters.mtp_state], vec![pass.clone()]);
     Ok(DraftStyle::Chain { vocab_size: model.vocab_size })
 }

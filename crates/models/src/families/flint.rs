@@ -5,7 +5,7 @@ use dewar_formats::Result;
 use super::qwen3;
 use crate::attention::SelfAttention;
 use crate::decoder::Decoder;
-use crate::experts::{Mixture, Shared};
+use crate::experts::{Moe, Shared};
 use crate::layer::{FeedForward, Layer};
 use crate::{Config, Family, Model, Weights};
 
@@ -23,7 +23,7 @@ pub const FAMILY: Family = Family {
     ..Family::new(&["flint"], &["flint"], build)
 };
 
-const MIXTURE: Mixture = Mixture { sigmoid: true, shared: Shared::Added, ..Mixture::PLAIN };
+const MOE: Moe = Moe { sigmoid: true, shared: Shared::Added, ..Moe::PLAIN };
 
 fn build(config: &Config, root: &Weights) -> Result<Model> {
     let (settings, layers) = (&config.settings, config.size("num_hidden_layers")?);
@@ -44,7 +44,7 @@ fn build(config: &Config, root: &Weights) -> Result<Model> {
         let rope = listed.or(rope_pattern.map(|pattern| pattern[index] == true)).unwrap_or(slides);
         let attention = SelfAttention { rope, window: slides.then_some(window), sinks: true, ..qwen3::ATTENTION };
         let is_dense = dense.contains(&(index as f64)) || !(index + 1).is_multiple_of(sparse_step.unwrap_or(1));
-        let feed_forward = if is_dense { FeedForward::Mlp } else { FeedForward::Experts(MIXTURE) };
+        let feed_forward = if is_dense { FeedForward::Mlp } else { FeedForward::Experts(MOE) };
         Ok(Layer { feed_forward, ..Layer::attending(attention) })
     })
 }

@@ -4,7 +4,7 @@ use dewar_formats::Result;
 
 use crate::attention::SelfAttention;
 use crate::decoder::Decoder;
-use crate::experts::Mixture;
+use crate::experts::Moe;
 use crate::layer::{FeedForward, Layer};
 use crate::{Config, Family, Model, Weights};
 
@@ -12,7 +12,7 @@ pub const DENSE: Family = Family {
     // In GGUF, the usual scale is the default.
     defaults: &[("attention_multiplier", "1.0")],
     assumes: &[("num_local_experts", "0")],
-    gguf_pairs_neighbours: true,
+    gguf_interleaved_rope: true,
     ..Family::new(&["granite"], &["granite"], |config, root| stack(config, root, FeedForward::Mlp))
 };
 
@@ -20,8 +20,8 @@ pub const WITH_EXPERTS: Family = Family {
     model_types: &["granitemoe"],
     gguf_architectures: &["granitemoe"],
     build: |config, root| {
-        let mixture = Mixture { count_key: "num_local_experts", width_key: "intermediate_size", ..Mixture::PLAIN };
-        stack(config, root, FeedForward::Experts(mixture))
+        let moe = Moe { count_key: "num_local_experts", width_key: "intermediate_size", ..Moe::PLAIN };
+        stack(config, root, FeedForward::Experts(moe))
     },
     assumes: &[],
     names: &[

@@ -8,7 +8,7 @@ use crate::layer::Layer;
 pub const FAMILY: Family = Family {
     // GGUF calls Mixtral a Llama too.
     assumes: &[("num_experts", "0")],
-    gguf_pairs_neighbours: true,
+    gguf_interleaved_rope: true,
     ..Family::new(&["llama"], &["llama"], |config, root| {
         Decoder::new(config, root)?.stack(root, |_| Ok(Layer::attending(SelfAttention::PLAIN)))
     })

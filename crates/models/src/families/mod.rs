@@ -38,7 +38,7 @@ pub fn detect(checkpoint: &Checkpoint) -> Result<(&'static Family, Config)> {
         return Err(settings.error(format!("unknown architecture `{name}`; Dewar runs {}", known.join(", "))));
     };
     let config = match is_gguf {
-        true => Config { pairs_neighbours: family.gguf_pairs_neighbours, ..Config::from_gguf(checkpoint, name)? },
+        true => Config { interleaved_rope: family.gguf_interleaved_rope, ..Config::from_gguf(checkpoint, name)? },
         false => Config::from_folder(settings, family.defaults)?,
     };
     Ok((family, config))

@@ -1,7 +1,7 @@
 //! Nemotron-H: each block has one mixer, which is Mamba-2, attention without positions, an MLP or experts.
 
 use dewar_formats::Result;
-use dewar_program::{Activation, Conv, Function, Op, Scan, Scoring, Value};
+use dewar_program::{Activation, Conv, Function, MambaScan, Op, Scoring, Value};
 
 use super::heads;
 use crate::attention::SelfAttention;
@@ -98,7 +98,7 @@ pub fn block(
             SelfAttention { rope: false, ..SelfAttention::PLAIN }.build(decoder, &mixer, input, None)?
         }
         Block::Mlp => mlp(decoder, &mixer, input, "intermediate_size")?,
-        Block::Experts => mixture(decoder, &mixer, input)?,
+        Block::Experts => moe(decoder, &mixer, input)?,
     };
     let stream = decoder.program.push(Op::Add(stream, mixed));
     Ok(if selects { decoder.program.push(Op::SelectRows(stream)) } else { stream })
@@ -110,7 +110,7 @@ fn mlp(decoder: &mut Decoder, mlp: &Weights, input: Value, size_key: &str) -> Re
     decoder.linear(inner, mlp, "down_proj", decoder.hidden)
 }
 
-fn mixture(decoder: &mut Decoder, mixer: &Weights, input: Value) -> Result<Value> {
+fn moe(decoder: &mut Decoder, mixer: &Weights, input: Value) -> Result<Value> {
     let bias = mixer.floats("gate.e_score_correction_bias", &[decoder.config.size("n_routed_experts")?])?;
     let router = experts::router(decoder, mixer, input, "n_routed_experts", Scoring::Sigmoid { bias: Some(bias) })?;
     let routed = match decoder.config.settings.dimension("moe_latent_size")? {
@@ -132,22 +132,22 @@ fn mamba(decoder: &mut Decoder, mixer: &Weights, input: Value) -> Result<Value> 
     let (state_dim, length, inner) = (config.size("ssm_state_size")?, config.size("conv_kernel")?, heads * head_dim);
     let channels = inner + 2 * groups * state_dim;
     // An upper limit that is no number is one of the ways to write infinity.
-    let step_limits = config.settings.optional("time_step_limit", "a least step and a greatest", |limits| {
+    let dt_limits = config.settings.optional("time_step_limit", "a least step and a greatest", |limits| {
         Some([limits[0].as_f64()? as f32, limits[1].as_f64().unwrap_or(f64::INFINITY) as f32])
             .filter(|[low, high]| low <= high)
     })?;
-    let (rate, step_bias, skip) =
+    let (rate, dt_bias, skip) =
         (mixer.decay_rates(heads)?, mixer.floats("dt_bias", &[heads])?, mixer.floats("D", &[heads])?);
-    let step_limits = step_limits.unwrap_or([0.0, f32::INFINITY]);
-    let scan = Scan { heads, head_dim, groups, state_dim, rate, step_bias, step_limits, skip };
+    let dt_limits = dt_limits.unwrap_or([0.0, f32::INFINITY]);
+    let scan = MambaScan { heads, head_dim, groups, state_dim, rate, dt_bias, dt_limits, skip };
     let bias = mixer.has("conv1d.bias").then(|| mixer.floats("conv1d.bias", &[channels])).transpose()?;
     let conv = Conv { bias, ..Conv::new(mixer.floats("conv1d.weight", &[channels, length])?, length) };
 
     let all = mixer.linear("in_proj", inner + channels + heads, decoder.hidden)?;
     let parts = [0..inner, inner..inner + channels, inner + channels..inner + channels + heads];
-    let [gate, mixed, step] = parts.map(|rows| decoder.program.push(Op::Linear(input, select_outputs(&all, rows))));
+    let [gate, mixed, dt] = parts.map(|rows| decoder.program.push(Op::Linear(input, select_outputs(&all, rows))));
     let mixed = decoder.program.push(Op::Conv(mixed, conv));
-    let scanned = decoder.program.push(Op::Scan { input: mixed, step, scan });
+    let scanned = decoder.program.push(Op::MambaScan { input: mixed, dt, scan });
     let gated = decoder.program.push(Op::Gate { input: scanned, gate, activation: Activation::Silu });
     let normed = decoder.norm_in_parts(gated, mixer, "norm", groups)?;
     decoder.linear(normed, mixer, "out_proj", decoder.hidden)

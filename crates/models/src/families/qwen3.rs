@@ -14,4 +14,4 @@ pub const FAMILY: Family = Family {
     })
 };
 
-pub const ATTENTION: SelfAttention = SelfAttention { head_norms: true, ..SelfAttention::PLAIN };
+pub const ATTENTION: SelfAttention = SelfAttention { qk_norm: true, ..SelfAttention::PLAIN };

@@ -23,14 +23,17 @@ pub const ATTENTION: SelfAttention = SelfAttention { output_gate: true, ..qwen3:
 
 pub fn stack(config: &Config, root: &Weights, feed_forward: FeedForward) -> Result<Model> {
     let attends = attention_layers(config)?;
-    Decoder { gain_offset: gain_offset(config, root)?, ..Decoder::new(config, root)? }.stack(root, |index| {
-        let mixer = if attends[index] { Mixer::Attention(ATTENTION) } else { Mixer::DeltaNet(Activation::Silu) };
-        Ok(Layer { mixer, feed_forward, residual_scale: 1.0 })
-    })
+    Decoder { norm_weight_offset: norm_weight_offset(config, root)?, ..Decoder::new(config, root)? }.stack(
+        root,
+        |index| {
+            let mixer = if attends[index] { Mixer::Attention(ATTENTION) } else { Mixer::DeltaNet(Activation::Silu) };
+            Ok(Layer { mixer, feed_forward, residual_scale: 1.0 })
+        },
+    )
 }
 
 /// Converters add the one to each gain, and reshape the convolution from `[C, 1, taps]`.
-pub fn gain_offset(config: &Config, root: &Weights) -> Result<f32> {
+pub fn norm_weight_offset(config: &Config, root: &Weights) -> Result<f32> {
     let first_recurrent = attention_layers(config)?.iter().position(|attends| !attends).unwrap_or(0);
     let body = root.text_model().0;
     let conv = body.shape(&format!("layers.{first_recurrent}.linear_attn.conv1d.weight"));

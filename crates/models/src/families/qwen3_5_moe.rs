@@ -2,13 +2,13 @@
 
 use super::{heads, qwen3_5};
 use crate::Family;
-use crate::experts::{Mixture, Shared};
+use crate::experts::{Moe, Shared};
 use crate::layer::FeedForward;
 
 pub const FAMILY: Family = Family {
     model_types: &["qwen3_5_moe", "qwen3_5_moe_text"],
     gguf_architectures: &["qwen35moe"],
-    build: |config, root| qwen3_5::stack(config, root, FeedForward::Experts(MIXTURE)),
+    build: |config, root| qwen3_5::stack(config, root, FeedForward::Experts(MOE)),
     head: Some(heads::qwen3_5::with_experts),
     assumes: &[
         ("attn_output_gate", "true"),
@@ -21,4 +21,4 @@ pub const FAMILY: Family = Family {
     ..qwen3_5::FAMILY
 };
 
-pub const MIXTURE: Mixture = Mixture { shared: Shared::Gated, ..Mixture::PLAIN };
+pub const MOE: Moe = Moe { shared: Shared::Gated, ..Moe::PLAIN };

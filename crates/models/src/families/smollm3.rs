@@ -11,7 +11,7 @@ pub const FAMILY: Family = Family {
     defaults: &[("rope_theta", "2e6"), ("tie_word_embeddings", "true")],
     // It takes `use_sliding_window`, which is refused.
     ignored_settings: &["sliding_window"],
-    gguf_pairs_neighbours: true,
+    gguf_interleaved_rope: true,
     ..Family::new(&["smollm3"], &["smollm3"], build)
 };
 

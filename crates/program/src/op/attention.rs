@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use super::experts::best_of;
-use crate::image::coordinates;
+use super::experts::top_k_indices;
+use crate::image::mrope_position;
 use crate::{Segment, Step};
 
 /// In each head, turns column `i` with column `i + frequencies.len()`. Later columns pass through.
@@ -21,7 +21,7 @@ pub struct Rope {
 impl Rope {
     /// The sine and cosine of each pair's angle. The angle is an f32 product, as it is in training.
     pub fn sin_cos(&self, segment: &Segment, row: usize) -> impl Iterator<Item = (f32, f32)> + use<'_> {
-        let place = coordinates(segment.image_spans, segment.position(row).saturating_sub(self.lag));
+        let place = mrope_position(segment.image_spans, segment.position(row).saturating_sub(self.lag));
         let axes = self.axes.iter().chain(std::iter::repeat(&0));
         self.frequencies.iter().zip(axes).map(move |(frequency, &axis)| libm::sincosf(place[axis] as f32 * frequency))
     }
@@ -49,14 +49,14 @@ pub struct Mask {
     /// A query sees only keys that are nearer than this.
     pub window: Option<usize>,
     /// A query sees the rest of its segment too, which must then be one branch.
-    pub looks_ahead: bool,
+    pub non_causal: bool,
 }
 
 impl Mask {
     /// For a query at `position`, in a segment whose rows end before `end`.
     pub fn visible(self, position: usize, end: usize) -> Range<usize> {
         let window = self.window.unwrap_or(usize::MAX);
-        let end = if self.looks_ahead { end.min(position.saturating_add(window)) } else { position + 1 };
+        let end = if self.non_causal { end.min(position.saturating_add(window)) } else { position + 1 };
         (position + 1).saturating_sub(window).max(self.skipped)..end
     }
 }
@@ -64,7 +64,7 @@ impl Mask {
 /// Sparse attention's choice among blocks of tokens. A block's key is that of its last token, and its score is the sum
 /// of the positive products of the query's heads with that. A query sees its best blocks and the unfinished one.
 #[derive(Clone, Copy, Debug)]
-pub struct Choice {
+pub struct Indexer {
     /// The width of a key.
     pub dim: usize,
     /// The tokens in a block. They divide a page.
@@ -75,7 +75,7 @@ pub struct Choice {
     pub skipped: usize,
 }
 
-impl Choice {
+impl Indexer {
     /// The finished blocks at a position, if there are too many to see them all.
     pub fn candidates(self, position: usize) -> Option<usize> {
         Some((position + 1).saturating_sub(self.skipped) / self.block).filter(|&blocks| blocks > self.budget)
@@ -86,13 +86,15 @@ impl Choice {
     }
 
     /// Writes the best blocks' numbers, in order.
-    pub fn choose(self, scores: &[f32], out: &mut [f32]) {
-        out.iter_mut().zip(best_of(scores.iter().copied(), self.budget)).for_each(|(out, block)| *out = block as f32);
+    pub fn select_blocks(self, scores: &[f32], out: &mut [f32]) {
+        out.iter_mut()
+            .zip(top_k_indices(scores.iter().copied(), self.budget))
+            .for_each(|(out, block)| *out = block as f32);
     }
 
     /// The runs of positions that a query sees, unless it sees all.
-    pub fn visible(self, position: usize, chosen: &[f32]) -> Option<impl Iterator<Item = Range<usize>>> {
+    pub fn visible(self, position: usize, top_blocks: &[f32]) -> Option<impl Iterator<Item = Range<usize>>> {
         let unfinished = self.positions(self.candidates(position)?).start..position + 1;
-        Some(chosen.iter().map(move |&block| self.positions(block as usize)).chain([unfinished]))
+        Some(top_blocks.iter().map(move |&block| self.positions(block as usize)).chain([unfinished]))
     }
 }

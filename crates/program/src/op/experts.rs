@@ -16,7 +16,7 @@ pub struct Experts {
 /// From the router's logits to a few experts and their weights.
 #[derive(Clone)]
 pub struct Routing {
-    pub chosen: usize,
+    pub top_k: usize,
     pub scoring: Scoring,
     /// Whether the chosen scores are made to sum to one, before all are multiplied by `scale`.
     pub normalizes: bool,
@@ -38,9 +38,9 @@ impl Routing {
         let sigmoid = |expert: usize| Activation::Sigmoid.apply(logits[expert]);
         let experts = match &self.scoring {
             Scoring::Sigmoid { bias: Some(bias) } => {
-                best_of((0..logits.len()).map(|expert| sigmoid(expert) + bias[expert]), self.chosen)
+                top_k_indices((0..logits.len()).map(|expert| sigmoid(expert) + bias[expert]), self.top_k)
             }
-            _ => best_of(logits.iter().copied(), self.chosen),
+            _ => top_k_indices(logits.iter().copied(), self.top_k),
         };
         let top = experts.iter().map(|&expert| logits[expert]).fold(f32::NEG_INFINITY, f32::max);
         let is_softmax = matches!(self.scoring, Scoring::Softmax);
@@ -57,7 +57,7 @@ impl Routing {
 }
 
 /// The places of the `count` largest scores, in order of place. Of equal scores the earlier wins.
-pub(super) fn best_of(scores: impl Iterator<Item = f32>, count: usize) -> Vec<usize> {
+pub(super) fn top_k_indices(scores: impl Iterator<Item = f32>, count: usize) -> Vec<usize> {
     // Integers that sort as the scores do, largest first, with the place in the low half.
     let key = |(place, score): (usize, f32)| {
         let bits = (score + 0.0).to_bits();
@@ -79,7 +79,7 @@ mod tests {
         let scores = [-3.0, 2.0, -0.0, 0.0, -1.0, 2.0, 7.5, f32::NEG_INFINITY];
         let expected: [&[usize]; 4] = [&[1, 6], &[1, 2, 5, 6], &[1, 2, 3, 4, 5, 6], &[0, 1, 2, 3, 4, 5, 6]];
         for expected in expected {
-            assert_eq!(best_of(scores.into_iter(), expected.len()), expected);
+            assert_eq!(top_k_indices(scores.into_iter(), expected.len()), expected);
         }
     }
 }

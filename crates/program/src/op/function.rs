@@ -19,21 +19,21 @@ pub enum Function {
     /// Its usual approximation, which is `x * sigmoid(gelu_gate(x))`.
     TanhGelu,
     /// A row less its mean.
-    Center,
+    SubtractMean,
     /// A row times a constant.
     Scale(f32),
     /// A row plus these values.
-    Shift(Vec<f32>),
+    AddBias(Vec<f32>),
     Columns(Range<usize>),
     /// The mean of a row's equal parts.
     Mean {
         parts: usize,
     },
     /// The first input once for each column of the second, times that column.
-    Spread,
+    BroadcastMul,
     /// For each of two rows' equal parts, `sigmoid(sign(d) * sqrt(|d|))`, where `d` is their dot product over the
     /// root of their width.
-    Agreement {
+    GateScore {
         parts: usize,
     },
 }
@@ -46,13 +46,16 @@ impl Function {
 
     pub(crate) fn width(&self, inputs: &[usize]) -> usize {
         match (self, inputs) {
-            (Self::Activate { .. } | Self::SquaredRelu | Self::Gelu | Self::TanhGelu | Self::Center, &[width]) => width,
+            (
+                Self::Activate { .. } | Self::SquaredRelu | Self::Gelu | Self::TanhGelu | Self::SubtractMean,
+                &[width],
+            ) => width,
             (Self::Scale(_), &[width]) => width,
-            (Self::Shift(values), &[width]) if values.len() == width => width,
+            (Self::AddBias(values), &[width]) if values.len() == width => width,
             (Self::Columns(columns), &[width]) if columns.end <= width => columns.len(),
             (&Self::Mean { parts }, &[width]) if width.is_multiple_of(parts) => width / parts,
-            (Self::Spread, &[width, parts]) => width * parts,
-            (&Self::Agreement { parts }, &[a, b]) if a == b && a.is_multiple_of(parts) => parts,
+            (Self::BroadcastMul, &[width, parts]) => width * parts,
+            (&Self::GateScore { parts }, &[a, b]) if a == b && a.is_multiple_of(parts) => parts,
             _ => panic!("{self:?} cannot take the widths {inputs:?}"),
         }
     }
@@ -73,12 +76,12 @@ impl Function {
                     .zip(first)
                     .for_each(|(out, &x)| *out = x * Activation::Sigmoid.apply(Self::gelu_gate(x)));
             }
-            Self::Center => {
+            Self::SubtractMean => {
                 let mean = first.iter().sum::<f32>() / first.len() as f32;
                 out.iter_mut().zip(first).for_each(|(out, x)| *out = x - mean);
             }
             Self::Scale(factor) => out.iter_mut().zip(first).for_each(|(out, x)| *out = x * factor),
-            Self::Shift(ref values) => {
+            Self::AddBias(ref values) => {
                 out.iter_mut().zip(first).zip(values).for_each(|((out, x), value)| *out = x + value);
             }
             Self::Columns(ref columns) => out.copy_from_slice(&first[columns.clone()]),
@@ -88,12 +91,12 @@ impl Function {
                     out.iter_mut().zip(part).for_each(|(out, x)| *out += x / parts as f32);
                 }
             }
-            Self::Spread => {
+            Self::BroadcastMul => {
                 for (out, weight) in out.chunks_mut(first.len()).zip(second) {
                     out.iter_mut().zip(first).for_each(|(out, x)| *out = x * weight);
                 }
             }
-            Self::Agreement { parts } => {
+            Self::GateScore { parts } => {
                 let width = first.len() / parts;
                 for (out, (a, b)) in out.iter_mut().zip(first.chunks(width).zip(second.chunks(width))) {
                     let d = a.iter().zip(b).map(|(a, b)| a * b).sum::<f32>() / (width as f32).sqrt();

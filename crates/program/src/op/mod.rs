@@ -12,11 +12,11 @@ use std::sync::Arc;
 
 use dewar_formats::Matrix;
 
-pub use attention::{Attention, Choice, Mask, Rope};
+pub use attention::{Attention, Indexer, Mask, Rope};
 pub use experts::{Experts, Routing, Scoring};
 pub use function::Function;
 pub use ngrams::Ngrams;
-pub use recurrent::{Conv, DeltaRule, KeySharing, Scan};
+pub use recurrent::{Conv, DeltaRule, KeySharing, MambaScan};
 
 /// The result of the op with this index.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -32,30 +32,30 @@ pub struct Linear {
 #[derive(Clone)]
 pub struct Norm {
     pub group: usize,
-    pub gain: Vec<f32>,
+    pub weight: Vec<f32>,
     pub epsilon: f32,
 }
 
 /// A causal depthwise convolution that starts afresh in each segment. Each row adds terms of its own to the taps,
 /// laid out as `[tap, group of channels]`.
 #[derive(Clone)]
-pub struct Blend {
+pub struct DynamicConv {
     /// `[tap, channel]`. The first tap meets the current row.
     pub taps: Vec<f32>,
     pub length: usize,
 }
 
-impl Blend {
+impl DynamicConv {
     /// `inputs` are a row and then its ancestors.
-    pub fn apply<'a>(&self, inputs: impl Iterator<Item = &'a [f32]>, terms: &[f32], out: &mut [f32]) {
-        let (width, groups) = (out.len(), terms.len() / self.length);
+    pub fn apply<'a>(&self, inputs: impl Iterator<Item = &'a [f32]>, tap_deltas: &[f32], out: &mut [f32]) {
+        let (width, groups) = (out.len(), tap_deltas.len() / self.length);
         out.fill(0.0);
-        for ((taps, terms), input) in self.taps.chunks(width).zip(terms.chunks(groups)).zip(inputs) {
+        for ((taps, tap_deltas), input) in self.taps.chunks(width).zip(tap_deltas.chunks(groups)).zip(inputs) {
             let size = width / groups;
-            for (((out, taps), input), term) in
-                out.chunks_mut(size).zip(taps.chunks(size)).zip(input.chunks(size)).zip(terms)
+            for (((out, taps), input), delta) in
+                out.chunks_mut(size).zip(taps.chunks(size)).zip(input.chunks(size)).zip(tap_deltas)
             {
-                out.iter_mut().zip(taps).zip(input).for_each(|((out, tap), input)| *out += (tap + term) * input);
+                out.iter_mut().zip(taps).zip(input).for_each(|((out, tap), input)| *out += (tap + delta) * input);
             }
         }
     }
@@ -107,14 +107,14 @@ pub enum Op {
         shape: Attention,
         /// For each head, one more logit in the softmax, which has no value.
         sinks: Option<Vec<f32>>,
-        /// The result of a `Choose`, which takes the mask's place where it chose.
-        chosen: Option<(Value, Choice)>,
+        /// The result of a `Indexer`, which takes the mask's place where it chose.
+        top_blocks: Option<(Value, Indexer)>,
     },
     /// The numbers of each row's best blocks, or zeros where it sees them all.
-    Choose {
+    Indexer {
         queries: Value,
         keys: Value,
-        choice: Choice,
+        indexer: Indexer,
     },
     /// Writes keys and values as `Attention` does, and yields rows of no width.
     Store {
@@ -123,25 +123,25 @@ pub enum Op {
         shape: Attention,
     },
     Conv(Value, Conv),
-    Blend {
+    DynamicConv {
         input: Value,
-        terms: Value,
-        blend: Blend,
+        tap_deltas: Value,
+        dynamic_conv: DynamicConv,
     },
     /// The row of the token before, or zeros for a sequence's first.
-    Previous(Value),
-    /// `step` and `write` have a column for each value head. A head writes with the strength `sigmoid(write)`.
+    TokenShift(Value),
+    /// `dt` and `write` have a column for each value head. A head writes with the strength `sigmoid(write)`.
     DeltaRule {
         qkv: Value,
-        step: Value,
+        dt: Value,
         write: Value,
         rule: DeltaRule,
     },
-    /// `step` has a column for each head.
-    Scan {
+    /// `dt` has a column for each head.
+    MambaScan {
         input: Value,
-        step: Value,
-        scan: Scan,
+        dt: Value,
+        scan: MambaScan,
     },
     Ngrams(Arc<Ngrams>),
     Apply(Vec<Value>, Function),
@@ -168,20 +168,20 @@ macro_rules! inputs {
             | Op::GatedMlp { input, .. }
             | Op::Rope(input, _)
             | Op::Conv(input, _)
-            | Op::Previous(input)
+            | Op::TokenShift(input)
             | Op::SelectRows(input) => vec![input],
             Op::Gate { input: a, gate: b, .. }
             | Op::Add(a, b)
             | Op::Experts { input: a, logits: b, .. }
-            | Op::Choose { queries: a, keys: b, .. }
-            | Op::Scan { input: a, step: b, .. }
+            | Op::Indexer { queries: a, keys: b, .. }
+            | Op::MambaScan { input: a, dt: b, .. }
             | Op::Store { keys: a, values: b, .. }
-            | Op::Blend { input: a, terms: b, .. } => vec![a, b],
-            Op::Attention { queries, keys, values, chosen: Some((chosen, _)), .. } => {
-                vec![queries, keys, values, chosen]
+            | Op::DynamicConv { input: a, tap_deltas: b, .. } => vec![a, b],
+            Op::Attention { queries, keys, values, top_blocks: Some((top_blocks, _)), .. } => {
+                vec![queries, keys, values, top_blocks]
             }
             Op::Attention { queries, keys, values, .. } => vec![queries, keys, values],
-            Op::DeltaRule { qkv, step, write, .. } => vec![qkv, step, write],
+            Op::DeltaRule { qkv, dt, write, .. } => vec![qkv, dt, write],
             Op::Join(parts) | Op::Apply(parts, _) => parts.into_iter().collect(),
         }
     };
@@ -190,7 +190,7 @@ macro_rules! inputs {
 impl Op {
     /// Without sinks or a choice.
     pub fn attention([queries, keys, values]: [Value; 3], shape: Attention) -> Self {
-        Self::Attention { queries, keys, values, shape, sinks: None, chosen: None }
+        Self::Attention { queries, keys, values, shape, sinks: None, top_blocks: None }
     }
 
     pub fn inputs(&self) -> Vec<Value> {
@@ -210,9 +210,9 @@ impl Op {
                 | Self::Store { .. }
                 | Self::Conv(..)
                 | Self::DeltaRule { .. }
-                | Self::Previous(_)
-                | Self::Choose { .. }
-                | Self::Scan { .. }
+                | Self::TokenShift(_)
+                | Self::Indexer { .. }
+                | Self::MambaScan { .. }
                 | Self::Ngrams(_)
         )
     }
@@ -232,6 +232,6 @@ impl Op {
     /// The sum of `measure` over the matrices that one row meets, on average.
     pub fn for_one_row(&self, measure: impl Fn(&Matrix) -> usize) -> usize {
         let all = self.matrices().into_iter().map(measure).sum();
-        if let Self::Experts { experts, .. } = self { all / experts.ups.len() * experts.routing.chosen } else { all }
+        if let Self::Experts { experts, .. } = self { all / experts.ups.len() * experts.routing.top_k } else { all }
     }
 }

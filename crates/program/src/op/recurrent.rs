@@ -35,9 +35,9 @@ pub struct DeltaRule {
     pub value_heads: usize,
     pub value_dim: usize,
     pub sharing: KeySharing,
-    /// For each value head, negative: the state decays by `exp(rate * softplus(step + step_bias))`.
+    /// For each value head, negative: the state decays by `exp(rate * softplus(dt + dt_bias))`.
     pub rate: Vec<f32>,
-    pub step_bias: Vec<f32>,
+    pub dt_bias: Vec<f32>,
 }
 
 impl DeltaRule {
@@ -54,8 +54,8 @@ impl DeltaRule {
         [key_head * self.key_dim, keys + key_head * self.key_dim, 2 * keys + head * self.value_dim]
     }
 
-    pub fn decay(&self, head: usize, step: f32) -> f32 {
-        libm::expf(self.rate[head] * softplus(step + self.step_bias[head]))
+    pub fn decay(&self, head: usize, dt: f32) -> f32 {
+        libm::expf(self.rate[head] * softplus(dt + self.dt_bias[head]))
     }
 }
 
@@ -65,22 +65,22 @@ fn softplus(x: f32) -> f32 {
 
 /// The Mamba-2 scan. Its input holds all heads, then each group's vector for writing, then each one's for reading.
 #[derive(Clone)]
-pub struct Scan {
+pub struct MambaScan {
     pub heads: usize,
     pub head_dim: usize,
     /// Consecutive heads share a group.
     pub groups: usize,
     pub state_dim: usize,
-    /// For each head, negative: the state decays by `exp(rate * step)`.
+    /// For each head, negative: the state decays by `exp(rate * dt)`.
     pub rate: Vec<f32>,
-    pub step_bias: Vec<f32>,
+    pub dt_bias: Vec<f32>,
     /// The least step and the greatest.
-    pub step_limits: [f32; 2],
+    pub dt_limits: [f32; 2],
     /// How much of its input each head passes straight on.
     pub skip: Vec<f32>,
 }
 
-impl Scan {
+impl MambaScan {
     /// Where a head's input, and its vectors for writing and reading, start.
     pub fn columns(&self, head: usize) -> [usize; 3] {
         let write = self.heads * self.head_dim + head / (self.heads / self.groups) * self.state_dim;
@@ -88,8 +88,8 @@ impl Scan {
     }
 
     /// A head's step and its decay.
-    pub fn pace(&self, head: usize, step: f32) -> (f32, f32) {
-        let step = softplus(step + self.step_bias[head]).clamp(self.step_limits[0], self.step_limits[1]);
-        (step, libm::expf(self.rate[head] * step))
+    pub fn discretize(&self, head: usize, dt: f32) -> (f32, f32) {
+        let dt = softplus(dt + self.dt_bias[head]).clamp(self.dt_limits[0], self.dt_limits[1]);
+        (dt, libm::expf(self.rate[head] * dt))
     }
 }

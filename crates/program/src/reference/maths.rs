@@ -1,10 +1,10 @@
 //! What each op computes, as plainly as it can be said.
 
-use dewar_formats::{Matrix, ROTATED};
+use dewar_formats::{HADAMARD_SIZE, Matrix};
 use rayon::prelude::*;
 
 use super::Rows;
-use crate::{Activation, Attention, Choice, Conv, DeltaRule, Experts, Linear, Norm, Rope, Scan, Segment};
+use crate::{Activation, Attention, Conv, DeltaRule, Experts, Indexer, Linear, MambaScan, Norm, Rope, Segment};
 
 /// Sixteen running sums, which the compiler can vectorize.
 pub fn dot(a: &[f32], b: &[f32]) -> f32 {
@@ -32,21 +32,21 @@ pub fn project(rows: &Rows, linear: &Linear) -> Rows {
         rows.iter().map(|row| dot(row, &weights) + bias).collect()
     };
     let group =
-        |first: usize| (first..).zip(linear.weight.decode_rows(first..outputs.min(first + ROTATED))).map(column);
-    let columns: Rows = (0..outputs).into_par_iter().step_by(ROTATED).flat_map_iter(group).collect();
+        |first: usize| (first..).zip(linear.weight.decode_rows(first..outputs.min(first + HADAMARD_SIZE))).map(column);
+    let columns: Rows = (0..outputs).into_par_iter().step_by(HADAMARD_SIZE).flat_map_iter(group).collect();
     (0..rows.len()).map(|row| columns.iter().map(|column| column[row]).collect()).collect()
 }
 
 pub fn normed(row: &[f32], norm: &Norm) -> Vec<f32> {
     let mut out = Vec::with_capacity(row.len());
-    for (group, gain) in row.chunks(norm.group).zip(norm.gain.chunks(norm.group).cycle()) {
+    for (group, weight) in row.chunks(norm.group).zip(norm.weight.chunks(norm.group).cycle()) {
         let rms = (dot(group, group) / group.len() as f32 + norm.epsilon).sqrt();
-        out.extend(group.iter().zip(gain).map(|(x, gain)| x / rms * gain));
+        out.extend(group.iter().zip(weight).map(|(x, weight)| x / rms * weight));
     }
     out
 }
 
-pub fn rotated(row: &[f32], rope: &Rope, (segment, index): (&Segment, usize)) -> Vec<f32> {
+pub fn apply_rope(row: &[f32], rope: &Rope, (segment, index): (&Segment, usize)) -> Vec<f32> {
     let mut out = row.to_vec();
     let half = rope.frequencies.len();
     for (i, (sin, cos)) in rope.sin_cos(segment, index).enumerate() {
@@ -57,17 +57,18 @@ pub fn rotated(row: &[f32], rope: &Rope, (segment, index): (&Segment, usize)) ->
     out
 }
 
-pub fn attend(queries: &[f32], seen: &[(&[f32], &[f32])], shape: &Attention, sinks: Option<&[f32]>) -> Vec<f32> {
+pub fn attend(queries: &[f32], visible: &[(&[f32], &[f32])], shape: &Attention, sinks: Option<&[f32]>) -> Vec<f32> {
     let dim = shape.head_dim;
     let mut out = vec![0.0; queries.len()];
     for (head, (query, out)) in queries.chunks(dim).zip(out.chunks_mut(dim)).enumerate() {
         let first = head / (shape.heads / shape.kv_heads) * dim;
-        let scores: Vec<f32> = seen.iter().map(|(k, _)| dot(query, &k[first..][..dim]) / (dim as f32).sqrt()).collect();
+        let scores: Vec<f32> =
+            visible.iter().map(|(k, _)| dot(query, &k[first..][..dim]) / (dim as f32).sqrt()).collect();
         let sink = sinks.map_or(f32::NEG_INFINITY, |sinks| sinks[head]);
         let top = scores.iter().copied().fold(sink, f32::max);
         let weights: Vec<f32> = scores.iter().map(|score| libm::expf(score - top)).collect();
         let total = weights.iter().sum::<f32>() + libm::expf(sink - top);
-        for (weight, (_, values)) in weights.iter().zip(seen) {
+        for (weight, (_, values)) in weights.iter().zip(visible) {
             out.iter_mut().zip(&values[first..]).for_each(|(out, value)| *out += weight / total * value);
         }
     }
@@ -90,7 +91,7 @@ pub fn convolve(row: &[f32], conv: &Conv, window: &mut [f32]) -> Vec<f32> {
 }
 
 /// `state` is `[head, value column, key column]`.
-pub fn delta_rule(qkv: &[f32], step: &[f32], write: &[f32], rule: &DeltaRule, state: &mut [f32]) -> Vec<f32> {
+pub fn delta_rule(qkv: &[f32], dt: &[f32], write: &[f32], rule: &DeltaRule, state: &mut [f32]) -> Vec<f32> {
     let unit = |first: usize| -> Vec<f32> {
         let vector = &qkv[first..][..rule.key_dim];
         let length = (dot(vector, vector) + DeltaRule::EPSILON).sqrt();
@@ -100,10 +101,10 @@ pub fn delta_rule(qkv: &[f32], step: &[f32], write: &[f32], rule: &DeltaRule, st
     for (head, state) in state.chunks_mut(rule.value_dim * rule.key_dim).enumerate() {
         let [query_at, key_at, value_at] = rule.columns(head);
         let (query, key) = (unit(query_at), unit(key_at));
-        let (decay, strength) = (rule.decay(head, step[head]), Activation::Sigmoid.apply(write[head]));
+        let (decay, beta) = (rule.decay(head, dt[head]), Activation::Sigmoid.apply(write[head]));
         for (memory, value) in state.chunks_mut(rule.key_dim).zip(&qkv[value_at..]) {
             memory.iter_mut().for_each(|cell| *cell *= decay);
-            let change = strength * (value - dot(memory, &key));
+            let change = beta * (value - dot(memory, &key));
             memory.iter_mut().zip(&key).for_each(|(cell, key)| *cell += key * change);
             out.push(dot(memory, &query) / (rule.key_dim as f32).sqrt());
         }
@@ -112,13 +113,13 @@ pub fn delta_rule(qkv: &[f32], step: &[f32], write: &[f32], rule: &DeltaRule, st
 }
 
 /// `state` is `[head, column, state column]`.
-pub fn mamba(input: &[f32], steps: &[f32], scan: &Scan, state: &mut [f32]) -> Vec<f32> {
+pub fn mamba(input: &[f32], dts: &[f32], scan: &MambaScan, state: &mut [f32]) -> Vec<f32> {
     let mut out = Vec::new();
     for (head, state) in state.chunks_mut(scan.head_dim * scan.state_dim).enumerate() {
         let [own, write, read] = scan.columns(head).map(|start| &input[start..]);
-        let (step, decay) = scan.pace(head, steps[head]);
+        let (dt, decay) = scan.discretize(head, dts[head]);
         for (memory, x) in state.chunks_mut(scan.state_dim).zip(own) {
-            memory.iter_mut().zip(write).for_each(|(cell, write)| *cell = *cell * decay + step * x * write);
+            memory.iter_mut().zip(write).for_each(|(cell, write)| *cell = *cell * decay + dt * x * write);
             out.push(dot(memory, &read[..scan.state_dim]) + scan.skip[head] * x);
         }
     }
@@ -126,17 +127,17 @@ pub fn mamba(input: &[f32], steps: &[f32], scan: &Scan, state: &mut [f32]) -> Ve
 }
 
 /// `keys` has one for each position up to the query's.
-pub fn choose(query: &[f32], keys: &[&[f32]], choice: Choice) -> Vec<f32> {
-    let mut chosen = vec![0.0; choice.budget];
-    if let Some(blocks) = choice.candidates(keys.len() - 1) {
-        let key = |block: usize| keys[choice.positions(block).end - 1];
-        let score = |block| query.chunks(choice.dim).map(|head| dot(head, key(block)).max(0.0)).sum();
-        choice.choose(&(0..blocks).map(score).collect::<Vec<_>>(), &mut chosen);
+pub fn select_blocks(query: &[f32], keys: &[&[f32]], indexer: Indexer) -> Vec<f32> {
+    let mut top_blocks = vec![0.0; indexer.budget];
+    if let Some(blocks) = indexer.candidates(keys.len() - 1) {
+        let key = |block: usize| keys[indexer.positions(block).end - 1];
+        let score = |block| query.chunks(indexer.dim).map(|head| dot(head, key(block)).max(0.0)).sum();
+        indexer.select_blocks(&(0..blocks).map(score).collect::<Vec<_>>(), &mut top_blocks);
     }
-    chosen
+    top_blocks
 }
 
-pub fn mix(rows: &Rows, logits: &Rows, experts: &Experts) -> Rows {
+pub fn moe(rows: &Rows, logits: &Rows, experts: &Experts) -> Rows {
     let routes: Vec<_> = logits.iter().map(|logits| experts.routing.route(logits)).collect();
     let mut mixed: Rows = rows.iter().map(|row| vec![0.0; row.len()]).collect();
     for expert in 0..experts.ups.len() {

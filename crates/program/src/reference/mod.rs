@@ -11,7 +11,7 @@ use crate::{
     Activation, Executor, Fill, Footprint, Logits, Op, PAGE_TOKENS, Program, Segment, Snapshot, StateId, Step,
     StepError, Value,
 };
-use maths::{attend, choose, combine, convolve, delta_rule, mamba, mix, normed, project, rotated};
+use maths::{apply_rope, attend, combine, convolve, delta_rule, mamba, moe, normed, project, select_blocks};
 
 /// Raise this with any change that moves a bit of the cached state, so that old disk caches miss.
 pub const NUMERICS_VERSION: &str = "reference, f32 cache, arithmetic 1";
@@ -41,12 +41,12 @@ fn lay_out(program: &Program, ops: &[Op], mut lens: [usize; 2]) -> (Vec<Range<us
             Op::Attention { shape, .. } | Op::Store { shape, .. } => {
                 (&mut lens[0], PAGE_TOKENS * 2 * shape.kv_heads * shape.head_dim)
             }
-            Op::Choose { choice, .. } => (&mut lens[0], PAGE_TOKENS * choice.dim),
-            Op::Scan { scan, .. } => (&mut lens[1], scan.heads * scan.head_dim * scan.state_dim),
+            Op::Indexer { indexer, .. } => (&mut lens[0], PAGE_TOKENS * indexer.dim),
+            Op::MambaScan { scan, .. } => (&mut lens[1], scan.heads * scan.head_dim * scan.state_dim),
             Op::Ngrams(ngrams) => (&mut lens[1], ngrams.history_len()),
             Op::Conv(_, conv) => (&mut lens[1], conv.taps.len()),
             Op::DeltaRule { rule, .. } => (&mut lens[1], rule.value_heads * rule.value_dim * rule.key_dim),
-            Op::Previous(input) => (&mut lens[1], program.shape(*input).width),
+            Op::TokenShift(input) => (&mut lens[1], program.shape(*input).width),
             _ => return 0..0,
         };
         *total += len;
@@ -171,28 +171,29 @@ impl Reference {
                     project(&combine(&ups, &gates, |up, gate| up * Activation::Silu.apply(gate)), down)
                 }
                 Op::Rope(input, rope) => {
-                    of(input).iter().zip(step.rows()).map(|(row, at)| rotated(row, rope, at)).collect()
+                    of(input).iter().zip(step.rows()).map(|(row, at)| apply_rope(row, rope, at)).collect()
                 }
-                Op::Experts { input, logits, experts } => mix(of(input), of(logits), experts),
-                Op::Attention { queries, keys, values, shape, sinks, chosen } => {
+                Op::Experts { input, logits, experts } => moe(of(input), of(logits), experts),
+                Op::Attention { queries, keys, values, shape, sinks, top_blocks } => {
                     let entries = joined(&[of(keys), of(values)]);
                     states.store(&part, step, &entries);
                     let attend_row = |(row, query): (usize, &Vec<f32>)| {
                         let (all, position) = (states.recall(&part, &rows[row], &entries), positions[row]);
-                        let sparse = chosen.and_then(|(chosen, choice)| choice.visible(position, &of(&chosen)[row]));
+                        let sparse = top_blocks
+                            .and_then(|(top_blocks, indexer)| indexer.visible(position, &of(&top_blocks)[row]));
                         let runs =
                             sparse.map_or_else(|| vec![shape.mask.visible(position, all.len())], Iterator::collect);
-                        let seen: Vec<_> =
+                        let visible: Vec<_> =
                             runs.into_iter().flatten().map(|at| all[at].split_at(all[at].len() / 2)).collect();
-                        attend(query, &seen, shape, sinks.as_deref())
+                        attend(query, &visible, shape, sinks.as_deref())
                     };
                     of(queries).par_iter().enumerate().map(attend_row).collect()
                 }
-                Op::Choose { queries, keys, choice } => {
+                Op::Indexer { queries, keys, indexer } => {
                     states.store(&part, step, of(keys));
-                    each_row(choice.budget, &|row, out| {
+                    each_row(indexer.budget, &|row, out| {
                         let keys = &states.recall(&part, &rows[row], of(keys))[..=positions[row]];
-                        out.copy_from_slice(&choose(&of(queries)[row], keys, *choice));
+                        out.copy_from_slice(&select_blocks(&of(queries)[row], keys, *indexer));
                     })
                 }
                 Op::Store { keys, values, .. } => {
@@ -202,19 +203,25 @@ impl Reference {
                 Op::Conv(input, conv) => {
                     states.scan(part, &rows, |row, window| convolve(&of(input)[row], conv, window))
                 }
-                Op::Blend { input, terms, blend } => each_row(program.shape(*input).width, &|row, out| {
-                    blend.apply(step.lineage(row).map(|row| &of(input)[row][..]), &of(terms)[row], out);
-                }),
-                Op::Previous(input) => states.scan(part, &rows, |row, last| {
+                Op::DynamicConv { input, tap_deltas, dynamic_conv } => {
+                    each_row(program.shape(*input).width, &|row, out| {
+                        dynamic_conv.apply(
+                            step.ancestors(row).map(|row| &of(input)[row][..]),
+                            &of(tap_deltas)[row],
+                            out,
+                        );
+                    })
+                }
+                Op::TokenShift(input) => states.scan(part, &rows, |row, last| {
                     let mut swapped = of(input)[row].clone();
                     last.swap_with_slice(&mut swapped);
                     swapped
                 }),
-                Op::DeltaRule { qkv, step, write, rule } => states.scan(part, &rows, |row, state| {
-                    delta_rule(&of(qkv)[row], &of(step)[row], &of(write)[row], rule, state)
+                Op::DeltaRule { qkv, dt, write, rule } => states.scan(part, &rows, |row, state| {
+                    delta_rule(&of(qkv)[row], &of(dt)[row], &of(write)[row], rule, state)
                 }),
-                Op::Scan { input, step, scan } => {
-                    states.scan(part, &rows, |row, state| mamba(&of(input)[row], &of(step)[row], scan, state))
+                Op::MambaScan { input, dt, scan } => {
+                    states.scan(part, &rows, |row, state| mamba(&of(input)[row], &of(dt)[row], scan, state))
                 }
                 Op::Ngrams(ngrams) => states.scan(part, &rows, |row, history| {
                     let mut out = vec![0.0; ngrams.width()];
@@ -251,8 +258,8 @@ impl Executor for Reference {
         Ok(self.evaluate(Some(pass), step))
     }
 
-    fn commit(&mut self, step: Step, tips: &[usize]) -> Result<(), StepError> {
-        step.with_accepted(tips, |accepted| self.run(accepted).map(drop))
+    fn commit(&mut self, step: Step, last_accepted: &[usize]) -> Result<(), StepError> {
+        step.with_accepted(last_accepted, |accepted| self.run(accepted).map(drop))
     }
 
     fn copy(&mut self, from: StateId, to: StateId) -> Result<(), StepError> {

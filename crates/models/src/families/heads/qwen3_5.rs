@@ -23,7 +23,7 @@ pub fn dense<'a>(head: &Head<'a>) -> Result<(Decoder<'a>, [Value; 2])> {
 }
 
 pub fn with_experts<'a>(head: &Head<'a>) -> Result<(Decoder<'a>, [Value; 2])> {
-    build(head, FeedForward::Experts(qwen3_5_moe::MIXTURE))
+    build(head, FeedForward::Experts(qwen3_5_moe::MOE))
 }
 
 fn build<'a>(head: &Head<'a>, feed_forward: FeedForward) -> Result<(Decoder<'a>, [Value; 2])> {
@@ -33,12 +33,12 @@ fn build<'a>(head: &Head<'a>, feed_forward: FeedForward) -> Result<(Decoder<'a>,
     if let Some(&[width]) = outer.shape("norm.weight") {
         same_size(source, "width", width, hidden)?;
     }
-    let input_gain = mean(&outer.floats("pre_fc_norm_embedding.weight", &[hidden])?);
-    let is_official = head.is_own && qwen3_5::gain_offset(config, root)? == 1.0;
-    if is_official || !outer.is_gguf() && input_gain < LEAST_SHIFTED_MEAN {
-        decoder.gain_offset = 1.0;
+    let input_weight = mean(&outer.floats("pre_fc_norm_embedding.weight", &[hidden])?);
+    let is_official = head.is_own && qwen3_5::norm_weight_offset(config, root)? == 1.0;
+    if is_official || !outer.is_gguf() && input_weight < LEAST_SHIFTED_MEAN {
+        decoder.norm_weight_offset = 1.0;
     } else if prefix(source).is_some_and(|prefix| !prefix.is_empty()) {
-        decoder.repairs = repairs(config, root, head.model.taps.layers.len())?;
+        decoder.repairs = repairs(config, root, head.model.for_drafters.hidden_states.len())?;
     }
 
     let parts = head.inputs(&mut decoder).into_iter().zip(INPUT_NORMS);
@@ -53,10 +53,10 @@ fn build<'a>(head: &Head<'a>, feed_forward: FeedForward) -> Result<(Decoder<'a>,
 
 /// Each norm of the head, with the least mean gain that it can have once the one is added.
 fn repairs(config: &Config, root: &Weights, layers: usize) -> Result<Vec<(&'static str, f32)>> {
-    let (body, offset) = (root.text_model().0, qwen3_5::gain_offset(config, root)?);
+    let (body, offset) = (root.text_model().0, qwen3_5::norm_weight_offset(config, root)?);
     let least = |names: &mut dyn Iterator<Item = String>| -> Result<f32> {
-        let gains = names.filter_map(|name| Some(body.floats(&name, body.shape(&name)?)));
-        let means = gains.map(|gains| Ok(mean(&gains?))).collect::<Result<Vec<_>>>()?;
+        let weights = names.filter_map(|name| Some(body.floats(&name, body.shape(&name)?)));
+        let means = weights.map(|weights| Ok(mean(&weights?))).collect::<Result<Vec<_>>>()?;
         Ok(mean(&means) + offset - REPAIR_MARGIN)
     };
     let mut repairs = INPUT_NORMS.map(|norm| (norm, 0.0)).to_vec();

@@ -5,12 +5,12 @@ use dewar_formats::Result;
 use dewar_program::{Function, Op, Value};
 
 use crate::decoder::Decoder;
-use crate::families::qwen4_exp::{gain_offset, layer, mix};
+use crate::families::qwen4_exp::{layer, mix, norm_weight_offset};
 use crate::mtp::Head;
 
 pub fn build<'a>(head: &Head<'a>) -> Result<(Decoder<'a>, [Value; 2])> {
     let (mut decoder, outer) = (Decoder::new(head.config, &head.root)?, head.outer().precise());
-    decoder.gain_offset = if head.is_own { gain_offset(&head.root) } else { f32::from(!outer.is_gguf()) };
+    decoder.norm_weight_offset = if head.is_own { norm_weight_offset(&head.root) } else { f32::from(!outer.is_gguf()) };
     let (hidden, count) = (decoder.hidden, head.config.size("hc_count")?);
     let [embedded, before] = head.inputs(&mut decoder);
     let embedded = decoder.norm(embedded, &outer, "pre_fc_norm_embedding", hidden)?;

@@ -3,7 +3,7 @@
 mod ngrams;
 
 use dewar_formats::Result;
-use dewar_program::{Activation, Choice, Conv, Function, Op, PAGE_TOKENS, Rope, Value};
+use dewar_program::{Activation, Conv, Function, Indexer, Op, PAGE_TOKENS, Rope, Value};
 
 use super::{heads, qwen3_5, qwen3_5_moe};
 use crate::decoder::Decoder;
@@ -34,7 +34,7 @@ pub const FAMILY: Family = Family {
 fn build(config: &Config, root: &Weights) -> Result<Model> {
     let ((body, outer), attends) = (root.text_model(), qwen3_5::attention_layers(config)?);
     let mut decoder = Decoder::new(config, root)?;
-    decoder.gain_offset = gain_offset(root);
+    decoder.norm_weight_offset = norm_weight_offset(root);
     let with_ngrams = config.settings.numbers("ple_layer_ids")?.unwrap_or_default();
     let (embedding, embedded) = decoder.embed(&body, "embed_tokens")?;
     let mut streams = decoder.program.push(Op::Join(vec![embedded; config.size("hc_count")?]));
@@ -52,7 +52,7 @@ fn build(config: &Config, root: &Weights) -> Result<Model> {
 }
 
 /// GGUF adds the one to each gain. So does the MLX layout that merges the two projections of the normed streams.
-pub fn gain_offset(root: &Weights) -> f32 {
+pub fn norm_weight_offset(root: &Weights) -> f32 {
     let is_apart = root.text_model().0.has_module("layers.0.attn_hyper_connection.block_inject_weight");
     if is_apart && !root.is_gguf() { 1.0 } else { 0.0 }
 }
@@ -60,8 +60,8 @@ pub fn gain_offset(root: &Weights) -> f32 {
 pub fn layer(decoder: &mut Decoder, layer: &Weights, streams: Value, attends: bool, is_last: bool) -> Result<Value> {
     let mut streams = sublayer(decoder, &layer.at("attn_hyper_connection"), streams, |decoder, input| match attends {
         true => {
-            let chosen = choose_blocks(decoder, &layer.at("self_attn.indexer"), input)?;
-            qwen3_5::ATTENTION.build(decoder, &layer.at("self_attn"), input, Some(chosen))
+            let top_blocks = select_blocks(decoder, &layer.at("self_attn.indexer"), input)?;
+            qwen3_5::ATTENTION.build(decoder, &layer.at("self_attn"), input, Some(top_blocks))
         }
         false => {
             // GGUF has no key for it.
@@ -77,8 +77,8 @@ pub fn layer(decoder: &mut Decoder, layer: &Weights, streams: Value, attends: bo
     if is_last {
         streams = decoder.program.push(Op::SelectRows(streams));
     }
-    let mixture = |decoder: &mut Decoder, input| qwen3_5_moe::MIXTURE.build(decoder, &layer.at("mlp"), input);
-    sublayer(decoder, &layer.at("mlp_hyper_connection"), streams, mixture)
+    let moe = |decoder: &mut Decoder, input| qwen3_5_moe::MOE.build(decoder, &layer.at("mlp"), input);
+    sublayer(decoder, &layer.at("mlp_hyper_connection"), streams, moe)
 }
 
 fn sublayer(
@@ -89,7 +89,7 @@ fn sublayer(
 ) -> Result<Value> {
     let (input, shares) = mix(decoder, connection, streams, true)?;
     let output = inner(decoder, input)?;
-    let update = decoder.apply(&[output, shares.expect("they were asked for")], Function::Spread);
+    let update = decoder.apply(&[output, shares.expect("they were asked for")], Function::BroadcastMul);
     Ok(decoder.program.push(Op::Add(streams, update)))
 }
 
@@ -122,7 +122,7 @@ pub fn mix(
     Ok((decoder.apply(&[gated], Function::Mean { parts: count }), shares))
 }
 
-fn choose_blocks(decoder: &mut Decoder, indexer: &Weights, input: Value) -> Result<(Value, Choice)> {
+fn select_blocks(decoder: &mut Decoder, indexer: &Weights, input: Value) -> Result<(Value, Indexer)> {
     let (config, indexer) = (decoder.config, indexer.precise());
     let (dim, block) = (config.size("indexer_head_dim")?, config.size("indexer_compress_ratio")?);
     let (width, budget) = (config.size("indexer_n_heads")? * dim, config.size("indexer_budget")? / block);
@@ -141,11 +141,11 @@ fn choose_blocks(decoder: &mut Decoder, indexer: &Weights, input: Value) -> Resu
     // Every token gets the mean of the latest keys, turned to the first of them. Only those that end a block are kept.
     let mean = Conv { silu: false, ..Conv::new(vec![1.0 / block as f32; dim * block], block) };
     let keys = decoder.program.push(Op::Conv(keys, mean));
-    let mut turned = |value, norm, lag| -> Result<Value> {
+    let mut apply_rope = |value, norm, lag| -> Result<Value> {
         let normed = decoder.norm(value, &indexer, norm, dim)?;
         Ok(decoder.program.push(Op::Rope(normed, Rope { head_dim: dim, lag, ..rope.clone() })))
     };
-    let (queries, keys) = (turned(queries, "q_layernorm", 0)?, turned(keys, "k_layernorm", block - 1)?);
-    let choice = Choice { dim, block, budget, skipped: decoder.attention.mask.skipped };
-    Ok((decoder.program.push(Op::Choose { queries, keys, choice }), choice))
+    let (queries, keys) = (apply_rope(queries, "q_layernorm", 0)?, apply_rope(keys, "k_layernorm", block - 1)?);
+    let shape = Indexer { dim, block, budget, skipped: decoder.attention.mask.skipped };
+    Ok((decoder.program.push(Op::Indexer { queries, keys, indexer: shape }), shape))
 }

@@ -24,8 +24,8 @@ pub fn inject(decoder: &mut Decoder, root: &Weights, ple: &Weights, index: usize
         decoder.norm_in_parts(key, ple, "norm_key", parts)?,
         decoder.norm_in_parts(streams, ple, "norm_query", parts)?,
     ];
-    let shares = decoder.apply(&pair, Function::Agreement { parts });
-    let gated = decoder.apply(&[value, shares], Function::Spread);
+    let shares = decoder.apply(&pair, Function::GateScore { parts });
+    let gated = decoder.apply(&[value, shares], Function::BroadcastMul);
     let normed = decoder.norm_in_parts(gated, ple, "norm_conv", parts)?;
 
     // Zeros between the taps dilate the convolution.

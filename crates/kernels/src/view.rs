@@ -4,14 +4,14 @@ use core::marker::PhantomData;
 use core::ops::Range;
 
 #[derive(Clone, Copy)]
-pub struct Grid<'a, T> {
+pub struct MatrixView<'a, T> {
     values: &'a [T],
     stride: usize,
     /// The row of `values` behind each row, when they differ.
     picks: Option<&'a [usize]>,
 }
 
-impl<'a, T> Grid<'a, T> {
+impl<'a, T> MatrixView<'a, T> {
     pub fn new(values: &'a [T], stride: usize) -> Self {
         assert!(stride > 0 && values.len().is_multiple_of(stride));
         Self { values, stride, picks: None }
@@ -41,7 +41,7 @@ impl<'a, T> Grid<'a, T> {
 }
 
 /// Exclusive access to a rectangle. The gaps between its rows may belong to others.
-pub struct GridMut<'a, T> {
+pub struct MatrixViewMut<'a, T> {
     start: *mut T,
     rows: usize,
     cols: usize,
@@ -49,7 +49,7 @@ pub struct GridMut<'a, T> {
     borrow: PhantomData<&'a mut T>,
 }
 
-impl<'a, T> GridMut<'a, T> {
+impl<'a, T> MatrixViewMut<'a, T> {
     pub fn new(values: &'a mut [T], cols: usize) -> Self {
         assert!(cols > 0 && values.len().is_multiple_of(cols));
         Self { start: values.as_mut_ptr(), rows: values.len() / cols, cols, stride: cols, borrow: PhantomData }
@@ -77,9 +77,9 @@ impl<'a, T> GridMut<'a, T> {
         unsafe { core::slice::from_raw_parts_mut(self.start.add(row * self.stride), self.cols) }
     }
 
-    pub fn sub(&mut self, rows: Range<usize>, cols: Range<usize>) -> GridMut<'_, T> {
+    pub fn sub(&mut self, rows: Range<usize>, cols: Range<usize>) -> MatrixViewMut<'_, T> {
         assert!(rows.start <= rows.end && rows.end <= self.rows && cols.start <= cols.end && cols.end <= self.cols);
         let start = self.start.wrapping_add(rows.start * self.stride + cols.start);
-        GridMut { start, rows: rows.len(), cols: cols.len(), stride: self.stride, borrow: PhantomData }
+        MatrixViewMut { start, rows: rows.len(), cols: cols.len(), stride: self.stride, borrow: PhantomData }
     }
 }

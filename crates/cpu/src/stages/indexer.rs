@@ -2,37 +2,37 @@
 
 use std::ops::Range;
 
-use dewar_program::{Choice, PAGE_TOKENS, Segment};
+use dewar_program::{Indexer, PAGE_TOKENS, Segment};
 
 use super::{Context, Scratch};
-use crate::frame::Var;
+use crate::buffers::Var;
 use crate::pool::Pool;
 
-pub struct Choose {
+pub struct SelectBlocks {
     pub queries: Var,
     pub keys: Var,
     pub out: Var,
-    pub choice: Choice,
+    pub indexer: Indexer,
     /// Where this layer starts in a page, in 16-bit words.
     pub start: usize,
 }
 
-impl Choose {
+impl SelectBlocks {
     /// In 16-bit words, and whole cache lines.
-    pub fn page_len(choice: &Choice) -> usize {
-        (2 * PAGE_TOKENS / choice.block * choice.dim).next_multiple_of(32)
+    pub fn page_len(indexer: &Indexer) -> usize {
+        (2 * PAGE_TOKENS / indexer.block * indexer.dim).next_multiple_of(32)
     }
 
     /// The page in which a block ends, and the floats there of its key and of the `count - 1` after it.
     fn place(&self, block: usize, count: usize) -> (usize, Range<usize>) {
-        let last = self.choice.positions(block).end - 1;
-        let start = self.start / 2 + last % PAGE_TOKENS / self.choice.block * self.choice.dim;
-        (last / PAGE_TOKENS, start..start + count * self.choice.dim)
+        let last = self.indexer.positions(block).end - 1;
+        let start = self.start / 2 + last % PAGE_TOKENS / self.indexer.block * self.indexer.dim;
+        (last / PAGE_TOKENS, start..start + count * self.indexer.dim)
     }
 
     /// The blocks that end before a position.
     fn blocks_before(&self, position: usize) -> usize {
-        position.saturating_sub(self.choice.skipped) / self.choice.block
+        position.saturating_sub(self.indexer.skipped) / self.indexer.block
     }
 
     /// Writes the chains' keys to their pages.
@@ -40,14 +40,14 @@ impl Choose {
         for (first_row, segment) in context.step.placed() {
             for block in self.blocks_before(segment.start)..self.blocks_before(segment.end()) {
                 let (page, place) = self.place(block, 1);
-                let row = first_row + self.choice.positions(block).end - 1 - segment.start;
+                let row = first_row + self.indexer.positions(block).end - 1 - segment.start;
                 // SAFETY: no task is running.
                 unsafe {
                     context
                         .state
                         .page(segment.pages[page])
                         .write::<f32>(place)
-                        .copy_from_slice(context.frame.read_row(self.keys, row))
+                        .copy_from_slice(context.buffers.read_row(self.keys, row))
                 };
             }
         }
@@ -60,15 +60,20 @@ impl Choose {
             .placed()
             .flat_map(|(first, segment)| (0..segment.tokens.len()).map(move |row| (first, segment, row)));
         let rows: Vec<_> = rows.collect();
-        pool.run(rows.len(), |task, scratch| self.choose(context, rows[task], scratch));
+        pool.run(rows.len(), |task, scratch| self.select_blocks(context, rows[task], scratch));
     }
 
-    fn choose(&self, context: &Context, (first_row, segment, row): (usize, &Segment, usize), scratch: &mut Scratch) {
-        let Context { kernels, frame, .. } = *context;
+    fn select_blocks(
+        &self,
+        context: &Context,
+        (first_row, segment, row): (usize, &Segment, usize),
+        scratch: &mut Scratch,
+    ) {
+        let Context { kernels, buffers, .. } = *context;
         // SAFETY: this task alone has the row, and an earlier stage finished the queries.
         let (query, out) =
-            unsafe { (frame.read_row(self.queries, first_row + row), frame.write_row(self.out, first_row + row)) };
-        let Some(blocks) = self.choice.candidates(segment.position(row)) else { return out.fill(0.0) };
+            unsafe { (buffers.read_row(self.queries, first_row + row), buffers.write_row(self.out, first_row + row)) };
+        let Some(blocks) = self.indexer.candidates(segment.position(row)) else { return out.fill(0.0) };
         let ([scores], stored) = (scratch.rows.take([blocks]), blocks.min(self.blocks_before(segment.end())));
         let mut block = 0;
         while block < stored {
@@ -81,14 +86,14 @@ impl Choose {
         }
         // A tree's own keys are in no page.
         for block in stored..blocks {
-            let ancestor = segment.path(row)[self.choice.positions(block).end - 1 - segment.start];
+            let ancestor = segment.path(row)[self.indexer.positions(block).end - 1 - segment.start];
             // SAFETY: an earlier stage finished the keys.
             kernels.score_keys(
                 query,
-                unsafe { frame.read_row(self.keys, first_row + ancestor) },
+                unsafe { buffers.read_row(self.keys, first_row + ancestor) },
                 &mut scores[block..=block],
             );
         }
-        self.choice.choose(scores, out);
+        self.indexer.select_blocks(scores, out);
     }
 }

@@ -3,14 +3,14 @@
 use std::ops::Range;
 
 use bytemuck::Pod;
-use dewar_kernels::{Grid, GridMut};
+use dewar_kernels::{MatrixView, MatrixViewMut};
 use dewar_program::{Logits, Step, StepError};
 
 use crate::memory::Memory;
 
 /// A sequence's first tokens get twice the bits in their activations. Models gather attention on one of them, and a
 /// small error in which one spoils all that follows.
-pub const OPENING: usize = 6;
+pub const SINK_TOKENS: usize = 6;
 
 /// A value of the plan: rows of floats, or of quantized blocks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -28,42 +28,42 @@ pub struct Place {
     pub stride: usize,
     pub selected: bool,
     /// Its rows for each of the step's: more than one inside a mixture of experts.
-    pub turns: usize,
+    pub fan_out: usize,
 }
 
 /// The bytes in each buffer, for a step's rows: all, and the selected ones.
 pub fn buffer_sizes(places: &[Place], rows: [usize; 2]) -> Vec<usize> {
     let mut sizes = vec![0; places.iter().map(|place| place.buffer + 1).max().unwrap_or(0)];
     for place in places {
-        sizes[place.buffer] = sizes[place.buffer].max(rows[usize::from(place.selected)] * place.turns * place.stride);
+        sizes[place.buffer] = sizes[place.buffer].max(rows[usize::from(place.selected)] * place.fan_out * place.stride);
     }
     sizes
 }
 
 /// A program and its passes take turns with it.
 #[derive(Default)]
-pub struct Frame {
+pub struct ActivationBuffers {
     places: Vec<Place>,
     buffers: Vec<Memory>,
     /// The index of the stage that is running.
     pub stage: usize,
     /// The step's rows: all, and the selected ones.
     rows: [usize; 2],
-    /// Among each, the rows that open their sequences, in runs of at most `OPENING`.
-    opening: [Vec<Range<usize>>; 2],
+    /// Among each, the rows that open their sequences, in runs of at most `SINK_TOKENS`.
+    sink_rows: [Vec<Range<usize>>; 2],
 }
 
-impl Frame {
+impl ActivationBuffers {
     pub fn prepare(&mut self, places: &[Place], step: Step) -> Result<(), StepError> {
         places.clone_into(&mut self.places);
-        (self.rows, self.opening) = Default::default();
+        (self.rows, self.sink_rows) = Default::default();
         for segment in step.segments {
             for (kind, len) in [segment.tokens.len(), segment.outputs].into_iter().enumerate() {
                 let positions = (segment.tokens.len() - len..segment.tokens.len()).map(|row| segment.position(row));
-                for (row, _) in (self.rows[kind]..).zip(positions).filter(|&(_, position)| position < OPENING) {
-                    match self.opening[kind].last_mut() {
-                        Some(run) if run.end == row && run.len() < OPENING => run.end += 1,
-                        _ => self.opening[kind].push(row..row + 1),
+                for (row, _) in (self.rows[kind]..).zip(positions).filter(|&(_, position)| position < SINK_TOKENS) {
+                    match self.sink_rows[kind].last_mut() {
+                        Some(run) if run.end == row && run.len() < SINK_TOKENS => run.end += 1,
+                        _ => self.sink_rows[kind].push(row..row + 1),
                     }
                 }
                 self.rows[kind] += len;
@@ -80,11 +80,11 @@ impl Frame {
     }
 
     pub fn rows(&self, var: Var) -> usize {
-        self.rows[usize::from(self.places[var.0].selected)] * self.places[var.0].turns
+        self.rows[usize::from(self.places[var.0].selected)] * self.places[var.0].fan_out
     }
 
-    pub fn opening(&self, var: Var) -> &[Range<usize>] {
-        &self.opening[usize::from(self.places[var.0].selected)]
+    pub fn sink_rows(&self, var: Var) -> &[Range<usize>] {
+        &self.sink_rows[usize::from(self.places[var.0].selected)]
     }
 
     pub fn width(&self, var: Var) -> usize {
@@ -114,10 +114,10 @@ impl Frame {
     /// # Safety
     ///
     /// Nothing writes the variable while the result is alive.
-    pub unsafe fn read<T: Pod>(&self, var: Var) -> Grid<'_, T> {
+    pub unsafe fn read<T: Pod>(&self, var: Var) -> MatrixView<'_, T> {
         let (memory, stride) = self.locate::<T>(var);
         // SAFETY: passed on to the caller.
-        Grid::new(unsafe { memory.read(0..self.rows(var) * stride) }, stride)
+        MatrixView::new(unsafe { memory.read(0..self.rows(var) * stride) }, stride)
     }
 
     /// # Safety
@@ -132,10 +132,10 @@ impl Frame {
     /// # Safety
     ///
     /// Nothing else uses the rectangle while the result is alive.
-    pub unsafe fn write<T: Pod>(&self, var: Var, rows: Range<usize>, cols: Range<usize>) -> GridMut<'_, T> {
+    pub unsafe fn write<T: Pod>(&self, var: Var, rows: Range<usize>, cols: Range<usize>) -> MatrixViewMut<'_, T> {
         let (memory, stride) = self.locate::<T>(var);
         // SAFETY: passed on to the caller.
-        unsafe { memory.write_grid(stride, rows, cols) }
+        unsafe { memory.write_view(stride, rows, cols) }
     }
 
     /// # Safety

@@ -9,7 +9,7 @@ use wgpu::{BindGroup, Buffer, CommandEncoder, ComputePass, ComputePipeline};
 use crate::Device;
 use crate::shader::{Shader, files};
 
-pub struct Receipts {
+pub struct Fence {
     counter: Buffer,
     pipeline: ComputePipeline,
     bindings: BindGroup,
@@ -17,17 +17,17 @@ pub struct Receipts {
 }
 
 /// Bytes on their way to a staging buffer, and the count that must follow them.
-pub struct Delivery {
+pub struct Readback {
     size: usize,
     count: u32,
 }
 
-impl Receipts {
+impl Fence {
     /// What a staging buffer needs beyond its contents.
     pub const SIZE: usize = 4;
 
     pub fn shader() -> Shader {
-        Shader::new(files!("scalars", "receipt"))
+        Shader::new(files!("scalars", "fence"))
     }
 
     pub fn new(device: &Device) -> Result<Self, StepError> {
@@ -37,7 +37,7 @@ impl Receipts {
     }
 
     /// The pass must be submitted.
-    pub fn sign(&self, pass: &mut ComputePass) {
+    pub fn signal(&self, pass: &mut ComputePass) {
         pass.set_pipeline(&self.pipeline);
         pass.set_bind_group(0, &self.bindings, &[]);
         pass.dispatch_workgroups(1, 1, 1);
@@ -45,16 +45,16 @@ impl Receipts {
     }
 
     /// Puts the count after the `size` bytes that were just copied to `staging`.
-    pub fn enclose(&self, encoder: &mut CommandEncoder, staging: &Buffer, size: usize) -> Delivery {
+    pub fn begin_readback(&self, encoder: &mut CommandEncoder, staging: &Buffer, size: usize) -> Readback {
         encoder.copy_buffer_to_buffer(&self.counter, 0, staging, size as u64, Self::SIZE as u64);
-        Delivery { size, count: self.issued.load(Ordering::Relaxed) }
+        Readback { size, count: self.issued.load(Ordering::Relaxed) }
     }
 }
 
-impl Delivery {
+impl Readback {
     /// Waits for the bytes.
-    pub fn open<T>(&self, device: &Device, staging: &Buffer, take: impl FnOnce(&[u8]) -> T) -> Result<T, StepError> {
-        let taken = device.read(staging, self.size + Receipts::SIZE, |bytes| {
+    pub fn wait<T>(&self, device: &Device, staging: &Buffer, take: impl FnOnce(&[u8]) -> T) -> Result<T, StepError> {
+        let taken = device.read(staging, self.size + Fence::SIZE, |bytes| {
             let (contents, count) = bytes.split_at(self.size);
             (count == self.count.to_ne_bytes()).then(|| take(contents))
         });
@@ -70,15 +70,15 @@ mod tests {
     #[test]
     fn a_pass_that_never_ran_fails_the_device() {
         let device = Device::open(&Adapter::all()[0], Method::Integer).unwrap();
-        let (receipts, staging) = (Receipts::new(&device).unwrap(), device.staging(Receipts::SIZE).unwrap());
-        let deliver = |is_run: bool| {
+        let (fence, staging) = (Fence::new(&device).unwrap(), device.staging(Fence::SIZE).unwrap());
+        let read_back = |is_run: bool| {
             let (mut work, mut copy) = (device.encoder(), device.encoder());
-            receipts.sign(&mut work.begin_compute_pass(&Default::default()));
-            let delivery = receipts.enclose(&mut copy, &staging, 0);
+            fence.signal(&mut work.begin_compute_pass(&Default::default()));
+            let readback = fence.begin_readback(&mut copy, &staging, 0);
             is_run.then_some(work).into_iter().chain([copy]).try_for_each(|encoder| device.submit(encoder))?;
-            delivery.open(&device, &staging, |_| ())
+            readback.wait(&device, &staging, |_| ())
         };
-        assert!(deliver(true).is_ok() && deliver(true).is_ok());
-        assert!(deliver(false).is_err() && device.trouble().unwrap().contains("undone"));
+        assert!(read_back(true).is_ok() && read_back(true).is_ok());
+        assert!(read_back(false).is_err() && device.trouble().unwrap().contains("undone"));
     }
 }

@@ -2,11 +2,11 @@
 
 use std::ops::Range;
 
-use dewar_formats::{Matrix, ROTATED};
+use dewar_formats::{HADAMARD_SIZE, Matrix};
 use dewar_program::Linear;
 
 use super::experts::Route;
-use super::rows::{Code, Form, Instruction, numbers};
+use super::rows::{InputFormat, Instruction, Opcode, numbers};
 use super::{Compiler, Dispatch, Feed, Launch, Rows, Var};
 use crate::Method;
 use crate::layout::{BLOCK, LANES, Layout};
@@ -26,13 +26,13 @@ pub enum Cut {
 
 /// A matrix, or one for each expert.
 #[derive(Clone, Copy)]
-pub struct Factor<'a> {
+pub struct Projection<'a> {
     pub matrices: &'a [Matrix],
     pub bias: Option<&'a [f32]>,
     pub cut: Cut,
 }
 
-impl<'a> Factor<'a> {
+impl<'a> Projection<'a> {
     pub fn of(linear: &'a Linear) -> Self {
         Self { matrices: std::slice::from_ref(&linear.weight), bias: linear.bias.as_deref(), cut: Cut::None }
     }
@@ -71,63 +71,63 @@ impl Compiler<'_> {
 
     /// Prepares an input early, so that this joins the row-wise ops before it.
     pub(super) fn operand_for(&mut self, input: Var, layout: Layout) -> Var {
-        self.operand(input, self.form(layout))
+        self.operand(input, self.input_format(layout))
     }
 
-    fn form(&self, layout: Layout) -> Form {
+    fn input_format(&self, layout: Layout) -> InputFormat {
         match self.traits.method {
-            Method::Cooperative => Form::Halves,
-            Method::Integer if layout.is_integer() => Form::Blocks,
-            Method::Integer => Form::Floats,
+            Method::Cooperative => InputFormat::Halves,
+            Method::Integer if layout.is_integer() => InputFormat::Blocks,
+            Method::Integer => InputFormat::Floats,
         }
     }
 
-    pub(super) fn products(&mut self, input: Var, factors: &[Factor], route: Option<&Route>) -> Vec<Var> {
-        for layout in factors.iter().flat_map(Factor::layouts).filter(|layout| !layout.is_trellis()) {
+    pub(super) fn matmuls(&mut self, input: Var, projections: &[Projection], route: Option<&Route>) -> Vec<Var> {
+        for layout in projections.iter().flat_map(Projection::layouts).filter(|layout| !layout.is_trellis()) {
             self.operand_for(input, layout);
         }
-        let (mut outs, rows) = (vec![None; factors.len()], route.map_or(input.rows, |route| route.routes.rows));
+        let (mut outs, rows) = (vec![None; projections.len()], route.map_or(input.rows, |route| route.routes.rows));
         while let Some(first) = outs.iter().position(Option::is_none) {
-            let joins = |&index: &usize| index == first || factors[first].stacks_with(&factors[index]);
-            let members: Vec<usize> = (first..factors.len()).filter(joins).collect();
-            let width = |index: usize| factors[index].matrices[0].rows();
+            let joins = |&index: &usize| index == first || projections[first].stacks_with(&projections[index]);
+            let members: Vec<usize> = (first..projections.len()).filter(joins).collect();
+            let width = |index: usize| projections[index].matrices[0].rows();
             let out = self.var(rows, members.iter().map(|&index| width(index).next_multiple_of(LANES)).sum());
-            self.stack(input, &members.iter().map(|&index| factors[index]).collect::<Vec<_>>(), route, out);
+            self.stack(input, &members.iter().map(|&index| projections[index]).collect::<Vec<_>>(), route, out);
             let mut column = 0;
             for index in members {
                 outs[index] = Some(out.columns(column..column + width(index)));
                 column += width(index).next_multiple_of(LANES);
             }
         }
-        let outs = outs.into_iter().flatten().zip(factors);
-        outs.map(|(out, factor)| factor.bias.map_or(out, |bias| self.bias(out, bias))).collect()
+        let outs = outs.into_iter().flatten().zip(projections);
+        outs.map(|(out, projection)| projection.bias.map_or(out, |bias| self.bias(out, bias))).collect()
     }
 
     /// Multiplies by matrices that lie one after another, for each run of experts with one layout.
-    fn stack(&mut self, input: Var, factors: &[Factor], route: Option<&Route>, out: Var) {
-        let (layouts, mut first): (Vec<_>, _) = (factors[0].layouts().collect(), 0);
+    fn stack(&mut self, input: Var, projections: &[Projection], route: Option<&Route>, out: Var) {
+        let (layouts, mut first): (Vec<_>, _) = (projections[0].layouts().collect(), 0);
         for run in layouts.chunk_by(PartialEq::eq) {
             let (layout, experts) = (run[0], first..first + run.len());
             first = experts.end;
             if !layout.is_trellis() {
                 let operand = self.operand_for(input, layout);
-                self.multiply(operand, factors, route, experts, out);
+                self.multiply(operand, projections, route, experts, out);
                 continue;
             }
-            let matrices = &factors[0].matrices[experts.clone()];
+            let matrices = &projections[0].matrices[experts.clone()];
             let rotation = |from: Var, to: Var, are_inputs: bool| {
                 let (route_of, count) = route.map_or((from, 0), |route| (route.routes, experts.len()));
                 let more =
                     numbers([from.width, are_inputs.into(), to.rows.times / from.rows.times, experts.start, count]);
                 let scales: Vec<u8> = matrices.iter().flat_map(|matrix| trellis_scales(matrix, are_inputs)).collect();
                 let scales = scales.as_chunks().0.iter().map(|word| u32::from_le_bytes(*word));
-                Instruction::new(Code::Rotate, to, &[from, route_of], more.words(scales))
+                Instruction::new(Opcode::Rotate, to, &[from, route_of], more.words(scales))
             };
-            let widths = [layout.blocks * BLOCK, matrices[0].rows().next_multiple_of(ROTATED)];
+            let widths = [layout.blocks * BLOCK, matrices[0].rows().next_multiple_of(HADAMARD_SIZE)];
             let [rotated, raw] = widths.map(|width| self.var(out.rows, width));
             self.push(rotation(input, rotated, true));
             let operand = self.operand_for(rotated, layout);
-            self.multiply(operand, factors, route, experts.clone(), raw);
+            self.multiply(operand, projections, route, experts.clone(), raw);
             self.push(rotation(raw, out, false));
         }
     }
@@ -137,20 +137,29 @@ impl Compiler<'_> {
         (self.traits.largest_buffer / layout.panel_size()).clamp(4, 65_535) / 4 * 4
     }
 
-    fn multiply(&mut self, input: Var, factors: &[Factor], route: Option<&Route>, experts: Range<usize>, out: Var) {
+    fn multiply(
+        &mut self,
+        input: Var,
+        projections: &[Projection],
+        route: Option<&Route>,
+        experts: Range<usize>,
+        out: Var,
+    ) {
         let of = |experts: Range<usize>| -> Vec<Matrix> {
-            experts.flat_map(|expert| factors.iter().map(move |factor| factor.matrices[expert].clone())).collect()
+            experts
+                .flat_map(|expert| projections.iter().map(move |projection| projection.matrices[expert].clone()))
+                .collect()
         };
-        let layout = Layout::of(&factors[0].matrices[experts.start]);
-        let height: usize = factors.iter().map(|factor| layout.panels(factor.matrices[0].rows())).sum();
-        let is_whole = input.width == self.form(layout).words(layout.blocks) && input.offset.is_multiple_of(4);
+        let layout = Layout::of(&projections[0].matrices[experts.start]);
+        let height: usize = projections.iter().map(|projection| layout.panels(projection.matrices[0].rows())).sum();
+        let is_whole = input.width == self.input_format(layout).words(layout.blocks) && input.offset.is_multiple_of(4);
         assert!(is_whole, "the input has exactly the blocks that the shader reads");
 
         // A bank is some of a matrix's panels, or some of the experts.
         let most_panels = self.most_panels(layout);
-        let shader = (layout.shader().with("CUTS_INPUTS", factors[0].cut == Cut::Inputs))
-            .with("CUTS_OUTPUTS", factors[0].cut == Cut::Outputs)
-            .with("CHANNELS", if factors[0].cut == Cut::Outputs { factors[0].matrices[0].rows() } else { 1 });
+        let shader = (layout.shader().with("CUTS_INPUTS", projections[0].cut == Cut::Inputs))
+            .with("CUTS_OUTPUTS", projections[0].cut == Cut::Outputs)
+            .with("CHANNELS", if projections[0].cut == Cut::Outputs { projections[0].matrices[0].rows() } else { 1 });
         let banks: Vec<_> = match route {
             None => cut(0..height, most_panels).map(|panels| (0..1, panels)).collect(),
             Some(_) => cut(experts, (most_panels / height).max(1)).map(|experts| (experts, 0..height)).collect(),
@@ -191,7 +200,7 @@ impl Compiler<'_> {
         route: Option<&Route>,
     ) -> Vec<Launch> {
         let (shader, experts) =
-            (shader.and(files!("product")).with("IS_ROUTED", route.is_some()), route.map(|route| route.experts));
+            (shader.and(files!("matmul")).with("IS_ROUTED", route.is_some()), route.map(|route| route.experts));
         let parts = if layout.blocks < 32 { 4 } else { 16 };
         let launch = |tile: Tile| {
             let shader = shader.clone().with("HEIGHT", tile.height);
@@ -236,8 +245,8 @@ fn cut(range: Range<usize>, most: usize) -> impl Iterator<Item = Range<usize>> {
 /// In f16, padded to whole rotations.
 fn trellis_scales(matrix: &Matrix, of_inputs: bool) -> Vec<u8> {
     if of_inputs {
-        return matrix.trellis_group(0).0.input_scales()[..2 * matrix.cols().next_multiple_of(ROTATED)].to_vec();
+        return matrix.trellis_group(0).0.input_scales()[..2 * matrix.cols().next_multiple_of(HADAMARD_SIZE)].to_vec();
     }
-    let groups = (0..matrix.rows()).step_by(ROTATED).map(|row| matrix.trellis_group(row));
+    let groups = (0..matrix.rows()).step_by(HADAMARD_SIZE).map(|row| matrix.trellis_group(row));
     groups.flat_map(|(trellis, group)| trellis.output_scales(group)).copied().collect()
 }

@@ -7,10 +7,10 @@ var<workgroup> reaching: array<atomic<u32>, 32>;
 // The scores of each thread that pass the bar, and those that equal it.
 var<workgroup> counts: array<vec2<u32>, THREADS>;
 
-fn score(home: u32) -> f32 {
+fn score(kv_index: u32) -> f32 {
     var sums = array<vec4<f32>, HEADS>();
     for (var eight = 0u; eight < EIGHTS; eight++) {
-        let key = key_eight(home, 0u, eight);
+        let key = key_eight(kv_index, 0u, eight);
         for (var head = 0u; head < HEADS; head++) {
             let at = (head * EIGHTS + eight) * 2u;
             sums[head] = fma(queries[at + 1u], key.high, fma(queries[at], key.low, sums[head]));
@@ -39,27 +39,27 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     workgroupBarrier();
     let branch = branch_at(row.branch);
     for (var block = thread; block < blocks; block += THREADS) {
-        let home = home_of(branch, CHOICE_SKIPPED + (block + 1u) * BLOCK - 1u);
-        values[scores + block] = bitcast<u32>(score(home)) & 0x7fffffffu;
+        let kv_index = kv_index_of(branch, INDEXER_SKIPPED + (block + 1u) * BLOCK - 1u);
+        values[scores + block] = bitcast<u32>(score(kv_index)) & 0x7fffffffu;
     }
     storageBarrier();
 
     // The highest bar that enough scores reach, a bit at a time.
-    var bar = 0u;
+    var threshold = 0u;
     for (var round = 0u; round < 31u; round++) {
-        let raised = bar | (0x40000000u >> round);
+        let raised = threshold | (0x40000000u >> round);
         var count = 0u;
         for (var block = thread; block < blocks; block += THREADS) { count += u32(values[scores + block] >= raised); }
         atomicAdd(&reaching[round], count);
         workgroupBarrier();
-        if atomicLoad(&reaching[round]) >= BUDGET { bar = raised; }
+        if atomicLoad(&reaching[round]) >= BUDGET { threshold = raised; }
     }
 
     let each = ceil_div(blocks, THREADS);
     let own = vec2(thread * each, min(blocks, (thread + 1u) * each));
     var count = vec2(0u);
     for (var block = own.x; block < own.y; block++) {
-        count += vec2(u32(values[scores + block] > bar), u32(values[scores + block] == bar));
+        count += vec2(u32(values[scores + block] > threshold), u32(values[scores + block] == threshold));
     }
     counts[thread] = count;
     workgroupBarrier();
@@ -71,9 +71,9 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     }
     for (var block = own.x; block < own.y; block++) {
         let found = values[scores + block];
-        if found > bar || (found == bar && before.y < ties) {
+        if found > threshold || (found == threshold && before.y < ties) {
             set_float(out, group.y, before.x + min(before.y, ties), f32(block));
         }
-        before += vec2(u32(found > bar), u32(found == bar));
+        before += vec2(u32(found > threshold), u32(found == threshold));
     }
 }

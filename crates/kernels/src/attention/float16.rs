@@ -2,7 +2,7 @@
 
 use core::ops::Range;
 
-use super::{Job, KEYS_PER_PAGE, SPAN, Softmax, Span, TILE_QUERIES, weigh};
+use super::{Job, KEYS_PER_PAGE, KvSplit, SPLIT_KEYS, Softmax, TILE_QUERIES, softmax_weights};
 use crate::LANES;
 use crate::isa::Isa;
 use crate::math::{load_at, store_at};
@@ -58,16 +58,16 @@ pub fn copy(dim: usize, (from, tokens): (&[u16], Range<usize>), to: &mut [u16], 
 
 /// The softmax of `R` queries over a span, with the weighted values in `partial`.
 #[inline(always)]
-pub fn attend_span<I: Isa, const R: usize>(
+pub fn attend_split<I: Isa, const R: usize>(
     isa: I,
     job: Job,
-    span: &Span<R>,
+    split: &KvSplit<R>,
     scores: &mut [f32],
     partial: &mut [f32],
 ) -> [Option<Softmax>; TILE_QUERIES] {
-    let (dim, padded, &Span { first, keys, ref seen, .. }) = (job.dim, job.dim.next_multiple_of(WIDE), span);
+    let (dim, padded, &KvSplit { first, keys, ref visible, .. }) = (job.dim, job.dim.next_multiple_of(WIDE), split);
     let page_count = keys.div_ceil(KEYS_PER_PAGE);
-    let lines = |page: usize| -> &[Line] { bytemuck::cast_slice(span.pages[page]) };
+    let lines = |page: usize| -> &[Line] { bytemuck::cast_slice(split.pages[page]) };
 
     let queries: [&[f32]; R] = core::array::from_fn(|r| job.queries.row(first + r));
     let scale = isa.splat(1.0 / libm::sqrtf(dim as f32));
@@ -76,22 +76,23 @@ pub fn attend_span<I: Isa, const R: usize>(
         let sums = accumulate(isa, [[isa.splat(0.0); 2]; R], queries, &lines(page)[..dim], next.as_ptr());
         for r in 0..R {
             for half in 0..2 {
-                store_at(isa, isa.mul(sums[r][half], scale), scores, r * SPAN + page * WIDE + half * LANES);
+                store_at(isa, isa.mul(sums[r][half], scale), scores, r * SPLIT_KEYS + page * WIDE + half * LANES);
             }
         }
     }
 
     let mut parts = [None; TILE_QUERIES];
     for r in 0..R {
-        if !seen[r].is_empty() {
-            parts[r] = Some(weigh(isa, &mut scores[r * SPAN..][..page_count * WIDE], seen[r].clone()));
+        if !visible[r].is_empty() {
+            parts[r] =
+                Some(softmax_weights(isa, &mut scores[r * SPLIT_KEYS..][..page_count * WIDE], visible[r].clone()));
         }
     }
 
     partial[..R * padded].fill(0.0);
     for page in 0..page_count {
         let next = if page + 1 < page_count { &lines(page + 1)[dim..] } else { lines(page + 1) };
-        let weights: [&[f32]; R] = core::array::from_fn(|r| &scores[r * SPAN + page * WIDE..]);
+        let weights: [&[f32]; R] = core::array::from_fn(|r| &scores[r * SPLIT_KEYS + page * WIDE..]);
         let tokens = KEYS_PER_PAGE.min(keys - page * KEYS_PER_PAGE);
         for (group, values) in lines(page)[dim..].chunks_exact(KEYS_PER_PAGE).enumerate() {
             let mut sums = [[isa.splat(0.0); 2]; R];

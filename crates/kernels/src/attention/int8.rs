@@ -8,13 +8,13 @@
 
 use core::ops::Range;
 
-use super::{Job, KEYS_PER_PAGE, SPAN, Softmax, Span, TILE_QUERIES, weigh};
+use super::{Job, KEYS_PER_PAGE, KvSplit, SPLIT_KEYS, Softmax, TILE_QUERIES, softmax_weights};
 use crate::activations::quantize_block;
 use crate::dot::add_products;
 use crate::isa::Isa;
 use crate::math::load_at;
 use crate::sizes::LINE;
-use crate::{BLOCK, Block, Form, LANES};
+use crate::{BLOCK, Block, InputFormat, LANES};
 
 /// 32 by 32 codes, raised by 128, as `[step, vector, lane, byte]`. A key's lanes are tokens, and a value's dimensions.
 type Slab = [[Line; 2]; 8];
@@ -37,7 +37,7 @@ fn round_up(scale: f32) -> (u16, f32) {
 
 /// The Hadamard transform of a block. It multiplies the product of two blocks by `BLOCK`.
 #[inline(always)]
-fn rotated<I: Isa>(isa: I, values: &[f32], start: usize) -> [f32; BLOCK] {
+fn hadamard<I: Isa>(isa: I, values: &[f32], start: usize) -> [f32; BLOCK] {
     let mut halves = [[0.0; LANES]; 2];
     for half in 0..2 {
         isa.store(load_at(isa, values, start + half * LANES), &mut halves[half]);
@@ -53,12 +53,12 @@ fn rotated<I: Isa>(isa: I, values: &[f32], start: usize) -> [f32; BLOCK] {
 
 #[inline(always)]
 fn largest<I: Isa>(isa: I, values: &[f32]) -> f32 {
-    let mut tops = isa.splat(0.0);
+    let mut max_scores = isa.splat(0.0);
     for start in (0..values.len()).step_by(LANES) {
         let vector = load_at(isa, values, start);
-        tops = isa.max(isa.max(vector, isa.sub(isa.splat(0.0), vector)), tops);
+        max_scores = isa.max(isa.max(vector, isa.sub(isa.splat(0.0), vector)), max_scores);
     }
-    isa.reduce_max(tops)
+    isa.reduce_max(max_scores)
 }
 
 #[inline(always)]
@@ -84,7 +84,7 @@ pub fn store<I: Isa>(isa: I, key: &[f32], value: &[f32], token: usize, head: &mu
     values[0].as_chunks_mut().0[token] = value_bits.to_le_bytes();
     for (group, (keys, values)) in keys.chunks_mut(KEY_LINES).zip(values[1..].chunks_mut(SLAB_LINES)).enumerate() {
         let columns = group * BLOCK..key.len().min((group + 1) * BLOCK);
-        let key = &rotated(isa, key, columns.start);
+        let key = &hadamard(isa, key, columns.start);
         let (bits, scale) = round_up(largest(isa, key) / 127.0);
         // Earlier tokens weigh this value by zero, so it must be finite. Its key, which they mask, carries any NaN.
         let mut is_finite = true;
@@ -140,26 +140,26 @@ pub fn copy(dim: usize, (from, tokens): (&[u16], Range<usize>), to: &mut [u16], 
 pub fn quantize_queries<I: Isa>(isa: I, job: Job, out: &mut [Block]) {
     for (query, blocks) in out.chunks_exact_mut(job.dim.div_ceil(BLOCK)).take(job.visible.len()).enumerate() {
         for (group, block) in blocks.iter_mut().enumerate() {
-            let query = &rotated(isa, &job.queries.row(query)[..job.dim], group * BLOCK);
+            let query = &hadamard(isa, &job.queries.row(query)[..job.dim], group * BLOCK);
             let halves = [load_at(isa, query, 0), load_at(isa, query, LANES)];
-            quantize_block(isa, halves, Form::of_bytes::<I>(), block);
+            quantize_block(isa, halves, InputFormat::of_bytes::<I>(), block);
             block.scale /= BLOCK as f32 * libm::sqrtf(job.dim as f32);
         }
     }
 }
 
-/// Each block's products with a slab, before any scale. As many lines are fetched from `ahead`.
+/// Each block's products with a slab, before any scale. As many lines are fetched from `prefetch`.
 #[inline(always)]
 fn multiply<I: Isa, const R: usize>(
     isa: I,
     slab: &[Line],
     blocks: [&Block; R],
-    ahead: Option<*const Line>,
+    prefetch: Option<*const Line>,
 ) -> [[I::Sums; 2]; R] {
     let slab: &Slab = bytemuck::cast_ref(slab.first_chunk::<SLAB_LINES>().expect("a slab is whole"));
-    if let Some(ahead) = ahead {
+    if let Some(prefetch) = prefetch {
         for line in 0..KEY_LINES {
-            isa.prefetch(ahead.wrapping_add(line).cast());
+            isa.prefetch(prefetch.wrapping_add(line).cast());
         }
     }
     let mut starts = [0; R];
@@ -185,27 +185,27 @@ fn load_scales<I: Isa>(isa: I, line: &Line) -> [I::Floats; 2] {
 
 /// The softmax of `R` queries over a span, with the weighted values in `partial`.
 #[inline(always)]
-pub fn attend_span<I: Isa, const R: usize>(
+pub fn attend_split<I: Isa, const R: usize>(
     isa: I,
     job: Job,
-    span: &Span<R>,
+    split: &KvSplit<R>,
     queries: &[Block],
     scores: &mut [f32],
     partial: &mut [f32],
 ) -> [Option<Softmax>; TILE_QUERIES] {
-    let (groups, page_count) = (job.dim.div_ceil(BLOCK), span.keys.div_ceil(KEYS_PER_PAGE));
-    let lines = |page: usize| -> &[Line] { bytemuck::cast_slice(span.pages[page]) };
-    let queries: [&[Block]; R] = core::array::from_fn(|r| &queries[(span.first + r) * groups..][..groups]);
-    let vectors = &mut scores.as_chunks_mut::<LANES>().0.as_chunks_mut::<{ SPAN / LANES }>().0[..R];
+    let (groups, page_count) = (job.dim.div_ceil(BLOCK), split.keys.div_ceil(KEYS_PER_PAGE));
+    let lines = |page: usize| -> &[Line] { bytemuck::cast_slice(split.pages[page]) };
+    let queries: [&[Block]; R] = core::array::from_fn(|r| &queries[(split.first + r) * groups..][..groups]);
+    let vectors = &mut scores.as_chunks_mut::<LANES>().0.as_chunks_mut::<{ SPLIT_KEYS / LANES }>().0[..R];
     for page in 0..page_count {
         let (keys, values) = lines(page).split_at(groups * KEY_LINES);
         for (group, keys) in keys.chunks_exact(KEY_LINES).enumerate() {
             let blocks = core::array::from_fn(|r| &queries[r][group]);
-            let ahead = span.fetches.then(|| values.as_ptr().wrapping_add(group * SLAB_LINES));
-            let (sums, scales) = (multiply::<I, R>(isa, &keys[1..], blocks, ahead), load_scales(isa, &keys[0]));
+            let prefetch = split.prefetches.then(|| values.as_ptr().wrapping_add(group * SLAB_LINES));
+            let (sums, scales) = (multiply::<I, R>(isa, &keys[1..], blocks, prefetch), load_scales(isa, &keys[0]));
             for r in 0..R {
                 for v in 0..2 {
-                    let score = &mut vectors[r][(2 * page + v) % (SPAN / LANES)];
+                    let score = &mut vectors[r][(2 * page + v) % (SPLIT_KEYS / LANES)];
                     let so_far = if group == 0 { isa.splat(0.0) } else { isa.load(score) };
                     let scale = isa.mul(scales[v], isa.splat(blocks[r].scale));
                     isa.store(isa.mul_add(isa.finish_sums(sums[r][v]), scale, so_far), score);
@@ -214,22 +214,24 @@ pub fn attend_span<I: Isa, const R: usize>(
         }
     }
 
-    let (mut parts, mut weights) = ([None; TILE_QUERIES], [[Block::ZERO; R]; SPAN / KEYS_PER_PAGE]);
-    for r in (0..R).filter(|&r| !span.seen[r].is_empty()) {
-        parts[r] = Some(weigh(isa, vectors[r][..2 * page_count].as_flattened_mut(), span.seen[r].clone()));
+    let (mut parts, mut weights) = ([None; TILE_QUERIES], [[Block::ZERO; R]; SPLIT_KEYS / KEYS_PER_PAGE]);
+    for r in (0..R).filter(|&r| !split.visible[r].is_empty()) {
+        parts[r] =
+            Some(softmax_weights(isa, vectors[r][..2 * page_count].as_flattened_mut(), split.visible[r].clone()));
         for page in 0..page_count {
             let (scales, pair) = (load_scales(isa, &lines(page)[groups * KEY_LINES]), &vectors[r][2 * page..][..2]);
             let scaled = [isa.mul(isa.load(&pair[0]), scales[0]), isa.mul(isa.load(&pair[1]), scales[1])];
-            quantize_block(isa, scaled, Form::of_bytes::<I>(), &mut weights[page][r]);
+            quantize_block(isa, scaled, InputFormat::of_bytes::<I>(), &mut weights[page][r]);
         }
     }
 
     let partial = &mut partial.as_chunks_mut::<LANES>().0[..R * 2 * groups];
     for page in 0..page_count {
-        let next = span.pages.get(SPAN / KEYS_PER_PAGE + page).filter(|next| span.fetches && !next.is_empty());
+        let next =
+            split.pages.get(SPLIT_KEYS / KEYS_PER_PAGE + page).filter(|next| split.prefetches && !next.is_empty());
         for (group, values) in lines(page)[groups * KEY_LINES + 1..].chunks_exact(SLAB_LINES).enumerate() {
-            let ahead = next.map(|next| next.as_ptr().cast::<Line>().wrapping_add(group * KEY_LINES));
-            let sums = multiply::<I, R>(isa, values, weights[page].each_ref(), ahead);
+            let prefetch = next.map(|next| next.as_ptr().cast::<Line>().wrapping_add(group * KEY_LINES));
+            let sums = multiply::<I, R>(isa, values, weights[page].each_ref(), prefetch);
             for r in 0..R {
                 for v in 0..2 {
                     let sum = &mut partial[(r * groups + group) * 2 + v];
