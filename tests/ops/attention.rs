@@ -8,7 +8,7 @@ use crate::support::*;
 #[test]
 fn attention() {
     let rng = &mut Rng::with_seed(8);
-    // The chunks start and end inside pages and on their edges, and cross two spans of keys.
+    // The chunks start and end inside pages and on their edges, and cross two boundaries between KV splits.
     let chunks = [1, 2, 29, 32, 3, 188, 1, 1, 250, 7, 5, 21];
     for (heads, kv_heads, head_dim, window) in
         [(2, 2, 64, None), (6, 2, 7, None), (7, 1, 80, None), (2, 1, 32, Some(3)), (2, 1, 32, Some(260))]

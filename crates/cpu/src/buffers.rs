@@ -1,4 +1,4 @@
-//! The buffers that hold a step's values.
+//! The activation buffers, which hold a step's intermediate values.
 
 use std::ops::Range;
 
@@ -8,8 +8,8 @@ use dewar_program::{Logits, Step, StepError};
 
 use crate::memory::Memory;
 
-/// A sequence's first tokens get twice the bits in their activations. Models gather attention on one of them, and a
-/// small error in which one spoils all that follows.
+/// Models use one of a sequence's first tokens as an attention sink, so an error there spreads to every later token.
+/// These tokens get a second int8 matmul over their quantization error, which doubles their activations' bits.
 pub const SINK_TOKENS: usize = 6;
 
 /// A value of the plan: rows of floats, or of quantized blocks.
@@ -27,7 +27,7 @@ pub struct Place {
     /// The bytes between rows. Rows of floats have room for whole panels.
     pub stride: usize,
     pub selected: bool,
-    /// Its rows for each of the step's: more than one inside a mixture of experts.
+    /// The rows that it has for each row of the step: `top_k` inside a MoE, and otherwise one.
     pub fan_out: usize,
 }
 
@@ -40,7 +40,7 @@ pub fn buffer_sizes(places: &[Place], rows: [usize; 2]) -> Vec<usize> {
     sizes
 }
 
-/// A program and its passes take turns with it.
+/// A program and its passes share these buffers.
 #[derive(Default)]
 pub struct ActivationBuffers {
     places: Vec<Place>,
@@ -49,7 +49,7 @@ pub struct ActivationBuffers {
     pub stage: usize,
     /// The step's rows: all, and the selected ones.
     rows: [usize; 2],
-    /// Among each, the rows that open their sequences, in runs of at most `SINK_TOKENS`.
+    /// For each of the two, the rows of attention-sink tokens, in runs of at most `SINK_TOKENS`.
     sink_rows: [Vec<Range<usize>>; 2],
 }
 

@@ -1,4 +1,4 @@
-//! The CPU executor. It compiles a program into stages, each one parallel pass over packed weights and paged state.
+//! The CPU executor. It compiles a program into stages, each one parallel loop over packed weights and paged state.
 //!
 //! Internal to Dewar: this API may change in any release.
 
@@ -32,14 +32,14 @@ const NUMERICS_VERSION: u32 = 1;
 
 pub struct Cpu {
     kernels: Kernels,
-    /// The program's own, and then each pass's.
+    /// The plan of the program, and then those of its passes.
     plans: Vec<Plan>,
     buffers: ActivationBuffers,
     /// `None` while they are released.
     weights: Option<Memory>,
     state: State,
     pool: Pool<Scratch>,
-    /// What the last step's trees would have put into the state, stage after stage.
+    /// The state inputs of the last step's draft trees, stage after stage. `commit` replays the accepted rows.
     kept: Vec<f32>,
 }
 

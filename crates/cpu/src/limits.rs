@@ -1,4 +1,4 @@
-//! Measures what the machine can do at most, with bare loops on the executor's kind of threads and memory.
+//! Measures the machine's roofline (memory bandwidth and peak int8 throughput) with the executor's threads and memory.
 
 use std::hint::black_box;
 use std::time::Instant;

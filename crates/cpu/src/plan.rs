@@ -1,4 +1,4 @@
-//! Compiles a program into stages, and gives their values buffers.
+//! Compiles a program into stages, with op fusion, and assigns their buffers by liveness.
 //!
 //! Consecutive row-wise ops become one stage, and so do linear layers with one input. An MLP's gate, activation and
 //! requantization are one stage too.
@@ -33,7 +33,7 @@ pub fn compile(program: &Program, kernels: Kernels) -> (Vec<Plan>, Packer) {
     ([own].into_iter().chain(passes).collect(), packer)
 }
 
-/// The program's state comes after `state`. Also returns where that of the ops after its output begins.
+/// The program's state is laid out after `state`. Also returns the offsets at which a drafter's state begins.
 fn compile_one(program: &Program, kernels: Kernels, packer: &mut Packer, state: StateLens) -> (Plan, StateLens) {
     let output = Var(program.output().0);
     let plan = Plan { stages: vec![], places: vec![], ropes: vec![], output, state };
@@ -197,7 +197,8 @@ impl Compiler<'_> {
         self.plan.stages.push(Stage::Moe(Moe { logits, routing: routing.clone(), experts, results, out }));
     }
 
-    /// The two halves of an MLP. Experts share the `inners` between them, which have `fan_out` rows for each row.
+    /// An MLP's gate and up stage, and its down projection. Experts share the intermediate buffers in `inners`, which
+    /// have `fan_out` rows for each row of the step.
     fn mlp(
         &mut self,
         input: Var,
@@ -226,7 +227,7 @@ impl Compiler<'_> {
         weights.unit.codes().map(|codes| self.kernels.input_format(codes))
     }
 
-    /// Quantizes the input first if the weights need that, once for each form.
+    /// Quantizes the input first if the weights need that, once for each input format.
     fn matmul(&mut self, input: Var, weights: Packed) -> Matmul {
         let Some(format) = self.input_format(&weights) else {
             return Matmul { input: Operand::Floats(input), weights, bias: None };
@@ -297,7 +298,7 @@ mod tests {
         for (index, stage) in stages.iter().enumerate() {
             buffers.stage = index;
             for var in (0..places.len()).map(Var) {
-                // SAFETY: nothing writes to the frame.
+                // SAFETY: nothing writes to the buffers.
                 let read = catch_unwind(AssertUnwindSafe(|| unsafe { buffers.read_row::<f32>(var, 0).len() }));
                 assert_eq!(read.is_ok(), stage.vars().contains(&var), "stage {index}, {var:?}");
             }

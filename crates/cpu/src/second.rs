@@ -1,4 +1,4 @@
-//! The CPU's 8-bit units, as the second device beside a GPU.
+//! The CPU's int8 matmul as the second device of the GPU's feed-forward split.
 
 use dewar_kernels::{
     BLOCK, Block, Codes, Float, Input, Kernels, Layout, Levels, MatrixView, MatrixViewMut, PANEL, Panel, RowParts,
@@ -7,7 +7,7 @@ use dewar_kernels::{
 use dewar_program::{ByteMatrix, SecondDevice, StagedBlock, hadamard_rotate};
 use rayon::prelude::*;
 
-/// The tile for bytes wants a scale for each block. Those are ones, and a row's own is applied afterwards.
+/// The 8-bit tile needs a scale for each block. Those are set to one, and the per-row scale is applied afterwards.
 const BYTES: Codes =
     Codes { bits: 8, levels: Levels::Centred, group_size: BLOCK, float: Float::F16, sub_scales: SubScales::None };
 const ONE_IN_F16: [u8; 2] = 0x3C00u16.to_le_bytes();

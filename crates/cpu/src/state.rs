@@ -1,4 +1,5 @@
-//! The bytes behind page and slot ids, allocated as each id is first written. A snapshot shares them until then.
+//! The memory of the paged KV cache and the recurrent-state slots. It is allocated on first write, and snapshots are
+//! copy-on-write.
 
 use std::sync::{Arc, Mutex};
 

@@ -1,4 +1,4 @@
-//! Packs matrices into panels, in one arena and in the order that a step reads them.
+//! Repacks weight matrices into panels, in one arena and in the order that a step reads them.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -20,7 +20,7 @@ const _: () = assert!(HADAMARD_SIZE == formats::HADAMARD_SIZE);
 #[derive(Clone, Copy)]
 pub enum Unit {
     Panel(Panel),
-    /// It expands to such a panel.
+    /// IQ2 or IQ3 weights, which expand to the given panel when they are used.
     IqCodebook(&'static IqCodebook, Panel),
     Trellis(TrellisGroup),
 }
@@ -111,7 +111,7 @@ impl Unit {
 fn iq_codebook(iq: IqType) -> &'static IqCodebook {
     static CODEBOOKS: LazyLock<[IqCodebook; 5]> = LazyLock::new(|| {
         IqType::ALL.map(|iq| {
-            let Layout::Codes(codes) = layout(iq.scheme()) else { unreachable!("grids expand to codes") };
+            let Layout::Codes(codes) = layout(iq.scheme()) else { unreachable!("IQ types expand to codes") };
             IqCodebook::new(iq.ranks(), iq.width(), iq.unit(), codes)
         })
     });
@@ -179,7 +179,7 @@ impl Packed {
     }
 }
 
-/// Places are handed out first, so that the arena is allocated once.
+/// Assigns all offsets before it packs anything, so that the arena is allocated once.
 #[derive(Default)]
 pub struct Packer {
     matrices: Vec<(Matrix, Packed)>,

@@ -1,5 +1,5 @@
-//! Reading a map beyond the end of a file that has been cut short, or from a disk that has gone, raises SIGBUS, which
-//! would end the process without a word. Here such a read gives zeros, and marks its source, which the reader checks.
+//! A SIGBUS handler for memory-mapped files. Reading past the end of a truncated file, or from a removed disk, would
+//! kill the process. With the handler the read gives zeros and marks its `Source`, which the reader checks afterwards.
 
 use std::ffi::c_void;
 use std::ptr::null_mut;
@@ -12,7 +12,8 @@ use crate::Source;
 /// More than a process may have files open.
 const MOST_MAPS: usize = 8192;
 
-/// A signal handler can take no lock. A slot is taken while it has a mark, and is valid while it has an end.
+/// An entry in a lock-free table, because a signal handler cannot lock. It is taken while `mark` is set, and valid
+/// while `end` is not zero.
 struct MapEntry {
     mark: AtomicPtr<AtomicBool>,
     start: AtomicUsize,
@@ -24,7 +25,7 @@ static MAPS: [MapEntry; MOST_MAPS] =
         MOST_MAPS];
 static EARLIER: OnceLock<libc::sigaction> = OnceLock::new();
 
-/// It must be dropped before the map is.
+/// Registers a map with the handler. It must be dropped before the map is.
 pub struct Guard {
     entry: &'static MapEntry,
     /// Keeps the mark alive.

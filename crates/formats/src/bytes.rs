@@ -1,4 +1,4 @@
-//! Shared, read-only ranges of a mapped file.
+//! Shared, read-only byte ranges of a memory-mapped (mmap) file.
 
 use std::ops::{Deref, Range};
 use std::path::Path;
@@ -32,7 +32,7 @@ pub struct Bytes {
 }
 
 impl Bytes {
-    /// Maps a weights file, naming the usual stand-ins for one.
+    /// Maps a weights file. An empty file, a Git LFS pointer or a web page gets an error that says so.
     pub fn map(path: &Path) -> Result<Self> {
         let fail = |cause| Error::new(path, cause);
         // Checked before opening, which would wait for ever on a pipe.
@@ -58,7 +58,7 @@ impl Bytes {
         Ok(Self { range: 0..mapped.map.len(), backing: Arc::new(Backing::Mapped(mapped)) })
     }
 
-    /// The zeros after the head take no memory.
+    /// A file of `size` bytes that reads as `head` and then zeros. The zeros take no memory.
     pub fn padded(path: &Path, size: u64, head: &[u8]) -> Result<Self> {
         if size == 0 {
             return Err(Error::new(path, "the file is empty"));
@@ -79,7 +79,7 @@ impl Bytes {
         if let Backing::Mapped(mapped) = &*self.backing { Some(&mapped.source) } else { None }
     }
 
-    /// A refusal only leaves the system reading ahead.
+    /// Advises random access (`MADV_RANDOM`). If the kernel declines, it just keeps reading ahead.
     pub fn expect_lookups(&self) {
         #[cfg(unix)]
         if let Backing::Mapped(Mapped { map, .. }) = &*self.backing {
@@ -93,7 +93,7 @@ impl Bytes {
         Some(Self { backing: self.backing.clone(), range: self.range.start + start..self.range.start + end })
     }
 
-    /// Stops counting `range` as resident. Reading it again brings it back.
+    /// Drops `range` from the resident set (`MADV_DONTNEED`). Reading it again pages it back in.
     pub fn release(&self, range: Range<usize>) {
         assert!(range.end <= self.len());
         #[cfg(unix)]
@@ -127,7 +127,7 @@ impl Deref for Bytes {
     }
 }
 
-/// Recognises what a careless download leaves in a file's place.
+/// Rejects a Git LFS pointer or an HTML page that was downloaded in place of the file.
 pub fn reject_placeholder(path: &Path, contents: &[u8]) -> Result<()> {
     if contents.starts_with(b"version https://git-lfs") {
         return Err(Error::new(path, "this is a Git LFS pointer, not the file itself; run `git lfs pull`"));

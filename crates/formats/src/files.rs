@@ -1,18 +1,18 @@
-//! Files of which only the start is at hand. That is enough to check a model and plan its memory before a download.
+//! Header-only files, which are enough to validate a model and plan its memory before it is downloaded.
 
 use std::path::{Path, PathBuf};
 
 use crate::Result;
 use crate::bytes::Bytes;
 
-/// Reads as its head, and then zeros.
+/// A file of which only the first bytes are known. The rest reads as zeros.
 pub struct HeaderOnlyFile {
     pub path: PathBuf,
     pub size: u64,
     pub head: Vec<u8>,
 }
 
-/// The disk, with some previews laid over it.
+/// The file system, overlaid with some header-only files.
 #[derive(Clone, Copy)]
 pub struct Files<'a>(pub &'a [HeaderOnlyFile]);
 

@@ -1,4 +1,4 @@
-//! The safetensors files of a model folder.
+//! Reads the safetensors files of a Hugging Face model folder, single or sharded.
 
 use std::collections::BTreeSet;
 use std::path::{Component, Path, PathBuf};
@@ -31,7 +31,7 @@ pub fn read_tensors(folder: &Path, files: Files) -> Result<Vec<Tensor>> {
     let mut tensors = Vec::new();
     for file in weight_files(folder, files)? {
         match read_file(&file, files) {
-            // The model runs without its head, and whoever wants that will meet the error again.
+            // The model can run without its MTP head. Loading the head as a drafter reports this error again.
             Err(_) if HEAD_FILES.iter().any(|name| file.ends_with(name)) && files.exists(&file) => {}
             read => tensors.extend(read?),
         }

@@ -57,7 +57,7 @@ impl Matrix {
         Self { cols, data: trellis.tiles.clone(), storage: Storage::Trellis(trellis), part: 0..rows, order: None }
     }
 
-    /// `None` unless it is in GGUF's NVFP4, which keeps this factor apart.
+    /// Applies the global scale that GGUF stores beside NVFP4 weights. `None` for any other format.
     pub(crate) fn scaled(self, factor: f32) -> Option<Self> {
         let storage = Storage::Blocks(BlockType::NVFP4, factor);
         matches!(self.storage, Storage::Blocks(BlockType::NVFP4, _)).then_some(Self { storage, ..self })
@@ -84,12 +84,13 @@ impl Matrix {
         self.storage.describe().split(" times ").next().unwrap_or_default().into()
     }
 
-    /// Such rows are much smaller as stored than in their scheme, so the CPU keeps them packed.
+    /// The IQ2 or IQ3 type, if it has one. These rows are much smaller stored than unpacked, so the CPU keeps them
+    /// packed.
     pub fn iq_type(&self) -> Option<IqType> {
         if let Storage::Blocks(BlockType::Iq(iq), _) = self.storage { Some(iq) } else { None }
     }
 
-    /// The trellis, and its group of outputs that holds the `HADAMARD_SIZE` rows from `row`, which starts such a run.
+    /// The EXL3 trellis, and the index of the Hadamard group of outputs that starts at `row`.
     pub fn trellis_group(&self, row: usize) -> (&Trellis, usize) {
         let Storage::Trellis(trellis) = &self.storage else { panic!("the matrix is no trellis") };
         (trellis, self.stored_index(row) / HADAMARD_SIZE)
@@ -115,7 +116,7 @@ impl Matrix {
         let keeps_groups =
             |run: &[usize]| run[0].is_multiple_of(HADAMARD_SIZE) && run.windows(2).all(|two| two[1] == two[0] + 1);
         if matches!(self.storage, Storage::Trellis(_)) && !order.chunks(HADAMARD_SIZE).all(keeps_groups) {
-            // A rotation cannot be cut. Published shapes never ask for that, so the cost in memory is borne.
+            // A Hadamard group cannot be split, so the rows are decoded to f32. No published model needs this.
             let weights = Self { order: None, ..self.clone() }.decode_rows(0..self.part.len());
             let floats = order.iter().flat_map(|&row| Float::F32.encode(&weights[row]));
             return Self::from_floats(Float::F32, self.cols, floats.collect::<Vec<_>>());
@@ -216,7 +217,8 @@ impl Matrix {
         hasher.finalize().into()
     }
 
-    /// Stands in for the digest of a table that is too large to read: a few of its rows, and when its file was written.
+    /// A cheap substitute for `digest`, for a table too large to read: it hashes a few rows and the file's modification
+    /// time.
     pub fn stamp(&self) -> [u8; 32] {
         const SAMPLES: usize = 16;
         let mut hasher = self.hash_form();
@@ -227,19 +229,19 @@ impl Matrix {
         hasher.finalize().into()
     }
 
-    /// The files that it lies in.
+    /// The files that hold its bytes.
     pub fn sources(&self) -> impl Iterator<Item = &crate::Source> {
         let tables = self.storage.tables(self.part.clone(), self.cols).into_iter().map(|(table, _)| table);
         [&self.data].into_iter().chain(tables).filter_map(Bytes::source)
     }
 
-    /// Says that single rows will be looked up in the file, so that reading ahead of one is a waste.
+    /// Turns off readahead, for a table whose rows are looked up one at a time.
     pub fn expect_lookups(&self) {
         self.data.expect_lookups();
         self.storage.tables(self.part.clone(), self.cols).iter().for_each(|(table, _)| table.expect_lookups());
     }
 
-    /// Says that `rows` have been copied, so that their part of the file need not stay resident.
+    /// Lets the system drop the file pages of `rows`, once they have been copied.
     pub fn release_rows(&self, rows: Range<usize>) {
         let stored = rows.map(|row| self.stored_index(row));
         let (Some(first), Some(last)) = (stored.clone().min(), stored.max()) else { return };

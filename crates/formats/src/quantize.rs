@@ -1,4 +1,4 @@
-//! Quantizing float weights as they are loaded.
+//! Quantizes float weights to Q8_0 or Q4_0 as they are loaded.
 
 use half::f16;
 
@@ -48,7 +48,7 @@ fn quantize_block(weights: &[f32; BLOCK], zero: f32, codes: &mut [u8; BLOCK]) ->
     dot(weights) / dot(&levels).max(1.0)
 }
 
-/// A tree of halves, which vectorizes where a running total would not.
+/// A pairwise reduction, which vectorizes where a running total would not.
 #[inline(always)]
 fn fold(mut values: [f32; BLOCK], combine: impl Fn(f32, f32) -> f32) -> f32 {
     for width in [16, 8, 4, 2, 1] {

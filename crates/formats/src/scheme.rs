@@ -1,4 +1,4 @@
-//! The one form that quantized formats are lowered to, without loss.
+//! The common block-quantization scheme that every quantized format is unpacked to, without loss.
 
 use half::f16;
 
@@ -9,7 +9,7 @@ use crate::Float;
 pub struct Scheme {
     pub bits: usize,
     pub levels: Levels,
-    /// The columns that share a scale and a bias.
+    /// The number of columns that share a scale and a bias.
     pub group_size: usize,
     /// The type of scales and biases.
     pub float: Float,
@@ -28,7 +28,7 @@ pub enum Levels {
     Fp8,
 }
 
-/// What the two bytes of sub-factors for each 32 columns mean.
+/// The kind of sub-block scales, as in K-quants. Each block of 32 columns has two bytes for them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum SubScales {
     /// There are none, and both factors are 1.
@@ -43,7 +43,7 @@ pub enum SubScales {
     NibbleHalves,
 }
 
-/// Twice the values of E2M1, which makes them whole.
+/// The FP4 (E2M1) values, doubled so that they are integers.
 pub(crate) const DOUBLED_FP4: Levels = Levels::Table(&[0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12]);
 
 /// Widens E4M3 by way of f16, whose exponent's bias is larger by eight. Its NaN, which no weight is, reads as 480.

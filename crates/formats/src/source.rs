@@ -1,4 +1,4 @@
-//! A mapped file, and whether it still holds what it did. Anyone may write to one, and a map then shows that at once.
+//! Detects that a memory-mapped file has changed. Any process may write to the file, and the map shows that at once.
 
 use std::fs::{File, Metadata};
 use std::path::{Path, PathBuf};
@@ -8,15 +8,15 @@ use std::time::SystemTime;
 
 use crate::{Error, Result};
 
-/// What the system says of a file. Any write changes it.
+/// A file's `stat` data. Any write changes it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Stamp {
     len: u64,
     pub(crate) written: Option<SystemTime>,
-    /// When anything about it last changed. No program can set this back.
+    /// The ctime, which no program can set back.
     touched: [i64; 2],
     inode: u64,
-    /// Its count of names, its mode and its owners.
+    /// The link count, mode, user and group.
     link_and_mode: [u64; 4],
 }
 
@@ -47,7 +47,7 @@ struct Inner {
     is_unreadable: AtomicBool,
 }
 
-/// It does not keep the map alive.
+/// A handle on a mapped file, for checking that it is unchanged. It does not keep the map alive.
 #[derive(Clone)]
 pub struct Source(Arc<Inner>);
 
@@ -90,7 +90,7 @@ impl Source {
         }
     }
 
-    /// Each once.
+    /// The sources without duplicates.
     pub fn distinct<'a>(all: impl IntoIterator<Item = &'a Self>) -> Vec<Self> {
         let mut known = std::collections::HashSet::new();
         all.into_iter().filter(|source| known.insert(Arc::as_ptr(&source.0))).cloned().collect()

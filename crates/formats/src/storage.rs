@@ -1,4 +1,4 @@
-//! The ways in which files store a matrix's rows, and how each is taken apart.
+//! How files store a matrix's rows (floats, GGUF blocks, MLX, NVFP4, FP8 or EXL3), and how each is unpacked.
 
 use std::ops::Range;
 
@@ -16,7 +16,7 @@ pub enum Encoding {
 #[derive(Clone)]
 pub enum Storage {
     Float(Float),
-    /// With a factor for all of them.
+    /// GGUF blocks, and a global scale for all of them.
     Blocks(BlockType, f32),
     /// Each row is one little-endian stream of codes.
     Stream(Scheme, Factors),
@@ -29,7 +29,7 @@ pub enum Storage {
 pub enum Factors {
     /// Scales and biases, as the scheme has them.
     Affine([Bytes; 2]),
-    /// A power of two for each span.
+    /// A power of two (E8M0) for each group, as in MXFP4 and MXFP8.
     Exponents(Bytes),
     /// An E4M3 sub-scale for each 16 columns, and one scale for all.
     Fp8(Bytes, f32),

@@ -5,7 +5,7 @@ use half::f16;
 use crate::Float;
 use crate::bytes::Bytes;
 
-/// The inputs, and the outputs, that one rotation mixes.
+/// The size of the Hadamard transform, on both the inputs and the outputs.
 pub const HADAMARD_SIZE: usize = 128;
 const TILE: usize = 16;
 
@@ -78,7 +78,7 @@ impl Trellis {
         &self.tiles[(run * groups + group) * size..][..size]
     }
 
-    /// A group's weights as they act, `[output, padded input]`.
+    /// A group's effective weights, with the rotations and scales applied, as `[output, padded input]`.
     pub(crate) fn decode_group(&self, group: usize) -> Vec<Vec<f32>> {
         let (inputs, words) = (self.scales[0].len() / 2, self.code.tile_words);
         let mut weights = vec![vec![0.0; inputs]; HADAMARD_SIZE];
@@ -86,7 +86,7 @@ impl Trellis {
             for (index, tile) in self.tiles(group, run).chunks(4 * words).enumerate() {
                 let word = |at: usize| u64::from(u32::from_le_bytes(tile.as_chunks().0[at % words]));
                 for state in 0..TILE * TILE {
-                    // The stream is a circle, and is read from each word's top bit down.
+                    // The trellis is tail-biting: the bit stream wraps round. Each word is read from its top bit down.
                     let start = (state + 1) * words / 8 + 32 * words - 16;
                     let bits = (word(start / 32) << 32 | word(start / 32 + 1)) >> (48 - start % 32) & 0xFFFF;
                     let (lane, part) = (state / 8, state % 8);

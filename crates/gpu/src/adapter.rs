@@ -1,4 +1,4 @@
-//! The GPUs that the system offers.
+//! Lists the GPUs that wgpu finds through Vulkan, Metal and DirectX 12.
 
 use wgpu::{Backends, CooperativeScalarType, DeviceType, Features};
 

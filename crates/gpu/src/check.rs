@@ -1,4 +1,5 @@
-//! What a GPU must pass before it serves. Drivers differ in what they get wrong, and in what they reorder.
+//! The GPU's self-test at start: accuracy against the reference executor, and batch invariance. Drivers differ in their
+//! bugs, and in which float operations they reorder.
 
 use std::sync::Arc;
 
@@ -9,7 +10,7 @@ use fastrand::Rng;
 
 use crate::{Device, Gpu, Limits};
 
-/// Each height of tile, and two runs of keys.
+/// These chunk sizes exercise each matmul tile height, and two runs of keys.
 const CHUNKS: [usize; 7] = [1, 3, 12, 47, 1, 1, 2];
 const TOKENS: usize = 67;
 

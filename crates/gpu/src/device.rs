@@ -33,7 +33,7 @@ impl Method {
     }
 }
 
-/// All that a plan depends on.
+/// The device capabilities that a plan depends on.
 #[derive(Clone, Copy, Debug)]
 pub struct Traits {
     pub method: Method,
@@ -57,7 +57,7 @@ pub struct Device {
     /// Bound where a shader needs nothing.
     blanks: Vec<Buffer>,
     pipelines: Mutex<HashMap<Shader, ComputePipeline>>,
-    /// The first one. Nothing that the device holds can be trusted after it.
+    /// The first failure. Nothing that the device holds can be trusted after it.
     failure: Arc<OnceLock<String>>,
     has_run_out: AtomicBool,
 }
@@ -147,13 +147,13 @@ impl Device {
         self.failure.get().map_or(Ok(()), |why| Err(failed(why)))
     }
 
-    /// Why another device would now serve better, if one would.
+    /// The reason to fall back to another device, if this one has failed or run out of memory.
     pub fn trouble(&self) -> Option<String> {
         let ran_out = self.has_run_out.load(Ordering::Relaxed).then(|| "the GPU ran out of memory".into());
         self.check().err().map(|cause| cause.to_string()).or(ran_out)
     }
 
-    /// For a failure that has cost some of what the device holds.
+    /// Marks the device as failed, after an error that lost some of its data.
     pub(crate) fn fail(&self, cause: impl ToString) -> StepError {
         failed(self.failure.get_or_init(|| cause.to_string()))
     }
@@ -177,7 +177,7 @@ impl Device {
         }
     }
 
-    /// Zeros, for shaders.
+    /// A zeroed storage buffer.
     pub(crate) fn storage(&self, size: usize) -> Result<Buffer, StepError> {
         let [needed, allowed] = [size.div_ceil(1 << 20), self.traits.largest_buffer >> 20];
         if size > self.traits.largest_buffer {
@@ -186,7 +186,7 @@ impl Device {
         self.buffer(size, BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST)
     }
 
-    /// For `read`.
+    /// A staging buffer for `read`.
     pub(crate) fn staging(&self, size: usize) -> Result<Buffer, StepError> {
         self.buffer(size, BufferUsages::MAP_READ | BufferUsages::COPY_DST)
     }
@@ -244,7 +244,7 @@ impl Device {
         self.check()
     }
 
-    /// Until all that was written or submitted is done, and the memory that it held is free.
+    /// Blocks until all writes and submissions are done, and the memory that they held is free.
     pub(crate) fn finish(&self) -> Result<(), StepError> {
         self.queue.submit([]);
         self.wait()

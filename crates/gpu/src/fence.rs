@@ -1,5 +1,5 @@
-//! Proof that the device did its work. On Metal, wgpu does not notice a command buffer that failed, so each pass ends by
-//! counting itself, and the count comes back with whatever is read.
+//! A completion fence for readbacks. On Metal, wgpu does not report a failed command buffer. So each compute pass ends
+//! by incrementing a counter, which is read back with the data and compared with the number of passes issued.
 
 use std::sync::atomic::{AtomicU32, Ordering};
 
@@ -16,7 +16,7 @@ pub struct Fence {
     issued: AtomicU32,
 }
 
-/// Bytes on their way to a staging buffer, and the count that must follow them.
+/// A pending copy to a staging buffer, and the counter value that must follow its bytes.
 pub struct Readback {
     size: usize,
     count: u32,
@@ -36,7 +36,7 @@ impl Fence {
         Ok(Self { counter, pipeline: device.pipeline(&Self::shader()), bindings, issued: AtomicU32::new(0) })
     }
 
-    /// The pass must be submitted.
+    /// Ends the compute pass with an increment of the counter. The caller must submit the pass.
     pub fn signal(&self, pass: &mut ComputePass) {
         pass.set_pipeline(&self.pipeline);
         pass.set_bind_group(0, &self.bindings, &[]);

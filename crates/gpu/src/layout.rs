@@ -1,7 +1,8 @@
-//! How weights lie on the device: in panels of sixteen outputs, so that neighbouring threads read neighbouring bytes.
+//! The layout of weights on the GPU: panels of sixteen outputs, so that neighbouring threads' reads coalesce.
 //!
-//! A panel is a row of spans, and a span its scales, its biases and its blocks of 32 columns. A block holds each
-//! output's words as `[quad, output]` as far as they fill quads, the rest as `[word, output]`, and then its sub-factors.
+//! A panel is a row of quantization groups. A group holds its scales, its biases and its blocks of 32 columns. A block
+//! holds each output's words as `[quad, output]` as far as they fill quads, the rest as `[word, output]`, and then its
+//! sub-block scales.
 
 use dewar_formats::{Codebook, Encoding, Float, HADAMARD_SIZE, Levels, Matrix, QuantRow, Scheme, SubScales};
 
@@ -22,7 +23,7 @@ impl Layout {
     pub fn of(matrix: &Matrix) -> Self {
         let cols = matrix.cols();
         let (encoding, padded) = match matrix.encoding() {
-            // Only FP8 can have spans that cut a block.
+            // Only FP8 can have groups that end inside a block.
             Encoding::Quantized(Scheme { group_size, .. })
                 if !group_size.is_multiple_of(BLOCK) && group_size != cols =>
             {
@@ -46,7 +47,7 @@ impl Layout {
         rows.next_multiple_of(if self.is_trellis() { HADAMARD_SIZE } else { LANES }) / LANES
     }
 
-    /// The bytes before a span's blocks, those in a block, and the blocks in a span.
+    /// The bytes before a group's blocks, the bytes in a block, and the blocks in a group.
     fn geometry(self) -> [usize; 3] {
         match self.encoding {
             Encoding::Float(float) => [0, LANES * BLOCK * float.size(), 1],
@@ -64,7 +65,7 @@ impl Layout {
         self.blocks / group_blocks * header + self.blocks * block
     }
 
-    /// One that can `load_block`, once its first parameter is `blocks`.
+    /// The start of a shader, with `load_block` for this layout. The shader's first parameter must be `blocks`.
     pub fn shader(self) -> Shader {
         let [header, block, group_blocks] = self.geometry();
         let float = match self.encoding {

@@ -59,7 +59,8 @@ pub struct Gpu {
 }
 
 impl Gpu {
-    /// Uploads the weights. Pages and slots will take no more than `cache_bytes` if the ids in use leave some of that spare.
+    /// Uploads the weights. Pages and slots will take no more than `cache_bytes` if the ids in use leave some of that
+    /// spare.
     pub fn new(program: &Program, device: Arc<Device>, limits: Limits, cache_bytes: usize) -> Result<Self, StepError> {
         let compiled = plan::compile(program, device.traits, limits);
         let state = State::new(device.clone(), compiled.state.clone(), limits, cache_bytes)?;
@@ -97,7 +98,7 @@ impl Gpu {
         let has_images = step.rows().any(|(segment, row)| segment.image_embedding(row).is_some());
         for (feed, var) in plan.feeds.iter().filter(|(feed, _)| has_images || !matches!(feed, Feed::Images)) {
             let rows = fed_rows(feed, *var, step, state);
-            // In a commit, the words belong to kept rows by now.
+            // In a commit, this part of the buffer may already hold the kept rows of the trees.
             if accepted.is_empty() {
                 device.queue.write_buffer(&loaded.values, 4 * plan.starts[var.id] as u64, bytemuck::cast_slice(&rows));
             }
@@ -131,7 +132,7 @@ impl Gpu {
     }
 }
 
-/// A chain's n-grams also move its history on.
+/// Computes the rows that the host supplies. For a chain, an n-gram lookup also advances the slot's token history.
 fn fed_rows(feed: &Feed, var: Var, step: Step, state: &mut State) -> Vec<f32> {
     let mut rows = vec![0.0; step.tokens().count() * var.stride];
     let mut outs = rows.chunks_mut(var.stride).map(|row| &mut row[..var.width]);

@@ -32,7 +32,7 @@ pub struct Loaded {
     pub tables: Buffer,
     output: Buffer,
     fence: Arc<Fence>,
-    /// That of the state which is bound.
+    /// The `State::generation` that the bind groups were made for.
     generation: Option<u64>,
 }
 
@@ -40,7 +40,7 @@ impl Loaded {
     pub fn new(device: &Device, compiled: Compiled, output_size: usize, fence: Arc<Fence>) -> Result<Self, StepError> {
         let Compiled { mut plans, banks, .. } = compiled;
         let values = device.storage(4 * plans.iter().map(|plan| plan.len).max().unwrap_or(0))?;
-        // NaN and 1e36 by turns, so that a dispatch which reads beyond what was written for it fails its test.
+        // Poisons the buffer with NaN and 1e36, so that a dispatch which reads unwritten values fails its test.
         #[cfg(feature = "device-tests")]
         device.queue.write_buffer(
             &values,
@@ -76,7 +76,7 @@ impl Loaded {
         })
     }
 
-    /// Otherwise each is made when a step first needs it.
+    /// Compiles all pipelines now. Otherwise each is compiled when a step first needs it.
     pub fn make_pipelines(&self, device: &Device) {
         let all = self.lists.iter().chain(&self.split_lists).flatten().flatten();
         let shaders: HashSet<_> = all.flat_map(|bound| &bound.dispatch.launches).map(|launch| &launch.shader).collect();
@@ -121,7 +121,8 @@ impl Loaded {
         self.fence.signal(&mut pass);
     }
 
-    /// Submits, and waits for some runs of the values, one after another. Each is its first word and its bytes.
+    /// Submits, and reads back some ranges of the values, concatenated. Each range is its first word and its size in
+    /// bytes.
     pub fn read<T>(
         &self,
         device: &Device,

@@ -1,4 +1,4 @@
-//! What a program would take of a GPU, found without touching one.
+//! Estimates a program's GPU memory and dispatch count, without opening a device.
 
 use dewar_program::{Footprint, Op, Program};
 
@@ -15,9 +15,9 @@ pub struct Needs {
     pub largest_parts: [usize; 2],
     /// Whether a step's values fit one buffer.
     pub values_fit: bool,
-    /// To decode one token.
+    /// The number of dispatches to decode one token.
     pub dispatches: usize,
-    /// The longest chain of ops that each need all of the one before, so that no fusing could join them.
+    /// A lower bound on that: the longest path of ops that each need the whole result of the one before.
     pub least_dispatches: usize,
     pub weight_bytes_read: usize,
 }
@@ -81,7 +81,7 @@ impl Needs {
             most_cache: if slot > page { most(PAGES).min(most(SLOTS)) } else { most(PAGES) },
             largest_parts: state.parts.each_ref().map(|parts| parts.iter().copied().max().unwrap_or(0)),
             values_fit: values <= traits.largest_buffer,
-            // The last is the receipt.
+            // The extra one signals the fence.
             dispatches: 1 + launches.filter(|launch| !(launch.grid)(counts).contains(&0)).count(),
             least_dispatches: least_dispatches(program),
             weight_bytes_read: plans[0].dispatches.iter().map(|dispatch| dispatch.weight_bytes).sum(),

@@ -1,4 +1,4 @@
-//! All pages, or all slots: a buffer for each op's part of them.
+//! The GPU memory of all KV pages, or of all recurrent-state slots. Each op's part of them has its own buffer.
 
 use std::collections::HashMap;
 
@@ -48,7 +48,7 @@ impl Pool {
         self.places.get(&id).copied()
     }
 
-    /// There must be room.
+    /// Gives the id a place, if it has none. The pool must have a free one.
     pub fn admit(&mut self, id: usize) {
         self.places.entry(id).or_insert_with(|| self.free.pop().expect("room was made"));
     }

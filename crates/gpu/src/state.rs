@@ -1,4 +1,4 @@
-//! The bytes behind page and slot ids. Both pools grow as they are needed, within one budget.
+//! The paged KV cache and the recurrent-state slots on the GPU. Both pools grow on demand, within one budget.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, OnceLock};
@@ -33,13 +33,12 @@ fn locate(id: StateId) -> (usize, usize) {
     }
 }
 
-/// The pages that hold the keys and values of trees.
+/// The number of pages reserved for the keys and values of draft trees.
 pub fn reserved(kind: usize, limits: Limits) -> usize {
     if kind == PAGES { limits.rows.div_ceil(PAGE_TOKENS) } else { 0 }
 }
 
-/// A copy on its way from the device, which whoever needs the bytes waits for. If the device fails, they are too few,
-/// which no cache takes for an entry.
+/// A snapshot that is read back on first use. If the device fails it is empty, which no cache accepts as an entry.
 struct Export {
     device: Arc<Device>,
     staging: Option<(Buffer, Readback)>,

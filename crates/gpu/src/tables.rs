@@ -1,8 +1,10 @@
-//! A step as the shaders see it. `common.wgsl` reads what this writes.
+//! The batch metadata that shaders read: positions, block tables, tree parents and RoPE's sines. `common.wgsl` reads
+//! what this writes.
 
 use dewar_program::{Branch, PAGE_TOKENS, Rope, Segment, StateId, Step};
 
 const KEYS_IN_A_RUN: usize = 64;
+/// The number of KV splits, as in flash-decoding. Runs of keys are assigned to them round-robin.
 pub const MOST_SPLITS: usize = 32;
 /// The most rows of a step in which each split has a workgroup of its own.
 pub const FEW_ROWS: usize = 16;
@@ -14,7 +16,7 @@ const HEADER: usize = 7;
 const ROW_WORDS: usize = 6;
 const BRANCH_WORDS: usize = 7;
 
-/// What decides a step's grids.
+/// The sizes of a step that decide its workgroup counts.
 #[derive(Clone, Copy)]
 pub struct Counts {
     /// All rows, and the selected ones.

@@ -1,4 +1,4 @@
-//! Activations in 8 bits, in blocks of 32 within a row.
+//! Dynamic int8 quantization of activations, in blocks of 32 within a row, like ggml's Q8_1.
 
 use bytemuck::{Pod, Zeroable};
 
@@ -14,8 +14,8 @@ pub struct Block {
     pub(crate) scale: f32,
     /// The sum of the block's values, which a weight's bias multiplies.
     pub(crate) total: f32,
-    /// Where each group's integer sum starts, to take out the codes' zero point. Affine codes have none, so if they
-    /// come in two groups, these are the bits of each group's `total`.
+    /// The initial value of each sub-block's integer sum, which cancels the weights' zero point. Affine codes have no
+    /// zero point, so with two sub-blocks these hold the bits of each one's `total` instead.
     pub(crate) starts: [i32; 2],
 }
 
@@ -23,7 +23,8 @@ impl Block {
     pub(crate) const ZERO: Self = Self { fours: [0; BLOCK / 4], scale: 0.0, total: 0.0, starts: [0; 2] };
 }
 
-/// What blocks must hold for one kind of weights. Weights of equal form can share their input.
+/// The correction terms that activation blocks need for one kind of weights. Weights of equal format can share an
+/// input.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct InputFormat {
     zero: i32,
@@ -32,7 +33,7 @@ pub struct InputFormat {
 }
 
 impl InputFormat {
-    /// For bytes that are raised by 128.
+    /// The format for 8-bit codes with a zero point of 128.
     #[inline(always)]
     pub(crate) fn of_bytes<I: Isa>() -> Self {
         Self { zero: if I::CENTRES_BYTES { 0 } else { 128 }, two_sub_blocks: false, two_totals: false }
@@ -58,7 +59,7 @@ impl Kernels {
         })
     }
 
-    /// Quantizes what `quantize` lost of `values` in making `blocks`. The two together have about 16 bits.
+    /// Quantizes the error that `quantize` left in `blocks`. The two together have about 16 bits of precision.
     pub fn quantize_remainder(self, values: &[f32], blocks: &[Block], format: InputFormat, out: &mut [Block]) {
         assert!(values.len() == blocks.len() * BLOCK && out.len() == blocks.len());
         vectorized!(self, |isa| {

@@ -1,7 +1,8 @@
-//! Quantized weights within a panel: `scale * sub_scale * level(code) + bias * sub_bias`.
+//! The layout of block-quantized weights in a panel. A weight is `scale * sub_scale * level(code) + bias * sub_bias`.
 //!
-//! For each span, a panel holds the scales, the biases, and then the span's blocks. A block is its lines of codes,
-//! `[line, vector]`, and then one line of sub-factors if there are any: each output's first byte, then its second.
+//! For each quantization group, a panel holds the scales, the biases, and then the group's blocks of 32 columns. A
+//! block is its cache lines of codes, `[line, vector]`, and then one line of sub-block scales if there are any: each
+//! output's first byte, then its second.
 
 use crate::sizes::LINE;
 use crate::{BLOCK, Float, PANEL};
@@ -10,7 +11,7 @@ use crate::{BLOCK, Float, PANEL};
 pub struct Codes {
     pub bits: usize,
     pub levels: Levels,
-    /// The columns that share a scale and a bias.
+    /// The number of columns that share a scale and a bias.
     pub group_size: usize,
     pub float: Float,
     pub sub_scales: SubScales,
@@ -26,7 +27,7 @@ pub enum Levels {
     Table(&'static [i8; 16]),
 }
 
-/// What an output's two bytes of sub-factors mean.
+/// The kind of sub-block scales, as in K-quants. Each output has two bytes for them in each block.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum SubScales {
     None,
@@ -60,12 +61,12 @@ impl Codes {
         if matches!(self.levels, Levels::Table(_)) { 8 } else { self.bits }
     }
 
-    /// The one of those numbers that stands for zero.
+    /// The zero point of those numbers.
     pub(crate) fn zero(self) -> i32 {
         if self.is_affine() { 0 } else { 1 << (self.factor_bits() - 1) }
     }
 
-    /// The columns in one integer sum.
+    /// The number of columns that share a sub-block scale, and so one integer sum.
     #[inline(always)]
     pub(crate) fn sub_block_size(self) -> usize {
         if matches!(self.sub_scales, SubScales::None | SubScales::Whole) { BLOCK } else { BLOCK / 2 }
@@ -76,7 +77,7 @@ impl Codes {
         2 * self.bits * LINE
     }
 
-    /// Where a block starts in its span.
+    /// The byte offset of a block within its group.
     #[inline(always)]
     pub(crate) fn block_start(self, block: usize) -> usize {
         let block_size = self.lines_size() + if matches!(self.sub_scales, SubScales::None) { 0 } else { LINE };
@@ -211,8 +212,8 @@ fn code_words<const BITS: usize>(codes: &[u8; BLOCK]) -> [u32; BITS] {
     words
 }
 
-/// What each tile has compiled in: the bits, the kind of levels, the sub-factors, and the span if it has only one,
-/// whose scales are then f16.
+/// The formats that have a specialized integer tile: the bits, the kind of levels, the sub-block scales, and the group
+/// size if it is fixed. With a fixed group size the scales are f16.
 pub const KINDS: [(usize, Levels, SubScales, Option<usize>); 18] = [
     (4, Levels::Centred, SubScales::None, Some(32)),
     (5, Levels::Centred, SubScales::None, Some(32)),
@@ -236,7 +237,7 @@ pub const KINDS: [(usize, Levels, SubScales, Option<usize>); 18] = [
 
 const ANY_TABLE: Levels = Levels::Table(&[0; 16]);
 
-/// `stored`, with all that the kind fixes taken from there.
+/// `stored` with the fields that the kind fixes replaced by the kind's, so that they are compile-time constants.
 #[inline(always)]
 pub fn as_kind(
     (bits, levels, sub_scales, group_size): (usize, Levels, SubScales, Option<usize>),

@@ -37,7 +37,8 @@ pub fn add_products<I: Isa, const V: usize, const R: usize>(
             for r in 0..pairs * (count % 2) {
                 let (a, b) = (&rows[2 * r].fours, &rows[2 * r + 1].fours);
                 for v in 0..V {
-                    let (pair, eights) = ([sums[2 * r][v], sums[2 * r + 1][v]], [[a[step - 1], a[step]], [b[step - 1], b[step]]]);
+                    let (pair, eights) =
+                        ([sums[2 * r][v], sums[2 * r + 1][v]], [[a[step - 1], a[step]], [b[step - 1], b[step]]]);
                     [sums[2 * r][v], sums[2 * r + 1][v]] = isa.dot_pairs(bits, pair, [before[v], now[v]], eights);
                 }
             }
@@ -49,7 +50,8 @@ pub fn add_products<I: Isa, const V: usize, const R: usize>(
     sums
 }
 
-/// Reads a value just where the code does. Left free, the compiler reads whole blocks early, and spills the sums.
+/// A volatile read, which the compiler cannot hoist. Otherwise it loads whole blocks early, and spills the
+/// accumulators.
 #[inline(always)]
 pub fn read_in_order<T: Copy>(value: &T) -> T {
     // SAFETY: a reference is valid to read.

@@ -1,4 +1,4 @@
-//! Kernels over one row, of any length.
+//! Row-wise kernels: add, SiLU and sigmoid gates, RMSNorm, RoPE and the sparse-attention indexer's scores.
 
 use crate::isa::Isa;
 use crate::math::{load_at, store_at, sum_of_squares, times_sigmoid};
@@ -45,7 +45,7 @@ impl Kernels {
         vectorized!(self, |isa| map_into!(isa, out, |input| isa.mul(isa.max(isa.splat(0.0), input), input)))
     }
 
-    /// For each key, the sum over the query's heads of their positive products with it.
+    /// The indexer's score for each key: the sum over the query's heads of `relu(head . key)`.
     pub fn score_keys(self, query: &[f32], keys: &[f32], scores: &mut [f32]) {
         let dim = keys.len() / scores.len();
         vectorized!(self, |isa| {
@@ -62,7 +62,7 @@ impl Kernels {
         })
     }
 
-    /// Norms each run of `group` values. The gains repeat if they are fewer than the values.
+    /// Normalizes each run of `group` values. The weights repeat if they are fewer than the values.
     pub fn rms_norm(self, input: &[f32], group: usize, weights: &[f32], epsilon: f32, out: &mut [f32]) {
         vectorized!(self, |isa| {
             for ((x, out), weight) in
@@ -74,7 +74,7 @@ impl Kernels {
         })
     }
 
-    /// In each head, turns column `i` with column `i + sin.len()`.
+    /// NeoX-style RoPE: in each head, rotates column `i` with column `i + sin.len()`.
     pub fn rope(self, input: &[f32], head_dim: usize, sin: &[f32], cos: &[f32], out: &mut [f32]) {
         let pairs = sin.len();
         vectorized!(self, |isa| {

@@ -1,7 +1,8 @@
-//! IQ2 and IQ3. A panel stays packed as signs and indexes into a table of points, and expands to 4-bit codes when used.
+//! The IQ2 and IQ3 codebook quants. A panel stays packed as signs and codebook indexes, and expands to 4-bit codes on
+//! use.
 //!
-//! Each span of 256 columns holds planes with one output to a lane: f16 scales, each index's low byte, the bits above
-//! those, a word of signs for each block, and the sub-scales in nibbles.
+//! Each group (super-block) of 256 columns holds planes with one output to a lane: f16 scales, each index's low byte,
+//! the bits above those, a word of signs for each block, and the sub-block scales in nibbles.
 
 use crate::isa::{Indexes, Isa, Points};
 use crate::matmul::Prefetch;
@@ -19,7 +20,7 @@ pub struct IqCodebook {
     codes: Codes,
 }
 
-/// One output's part of a span.
+/// One output's part of a group.
 pub struct IqGroup<'a> {
     /// An f16.
     pub scale: [u8; 2],
@@ -48,7 +49,7 @@ const SHAPES: [Shape; 5] = [
     Shape { width: 4, high_bits: 1, sub_scales: 1 },
 ];
 
-/// Where each part of a span starts, counted in planes of a byte for each output.
+/// Where each part of a group starts, counted in planes of a byte for each output.
 struct Planes {
     low: usize,
     high: usize,
@@ -92,7 +93,7 @@ impl IqCodebook {
         expanded.cols / GROUP_SIZE * SHAPES[self.kind].planes().end * PANEL
     }
 
-    /// Writes one output's part of a span into its lane of a panel that started as zeros.
+    /// Writes one output's part of a group into its lane of a panel that started as zeros.
     pub fn pack(&self, lane: usize, group_index: usize, parts: &IqGroup, panel: &mut [u8]) {
         let (Shape { width, high_bits, sub_scales }, at) = (SHAPES[self.kind], SHAPES[self.kind].planes());
         let group = &mut panel.as_chunks_mut::<PANEL>().0[group_index * at.end..][..at.end];
@@ -124,7 +125,7 @@ static SIGN_PLACES: [u32; 256] = {
     words
 };
 
-/// `codes`, with all that the shape fixes taken from there.
+/// `codes` with the fields that the shape fixes replaced, so that they are compile-time constants.
 #[inline(always)]
 fn expanded(shape: Shape, codes: Codes) -> Codes {
     let levels = Levels::Table(if let Levels::Table(table) = codes.levels { table } else { &[0; 16] });
@@ -173,10 +174,13 @@ fn expand<I: Isa, const KIND: usize>(isa: I, codebook: &IqCodebook, packed: &[u8
             unrolled!(line in [0, 1, 2, 3] {
                 let point = (4 * block + line) * (8 / shape.width);
                 let first = ranks(isa, shape, &codebook.points, group, point);
-                let second = if shape.width == 4 { ranks(isa, shape, &codebook.points, group, point + 1) } else { first };
+                let second =
+                    if shape.width == 4 { ranks(isa, shape, &codebook.points, group, point + 1) } else { first };
                 for v in 0..2 {
-                    let ranks = if shape.width == 4 { isa.or(first[v], isa.field(second[v], 4, 0, 4)) } else { first[v] };
-                    let signs = isa.or(isa.field(signs[v], 1, line as u32, 3), isa.field(signs[v], 1, 4 + line as u32, 7));
+                    let ranks =
+                        if shape.width == 4 { isa.or(first[v], isa.field(second[v], 4, 0, 4)) } else { first[v] };
+                    let signs =
+                        isa.or(isa.field(signs[v], 1, line as u32, 3), isa.field(signs[v], 1, 4 + line as u32, 7));
                     isa.store_codes(isa.or(ranks, signs), &mut lines[2 * line + v]);
                 }
             });
@@ -191,7 +195,7 @@ fn expand<I: Isa, const KIND: usize>(isa: I, codebook: &IqCodebook, packed: &[u8
     }
 }
 
-/// Each output's `point`th point of a span.
+/// Each output's `point`th codebook entry in a group.
 #[inline(always)]
 fn ranks<I: Isa>(isa: I, shape: Shape, points: &Points, group: &[[u8; PANEL]], point: usize) -> [I::Codes; 2] {
     let (at, first_bit) = (shape.planes(), point * shape.high_bits);

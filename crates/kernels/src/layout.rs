@@ -1,5 +1,5 @@
-//! How weights lie in memory: in panels of 32 outputs, one to a lane, so that no sum crosses lanes. A panel is read
-//! from its first byte to its last, as one stream.
+//! Weight repacking. A panel interleaves 32 output rows, one to a SIMD lane, so that matmul needs no horizontal sums.
+//! It is read from its first byte to its last, as one stream.
 
 use crate::codes::kind_of;
 use crate::float::widen_fp8;
@@ -10,7 +10,7 @@ use crate::{BLOCK, Codes, Float, PANEL, RowParts};
 pub enum Layout {
     /// `[column, output]`
     Float(Float),
-    /// For each span of columns, the outputs' scales and then E4M3 weights as `[column, output]`.
+    /// For each group of columns, the outputs' scales and then E4M3 weights as `[column, output]`.
     Fp8 {
         group_size: usize,
         float: Float,
@@ -18,7 +18,8 @@ pub enum Layout {
     Codes(Codes),
 }
 
-/// The shape of a matrix's panels.
+/// The shape of a matrix's panels. A panel is a packed tile of `PANEL` output rows by all columns, as in BLAS packing
+/// or ggml's repacked weights.
 #[derive(Clone, Copy, Debug)]
 pub struct Panel {
     pub(crate) layout: Layout,

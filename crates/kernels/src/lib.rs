@@ -1,7 +1,7 @@
 //! SIMD kernels. Each has one generic body, and each instruction set a thin file under `isa/`.
 //!
-//! A row's arithmetic never depends on its neighbours: integer sums are exact, and an output's float terms are added
-//! in one fixed order, whatever the tile's shape.
+//! The kernels are batch-invariant: integer sums are exact, and an output's float terms are added in one fixed order,
+//! whatever the tile's shape.
 //!
 //! Internal to Dewar: this API may change in any release.
 
@@ -85,7 +85,7 @@ pub use sizes::{BLOCK, LANES, PANEL};
 pub use trellis::{Codebook, HADAMARD_SIZE, TrellisGroup};
 pub use view::{MatrixView, MatrixViewMut};
 
-/// A set of kernels for one instruction set, slowest first.
+/// An ISA level, for which each kernel is compiled and which is picked at run time. The slowest comes first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Tier {
     Portable,
@@ -114,11 +114,11 @@ impl Tier {
     }
 }
 
-/// Holding one proves that the CPU can run its tier.
+/// The kernels of one ISA level. A value exists only if the CPU supports that level.
 #[derive(Clone, Copy)]
 pub struct Kernels {
     isa: isa::Any,
-    /// How attention keeps keys and values.
+    /// The data type of the KV cache.
     pub kv_dtype: KvDtype,
 }
 

@@ -1,4 +1,4 @@
-//! Bare loops that show what the machine can do at most.
+//! Roofline microbenchmarks: peak int8 throughput and memory read bandwidth.
 
 use crate::isa::Isa;
 use crate::{Kernels, LANES};

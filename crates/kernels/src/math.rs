@@ -1,4 +1,4 @@
-//! Vector functions built from an instruction set's basic ones.
+//! SIMD helpers built on `Isa`: exp, sigmoid, partial loads and stores, and the sum of squares.
 
 use crate::LANES;
 use crate::isa::Isa;

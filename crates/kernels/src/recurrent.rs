@@ -1,4 +1,4 @@
-//! Recurrent updates. Each takes one token, in prefill too.
+//! Recurrent kernels: causal conv1d, the gated delta rule and the Mamba-2 scan. Each takes one token, in prefill too.
 
 use crate::isa::Isa;
 use crate::math::{load_at, store_at, sum_of_squares, times_sigmoid};
@@ -27,7 +27,7 @@ pub const fn mamba_state_len(head_dim: usize, state_dim: usize) -> usize {
     head_dim.next_multiple_of(LANES) * state_dim
 }
 
-/// One Mamba-2 head's inputs for one token.
+/// One Mamba-2 head's inputs for one token. In the paper, `input`, `write`, `read` and `skip` are x, B, C and D.
 pub struct MambaToken<'a> {
     pub input: &'a [f32],
     pub write: &'a [f32],
@@ -115,7 +115,7 @@ fn delta_rule<I: Isa>(isa: I, token: &DeltaToken, state: &mut [f32], out: &mut [
 
 #[inline(always)]
 fn mamba_scan<I: Isa>(isa: I, token: &MambaToken, state: &mut [f32], out: &mut [f32]) {
-    /// Running sums, so that no addition waits for the one before.
+    /// Independent accumulators, which hide the latency of each addition.
     const SUMS: usize = 8;
     let (decay, (writes, last_writes), (reads, last_reads)) =
         (isa.splat(token.decay), token.write.as_chunks::<SUMS>(), token.read.as_chunks::<SUMS>());

@@ -1,4 +1,5 @@
-//! EXL3. A group of 128 outputs stays packed, and is decoded to f16 panels a few columns at a time.
+//! Matmul with EXL3's trellis-coded weights. A group of 128 outputs stays packed, and is decoded to f16 panels a few
+//! columns at a time.
 //!
 //! A group holds its inputs' scales and its outputs', in f16, and then for each 32 inputs its sixteen tiles as
 //! `[word, tile]`. With one tile to a lane, all lanes find a state at the same bit.
@@ -6,7 +7,7 @@
 use crate::isa::Isa;
 use crate::{Float, Input, Kernels, LANES, Layout, MatrixView, MatrixViewMut, PANEL, Panel};
 
-/// The inputs, and the outputs, that one Hadamard rotation mixes.
+/// The size of the Hadamard transform, on both the inputs and the outputs.
 pub const HADAMARD_SIZE: usize = 128;
 const TILE: usize = 16;
 /// The inputs that are decoded at a time.
@@ -120,7 +121,7 @@ fn decode<I: Isa>(isa: I, group: TrellisGroup, words: &[[u32; LANES]], panels: &
     let (count, cols) = (group.tile_words, panels.len() * 8 / HADAMARD_SIZE);
     for (pair, words) in words.chunks_exact(count).enumerate() {
         for state in 0..TILE * TILE {
-            // The stream is a circle, and is read from each word's top bit down.
+            // The trellis is tail-biting: the bit stream wraps round. Each word is read from its top bit down.
             let last = (state + 1) * count / 8 - 1;
             let (word, spare) = (last / 32, 31 - last as u32 % 32);
             let (before, here) = (&words[word.checked_sub(1).unwrap_or(count - 1)], &words[word]);

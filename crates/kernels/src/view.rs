@@ -1,4 +1,4 @@
-//! Two-dimensional views whose rows are a fixed distance apart.
+//! Strided matrix views.
 
 use core::marker::PhantomData;
 use core::ops::Range;

@@ -1,4 +1,4 @@
-//! Grouped-query self-attention, with the options in which families differ.
+//! Grouped-query attention (GQA), with the options in which families differ: RoPE, sliding window, QK norm and sinks.
 
 use dewar_formats::Result;
 use dewar_program::{Activation, Indexer, Linear, Op, Rope, Value};
@@ -9,11 +9,11 @@ use crate::weights::select_outputs;
 
 #[derive(Clone, Copy)]
 pub struct SelfAttention {
-    /// Without RoPE, the layer knows no positions (NoPE).
+    /// Without RoPE, the layer has no position encoding (NoPE).
     pub rope: bool,
     /// A sliding window, which includes the query's own token.
     pub window: Option<usize>,
-    /// Queries and keys are normed head by head.
+    /// Queries and keys get an RMSNorm for each head.
     pub qk_norm: bool,
     /// `q_proj` also yields a sigmoid gate on the result.
     pub output_gate: bool,
@@ -24,11 +24,11 @@ pub struct SelfAttention {
 }
 
 impl SelfAttention {
-    /// Llama's.
+    /// Plain GQA with RoPE, as in Llama.
     pub const PLAIN: Self =
         Self { rope: true, window: None, qk_norm: false, output_gate: false, sinks: false, scale: None };
 
-    /// `top_blocks` makes it sparse.
+    /// With `top_blocks` from an indexer, the attention is sparse.
     pub fn build(
         self,
         decoder: &mut Decoder,
@@ -59,7 +59,7 @@ impl SelfAttention {
             (queries, keys) = (decoder.norm(queries, attn, "q_norm", dim)?, decoder.norm(keys, attn, "k_norm", dim)?);
         }
         if let Some(scale) = self.scale {
-            // The op divides by the root itself.
+            // The op always divides by `sqrt(head_dim)`, so that is cancelled here.
             queries = decoder.scaled(queries, scale * (dim as f32).sqrt());
         }
         if self.rope {
@@ -74,7 +74,7 @@ impl SelfAttention {
     }
 }
 
-/// GGUF stores the two rows of a rotary pair side by side. This moves them apart again.
+/// Undoes GGUF's permutation of Q and K, which interleaves the rows of each RoPE pair. The op needs NeoX order.
 fn separate_pairs(stored: &Linear, rope: &Rope) -> Linear {
     let pairs = rope.frequencies.len();
     let source = |row: usize| {

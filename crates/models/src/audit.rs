@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use crate::{Config, Family, mtp};
 
-/// What every family takes for granted.
+/// The activation that every family assumes.
 pub const SWIGLU: [(&str, &str); 2] = [("hidden_act", "silu|swish"), ("hidden_activation", "silu|swish")];
 const CAUSAL: [(&str, &str); 3] =
     [("is_causal", "true"), ("causal", "true"), ("position_embedding_type", "rope|rotary")];
@@ -14,8 +14,8 @@ const CAUSAL: [(&str, &str); 3] =
 #[rustfmt::skip]
 const IGNORED_SETTINGS: &[&str] = &[
     // Bookkeeping
-    "_*", "*_version", "auto_map", "is_llama_config", "model_type", "name_or_path", "transformers.js_config", "unsloth*",
-    "id2label", "label2id", "model_name", "tokenizer_class",
+    "_*", "*_version", "auto_map", "is_llama_config", "model_type", "name_or_path", "transformers.js_config",
+    "unsloth*", "id2label", "label2id", "model_name", "tokenizer_class",
     // Training
     "*dropout*", "*_loss*", "gradient_checkpointing", "init_*", "initializer_*", "pretraining_tp", "*_jitter_noise",
     // How other programs run it
@@ -44,7 +44,7 @@ const ARITHMETIC_WORDS: &str = "act activation alibi attention attn bias bidirec
     nope norm pooling position qk residual rope rotary router routing scalar scale scaling score scoring sink sinks \
     sliding softcap softcapping softmax swiglu theta types window";
 
-/// Before the model is built, so that the cause is named and not a tensor that it left missing.
+/// Runs before the model is built, so that the error names the setting and not a tensor that is missing because of it.
 pub fn check_assumptions(family: &Family, config: &Config) -> Result<()> {
     let makes_text =
         |class: &&str| ["CausalLM", "ConditionalGeneration", "LMHead"].iter().any(|end| class.contains(end));
@@ -83,7 +83,7 @@ pub fn check_settings(family: &Family, config: &Config) -> Result<Vec<String>> {
     Ok(unknown)
 }
 
-/// Whether a setting that nothing read has the value that Dewar's arithmetic amounts to.
+/// Whether an unread setting has a neutral value, so that ignoring it changes nothing.
 fn asks_for_nothing(name: &str, value: &Value, settings: &ModelMetadata) -> bool {
     let has = |parts: &[&str]| parts.iter().any(|part| name.contains(part));
     let number_at = |key| settings.get(key).and_then(Value::as_f64);
@@ -98,7 +98,7 @@ fn asks_for_nothing(name: &str, value: &Value, settings: &ModelMetadata) -> bool
             is_off || value.as_f64() >= number_at("max_position_embeddings")
         }
         Value::Number(_) if has(&["_eps"]) => value.as_f64() == number_at("rms_norm_eps"),
-        // Attention's own scale is not 1.
+        // A factor of 1 is neutral, except for attention, whose default scale is not 1.
         Value::Number(_) if has(&["scal", "multiplier", "factor"]) && value.as_f64() == Some(1.0) => {
             has(&["rope"]) || !has(&["att", "query"])
         }
@@ -120,7 +120,7 @@ pub fn check_tensors(checkpoint: &Checkpoint, family: &Family, config: &Config) 
     refuse_unread(checkpoint, |name| !is_ignored(name))
 }
 
-/// Of the tensors that `matters` picks.
+/// Fails if a tensor for which `matters` is true was never read.
 pub fn refuse_unread(checkpoint: &Checkpoint, matters: impl Fn(&str) -> bool) -> Result<()> {
     let mut unread = checkpoint.unread();
     unread.retain(|name| matters(name) && !IGNORED_TENSORS.iter().any(|pattern| matches(pattern, name)));

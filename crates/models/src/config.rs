@@ -1,4 +1,4 @@
-//! A text model's settings, under the names that `config.json` gives them.
+//! A text model's config (hyperparameters), under the names that Hugging Face's `config.json` gives them.
 
 use dewar_formats::{Checkpoint, ModelMetadata, Result};
 use serde_json::Value;
@@ -11,7 +11,7 @@ pub struct Config {
     pub outer: ModelMetadata,
     pub gguf: Option<gguf::Origin>,
     pub tied_head: bool,
-    /// Whatever `partial_rotary_factor` says.
+    /// RoPE rotates all of each head, whatever `partial_rotary_factor` says.
     pub full_rotary: bool,
     /// The rows of queries and keys are stored with each rotary pair side by side.
     pub interleaved_rope: bool,

@@ -1,4 +1,4 @@
-//! A program in the making, and the parts of it that the families share.
+//! The builder of a decoder's graph, with the parts that families share: embedding, RMSNorm, SwiGLU and the LM head.
 
 use dewar_formats::{Matrix, Result};
 use dewar_program::{Attention, Function, Linear, Mask, Norm, Op, Program, Rope, Value};
@@ -13,12 +13,12 @@ pub struct Decoder<'a> {
     pub attention: Attention,
     pub rope: Option<Rope>,
     pub epsilon: f32,
-    /// What the embeddings are multiplied by, and the logits.
+    /// The multipliers for the embeddings and for the logits.
     pub embedding_scale: f32,
     pub logit_scale: f32,
-    /// What to add to a stored norm gain: 1 where the checkpoint centres gains on zero.
+    /// Added to each stored norm weight. It is 1 for zero-centred RMSNorm, which scales by `1 + weight`.
     pub norm_weight_offset: f32,
-    /// Norms that a converter may have left centred on zero, each with the mean gain below which it has.
+    /// Norms whose weights a converter may have left zero-centred. Each has a threshold: below that mean, 1 is added.
     pub repairs: Vec<(&'static str, f32)>,
 }
 
@@ -55,7 +55,7 @@ impl<'a> Decoder<'a> {
         Ok((embedding, self.scaled(embedded, self.embedding_scale)))
     }
 
-    /// Adds the output layer, which reads `normed`. An MTP head reads `mtp_state`.
+    /// Adds the LM head, which reads `normed`. An MTP head reads `mtp_state`.
     pub fn finish(
         mut self,
         outer: &Weights,
@@ -84,7 +84,7 @@ impl<'a> Decoder<'a> {
         self.norm_with(input, weights, module, &[width], width)
     }
 
-    /// Norms each of a row's equal parts, with gains of its own.
+    /// A grouped RMSNorm: each of the row's equal parts is normalized separately, with its own weights.
     pub fn norm_in_parts(&mut self, input: Value, weights: &Weights, module: &str, parts: usize) -> Result<Value> {
         let width = self.program.shape(input).width;
         let is_flat = weights.shape(&format!("{module}.weight")).is_none_or(|shape| shape.len() == 1);
@@ -126,7 +126,7 @@ impl<'a> Decoder<'a> {
         self.program.push(Op::Apply(inputs.to_vec(), function))
     }
 
-    /// After RoPE, if the model has it.
+    /// Returns `value` unchanged if the model has no RoPE.
     pub fn apply_rope(&mut self, value: Value) -> Value {
         self.rope.clone().map_or(value, |rope| self.program.push(Op::Rope(value, rope)))
     }

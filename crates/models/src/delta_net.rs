@@ -18,7 +18,7 @@ pub fn delta_net(decoder: &mut Decoder, net: &Weights, input: Value, activation:
     let (rate, dt_bias) = (net.decay_rates(value_heads)?, net.floats("dt_bias", &[value_heads])?);
     let rule = DeltaRule { key_heads, key_dim, value_heads, value_dim, sharing, rate, dt_bias };
     let conv = Conv::new(net.floats("conv1d.weight", &[channels, length])?, length);
-    // This gain alone is never centred on zero.
+    // Unlike the model's other norms, this one is never zero-centred.
     let norm = Norm { group: value_dim, weight: net.floats("norm.weight", &[value_dim])?, epsilon: decoder.epsilon };
 
     let qkv = decoder.linear(input, net, "in_proj_qkv", channels)?;

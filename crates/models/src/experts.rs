@@ -1,4 +1,4 @@
-//! Routed experts, in each of the ways that files store them.
+//! Builds mixture-of-experts (MoE) blocks: the top-k router, and routed and shared experts in each stored layout.
 
 use std::sync::Arc;
 
@@ -8,13 +8,13 @@ use dewar_program::{Activation, Experts, Function, Op, Routing, Scoring, Value};
 use crate::decoder::Decoder;
 use crate::{Config, Weights};
 
-/// SwiGLU experts in an MLP's place.
+/// A MoE block of SwiGLU experts.
 #[derive(Clone, Copy)]
 pub struct Moe {
     /// The settings that give the number of experts, and their inner width.
     pub count_key: &'static str,
     pub width_key: &'static str,
-    /// Scores are sigmoids, perhaps with a bias for choosing, and not a softmax.
+    /// The router scores with a sigmoid instead of a softmax. An optional bias affects only the selection.
     pub sigmoid: bool,
     pub shared: Shared,
 }
@@ -60,7 +60,7 @@ impl Moe {
     }
 }
 
-/// The router's logits, and how they choose among `config[count_key]` experts.
+/// Returns the router's logits, and the top-k routing over `config[count_key]` experts.
 pub fn router(
     decoder: &mut Decoder,
     moe: &Weights,

@@ -1,4 +1,4 @@
-//! What a family says of itself, and the list of them.
+//! The description of a model family (an architecture). `families` lists them.
 
 use dewar_formats::Result;
 
@@ -13,14 +13,14 @@ pub struct Family {
     pub head: Option<mtp::Build>,
     /// As JSON, what transformers gives the family for a setting that its folder leaves out.
     pub defaults: &'static [(&'static str, &'static str)],
-    /// Settings that `build` takes for granted, each with the values that agree, between bars.
+    /// Settings that `build` assumes, each with its accepted values separated by `|`.
     pub assumes: &'static [(&'static str, &'static str)],
     /// What its files may hold that has no effect on the text model. Anything else that `build` leaves is refused.
     pub ignored_settings: &'static [&'static str],
     pub ignored_tensors: &'static [&'static str],
     /// What its folders call the modules of a layer, where that is not the usual name.
     pub names: Names,
-    /// Whether GGUF reorders the rows of queries and keys, for a RoPE that pairs neighbours.
+    /// Whether GGUF permutes the rows of Q and K for interleaved RoPE (llama.cpp's `NORM` type, as opposed to `NEOX`).
     pub gguf_interleaved_rope: bool,
 }
 

@@ -1,4 +1,4 @@
-//! A layer as data: a mixer and then a feed-forward block, each after a norm and added to the residual stream.
+//! A pre-norm decoder layer as data: a token mixer and then a feed-forward block, each added to the residual stream.
 
 use dewar_formats::Result;
 use dewar_program::{Activation, Op, Value};
@@ -45,7 +45,7 @@ impl Layer {
         };
         let mut stream = self.add(decoder, stream, mixed);
         if is_last {
-            // No later op looks at other rows, so a prompt skips the last MLP.
+            // No later op mixes tokens, so the last feed-forward block runs only for the rows that need logits.
             stream = decoder.program.push(Op::SelectRows(stream));
         }
         let normed = decoder.norm(stream, layer, "post_attention_layernorm", decoder.hidden)?;

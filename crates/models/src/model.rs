@@ -8,19 +8,19 @@ pub struct Model {
     pub vocab_size: usize,
     /// The longest sequence that the model was made for.
     pub context: usize,
-    /// `load` leaves it out.
+    /// The vision encoder. `load` leaves it `None`, and `vision::load` builds it.
     pub tower: Option<Tower>,
     /// Keys of `config.json` that nothing read, and whose names do not suggest that they change the arithmetic.
     pub unknown_settings: Vec<String>,
     pub(crate) for_drafters: DrafterInputs,
 }
 
-/// What a drafter may borrow from its model.
+/// What a drafter may use of its target model: the embedding, the LM head and the hidden-state outputs.
 pub struct DrafterInputs {
     pub embedding: Matrix,
     pub head: Linear,
     /// Each layer's output.
     pub hidden_states: Vec<Value>,
-    /// What an MTP head reads.
+    /// The final hidden state, which an MTP head reads.
     pub mtp_state: Value,
 }

@@ -1,4 +1,5 @@
-//! MTP heads. From a token and the model's state before it, one layer predicts the next token.
+//! What multi-token prediction (MTP, or NextN) heads share. A head predicts the next token from a token's embedding and
+//! the hidden state of the position before it.
 
 use dewar_formats::{Checkpoint, Result};
 use dewar_program::{Op, Value};
@@ -6,7 +7,7 @@ use dewar_program::{Op, Value};
 use crate::decoder::Decoder;
 use crate::{Config, Model, Weights};
 
-/// Official releases, oQ packs, text-only exports, and a head on its own.
+/// The tensor prefix in official releases, oQ packs, text-only exports, and a head that is stored alone.
 const PREFIXES: [&str; 4] = ["mtp.", "language_model.mtp.", "model.mtp.", ""];
 
 /// What a family needs to build its head.
@@ -22,7 +23,7 @@ pub struct Head<'a> {
     pub is_own: bool,
 }
 
-/// Yields the head's program, the input of the output layer, and the state for a further guess.
+/// Returns the head's graph, the input of the LM head, and the hidden state for the next draft token.
 pub type Build = for<'a> fn(&Head<'a>) -> Result<(Decoder<'a>, [Value; 2])>;
 
 impl<'a> Head<'a> {
@@ -39,8 +40,8 @@ impl<'a> Head<'a> {
         if self.weights.is_gguf() { self.layer("model", 0) } else { self.weights.clone() }
     }
 
-    /// Each token's embedding, and the state before it. A step of the model gives its own states. In a pass, the
-    /// head's stand in for them after the first row.
+    /// Each token's embedding, and the previous position's hidden state. In the model's steps these are the model's
+    /// hidden states. When drafting, the head's own replace them after the first row.
     pub fn inputs(&self, decoder: &mut Decoder) -> [Value; 2] {
         // The first token has no state before it.
         decoder.attention.mask.skipped = 1;
@@ -65,7 +66,7 @@ pub fn prefix(source: &Checkpoint) -> Option<&'static str> {
     PREFIXES.into_iter().find(is_used)
 }
 
-/// Whether it holds any of a head's tensors. Settings are no evidence, since converters drop the head and keep them.
+/// Whether the checkpoint has any MTP tensors. The config is no evidence: converters drop the head but keep its keys.
 pub fn has_head(source: &Checkpoint) -> bool {
     prefix(source).is_some() || source.names().any(|name| name.contains(".nextn."))
 }

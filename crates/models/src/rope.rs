@@ -1,4 +1,4 @@
-//! Rotary frequencies, from the several places where configs keep them.
+//! Reads RoPE's config: the base, partial rotary dimensions, linear and Llama 3 scaling, and M-RoPE sections.
 
 use std::f64::consts::TAU;
 
@@ -43,7 +43,7 @@ pub fn read(config: &Config, root: &Weights, head_dim: usize) -> Result<Rope> {
         Some("llama3") => {
             let (factor, trained) = (required("factor")?, required("original_max_position_embeddings")?);
             let (low, high) = (required("low_freq_factor")?, required("high_freq_factor")?);
-            // Pairs that turned often in training keep their pace, and those that turned seldom are slowed.
+            // Llama 3 scaling leaves short wavelengths alone, stretches long ones by `factor`, and blends in between.
             let rescale = |frequency: f64| {
                 let kept = ((trained * frequency / TAU - low) / (high - low)).clamp(0.0, 1.0);
                 frequency * (kept + (1.0 - kept) / factor)
@@ -56,7 +56,8 @@ pub fn read(config: &Config, root: &Weights, head_dim: usize) -> Result<Rope> {
         let divisors = root.floats(DIVISORS, &[dims / 2])?;
         frequencies.iter_mut().zip(divisors).for_each(|(frequency, divisor)| *frequency /= f64::from(divisor));
     }
-    // The pairs are dealt to the three axes in turn, until each of the last two has its share.
+    // M-RoPE is interleaved: pairs cycle through time, height and width. Once an axis has its count from
+    // `mrope_section`, its remaining pairs use time.
     let shares = section.numbers("mrope_section")?.unwrap_or(vec![11.0, 11.0, 10.0]);
     let has_share = |pair: usize| shares.get(pair % 3).is_some_and(|&share| ((pair / 3) as f64) < share);
     let axes = (0..dims / 2).map(|pair| if has_share(pair) { pair % 3 } else { 0 }).collect();

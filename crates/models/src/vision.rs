@@ -1,4 +1,4 @@
-//! The vision tower of the Qwen3.5 family and of Flash-Next.
+//! Builds the vision encoder (a ViT with 2D RoPE, and a patch merger) of the Qwen3.5 family and of Flash-Next.
 
 use dewar_formats::{Checkpoint, Float, Matrix, ModelMetadata, Quant, Result};
 use dewar_program::{Attention, Function, ImageConfig, Linear, MERGE, Mask, Norm, Op, Program, Rope, Tower, Value};
@@ -10,10 +10,11 @@ use crate::{Weights, audit, families};
 const MODEL_TYPES: [&str; 3] = ["qwen3_5", "qwen3_5_moe", "qwen4_exp"];
 const SCOPES: [&str; 3] = ["model.visual", "vision_tower", "visual"];
 const ROPE_BASE: f64 = 10_000.0;
-/// A GPU's dispatch has a workgroup for each, and at most 65,535.
+/// A GPU dispatch has one workgroup for each patch, and allows at most 65,535.
 const MOST_PATCHES: usize = 1 << 15;
 
-/// `None` for a model without one. It takes images of `most_pixels` at most. Its layers' weights are not read.
+/// Returns `None` if the model has no vision encoder. Images are limited to `most_pixels`. The layers' weights are not
+/// read yet.
 pub fn load(checkpoint: &Checkpoint, quant: Option<Quant>, most_pixels: usize) -> Result<Option<Tower>> {
     let (outer, root) = (checkpoint.settings(), Weights::new(checkpoint, quant).precise());
     let is_known = outer.text("model_type")?.is_some_and(|name| MODEL_TYPES.contains(&name));
@@ -57,7 +58,7 @@ pub fn load(checkpoint: &Checkpoint, quant: Option<Quant>, most_pixels: usize) -
     Ok(Some(tower))
 }
 
-/// What is missing is as Qwen3.5 publishes it.
+/// Reads the image processor's config. Missing keys get Qwen3.5's published values.
 fn preprocessing(checkpoint: &Checkpoint, patch: usize, most_pixels: usize) -> Result<(ImageConfig, [[f32; 2]; 3])> {
     let read = |name| ModelMetadata::read_optional(&checkpoint.path().join(name));
     let nested = read("processor_config.json")?.section("image_processor")?;
@@ -78,7 +79,7 @@ fn preprocessing(checkpoint: &Checkpoint, patch: usize, most_pixels: usize) -> R
     Ok((image_config, [0, 1, 2].map(|colour| [means[colour] as f32, deviations[colour] as f32])))
 }
 
-/// A still image is every frame, so the frames' weights are added up.
+/// The patch embedding. A still image is repeated in every frame, so the Conv3d's weights are summed over time.
 fn embedding(projection: &Weights, width: usize, frames: usize, patch: usize) -> Result<Program> {
     let (area, is_mlx) = (patch * patch, projection.shape("weight").is_some_and(|shape| shape.last() == Some(&3)));
     let shape = if is_mlx { [width, frames, patch, patch, 3] } else { [width, 3, frames, patch, patch] };

@@ -11,7 +11,7 @@ pub struct Weights<'a> {
     checkpoint: &'a Checkpoint,
     quant: Option<Quant>,
     prefix: String,
-    /// For the modules of a layer, in a folder.
+    /// The family's own names for a layer's modules. They apply only to folders.
     names: Names,
 }
 
@@ -45,7 +45,8 @@ impl<'a> Weights<'a> {
         Self { quant: self.quant.map(|_| Quant::Bits8), ..self.clone() }
     }
 
-    /// For routers, whose small errors change the experts, and for tables that stay in their file.
+    /// Turns off quantizing on load: for MoE routers, where a small error selects other experts, and for tables that
+    /// stay in their file.
     pub fn exact(&self) -> Self {
         Self { quant: None, ..self.clone() }
     }

@@ -1,23 +1,27 @@
-//! Joins a drafter to its model. The drafter's state lies in the model's own pages and slots, and the model's steps
-//! keep it up to date, so caches hold and restore it without knowing of it.
+//! Attaches a drafter for speculative decoding to its target model. The drafter's state lives in the model's KV pages
+//! and recurrent-state slots, and the model's steps update it, so the caches store and restore it with no extra code.
 
 use crate::{Op, Program, Value};
 
 /// How a drafter's passes are used. Each segment starts with the newest token, which the model has not yet run.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum DraftStyle {
-    /// Pass 0 predicts the token after a segment's last. What it yields after the logits is that row's `Op::InputEmbeddings`
-    /// when the segment is run again with one more token.
+    /// Autoregressive drafting, by an MTP head or a draft model. Pass 0 predicts the token after a segment's last. Any
+    /// columns after the logits are a hidden state, which is fed back as `Op::InputEmbeddings` for the next draft
+    /// token.
     Chain { vocab_size: usize },
-    /// Pass 0 takes `size` tokens, all masks but the first, and predicts the token in each mask's place.
+    /// Block drafting (DFlash). Pass 0 takes `size` tokens, all masks but the first, and predicts the token at each
+    /// mask.
     ///
     /// With `candidates`, only that many of a row's best tokens count, and a vector `h` follows the logits. Pass 1
-    /// yields two vectors for any token, and after `p` the candidate `c` gains `sum(first(p) * h * second(c))`.
+    /// yields two vectors for any token, and after `p` the candidate `c` has its score raised by
+    /// `sum(first(p) * h * second(c))`.
     Block { vocab_size: usize, size: usize, mask_token: u32, candidates: Option<usize> },
 }
 
 impl Program {
-    /// Appends as much of `context` as its state depends on. Its `InputEmbeddings` ops stand, in order, for the `hidden_states`.
+    /// Appends the ops of `context` that the drafter's state depends on. Its `InputEmbeddings` ops are replaced, in
+    /// order, by the model's `hidden_states`.
     pub fn attach(&mut self, context: &Program, hidden_states: &[Value], passes: Vec<Program>) {
         let mut hidden_states = self.keep_all_rows_of(hidden_states).into_iter();
         self.drafter_start = Some(self.ops.len());
@@ -32,7 +36,8 @@ impl Program {
         self.passes = passes;
     }
 
-    /// Each op, if state depends on it.
+    /// Dead-code elimination: keeps only the ops that state depends on. Attention whose result is unused becomes
+    /// `Store`.
     fn state_ops(&self) -> Vec<Option<Op>> {
         let (mut read, mut kept) = (vec![false; self.ops.len()], vec![None; self.ops.len()]);
         for (index, op) in self.ops.iter().enumerate().rev() {
@@ -45,7 +50,7 @@ impl Program {
         kept
     }
 
-    /// Puts off `SelectRows` until after these values, and returns their new names.
+    /// Moves `SelectRows` after these values, so that they have every row. Returns the values' new ids.
     fn keep_all_rows_of(&mut self, values: &[Value]) -> Vec<Value> {
         let Some(&Value(last)) = values.iter().filter(|&&value| self.shape(value).selected).max_by_key(|value| value.0)
         else {

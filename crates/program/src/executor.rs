@@ -1,8 +1,10 @@
-//! What runs steps. The caller owns the ids of pages and slots, and the executor owns their bytes.
+//! The backend interface. The caller allocates the ids of KV pages and recurrent-state slots, and the executor owns
+//! their bytes.
 
 use crate::{Logits, Program, StateId, Step};
 
-/// The bytes that an executor needs for a program.
+/// The memory, in bytes, that an executor needs for a program: its weights, its scratch (compute buffers), and the size
+/// of one KV page and of one recurrent-state slot.
 #[derive(Clone, Copy, Debug)]
 pub struct Footprint {
     pub weights: usize,
@@ -12,7 +14,7 @@ pub struct Footprint {
     pub slot: usize,
 }
 
-/// A page's or a slot's bytes as they were when it was taken.
+/// The bytes of a KV page or a recurrent-state slot at the time of the export.
 pub type Snapshot = Box<dyn AsRef<[u8]> + Send + Sync>;
 
 /// Writes the bytes of the id with the given index.
@@ -28,11 +30,12 @@ pub enum StepError {
     File(String),
 }
 
-/// A row's results depend on its own sequence's tokens alone: never on how they were split into steps, on the other
-/// segments, or on the thread count.
+/// A backend, which runs a program's forward pass on one device. It is batch-invariant: a row's results depend only on
+/// its own sequence's tokens, never on how they were chunked into steps, on other segments, or on the thread count.
 pub trait Executor: Send {
     fn run(&mut self, step: Step) -> Result<Logits<'_>, StepError>;
-    /// After `run`, keeps of each tree in the step the path to its tip, as if that had been run as a chain.
+    /// After `run` has verified draft trees, writes each tree's accepted path to the state, as if it had run as a
+    /// chain. `last_accepted` has the last accepted node of each tree.
     fn commit(&mut self, step: Step, last_accepted: &[usize]) -> Result<(), StepError>;
     /// Runs one of the program's passes. A drafter's segments are trees that are never committed, so no state changes.
     fn run_pass(&mut self, pass: usize, step: Step) -> Result<Logits<'_>, StepError>;

@@ -1,4 +1,5 @@
-//! A hash of all that a program computes with. Disk caches are keyed by it, so an op's recipe must stay as it is.
+//! A hash of a program's ops and weights. It keys the disk cache, so the strings and fields hashed here must not
+//! change.
 
 use std::collections::HashMap;
 
@@ -27,6 +28,7 @@ struct Fingerprinter {
 }
 
 impl Fingerprinter {
+    /// The names are part of the disk cache's key, so some differ from the ops' names in the code.
     fn op(&mut self, op: &Op) -> &mut Self {
         match op {
             Op::Embed(table) => self.name("embed").matrix(table),
@@ -107,7 +109,7 @@ impl Fingerprinter {
         self.field(&digest)
     }
 
-    /// A part that most ops of its kind lack, and which then leaves no trace.
+    /// Hashes an optional field. An absent one adds nothing, so new fields keep old fingerprints valid.
     fn optional(&mut self, name: &str, values: Option<&[f32]>) -> &mut Self {
         match values {
             Some(values) => self.name(name).floats(values),

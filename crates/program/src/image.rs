@@ -1,9 +1,9 @@
-//! Images, and where they stand in a sequence.
+//! Images, their placeholder spans in a sequence, and their M-RoPE positions.
 
 use std::ops::Range;
 use std::sync::Arc;
 
-/// Its sides are whole tokens.
+/// A resized RGB image, whose height and width are whole numbers of tokens.
 pub struct Image {
     /// Its rows and columns of tokens.
     pub grid: [usize; 2],
@@ -30,7 +30,7 @@ impl std::fmt::Debug for Image {
     }
 }
 
-/// The sizes of image that a model takes.
+/// The image processor's config: the sizes of image that a model takes.
 #[derive(Clone, Copy, Debug)]
 pub struct ImageConfig {
     /// The pixels along a token's side.
@@ -44,7 +44,7 @@ impl ImageConfig {
         (self.most_pixels / self.side.pow(2)).max(1)
     }
 
-    /// The grid for an image of this height and width, as Qwen's processor finds it.
+    /// The token grid for an image of this height and width, as Qwen's `smart_resize` computes it.
     pub fn grid(self, size: [usize; 2]) -> [usize; 2] {
         let (side, sides) = (self.side as f64, size.map(|pixels| pixels as f64));
         let (nearest, area) = (sides.map(|pixels| (pixels / side).round_ties_even()), sides[0] * sides[1]);
@@ -63,12 +63,12 @@ impl ImageConfig {
     }
 }
 
-/// An image's place in a sequence.
+/// The range of placeholder tokens that an image takes in a sequence.
 #[derive(Clone, Debug)]
 pub struct ImageSpan {
     pub start: usize,
     pub grid: [usize; 2],
-    /// What `Op::Embed` yields for its tokens. A step that has none of them needs none.
+    /// The image embeddings, which `Op::Embed` yields for these tokens. Only steps that include the tokens need them.
     pub rows: Option<Arc<[f32]>>,
 }
 
@@ -78,7 +78,7 @@ impl ImageSpan {
     }
 }
 
-/// A position as RoPE sees it: in time, down and across. An image takes as much time as its longer side.
+/// A token's M-RoPE position: time, height and width. An image advances time by the length of its longer side.
 pub fn mrope_position(image_spans: &[ImageSpan], position: usize) -> [usize; 3] {
     let mut saved = 0;
     for ImageSpan { start, grid: [rows, columns], .. } in

@@ -1,4 +1,4 @@
-//! What models and executors agree on: the ops, the step, and the plain f32 executor that defines both.
+//! The interface between models and executors: the graph of ops, the ragged batch, and the f32 reference executor.
 //!
 //! Internal to Dewar: this API may change in any release.
 

@@ -1,4 +1,4 @@
-//! A list of ops whose shapes agree.
+//! The compute graph: a list of ops whose shapes are checked as they are added.
 
 use std::collections::HashSet;
 
@@ -16,7 +16,9 @@ pub struct Shape {
 /// The most outputs in a step of a drafter's pass.
 pub const PASS_OUTPUTS: usize = 32;
 
-/// A model's ops, whose last yields the logits. After them may come ops that keep a drafter's state.
+/// A model's compute graph, as ops in execution order. The model's last op yields the logits, and ops that maintain a
+/// drafter's state may follow it. A *pass* is an auxiliary graph on the same executor, such as a drafter's forward pass
+/// or one layer of a vision encoder.
 #[derive(Clone, Default)]
 pub struct Program {
     pub(crate) ops: Vec<Op>,
@@ -54,7 +56,7 @@ impl Program {
         Value(self.drafter_start.unwrap_or(self.ops.len()) - 1)
     }
 
-    /// A drafter's own programs. Their ops that have state share, in order, that of the ops after `output`.
+    /// The auxiliary graphs. Their stateful ops share, in order, the state of the ops that come after `output`.
     pub fn passes(&self) -> &[Program] {
         &self.passes
     }
@@ -71,7 +73,7 @@ impl Program {
         Source::distinct(self.matrices().into_iter().chain(self.looked_up()).flat_map(Matrix::sources))
     }
 
-    /// Those that every executor goes on reading, since their tables are too large to be copied.
+    /// The files that executors keep reading after the load, because their n-gram tables are too large to copy.
     pub fn looked_up_sources(&self) -> Vec<Source> {
         Source::distinct(self.looked_up().flat_map(Matrix::sources))
     }
@@ -82,8 +84,8 @@ impl Program {
         tables.flatten().map(|(_, shard)| shard)
     }
 
-    /// The rows that a prompt's step needs for each expert to have several. With fewer, the step mostly waits for
-    /// weights.
+    /// The prefill batch size that gives each expert eight rows on average. A smaller batch is bound by memory
+    /// bandwidth.
     pub fn rows_for_all_experts(&self) -> usize {
         let rows = |op: &Op| {
             if let Op::Experts { experts, .. } = op { 8 * experts.ups.len() / experts.routing.top_k } else { 0 }
@@ -91,7 +93,7 @@ impl Program {
         self.ops.iter().map(rows).max().unwrap_or(0)
     }
 
-    /// The weights that one token is multiplied by.
+    /// The number of active parameters for one token.
     pub fn active_weights(&self) -> usize {
         self.ops.iter().map(|op| op.for_one_row(|matrix| matrix.rows() * matrix.cols())).sum()
     }
@@ -107,17 +109,18 @@ impl Program {
         self.ops.iter().zip(&self.shapes).map(macs).sum()
     }
 
-    /// How deep in a prompt a token takes as many multiply-adds in attention as in all else. `None` if it never does.
+    /// The context length at which a token's attention costs as many multiply-adds as all its other ops. `None` if
+    /// attention's cost does not grow.
     pub fn attention_parity(&self) -> Option<usize> {
         // Long enough for sliding windows to have filled.
-        const SPAN: usize = 4096;
-        let [first, second, third] = [1, 2, 3].map(|spans| self.prefill_macs(spans * SPAN));
-        let growth = ((third - second) - (second - first)) / (SPAN * SPAN);
-        (first / SPAN).saturating_sub(growth * SPAN / 2).checked_div(growth)
+        const STRIDE: usize = 4096;
+        let [first, second, third] = [1, 2, 3].map(|strides| self.prefill_macs(strides * STRIDE));
+        let growth = ((third - second) - (second - first)) / (STRIDE * STRIDE);
+        (first / STRIDE).saturating_sub(growth * STRIDE / 2).checked_div(growth)
     }
 
-    /// The bytes of weights, and of keys and values of `kv_element_bytes` each, that must be read to decode a token after
-    /// `context` others.
+    /// The bytes of weights, and of keys and values of `kv_element_bytes` each, that must be read to decode a token
+    /// after `context` others.
     pub fn decode_bytes(&self, context: usize, kv_element_bytes: usize) -> usize {
         let bytes = |op: &Op| match op {
             Op::Attention { shape, .. } => {

@@ -1,13 +1,14 @@
-//! What a GPU and a second device agree on, to share a feed-forward block's inner channels between them.
+//! The interface of the feed-forward split, which is tensor parallelism over an FFN's intermediate channels between a
+//! GPU and a second device.
 //!
-//! The second device works in 8 bits. Both sides of each product are rotated first, which leaves the product as it was
-//! and spreads outliers, so that they waste less of that range.
+//! The second device computes in int8. Weights and activations first get the same randomized Hadamard rotation, which
+//! keeps their product and spreads outliers, so less of the int8 range is wasted.
 
 use dewar_formats::Encoding;
 
 use crate::{Op, Program};
 
-/// A value's sign is flipped if this, times its place `p` in its group as `p * p + p`, has its top bit set.
+/// Gives the rotation's random signs: index `p` of a group is negated if `(p * p + p) * SIGN_HASH` has its top bit set.
 pub const SIGN_HASH: u32 = 0x9E37_79B1;
 
 /// The shape that all of a model's feed-forward blocks have.
@@ -15,12 +16,12 @@ pub const SIGN_HASH: u32 = 0x9E37_79B1;
 pub struct SplitShape {
     pub hidden: usize,
     pub inner: usize,
-    /// Channels are handed over in these, and rotated in these.
+    /// The number of channels that are offloaded as a unit. It is also the size of their Hadamard transform.
     pub unit: usize,
 }
 
 impl SplitShape {
-    /// Or why the model cannot be split.
+    /// The model's FFN shape, or the reason why it cannot be split.
     pub fn of(program: &Program) -> Result<Self, &'static str> {
         let mut shapes = Vec::new();
         for op in program.ops() {
@@ -45,7 +46,7 @@ impl SplitShape {
         unit.map(|unit| Self { hidden, inner, unit }).ok_or("its feed-forward blocks are too narrow or uneven to cut")
     }
 
-    /// The inputs that are rotated together.
+    /// The size of the Hadamard transform on the hidden dimension.
     pub fn hidden_group(self) -> usize {
         1 << self.hidden.trailing_zeros().min(7)
     }
@@ -72,14 +73,14 @@ pub fn hadamard_rotate(values: &mut [f32], group: usize) {
     }
 }
 
-/// Rotated rows of weights, each with one scale.
+/// Hadamard-rotated int8 weights, with one scale for each row.
 #[derive(Clone, Copy)]
 pub struct ByteMatrix<'a> {
     pub levels: &'a [i8],
     pub scales: &'a [f32],
 }
 
-/// The trailing channels of one layer.
+/// The weights of one layer's offloaded channels, which are its last ones.
 pub struct StagedBlock<'a> {
     pub shape: SplitShape,
     pub gate: ByteMatrix<'a>,

@@ -1,15 +1,17 @@
-//! The one kind of step.
+//! A step: the ragged batch that serves prefill, decoding and the verification of draft trees alike.
 
 use crate::ImageSpan;
 
 /// The tokens in a KV page.
 pub const PAGE_TOKENS: usize = 32;
 
-/// Names a KV page, across all attention layers. The caller hands ids out, densely from zero.
+/// The id of a page (vLLM's block) of the paged KV cache, across all attention layers. The caller allocates ids densely
+/// from zero.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct PageId(pub usize);
 
-/// Names a sequence's recurrent state, across all recurrent layers.
+/// The id of a recurrent-state slot, which holds one sequence's state for all recurrent layers. It is not a server slot
+/// in llama.cpp's sense.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct RecurrentSlot(pub usize);
 
@@ -19,16 +21,17 @@ pub enum StateId {
     Slot(RecurrentSlot),
 }
 
-/// Rows of one sequence. A chain is consecutive tokens, and running it writes them to its pages and its slot. A tree
-/// is several possible continuations, and writes nothing until one path of it is committed.
+/// One sequence's slice of a batch, with a *row* for each token. A *chain* is a run of consecutive tokens (prefill or
+/// decode), and running it writes the KV pages and the recurrent-state slot. A *tree* is a draft tree for speculative
+/// decoding, and writes nothing until one of its paths is committed.
 #[derive(Clone, Copy, Debug)]
 pub struct Segment<'a> {
     pub tokens: &'a [u32],
     /// For a tree, each row's parent, which is an earlier row. The first row is the root, and its entry is unused.
     pub parents: Option<&'a [usize]>,
-    /// The position of the first token. At zero, the slot starts afresh.
+    /// The position of the first token. At zero, the recurrent state is reset.
     pub start: usize,
-    /// The sequence's pages in order, covering every row's position.
+    /// The block table: the sequence's KV pages in order, covering every row's position.
     pub pages: &'a [PageId],
     pub slot: RecurrentSlot,
     /// How many of the last rows need logits.
@@ -83,7 +86,7 @@ impl<'a> Segment<'a> {
         self.start + if self.parents.is_some() { self.path(row).len() - 1 } else { row }
     }
 
-    /// What an image puts in a row's place. Trees come after all images.
+    /// The image embedding that replaces a row's token embedding, if any. Trees always come after all images.
     pub fn image_embedding(&self, row: usize) -> Option<&'a [f32]> {
         let position = self.start + row;
         let image_span = self.image_spans.iter().find(|image_span| image_span.positions().contains(&position))?;
@@ -92,7 +95,7 @@ impl<'a> Segment<'a> {
         Some(&rows[(position - image_span.start) * width..][..width])
     }
 
-    /// Together, their new rows are all the rows. A chain is one branch.
+    /// Cuts the segment into paths from its root, so that each row is new in exactly one. A chain is one branch.
     pub fn branches(&self) -> Vec<Branch> {
         let rows: Vec<usize> = (0..self.tokens.len()).collect();
         let runs = rows.chunk_by(|&row, &next| self.parents.is_none_or(|parents| parents[next] == row));
@@ -112,14 +115,15 @@ impl<'a> Segment<'a> {
     }
 }
 
-/// Segments of different sequences: no two share a slot, and none reads a page that another writes.
+/// A ragged batch: the input of one forward pass under continuous batching. Each segment is from a different sequence.
+/// No two share a recurrent-state slot, and none reads a page that another writes.
 #[derive(Clone, Copy, Debug)]
 pub struct Step<'a> {
     pub segments: &'a [Segment<'a>],
 }
 
 impl<'a> Step<'a> {
-    /// Each segment, after the index of its first row.
+    /// Each segment, with the index of its first row in the batch.
     pub fn placed(self) -> impl Iterator<Item = (usize, &'a Segment<'a>)> {
         self.segments.iter().scan(0, |next, segment| {
             let first = *next;
@@ -157,7 +161,7 @@ impl<'a> Step<'a> {
         self.placed().filter(|(_, segment)| segment.parents.is_some())
     }
 
-    /// The rows that lead to each tree's tip, counted among the rows of trees.
+    /// The rows on each tree's path to its last accepted node. They are numbered among the trees' rows only.
     pub fn accepted_rows(self, last_accepted: &[usize]) -> Vec<usize> {
         let (mut accepted, mut first) = (Vec::new(), 0);
         for ((_, tree), &node) in self.trees().zip(last_accepted) {
@@ -167,7 +171,7 @@ impl<'a> Step<'a> {
         accepted
     }
 
-    /// Calls `run` with the chains that lead to each tree's tip, as a step without outputs.
+    /// Calls `run` with each tree's accepted path as a chain, in a step without outputs.
     pub fn with_accepted<T>(self, last_accepted: &[usize], run: impl FnOnce(Step) -> T) -> T {
         let tokens =
             |((_, tree), &node): ((_, &Segment), _)| tree.path(node).into_iter().map(|row| tree.tokens[row]).collect();

@@ -1,7 +1,7 @@
-//! A vision tower: from an image to the rows that stand for it in a prompt.
+//! The vision encoder (ViT), which turns an image into the embeddings of its placeholder tokens.
 //!
-//! Each layer is a pass over all patches. So the layers share one layer's pages, and an image that is no longer wanted
-//! can be given up between two.
+//! Each layer is a separate pass over all patches. So all layers reuse one layer's KV pages, and encoding can be
+//! cancelled between layers.
 
 use dewar_formats::Matrix;
 
@@ -10,24 +10,27 @@ use crate::{
     StepError,
 };
 
-/// The patches along a token's side.
+/// The spatial merge size: the number of patches along each side of a token.
 pub const MERGE: usize = 2;
 
+/// A vision encoder (vision tower) with its projector, which llama.cpp calls the mmproj.
 #[derive(Clone)]
 pub struct Tower {
     pub program: Program,
     pub image_config: ImageConfig,
-    /// A square of learned positions, which is stretched over the patches.
+    /// A square table of learned position embeddings, interpolated bilinearly over the patches.
     positions: Matrix,
-    /// Each colour's mean and deviation.
+    /// The mean and standard deviation that normalize each colour channel.
     pixel_mean_std: [[f32; 2]; 3],
-    /// Those of the model's RoPE. They matter to no text, so they count in this identity and not in the model's.
+    /// The text model's M-RoPE axes. They affect only prompts with images, so they are hashed into the encoder's
+    /// identity and not into the model's fingerprint.
     pub mrope_axes: Vec<usize>,
 }
 
 impl Tower {
-    /// The first pass is given each patch's pixels and then its position, the last each token's patches side by side,
-    /// and the others what the one before yields. Patches come row by row, as an image span of their own.
+    /// The first pass is the patch embedding, and takes each patch's pixels and position embedding. The last is the
+    /// merger, and takes each token's patches concatenated. The others take the output of the pass before. Patches are
+    /// in row-major order, as one image span.
     pub fn new(
         passes: Vec<Program>,
         shape: Attention,
@@ -87,7 +90,7 @@ impl Encoder {
         Self { executor, identity, passes, patch, positions, pixel_mean_std: *pixel_mean_std }
     }
 
-    /// `None` once it is no longer wanted.
+    /// Returns the image's embeddings, or `None` if `is_wanted` turned false first.
     pub fn encode(&mut self, image: &Image, is_wanted: &dyn Fn() -> bool) -> Result<Option<Vec<f32>>, StepError> {
         let grid = image.grid.map(|tokens| tokens * MERGE);
         let (tokens, image_spans) = (vec![0; grid[0] * grid[1]], [ImageSpan { start: 0, grid, rows: Some([].into()) }]);
@@ -112,7 +115,7 @@ impl Encoder {
 
     fn patches(&self, image: &Image, [rows, columns]: [usize; 2]) -> Vec<f32> {
         let (line, side, mut out) = (3 * self.patch, self.positions.len().isqrt(), Vec::new());
-        // The table's two nearest entries along one axis, with their weights. The corners meet.
+        // Linear interpolation along one axis, with aligned corners: the two nearest entries and their weights.
         let between = |index: usize, count: usize| {
             let place = (index * (side - 1)) as f32 / (count - 1) as f32;
             [(place as usize, 1.0 - place.fract()), ((place as usize + 1).min(side - 1), place.fract())]
@@ -136,7 +139,7 @@ impl Encoder {
     }
 }
 
-/// Brings each token's patches together.
+/// The spatial merge: reorders the patches so that those of each token are adjacent.
 fn merged(patches: &[f32], [rows, columns]: [usize; 2]) -> Vec<f32> {
     let (run, across) = (MERGE * patches.len() / (rows * columns), columns / MERGE);
     let runs = (0..rows * across).map(|index| {

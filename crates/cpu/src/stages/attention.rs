@@ -1,5 +1,7 @@
-//! Attention. A chain's keys and values go to their pages first, so every row reads all keys in cache precision. A
-//! tree's go to copies of the last pages, one branch at a time, so a row sees its ancestors just as a chain's would.
+//! Paged attention, with GQA, tree attention and sparse attention.
+//!
+//! A chain's keys and values go to their pages first, so every row reads all keys in cache precision. A draft tree's go
+//! to copies of the last pages, one branch at a time, so a row finds its ancestors where a chain would have them.
 
 use std::ops::Range;
 
@@ -10,7 +12,7 @@ use super::{Context, Scratch};
 use crate::buffers::Var;
 use crate::pool::Pool;
 
-/// The part of attention that writes to pages.
+/// The part of attention that writes to the KV cache.
 pub struct Store {
     pub keys: Var,
     pub values: Var,
@@ -77,7 +79,7 @@ impl Store {
 }
 
 impl Attend {
-    /// The most bytes that a thread needs for a row's chosen keys and values.
+    /// The most bytes that a thread needs to gather a row's selected keys and values.
     pub fn picked_size(&self) -> usize {
         let keys = self.top_blocks.map_or(0, |(_, indexer)| (indexer.budget + 1) * indexer.block);
         keys.div_ceil(PAGE_TOKENS) * self.store.head_len() * size_of::<u16>()
@@ -93,7 +95,7 @@ impl Attend {
         let mut batches = Vec::new();
         for ((first_row, segment), branches) in context.step.placed().zip(context.branches) {
             for branch in branches {
-                // A row that has chosen its keys shares them with no other.
+                // A row with sparse attention has its own set of keys, so it is batched alone.
                 let (first_new, rows) = (branch.rows.len() - branch.new, branch.rows.len());
                 let sparse = (first_new..rows).find(|row| {
                     self.top_blocks.is_some_and(|(_, indexer)| indexer.candidates(segment.start + row).is_some())
@@ -127,7 +129,7 @@ impl Attend {
             if segment.parents.is_some() { visible_range(batch.queries.end - 1).end - segment.start } else { 0 };
         let copies = if copied_rows > 0 { (segment.start + copied_rows).div_ceil(PAGE_TOKENS) - first_copy } else { 0 };
         let runs: Option<Vec<_>> = self.top_blocks.and_then(|(top_blocks, indexer)| {
-            // SAFETY: an earlier stage finished the choice.
+            // SAFETY: the indexer's stage has finished.
             let top_blocks = unsafe { context.buffers.read_row(top_blocks, locate(batch.queries.start).0) };
             Some(indexer.visible(segment.start + batch.queries.start / group, top_blocks)?.collect())
         });
@@ -139,7 +141,7 @@ impl Attend {
             copies * head_len / 2,
             picked_keys.div_ceil(PAGE_TOKENS) * head_len / 2,
         ]);
-        // A scale that was never written still meets a weight of zero, so leftovers that read as NaN must go.
+        // An unwritten scale is still multiplied by a weight of zero, so stale bytes that read as NaN are cleared.
         [&mut *copied, &mut *picked]
             .into_iter()
             .for_each(|pages| pages.rchunks_mut(head_len / 2).take(1).for_each(|last| last.fill(0.0)));
@@ -184,7 +186,7 @@ impl Attend {
     }
 }
 
-/// Copies runs of positions into pages of their own, one after another.
+/// Gathers the keys and values of the selected positions into contiguous scratch pages.
 fn gather_kv<'a, 'b>(
     store: &Store,
     runs: impl Iterator<Item = &'b Range<usize>>,

@@ -1,6 +1,8 @@
-//! Mixtures of experts. Rows are grouped by expert, so each expert's weights are read once a step.
+//! Mixture of experts (MoE) as a grouped matmul. Rows are sorted by expert, so each expert's weights are read once a
+//! step.
 //!
-//! A row's visit to an expert is a *turn*. The values in between have a row for each turn, expert after expert.
+//! An *assignment* is one row paired with one of its top-k experts. Intermediate values have a row for each assignment,
+//! sorted by expert.
 
 use std::ops::Range;
 
@@ -15,12 +17,12 @@ pub struct Moe {
     pub logits: Var,
     pub routing: Routing,
     pub experts: Vec<(GateUp, Matmul)>,
-    /// Each turn's result.
+    /// The expert's output for each assignment.
     pub results: Var,
     pub out: Var,
 }
 
-/// An expert that has turns.
+/// An expert with at least one assignment in this step.
 struct ActiveExpert {
     expert: usize,
     assignments: Range<usize>,
@@ -75,7 +77,7 @@ impl Moe {
                 &self.experts[*expert].0,
                 Rows { range: assignments.clone(), picks: Some(&picks[assignments.clone()]), sink_rows },
             );
-            // SAFETY: this task alone has these columns of these turns.
+            // SAFETY: this task alone has these columns of these assignments.
             unsafe { inner.write(context, &rows, inner.up.task_panels(task % tasks, count), scratch) };
         });
         // These panels are short, so a task takes several.
@@ -92,7 +94,7 @@ impl Moe {
             let out = unsafe { buffers.write_row(self.out, row) };
             out.fill(0.0);
             for route in row * top_k..(row + 1) * top_k {
-                // SAFETY: all turns are finished.
+                // SAFETY: all assignments are finished.
                 context.kernels.add_weighted(
                     unsafe { buffers.read_row(self.results, assignment_of[route]) },
                     routes[route].1,

@@ -1,4 +1,5 @@
-//! Sparse attention's choice of blocks. A page holds, in f32, the key of each block that ends in it.
+//! The sparse-attention indexer, which selects each query's top-k blocks. A page holds, in f32, the key of each block
+//! that ends in it.
 
 use std::ops::Range;
 

@@ -1,4 +1,5 @@
-//! Linear layers. A task is a panel or a few, over all rows.
+//! Matmuls for linear layers, and the fused gate and up projections of an MLP. A task is a panel or a few, over all
+//! rows.
 
 use std::ops::Range;
 
@@ -17,7 +18,7 @@ const _: () = assert!(PANEL == BLOCK);
 #[derive(Clone, Copy)]
 pub enum Operand {
     Floats(Var),
-    /// Only the opening rows have a remainder.
+    /// Int8 activations. `remainder` holds the quantization error, and is written only for attention-sink tokens.
     Blocks {
         blocks: Var,
         remainder: Var,
@@ -39,14 +40,14 @@ impl Operand {
     }
 }
 
-/// The rows that a product works on.
+/// The rows that a matmul works on.
 #[derive(Clone)]
 pub struct Rows<'a> {
     /// Those of the output.
     pub range: Range<usize>,
     /// Those of the input, when they differ.
     pub picks: Option<&'a [usize]>,
-    /// The runs that open their sequences, counted from the first of these rows.
+    /// The runs of attention-sink tokens, counted from the first of these rows.
     pub sink_rows: &'a [Range<usize>],
 }
 
@@ -159,7 +160,8 @@ pub fn run(matmuls: &[(Var, Matmul)], context: &Context, pool: &mut Pool<Scratch
     });
 }
 
-/// An MLP's inner values, quantized at once if the next layer needs that: `silu(gate) * up`, or else `relu(up)^2`.
+/// An MLP's fused first half: `silu(gate) * up` (SwiGLU), or else `relu(up)^2`. The result is quantized at once if the
+/// down projection needs that.
 pub struct GateUp {
     pub gate: Option<Matmul>,
     pub up: Matmul,

@@ -1,4 +1,5 @@
-//! The stages of a step. Within one, tasks split the outputs and never an output's sum.
+//! The stages of a step, each a parallel loop. Tasks divide the outputs and never one output's sum, so the thread count
+//! changes no bit.
 //!
 //! A stage's inputs were finished by earlier stages, and share no buffer with its outputs. Only a stage of row-wise
 //! ops reads what it writes, each task within its own rows.
@@ -32,7 +33,7 @@ pub struct Context<'a> {
     pub step: Step<'a>,
     pub tokens: &'a [u32],
     pub selected: &'a [usize],
-    /// Each segment's.
+    /// The branches of each segment.
     pub branches: &'a [Vec<Branch>],
     pub rope_tables: &'a [RopeTable],
 }
@@ -49,7 +50,7 @@ pub struct Scratch {
 struct Space(Vec<f32>);
 
 impl Space {
-    /// Slices of the given lengths, each on a cache line's edge. They hold leftovers.
+    /// Slices of the given lengths, each aligned to a cache line. They are not cleared.
     fn take<const N: usize>(&mut self, lens: [usize; N]) -> [&mut [f32]; N] {
         const LINE: usize = 16;
         let total = lens.iter().map(|len| len.next_multiple_of(LINE)).sum::<usize>() + LINE;
@@ -62,7 +63,7 @@ impl Space {
     }
 }
 
-/// Ops and products come after the variable that they write.
+/// Each row op and matmul is paired with the variable that it writes.
 pub enum Stage {
     Rows(Vec<(Var, RowOp)>),
     Matmuls(Vec<(Var, Matmul)>),

@@ -1,4 +1,5 @@
-//! Recurrent layers. A task takes some channels or a head through all of the step's tokens, in order.
+//! Recurrent layers: token shift, conv1d, Gated DeltaNet, Mamba-2 and n-gram lookup. A task takes some channels or a
+//! head through all of the step's tokens, in order.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -12,7 +13,8 @@ use crate::pool::Pool;
 
 const TASK_CHANNELS: usize = 16 * LANES;
 
-/// Calls `update` with each row and the state before it. A chain updates its slot, and a tree's branch a copy of it.
+/// Calls `update` with each row and the state before it. A chain updates its recurrent-state slot, and each branch of a
+/// tree updates a copy.
 ///
 /// # Safety
 ///

@@ -1,4 +1,5 @@
-//! Ops that work within a row. A row passes through all of a stage's ops while it is in cache.
+//! Fused row-wise ops, such as RMSNorm, RoPE and quantization. A row passes through all of a stage's ops while it is in
+//! cache.
 
 use dewar_kernels::InputFormat;
 use dewar_program::{Activation, DynamicConv, Function, Norm, Rope, Step};
@@ -24,11 +25,11 @@ pub enum RowOp {
     DynamicConv(Var, Var, DynamicConv),
     Select(Var),
     Quantize(Var, InputFormat),
-    /// In opening rows, what quantizing the first variable into the second lost.
+    /// For attention-sink tokens, the error of quantizing the first variable into the second.
     Remainder(Var, Var, InputFormat),
 }
 
-/// The sines and cosines of a step's positions, worked out once for all layers.
+/// RoPE's sines and cosines for a step's positions, computed once for all layers.
 pub struct RopeTable {
     pairs: usize,
     sin: Vec<f32>,

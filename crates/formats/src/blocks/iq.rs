@@ -1,4 +1,4 @@
-//! The IQ2 and IQ3 types, whose blocks hold signs and indexes into a grid of magnitudes.
+//! GGUF's IQ2 and IQ3 codebook quants. A block holds signs and indexes into a codebook, which ggml calls a grid.
 //!
 //! No type has more than eight magnitudes, so each weight expands to a 4-bit code: a magnitude's rank, and a sign above
 //! it.
@@ -21,7 +21,7 @@ pub enum IqType {
 pub struct IqBlock {
     /// An f16, in the type's `unit`.
     pub scale: [u8; 2],
-    /// One for each point. Points of eight weights use the first half.
+    /// One codebook index for each point (a vector of 4 or 8 weights). Types with 8 use only the first half.
     pub indexes: [u16; 64],
     /// A bit for each column of each run of 32.
     pub signs: [u32; 8],
@@ -29,8 +29,8 @@ pub struct IqBlock {
     pub sub_scales: [[u8; 2]; 8],
 }
 
-/// The five grids in the order of `IqType`, a byte for each magnitude. `tools/make_grids.py` writes it.
-const GRIDS: &[u8; 17_408] = include_bytes!("grids.bin");
+/// The five codebooks in the order of `IqType`, with a byte for each magnitude. `tools/make_grids.py` writes the file.
+const CODEBOOKS: &[u8; 17_408] = include_bytes!("grids.bin");
 
 const IQ2_LEVELS: [i8; 16] = signed([8, 25, 43, 0, 0, 0, 0, 0]);
 const IQ3_XXS_LEVELS: [i8; 16] = signed([4, 12, 20, 28, 36, 44, 52, 62]);
@@ -48,7 +48,7 @@ const fn signed(magnitudes: [i8; 8]) -> [i8; 16] {
 const fn ranks<const N: usize>(start: usize, levels: &[i8; 16]) -> [u8; N] {
     let (mut ranks, mut at) = ([0; N], 0);
     while at < N {
-        while levels[ranks[at] as usize] != GRIDS[start + at] as i8 {
+        while levels[ranks[at] as usize] != CODEBOOKS[start + at] as i8 {
             ranks[at] += 1;
         }
         at += 1;
@@ -79,7 +79,7 @@ impl IqType {
         }
     }
 
-    /// The weights in one point of the grid.
+    /// The number of weights in one codebook entry.
     pub const fn width(self) -> usize {
         if matches!(self, Self::IQ3_XXS | Self::IQ3_S) { 4 } else { 8 }
     }
@@ -92,7 +92,7 @@ impl IqType {
         }
     }
 
-    /// The grid as `[point, weight]`, with each magnitude's rank.
+    /// The codebook as `[entry, weight]`. Each magnitude is replaced by its rank among the type's levels.
     pub fn ranks(self) -> &'static [u8] {
         match self {
             Self::IQ2_XXS => &const { ranks::<2048>(0, &IQ2_LEVELS) },

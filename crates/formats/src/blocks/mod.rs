@@ -1,4 +1,4 @@
-//! GGUF's block types.
+//! GGUF's block quantization types: the legacy quants (Q4_0 to Q8_0), K-quants, IQ quants, MXFP4 and NVFP4.
 
 mod iq;
 
@@ -30,7 +30,7 @@ pub enum BlockType {
 const IQ4: Levels = Levels::Table(&[-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113]);
 
 impl BlockType {
-    /// Each type after its number in a file.
+    /// Each type with its `ggml_type` id.
     pub const ALL: [(u32, Self); 19] = [
         (2, Self::Q4_0),
         (3, Self::Q4_1),

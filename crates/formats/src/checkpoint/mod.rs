@@ -1,4 +1,4 @@
-//! A model on disk: its settings and its tensors by name.
+//! A checkpoint on disk, as a Hugging Face folder or a GGUF file: its metadata and its tensors by name.
 
 mod module;
 
@@ -21,7 +21,7 @@ pub struct Checkpoint {
     path: PathBuf,
     container: Container,
     settings: ModelMetadata,
-    /// Each with whether anything has read it.
+    /// Each tensor has a flag that records whether anything has read it.
     tensors: HashMap<String, (Tensor, AtomicBool)>,
     is_header_only: bool,
 }
@@ -32,7 +32,7 @@ impl Checkpoint {
         Self::from_headers(path, &[])
     }
 
-    /// As `open`, but the previewed files need not exist. The result tells shapes and sizes, and cannot be run.
+    /// Like `open`, but the header-only files need not exist. The result gives shapes and sizes, and cannot be run.
     pub fn from_headers(path: &Path, header_only: &[HeaderOnlyFile]) -> Result<Self> {
         let (config, files) = (path.join("config.json"), Files(header_only));
         let (container, (settings, listed)) = if !path.is_dir() {
@@ -138,7 +138,7 @@ impl Checkpoint {
         self.tensor(name)?.floats(shape)
     }
 
-    /// A small tensor of 64-bit integers. `None` if there is none, or this is a preview.
+    /// A small tensor of 64-bit integers. `None` if it is missing, or if only the headers are available.
     pub fn integers(&self, name: &str, len: usize) -> Result<Option<Vec<u64>>> {
         let Some(tensor) = self.find(name) else { return Ok(None) };
         tensor.expect_type(&[Dtype::I64])?;
@@ -169,7 +169,7 @@ impl Checkpoint {
 }
 
 impl HeaderOnlyFile {
-    /// False if more of the file's start is needed. A damaged header counts as held, so that opening reports it.
+    /// Whether `head` covers the whole header. A damaged header counts as covered, so that opening the file reports it.
     pub fn holds_header(&self) -> bool {
         /// safetensors refuses any header that is longer.
         const LONGEST: u64 = 100_000_000;
@@ -184,7 +184,8 @@ impl HeaderOnlyFile {
     }
 }
 
-/// Tensors tell the formats apart. This only names the cause better, and catches what they do not show.
+/// Rejects an unsupported `quantization_config`. Formats are detected from the tensors, so this only gives a clearer
+/// error and catches what the tensors do not show.
 fn reject_other_quantization(config: &ModelMetadata) -> Result<()> {
     const KNOWN: [&str; 8] = ["affine", "mxfp4", "mxfp8", "nvfp4", "modelopt", "compressed-tensors", "fp8", "exl3"];
     for key in ["quantization", "quantization_config"] {

@@ -1,4 +1,4 @@
-//! Finds out which quantized format a module's tensors are in, and checks that they agree.
+//! Detects a module's quantization from its tensors (MLX, NVFP4, FP8, EXL3 or GGUF), and checks that they agree.
 
 use crate::scheme::DOUBLED_FP4;
 use crate::storage::Factors;
@@ -109,7 +109,7 @@ impl Module<'_> {
         Ok(Matrix::from_stream(scheme, self.cols, weight.data.clone(), Factors::Fp8(sub_scales.data.clone(), factor)))
     }
 
-    /// There is one scale for the whole, for each row, or for each tile. The shards of a table share their parent's.
+    /// FP8 scales are per tensor, per channel or per block. The shards of a table share their parent's scale.
     fn fp8(&self, weight: &Tensor) -> Result<Matrix> {
         let Self { count, rows, cols, .. } = *self;
         self.expect_width(weight, cols)?;

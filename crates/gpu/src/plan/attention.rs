@@ -1,4 +1,4 @@
-//! Attention over pages, and sparse attention's choice.
+//! Plans paged flash attention, KV cache writes and the sparse-attention indexer.
 
 use dewar_program::{Attention, Indexer, PAGE_TOKENS};
 
@@ -10,7 +10,7 @@ use crate::tables::{FEW_ROWS, MOST_SPLITS};
 /// Stands in for minus infinity, as in the shaders.
 const LOWEST: f32 = -1e30;
 
-/// One that can read a layer's keys.
+/// The start of a shader that reads a layer's keys from the KV cache.
 fn key_shader(heads: usize, kv_heads: usize, dim: usize, indexer: Option<Indexer>) -> Shader {
     let Indexer { block, budget, skipped, .. } = indexer.unwrap_or(Indexer { dim, block: 1, budget: 1, skipped: 0 });
     (Shader::new(files!("scalars", "keys")).with("HEADS", heads).with("KV_HEADS", kv_heads).with("DIM", dim))
@@ -38,7 +38,7 @@ impl Compiler<'_> {
         part
     }
 
-    /// `inputs` are the queries, keys and values, and then the chosen blocks if there is a choice.
+    /// `inputs` are the queries, keys and values, and then the top-k blocks if there is an indexer.
     pub(super) fn attention(
         &mut self,
         inputs: &[Var],

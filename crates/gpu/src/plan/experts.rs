@@ -1,4 +1,4 @@
-//! Mixtures of experts, routed and sorted on the device.
+//! Plans a mixture of experts (MoE): top-k routing, a sort by expert and grouped matmuls, all on the device.
 
 use dewar_program::{Activation, Experts, Function, Scoring};
 
@@ -8,7 +8,7 @@ use super::{Compiler, Dispatch, Launch, Params, Rows, Var};
 use crate::layout::Layout;
 use crate::shader::{Shader, files};
 
-/// Which rows meet which expert.
+/// The assignment of rows to experts.
 #[derive(Clone, Copy)]
 pub struct Route {
     pub experts: usize,

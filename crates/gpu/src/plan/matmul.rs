@@ -1,4 +1,4 @@
-//! Linear layers and embeddings. Matrices with one input and one layout are one dispatch.
+//! Plans matmuls and embedding lookups. Matrices with one input and one layout are fused into one dispatch.
 
 use std::ops::Range;
 
@@ -13,10 +13,10 @@ use crate::layout::{BLOCK, LANES, Layout};
 use crate::shader::{Shader, files};
 use crate::weights::Bank;
 
-/// The rows of a tile for many. It has four panels.
+/// The rows in a prefill tile, which is four panels wide.
 const TALL: usize = 32;
 
-/// Which side of a matrix is a feed-forward block's channels, if the trailing ones may be given away.
+/// For the feed-forward split, the side of the matrix whose last channels may be offloaded.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Cut {
     None,
@@ -54,7 +54,7 @@ pub struct Tile {
 }
 
 impl Compiler<'_> {
-    /// For a matrix that one in `rarity` of a step's rows meets.
+    /// The tiles for a matrix that is applied to one in `rarity` of a step's rows, as an expert is.
     pub(super) fn tiles(&self, rarity: usize) -> Vec<Tile> {
         let heights: &[usize] = if self.traits.method == Method::Integer { &[1, 4, 16, TALL] } else { &[8, TALL] };
         let mut first = 1;
@@ -132,7 +132,7 @@ impl Compiler<'_> {
         }
     }
 
-    /// In one bank: whole tiles, and no more than a grid can be wide.
+    /// The most panels in one bank: whole tiles that fit a buffer, and no more than a dispatch's width allows.
     fn most_panels(&self, layout: Layout) -> usize {
         (self.traits.largest_buffer / layout.panel_size()).clamp(4, 65_535) / 4 * 4
     }

@@ -28,7 +28,7 @@ use vars::{Block, Rows};
 pub const PAGES: usize = 0;
 pub const SLOTS: usize = 1;
 
-/// One op's share of each page, or of each slot.
+/// One op's part of each KV page, or of each recurrent-state slot.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Part {
     pub kind: usize,
@@ -47,7 +47,7 @@ impl Launch {
     }
 }
 
-/// Its launches are for different steps, such as those with few rows and those with many.
+/// One op on the GPU. Its launches are variants for different batch sizes, such as decode and prefill.
 #[derive(Default)]
 pub struct Dispatch {
     pub launches: Vec<Launch>,
@@ -61,9 +61,9 @@ pub struct Dispatch {
 /// Rows that come from the host.
 pub enum Feed {
     InputEmbeddings,
-    /// Those of an embedding's rows that lie in images.
+    /// The image embeddings that replace placeholder tokens' rows.
     Images,
-    /// With where its history starts, in the part of a slot that the host keeps.
+    /// N-gram embeddings, and the offset of their token history in the part of a slot that the host keeps.
     Ngrams(Arc<Ngrams>, usize),
 }
 
@@ -102,7 +102,7 @@ impl StateSizes {
 }
 
 pub struct Compiled {
-    /// The program's own, and then each pass's.
+    /// The plan of the program, and then those of its passes.
     pub plans: Vec<Plan>,
     pub banks: Banks,
     pub state: StateSizes,
@@ -136,7 +136,7 @@ struct Compiler<'a> {
 }
 
 impl<'a> Compiler<'a> {
-    /// A pass's state follows that which was laid out `before` its drafter's.
+    /// For a pass, `before` is the model's own state, which the drafter's state follows.
     fn new(traits: Traits, limits: Limits, banks: &'a mut Banks, before: Option<StateSizes>) -> Self {
         Self {
             traits,
@@ -155,7 +155,7 @@ impl<'a> Compiler<'a> {
         }
     }
 
-    /// Also gives the state as far as the output, and all of it.
+    /// Also returns the state's sizes without and with the drafter's part.
     fn run(mut self, program: &Program) -> (Plan, [StateSizes; 2]) {
         let (mut vars, mut before_drafter) = (HashMap::<Value, Var>::new(), StateSizes::default());
         if self.limits.split_channels > 0 && !self.is_pass {

@@ -1,4 +1,5 @@
-//! Ops with a state in the slot. A tree's inputs are kept, and a commit replays the accepted ones.
+//! Plans the recurrent ops: conv1d, Gated DeltaNet and the Mamba-2 scan. A draft tree's inputs are kept, and a commit
+//! replays the accepted ones.
 
 use dewar_program::{Conv, DeltaRule, MambaScan};
 
@@ -11,7 +12,7 @@ const THREADS: usize = 64;
 struct Recurrence {
     shader: Shader,
     heads: usize,
-    /// Of a head's output. Each has a thread.
+    /// The columns of a head's output. Each has a thread.
     columns: usize,
     /// The words of state for each column.
     depth: usize,
@@ -21,7 +22,7 @@ struct Recurrence {
 }
 
 impl Recurrence {
-    /// `each` gives where a head's three parts of the input start, and then its rate, step bias and skip.
+    /// `each` gives where a head's three parts of the input start, and then its rate, dt bias and skip weight.
     fn scan(
         [heads, columns, state_dim]: [usize; 3],
         limits: Option<[f32; 2]>,

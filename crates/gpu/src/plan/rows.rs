@@ -1,4 +1,4 @@
-//! Row-wise ops. Consecutive ones are instructions of one dispatch.
+//! Plans row-wise ops, such as RMSNorm and RoPE. Consecutive ones are fused, as instructions of one dispatch.
 
 use dewar_program::{Activation, DynamicConv, Function, Norm, Rope};
 
@@ -9,7 +9,7 @@ use crate::shader::{Shader, files};
 /// The columns of a workgroup, where no instruction needs the whole row.
 const SLICE: usize = 1024;
 
-macro_rules! codes {
+macro_rules! opcodes {
     ($($name:ident = $in_shader:literal),*) => {
         #[derive(Clone, Copy, PartialEq, Eq)]
         pub enum Opcode { $($name),* }
@@ -21,12 +21,12 @@ macro_rules! codes {
     };
 }
 
-codes! {
-    Activate = "ACTIVATE", Add = "ADD", GateScore = "GATE_SCORE", Bias = "BIAS", DynamicConv = "DYNAMIC_CONV", SubtractMean = "SUBTRACT_MEAN",
-    Copy = "COPY", Gate = "GATE", Gelu = "GELU", Keep = "KEEP", Mean = "MEAN", Merge = "MERGE", Mix = "MIX",
-    Narrow = "NARROW", Norm = "NORM", Quantize = "QUANTIZE", Rope = "ROPE", Rotate = "ROTATE", Route = "ROUTE",
-    Scale = "SCALE", Select = "SELECT", CommitKv = "COMMIT_KV", BroadcastMul = "BROADCAST_MUL", SquaredRelu = "SQUARED_RELU",
-    Store = "STORE", TanhGelu = "TANH_GELU", Trim = "TRIM"
+opcodes! {
+    Activate = "ACTIVATE", Add = "ADD", GateScore = "GATE_SCORE", Bias = "BIAS", DynamicConv = "DYNAMIC_CONV",
+    SubtractMean = "SUBTRACT_MEAN", Copy = "COPY", Gate = "GATE", Gelu = "GELU", Keep = "KEEP", Mean = "MEAN",
+    Merge = "MERGE", Mix = "MIX", Narrow = "NARROW", Norm = "NORM", Quantize = "QUANTIZE", Rope = "ROPE",
+    Rotate = "ROTATE", Route = "ROUTE", Scale = "SCALE", Select = "SELECT", CommitKv = "COMMIT_KV",
+    BroadcastMul = "BROADCAST_MUL", SquaredRelu = "SQUARED_RELU", Store = "STORE", TanhGelu = "TANH_GELU", Trim = "TRIM"
 }
 
 impl Opcode {
@@ -95,7 +95,7 @@ impl Fused {
     }
 
     fn can_take(&self, next: &Instruction) -> bool {
-        // A blend reads other rows, which other workgroups write.
+        // A dynamic convolution reads other rows, which other workgroups write.
         self.0[0].rows == next.rows && next.code != Opcode::DynamicConv && self.state().and(next.state).is_none()
     }
 

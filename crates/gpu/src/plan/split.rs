@@ -1,4 +1,4 @@
-//! Feed-forward blocks, with what it takes to give their trailing channels to a second device.
+//! Plans SwiGLU feed-forward blocks, and the extra dispatches that offload their last channels to a second device.
 
 use std::ops::Range;
 
@@ -10,7 +10,7 @@ use super::{Compiler, Dispatch, Launch, Params, Rows, Var};
 use crate::layout::LANES;
 use crate::shader::files;
 
-/// A block that can be split. Its dispatches take only the channels that the step's tables say lead.
+/// A block that can be split. Its dispatches compute only the first channels, whose count is in the step's tables.
 pub struct Layer {
     pub dispatches: Range<usize>,
     pub input: Var,
@@ -20,7 +20,8 @@ pub struct Layer {
 pub struct SplitPlan {
     pub shape: SplitShape,
     pub layers: Vec<Layer>,
-    /// For each layer: the dispatches that stage its trailing weights, and the one that adds the second device's result.
+    /// For each layer: the dispatches that stage its trailing weights, and the one that adds the second device's
+    /// result.
     pub extras: Vec<[Vec<Dispatch>; 2]>,
     pub staged: Var,
     pub result: Var,
@@ -46,7 +47,7 @@ impl Compiler<'_> {
         let (first, cut) = (self.dispatches.len(), |linear, cut| Projection { cut, ..Projection::of(linear) });
         let both = self.matmuls(input, &[gate, up].map(|linear| cut(linear, Cut::Outputs)), None);
         let inner = self.gate(both[1], both[0], Activation::Silu);
-        // Channels that were given away hold stale words, which would spoil a scale for the whole row.
+        // Offloaded channels hold stale values, which would spoil a scale that covers the whole row.
         self.push(Instruction::new(Opcode::Trim, inner, &[inner], Params::default()));
         let output = self.matmuls(inner, &[cut(down, Cut::Inputs)], None)[0];
 

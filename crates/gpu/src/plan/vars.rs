@@ -1,4 +1,4 @@
-//! Where values lie in their one buffer, and the parameters that tell a shader so.
+//! Allocates activations in one buffer by liveness, and builds the parameters that tell a shader where they are.
 
 use std::ops::Range;
 
@@ -6,7 +6,7 @@ use std::ops::Range;
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Rows {
     pub selected: bool,
-    /// A mixture has a row for each of a row's experts.
+    /// The rows for each token: `top_k` inside a MoE, and otherwise one.
     pub times: usize,
 }
 

@@ -1,7 +1,8 @@
-// Online softmax over pages, for a tile of queries that share a key head.
+// Flash attention (online softmax) over the paged KV cache, for a tile of queries that share a KV head (GQA).
 //
-// Keys come in runs of 64, fixed by absolute position and dealt out to `MOST_SPLITS` softmaxes that are merged in
-// order. With few rows each split has a workgroup; with many, one takes them all in turn, to the same bit.
+// Keys come in runs of 64, fixed by absolute position. The runs go round-robin to `MOST_SPLITS` KV splits, which are
+// merged in order. With few rows each split has its own workgroup, as in flash-decoding. With many, one workgroup loops
+// over the splits. Both give the same bits.
 
 const KEYS = 64u;
 const QUERIES = TILE_ROWS * TILE_HEADS;
@@ -13,7 +14,7 @@ var<workgroup> value_starts: array<u32, KEYS>;
 var<workgroup> tops: array<f32, QUERIES>;
 var<workgroup> shares: array<vec2<f32>, QUERIES>;
 
-// The range of keys that a query sees. Where sparse attention chose, they are counted among the chosen.
+// The range of keys that a query attends to. With sparse attention it counts only the selected keys.
 fn visible(branch: Branch, position: u32) -> vec2<u32> {
     if IS_SPARSE && candidates(position) > 0u {
         return vec2(0u, position + 1u - INDEXER_SKIPPED - (candidates(position) - BUDGET) * BLOCK);
@@ -67,7 +68,8 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
         queries[index] = query_four(source, first_head + query % TILE_HEADS, index % (2u * EIGHTS) * 4u) * SCALE;
     }
 
-    // A thread has pairs of dimensions of every query. The first ones also have a query's top score and total.
+    // Each thread accumulates pairs of dimensions for every query. The first `QUERIES` threads also keep one query's
+    // largest score and softmax sum.
     var whole: array<vec2<f32>, QUERIES * OWN_PAIRS>;
     var whole_top = LOWEST;
     var whole_total = 0.0;

@@ -1,4 +1,5 @@
-// Quantized weights. A block's words are four small integers each, and its factors each half's scale and bias.
+// Unpacks block-quantized weights for int8 dot products (DP4A). A block's words are four small integers each, and its
+// factors are each half's scale and bias.
 
 const WORDS = 8u;
 const SUB_BLOCKS = select(1u, 2u, SUB_SCALES >= HALVES);
@@ -65,7 +66,8 @@ fn multiply_add(sum: Sum, weight: u32, input: u32) -> Sum {
     return sum + dot4I8Packed(weight, input);
 }
 
-// Adds a group's exact sum to an output. `input` has the scale, the sum of the levels, and the sums of their halves.
+// Adds a sub-block's exact sum to an output. `input` has the scale, the sum of the levels, and the sums of their
+// halves.
 fn fold(total: f32, sum: Sum, sub_block: u32, weight: vec4<f32>, input: vec4<f32>) -> f32 {
     let levels = select(input.y, select(input.z, input.w, sub_block == 1u), SUB_BLOCKS == 2u);
     let factors = select(weight.xy, weight.zw, sub_block == 1u);

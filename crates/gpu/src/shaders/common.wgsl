@@ -21,7 +21,7 @@ struct Row {
     token: u32,
     position: u32,
     branch: u32,
-    // Where its keys and values go, counted in tokens.
+    // The index of its token in the KV cache, like an entry of vLLM's slot mapping.
     kv_index: u32,
     parent: u32,
     // Its number among the rows of trees.
@@ -85,12 +85,12 @@ fn sigmoid(x: f32) -> f32 {
     return 1.0 / (1.0 + exp(min(-x, 80.0)));
 }
 
-// What a softmax's sums are multiplied by when its largest score rises to `highest`.
+// Online softmax: the factor that rescales the running sums when the largest score rises to `highest`.
 fn rescale(top: f32, highest: f32) -> f32 {
     return select(exp(max(top - highest, -200.0)), 1.0, top == highest);
 }
 
-// Adds two parts of a softmax. Every shader does it this way, so that it cannot matter which one did.
+// Merges two partial softmax sums. Every shader uses this, so the bits do not depend on which one merged them.
 fn merged(whole: f32, part: f32, shares: vec2<f32>) -> f32 {
     return fma(whole, shares.x, part * shares.y);
 }

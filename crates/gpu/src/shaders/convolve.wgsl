@@ -1,4 +1,4 @@
-// A causal convolution. A thread has a channel, whose earlier inputs a slot holds as `[age, channel]`.
+// Causal depthwise conv1d. Each thread has one channel. The recurrent-state slot holds past inputs as `[age, channel]`.
 
 const BIASES_AT = 5u;
 const TAPS_AT = BIASES_AT + CHANNELS;

@@ -1,7 +1,8 @@
-// Rows times weights on 8 by 8 cooperative matrices, in f16 with sums in f32. Few rows are padded to the same
-// tile as many.
+// Matmul on 8 by 8 cooperative matrices (tensor cores, simdgroup matrices), in f16 with f32 accumulators. Small batches
+// are padded to a whole tile.
 //
-// Four subgroups each take a panel, or for few rows each one of a panel's four sums. Further ones only repeat them.
+// Each of four subgroups takes a panel, or for few rows one of a panel's four split-K sums. Further subgroups only
+// repeat their work.
 
 const IS_FEW = HEIGHT == 8u;
 const OUTPUTS = select(4u * LANES, LANES, IS_FEW);

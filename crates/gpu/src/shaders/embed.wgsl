@@ -1,4 +1,4 @@
-// Looks up each row's token, if it is among these panels. A thread has a block.
+// The token embedding lookup, for tokens whose rows are in this bank. Each thread dequantizes one block.
 
 @compute @workgroup_size(64)
 fn main(@builtin(global_invocation_id) id: vec3<u32>) {

@@ -1,4 +1,4 @@
-// Counts a pass as done.
+// Signals the completion fence, by counting a compute pass as done.
 
 @compute @workgroup_size(1)
 fn main() {

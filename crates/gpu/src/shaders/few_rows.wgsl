@@ -1,4 +1,5 @@
-// Up to sixteen rows times one panel, which is read once. A thread has one of an output's sums.
+// Matmul for decoding (GEMV): up to sixteen rows times one panel, which is read once. Each thread computes one of an
+// output's split-K sums.
 
 const THREADS = LANES * PARTS;
 // The rows whose sums are added at once.

@@ -1,10 +1,10 @@
-// Sparse attention's choice for one row: the best blocks in order of place, with ties going to the earlier.
+// The sparse-attention indexer for one row: writes the top-k blocks in ascending order. Ties go to the earlier block.
 
 const THREADS = 128u;
 
 var<workgroup> queries: array<vec4<f32>, HEADS * 2u * EIGHTS>;
 var<workgroup> reaching: array<atomic<u32>, 32>;
-// The scores of each thread that pass the bar, and those that equal it.
+// For each thread, how many of its scores exceed the threshold, and how many equal it.
 var<workgroup> counts: array<vec2<u32>, THREADS>;
 
 fn score(kv_index: u32) -> f32 {
@@ -44,7 +44,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     }
     storageBarrier();
 
-    // The highest bar that enough scores reach, a bit at a time.
+    // Radix select: finds the k-th largest score, one bit at a time.
     var threshold = 0u;
     for (var round = 0u; round < 31u; round++) {
         let raised = threshold | (0x40000000u >> round);

@@ -1,4 +1,4 @@
-// Reads the pages that `rows_attention.wgsl` writes.
+// Reads the paged KV cache that `rows_attention.wgsl` writes.
 
 @group(0) @binding(4) var<storage, read_write> state: array<vec4<u32>>;
 
@@ -33,7 +33,7 @@ fn query_four(row: u32, head: u32, first: u32) -> vec4<f32> {
     return four;
 }
 
-// The finished blocks at a position, or zero unless there are too many to see them all.
+// The number of complete blocks at a position, or zero if they all fit the indexer's budget.
 fn candidates(position: u32) -> u32 {
     let blocks = (max(position + 1u, INDEXER_SKIPPED) - INDEXER_SKIPPED) / BLOCK;
     return select(0u, blocks, blocks > BUDGET);

@@ -1,4 +1,5 @@
-// A tile of rows times four panels, staged a block at a time. A thread has four rows of four outputs.
+// Matmul for prefill (GEMM): a tile of rows times four panels, staged in workgroup memory a block at a time. Each
+// thread computes four rows of four outputs.
 
 const OUTPUTS = 4u * LANES;
 const THREADS = OUTPUTS * HEIGHT / 16u;

@@ -1,7 +1,8 @@
-// What the shaders for linear layers share. A job is up to `HEIGHT` rows that meet one matrix.
+// What the matmul shaders share. A job is up to `HEIGHT` rows that are multiplied by one matrix.
 //
-// An output's blocks are dealt out to `PARTS` sums. Each sum takes its blocks in order, and the sums are added in
-// order. A shader for few rows gives each sum to a thread, and one for many takes them in turn, to the same bit.
+// The reduction is split-K in a fixed order: an output's blocks go round-robin to `PARTS` partial sums, which are then
+// added in order. The shader for few rows gives each sum a thread, and the one for many rows loops over them, so the
+// batch size changes no bit.
 
 @group(0) @binding(2) var<storage, read_write> values: array<vec4<u32>>;
 
@@ -40,7 +41,7 @@ fn job_at(column: u32, index: u32, thread: u32) -> Job {
     return Job(expert * params[PANELS_AT], job.y, select(0u, job.z, expert < params[EXPERTS_AT]));
 }
 
-// Metal may reorder a chain of additions. It cannot see through a zero that comes from memory.
+// Metal's fast math may reassociate additions. An XOR with a zero that is loaded from memory prevents that.
 fn add_in_order(sum: vec4<f32>, term: vec4<f32>) -> vec4<f32> {
     return bitcast<vec4<f32>>(bitcast<vec4<u32>>(sum + term) ^ vec4(row_blocks() >> 31u));
 }

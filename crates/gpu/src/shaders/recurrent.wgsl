@@ -1,5 +1,5 @@
-// What the recurrent shaders share. Each follows a branch from its slot's state, and only a chain writes that back.
-// Their parameters start with whether they replay kept rows, and then the view of their output.
+// What the recurrent shaders share. Each runs a branch from the state in its recurrent-state slot, and only a chain
+// writes the state back. The parameters start with whether kept rows are being replayed, and then the output's view.
 
 @group(0) @binding(4) var<storage, read_write> state: array<f32>;
 

@@ -1,5 +1,5 @@
-// Makes one row of a feed-forward block's weights ready for the second device: rotated, and in 8 bits with one scale.
-// The staged words are the gate's, the up's and the down's rows, and then their scales in that order.
+// Requantizes one row of FFN weights for the second device: a Hadamard rotation, and then int8 with one scale. The
+// staged words are the gate, up and down rows, and then their scales in that order.
 
 const THREADS = 64u;
 

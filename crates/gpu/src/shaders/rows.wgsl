@@ -1,4 +1,5 @@
-// Runs a list of row-wise instructions in one dispatch. A workgroup has one row, or one slice of its columns.
+// Fused row-wise ops (RMSNorm, RoPE, activations, quantization), run as a list of instructions in one dispatch. A
+// workgroup has one row, or one slice of its columns.
 
 const THREADS = 128u;
 
@@ -120,7 +121,7 @@ fn element(op: u32, it: Instruction, column: u32) -> f32 {
     return result;
 }
 
-// The sines and cosines come from the host, since a GPU's are poor for large angles.
+// NeoX-style RoPE. The sines and cosines come from the host, since a GPU's are inaccurate for large angles.
 fn apply_rope(it: Instruction, column: u32) -> f32 {
     let within = column % params[it.more];
     let pairs = params[it.more + 1u];
@@ -145,7 +146,7 @@ fn dynamic_conv(it: Instruction, column: u32) -> f32 {
     return sum;
 }
 
-// Sums `a * b` over each group of columns, and makes of that a norm or an agreement.
+// Sums `a * b` over each group of columns, for an RMSNorm or a gate score.
 fn reduce_groups(it: Instruction, is_norm: bool) {
     let size = params[it.more];
     let groups = params[it.more + 1u];
@@ -228,7 +229,7 @@ fn half_constant(start: u32, index: u32) -> f32 {
     return unpack2x16float(params[start + index / 2u])[index % 2u];
 }
 
-// A trellis's Hadamard rotation, with f16 scales before it or after. If there are `experts`, `b` has the row's.
+// EXL3's Hadamard rotation, with f16 scales before it or after. In a MoE, `b` holds the row's expert.
 fn rotate(it: Instruction) {
     let source_width = params[it.more];
     let scales_come_first = params[it.more + 1u] != 0u;

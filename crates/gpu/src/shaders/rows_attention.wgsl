@@ -1,12 +1,12 @@
-// Attention's row-wise instructions. In a page, each head has its keys as `[eight dimensions, token]` and then its
-// values as `[token, eight dimensions]`, in f16.
+// Attention's row-wise instructions: KV cache writes, and the merge of KV splits. In a page, each head has its keys as
+// `[eight dimensions, token]` and then its values as `[token, eight dimensions]`, in f16.
 
 @group(0) @binding(4) var<storage, read_write> state: array<u32>;
 
 struct Paging {
     heads: u32,
     dim: u32,
-    // The words in a key, and in a key with its value. Sparse attention's choice has no values.
+    // The words in a key, and in a key with its value. The sparse-attention indexer has no values.
     key_words: u32,
     words: u32,
 }
@@ -45,7 +45,7 @@ fn store(it: Instruction) {
         let word = index % shape.key_words;
         let key = pair_of(it.a, it.row, shape, head, word);
         let value = pair_of(it.b, it.row, shape, head, word);
-        // Earlier tokens weigh this value by zero, so it must be finite. Its key, which they mask, carries any NaN.
+        // Earlier tokens multiply this value by zero, so it must be finite. A NaN moves to the key, which they mask.
         let is_sound = is_finite(key) && is_finite(value);
         state[word_in_pages(shape, kv_index, head, word)] = select(0x7e007e00u, narrowed(key), is_sound);
         if shape.words > shape.key_words {
@@ -54,7 +54,7 @@ fn store(it: Instruction) {
     }
 }
 
-// Moves an accepted row's keys and values from where trees keep them to its page.
+// Copies an accepted draft token's keys and values from the reserved pages to its sequence's page.
 fn commit_kv(it: Instruction) {
     let shape = paging(it);
     let row = row_at(it.row);
@@ -65,7 +65,7 @@ fn commit_kv(it: Instruction) {
     }
 }
 
-// Joins the splits' softmaxes in order, and then the head's sink.
+// Merges the KV splits in order with online softmax, and then adds the head's attention sink.
 fn merged_splits(it: Instruction, column: u32) -> f32 {
     let dim = params[it.more];
     let splits = tables[SPLITS_AT];

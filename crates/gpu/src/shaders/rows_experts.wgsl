@@ -1,4 +1,4 @@
-// A mixture's row-wise instructions. A route is an expert's number and its weight.
+// The MoE's row-wise instructions: top-k routing, and the weighted sum of experts. A route is an expert and its weight.
 
 var<workgroup> by_rank: array<u32, THREADS>;
 var<workgroup> by_number: array<u32, THREADS>;
@@ -14,7 +14,7 @@ fn expert_score(it: Instruction, expert: u32, top: f32) -> f32 {
     return select(sigmoid(logit), exp(logit - top), params[it.more + 1u] != 0u);
 }
 
-// `a` has the logits, and `b` is room for as many words.
+// `a` has the router's logits, and `b` is scratch of the same size.
 fn route(it: Instruction) {
     let top_k = params[it.more];
     for (var expert = it.thread; expert < it.width; expert += THREADS) {
@@ -55,7 +55,7 @@ fn route(it: Instruction) {
     set_float(it.out, pair, 1u, expert_score(it, expert, top) / total * constant(it.more + 3u));
 }
 
-// `a` has each chosen expert's output, and `b` the routes.
+// `a` has the output of each top-k expert, and `b` has the routes.
 fn mixed(it: Instruction, column: u32) -> f32 {
     let top_k = params[it.more];
     var sum = 0.0;

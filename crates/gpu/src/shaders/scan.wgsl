@@ -1,12 +1,13 @@
-// The delta rule, or Mamba-2's scan. A thread keeps the memory of one of a head's columns in registers.
+// Gated DeltaNet's delta rule, or the Mamba-2 scan. Each thread keeps the state of one of a head's columns in
+// registers.
 
 const THREADS = 64u;
 const QUADS = (STATE_DIM + 3u) / 4u;
-// After the views of the input, the steps and the strengths: the steps' limits, and six words for each head.
+// After the views of the input, dt and beta come dt's limits, and then six words for each head.
 const LIMITS_AT = 9u;
 const HEADS_AT = 11u;
 
-// The vector that a token writes with, and then the one that it reads with.
+// The key and then the query, or Mamba-2's B and then C.
 var<workgroup> vectors: array<vec4<f32>, 2u * QUADS>;
 
 // By a series, since a GPU's logarithm is coarse near one.

@@ -1,4 +1,5 @@
-// Sorts a step's routes by expert, and cuts each expert's share into jobs of `HEIGHT` rows. One workgroup does it all.
+// Sorts a step's MoE routes by expert for the grouped matmul, and cuts each expert's share into jobs of `HEIGHT` rows.
+// One workgroup does it all.
 
 const THREADS = 128u;
 const OWN = (EXPERTS + THREADS - 1u) / THREADS;

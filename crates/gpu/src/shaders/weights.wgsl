@@ -1,4 +1,4 @@
-// Packed weights, as `weights.rs` lays them out: panels of sixteen outputs, in blocks of 32 columns.
+// Packed weights, as `layout.rs` lays them out: panels of sixteen outputs, in blocks of 32 columns.
 
 @group(0) @binding(3) var<storage, read> weights: array<vec4<u32>>;
 
@@ -36,7 +36,7 @@ fn widened(bits: u32) -> f32 {
     return unpack2x16float(bits).x;
 }
 
-// A span starts with its scales, and then any biases.
+// A quantization group starts with its scales, and then any biases.
 fn factor_at(quad: u32, index: u32) -> f32 {
     if IS_F32 { return bitcast<f32>(word_at(quad, index)); }
     return widened(short_at(quad, index));

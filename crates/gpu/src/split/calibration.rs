@@ -1,6 +1,6 @@
-//! How much to give the second device, and when to stop. Plain arithmetic over timings that others take.
+//! Calibrates the feed-forward split from timings: how many channels to offload, and when to stop.
 
-/// The split must save this much to be worth its other arithmetic.
+/// The split changes the numerics, so it must save at least this fraction of the time.
 const LEAST_GAIN: f64 = 0.05;
 /// A chunk may be this much slower when split, and still be split.
 const TOLERATED_LOSS: f64 = 0.02;
@@ -26,7 +26,7 @@ pub struct Calibration {
 }
 
 impl Calibration {
-    /// Along the line between those, since few rows cost more than their share.
+    /// The time of a layer on the GPU alone. It is interpolated, since small batches cost more for each row.
     pub fn alone(&self, rows: usize, most_rows: usize) -> f64 {
         let ([least, most], span) = (self.seconds_alone, most_rows.saturating_sub(self.minimum_rows).max(1));
         least + (most - least).max(0.0) * rows.saturating_sub(self.minimum_rows) as f64 / span as f64
@@ -46,14 +46,15 @@ pub fn calibrate<E>(
         [time(Timed::GpuPart { rows, units: low })?, time(Timed::GpuPart { rows, units: high })?];
     let [both_low, both_high] = [time(Timed::Both { rows, units: low })?, time(Timed::Both { rows, units: high })?];
 
-    // The GPU's part is a line and the second device's a proportion. Sharing memory slows the GPU by some of the latter.
+    // The GPU's time is modelled as linear in the units, and the second device's as proportional. Contention for memory
+    // adds a fraction of the second device's time to the GPU's.
     let slope = if high > low { (part_high - part_low) / (high - low) as f64 } else { (part_low - alone) / low as f64 };
     let (gpu, second) = (|at: f64| part_low + slope * (at - low as f64), |at: f64| both_high * at / high as f64);
-    // That cannot be seen if the GPU is already the one that waits at the lower share.
+    // That slowdown cannot be measured if the second device is already the bottleneck at the lower share.
     let is_seen = both_low > 1.1 * second(low as f64);
     let slowdown = if is_seen { ((both_low - part_low) / second(low as f64)).max(0.0) } else { 0.0 };
     let predicted = |units: usize| second(units as f64).max(gpu(units as f64) + slowdown * second(units as f64));
-    // Judged with its neighbours, since the timings are noisy.
+    // Each candidate is scored by the worst of itself and its neighbours, since the timings are noisy.
     let risked = |units: usize| ((units - 1).max(1)..=most.min(units + 1)).map(predicted).fold(0.0, f64::max);
     let best = (1..=most).min_by(|&a, &b| risked(a).total_cmp(&risked(b)).then(predicted(a).total_cmp(&predicted(b))));
     let units = best.expect("it may have a unit");
@@ -72,7 +73,7 @@ pub fn calibrate<E>(
     Ok(found)
 }
 
-/// Notices when the second device takes as long for its part as the GPU would for the whole.
+/// A circuit breaker. It trips when the second device takes as long for its part as the GPU would for the whole.
 #[derive(Default)]
 pub struct Breaker {
     steps: usize,

@@ -43,7 +43,8 @@ impl<'a> Handoff<'a> {
         self.device.submit(std::mem::replace(&mut self.encoder, self.device.encoder()))
     }
 
-    /// Holds from the next submission on, so nothing may be waiting for that.
+    /// Sets how many channels the second device takes. It applies to the next submission, so the encoder must not hold
+    /// work that needs the old count.
     pub fn offload(&mut self, channels: usize) {
         self.counts.split_channels = channels;
         let lead = (self.split_plan.shape.inner - channels) as u32;

@@ -1,5 +1,5 @@
-//! Shares a prompt's feed-forward blocks between the GPU and a second device. Each takes some of a block's inner
-//! channels, and their results are added.
+//! The feed-forward split (`--ffn-split`): tensor parallelism between the GPU and a second device during prefill. Each
+//! computes some of an FFN's intermediate channels, and their results are added.
 
 mod calibration;
 mod handoff;
@@ -36,7 +36,7 @@ pub struct SplitOptions {
     /// How long the second device may take over one layer.
     pub patience: Duration,
     pub remembered: Option<Calibration>,
-    /// Given `None`, it forgets.
+    /// Stores a calibration for later runs. `None` deletes the stored one.
     pub remember: Box<dyn Fn(Option<Calibration>) + Send>,
 }
 

@@ -13,7 +13,7 @@ use crate::loaded::Loaded;
 use crate::state::State;
 use crate::tables::{self, Counts};
 
-/// For a share that was chosen, and so not calibrated.
+/// The smallest chunk to split when the share is fixed, and so not calibrated.
 const USUAL_MINIMUM_ROWS: usize = 64;
 
 pub enum StartError {

@@ -1,4 +1,4 @@
-//! The second device, on a thread of its own so that it can be given up on.
+//! Runs the second device on its own thread, so that a hang can time out.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::mpsc::{self, RecvTimeoutError};
@@ -25,7 +25,7 @@ impl Worker {
         let ((work, inbox), (outbox, results)) = (mpsc::channel::<Work>(), mpsc::channel());
         std::thread::Builder::new().name("dewar-split".into()).spawn(move || {
             for Work { shape, channels, staged, input } in inbox {
-                // So that a row which is left unwritten shows.
+                // The output starts as NaN, so that an unwritten row is detected.
                 let (began, mut out) = (Instant::now(), vec![f32::NAN; input.len()]);
                 let evaluate = || device.evaluate(&StagedBlock::new(shape, channels, &staged), &input, &mut out);
                 let outcome = catch_unwind(AssertUnwindSafe(evaluate)).unwrap_or_else(|_| Err("it met a fault".into()));

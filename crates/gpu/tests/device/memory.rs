@@ -62,7 +62,7 @@ fn pages_and_slots_keep_their_bytes_while_the_pools_trade_room() {
     let Footprint { page, slot, .. } = Needs::of(&program, DEVICES[0].traits, FEW).footprint;
     let (mut gpu, mut held) = (Gpu::new(&program, DEVICES[0].clone(), FEW, 20 * slot).unwrap(), HashMap::new());
     for round in 0..600 {
-        // Pages and slots are in fashion by turns.
+        // Demand switches between pages and slots every hundred rounds.
         let (index, wants_pages) = (rng.usize(..24), round / 100 % 2 == 0);
         let [wanted, other] = [wants_pages, !wants_pages]
             .map(|is_page| if is_page { StateId::Page(PageId(index)) } else { StateId::Slot(RecurrentSlot(index)) });

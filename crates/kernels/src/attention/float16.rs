@@ -1,4 +1,4 @@
-//! Keys and values in f16, multiplied as f32.
+//! Attention over an f16 KV cache, computed in f32.
 
 use core::ops::Range;
 
@@ -25,7 +25,7 @@ pub fn store<I: Isa>(isa: I, key: &[f32], value: &[f32], token: usize, head: &mu
     let dim = key.len();
     let (keys, values) = head.split_at_mut(dim * KEYS_PER_PAGE);
     for start in (0..dim.next_multiple_of(WIDE)).step_by(LANES) {
-        // Earlier tokens weigh this value by zero, so it must be finite. Its key, which they mask, carries any NaN.
+        // Earlier tokens multiply this value by zero, so it must be finite. A NaN moves to the key, which they mask.
         let value = load_at(isa, value, start);
         let key = isa.mul_add(value, isa.splat(0.0), load_at(isa, key, start));
         let lines = keys.as_chunks_mut::<KEYS_PER_PAGE>().0.iter_mut().skip(start);
@@ -47,7 +47,7 @@ pub fn copy(dim: usize, (from, tokens): (&[u16], Range<usize>), to: &mut [u16], 
         (from.split_at(dim * KEYS_PER_PAGE), to.split_at_mut(dim * KEYS_PER_PAGE));
     let lines = keys.as_chunks::<KEYS_PER_PAGE>().0.iter().zip(new_keys.as_chunks_mut::<KEYS_PER_PAGE>().0);
     match tokens.len() {
-        // The usual run, which a known length makes one move.
+        // Four tokens are the usual case, and a constant length compiles to one move.
         4 => lines.for_each(|(line, new)| new[at..at + 4].copy_from_slice(&line[tokens.start..tokens.start + 4])),
         len => lines.for_each(|(line, new)| new[at..at + len].copy_from_slice(&line[tokens.clone()])),
     }
@@ -56,7 +56,7 @@ pub fn copy(dim: usize, (from, tokens): (&[u16], Range<usize>), to: &mut [u16], 
     }
 }
 
-/// The softmax of `R` queries over a span, with the weighted values in `partial`.
+/// Attends `R` queries to one KV split. Returns their softmax statistics, and leaves the weighted values in `partial`.
 #[inline(always)]
 pub fn attend_split<I: Isa, const R: usize>(
     isa: I,

@@ -1,10 +1,10 @@
-//! Keys and values in 8 bits, multiplied as integers.
+//! Attention over an int8 KV cache, with integer dot products.
 //!
-//! A head's part of a page holds, for each 32 dimensions, its keys' scales and a slab of them. Then come the values'
-//! scales, one for each token, and a slab of values for each 32 dimensions. Queries are quantized as activations are,
-//! and so are a page's weights, once the values' scales are folded in.
+//! A head's part of a page holds, for each 32 dimensions, its keys' scales and a slab of keys. Then come the values'
+//! scales, one for each token, and a slab of values for each 32 dimensions. Queries are quantized as activations are.
+//! So are the softmax weights, once the values' scales are folded in.
 //!
-//! A few dimensions of a key are often far larger than the rest, so keys and queries are both rotated to spread them.
+//! Keys often have a few outlier dimensions, so keys and queries both get a Hadamard rotation that spreads them.
 
 use core::ops::Range;
 
@@ -86,7 +86,7 @@ pub fn store<I: Isa>(isa: I, key: &[f32], value: &[f32], token: usize, head: &mu
         let columns = group * BLOCK..key.len().min((group + 1) * BLOCK);
         let key = &hadamard(isa, key, columns.start);
         let (bits, scale) = round_up(largest(isa, key) / 127.0);
-        // Earlier tokens weigh this value by zero, so it must be finite. Its key, which they mask, carries any NaN.
+        // Earlier tokens multiply this value by zero, so it must be finite. A NaN moves to the key, which they mask.
         let mut is_finite = true;
         for (key, value) in key.iter().zip(&value[columns.clone()]) {
             is_finite &= key.is_finite() & value.is_finite();
@@ -148,7 +148,7 @@ pub fn quantize_queries<I: Isa>(isa: I, job: Job, out: &mut [Block]) {
     }
 }
 
-/// Each block's products with a slab, before any scale. As many lines are fetched from `prefetch`.
+/// The unscaled integer dot products of each block with a slab. It prefetches a slab's worth of lines at `prefetch`.
 #[inline(always)]
 fn multiply<I: Isa, const R: usize>(
     isa: I,
@@ -183,7 +183,7 @@ fn load_scales<I: Isa>(isa: I, line: &Line) -> [I::Floats; 2] {
     [isa.load_bf16(&halves[0]), isa.load_bf16(&halves[1])]
 }
 
-/// The softmax of `R` queries over a span, with the weighted values in `partial`.
+/// Attends `R` queries to one KV split. Returns their softmax statistics, and leaves the weighted values in `partial`.
 #[inline(always)]
 pub fn attend_split<I: Isa, const R: usize>(
     isa: I,

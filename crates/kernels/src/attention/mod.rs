@@ -1,7 +1,7 @@
-//! Attention over paged keys and values.
+//! Flash attention over a paged KV cache.
 //!
-//! Keys are taken in spans fixed by absolute position. Each span gives its own softmax, and the spans are merged in
-//! order, so a query's result does not depend on the queries beside it.
+//! Keys are processed in splits of 256, fixed by absolute position. Each split has its own softmax, and online softmax
+//! merges them in order, so a query's result does not depend on the rest of the batch.
 
 mod float16;
 mod int8;
@@ -19,7 +19,7 @@ pub const MAX_QUERIES: usize = 64;
 const SPLIT_KEYS: usize = 8 * KEYS_PER_PAGE;
 const TILE_QUERIES: usize = 8;
 
-/// How pages hold keys and values.
+/// The data type of the KV cache.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum KvDtype {
     F16,
@@ -58,8 +58,8 @@ impl Kernels {
         }
     }
 
-    /// Attention of several queries over one key head. Query `i` sees the tokens `visible[i]` of `pages`, and
-    /// `sinks[i]` is one more logit without a value, or minus infinity.
+    /// Attends several queries to one KV head. Query `i` attends to the tokens `visible[i]` of `pages`. `sinks[i]` is
+    /// its attention sink's logit, or minus infinity for none.
     pub fn attend<'a>(
         self,
         queries: MatrixView<f32>,
@@ -89,20 +89,20 @@ struct Job<'a, 'b> {
     kv_dtype: KvDtype,
 }
 
-/// A span of keys, as `R` queries from the `first` see it.
+/// One split of the keys, for a tile of `R` queries that starts at query `first`.
 struct KvSplit<'a, const R: usize> {
     first: usize,
-    /// Counted from the span's start.
+    /// The keys that each query attends to, counted from the split's start.
     visible: [Range<usize>; R],
-    /// The most that any of them sees.
+    /// The largest end among those ranges.
     keys: usize,
-    /// Its pages and then the next span's. Those that nobody sees are empty.
+    /// This split's pages and then the next one's. Those past the last visible key are empty.
     pages: &'a [&'a [u16]; 2 * SPLIT_KEYS / KEYS_PER_PAGE],
-    /// Whether these queries are the first to read it, and so should fetch ahead.
+    /// Whether this tile is the first to read the split, and so should prefetch.
     prefetches: bool,
 }
 
-/// A softmax's largest score, and its weights' sum relative to that.
+/// The statistics of online softmax: the largest score, and the sum of `exp(score - max_score)`.
 #[derive(Clone, Copy)]
 struct Softmax {
     max_score: f32,
@@ -136,8 +136,9 @@ fn attend<I: Isa>(isa: I, job: Job, scratch: &mut [f32], mut out: MatrixViewMut<
                 ($($queries:literal)*) => {$(
                     if const { $queries <= I::TILE_SUMS } && tile.min(count - first) == $queries {
                         let within = |position: usize| position.saturating_sub(start).min(SPLIT_KEYS);
-                        let visible: [_; $queries] =
-                            core::array::from_fn(|r| within(job.visible[first + r].start)..within(job.visible[first + r].end));
+                        let visible: [_; $queries] = core::array::from_fn(|r| {
+                            within(job.visible[first + r].start)..within(job.visible[first + r].end)
+                        });
                         let keys = visible.iter().map(|visible| visible.end).max().unwrap_or(0);
                         let split = &KvSplit { first, visible, keys, pages, prefetches: first == 0 };
                         let (blocks, scores, partial) = (&*blocks, &mut *scores, &mut *partial);
@@ -179,7 +180,7 @@ fn softmax_weights<I: Isa>(isa: I, scores: &mut [f32], visible: Range<usize>) ->
     Softmax { max_score, sum_exp: isa.reduce_sum(totals) }
 }
 
-/// Folds a span into a query's result so far, and after the last one divides by the weights' sum.
+/// The online-softmax update: merges a split into a query's running result, and normalizes after the last one.
 #[inline(always)]
 fn merge<I: Isa>(isa: I, whole: &mut Softmax, out: &mut [f32], (part, partial): (Softmax, &[f32]), last: bool) {
     let max_score = whole.max_score.max(part.max_score);

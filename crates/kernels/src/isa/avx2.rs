@@ -31,7 +31,7 @@ fn with_vnni<R>(body: impl FnOnce() -> R) -> R {
 type Floats = [__m256; 2];
 type Ints = [__m256i; 2];
 
-/// Products gather in 16 bits for as long as they cannot overflow.
+/// Products accumulate in 16 bits for as long as they cannot overflow.
 #[derive(Clone, Copy)]
 pub struct Sums {
     narrow: Ints,
@@ -59,8 +59,8 @@ macro_rules! halves {
     };
 }
 
-/// Fixes where a sum is made. Left free, the compiler finishes one row's sums before it starts the next, and spills
-/// all the codes that the rows share.
+/// An optimization barrier. Without it the compiler finishes one row's sums before it starts the next, and spills all
+/// the codes that the rows share.
 #[inline]
 #[target_feature(enable = "avx2")]
 fn pinned(mut sum: __m256i) -> __m256i {
@@ -185,7 +185,9 @@ impl<const VNNI: bool> Isa for Avx2<VNNI> {
             halves!(h => _mm256_and_si256(moved[h], _mm256_set1_epi8(field_mask(width, to) as i8)))
         }
         fn or(a: Ints, b: Ints) -> Ints { halves!(h => _mm256_or_si256(a[h], b[h])) }
-        fn load_table(table: &[u8; 16]) -> Ints { [_mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast())); 2] }
+        fn load_table(table: &[u8; 16]) -> Ints {
+            [_mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast())); 2]
+        }
         fn look_up(table: Ints, codes: Ints) -> Ints { halves!(h => _mm256_shuffle_epi8(table[h], codes[h])) }
         fn store_codes(codes: Ints, out: &mut [u8; 4 * LANES]) {
             halves!(h => _mm256_storeu_si256(out[32 * h..].as_mut_ptr().cast(), codes[h]));
@@ -208,7 +210,10 @@ impl<const VNNI: bool> Isa for Avx2<VNNI> {
         fn dot(bits: usize, sums: Sums, codes: Ints, four: i32, step: usize) -> Sums {
             let four = _mm256_set1_epi32(four);
             if VNNI {
-                return Sums { wide: halves!(h => pinned(_mm256_dpbusd_avx_epi32(sums.wide[h], codes[h], four))), ..sums };
+                return Sums {
+                    wide: halves!(h => pinned(_mm256_dpbusd_avx_epi32(sums.wide[h], codes[h], four))),
+                    ..sums
+                };
             }
             let products = if bits == 8 {
                 // Whole bytes would saturate, so they are centred and hand their signs to the activations.
@@ -219,7 +224,8 @@ impl<const VNNI: bool> Isa for Avx2<VNNI> {
             };
             let narrow = halves!(h => _mm256_add_epi16(sums.narrow[h], products[h]));
             if (step + 1).is_multiple_of(narrow_steps(bits)) {
-                let wide = halves!(h => _mm256_add_epi32(sums.wide[h], _mm256_madd_epi16(narrow[h], _mm256_set1_epi16(1))));
+                let wide =
+                    halves!(h => _mm256_add_epi32(sums.wide[h], _mm256_madd_epi16(narrow[h], _mm256_set1_epi16(1))));
                 Sums { narrow: [_mm256_setzero_si256(); 2], wide: halves!(h => pinned(wide[h])) }
             } else {
                 Sums { narrow: halves!(h => pinned(narrow[h])), wide: sums.wide }
@@ -248,7 +254,8 @@ impl<const VNNI: bool> Isa for Avx2<VNNI> {
                 )
             };
         }
-        // SAFETY: `detect` found the instructions. The loop touches no memory, and only registers that a C call may change.
+        // SAFETY: `detect` found the instructions. The loop touches no memory, and only registers that a C call may
+        // change.
         unsafe {
             match VNNI {
                 true => repeat!("{{vex}} vpdpbusd ymm\\n, ymm14, ymm15"),

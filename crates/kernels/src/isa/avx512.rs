@@ -59,7 +59,8 @@ impl Isa for Avx512 {
         fn load_fp8(bytes: &[u8; LANES]) -> __m512 { _mm512_cvtph_ps(super::avx2::fp8_in_f16(bytes)) }
         fn load_nibbles(bytes: &[u8; LANES], at: u32) -> __m512 {
             let wide = _mm512_cvtepu8_epi32(_mm_loadu_si128(bytes.as_ptr().cast()));
-            _mm512_cvtepi32_ps(_mm512_and_si512(_mm512_srl_epi32(wide, _mm_cvtsi32_si128(at as i32)), _mm512_set1_epi32(15)))
+            let moved = _mm512_srl_epi32(wide, _mm_cvtsi32_si128(at as i32));
+            _mm512_cvtepi32_ps(_mm512_and_si512(moved, _mm512_set1_epi32(15)))
         }
         fn store(values: __m512, out: &mut [f32; LANES]) { _mm512_storeu_ps(out.as_mut_ptr(), values) }
         fn store_f16(values: __m512, out: &mut [u16; LANES]) {
@@ -97,14 +98,18 @@ impl Isa for Avx512 {
         fn or(a: __m512i, b: __m512i) -> __m512i { _mm512_or_si512(a, b) }
         fn load_table(table: &[u8; 16]) -> __m512i { _mm512_broadcast_i32x4(_mm_loadu_si128(table.as_ptr().cast())) }
         fn look_up(table: __m512i, codes: __m512i) -> __m512i { _mm512_shuffle_epi8(table, codes) }
-        fn store_codes(codes: __m512i, out: &mut [u8; 4 * LANES]) { _mm512_storeu_si512(out.as_mut_ptr().cast(), codes) }
+        fn store_codes(codes: __m512i, out: &mut [u8; 4 * LANES]) {
+            _mm512_storeu_si512(out.as_mut_ptr().cast(), codes)
+        }
         fn gather(points: &Points, width: usize, indexes: Indexes) -> [__m512i; 2] {
             // A permutation covers 64 points, and each further bit of an index chooses between two results.
-            let (low, high) = (_mm256_loadu_si256(indexes.low.as_ptr().cast()), _mm256_loadu_si256(indexes.high.as_ptr().cast()));
+            let (low, high) =
+                (_mm256_loadu_si256(indexes.low.as_ptr().cast()), _mm256_loadu_si256(indexes.high.as_ptr().cast()));
             let (parts, mut found) = (4 << indexes.high_bits, [_mm512_cvtepu8_epi16(low); 16]);
             for part in 0..parts {
                 let table: *const __m512i = points.folded[64 * part..][..64].as_ptr().cast();
-                found[part] = _mm512_permutex2var_epi16(_mm512_loadu_si512(table), found[part], _mm512_loadu_si512(table.add(1)));
+                found[part] =
+                    _mm512_permutex2var_epi16(_mm512_loadu_si512(table), found[part], _mm512_loadu_si512(table.add(1)));
             }
             unrolled!(round in [0, 1, 2, 3] {
                 let (bytes, bit) = if round < 2 { (low, 6 + round) } else { (high, indexes.at + round % 2) };
@@ -113,8 +118,12 @@ impl Isa for Avx512 {
                     found[pair] = _mm512_mask_blend_epi16(is_set, found[2 * pair], found[2 * pair + 1]);
                 }
             });
-            let (shift, mask) = (_mm_cvtsi32_si128(16 - 16 / width as i32), _mm512_set1_epi8(if width == 8 { 0x33 } else { 7 }));
-            let mut words = [_mm512_cvtepu16_epi32(_mm512_castsi512_si256(found[0])), _mm512_cvtepu16_epi32(_mm512_extracti64x4_epi64::<1>(found[0]))];
+            let (shift, mask) =
+                (_mm_cvtsi32_si128(16 - 16 / width as i32), _mm512_set1_epi8(if width == 8 { 0x33 } else { 7 }));
+            let mut words = [
+                _mm512_cvtepu16_epi32(_mm512_castsi512_si256(found[0])),
+                _mm512_cvtepu16_epi32(_mm512_extracti64x4_epi64::<1>(found[0])),
+            ];
             for word in &mut words {
                 *word = _mm512_and_si512(_mm512_or_si512(*word, _mm512_sll_epi32(*word, shift)), mask);
             }

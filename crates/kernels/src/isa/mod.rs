@@ -1,4 +1,4 @@
-//! What a kernel may ask of an instruction set.
+//! The SIMD abstraction that kernels are generic over, with run-time detection of AVX2, AVX-512, VNNI and NEON.
 
 /// Defines methods whose bodies are intrinsics of the implementing instruction set.
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
@@ -61,7 +61,7 @@ impl Any {
     }
 }
 
-/// Each point's ranks, where their codes lie in a word.
+/// An IQ codebook's entries (points), each as a word with its magnitudes' ranks in the places of their 4-bit codes.
 #[repr(C, align(64))]
 pub struct Points {
     pub words: [u32; 1024],
@@ -69,7 +69,8 @@ pub struct Points {
     pub folded: [u16; 1024],
 }
 
-/// An index for each output: a byte, and above it the `high_bits` bits at bit `at` of another.
+/// A codebook index for each output. Its low byte is in `low`, and its `high_bits` upper bits are at bit `at` of
+/// `high`.
 #[derive(Clone, Copy)]
 pub struct Indexes<'a> {
     pub low: &'a [u8; PANEL],
@@ -84,7 +85,7 @@ pub trait Isa: Copy {
     type Floats: Copy;
     /// Four weight codes for each of sixteen outputs.
     type Codes: Copy;
-    /// Sixteen integer sums in the making.
+    /// Sixteen integer accumulators.
     type Sums: Copy;
 
     /// The vectors of sums that fit in registers together, and the most rows in a tile.
@@ -140,7 +141,7 @@ pub trait Isa: Copy {
     /// Replaces each byte, which is under 16, by its entry in a loaded table.
     fn look_up(self, table: Self::Codes, codes: Self::Codes) -> Self::Codes;
     fn store_codes(self, codes: Self::Codes, out: &mut [u8; 4 * LANES]);
-    /// The word of each output's point, which has `width` ranks.
+    /// Looks up each output's codebook entry, which has `width` ranks.
     #[inline(always)]
     fn gather(self, points: &Points, _width: usize, indexes: Indexes) -> [Self::Codes; 2] {
         let (Indexes { low, high, at, high_bits }, mut words) = (indexes, [[0; 4]; PANEL]);
@@ -153,8 +154,8 @@ pub trait Isa: Copy {
     }
 
     fn start_sums(self, start: i32) -> Self::Sums;
-    /// Adds to each sum the products of its four codes of `bits` bits with four activations. `step` counts the calls since
-    /// `start_sums`, which are at most eight.
+    /// Adds to each sum the products of its four codes of `bits` bits with four activations. `step` counts the calls
+    /// since `start_sums`, which are at most eight.
     fn dot(self, bits: usize, sums: Self::Sums, codes: Self::Codes, four: i32, step: usize) -> Self::Sums;
     /// `dot` for two rows and two steps at once. The sums are in an order of the instruction set's own.
     #[inline(always)]

@@ -56,7 +56,10 @@ macro_rules! quarters {
 fn sdot(mut sums: int32x4_t, a: int8x16_t, b: int8x16_t) -> int32x4_t {
     // SAFETY: the instruction is enabled, and touches only these registers.
     unsafe {
-        asm!("sdot {0:v}.4s, {1:v}.16b, {2:v}.16b", inout(vreg) sums, in(vreg) a, in(vreg) b, options(pure, nomem, nostack))
+        asm!(
+            "sdot {0:v}.4s, {1:v}.16b, {2:v}.16b",
+            inout(vreg) sums, in(vreg) a, in(vreg) b, options(pure, nomem, nostack)
+        )
     };
     sums
 }
@@ -67,7 +70,10 @@ fn sdot(mut sums: int32x4_t, a: int8x16_t, b: int8x16_t) -> int32x4_t {
 fn smmla(mut sums: int32x4_t, a: int8x16_t, b: int8x16_t) -> int32x4_t {
     // SAFETY: the same.
     unsafe {
-        asm!("smmla {0:v}.4s, {1:v}.16b, {2:v}.16b", inout(vreg) sums, in(vreg) a, in(vreg) b, options(pure, nomem, nostack))
+        asm!(
+            "smmla {0:v}.4s, {1:v}.16b, {2:v}.16b",
+            inout(vreg) sums, in(vreg) a, in(vreg) b, options(pure, nomem, nostack)
+        )
     };
     sums
 }
@@ -138,8 +144,12 @@ impl<const DOT: bool, const MATRIX: bool> Isa for Neon<DOT, MATRIX> {
     }
 
     intrinsics! {
-        fn prefetch(address: *const u8) { asm!("prfm pldl2keep, [{0}]", in(reg) address, options(readonly, nostack, preserves_flags)) }
-        fn prefetch_once(address: *const u8) { asm!("prfm pldl1strm, [{0}]", in(reg) address, options(readonly, nostack, preserves_flags)) }
+        fn prefetch(address: *const u8) {
+            asm!("prfm pldl2keep, [{0}]", in(reg) address, options(readonly, nostack, preserves_flags))
+        }
+        fn prefetch_once(address: *const u8) {
+            asm!("prfm pldl1strm, [{0}]", in(reg) address, options(readonly, nostack, preserves_flags))
+        }
 
         fn splat(value: f32) -> Floats { [vdupq_n_f32(value); 4] }
         fn load(values: &[f32; LANES]) -> Floats { quarters!(q => vld1q_f32(values[4 * q..].as_ptr())) }
@@ -160,7 +170,9 @@ impl<const DOT: bool, const MATRIX: bool> Isa for Neon<DOT, MATRIX> {
             let wide = widen_bytes(vreinterpretq_s8_u8(nibbles));
             quarters!(q => vcvtq_f32_s32(vmovl_s16(wide[q])))
         }
-        fn store(values: Floats, out: &mut [f32; LANES]) { quarters!(q => vst1q_f32(out[4 * q..].as_mut_ptr(), values[q])); }
+        fn store(values: Floats, out: &mut [f32; LANES]) {
+            quarters!(q => vst1q_f32(out[4 * q..].as_mut_ptr(), values[q]));
+        }
         fn store_f16(values: Floats, out: &mut [u16; LANES]) {
             quarters!(q => vst1_u16(out[4 * q..].as_mut_ptr(), narrow_f16(values[q])));
         }
@@ -199,7 +211,9 @@ impl<const DOT: bool, const MATRIX: bool> Isa for Neon<DOT, MATRIX> {
         fn or(a: Codes, b: Codes) -> Codes { quarters!(q => vorrq_u8(a[q], b[q])) }
         fn load_table(table: &[u8; 16]) -> Codes { [vld1q_u8(table.as_ptr()); 4] }
         fn look_up(table: Codes, codes: Codes) -> Codes { quarters!(q => vqtbl1q_u8(table[0], codes[q])) }
-        fn store_codes(codes: Codes, out: &mut [u8; 4 * LANES]) { quarters!(q => vst1q_u8(out[16 * q..].as_mut_ptr(), codes[q])); }
+        fn store_codes(codes: Codes, out: &mut [u8; 4 * LANES]) {
+            quarters!(q => vst1q_u8(out[16 * q..].as_mut_ptr(), codes[q]));
+        }
 
         fn start_sums(start: i32) -> Sums { [vdupq_n_s32(start); 4] }
         fn dot(bits: usize, sums: Sums, codes: Codes, four: i32, _step: usize) -> Sums {

@@ -1,4 +1,4 @@
-//! The tiles for float weights: f32 activations, and one multiply-add for each column in order.
+//! The matmul microkernels for float and FP8 weights: f32 activations, and one multiply-add for each column in order.
 
 use super::{Prefetch, Tile, Weights, load_floats};
 use crate::isa::Isa;
@@ -41,7 +41,7 @@ impl<const FLOAT: u8> Tile for FloatTile<FLOAT> {
     }
 }
 
-/// Each span's sum is scaled, and added in column order.
+/// Each quantization group's sum is scaled, and the groups are added in column order.
 #[derive(Clone, Copy)]
 pub struct Fp8Tile;
 
@@ -67,7 +67,7 @@ impl Tile for Fp8Tile {
                     for v in 0..V {
                         let weight = isa.load_fp8(&weights[(first_vector + v) & 1]);
                         for r in 0..R {
-                            // SAFETY: each row was checked to have all the columns, which are whole spans.
+                            // SAFETY: each row was checked to have all the columns, which are whole groups.
                             let input = unsafe { *rows[r].get_unchecked(column) };
                             sums[r][v] = isa.mul_add(weight, isa.splat(input), sums[r][v]);
                         }
@@ -75,7 +75,7 @@ impl Tile for Fp8Tile {
                 }
             }
             for v in 0..V {
-                // SAFETY: a span starts with two vectors of scales.
+                // SAFETY: a group starts with two vectors of scales.
                 let scale =
                     isa.mul(unsafe { load_floats(isa, float, stored.as_ptr(), first_vector + v) }, isa.splat(256.0));
                 for r in 0..R {

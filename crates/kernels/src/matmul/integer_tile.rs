@@ -1,5 +1,5 @@
-//! The tile for quantized weights. Each group of columns gives an exact integer sum, which is scaled and added to
-//! the output in column order.
+//! The int8 matmul microkernel for quantized weights. Each sub-block gives an exact integer sum, which is scaled and
+//! added to the output in column order.
 
 use super::{Prefetch, Tile, Weights, load_floats};
 use crate::codes::{KINDS, as_kind, fields};
@@ -52,7 +52,8 @@ impl<const KIND: usize> Tile for IntegerTile<KIND> {
     }
 }
 
-/// `start` is that of a block in `group`, which is a whole span of `codes`.
+/// One block of weights. `group` holds the bytes of a whole quantization group, and `start` is the block's offset
+/// there.
 #[derive(Clone, Copy)]
 struct WeightBlock<'a, I: Isa> {
     codes: Codes,
@@ -132,18 +133,18 @@ impl<I: Isa> WeightBlock<'_, I> {
         })
     }
 
-    /// A group's scales (`part` 0) or biases (1): those of the span, times the block's sub-factors.
+    /// A sub-block's scales (`part` 0) or biases (1): those of its group, times its own sub-block scales.
     #[inline(always)]
     fn factor(self, isa: I, part: usize, sub_block: usize, v: usize) -> I::Floats {
         let (group, vector) = (self.group.as_ptr(), self.first_vector + v);
-        // SAFETY: a span starts with two vectors of each part that its codes have.
+        // SAFETY: a group starts with two vectors of each part that its codes have.
         let outer = unsafe { load_floats(isa, self.codes.float, group, 2 * part + vector) };
         let byte = match self.codes.sub_scales {
             SubScales::None => return outer,
             SubScales::Whole => part,
             _ => sub_block,
         };
-        // SAFETY: such a block ends with four vectors of sub-factors.
+        // SAFETY: such a block ends with four vectors of sub-block scales.
         let sub_scales: &[u8; LANES] =
             unsafe { &*group.add(self.start + self.codes.lines_size() + (2 * byte + vector) * LANES).cast() };
         match self.codes.sub_scales {

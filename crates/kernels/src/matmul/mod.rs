@@ -1,5 +1,5 @@
-//! Matrix multiplication, cut into tiles. All rows meet a panel while it is in cache, so a pass reads each weight
-//! from memory once.
+//! Tiled matmul (GEMM and GEMV). All rows are multiplied by a panel while it is in cache, so each weight is read from
+//! memory once.
 
 mod float_tile;
 mod integer_tile;
@@ -12,7 +12,7 @@ use crate::{BLOCK, Block, Float, Kernels, LANES, Layout, MatrixView, MatrixViewM
 use float_tile::{FloatTile, Fp8Tile};
 use integer_tile::IntegerTile;
 
-/// How far ahead of itself a panel's only tile fetches.
+/// The prefetch distance in bytes, when a single tile reads a panel.
 const STREAM_LEAD: usize = 12_288;
 
 #[derive(Clone, Copy)]
@@ -23,7 +23,7 @@ pub enum Input<'a> {
     Blocks(MatrixView<'a, Block>),
 }
 
-/// What to ask memory for while a tile works.
+/// What a tile prefetches while it runs.
 #[derive(Clone, Copy)]
 pub(crate) enum Prefetch {
     /// This tile alone reads the panel, so it fetches just ahead of itself.
@@ -60,7 +60,7 @@ pub(crate) struct Weights<'a> {
     pub first_vector: usize,
 }
 
-/// The innermost loop for one kind of weights.
+/// A register-tiled microkernel for one kind of weights.
 pub(crate) trait Tile: Copy {
     type Input: Copy;
 

@@ -1,5 +1,5 @@
-//! DFlash and DFlash2. A small Qwen3 stack fills in a block of mask tokens at once, attending to the block and to keys
-//! and values that are made from some of the model's layers.
+//! The DFlash and DFlash2 block drafters. A small Qwen3 stack predicts a whole block of mask tokens at once. It attends
+//! to the block, and to keys and values projected from the target model's hidden states.
 
 use dewar_formats::{Checkpoint, ModelMetadata, Quant, Result};
 use dewar_program::{DraftStyle, DynamicConv, Mask, Op, Program, Value};
@@ -12,7 +12,7 @@ use crate::{Config, Model, Weights};
 
 pub fn attach(model: &mut Model, drafter: &Checkpoint, quant: Option<Quant>) -> Result<DraftStyle> {
     let (outer, root) = (drafter.settings(), Weights::new(drafter, quant));
-    // Its relatives have the same tensors, but guess from other rows.
+    // Related drafters have the same tensors, but read their draft tokens from other rows.
     let kind = outer.get("architectures").and_then(|kinds| kinds[0].as_str());
     if let Some(other) = kind.filter(|kind| !["DFlashDraftModel", "DFlash2DraftModel"].contains(kind)) {
         return Err(outer.error(format!("the drafter `{other}` is not supported")));
@@ -83,13 +83,13 @@ pub fn attach(model: &mut Model, drafter: &Checkpoint, quant: Option<Quant>) -> 
     Ok(DraftStyle::Block { vocab_size, size, mask_token, candidates })
 }
 
-/// The layers that a drafter reads if it names none: evenly from the second to the third from last.
+/// The default `target_layer_ids`: evenly spaced from the second layer to the third from last.
 fn default_layer_ids(depth: usize, count: usize) -> Vec<f64> {
     let place = |index: usize| (1.0 + index as f64 * (depth as f64 - 4.0) / (count - 1) as f64).round_ties_even();
     if count == 1 { vec![(depth / 2) as f64] } else { (0..count).map(place).collect() }
 }
 
-/// Each layer's. Unless `is_causal` decides for all, sliding layers are causal and full ones are not.
+/// Each layer's attention mask. Unless `is_causal` is set, sliding layers are causal and full ones are not.
 fn masks(config: &Config) -> Result<Vec<Mask>> {
     let (types, causal) =
         (config.settings.texts("layer_types")?.unwrap_or_default(), config.settings.flag("is_causal")?);
@@ -101,7 +101,7 @@ fn masks(config: &Config) -> Result<Vec<Mask>> {
     (0..config.size("num_hidden_layers")?).map(mask).collect()
 }
 
-/// Stores each layer's keys and values for the tokens that the model has read.
+/// The graph that fills the drafter's KV cache from the target model's hidden states.
 fn context(mut decoder: Decoder, root: &Weights, hidden_states: usize, layers: usize) -> Result<Program> {
     let (hidden, width, shape) = (decoder.hidden, decoder.attention_widths().1, decoder.attention);
     let states = (0..hidden_states).map(|_| decoder.program.push(Op::InputEmbeddings(hidden))).collect();
@@ -119,8 +119,8 @@ fn context(mut decoder: Decoder, root: &Weights, hidden_states: usize, layers: u
     Ok(decoder.program)
 }
 
-/// Adds `inner` of the normed stream to the stream. DFlash2 convolves before and after it, with a kernel of the
-/// given length and group size.
+/// A pre-norm residual block around `inner`. DFlash2 adds a dynamic convolution before and after it, and `conv` gives
+/// the kernel size and the group size.
 fn sublayer(
     decoder: &mut Decoder,
     stream: Value,

@@ -1,5 +1,5 @@
-//! Models that guess for another. Attaching one adds passes to that model's program, and leaves its logits as they
-//! were.
+//! Drafters for speculative decoding: MTP heads, DFlash and draft models. Attaching one adds passes to the target
+//! model's program, and leaves its logits unchanged.
 
 mod dflash;
 mod mtp;

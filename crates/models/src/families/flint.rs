@@ -17,7 +17,7 @@ pub const FAMILY: Family = Family {
         ("scoring_func", "sigmoid"),
         ("expert_gating_func", "2"),
     ],
-    // It is of no use where every layer has experts.
+    // It is unused if every layer is a MoE.
     ignored_settings: &["intermediate_size"],
     names: &[("self_attn.sinks", "self_attn.softmax_offset")],
     ..Family::new(&["flint"], &["flint"], build)
@@ -39,7 +39,7 @@ fn build(config: &Config, root: &Weights) -> Result<Model> {
             Some(Some(&"full_attention")) => false,
             Some(_) => return Err(settings.error(format!("`layer_types` gives layer {index} no known type"))),
         };
-        // Unless the file lists them, the layers that see everything know no positions.
+        // Unless the file lists the NoPE layers, they are those with full attention.
         let listed = without_rope.as_ref().map(|listed| !listed.contains(&(index as f64)));
         let rope = listed.or(rope_pattern.map(|pattern| pattern[index] == true)).unwrap_or(slides);
         let attention = SelfAttention { rope, window: slides.then_some(window), sinks: true, ..qwen3::ATTENTION };

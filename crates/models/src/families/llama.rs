@@ -6,7 +6,7 @@ use crate::decoder::Decoder;
 use crate::layer::Layer;
 
 pub const FAMILY: Family = Family {
-    // GGUF calls Mixtral a Llama too.
+    // GGUF gives Mixtral the architecture `llama` too.
     assumes: &[("num_experts", "0")],
     gguf_interleaved_rope: true,
     ..Family::new(&["llama"], &["llama"], |config, root| {

@@ -1,4 +1,4 @@
-//! Nemotron-H: each block has one mixer, which is Mamba-2, attention without positions, an MLP or experts.
+//! Nemotron-H, a hybrid: each block has one mixer, which is Mamba-2, NoPE attention, an MLP or a MoE.
 
 use dewar_formats::Result;
 use dewar_program::{Activation, Conv, Function, MambaScan, Op, Scoring, Value};
@@ -17,8 +17,8 @@ pub const FAMILY: Family = Family {
         // Its attention has no RoPE, whatever these say.
         "rope_*", "rotary_*", "partial_rotary_factor",
         // Initial values, and how other programs run it
-        "time_step_floor", "time_step_max", "time_step_min", "rescale_prenorm_residual", "residual_in_fp32", "chunk_size",
-        "use_mamba_kernels", "moe_shared_expert_overlap",
+        "time_step_floor", "time_step_max", "time_step_min", "rescale_prenorm_residual", "residual_in_fp32",
+        "chunk_size", "use_mamba_kernels", "moe_shared_expert_overlap",
         // The blocks and their tensors decide
         "num_hidden_layers", "expand", "attention_head_dim", "num_query_groups", "mamba_num_groups", "mamba_state_dim",
         "time_step_rank", "use_conv_bias", "mamba_*_bias", "*intermediate_size", "n_shared_experts", "norm_eps",
@@ -83,7 +83,7 @@ fn blocks(config: &Config) -> Result<Vec<Block>> {
     names.into_iter().map(kind).collect()
 }
 
-/// If no later block looks at other rows, only those that need logits go on.
+/// With `selects`, only the rows that need logits continue. It is set where no later block mixes tokens.
 pub fn block(
     decoder: &mut Decoder,
     kind: Block,

@@ -1,4 +1,4 @@
-//! Qwen3: Llama's stack, with queries and keys normed head by head.
+//! Qwen3: Llama's stack with QK norm.
 
 use crate::Family;
 use crate::attention::SelfAttention;
@@ -7,7 +7,7 @@ use crate::layer::Layer;
 
 pub const FAMILY: Family = Family {
     assumes: &[("num_experts", "0"), ("use_qk_norm", "true")],
-    // It takes `use_sliding_window`, which is refused.
+    // The window applies only with `use_sliding_window`, which the audit refuses.
     ignored_settings: &["sliding_window"],
     ..Family::new(&["qwen3"], &["qwen3"], |config, root| {
         Decoder::new(config, root)?.stack(root, |_| Ok(Layer::attending(ATTENTION)))

@@ -32,7 +32,8 @@ pub fn stack(config: &Config, root: &Weights, feed_forward: FeedForward) -> Resu
     )
 }
 
-/// Converters add the one to each gain, and reshape the convolution from `[C, 1, taps]`.
+/// Hugging Face checkpoints have zero-centred RMSNorm weights, and the GGUF and MLX converters add 1 to them. An MLX
+/// pack is recognised by its conv1d weight, which is `[C, taps, 1]` instead of `[C, 1, taps]`.
 pub fn norm_weight_offset(config: &Config, root: &Weights) -> Result<f32> {
     let first_recurrent = attention_layers(config)?.iter().position(|attends| !attends).unwrap_or(0);
     let body = root.text_model().0;

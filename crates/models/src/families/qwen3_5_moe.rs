@@ -1,4 +1,4 @@
-//! Qwen3.5, 3.6 and 3.8 with a mixture of experts in each MLP's place.
+//! Qwen3.5, 3.6 and 3.8 MoE: the dense family with a mixture of experts in place of each MLP.
 
 use super::{heads, qwen3_5};
 use crate::Family;

@@ -1,4 +1,4 @@
-//! SmolLM3: Llama's stack, in which every fourth layer has no RoPE.
+//! SmolLM3: Llama's stack, in which every fourth layer has no RoPE (NoPE).
 
 use dewar_formats::Result;
 
@@ -9,7 +9,7 @@ use crate::{Config, Family, Model, Weights};
 
 pub const FAMILY: Family = Family {
     defaults: &[("rope_theta", "2e6"), ("tie_word_embeddings", "true")],
-    // It takes `use_sliding_window`, which is refused.
+    // The window applies only with `use_sliding_window`, which the audit refuses.
     ignored_settings: &["sliding_window"],
     gguf_interleaved_rope: true,
     ..Family::new(&["smollm3"], &["smollm3"], build)

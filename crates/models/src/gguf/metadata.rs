@@ -40,7 +40,7 @@ const SIZES: &[(&str, &str)] = &[
     ("ple_conv_kernel_size", "ple.conv_kernel"),
 ];
 
-/// These are checked by the family that reads them.
+/// Keys that are copied unchecked. The family that reads one validates it.
 const COPIED: &[(&str, &str)] = &[
     ("norm_topk_prob", "expert_weights_norm"),
     ("routed_scaling_factor", "expert_weights_scale"),
@@ -60,7 +60,7 @@ const COPIED: &[(&str, &str)] = &[
     ("ngram_heads_vocab_sizes", "ple.head_vocab_sizes"),
 ];
 
-/// The tensors' shapes say the same, or they matter only with YaRN or with images.
+/// Keys that repeat the tensors' shapes, or that matter only with YaRN or with images.
 const IGNORED: &[&str] = &[
     "attention.value_length",
     "expert_shared_count",
@@ -72,7 +72,7 @@ const IGNORED: &[&str] = &[
     "vocab_size",
 ];
 
-/// Published heads have one to three.
+/// Published MTP heads have one to three blocks.
 const MOST_HEAD_BLOCKS: usize = 16;
 
 /// Lists of flags, each with the type of the layers that it marks.
@@ -81,7 +81,7 @@ const LAYER_TYPES: [(&str, &str); 2] =
 
 /// Where translated settings came from.
 pub struct Origin {
-    /// What was read from it went into a setting that every family uses.
+    /// The GGUF metadata. Keys marked as read here went into settings that every family uses.
     metadata: ModelMetadata,
     /// The architecture, and a dot.
     scope: String,
@@ -111,7 +111,7 @@ impl Origin {
 fn size(metadata: &ModelMetadata, key: &str) -> Result<Option<usize>> {
     let sizes = match metadata.get(key) {
         Some(Value::Array(sizes)) => sizes.as_slice(),
-        // Files say that they have no experts, for one, in this way.
+        // A zero means that the feature is absent, as in `expert_count = 0`.
         Some(zero)
             if zero == 0 && ["expert", "latent", "ssm", "rope", "window"].iter().any(|part| key.contains(part)) =>
         {

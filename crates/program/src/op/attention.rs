@@ -1,4 +1,4 @@
-//! Positions, and which of them a query sees.
+//! Attention's parameters: RoPE and M-RoPE, GQA, causal and sliding-window masks, and the sparse-attention indexer.
 
 use std::ops::Range;
 
@@ -6,15 +6,16 @@ use super::experts::top_k_indices;
 use crate::image::mrope_position;
 use crate::{Segment, Step};
 
-/// In each head, turns column `i` with column `i + frequencies.len()`. Later columns pass through.
+/// Rotary position embedding, NeoX style: in each head, column `i` is rotated with column `i + frequencies.len()`.
+/// Later columns pass through (partial RoPE).
 #[derive(Clone, PartialEq)]
 pub struct Rope {
     pub head_dim: usize,
-    /// Radians for each position.
+    /// The inverse frequency of each pair, in radians per position.
     pub frequencies: Vec<f32>,
-    /// A row is turned as if it came this many positions earlier.
+    /// This is subtracted from each row's position.
     pub lag: usize,
-    /// For each pair, which of time, down and across it turns by. Without one, time. They differ only within an image.
+    /// Each pair's M-RoPE axis: 0 for time (the default), 1 for height, 2 for width. They differ only within an image.
     pub axes: Vec<usize>,
 }
 
@@ -32,7 +33,7 @@ impl Rope {
     }
 }
 
-/// Softmax attention, scaled by `1 / sqrt(head_dim)`. Consecutive query heads share a key head.
+/// Grouped-query attention (GQA), scaled by `1 / sqrt(head_dim)`. Consecutive query heads share a KV head.
 #[derive(Clone, Copy, Debug)]
 pub struct Attention {
     pub heads: usize,
@@ -41,14 +42,14 @@ pub struct Attention {
     pub mask: Mask,
 }
 
-/// Which positions a query sees. The default is all up to its own.
+/// The attention mask. The default is causal.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Mask {
-    /// No query sees this many positions at the start.
+    /// The number of positions at the start that no query attends to.
     pub skipped: usize,
-    /// A query sees only keys that are nearer than this.
+    /// The sliding window: a query attends only to keys at a smaller distance than this.
     pub window: Option<usize>,
-    /// A query sees the rest of its segment too, which must then be one branch.
+    /// A query also attends to the later rows of its segment, which must then have only one branch.
     pub non_causal: bool,
 }
 
@@ -61,22 +62,23 @@ impl Mask {
     }
 }
 
-/// Sparse attention's choice among blocks of tokens. A block's key is that of its last token, and its score is the sum
-/// of the positive products of the query's heads with that. A query sees its best blocks and the unfinished one.
+/// The sparse-attention indexer, which selects the top-k blocks of tokens for each query. A block's key is that of its
+/// last token, and its score is the sum over heads of `relu(query . key)`. The query then attends to the selected
+/// blocks and to the incomplete last block.
 #[derive(Clone, Copy, Debug)]
 pub struct Indexer {
     /// The width of a key.
     pub dim: usize,
     /// The tokens in a block. They divide a page.
     pub block: usize,
-    /// How many blocks are chosen.
+    /// The number of blocks to select (top-k).
     pub budget: usize,
     /// The positions before the first block.
     pub skipped: usize,
 }
 
 impl Indexer {
-    /// The finished blocks at a position, if there are too many to see them all.
+    /// The number of complete blocks at a position. `None` if they all fit the budget, so that attention is dense.
     pub fn candidates(self, position: usize) -> Option<usize> {
         Some((position + 1).saturating_sub(self.skipped) / self.block).filter(|&blocks| blocks > self.budget)
     }
@@ -85,14 +87,14 @@ impl Indexer {
         self.skipped + block * self.block..self.skipped + (block + 1) * self.block
     }
 
-    /// Writes the best blocks' numbers, in order.
+    /// Writes the indices of the top-k blocks, in ascending order.
     pub fn select_blocks(self, scores: &[f32], out: &mut [f32]) {
         out.iter_mut()
             .zip(top_k_indices(scores.iter().copied(), self.budget))
             .for_each(|(out, block)| *out = block as f32);
     }
 
-    /// The runs of positions that a query sees, unless it sees all.
+    /// The ranges of positions that a query attends to. `None` where attention is dense.
     pub fn visible(self, position: usize, top_blocks: &[f32]) -> Option<impl Iterator<Item = Range<usize>>> {
         let unfinished = self.positions(self.candidates(position)?).start..position + 1;
         Some(top_blocks.iter().map(move |&block| self.positions(block as usize)).chain([unfinished]))

@@ -1,11 +1,11 @@
-//! Mixtures of experts.
+//! Mixture of experts (MoE), with top-k routing.
 
 use dewar_formats::Matrix;
 
 use crate::Activation;
 
-/// Each expert is `down(silu(gate(x)) * up(x))`, or without gates `down(relu(up(x))^2)`. A row's chosen experts are
-/// weighted, and added in the order of their numbers.
+/// Each expert is `down(silu(gate(x)) * up(x))`, or without gates `down(relu(up(x))^2)`. The outputs of a row's top-k
+/// experts are weighted, and added in order of expert index.
 pub struct Experts {
     pub routing: Routing,
     pub gates: Option<Vec<Matrix>>,
@@ -13,12 +13,12 @@ pub struct Experts {
     pub downs: Vec<Matrix>,
 }
 
-/// From the router's logits to a few experts and their weights.
+/// Top-k routing: how the router's logits select experts and weight them.
 #[derive(Clone)]
 pub struct Routing {
     pub top_k: usize,
     pub scoring: Scoring,
-    /// Whether the chosen scores are made to sum to one, before all are multiplied by `scale`.
+    /// Whether the top-k scores are normalized to sum to one (`norm_topk_prob`), before they are multiplied by `scale`.
     pub normalizes: bool,
     pub scale: f32,
 }
@@ -26,14 +26,14 @@ pub struct Routing {
 #[derive(Clone)]
 pub enum Scoring {
     Softmax,
-    /// The bias counts only in choosing.
+    /// The bias (`e_score_correction_bias`) affects which experts are selected, but not their weights.
     Sigmoid {
         bias: Option<Vec<f32>>,
     },
 }
 
 impl Routing {
-    /// In the order of the experts' numbers.
+    /// Returns the top-k experts and their weights, in order of expert index.
     pub fn route(&self, logits: &[f32]) -> Vec<(usize, f32)> {
         let sigmoid = |expert: usize| Activation::Sigmoid.apply(logits[expert]);
         let experts = match &self.scoring {
@@ -56,9 +56,9 @@ impl Routing {
     }
 }
 
-/// The places of the `count` largest scores, in order of place. Of equal scores the earlier wins.
+/// The indices of the `count` largest scores, in ascending order. Ties go to the lower index.
 pub(super) fn top_k_indices(scores: impl Iterator<Item = f32>, count: usize) -> Vec<usize> {
-    // Integers that sort as the scores do, largest first, with the place in the low half.
+    // Each key sorts by descending score, and has the index in its low half.
     let key = |(place, score): (usize, f32)| {
         let bits = (score + 0.0).to_bits();
         u64::from(if bits >> 31 == 0 { !bits & !(1 << 31) } else { bits }) << 32 | place as u64

@@ -1,4 +1,4 @@
-//! Small functions of one row, or of the same row of two values.
+//! Small row-wise functions, such as activations, scaling and bias, of one or two inputs.
 
 use std::ops::Range;
 
@@ -14,11 +14,11 @@ pub enum Function {
     },
     /// `relu(x)^2`
     SquaredRelu,
-    /// With the error function.
+    /// Exact GELU, with `erf`.
     Gelu,
-    /// Its usual approximation, which is `x * sigmoid(gelu_gate(x))`.
+    /// GELU's tanh approximation, written as `x * sigmoid(gelu_gate(x))`.
     TanhGelu,
-    /// A row less its mean.
+    /// Followed by an RMSNorm and `AddBias`, this makes a LayerNorm.
     SubtractMean,
     /// A row times a constant.
     Scale(f32),
@@ -29,10 +29,10 @@ pub enum Function {
     Mean {
         parts: usize,
     },
-    /// The first input once for each column of the second, times that column.
+    /// An outer product: one copy of the first input for each column of the second, multiplied by that column.
     BroadcastMul,
-    /// For each of two rows' equal parts, `sigmoid(sign(d) * sqrt(|d|))`, where `d` is their dot product over the
-    /// root of their width.
+    /// A gate for each of the two inputs' equal parts: `sigmoid(sign(d) * sqrt(|d|))`, where `d` is the parts' scaled
+    /// dot product.
     GateScore {
         parts: usize,
     },

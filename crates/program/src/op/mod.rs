@@ -1,4 +1,4 @@
-//! The coarse ops. Each yields one value: a row of floats for each row of the step.
+//! The graph's ops. Each yields one value: a row of floats for each token of the step.
 //!
 //! Functions such as `exp` come from `libm`, because the system's may change under a cache that is on disk.
 
@@ -28,7 +28,7 @@ pub struct Linear {
     pub bias: Option<Vec<f32>>,
 }
 
-/// RMS norm over each run of `group` columns. The gains repeat if they are fewer than the columns.
+/// RMSNorm over each run of `group` columns. The weight repeats if it is shorter than the row.
 #[derive(Clone)]
 pub struct Norm {
     pub group: usize,
@@ -36,8 +36,8 @@ pub struct Norm {
     pub epsilon: f32,
 }
 
-/// A causal depthwise convolution that starts afresh in each segment. Each row adds terms of its own to the taps,
-/// laid out as `[tap, group of channels]`.
+/// DFlash2's dynamic convolution. It is causal and depthwise, and keeps no state between segments. Each row adds its
+/// own deltas to the taps, laid out as `[tap, group of channels]`.
 #[derive(Clone)]
 pub struct DynamicConv {
     /// `[tap, channel]`. The first tap meets the current row.
@@ -80,20 +80,20 @@ impl Activation {
 #[allow(clippy::large_enum_variant, reason = "a program has a few hundred ops")]
 #[derive(Clone)]
 pub enum Op {
-    /// The table's row for each token, or in an image the row of its `ImageSpan`.
+    /// The token embedding. An image's placeholder tokens take their rows from its `ImageSpan`.
     Embed(Matrix),
-    /// Rows of this width that come with each segment.
+    /// Rows of this width that the caller supplies with each segment, such as hidden states or image patches.
     InputEmbeddings(usize),
     Norm(Value, Norm),
     Linear(Value, Linear),
-    /// `down(silu(gate(input)) * up(input))`
+    /// SwiGLU: `down(silu(gate(input)) * up(input))`.
     GatedMlp {
         input: Value,
         gate: Linear,
         up: Linear,
         down: Linear,
     },
-    /// `logits` are the router's.
+    /// A mixture of experts. `logits` are the router's.
     Experts {
         input: Value,
         logits: Value,
@@ -105,18 +105,18 @@ pub enum Op {
         keys: Value,
         values: Value,
         shape: Attention,
-        /// For each head, one more logit in the softmax, which has no value.
+        /// Learned attention sinks: for each head, an extra softmax logit that has no value.
         sinks: Option<Vec<f32>>,
-        /// The result of a `Indexer`, which takes the mask's place where it chose.
+        /// The result of an `Op::Indexer`. Where attention is sparse, these blocks replace the mask.
         top_blocks: Option<(Value, Indexer)>,
     },
-    /// The numbers of each row's best blocks, or zeros where it sees them all.
+    /// The indices of each row's top-k blocks, or zeros where attention is dense.
     Indexer {
         queries: Value,
         keys: Value,
         indexer: Indexer,
     },
-    /// Writes keys and values as `Attention` does, and yields rows of no width.
+    /// Writes to the KV cache as `Attention` does, without attending. Its result has no columns.
     Store {
         keys: Value,
         values: Value,
@@ -128,9 +128,9 @@ pub enum Op {
         tap_deltas: Value,
         dynamic_conv: DynamicConv,
     },
-    /// The row of the token before, or zeros for a sequence's first.
+    /// The previous token's row, or zeros for a sequence's first token.
     TokenShift(Value),
-    /// `dt` and `write` have a column for each value head. A head writes with the strength `sigmoid(write)`.
+    /// Gated DeltaNet. `dt` and `write` have a column for each value head, and the rule's beta is `sigmoid(write)`.
     DeltaRule {
         qkv: Value,
         dt: Value,
@@ -152,7 +152,7 @@ pub enum Op {
         activation: Activation,
     },
     Add(Value, Value),
-    /// The rows side by side.
+    /// Concatenates the inputs' columns.
     Join(Vec<Value>),
     /// Keeps the rows whose logits the step asks for.
     SelectRows(Value),
@@ -188,7 +188,7 @@ macro_rules! inputs {
 }
 
 impl Op {
-    /// Without sinks or a choice.
+    /// Dense attention without sinks.
     pub fn attention([queries, keys, values]: [Value; 3], shape: Attention) -> Self {
         Self::Attention { queries, keys, values, shape, sinks: None, top_blocks: None }
     }
@@ -202,7 +202,7 @@ impl Op {
         self
     }
 
-    /// Whether the op has a part of each page or slot.
+    /// Whether the op keeps state in KV pages or in recurrent-state slots.
     pub fn has_state(&self) -> bool {
         matches!(
             self,
@@ -229,7 +229,7 @@ impl Op {
         }
     }
 
-    /// The sum of `measure` over the matrices that one row meets, on average.
+    /// The sum of `measure` over the matrices that are active for one token. For a MoE this is an average.
     pub fn for_one_row(&self, measure: impl Fn(&Matrix) -> usize) -> usize {
         let all = self.matrices().into_iter().map(measure).sum();
         if let Self::Experts { experts, .. } = self { all / experts.ups.len() * experts.routing.top_k } else { all }

@@ -1,4 +1,4 @@
-//! Embeddings of the latest few tokens together, found by hashing.
+//! Hashed n-gram embeddings, looked up from the current token and the few before it.
 
 use std::ops::Range;
 
@@ -6,13 +6,13 @@ use dewar_formats::Matrix;
 
 /// The table may be larger than memory, so its rows are read from the file as they are needed.
 pub struct Ngrams {
-    /// The table's parts, each after its first row.
+    /// The table's shards, each with the index of its first row.
     pub shards: Vec<(usize, Matrix)>,
-    /// For the current token, and then for each one before it.
+    /// The hash multipliers: for the current token, and then for each one before it.
     pub multipliers: Vec<u64>,
     /// Each head's rows of the table. Those of bigrams come first, and each order has as many.
     pub heads: Vec<Range<usize>>,
-    /// What came before this token reads as it, and so does what came before the start.
+    /// No n-gram reaches back past this token or past the sequence's start. Such positions read as this token.
     pub end_token: u32,
 }
 

@@ -1,4 +1,4 @@
-//! Ops that carry a state from token to token.
+//! Ops with recurrent state: causal conv1d, Gated DeltaNet and the Mamba-2 selective scan.
 
 /// A causal depthwise convolution.
 #[derive(Clone)]
@@ -21,9 +21,9 @@ impl Conv {
 /// Which key head a value head uses.
 #[derive(Clone, Copy, Debug)]
 pub enum KeySharing {
-    /// Neighbours share one.
+    /// Consecutive value heads share a key head, as in Hugging Face checkpoints.
     Grouped,
-    /// The key heads repeat in order.
+    /// Value head `i` uses key head `i % key_heads`, as in GGUF.
     Tiled,
 }
 
@@ -41,7 +41,7 @@ pub struct DeltaRule {
 }
 
 impl DeltaRule {
-    /// Added to the sum of squares that queries and keys are divided by.
+    /// The epsilon of the L2 norm on queries and keys.
     pub const EPSILON: f32 = 1e-6;
 
     /// Where a value head's query, key and value start in the input.
@@ -63,7 +63,7 @@ fn softplus(x: f32) -> f32 {
     x.max(0.0) + libm::log1pf(libm::expf(-x.abs()))
 }
 
-/// The Mamba-2 scan. Its input holds all heads, then each group's vector for writing, then each one's for reading.
+/// The Mamba-2 selective scan. Its input is `x` for all heads, then `B` for each group, then `C` for each group.
 #[derive(Clone)]
 pub struct MambaScan {
     pub heads: usize,
@@ -71,23 +71,23 @@ pub struct MambaScan {
     /// Consecutive heads share a group.
     pub groups: usize,
     pub state_dim: usize,
-    /// For each head, negative: the state decays by `exp(rate * dt)`.
+    /// `A` for each head, which is negative. The state decays by `exp(rate * dt)`.
     pub rate: Vec<f32>,
     pub dt_bias: Vec<f32>,
-    /// The least step and the greatest.
+    /// The range that `dt` is clamped to.
     pub dt_limits: [f32; 2],
-    /// How much of its input each head passes straight on.
+    /// `D`, the weight of each head's skip connection.
     pub skip: Vec<f32>,
 }
 
 impl MambaScan {
-    /// Where a head's input, and its vectors for writing and reading, start.
+    /// Where a head's `x`, `B` (which writes the state) and `C` (which reads it) start in the input.
     pub fn columns(&self, head: usize) -> [usize; 3] {
         let write = self.heads * self.head_dim + head / (self.heads / self.groups) * self.state_dim;
         [head * self.head_dim, write, write + self.groups * self.state_dim]
     }
 
-    /// A head's step and its decay.
+    /// Returns a head's time step, after its bias, softplus and clamp, and the state's decay over that step.
     pub fn discretize(&self, head: usize, dt: f32) -> (f32, f32) {
         let dt = softplus(dt + self.dt_bias[head]).clamp(self.dt_limits[0], self.dt_limits[1]);
         (dt, libm::expf(self.rate[head] * dt))

@@ -1,4 +1,4 @@
-//! What each op computes, as plainly as it can be said.
+//! The reference maths of each op in plain f32: matmul, RMSNorm, RoPE, attention, conv1d, DeltaNet, Mamba-2 and MoE.
 
 use dewar_formats::{HADAMARD_SIZE, Matrix};
 use rayon::prelude::*;

@@ -1,4 +1,5 @@
-//! The plain f32 executor, with an f32 cache. It is the yardstick for the others, so it is written to be read.
+//! The reference executor, in plain f32 with an f32 KV cache. The other executors are tested against it, so it is
+//! written for clarity.
 
 mod maths;
 
@@ -24,8 +25,8 @@ pub struct Reference {
     logits: Vec<f32>,
 }
 
-/// A page holds an entry for each token of each op that looks back, such as keys and then values, and a slot
-/// each recurrent op's state.
+/// A KV page holds an entry for each token of each attention or indexer op. A recurrent-state slot holds the state of
+/// each recurrent op.
 struct States {
     /// Each op's part of a page or a slot: for the program, and then for each of its passes.
     parts: Vec<Vec<Range<usize>>>,
@@ -34,7 +35,7 @@ struct States {
     values: HashMap<StateId, Vec<f32>>,
 }
 
-/// Each op's part of a page or a slot, after the `lens` floats that are taken, and the floats that are taken then.
+/// Gives each op its range in a page or a slot, after the `lens` floats already in use. Also returns the new totals.
 fn lay_out(program: &Program, ops: &[Op], mut lens: [usize; 2]) -> (Vec<Range<usize>>, [usize; 2]) {
     let part = |op: &Op| {
         let (total, len) = match op {
@@ -67,7 +68,7 @@ impl States {
         self.values.entry(id).or_insert_with(|| vec![0.0; self.lens[usize::from(matches!(id, StateId::Slot(_)))]])
     }
 
-    /// A chain's rows update its slot in turn. A tree's row updates a copy, after its ancestors have.
+    /// Runs a recurrent op. A chain's rows update its slot in order. A tree's row replays its ancestors on a copy.
     fn scan(
         &mut self,
         part: Range<usize>,
@@ -95,7 +96,7 @@ impl States {
         }
     }
 
-    /// The entry of each position: from the pages, then of the row's ancestors and itself, then of the rows after it.
+    /// The cache entries in order of position: those in the pages, the row's ancestors, the row, and the rows after it.
     fn recall<'a>(
         &'a self,
         part: &Range<usize>,

@@ -1,4 +1,4 @@
-//! Nemotron-H's head: an attention block, then one of experts.
+//! Nemotron-H's MTP head: an attention block and then a MoE block.
 
 use dewar_formats::Result;
 use dewar_program::{Op, Value};

@@ -1,4 +1,4 @@
-//! The head of the Qwen3.5 family: one layer of gated attention, dense or with experts as its model is.
+//! Qwen3.5's MTP head: one layer of gated attention, with a dense or MoE feed-forward block like its model's.
 
 use dewar_formats::Result;
 use dewar_program::{Op, Value};
@@ -13,9 +13,10 @@ use crate::{Config, Weights};
 const INPUT_NORMS: [&str; 2] = ["pre_fc_norm_embedding", "pre_fc_norm_hidden"];
 const LAYER_NORMS: [(&str, &str); 4] =
     [("", "input_layernorm"), ("", "post_attention_layernorm"), ("self_attn.", "q_norm"), ("self_attn.", "k_norm")];
-/// Published heads' input gains average under -0.5 as trained, and over 0.25 once the one is added.
+/// In published heads, the input norm's mean weight is under -0.5 when zero-centred, and over 0.25 once 1 is added.
 const LEAST_SHIFTED_MEAN: f32 = 0.15;
-/// Old oQ packs left the one out of some gains, whose mean then lies this far below that of the model's own.
+/// Old oQ packs did not add 1 to some norm weights. Their mean is then at least this far below that of the model's
+/// norms.
 const REPAIR_MARGIN: f32 = 0.4;
 
 pub fn dense<'a>(head: &Head<'a>) -> Result<(Decoder<'a>, [Value; 2])> {
@@ -51,7 +52,7 @@ fn build<'a>(head: &Head<'a>, feed_forward: FeedForward) -> Result<(Decoder<'a>,
     Ok((decoder, [state; 2]))
 }
 
-/// Each norm of the head, with the least mean gain that it can have once the one is added.
+/// Each norm of the head, with the mean weight below which it must still be zero-centred.
 fn repairs(config: &Config, root: &Weights, layers: usize) -> Result<Vec<(&'static str, f32)>> {
     let (body, offset) = (root.text_model().0, qwen3_5::norm_weight_offset(config, root)?);
     let least = |names: &mut dyn Iterator<Item = String>| -> Result<f32> {

@@ -1,5 +1,5 @@
-//! Flash-Next's head, which reads the streams before the final mixer. Each is normed apart, as in transformers,
-//! exllamav3 and llama.cpp; mlx-vlm norms them as one.
+//! Flash-Next's MTP head, which reads the residual streams before the final hyper-connection mixer. Each stream is
+//! normalized separately, as in transformers, exllamav3 and llama.cpp; mlx-vlm normalizes them together.
 
 use dewar_formats::Result;
 use dewar_program::{Function, Op, Value};

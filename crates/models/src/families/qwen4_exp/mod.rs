@@ -1,4 +1,5 @@
-//! Qwen3.8-Flash-Next: Qwen3.5 MoE with several residual streams, sparse attention and n-gram embeddings.
+//! Qwen3.8-Flash-Next: Qwen3.5 MoE with hyper-connections (several residual streams), sparse attention with an indexer,
+//! and n-gram embeddings.
 
 mod ngrams;
 
@@ -51,7 +52,8 @@ fn build(config: &Config, root: &Weights) -> Result<Model> {
     decoder.finish(&outer, embedding, outputs, [mixed, streams])
 }
 
-/// GGUF adds the one to each gain. So does the MLX layout that merges the two projections of the normed streams.
+/// The norm weights are zero-centred, except in GGUF and in the MLX layout that fuses the hyper-connection's two
+/// projections. Those have 1 added already.
 pub fn norm_weight_offset(root: &Weights) -> f32 {
     let is_apart = root.text_model().0.has_module("layers.0.attn_hyper_connection.block_inject_weight");
     if is_apart && !root.is_gguf() { 1.0 } else { 0.0 }
@@ -93,7 +95,8 @@ fn sublayer(
     Ok(decoder.program.push(Op::Add(streams, update)))
 }
 
-/// A sublayer's input, and if it `injects`, each stream's share of its output.
+/// The hyper-connection: mixes the residual streams into a sublayer's input. With `injects`, it also returns the
+/// weights with which the sublayer's output is added to each stream.
 pub fn mix(
     decoder: &mut Decoder,
     connection: &Weights,
@@ -138,7 +141,8 @@ fn select_blocks(decoder: &mut Decoder, indexer: &Weights, input: Value) -> Resu
         let both = indexer.linear("index_qk_proj", width + dim, decoder.hidden)?;
         [0..width, width..width + dim].map(|rows| decoder.program.push(Op::Linear(input, select_outputs(&both, rows))))
     };
-    // Every token gets the mean of the latest keys, turned to the first of them. Only those that end a block are kept.
+    // A block's key is the mean of its tokens' keys, with RoPE at the block's first position. A convolution computes
+    // that mean at every token, and the indexer uses those that end a block.
     let mean = Conv { silu: false, ..Conv::new(vec![1.0 / block as f32; dim * block], block) };
     let keys = decoder.program.push(Op::Conv(keys, mean));
     let mut apply_rope = |value, norm, lag| -> Result<Value> {

@@ -1,4 +1,4 @@
-//! The hashed n-gram embeddings that some layers add to the streams.
+//! The hashed n-gram embeddings (`ple` in the checkpoint) that some layers add to the residual streams.
 
 use std::sync::Arc;
 
