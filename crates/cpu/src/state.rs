@@ -1,14 +1,21 @@
-//! The bytes behind page and slot ids, allocated as each id is first written. A snapshot shares them until then.
+//! The memory of the paged KV cache and the recurrent-state slots. It is allocated on first write, and snapshots are
+//! copy-on-write.
 
 use std::sync::{Arc, Mutex};
 
 use dewar_program::{Fill, PAGE_TOKENS, PageId, RecurrentSlot, Snapshot, StateId, Step, StepError};
 
 use crate::memory::Memory;
-use crate::plan::StateLens;
 use crate::pool::Pool;
 
 const _: () = assert!(PAGE_TOKENS == dewar_kernels::KEYS_PER_PAGE);
+
+/// The 16-bit words in a KV page, and the floats in a recurrent slot.
+#[derive(Clone, Copy, Default)]
+pub struct StateLens {
+    pub page: usize,
+    pub slot: usize,
+}
 
 /// Each array is for pages, then slots.
 pub struct State {

@@ -1,4 +1,4 @@
-//! Shared, read-only ranges of a mapped file.
+//! Shared, read-only byte ranges of a memory-mapped (mmap) file.
 
 use std::ops::{Deref, Range};
 use std::path::Path;
@@ -7,7 +7,7 @@ use std::time::UNIX_EPOCH;
 
 use memmap2::{Mmap, MmapMut, MmapOptions};
 
-use crate::{Error, HeaderOnlyFile, Result, Source};
+use crate::{Error, Result, Source};
 
 struct Mapped {
     /// Before the map, so that it is dropped first.
@@ -32,7 +32,7 @@ pub struct Bytes {
 }
 
 impl Bytes {
-    /// Maps a weights file, naming the usual stand-ins for one.
+    /// Maps a weights file. An empty file, a Git LFS pointer or a web page gets an error that says so.
     pub fn map(path: &Path) -> Result<Self> {
         let fail = |cause| Error::new(path, cause);
         // Checked before opening, which would wait for ever on a pipe.
@@ -54,17 +54,17 @@ impl Bytes {
             map,
             source,
         };
-        reject_stand_in(path, &mapped.map)?;
+        reject_placeholder(path, &mapped.map)?;
         Ok(Self { range: 0..mapped.map.len(), backing: Arc::new(Backing::Mapped(mapped)) })
     }
 
-    /// The zeros after the head take no memory.
-    pub fn padded(HeaderOnlyFile { path, size, head }: &HeaderOnlyFile) -> Result<Self> {
-        if *size == 0 {
+    /// A file of `size` bytes that reads as `head` and then zeros. The zeros take no memory.
+    pub fn padded(path: &Path, size: u64, head: &[u8]) -> Result<Self> {
+        if size == 0 {
             return Err(Error::new(path, "the file is empty"));
         }
-        reject_stand_in(path, head)?;
-        let map = MmapOptions::new().len(usize::try_from(*size).unwrap_or(usize::MAX)).no_reserve_swap().map_anon();
+        reject_placeholder(path, head)?;
+        let map = MmapOptions::new().len(usize::try_from(size).unwrap_or(usize::MAX)).no_reserve_swap().map_anon();
         let mut map =
             map.map_err(|cause| Error::new(path, format!("a file of {size} bytes cannot be mapped: {cause}")))?;
         map.iter_mut().zip(head).for_each(|(byte, known)| *byte = *known);
@@ -79,7 +79,7 @@ impl Bytes {
         if let Backing::Mapped(mapped) = &*self.backing { Some(&mapped.source) } else { None }
     }
 
-    /// A refusal only leaves the system reading ahead.
+    /// Advises random access (`MADV_RANDOM`). If the kernel declines, it just keeps reading ahead.
     pub fn expect_lookups(&self) {
         #[cfg(unix)]
         if let Backing::Mapped(Mapped { map, .. }) = &*self.backing {
@@ -93,7 +93,7 @@ impl Bytes {
         Some(Self { backing: self.backing.clone(), range: self.range.start + start..self.range.start + end })
     }
 
-    /// Stops counting `range` as resident. Reading it again brings it back.
+    /// Drops `range` from the resident set (`MADV_DONTNEED`). Reading it again pages it back in.
     pub fn release(&self, range: Range<usize>) {
         assert!(range.end <= self.len());
         #[cfg(unix)]
@@ -127,8 +127,8 @@ impl Deref for Bytes {
     }
 }
 
-/// Recognises what a careless download leaves in a file's place.
-pub fn reject_stand_in(path: &Path, contents: &[u8]) -> Result<()> {
+/// Rejects a Git LFS pointer or an HTML page that was downloaded in place of the file.
+pub fn reject_placeholder(path: &Path, contents: &[u8]) -> Result<()> {
     if contents.starts_with(b"version https://git-lfs") {
         return Err(Error::new(path, "this is a Git LFS pointer, not the file itself; run `git lfs pull`"));
     }

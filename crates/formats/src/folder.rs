@@ -1,4 +1,4 @@
-//! The safetensors files of a model folder.
+//! Reads the safetensors files of a Hugging Face model folder, single or sharded.
 
 use std::collections::BTreeSet;
 use std::path::{Component, Path, PathBuf};
@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use safetensors::{SafeTensorError, SafeTensors};
 
-use crate::preview::Files;
+use crate::files::Files;
 use crate::tensor::{Dtype, Tensor};
 use crate::{Error, Float, ModelMetadata, Result};
 
@@ -31,7 +31,7 @@ pub fn read_tensors(folder: &Path, files: Files) -> Result<Vec<Tensor>> {
     let mut tensors = Vec::new();
     for file in weight_files(folder, files)? {
         match read_file(&file, files) {
-            // The model runs without its head, and whoever wants that will meet the error again.
+            // The model can run without its MTP head. Loading the head as a drafter reports this error again.
             Err(_) if HEAD_FILES.iter().any(|name| file.ends_with(name)) && files.exists(&file) => {}
             read => tensors.extend(read?),
         }
@@ -55,10 +55,10 @@ fn weight_files(folder: &Path, known: Files) -> Result<Vec<PathBuf>> {
     let files = match shards {
         Some(shards) => shards.into_iter().map(|name| folder.join(name)).collect(),
         None => {
-            let previewed = known.0.iter().map(|preview| preview.path.clone());
-            let previewed =
-                previewed.filter(|path| path.parent() == Some(folder) && has_extension(path, "safetensors"));
-            Vec::from_iter(previewed.chain(files_ending(folder, "safetensors")?).collect::<BTreeSet<_>>())
+            let header_only = known.0.iter().map(|header_file| header_file.path.clone());
+            let header_only =
+                header_only.filter(|path| path.parent() == Some(folder) && has_extension(path, "safetensors"));
+            Vec::from_iter(header_only.chain(files_ending(folder, "safetensors")?).collect::<BTreeSet<_>>())
         }
     };
     if files.is_empty() {

@@ -7,15 +7,14 @@ mod blocks;
 mod bus_errors;
 mod bytes;
 mod checkpoint;
+mod files;
 mod float;
 mod folder;
 mod gguf;
 mod matrix;
-mod module;
-mod preview;
+mod metadata;
 mod quantize;
 mod scheme;
-mod settings;
 mod source;
 mod storage;
 mod tensor;
@@ -23,17 +22,18 @@ mod trellis;
 
 use std::path::{Path, PathBuf};
 
-pub use blocks::{BlockType, GridBlock, GridType};
+pub use blocks::{BlockType, IqBlock, IqType};
 pub use checkpoint::{Checkpoint, Container};
+pub use files::HeaderOnlyFile;
 pub use float::Float;
 pub use folder::HEAD_FILES;
-pub use matrix::{Encoding, Matrix, MatrixId};
-pub use preview::HeaderOnlyFile;
+pub use matrix::{Matrix, MatrixId};
+pub use metadata::{ModelMetadata, read_text};
 pub use quantize::Quant;
-pub use scheme::{Levels, QuantRow, Scheme, Subs};
-pub use settings::{ModelMetadata, read_text};
+pub use scheme::{Levels, QuantRow, Scheme, SubScales};
 pub use source::{Source, Stamp};
-pub use trellis::{Codebook, ROTATED, Trellis, TrellisCode};
+pub use storage::Encoding;
+pub use trellis::{Codebook, HADAMARD_SIZE, Trellis, TrellisCode};
 
 /// A file that cannot be used, and why.
 #[derive(Debug, thiserror::Error)]

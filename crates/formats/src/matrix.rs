@@ -4,15 +4,8 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use crate::bytes::Bytes;
-use crate::storage::{Factors, Storage};
-use crate::{BlockType, Float, GridType, Quant, QuantRow, ROTATED, Scheme, Trellis, TrellisCode};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Encoding {
-    Float(Float),
-    Quantized(Scheme),
-    Trellis(TrellisCode),
-}
+use crate::storage::{Encoding, Factors, Storage};
+use crate::{BlockType, Float, HADAMARD_SIZE, IqType, Quant, QuantRow, Scheme, Trellis};
 
 /// Equal for two matrices that are the same view of the same bytes, as a tied embedding and head are. It means
 /// nothing once they are dropped.
@@ -42,20 +35,20 @@ impl Matrix {
     }
 
     pub fn from_blocks(kind: BlockType, cols: usize, data: impl Into<Bytes>) -> Self {
-        let span = kind.scheme().span;
-        assert!(cols.is_multiple_of(span));
-        Self::new(cols, data.into(), cols / span * kind.size(), Storage::Blocks(kind, 1.0))
+        let group_size = kind.scheme().group_size;
+        assert!(cols.is_multiple_of(group_size));
+        Self::new(cols, data.into(), cols / group_size * kind.size(), Storage::Blocks(kind, 1.0))
     }
 
     /// `parts` are the codes, the scales and the biases.
     pub fn from_affine(scheme: Scheme, cols: usize, parts: [impl Into<Bytes>; 3]) -> Self {
-        assert_eq!(scheme, Scheme::affine(scheme.bits, scheme.span, scheme.float));
+        assert_eq!(scheme, Scheme::affine(scheme.bits, scheme.group_size, scheme.float));
         let [codes, scales, biases] = parts.map(Into::into);
         Self::from_stream(scheme, cols, codes, Factors::Affine([scales, biases]))
     }
 
     pub(crate) fn from_stream(scheme: Scheme, cols: usize, codes: Bytes, factors: Factors) -> Self {
-        assert!(cols.is_multiple_of(scheme.span));
+        assert!(cols.is_multiple_of(scheme.group_size));
         Self::new(cols, codes, cols * scheme.bits / 8, Storage::Stream(scheme, factors))
     }
 
@@ -64,7 +57,7 @@ impl Matrix {
         Self { cols, data: trellis.tiles.clone(), storage: Storage::Trellis(trellis), part: 0..rows, order: None }
     }
 
-    /// `None` unless it is in GGUF's NVFP4, which keeps this factor apart.
+    /// Applies the global scale that GGUF stores beside NVFP4 weights. `None` for any other format.
     pub(crate) fn scaled(self, factor: f32) -> Option<Self> {
         let storage = Storage::Blocks(BlockType::NVFP4, factor);
         matches!(self.storage, Storage::Blocks(BlockType::NVFP4, _)).then_some(Self { storage, ..self })
@@ -91,21 +84,22 @@ impl Matrix {
         self.storage.describe().split(" times ").next().unwrap_or_default().into()
     }
 
-    /// Such rows are much smaller as stored than in their scheme, so the CPU keeps them packed.
-    pub fn grid_type(&self) -> Option<GridType> {
-        if let Storage::Blocks(BlockType::Grid(grid), _) = self.storage { Some(grid) } else { None }
+    /// The IQ2 or IQ3 type, if it has one. These rows are much smaller stored than unpacked, so the CPU keeps them
+    /// packed.
+    pub fn iq_type(&self) -> Option<IqType> {
+        if let Storage::Blocks(BlockType::Iq(iq), _) = self.storage { Some(iq) } else { None }
     }
 
-    /// The trellis, and its group of outputs that holds the `ROTATED` rows from `row`, which starts such a run.
+    /// The EXL3 trellis, and the index of the Hadamard group of outputs that starts at `row`.
     pub fn trellis_group(&self, row: usize) -> (&Trellis, usize) {
         let Storage::Trellis(trellis) = &self.storage else { panic!("the matrix is no trellis") };
-        (trellis, self.stored_index(row) / ROTATED)
+        (trellis, self.stored_index(row) / HADAMARD_SIZE)
     }
 
     /// The bytes that the weights take in their encoding.
     pub fn size(&self) -> usize {
         if let Storage::QuantizedOnLoad(_, quant) = self.storage {
-            return self.rows() * (self.cols / quant.scheme().span * quant.block_type().size());
+            return self.rows() * (self.cols / quant.scheme().group_size * quant.block_type().size());
         }
         let tables: usize = self.storage.tables(self.part.clone(), self.cols).iter().map(|(_, part)| part.len()).sum();
         self.rows() * ((self.data.len() + tables) / self.part.len())
@@ -120,9 +114,9 @@ impl Matrix {
     pub fn select_rows(&self, rows: impl IntoIterator<Item = usize>) -> Self {
         let order: Arc<[usize]> = rows.into_iter().map(|row| self.stored_index(row)).collect();
         let keeps_groups =
-            |run: &[usize]| run[0].is_multiple_of(ROTATED) && run.windows(2).all(|two| two[1] == two[0] + 1);
-        if matches!(self.storage, Storage::Trellis(_)) && !order.chunks(ROTATED).all(keeps_groups) {
-            // A rotation cannot be cut. Published shapes never ask for that, so the cost in memory is borne.
+            |run: &[usize]| run[0].is_multiple_of(HADAMARD_SIZE) && run.windows(2).all(|two| two[1] == two[0] + 1);
+        if matches!(self.storage, Storage::Trellis(_)) && !order.chunks(HADAMARD_SIZE).all(keeps_groups) {
+            // A Hadamard group cannot be split, so the rows are decoded to f32. No published model needs this.
             let weights = Self { order: None, ..self.clone() }.decode_rows(0..self.part.len());
             let floats = order.iter().flat_map(|&row| Float::F32.encode(&weights[row]));
             return Self::from_floats(Float::F32, self.cols, floats.collect::<Vec<_>>());
@@ -146,7 +140,7 @@ impl Matrix {
     /// Quantizes float weights as they are read. Other matrices, and rows that are not whole blocks, stay as stored.
     pub fn quantized(mut self, quant: Quant) -> Self {
         if let Storage::Float(float) = self.storage
-            && self.cols.is_multiple_of(quant.scheme().span)
+            && self.cols.is_multiple_of(quant.scheme().group_size)
         {
             self.storage = Storage::QuantizedOnLoad(float, quant);
         }
@@ -179,16 +173,16 @@ impl Matrix {
         }
     }
 
-    /// For a trellis, `ROTATED` rows cost no more than one.
+    /// For a trellis, `HADAMARD_SIZE` rows cost no more than one.
     pub fn decode_rows(&self, rows: Range<usize>) -> Vec<Vec<f32>> {
         let mut latest = (usize::MAX, Vec::new());
         let decode = |row: usize| {
             let (mut weights, stored) = (vec![0.0; self.cols], self.stored_index(row));
             if let Storage::Trellis(trellis) = &self.storage {
-                if latest.0 != stored / ROTATED {
-                    latest = (stored / ROTATED, trellis.decode_group(stored / ROTATED));
+                if latest.0 != stored / HADAMARD_SIZE {
+                    latest = (stored / HADAMARD_SIZE, trellis.decode_group(stored / HADAMARD_SIZE));
                 }
-                weights.copy_from_slice(&latest.1[stored % ROTATED][..self.cols]);
+                weights.copy_from_slice(&latest.1[stored % HADAMARD_SIZE][..self.cols]);
             } else {
                 self.decode_row(row, &mut weights);
             }
@@ -223,7 +217,8 @@ impl Matrix {
         hasher.finalize().into()
     }
 
-    /// Stands in for the digest of a table that is too large to read: a few of its rows, and when its file was written.
+    /// A cheap substitute for `digest`, for a table too large to read: it hashes a few rows and the file's modification
+    /// time.
     pub fn stamp(&self) -> [u8; 32] {
         const SAMPLES: usize = 16;
         let mut hasher = self.hash_form();
@@ -234,19 +229,19 @@ impl Matrix {
         hasher.finalize().into()
     }
 
-    /// The files that it lies in.
+    /// The files that hold its bytes.
     pub fn sources(&self) -> impl Iterator<Item = &crate::Source> {
         let tables = self.storage.tables(self.part.clone(), self.cols).into_iter().map(|(table, _)| table);
         [&self.data].into_iter().chain(tables).filter_map(Bytes::source)
     }
 
-    /// Says that single rows will be looked up in the file, so that reading ahead of one is a waste.
+    /// Turns off readahead, for a table whose rows are looked up one at a time.
     pub fn expect_lookups(&self) {
         self.data.expect_lookups();
         self.storage.tables(self.part.clone(), self.cols).iter().for_each(|(table, _)| table.expect_lookups());
     }
 
-    /// Says that `rows` have been copied, so that their part of the file need not stay resident.
+    /// Lets the system drop the file pages of `rows`, once they have been copied.
     pub fn release_rows(&self, rows: Range<usize>) {
         let stored = rows.map(|row| self.stored_index(row));
         let (Some(first), Some(last)) = (stored.clone().min(), stored.max()) else { return };

@@ -1,4 +1,4 @@
-//! A mapped file, and whether it still holds what it did. Anyone may write to one, and a map then shows that at once.
+//! Detects that a memory-mapped file has changed. Any process may write to the file, and the map shows that at once.
 
 use std::fs::{File, Metadata};
 use std::path::{Path, PathBuf};
@@ -8,16 +8,16 @@ use std::time::SystemTime;
 
 use crate::{Error, Result};
 
-/// What the system says of a file. Any write changes it.
+/// A file's `stat` data. Any write changes it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Stamp {
     len: u64,
     pub(crate) written: Option<SystemTime>,
-    /// When anything about it last changed. No program can set this back.
+    /// The ctime, which no program can set back.
     touched: [i64; 2],
     inode: u64,
-    /// Its count of names, its mode and its owners.
-    standing: [u64; 4],
+    /// The link count, mode, user and group.
+    link_and_mode: [u64; 4],
 }
 
 impl Stamp {
@@ -28,14 +28,14 @@ impl Stamp {
 
     fn of(found: &Metadata) -> Self {
         #[cfg(unix)]
-        let (touched, inode, standing) = {
+        let (touched, inode, link_and_mode) = {
             use std::os::unix::fs::MetadataExt;
-            let standing = [found.nlink(), found.mode().into(), found.uid().into(), found.gid().into()];
-            ([found.ctime(), found.ctime_nsec()], found.ino(), standing)
+            let link_and_mode = [found.nlink(), found.mode().into(), found.uid().into(), found.gid().into()];
+            ([found.ctime(), found.ctime_nsec()], found.ino(), link_and_mode)
         };
         #[cfg(not(unix))]
-        let (touched, inode, standing) = Default::default();
-        Self { len: found.len(), written: found.modified().ok(), touched, inode, standing }
+        let (touched, inode, link_and_mode) = Default::default();
+        Self { len: found.len(), written: found.modified().ok(), touched, inode, link_and_mode }
     }
 }
 
@@ -47,7 +47,7 @@ struct Inner {
     is_unreadable: AtomicBool,
 }
 
-/// It does not keep the map alive.
+/// A handle on a mapped file, for checking that it is unchanged. It does not keep the map alive.
 #[derive(Clone)]
 pub struct Source(Arc<Inner>);
 
@@ -80,7 +80,7 @@ impl Source {
         *stamp = stamp.take().and_then(|known| {
             // Linking, moving, removing and `chmod` touch a file too, and leave its contents alone.
             let has_moved = || Stamp::at(path).is_none_or(|there| there.inode != now.inode);
-            let is_explained = now.touched == known.touched || now.standing != known.standing || has_moved();
+            let is_explained = now.touched == known.touched || now.link_and_mode != known.link_and_mode || has_moved();
             ((now.len, now.written) == (known.len, known.written) && is_explained).then_some(now)
         });
         match (stamp.is_none(), is_unreadable.load(Ordering::SeqCst)) {
@@ -90,7 +90,7 @@ impl Source {
         }
     }
 
-    /// Each once.
+    /// The sources without duplicates.
     pub fn distinct<'a>(all: impl IntoIterator<Item = &'a Self>) -> Vec<Self> {
         let mut known = std::collections::HashSet::new();
         all.into_iter().filter(|source| known.insert(Arc::as_ptr(&source.0))).cloned().collect()

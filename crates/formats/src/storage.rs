@@ -1,15 +1,22 @@
-//! The ways in which files store a matrix's rows, and how each is taken apart.
+//! How files store a matrix's rows (floats, GGUF blocks, MLX, NVFP4, FP8 or EXL3), and how each is unpacked.
 
 use std::ops::Range;
 
 use crate::bytes::Bytes;
 use crate::scheme::power_of_two;
-use crate::{BlockType, Encoding, Float, Levels, Quant, QuantRow, Scheme, Trellis};
+use crate::{BlockType, Float, Levels, Quant, QuantRow, Scheme, Trellis, TrellisCode};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Encoding {
+    Float(Float),
+    Quantized(Scheme),
+    Trellis(TrellisCode),
+}
 
 #[derive(Clone)]
 pub enum Storage {
     Float(Float),
-    /// With a factor for all of them.
+    /// GGUF blocks, and a global scale for all of them.
     Blocks(BlockType, f32),
     /// Each row is one little-endian stream of codes.
     Stream(Scheme, Factors),
@@ -22,7 +29,7 @@ pub enum Storage {
 pub enum Factors {
     /// Scales and biases, as the scheme has them.
     Affine([Bytes; 2]),
-    /// A power of two for each span.
+    /// A power of two (E8M0) for each group, as in MXFP4 and MXFP8.
     Exponents(Bytes),
     /// An E4M3 sub-scale for each 16 columns, and one scale for all.
     Fp8(Bytes, f32),
@@ -46,9 +53,9 @@ impl Storage {
         let part = |len: usize| rows.start * len..rows.end * len;
         match self {
             Self::Stream(scheme, Factors::Affine(both)) => {
-                both.iter().map(|table| (table, part(cols / scheme.span * scheme.float.size()))).collect()
+                both.iter().map(|table| (table, part(cols / scheme.group_size * scheme.float.size()))).collect()
             }
-            Self::Stream(scheme, Factors::Exponents(table)) => vec![(table, part(cols / scheme.span))],
+            Self::Stream(scheme, Factors::Exponents(table)) => vec![(table, part(cols / scheme.group_size))],
             Self::Stream(_, Factors::Fp8(table, _)) => vec![(table, part(cols / 16))],
             Self::Stream(_, Factors::Tiles(table, float, [height, width])) => {
                 let len = cols.div_ceil(*width) * float.size();
@@ -66,7 +73,7 @@ impl Storage {
             Self::Blocks(kind, 1.0) => kind.name(),
             Self::Blocks(kind, factor) => format!("{} times {factor}", kind.name()),
             Self::Stream(scheme, factors) => match factors {
-                Factors::Affine(_) => format!("affine {} {} {}", scheme.bits, scheme.span, scheme.float.name()),
+                Factors::Affine(_) => format!("affine {} {} {}", scheme.bits, scheme.group_size, scheme.float.name()),
                 Factors::Exponents(_) => format!("mxfp{}", scheme.bits),
                 Factors::Fp8(_, factor) => format!("nvfp4 times {factor}"),
                 Factors::Tiles(_, float, [height, width]) => format!("fp8 {} {height} {width}", float.name()),
@@ -105,11 +112,11 @@ impl Storage {
                     }
                     Factors::Fp8(_, factor) => {
                         out.scales.as_chunks_mut().0.fill((factor / 2.0).to_le_bytes());
-                        out.subs.as_flattened_mut().copy_from_slice(table(0));
+                        out.sub_scales.as_flattened_mut().copy_from_slice(table(0));
                     }
                     Factors::Tiles(_, float, [_, width]) => {
-                        for (span, scale) in out.scales.as_chunks_mut().0.iter_mut().enumerate() {
-                            *scale = float.get(table(0), span * scheme.span / width).to_le_bytes();
+                        for (group, scale) in out.scales.as_chunks_mut().0.iter_mut().enumerate() {
+                            *scale = float.get(table(0), group * scheme.group_size / width).to_le_bytes();
                         }
                     }
                 }

@@ -5,12 +5,12 @@
 mod adapter;
 mod check;
 mod device;
+mod fence;
 mod layout;
 mod loaded;
 mod needs;
 mod plan;
 mod pool;
-mod receipts;
 mod shader;
 mod split;
 mod state;
@@ -59,7 +59,8 @@ pub struct Gpu {
 }
 
 impl Gpu {
-    /// Uploads the weights. Pages and slots will take no more than `cache_bytes` if the ids in use leave some of that spare.
+    /// Uploads the weights. Pages and slots will take no more than `cache_bytes` if the ids in use leave some of that
+    /// spare.
     pub fn new(program: &Program, device: Arc<Device>, limits: Limits, cache_bytes: usize) -> Result<Self, StepError> {
         let compiled = plan::compile(program, device.traits, limits);
         let state = State::new(device.clone(), compiled.state.clone(), limits, cache_bytes)?;
@@ -75,7 +76,7 @@ impl Gpu {
 
     fn load(&mut self, compiled: Compiled) -> Result<(), StepError> {
         let output_size = needs::output_size(&compiled, self.limits);
-        self.loaded = Some(Loaded::new(&self.device, compiled, output_size, self.state.receipts.clone())?);
+        self.loaded = Some(Loaded::new(&self.device, compiled, output_size, self.state.fence.clone())?);
         Ok(())
     }
 
@@ -94,10 +95,10 @@ impl Gpu {
         let tables = tables::write(step, counts, ropes, accepted, |id| state.place(id));
         loaded.begin(device, state, &tables)?;
         let plan = &loaded.plans[which];
-        let has_images = step.rows().any(|(segment, row)| segment.seen(row).is_some());
+        let has_images = step.rows().any(|(segment, row)| segment.image_embedding(row).is_some());
         for (feed, var) in plan.feeds.iter().filter(|(feed, _)| has_images || !matches!(feed, Feed::Images)) {
             let rows = fed_rows(feed, *var, step, state);
-            // In a commit, the words belong to kept rows by now.
+            // In a commit, this part of the buffer may already hold the kept rows of the trees.
             if accepted.is_empty() {
                 device.queue.write_buffer(&loaded.values, 4 * plan.starts[var.id] as u64, bytemuck::cast_slice(&rows));
             }
@@ -131,12 +132,12 @@ impl Gpu {
     }
 }
 
-/// A chain's n-grams also move its history on.
+/// Computes the rows that the host supplies. For a chain, an n-gram lookup also advances the slot's token history.
 fn fed_rows(feed: &Feed, var: Var, step: Step, state: &mut State) -> Vec<f32> {
     let mut rows = vec![0.0; step.tokens().count() * var.stride];
     let mut outs = rows.chunks_mut(var.stride).map(|row| &mut row[..var.width]);
     match feed {
-        Feed::Given => outs.enumerate().for_each(|(row, out)| step.input_embeddings(row, out)),
+        Feed::InputEmbeddings => outs.enumerate().for_each(|(row, out)| step.input_embeddings(row, out)),
         Feed::Images => outs.enumerate().for_each(|(row, out)| _ = step.embed_image(row, out)),
         Feed::Ngrams(ngrams, start) => {
             for Segment { tokens, parents, slot, .. } in step.segments {
@@ -166,9 +167,9 @@ impl Executor for Gpu {
     }
 
     /// Nothing waits for it: the device works while the host makes the next step.
-    fn commit(&mut self, step: Step, tips: &[usize]) -> Result<(), StepError> {
-        let accepted = step.accepted_rows(tips);
-        step.with_accepted(tips, |chains| {
+    fn commit(&mut self, step: Step, last_accepted: &[usize]) -> Result<(), StepError> {
+        let accepted = step.accepted_rows(last_accepted);
+        step.with_accepted(last_accepted, |chains| {
             let (mut encoder, counts) = self.begin(0, chains, &accepted)?;
             let loaded = self.loaded.as_ref().expect("the step has begun");
             loaded.encode(&self.device, &mut encoder, loaded.list(0, true), counts);

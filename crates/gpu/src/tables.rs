@@ -1,8 +1,13 @@
-//! A step as the shaders see it. `common.wgsl` reads what this writes.
+//! The batch metadata that shaders read: positions, block tables, tree parents and RoPE's sines. `common.wgsl` reads
+//! what this writes.
 
 use dewar_program::{Branch, PAGE_TOKENS, Rope, Segment, StateId, Step};
 
-use crate::plan::{FEW_ROWS, KEYS_IN_A_RUN, MOST_SPLITS};
+const KEYS_IN_A_RUN: usize = 64;
+/// The number of KV splits, as in flash-decoding. Runs of keys are assigned to them round-robin.
+pub const MOST_SPLITS: usize = 32;
+/// The most rows of a step in which each split has a workgroup of its own.
+pub const FEW_ROWS: usize = 16;
 
 const NONE: usize = u32::MAX as usize;
 /// The word that says how many of a feed-forward block's channels are computed here.
@@ -11,7 +16,7 @@ const HEADER: usize = 7;
 const ROW_WORDS: usize = 6;
 const BRANCH_WORDS: usize = 7;
 
-/// What decides a step's grids.
+/// The sizes of a step that decide its workgroup counts.
 #[derive(Clone, Copy)]
 pub struct Counts {
     /// All rows, and the selected ones.
@@ -74,7 +79,7 @@ pub fn write(
                 let parent = depth.checked_sub(1).map_or(NONE, |depth| first + path[depth]);
                 rows.extend([
                     // The host has written an image's rows.
-                    segment.seen(row).map_or(tokens[row] as usize, |_| NONE),
+                    segment.image_embedding(row).map_or(tokens[row] as usize, |_| NONE),
                     position,
                     branches.len() / BRANCH_WORDS,
                     kept.unwrap_or_else(in_page),
@@ -90,6 +95,6 @@ pub fn write(
     let header =
         [counts.rows[0], counts.rows[1], counts.splits, selected_at, branches_at, selected_at + counts.rows[1], NONE];
     let numbers = header.into_iter().chain(rows).chain(branches).chain(lists).chain(step.selected_rows());
-    let turns = ropes.iter().flat_map(|rope| step.turns(rope));
-    numbers.map(|number| number as u32).chain(turns.flat_map(|(sin, cos)| [sin, cos].map(f32::to_bits))).collect()
+    let sin_cos = ropes.iter().flat_map(|rope| rope.sin_cos_table(step));
+    numbers.map(|number| number as u32).chain(sin_cos.flat_map(|(sin, cos)| [sin, cos].map(f32::to_bits))).collect()
 }

@@ -1,4 +1,4 @@
-//! Kernels over one row, of any length.
+//! Row-wise kernels: add, SiLU and sigmoid gates, RMSNorm, RoPE and the sparse-attention indexer's scores.
 
 use crate::isa::Isa;
 use crate::math::{load_at, store_at, sum_of_squares, times_sigmoid};
@@ -45,7 +45,7 @@ impl Kernels {
         vectorized!(self, |isa| map_into!(isa, out, |input| isa.mul(isa.max(isa.splat(0.0), input), input)))
     }
 
-    /// For each key, the sum over the query's heads of their positive products with it.
+    /// The indexer's score for each key: the sum over the query's heads of `relu(head . key)`.
     pub fn score_keys(self, query: &[f32], keys: &[f32], scores: &mut [f32]) {
         let dim = keys.len() / scores.len();
         vectorized!(self, |isa| {
@@ -62,19 +62,19 @@ impl Kernels {
         })
     }
 
-    /// Norms each run of `group` values. The gains repeat if they are fewer than the values.
-    pub fn rms_norm(self, input: &[f32], group: usize, gains: &[f32], epsilon: f32, out: &mut [f32]) {
+    /// Normalizes each run of `group` values. The weights repeat if they are fewer than the values.
+    pub fn rms_norm(self, input: &[f32], group: usize, weights: &[f32], epsilon: f32, out: &mut [f32]) {
         vectorized!(self, |isa| {
-            for ((x, out), gain) in
-                input.chunks_exact(group).zip(out.chunks_exact_mut(group)).zip(gains.chunks_exact(group).cycle())
+            for ((x, out), weight) in
+                input.chunks_exact(group).zip(out.chunks_exact_mut(group)).zip(weights.chunks_exact(group).cycle())
             {
                 let scale = isa.splat(1.0 / libm::sqrtf(sum_of_squares(isa, x) / x.len() as f32 + epsilon));
-                map_into!(isa, out, |x, gain| isa.mul(isa.mul(x, scale), gain));
+                map_into!(isa, out, |x, weight| isa.mul(isa.mul(x, scale), weight));
             }
         })
     }
 
-    /// In each head, turns column `i` with column `i + sin.len()`.
+    /// NeoX-style RoPE: in each head, rotates column `i` with column `i + sin.len()`.
     pub fn rope(self, input: &[f32], head_dim: usize, sin: &[f32], cos: &[f32], out: &mut [f32]) {
         let pairs = sin.len();
         vectorized!(self, |isa| {
@@ -82,8 +82,8 @@ impl Kernels {
                 let (x, y) = head.split_at(pairs);
                 map_into!(isa, &mut out[..pairs], |x, y, sin, cos| isa.sub(isa.mul(x, cos), isa.mul(y, sin)));
                 map_into!(isa, &mut out[pairs..2 * pairs], |x, y, sin, cos| isa.add(isa.mul(y, cos), isa.mul(x, sin)));
-                let unturned = &head[2 * pairs..];
-                map_into!(isa, &mut out[2 * pairs..], |unturned| unturned);
+                let unrotated = &head[2 * pairs..];
+                map_into!(isa, &mut out[2 * pairs..], |unrotated| unrotated);
             }
         })
     }

@@ -1,7 +1,7 @@
 //! SIMD kernels. Each has one generic body, and each instruction set a thin file under `isa/`.
 //!
-//! A row's arithmetic never depends on its neighbours: integer sums are exact, and an output's float terms are added
-//! in one fixed order, whatever the tile's shape.
+//! The kernels are batch-invariant: integer sums are exact, and an output's float terms are added in one fixed order,
+//! whatever the tile's shape.
 //!
 //! Internal to Dewar: this API may change in any release.
 
@@ -58,34 +58,34 @@ macro_rules! unrolled {
 mod activations;
 mod attention;
 mod codes;
+mod dot;
 mod elementwise;
-mod float_tile;
-mod grid;
-mod integer_tile;
+mod float;
+mod iq;
 mod isa;
-mod lattice;
 mod layout;
 mod limits;
 mod math;
-mod multiply;
+mod matmul;
 mod recurrent;
+mod sizes;
 mod trellis;
+mod view;
 
-pub use activations::{Block, Form};
+pub use activations::{Block, InputFormat};
 pub use attention::{KEYS_PER_PAGE, KvDtype, MAX_QUERIES, attention_scratch_len};
-pub use codes::{Codes, Levels, RowParts, Subs};
-pub use grid::{Grid, GridMut};
-pub use lattice::{Lattice, LatticeSpan};
-pub use layout::{BLOCK, Float, Layout, PANEL, Panel};
+pub use codes::{Codes, Levels, RowParts, SubScales};
+pub use float::Float;
+pub use iq::{IqCodebook, IqGroup};
+pub use layout::{Layout, Panel};
 pub use limits::READ_STREAMS;
-pub use multiply::Input;
-pub use recurrent::{DeltaToken, ScanToken, delta_state_len, scan_state_len};
-pub use trellis::{Codebook, ROTATED, TrellisGroup};
+pub use matmul::Input;
+pub use recurrent::{DeltaToken, MambaToken, delta_state_len, mamba_state_len};
+pub use sizes::{BLOCK, LANES, PANEL};
+pub use trellis::{Codebook, HADAMARD_SIZE, TrellisGroup};
+pub use view::{MatrixView, MatrixViewMut};
 
-/// The floats in a vector.
-pub const LANES: usize = 16;
-
-/// A set of kernels for one instruction set, slowest first.
+/// An ISA level, for which each kernel is compiled and which is picked at run time. The slowest comes first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Tier {
     Portable,
@@ -114,11 +114,11 @@ impl Tier {
     }
 }
 
-/// Holding one proves that the CPU can run its tier.
+/// The kernels of one ISA level. A value exists only if the CPU supports that level.
 #[derive(Clone, Copy)]
 pub struct Kernels {
     isa: isa::Any,
-    /// How attention keeps keys and values.
+    /// The data type of the KV cache.
     pub kv_dtype: KvDtype,
 }
 

@@ -1,7 +1,7 @@
-//! Grouped-query self-attention, with the options in which families differ.
+//! Grouped-query attention (GQA), with the options in which families differ: RoPE, sliding window, QK norm and sinks.
 
 use dewar_formats::Result;
-use dewar_program::{Activation, Choice, Linear, Op, Rope, Value};
+use dewar_program::{Activation, Indexer, Linear, Op, Rope, Value};
 
 use crate::Weights;
 use crate::decoder::Decoder;
@@ -9,12 +9,12 @@ use crate::weights::select_outputs;
 
 #[derive(Clone, Copy)]
 pub struct SelfAttention {
-    /// Without RoPE, the layer knows no positions (NoPE).
+    /// Without RoPE, the layer has no position encoding (NoPE).
     pub rope: bool,
     /// A sliding window, which includes the query's own token.
     pub window: Option<usize>,
-    /// Queries and keys are normed head by head.
-    pub head_norms: bool,
+    /// Queries and keys get an RMSNorm for each head.
+    pub qk_norm: bool,
     /// `q_proj` also yields a sigmoid gate on the result.
     pub output_gate: bool,
     /// Each head has a learned attention sink.
@@ -24,22 +24,22 @@ pub struct SelfAttention {
 }
 
 impl SelfAttention {
-    /// Llama's.
+    /// Plain GQA with RoPE, as in Llama.
     pub const PLAIN: Self =
-        Self { rope: true, window: None, head_norms: false, output_gate: false, sinks: false, scale: None };
+        Self { rope: true, window: None, qk_norm: false, output_gate: false, sinks: false, scale: None };
 
-    /// `chosen` makes it sparse.
+    /// With `top_blocks` from an indexer, the attention is sparse.
     pub fn build(
         self,
         decoder: &mut Decoder,
         attn: &Weights,
         input: Value,
-        chosen: Option<(Value, Choice)>,
+        top_blocks: Option<(Value, Indexer)>,
     ) -> Result<Value> {
         let (mut shape, (query_width, kv_width)) = (decoder.attention, decoder.attention_widths());
         let (dim, hidden) = (shape.head_dim, decoder.hidden);
         shape.mask.window = self.window.or(shape.mask.window);
-        let paired = decoder.rope.clone().filter(|_| decoder.config.pairs_neighbours);
+        let paired = decoder.rope.clone().filter(|_| decoder.config.interleaved_rope);
         let rotary = |module, width| -> Result<Linear> {
             let stored = attn.linear(module, width, hidden)?;
             Ok(paired.as_ref().map(|rope| separate_pairs(&stored, rope)).unwrap_or(stored))
@@ -55,18 +55,18 @@ impl SelfAttention {
         };
         let (mut keys, values) =
             (project(rotary("k_proj", kv_width)?), project(attn.linear("v_proj", kv_width, hidden)?));
-        if self.head_norms {
+        if self.qk_norm {
             (queries, keys) = (decoder.norm(queries, attn, "q_norm", dim)?, decoder.norm(keys, attn, "k_norm", dim)?);
         }
         if let Some(scale) = self.scale {
-            // The op divides by the root itself.
+            // The op always divides by `sqrt(head_dim)`, so that is cancelled here.
             queries = decoder.scaled(queries, scale * (dim as f32).sqrt());
         }
         if self.rope {
-            (queries, keys) = (decoder.turned(queries), decoder.turned(keys));
+            (queries, keys) = (decoder.apply_rope(queries), decoder.apply_rope(keys));
         }
         let sinks = self.sinks.then(|| attn.floats("sinks", &[shape.heads])).transpose()?;
-        let mut attended = decoder.program.push(Op::Attention { queries, keys, values, shape, sinks, chosen });
+        let mut attended = decoder.program.push(Op::Attention { queries, keys, values, shape, sinks, top_blocks });
         if let Some(gate) = gate {
             attended = decoder.program.push(Op::Gate { input: attended, gate, activation: Activation::Sigmoid });
         }
@@ -74,7 +74,7 @@ impl SelfAttention {
     }
 }
 
-/// GGUF stores the two rows of a rotary pair side by side. This moves them apart again.
+/// Undoes GGUF's permutation of Q and K, which interleaves the rows of each RoPE pair. The op needs NeoX order.
 fn separate_pairs(stored: &Linear, rope: &Rope) -> Linear {
     let pairs = rope.frequencies.len();
     let source = |row: usize| {

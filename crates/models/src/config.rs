@@ -1,6 +1,6 @@
-//! A text model's settings, under the names that `config.json` gives them.
+//! A text model's config (hyperparameters), under the names that Hugging Face's `config.json` gives them.
 
-use dewar_formats::{ModelMetadata, Result};
+use dewar_formats::{Checkpoint, ModelMetadata, Result};
 use serde_json::Value;
 
 use crate::gguf;
@@ -11,16 +11,16 @@ pub struct Config {
     pub outer: ModelMetadata,
     pub gguf: Option<gguf::Origin>,
     pub tied_head: bool,
-    /// Whatever `partial_rotary_factor` says.
-    pub turns_whole_heads: bool,
+    /// RoPE rotates all of each head, whatever `partial_rotary_factor` says.
+    pub full_rotary: bool,
     /// The rows of queries and keys are stored with each rotary pair side by side.
-    pub pairs_neighbours: bool,
+    pub interleaved_rope: bool,
 }
 
 impl Config {
     pub fn new(settings: ModelMetadata, tied_head: bool) -> Self {
         let outer = settings.clone();
-        Self { settings, outer, gguf: None, tied_head, turns_whole_heads: false, pairs_neighbours: false }
+        Self { settings, outer, gguf: None, tied_head, full_rotary: false, interleaved_rope: false }
     }
 
     /// `defaults` are in JSON.
@@ -32,6 +32,12 @@ impl Config {
         }
         let tied_head = outer.flag("tie_word_embeddings")?.or(settings.flag("tie_word_embeddings")?).unwrap_or(false);
         Ok(Self { outer, ..Self::new(settings, tied_head) })
+    }
+
+    pub fn from_gguf(checkpoint: &Checkpoint, architecture: &str) -> Result<Self> {
+        let (settings, origin) = gguf::translate(checkpoint, architecture)?;
+        let tied_head = checkpoint.shape("output.weight").is_none();
+        Ok(Self { gguf: Some(origin), ..Self::new(settings, tied_head) })
     }
 
     /// What the file calls a setting.

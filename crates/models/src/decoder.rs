@@ -1,10 +1,10 @@
-//! A program in the making, and the parts of it that the families share.
+//! The builder of a decoder's graph, with the parts that families share: embedding, RMSNorm, SwiGLU and the LM head.
 
 use dewar_formats::{Matrix, Result};
 use dewar_program::{Attention, Function, Linear, Mask, Norm, Op, Program, Rope, Value};
 
-use crate::layer::Layer;
-use crate::{Config, Model, Taps, Weights, rope};
+use crate::model::DrafterInputs;
+use crate::{Config, Model, Weights, rope};
 
 pub struct Decoder<'a> {
     pub config: &'a Config,
@@ -13,12 +13,12 @@ pub struct Decoder<'a> {
     pub attention: Attention,
     pub rope: Option<Rope>,
     pub epsilon: f32,
-    /// What the embeddings are multiplied by, and the logits.
+    /// The multipliers for the embeddings and for the logits.
     pub embedding_scale: f32,
     pub logit_scale: f32,
-    /// What to add to a stored norm gain: 1 where the checkpoint centres gains on zero.
-    pub gain_offset: f32,
-    /// Norms that a converter may have left centred on zero, each with the mean gain below which it has.
+    /// Added to each stored norm weight. It is 1 for zero-centred RMSNorm, which scales by `1 + weight`.
+    pub norm_weight_offset: f32,
+    /// Norms whose weights a converter may have left zero-centred. Each has a threshold: below that mean, 1 is added.
     pub repairs: Vec<(&'static str, f32)>,
 }
 
@@ -44,22 +44,9 @@ impl<'a> Decoder<'a> {
             embedding_scale: 1.0,
             logit_scale: 1.0,
             epsilon: config.settings.positive("rms_norm_eps")?.unwrap_or(1e-6) as f32,
-            gain_offset: 0.0,
+            norm_weight_offset: 0.0,
             repairs: Vec::new(),
         })
-    }
-
-    /// The whole model, given a description of the layer at each index.
-    pub fn stack(mut self, root: &Weights, layer: impl Fn(usize) -> Result<Layer>) -> Result<Model> {
-        let ((body, outer), layers) = (&root.text_model(), self.config.size("num_hidden_layers")?);
-        let ((embedding, mut stream), mut outputs) = (self.embed(body, "embed_tokens")?, Vec::new());
-        for index in 0..layers {
-            stream =
-                layer(index)?.build(&mut self, &body.at(&format!("layers.{index}")), stream, index + 1 == layers)?;
-            outputs.push(stream);
-        }
-        let normed = self.norm(stream, body, "norm", self.hidden)?;
-        self.finish(outer, embedding, outputs, [normed; 2])
     }
 
     pub fn embed(&mut self, body: &Weights, module: &str) -> Result<(Matrix, Value)> {
@@ -68,13 +55,13 @@ impl<'a> Decoder<'a> {
         Ok((embedding, self.scaled(embedded, self.embedding_scale)))
     }
 
-    /// Adds the output layer, which reads `normed`. An MTP head reads `state`.
+    /// Adds the LM head, which reads `normed`. An MTP head reads `mtp_state`.
     pub fn finish(
         mut self,
         outer: &Weights,
         embedding: Matrix,
-        layers: Vec<Value>,
-        [normed, state]: [Value; 2],
+        hidden_states: Vec<Value>,
+        [normed, mtp_state]: [Value; 2],
     ) -> Result<Model> {
         let (vocab_size, context) = (embedding.rows(), self.config.size("max_position_embeddings")?);
         let head = match self.config.tied_head && !outer.has_own_head(&embedding)? {
@@ -89,7 +76,7 @@ impl<'a> Decoder<'a> {
             context,
             tower: None,
             unknown_settings: Vec::new(),
-            taps: Taps { embedding, head, layers, state },
+            for_drafters: DrafterInputs { embedding, head, hidden_states, mtp_state },
         })
     }
 
@@ -97,7 +84,7 @@ impl<'a> Decoder<'a> {
         self.norm_with(input, weights, module, &[width], width)
     }
 
-    /// Norms each of a row's equal parts, with gains of its own.
+    /// A grouped RMSNorm: each of the row's equal parts is normalized separately, with its own weights.
     pub fn norm_in_parts(&mut self, input: Value, weights: &Weights, module: &str, parts: usize) -> Result<Value> {
         let width = self.program.shape(input).width;
         let is_flat = weights.shape(&format!("{module}.weight")).is_none_or(|shape| shape.len() == 1);
@@ -118,11 +105,11 @@ impl<'a> Decoder<'a> {
         shape: &[usize],
         group: usize,
     ) -> Result<Value> {
-        let mut gain = weights.floats(&format!("{module}.weight"), shape)?;
-        let is_unshifted = self.repairs.iter().any(|&(name, least)| name == module && mean(&gain) < least);
-        let offset = if is_unshifted { 1.0 } else { self.gain_offset };
-        gain.iter_mut().for_each(|gain| *gain += offset);
-        Ok(self.program.push(Op::Norm(input, Norm { group, gain, epsilon: self.epsilon })))
+        let mut weight = weights.floats(&format!("{module}.weight"), shape)?;
+        let is_unshifted = self.repairs.iter().any(|&(name, least)| name == module && mean(&weight) < least);
+        let offset = if is_unshifted { 1.0 } else { self.norm_weight_offset };
+        weight.iter_mut().for_each(|weight| *weight += offset);
+        Ok(self.program.push(Op::Norm(input, Norm { group, weight, epsilon: self.epsilon })))
     }
 
     pub fn linear(&mut self, input: Value, weights: &Weights, module: &str, outputs: usize) -> Result<Value> {
@@ -139,8 +126,8 @@ impl<'a> Decoder<'a> {
         self.program.push(Op::Apply(inputs.to_vec(), function))
     }
 
-    /// After RoPE, if the model has it.
-    pub fn turned(&mut self, value: Value) -> Value {
+    /// Returns `value` unchanged if the model has no RoPE.
+    pub fn apply_rope(&mut self, value: Value) -> Value {
         self.rope.clone().map_or(value, |rope| self.program.push(Op::Rope(value, rope)))
     }
 

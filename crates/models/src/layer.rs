@@ -1,13 +1,13 @@
-//! A layer as data: a mixer and then a feed-forward block, each after a norm and added to the residual stream.
+//! A pre-norm decoder layer as data: a token mixer and then a feed-forward block, each added to the residual stream.
 
 use dewar_formats::Result;
 use dewar_program::{Activation, Op, Value};
 
-use crate::Weights;
 use crate::attention::SelfAttention;
 use crate::decoder::Decoder;
 use crate::delta_net::delta_net;
-use crate::experts::Mixture;
+use crate::experts::Moe;
+use crate::{Model, Weights};
 
 #[derive(Clone, Copy)]
 pub struct Layer {
@@ -28,7 +28,7 @@ pub enum Mixer {
 pub enum FeedForward {
     /// SwiGLU
     Mlp,
-    Experts(Mixture),
+    Experts(Moe),
 }
 
 impl Layer {
@@ -45,13 +45,13 @@ impl Layer {
         };
         let mut stream = self.add(decoder, stream, mixed);
         if is_last {
-            // No later op looks at other rows, so a prompt skips the last MLP.
+            // No later op mixes tokens, so the last feed-forward block runs only for the rows that need logits.
             stream = decoder.program.push(Op::SelectRows(stream));
         }
         let normed = decoder.norm(stream, layer, "post_attention_layernorm", decoder.hidden)?;
         let update = match self.feed_forward {
             FeedForward::Mlp => decoder.mlp(&layer.at("mlp"), normed, "intermediate_size")?,
-            FeedForward::Experts(mixture) => mixture.build(decoder, &layer.at("mlp"), normed)?,
+            FeedForward::Experts(moe) => moe.build(decoder, &layer.at("mlp"), normed)?,
         };
         Ok(self.add(decoder, stream, update))
     }
@@ -59,5 +59,20 @@ impl Layer {
     fn add(self, decoder: &mut Decoder, stream: Value, branch: Value) -> Value {
         let branch = decoder.scaled(branch, self.residual_scale);
         decoder.program.push(Op::Add(stream, branch))
+    }
+}
+
+impl Decoder<'_> {
+    /// The whole model, given a description of the layer at each index.
+    pub fn stack(mut self, root: &Weights, layer: impl Fn(usize) -> Result<Layer>) -> Result<Model> {
+        let ((body, outer), layers) = (&root.text_model(), self.config.size("num_hidden_layers")?);
+        let ((embedding, mut stream), mut outputs) = (self.embed(body, "embed_tokens")?, Vec::new());
+        for index in 0..layers {
+            stream =
+                layer(index)?.build(&mut self, &body.at(&format!("layers.{index}")), stream, index + 1 == layers)?;
+            outputs.push(stream);
+        }
+        let normed = self.norm(stream, body, "norm", self.hidden)?;
+        self.finish(outer, embedding, outputs, [normed; 2])
     }
 }

@@ -1,19 +1,20 @@
-//! The vision tower of the Qwen3.5 family and of Flash-Next.
+//! Builds the vision encoder (a ViT with 2D RoPE, and a patch merger) of the Qwen3.5 family and of Flash-Next.
 
 use dewar_formats::{Checkpoint, Float, Matrix, ModelMetadata, Quant, Result};
 use dewar_program::{Attention, Function, ImageConfig, Linear, MERGE, Mask, Norm, Op, Program, Rope, Tower, Value};
 
 use crate::decoder::Decoder;
 use crate::weights::select_outputs;
-use crate::{Family, Weights, audit};
+use crate::{Weights, audit, families};
 
 const MODEL_TYPES: [&str; 3] = ["qwen3_5", "qwen3_5_moe", "qwen4_exp"];
 const SCOPES: [&str; 3] = ["model.visual", "vision_tower", "visual"];
 const ROPE_BASE: f64 = 10_000.0;
-/// A GPU's dispatch has a workgroup for each, and at most 65,535.
+/// A GPU dispatch has one workgroup for each patch, and allows at most 65,535.
 const MOST_PATCHES: usize = 1 << 15;
 
-/// `None` for a model without one. It takes images of `most_pixels` at most. Its layers' weights are not read.
+/// Returns `None` if the model has no vision encoder. Images are limited to `most_pixels`. The layers' weights are not
+/// read yet.
 pub fn load(checkpoint: &Checkpoint, quant: Option<Quant>, most_pixels: usize) -> Result<Option<Tower>> {
     let (outer, root) = (checkpoint.settings(), Weights::new(checkpoint, quant).precise());
     let is_known = outer.text("model_type")?.is_some_and(|name| MODEL_TYPES.contains(&name));
@@ -23,7 +24,7 @@ pub fn load(checkpoint: &Checkpoint, quant: Option<Quant>, most_pixels: usize) -
     };
     let size = |key| settings.required(key, ModelMetadata::dimension);
     let (width, heads, patch) = (size("hidden_size")?, size("num_heads")?, size("patch_size")?);
-    let (config, entries) = (Family::of(checkpoint)?.1, size("num_position_embeddings")?);
+    let (config, entries) = (families::detect(checkpoint)?.1, size("num_position_embeddings")?);
     let rope_theta = settings.section("rope_parameters")?.map_or(Ok(None), |rope| rope.number("rope_theta"))?;
     let faults = [
         (settings.dimension("in_channels")?.is_some_and(|channels| channels != 3), "in_channels"),
@@ -34,14 +35,14 @@ pub fn load(checkpoint: &Checkpoint, quant: Option<Quant>, most_pixels: usize) -
         (size("out_hidden_size")? != config.size("hidden_size")?, "out_hidden_size"),
         (settings.text("hidden_act")?.is_some_and(|name| name != "gelu_pytorch_tanh"), "hidden_act"),
         (
-            settings.numbers("deepstack_visual_indexes")?.is_some_and(|taps| !taps.is_empty()),
+            settings.numbers("deepstack_visual_indexes")?.is_some_and(|indexes| !indexes.is_empty()),
             "deepstack_visual_indexes",
         ),
     ];
     if let Some((_, key)) = faults.into_iter().find(|fault| fault.0) {
         return Err(settings.error(format!("this `{key}` is not supported in a vision tower")));
     }
-    let mask = Mask { looks_ahead: true, ..Mask::default() };
+    let mask = Mask { non_causal: true, ..Mask::default() };
     let shape = Attention { heads, kv_heads: heads, head_dim: width / heads, mask };
 
     let mut passes = vec![embedding(&tower.at("patch_embed.proj"), width, size("temporal_patch_size")?, patch)?];
@@ -49,14 +50,15 @@ pub fn load(checkpoint: &Checkpoint, quant: Option<Quant>, most_pixels: usize) -
         passes.push(block(&tower.at(&format!("blocks.{index}")), shape, size("intermediate_size")?)?);
     }
     passes.push(merger(&tower.at("merger"), width, size("out_hidden_size")?)?);
-    let (image_config, colours) = preprocessing(checkpoint, patch, most_pixels)?;
-    let mut tower = Tower::new(passes, shape, image_config, tower.exact().table("pos_embed", entries, width)?, colours);
-    tower.model_axes = Decoder::new(&config, &root)?.rope.map(|rope| rope.axes).unwrap_or_default();
+    let (image_config, pixel_mean_std) = preprocessing(checkpoint, patch, most_pixels)?;
+    let mut tower =
+        Tower::new(passes, shape, image_config, tower.exact().table("pos_embed", entries, width)?, pixel_mean_std);
+    tower.mrope_axes = Decoder::new(&config, &root)?.rope.map(|rope| rope.axes).unwrap_or_default();
     audit::refuse_unread(checkpoint, |name| scope.is_some_and(|scope| name.starts_with(&format!("{scope}."))))?;
     Ok(Some(tower))
 }
 
-/// What is missing is as Qwen3.5 publishes it.
+/// Reads the image processor's config. Missing keys get Qwen3.5's published values.
 fn preprocessing(checkpoint: &Checkpoint, patch: usize, most_pixels: usize) -> Result<(ImageConfig, [[f32; 2]; 3])> {
     let read = |name| ModelMetadata::read_optional(&checkpoint.path().join(name));
     let nested = read("processor_config.json")?.section("image_processor")?;
@@ -77,7 +79,7 @@ fn preprocessing(checkpoint: &Checkpoint, patch: usize, most_pixels: usize) -> R
     Ok((image_config, [0, 1, 2].map(|colour| [means[colour] as f32, deviations[colour] as f32])))
 }
 
-/// A still image is every frame, so the frames' weights are added up.
+/// The patch embedding. A still image is repeated in every frame, so the Conv3d's weights are summed over time.
 fn embedding(projection: &Weights, width: usize, frames: usize, patch: usize) -> Result<Program> {
     let (area, is_mlx) = (patch * patch, projection.shape("weight").is_some_and(|shape| shape.last() == Some(&3)));
     let shape = if is_mlx { [width, frames, patch, patch, 3] } else { [width, 3, frames, patch, patch] };
@@ -90,9 +92,9 @@ fn embedding(projection: &Weights, width: usize, frames: usize, patch: usize) ->
     }
     let weight = Matrix::from_floats(Float::F32, 3 * area, Float::F32.encode(&summed));
     let mut pass = Program::default();
-    let given = pass.push(Op::InputEmbeddings(3 * area + width));
+    let input = pass.push(Op::InputEmbeddings(3 * area + width));
     let [pixels, position] = [0..3 * area, 3 * area..3 * area + width]
-        .map(|part| pass.push(Op::Apply(vec![given], Function::Columns(part))));
+        .map(|part| pass.push(Op::Apply(vec![input], Function::Columns(part))));
     let projected = pass.push(Op::Linear(pixels, Linear { weight, bias: Some(projection.floats("bias", &[width])?) }));
     pass.push(Op::Add(projected, position));
     Ok(pass)
@@ -121,9 +123,9 @@ fn block(block: &Weights, shape: Attention, inner: usize) -> Result<Program> {
 
 fn merger(merger: &Weights, width: usize, outputs: usize) -> Result<Program> {
     let (count, mut pass) = (MERGE * MERGE, Program::default());
-    let given = pass.push(Op::InputEmbeddings(count * width));
+    let input = pass.push(Op::InputEmbeddings(count * width));
     let normed = |index: usize| {
-        let patch = pass.push(Op::Apply(vec![given], Function::Columns(index * width..(index + 1) * width)));
+        let patch = pass.push(Op::Apply(vec![input], Function::Columns(index * width..(index + 1) * width)));
         layer_norm(&mut pass, patch, &merger.at("norm"))
     };
     let patches = (0..count).map(normed).collect::<Result<_>>()?;
@@ -133,9 +135,9 @@ fn merger(merger: &Weights, width: usize, outputs: usize) -> Result<Program> {
 
 fn layer_norm(pass: &mut Program, input: Value, norm: &Weights) -> Result<Value> {
     let group = pass.shape(input).width;
-    let centred = pass.push(Op::Apply(vec![input], Function::Center));
-    let scaled = pass.push(Op::Norm(centred, Norm { group, gain: norm.floats("weight", &[group])?, epsilon: 1e-6 }));
-    Ok(pass.push(Op::Apply(vec![scaled], Function::Shift(norm.floats("bias", &[group])?))))
+    let centred = pass.push(Op::Apply(vec![input], Function::SubtractMean));
+    let scaled = pass.push(Op::Norm(centred, Norm { group, weight: norm.floats("weight", &[group])?, epsilon: 1e-6 }));
+    Ok(pass.push(Op::Apply(vec![scaled], Function::AddBias(norm.floats("bias", &[group])?))))
 }
 
 fn mlp(pass: &mut Program, input: Value, mlp: &Weights, gelu: Function, [inner, outputs]: [usize; 2]) -> Result<Value> {

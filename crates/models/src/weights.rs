@@ -4,16 +4,14 @@ use dewar_formats::{Checkpoint, Container, Encoding, Error, Matrix, Quant, Resul
 use dewar_program::Linear;
 
 use crate::gguf;
-
-/// Each usual name of a module, and what a file calls it instead. A name may be listed more than once.
-pub type Names = &'static [(&'static str, &'static str)];
+use crate::names::{Names, rename};
 
 #[derive(Clone)]
 pub struct Weights<'a> {
     checkpoint: &'a Checkpoint,
     quant: Option<Quant>,
     prefix: String,
-    /// For the modules of a layer, in a folder.
+    /// The family's own names for a layer's modules. They apply only to folders.
     names: Names,
 }
 
@@ -47,7 +45,8 @@ impl<'a> Weights<'a> {
         Self { quant: self.quant.map(|_| Quant::Bits8), ..self.clone() }
     }
 
-    /// For routers, whose small errors change the experts, and for tables that stay in their file.
+    /// Turns off quantizing on load: for MoE routers, where a small error selects other experts, and for tables that
+    /// stay in their file.
     pub fn exact(&self) -> Self {
         Self { quant: None, ..self.clone() }
     }
@@ -143,15 +142,6 @@ impl<'a> Weights<'a> {
         let bias = format!("{module}.bias");
         Ok(Linear { weight, bias: self.has(&bias).then(|| self.floats(&bias, &[rows])).transpose()? })
     }
-}
-
-/// `prefix`, and what `names` make of `local`. Of several spellings, the one that the file has wins.
-pub fn rename(checkpoint: &Checkpoint, prefix: &str, local: &str, names: Names) -> Option<String> {
-    let mut spellings = names.iter().filter_map(|(from, to)| {
-        let rest = local.strip_prefix(from).filter(|rest| rest.is_empty() || rest.starts_with('.'))?;
-        Some(format!("{prefix}{to}{rest}"))
-    });
-    spellings.clone().find(|name| checkpoint.has_module(name)).or_else(|| spellings.next())
 }
 
 /// The given outputs of a layer, in the given order.

@@ -1,4 +1,4 @@
-//! What models and executors agree on: the ops, the step, and the plain f32 executor that defines both.
+//! The interface between models and executors: the graph of ops, the ragged batch, and the f32 reference executor.
 //!
 //! Internal to Dewar: this API may change in any release.
 
@@ -14,13 +14,13 @@ mod step;
 mod tower;
 
 pub use attach::DraftStyle;
-pub use executor::{Executor, Fill, Footprint, Snapshot, StateId, StepError};
+pub use executor::{Executor, Fill, Footprint, Snapshot, StepError};
 pub use image::{Image, ImageConfig, ImageSpan};
 pub use op::{
-    Activation, Attention, Blend, Choice, Conv, DeltaRule, Experts, Function, KeySharing, Linear, Mask, Ngrams, Norm,
-    Op, Rope, Routing, Scan, Scoring, Value,
+    Activation, Attention, Conv, DeltaRule, DynamicConv, Experts, Function, Indexer, KeySharing, Linear, MambaScan,
+    Mask, Ngrams, Norm, Op, Rope, Routing, Scoring, Value,
 };
 pub use program::{PASS_OUTPUTS, Program, Shape};
-pub use split::{ByteMatrix, SIGN_HASH, SecondDevice, SplitShape, StagedBlock, rotate};
-pub use step::{Branch, Logits, PAGE_TOKENS, PageId, RecurrentSlot, Segment, Step};
+pub use split::{ByteMatrix, SIGN_HASH, SecondDevice, SplitShape, StagedBlock, hadamard_rotate};
+pub use step::{Branch, Logits, PAGE_TOKENS, PageId, RecurrentSlot, Segment, StateId, Step};
 pub use tower::{Encoder, MERGE, Tower};

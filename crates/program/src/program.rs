@@ -1,10 +1,10 @@
-//! A list of ops whose shapes agree.
+//! The compute graph: a list of ops whose shapes are checked as they are added.
 
 use std::collections::HashSet;
 
 use dewar_formats::{Encoding, Matrix, Source};
 
-use crate::{Choice, Linear, Op, PAGE_TOKENS, Value};
+use crate::{Indexer, Linear, Op, PAGE_TOKENS, Value};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Shape {
@@ -16,7 +16,9 @@ pub struct Shape {
 /// The most outputs in a step of a drafter's pass.
 pub const PASS_OUTPUTS: usize = 32;
 
-/// A model's ops, whose last yields the logits. After them may come ops that keep a drafter's state.
+/// A model's compute graph, as ops in execution order. The model's last op yields the logits, and ops that maintain a
+/// drafter's state may follow it. A *pass* is an auxiliary graph on the same executor, such as a drafter's forward pass
+/// or one layer of a vision encoder.
 #[derive(Clone, Default)]
 pub struct Program {
     pub(crate) ops: Vec<Op>,
@@ -33,7 +35,7 @@ impl Program {
         let inputs: Vec<Shape> = op.inputs().into_iter().map(|input| self.shape(input)).collect();
         let selected = inputs.iter().any(|shape| shape.selected);
         assert!(inputs.iter().all(|shape| shape.selected == selected), "an op's inputs have the same rows");
-        let needs_all_rows = op.has_state() || matches!(op, Op::Rope(..) | Op::Blend { .. } | Op::SelectRows(_));
+        let needs_all_rows = op.has_state() || matches!(op, Op::Rope(..) | Op::DynamicConv { .. } | Op::SelectRows(_));
         assert!(!(selected && needs_all_rows), "ops that look at positions come before rows are selected");
         let widths: Vec<usize> = inputs.iter().map(|shape| shape.width).collect();
         let width = output_width(&op, &widths);
@@ -54,7 +56,7 @@ impl Program {
         Value(self.drafter_start.unwrap_or(self.ops.len()) - 1)
     }
 
-    /// A drafter's own programs. Their ops that have state share, in order, that of the ops after `output`.
+    /// The auxiliary graphs. Their stateful ops share, in order, the state of the ops that come after `output`.
     pub fn passes(&self) -> &[Program] {
         &self.passes
     }
@@ -71,7 +73,7 @@ impl Program {
         Source::distinct(self.matrices().into_iter().chain(self.looked_up()).flat_map(Matrix::sources))
     }
 
-    /// Those that every executor goes on reading, since their tables are too large to be copied.
+    /// The files that executors keep reading after the load, because their n-gram tables are too large to copy.
     pub fn looked_up_sources(&self) -> Vec<Source> {
         Source::distinct(self.looked_up().flat_map(Matrix::sources))
     }
@@ -82,16 +84,16 @@ impl Program {
         tables.flatten().map(|(_, shard)| shard)
     }
 
-    /// The rows that a prompt's step needs for each expert to have several. With fewer, the step mostly waits for
-    /// weights.
+    /// The prefill batch size that gives each expert eight rows on average. A smaller batch is bound by memory
+    /// bandwidth.
     pub fn rows_for_all_experts(&self) -> usize {
         let rows = |op: &Op| {
-            if let Op::Experts { experts, .. } = op { 8 * experts.ups.len() / experts.routing.chosen } else { 0 }
+            if let Op::Experts { experts, .. } = op { 8 * experts.ups.len() / experts.routing.top_k } else { 0 }
         };
         self.ops.iter().map(rows).max().unwrap_or(0)
     }
 
-    /// The weights that one token is multiplied by.
+    /// The number of active parameters for one token.
     pub fn active_weights(&self) -> usize {
         self.ops.iter().map(|op| op.for_one_row(|matrix| matrix.rows() * matrix.cols())).sum()
     }
@@ -100,28 +102,29 @@ impl Program {
     pub fn prefill_macs(&self, tokens: usize) -> usize {
         let macs = |(op, shape): (&Op, &Shape)| match op {
             Op::Attention { shape, .. } => {
-                2 * shape.heads * shape.head_dim * (0..tokens).map(|at| keys_seen(op, at)).sum::<usize>()
+                2 * shape.heads * shape.head_dim * (0..tokens).map(|at| keys_attended(op, at)).sum::<usize>()
             }
             _ => op.for_one_row(|matrix| matrix.rows() * matrix.cols()) * if shape.selected { 1 } else { tokens },
         };
         self.ops.iter().zip(&self.shapes).map(macs).sum()
     }
 
-    /// How deep in a prompt a token takes as many multiply-adds in attention as in all else. `None` if it never does.
+    /// The context length at which a token's attention costs as many multiply-adds as all its other ops. `None` if
+    /// attention's cost does not grow.
     pub fn attention_parity(&self) -> Option<usize> {
         // Long enough for sliding windows to have filled.
-        const SPAN: usize = 4096;
-        let [first, second, third] = [1, 2, 3].map(|spans| self.prefill_macs(spans * SPAN));
-        let growth = ((third - second) - (second - first)) / (SPAN * SPAN);
-        (first / SPAN).saturating_sub(growth * SPAN / 2).checked_div(growth)
+        const STRIDE: usize = 4096;
+        let [first, second, third] = [1, 2, 3].map(|strides| self.prefill_macs(strides * STRIDE));
+        let growth = ((third - second) - (second - first)) / (STRIDE * STRIDE);
+        (first / STRIDE).saturating_sub(growth * STRIDE / 2).checked_div(growth)
     }
 
-    /// The bytes of weights, and of keys and values of `kv_element_bytes` each, that must be read to decode a token after
-    /// `context` others.
+    /// The bytes of weights, and of keys and values of `kv_element_bytes` each, that must be read to decode a token
+    /// after `context` others.
     pub fn decode_bytes(&self, context: usize, kv_element_bytes: usize) -> usize {
         let bytes = |op: &Op| match op {
             Op::Attention { shape, .. } => {
-                2 * kv_element_bytes * shape.kv_heads * shape.head_dim * keys_seen(op, context)
+                2 * kv_element_bytes * shape.kv_heads * shape.head_dim * keys_attended(op, context)
             }
             _ => op.for_one_row(Matrix::size),
         };
@@ -129,9 +132,9 @@ impl Program {
     }
 }
 
-fn keys_seen(op: &Op, position: usize) -> usize {
-    let Op::Attention { shape, chosen, .. } = op else { return 0 };
-    let most = chosen.map_or(usize::MAX, |(_, Choice { block, budget, .. })| block * (budget + 1));
+fn keys_attended(op: &Op, position: usize) -> usize {
+    let Op::Attention { shape, top_blocks, .. } = op else { return 0 };
+    let most = top_blocks.map_or(usize::MAX, |(_, Indexer { block, budget, .. })| block * (budget + 1));
     shape.mask.visible(position, position + 1).len().min(most)
 }
 
@@ -149,13 +152,13 @@ fn output_width(op: &Op, inputs: &[usize]) -> usize {
         Op::InputEmbeddings(width) => return *width,
         Op::Ngrams(ngrams) => return ngrams.width(),
         Op::Apply(_, function) => return function.width(inputs),
-        Op::Choose { choice, .. } => {
+        Op::Indexer { indexer, .. } => {
             assert!(
-                inputs[0].is_multiple_of(choice.dim)
-                    && inputs[1] == choice.dim
-                    && PAGE_TOKENS.is_multiple_of(choice.block)
+                inputs[0].is_multiple_of(indexer.dim)
+                    && inputs[1] == indexer.dim
+                    && PAGE_TOKENS.is_multiple_of(indexer.block)
             );
-            return choice.budget;
+            return indexer.budget;
         }
         Op::Experts { experts, .. } => {
             let inner = experts.ups[0].rows();
@@ -163,12 +166,12 @@ fn output_width(op: &Op, inputs: &[usize]) -> usize {
                 matrices.len() == inputs[1] && matrices.iter().all(|matrix| (matrix.rows(), matrix.cols()) == shape)
             };
             assert!(experts.gates.iter().chain([&experts.ups]).all(|matrices| all_are(matrices, (inner, inputs[0]))));
-            assert!(all_are(&experts.downs, (inputs[0], inner)) && (1..=inputs[1]).contains(&experts.routing.chosen));
+            assert!(all_are(&experts.downs, (inputs[0], inner)) && (1..=inputs[1]).contains(&experts.routing.top_k));
         }
-        Op::Scan { scan, .. } => {
+        Op::MambaScan { scan, .. } => {
             assert_eq!(inputs, [scan.heads * scan.head_dim + 2 * scan.groups * scan.state_dim, scan.heads]);
-            assert!([&scan.rate, &scan.step_bias, &scan.skip].iter().all(|values| values.len() == scan.heads));
-            assert!(scan.heads.is_multiple_of(scan.groups) && scan.step_limits[0] <= scan.step_limits[1]);
+            assert!([&scan.rate, &scan.dt_bias, &scan.skip].iter().all(|values| values.len() == scan.heads));
+            assert!(scan.heads.is_multiple_of(scan.groups) && scan.dt_limits[0] <= scan.dt_limits[1]);
             return scan.heads * scan.head_dim;
         }
         Op::Join(_) => return inputs.iter().sum(),
@@ -176,9 +179,12 @@ fn output_width(op: &Op, inputs: &[usize]) -> usize {
             assert_eq!(inputs, [shape.kv_heads * shape.head_dim; 2]);
             return 0;
         }
-        Op::Blend { blend, .. } => {
-            assert!(blend.taps.len() == inputs[0] * blend.length && inputs[1].is_multiple_of(blend.length));
-            assert!(inputs[0].is_multiple_of(inputs[1] / blend.length));
+        Op::DynamicConv { dynamic_conv, .. } => {
+            assert!(
+                dynamic_conv.taps.len() == inputs[0] * dynamic_conv.length
+                    && inputs[1].is_multiple_of(dynamic_conv.length)
+            );
+            assert!(inputs[0].is_multiple_of(inputs[1] / dynamic_conv.length));
         }
         Op::Linear(_, linear) => return project(linear, inputs[0]),
         Op::GatedMlp { gate, up, down, .. } => {
@@ -188,24 +194,24 @@ fn output_width(op: &Op, inputs: &[usize]) -> usize {
         Op::DeltaRule { rule, .. } => {
             let (heads, values) = (rule.value_heads, rule.value_heads * rule.value_dim);
             assert_eq!(inputs, [2 * rule.key_heads * rule.key_dim + values, heads, heads]);
-            assert!(heads.is_multiple_of(rule.key_heads) && rule.rate.len() == heads && rule.step_bias.len() == heads);
+            assert!(heads.is_multiple_of(rule.key_heads) && rule.rate.len() == heads && rule.dt_bias.len() == heads);
             return values;
         }
-        Op::Attention { shape, sinks, chosen, .. } => {
+        Op::Attention { shape, sinks, top_blocks, .. } => {
             assert!(sinks.as_ref().is_none_or(|sinks| sinks.len() == shape.heads));
-            assert!(chosen.is_none_or(|(_, choice)| inputs[3] == choice.budget));
+            assert!(top_blocks.is_none_or(|(_, indexer)| inputs[3] == indexer.budget));
             assert_eq!(inputs[..3], [shape.heads, shape.kv_heads, shape.kv_heads].map(|heads| heads * shape.head_dim));
             assert!(shape.heads.is_multiple_of(shape.kv_heads));
         }
         Op::Norm(_, norm) => {
-            assert!(inputs[0].is_multiple_of(norm.gain.len()) && norm.gain.len().is_multiple_of(norm.group))
+            assert!(inputs[0].is_multiple_of(norm.weight.len()) && norm.weight.len().is_multiple_of(norm.group))
         }
         Op::Rope(_, rope) => {
             assert!(inputs[0].is_multiple_of(rope.head_dim) && 2 * rope.frequencies.len() <= rope.head_dim);
         }
         Op::Conv(_, conv) => assert_eq!(conv.taps.len(), inputs[0] * conv.length),
         Op::Gate { .. } | Op::Add(..) => assert_eq!(inputs[0], inputs[1]),
-        Op::Previous(_) | Op::SelectRows(_) => {}
+        Op::TokenShift(_) | Op::SelectRows(_) => {}
     }
     inputs[0]
 }

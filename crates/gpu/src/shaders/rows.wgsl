@@ -1,4 +1,5 @@
-// Runs a list of row-wise instructions in one dispatch. A workgroup has one row, or one slice of its columns.
+// Fused row-wise ops (RMSNorm, RoPE, activations, quantization), run as a list of instructions in one dispatch. A
+// workgroup has one row, or one slice of its columns.
 
 const THREADS = 128u;
 
@@ -30,14 +31,14 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
         );
         let op = params[at];
         switch op {
-            case NORM, AGREEMENT: { reduce_groups(it, op == NORM); }
-            case CENTER: { center(it); }
+            case NORM, GATE_SCORE: { reduce_groups(it, op == NORM); }
+            case SUBTRACT_MEAN: { subtract_mean(it); }
             case QUANTIZE: { quantize(it); }
             case NARROW: { narrow(it); }
             case ROTATE: { rotate(it); }
             case ROUTE: { route(it); }
             case STORE: { store(it); }
-            case SETTLE: { settle(it); }
+            case COMMIT_KV: { commit_kv(it); }
             case KEEP: { keep(it); }
             default: {
                 for (var column = it.first + thread; column < it.end; column += THREADS) {
@@ -62,7 +63,7 @@ fn gelu(x: f32) -> f32 {
     return x * select(tail, 1.0 - tail, x > 0.0);
 }
 
-fn center(it: Instruction) {
+fn subtract_mean(it: Instruction) {
     var sum = 0.0;
     for (var column = it.thread; column < it.width; column += THREADS) { sum += float_at(it.a, it.row, column); }
     partial_sums[it.thread] = sum;
@@ -108,11 +109,11 @@ fn element(op: u32, it: Instruction, column: u32) -> f32 {
                 result += float_at(it.a, row, part * it.width + column) / f32(parts);
             }
         }
-        case SPREAD: {
+        case BROADCAST_MUL: {
             result = float_at(it.a, row, column % params[it.more]) * float_at(it.b, row, column / params[it.more]);
         }
-        case ROPE: { result = turned(it, column); }
-        case BLEND: { result = blended(it, column); }
+        case ROPE: { result = apply_rope(it, column); }
+        case DYNAMIC_CONV: { result = dynamic_conv(it, column); }
         case MERGE: { result = merged_splits(it, column); }
         case MIX: { result = mixed(it, column); }
         default: {}
@@ -120,20 +121,20 @@ fn element(op: u32, it: Instruction, column: u32) -> f32 {
     return result;
 }
 
-// The sines and cosines come from the host, since a GPU's are poor for large angles.
-fn turned(it: Instruction, column: u32) -> f32 {
+// NeoX-style RoPE. The sines and cosines come from the host, since a GPU's are inaccurate for large angles.
+fn apply_rope(it: Instruction, column: u32) -> f32 {
     let within = column % params[it.more];
     let pairs = params[it.more + 1u];
     let x = float_at(it.a, it.row, column);
     if within >= 2u * pairs { return x; }
-    let at = tables[TURNS_AT] + params[it.more + 2u] * tables[0] + 2u * (it.row * pairs + within % pairs);
+    let at = tables[ROPE_AT] + params[it.more + 2u] * tables[0] + 2u * (it.row * pairs + within % pairs);
     let sine = bitcast<f32>(tables[at]);
     let cosine = bitcast<f32>(tables[at + 1u]);
     if within < pairs { return x * cosine - float_at(it.a, it.row, column + pairs) * sine; }
     return x * cosine + float_at(it.a, it.row, column - pairs) * sine;
 }
 
-fn blended(it: Instruction, column: u32) -> f32 {
+fn dynamic_conv(it: Instruction, column: u32) -> f32 {
     let groups = params[it.more + 1u];
     var sum = 0.0;
     var source = it.row;
@@ -145,7 +146,7 @@ fn blended(it: Instruction, column: u32) -> f32 {
     return sum;
 }
 
-// Sums `a * b` over each group of columns, and makes of that a norm or an agreement.
+// Sums `a * b` over each group of columns, for an RMSNorm or a gate score.
 fn reduce_groups(it: Instruction, is_norm: bool) {
     let size = params[it.more];
     let groups = params[it.more + 1u];
@@ -167,8 +168,8 @@ fn reduce_groups(it: Instruction, is_norm: bool) {
         if is_norm {
             let scale = inverseSqrt(sum / f32(size) + constant(it.more + 2u));
             for (var column = group * size + member; column < end; column += team) {
-                let gain = constant(it.more + 4u + column % params[it.more + 3u]);
-                set_float(it.out, it.row, column, float_at(it.a, it.row, column) * scale * gain);
+                let norm_weight = constant(it.more + 4u + column % params[it.more + 3u]);
+                set_float(it.out, it.row, column, float_at(it.a, it.row, column) * scale * norm_weight);
             }
         } else if member == 0u {
             let d = sum * inverseSqrt(f32(size));
@@ -228,7 +229,7 @@ fn half_constant(start: u32, index: u32) -> f32 {
     return unpack2x16float(params[start + index / 2u])[index % 2u];
 }
 
-// A trellis's Hadamard rotation, with f16 scales before it or after. If there are `experts`, `b` has the row's.
+// EXL3's Hadamard rotation, with f16 scales before it or after. In a MoE, `b` holds the row's expert.
 fn rotate(it: Instruction) {
     let source_width = params[it.more];
     let scales_come_first = params[it.more + 1u] != 0u;

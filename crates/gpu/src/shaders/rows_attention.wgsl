@@ -1,12 +1,12 @@
-// Attention's row-wise instructions. In a page, each head has its keys as `[eight dimensions, token]` and then its
-// values as `[token, eight dimensions]`, in f16.
+// Attention's row-wise instructions: KV cache writes, and the merge of KV splits. In a page, each head has its keys as
+// `[eight dimensions, token]` and then its values as `[token, eight dimensions]`, in f16.
 
 @group(0) @binding(4) var<storage, read_write> state: array<u32>;
 
 struct Paging {
     heads: u32,
     dim: u32,
-    // The words in a key, and in a key with its value. Sparse attention's choice has no values.
+    // The words in a key, and in a key with its value. The sparse-attention indexer has no values.
     key_words: u32,
     words: u32,
 }
@@ -16,10 +16,10 @@ fn paging(it: Instruction) -> Paging {
     return Paging(params[it.more], params[it.more + 1u], key_words, key_words * params[it.more + 2u]);
 }
 
-fn word_in_pages(shape: Paging, home: u32, head: u32, word: u32) -> u32 {
-    let start = (home / PAGE * shape.heads + head) * PAGE * shape.words;
-    if word < shape.key_words { return start + (word / 4u * PAGE + home % PAGE) * 4u + word % 4u; }
-    return start + (PAGE - 1u + home % PAGE) * shape.key_words + word;
+fn word_in_pages(shape: Paging, kv_index: u32, head: u32, word: u32) -> u32 {
+    let start = (kv_index / PAGE * shape.heads + head) * PAGE * shape.words;
+    if word < shape.key_words { return start + (word / 4u * PAGE + kv_index % PAGE) * 4u + word % 4u; }
+    return start + (PAGE - 1u + kv_index % PAGE) * shape.key_words + word;
 }
 
 fn pair_of(rows: View, row: u32, shape: Paging, head: u32, word: u32) -> vec2<f32> {
@@ -39,33 +39,33 @@ fn narrowed(pair: vec2<f32>) -> u32 {
 
 fn store(it: Instruction) {
     let shape = paging(it);
-    let home = row_at(it.row).home;
+    let kv_index = row_at(it.row).kv_index;
     for (var index = it.thread; index < shape.heads * shape.key_words; index += THREADS) {
         let head = index / shape.key_words;
         let word = index % shape.key_words;
         let key = pair_of(it.a, it.row, shape, head, word);
         let value = pair_of(it.b, it.row, shape, head, word);
-        // Earlier tokens weigh this value by zero, so it must be finite. Its key, which they mask, carries any NaN.
+        // Earlier tokens multiply this value by zero, so it must be finite. A NaN moves to the key, which they mask.
         let is_sound = is_finite(key) && is_finite(value);
-        state[word_in_pages(shape, home, head, word)] = select(0x7e007e00u, narrowed(key), is_sound);
+        state[word_in_pages(shape, kv_index, head, word)] = select(0x7e007e00u, narrowed(key), is_sound);
         if shape.words > shape.key_words {
-            state[word_in_pages(shape, home, head, shape.key_words + word)] = select(0u, narrowed(value), is_sound);
+            state[word_in_pages(shape, kv_index, head, shape.key_words + word)] = select(0u, narrowed(value), is_sound);
         }
     }
 }
 
-// Moves an accepted row's keys and values from where trees keep them to its page.
-fn settle(it: Instruction) {
+// Copies an accepted draft token's keys and values from the reserved pages to its sequence's page.
+fn commit_kv(it: Instruction) {
     let shape = paging(it);
     let row = row_at(it.row);
     for (var index = it.thread; index < shape.heads * shape.words; index += THREADS) {
         let head = index / shape.words;
         let word = index % shape.words;
-        state[word_in_pages(shape, row.home, head, word)] = state[word_in_pages(shape, row.kept, head, word)];
+        state[word_in_pages(shape, row.kv_index, head, word)] = state[word_in_pages(shape, row.kept, head, word)];
     }
 }
 
-// Joins the splits' softmaxes in order, and then the head's sink.
+// Merges the KV splits in order with online softmax, and then adds the head's attention sink.
 fn merged_splits(it: Instruction, column: u32) -> f32 {
     let dim = params[it.more];
     let splits = tables[SPLITS_AT];

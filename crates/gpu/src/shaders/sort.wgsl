@@ -1,4 +1,5 @@
-// Sorts a step's routes by expert, and cuts each expert's share into jobs of `HEIGHT` rows. One workgroup does it all.
+// Sorts a step's MoE routes by expert for the grouped matmul, and cuts each expert's share into jobs of `HEIGHT` rows.
+// One workgroup does it all.
 
 const THREADS = 128u;
 const OWN = (EXPERTS + THREADS - 1u) / THREADS;
@@ -11,7 +12,7 @@ fn main(@builtin(local_invocation_index) thread: u32) {
     let routes = view(0u);
     let jobs = params[2];
     let order = params[4];
-    let pairs = tables[params[6]] * CHOSEN;
+    let pairs = tables[params[6]] * TOP_K;
     let experts = vec2(thread * OWN, min(EXPERTS, (thread + 1u) * OWN));
 
     var own = vec2(0u);

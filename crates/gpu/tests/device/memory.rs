@@ -31,7 +31,7 @@ fn matrices_and_experts_that_no_buffer_holds_are_cut_and_change_no_bit() {
         let logits = program.push(Op::Linear(input, Linear { weight: matrix(20, 256), bias: None }));
         let [ups, downs] = [(64, 256), (256, 64)]
             .map(|(rows, cols)| (0..20).map(|_| matrix(rows, cols).quantized(Quant::Bits8)).collect());
-        let routing = Routing { chosen: 4, scoring: Scoring::Softmax, normalizes: true, scale: 1.0 };
+        let routing = Routing { top_k: 4, scoring: Scoring::Softmax, normalizes: true, scale: 1.0 };
         let mixed = program.push(Op::Experts {
             input,
             logits,
@@ -52,7 +52,7 @@ fn with_state() -> Program {
         let shape = Attention { heads: 1, kv_heads: 1, head_dim: 32, mask: Mask::default() };
         let attended = program.push(Op::attention([queries, keys, values], shape));
         let twice = program.push(Op::Join(vec![attended; 40]));
-        Op::Previous(twice)
+        Op::TokenShift(twice)
     })
 }
 
@@ -62,7 +62,7 @@ fn pages_and_slots_keep_their_bytes_while_the_pools_trade_room() {
     let Footprint { page, slot, .. } = Needs::of(&program, DEVICES[0].traits, FEW).footprint;
     let (mut gpu, mut held) = (Gpu::new(&program, DEVICES[0].clone(), FEW, 20 * slot).unwrap(), HashMap::new());
     for round in 0..600 {
-        // Pages and slots are in fashion by turns.
+        // Demand switches between pages and slots every hundred rounds.
         let (index, wants_pages) = (rng.usize(..24), round / 100 % 2 == 0);
         let [wanted, other] = [wants_pages, !wants_pages]
             .map(|is_page| if is_page { StateId::Page(PageId(index)) } else { StateId::Slot(RecurrentSlot(index)) });

@@ -1,4 +1,4 @@
-//! Small functions of one row, or of the same row of two values.
+//! Small row-wise functions, such as activations, scaling and bias, of one or two inputs.
 
 use std::ops::Range;
 
@@ -14,26 +14,26 @@ pub enum Function {
     },
     /// `relu(x)^2`
     SquaredRelu,
-    /// With the error function.
+    /// Exact GELU, with `erf`.
     Gelu,
-    /// Its usual approximation, which is `x * sigmoid(gelu_gate(x))`.
+    /// GELU's tanh approximation, written as `x * sigmoid(gelu_gate(x))`.
     TanhGelu,
-    /// A row less its mean.
-    Center,
+    /// Followed by an RMSNorm and `AddBias`, this makes a LayerNorm.
+    SubtractMean,
     /// A row times a constant.
     Scale(f32),
     /// A row plus these values.
-    Shift(Vec<f32>),
+    AddBias(Vec<f32>),
     Columns(Range<usize>),
     /// The mean of a row's equal parts.
     Mean {
         parts: usize,
     },
-    /// The first input once for each column of the second, times that column.
-    Spread,
-    /// For each of two rows' equal parts, `sigmoid(sign(d) * sqrt(|d|))`, where `d` is their dot product over the
-    /// root of their width.
-    Agreement {
+    /// An outer product: one copy of the first input for each column of the second, multiplied by that column.
+    BroadcastMul,
+    /// A gate for each of the two inputs' equal parts: `sigmoid(sign(d) * sqrt(|d|))`, where `d` is the parts' scaled
+    /// dot product.
+    GateScore {
         parts: usize,
     },
 }
@@ -46,13 +46,16 @@ impl Function {
 
     pub(crate) fn width(&self, inputs: &[usize]) -> usize {
         match (self, inputs) {
-            (Self::Activate { .. } | Self::SquaredRelu | Self::Gelu | Self::TanhGelu | Self::Center, &[width]) => width,
+            (
+                Self::Activate { .. } | Self::SquaredRelu | Self::Gelu | Self::TanhGelu | Self::SubtractMean,
+                &[width],
+            ) => width,
             (Self::Scale(_), &[width]) => width,
-            (Self::Shift(values), &[width]) if values.len() == width => width,
+            (Self::AddBias(values), &[width]) if values.len() == width => width,
             (Self::Columns(columns), &[width]) if columns.end <= width => columns.len(),
             (&Self::Mean { parts }, &[width]) if width.is_multiple_of(parts) => width / parts,
-            (Self::Spread, &[width, parts]) => width * parts,
-            (&Self::Agreement { parts }, &[a, b]) if a == b && a.is_multiple_of(parts) => parts,
+            (Self::BroadcastMul, &[width, parts]) => width * parts,
+            (&Self::GateScore { parts }, &[a, b]) if a == b && a.is_multiple_of(parts) => parts,
             _ => panic!("{self:?} cannot take the widths {inputs:?}"),
         }
     }
@@ -73,12 +76,12 @@ impl Function {
                     .zip(first)
                     .for_each(|(out, &x)| *out = x * Activation::Sigmoid.apply(Self::gelu_gate(x)));
             }
-            Self::Center => {
+            Self::SubtractMean => {
                 let mean = first.iter().sum::<f32>() / first.len() as f32;
                 out.iter_mut().zip(first).for_each(|(out, x)| *out = x - mean);
             }
             Self::Scale(factor) => out.iter_mut().zip(first).for_each(|(out, x)| *out = x * factor),
-            Self::Shift(ref values) => {
+            Self::AddBias(ref values) => {
                 out.iter_mut().zip(first).zip(values).for_each(|((out, x), value)| *out = x + value);
             }
             Self::Columns(ref columns) => out.copy_from_slice(&first[columns.clone()]),
@@ -88,12 +91,12 @@ impl Function {
                     out.iter_mut().zip(part).for_each(|(out, x)| *out += x / parts as f32);
                 }
             }
-            Self::Spread => {
+            Self::BroadcastMul => {
                 for (out, weight) in out.chunks_mut(first.len()).zip(second) {
                     out.iter_mut().zip(first).for_each(|(out, x)| *out = x * weight);
                 }
             }
-            Self::Agreement { parts } => {
+            Self::GateScore { parts } => {
                 let width = first.len() / parts;
                 for (out, (a, b)) in out.iter_mut().zip(first.chunks(width).zip(second.chunks(width))) {
                     let d = a.iter().zip(b).map(|(a, b)| a * b).sum::<f32>() / (width as f32).sqrt();
