@@ -148,7 +148,7 @@ impl Device {
     }
 
     /// The reason to fall back to another device, if this one has failed or run out of memory.
-    pub fn trouble(&self) -> Option<String> {
+    pub fn fallback_reason(&self) -> Option<String> {
         let ran_out = self.has_run_out.load(Ordering::Relaxed).then(|| "the GPU ran out of memory".into());
         self.check().err().map(|cause| cause.to_string()).or(ran_out)
     }
@@ -159,7 +159,7 @@ impl Device {
     }
 
     /// Ends the device as a driver's reset would.
-    pub fn lose(&self) {
+    pub fn simulate_loss(&self) {
         self.device.destroy();
     }
 

@@ -62,12 +62,13 @@ impl Readback {
     }
 }
 
-#[cfg(all(test, feature = "device-tests"))]
+#[cfg(test)]
 mod tests {
     use super::*;
     use crate::{Adapter, Method};
 
     #[test]
+    #[ignore = "needs a GPU"]
     fn a_pass_that_never_ran_fails_the_device() {
         let device = Device::open(&Adapter::all()[0], Method::Integer).unwrap();
         let (fence, staging) = (Fence::new(&device).unwrap(), device.staging(Fence::SIZE).unwrap());
@@ -79,6 +80,6 @@ mod tests {
             readback.wait(&device, &staging, |_| ())
         };
         assert!(read_back(true).is_ok() && read_back(true).is_ok());
-        assert!(read_back(false).is_err() && device.trouble().unwrap().contains("undone"));
+        assert!(read_back(false).is_err() && device.fallback_reason().unwrap().contains("undone"));
     }
 }

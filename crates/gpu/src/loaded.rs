@@ -41,7 +41,7 @@ impl Loaded {
         let Compiled { mut plans, banks, .. } = compiled;
         let values = device.storage(4 * plans.iter().map(|plan| plan.len).max().unwrap_or(0))?;
         // Poisons the buffer with NaN and 1e36, so that a dispatch which reads unwritten values fails its test.
-        #[cfg(feature = "device-tests")]
+        #[cfg(debug_assertions)]
         device.queue.write_buffer(
             &values,
             0,

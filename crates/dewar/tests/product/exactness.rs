@@ -190,7 +190,11 @@ pub fn check_everything(
 /// Disk caches outlive releases. If a hash of state changes here, raise that executor's `NUMERICS_VERSION` as well. A
 /// fingerprint must never change, since that would orphan every cache.
 #[test]
-fn cached_bits_change_only_with_the_arithmetic_version() {
+fn cached_bits_change_only_with_the_numerics_version() {
+    // Under an emulator, a feature that went undetected would leave its tier untested.
+    if let Ok(name) = std::env::var("DEWAR_TEST_TIER") {
+        assert_eq!(Kernels::best().tier().name(), name);
+    }
     let short = |bytes: &[u8]| blake3::hash(bytes).to_hex()[..12].to_owned();
     let models = FIRST_MODELS.map(load);
     assert_eq!(

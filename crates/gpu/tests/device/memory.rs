@@ -97,14 +97,14 @@ fn a_lost_device_fails_steps_with_a_reason_and_exports_nothing() {
     let device = Arc::new(open(Method::Integer));
     let mut gpu = Gpu::new(&with_state(), device.clone(), FEW, 1 << 30).unwrap();
     run(&mut gpu, &[3]);
-    assert_eq!(device.trouble(), None);
-    device.lose();
+    assert_eq!(device.fallback_reason(), None);
+    device.simulate_loss();
     let failure = gpu
         .run(Step { segments: &[Segment::chain(&[1], 3, &[PageId(0)], RecurrentSlot(1), 1)] })
         .err()
         .unwrap()
         .to_string();
-    assert!(failure.starts_with("the GPU failed") && device.trouble().is_some(), "{failure}");
+    assert!(failure.starts_with("the GPU failed") && device.fallback_reason().is_some(), "{failure}");
     assert!((*gpu.export(StateId::Page(PageId(0)))).as_ref().is_empty());
 }
 

@@ -74,7 +74,7 @@ impl Backend for GpuBackend {
     }
 
     fn check_support(&self, program: &Program) -> Result<(), &'static str> {
-        let is_too_wide = |op: &Op| matches!(op, Op::Experts { experts, .. } if experts.routing.chosen > 128);
+        let is_too_wide = |op: &Op| matches!(op, Op::Experts { experts, .. } if experts.routing.top_k > 128);
         if program.ops().iter().any(is_too_wide) { Err("a GPU routes a token to at most 128 experts") } else { Ok(()) }
     }
 
@@ -121,7 +121,7 @@ impl Backend for GpuBackend {
     fn health(&self) -> Health {
         match self.device.check() {
             Err(cause) => Health::Lost(cause.to_string()),
-            Ok(()) => self.device.trouble().map_or(Health::Good, Health::Degraded),
+            Ok(()) => self.device.fallback_reason().map_or(Health::Good, Health::Degraded),
         }
     }
 

@@ -176,13 +176,13 @@ mod tests {
             let (host, gpu) = host_with_card(1 << 30);
             let plan = llama(&host);
             if is_lost_at_start {
-                gpu.lose();
+                gpu.simulate_loss();
             }
             let model = plan.load(&host).unwrap();
             let answers_on = || (ask(&model).is_some(), (model.info.device)().device);
             if !is_lost_at_start {
                 assert_eq!(answers_on(), (true, "gpu"));
-                gpu.lose();
+                gpu.simulate_loss();
                 // This request may be the first to find out.
                 answers_on();
             }
