@@ -12,7 +12,7 @@ use tracing::level_filters::LevelFilter;
 use tracing::{Event, Level};
 use tracing_appender::non_blocking::{NonBlocking, NonBlockingBuilder, WorkerGuard};
 use tracing_subscriber::filter::Targets;
-use tracing_subscriber::fmt::format::{Format, Writer};
+use tracing_subscriber::fmt::format::{DefaultFields, Format, Writer};
 use tracing_subscriber::fmt::{self, FmtContext, FormatEvent, FormatFields, MakeWriter};
 use tracing_subscriber::prelude::*;
 use tracing_subscriber::{Layer, Registry};
@@ -54,11 +54,7 @@ pub fn start(args: &LogArgs, is_server: bool) -> (Log, Result<()>) {
         stderr::queue_on(log.queue(std::io::stderr()));
     }
     let terminal = match args.log_format {
-        LogFormat::Text => fmt::layer()
-            .event_format(ForPeople(Format::default()))
-            .with_writer(|| Stderr)
-            .log_internal_errors(false)
-            .boxed(),
+        LogFormat::Text => plain(|| Stderr).event_format(ForPeople(Format::default())).boxed(),
         LogFormat::Json => layer(LogFormat::Json, || Stderr),
     };
     let mut layers = vec![terminal.with_filter(targets(args.verbose, is_server, LevelFilter::OFF)).boxed()];
@@ -101,14 +97,18 @@ fn targets(verbose: u8, has_requests: bool, quiet_libraries: LevelFilter) -> Tar
     Targets::new().with_default(libraries).with_target("dewar", own).with_target(REQUEST_TARGET, requests)
 }
 
+/// A layer without colours. It does not report its own failures, since that would panic on a closed standard error.
+fn plain<W: for<'a> MakeWriter<'a> + 'static>(out: W) -> fmt::Layer<Registry, DefaultFields, Format, W> {
+    fmt::layer().with_writer(out).with_ansi(false).log_internal_errors(false)
+}
+
 fn layer<W>(format: LogFormat, out: W) -> Box<dyn Layer<Registry> + Send + Sync>
 where
     W: for<'a> MakeWriter<'a> + Send + Sync + 'static,
 {
-    let layer = fmt::layer().with_writer(out).with_ansi(false).log_internal_errors(false);
     match format {
-        LogFormat::Text => layer.boxed(),
-        LogFormat::Json => layer.json().flatten_event(true).boxed(),
+        LogFormat::Text => plain(out).boxed(),
+        LogFormat::Json => plain(out).json().flatten_event(true).boxed(),
     }
 }
 

@@ -111,7 +111,8 @@ pub struct ServeArgs {
     #[arg(long, env = "DEWAR_PORT", default_value_t = DEFAULT_PORT)]
     pub port: u16,
     /// Free the weights after this long without a request; the next one loads them again
-    #[arg(long, env = "DEWAR_IDLE_RELEASE", value_name = "DURATION|off", default_value = "off", value_parser = duration_or_off)]
+    #[arg(long, env = "DEWAR_IDLE_RELEASE", value_name = "DURATION|off", default_value = "off",
+          value_parser = duration_or_off)]
     pub idle_release: OrOff<Duration>,
     #[command(flatten)]
     pub key: KeyArgs,
@@ -129,7 +130,8 @@ pub struct ServeArgs {
           value_parser = from_one_to(1 << 20))]
     pub queue_size: usize,
     /// End a request that has waited and run for this long
-    #[arg(long, env = "DEWAR_REQUEST_TIMEOUT", value_name = "DURATION|off", default_value = "off", value_parser = timeout)]
+    #[arg(long, env = "DEWAR_REQUEST_TIMEOUT", value_name = "DURATION|off", default_value = "off",
+          value_parser = timeout)]
     pub request_timeout: OrOff<Duration>,
     /// Find the machines of this one's cluster, use their models, and let them use this one
     #[arg(long, env = "DEWAR_CLUSTER", value_parser = BoolishValueParser::new())]
@@ -256,7 +258,8 @@ pub struct RunArgs {
     #[command(flatten)]
     pub model: ModelArgs,
     /// The most tokens in a reply [default: until the context is full]
-    #[arg(long, short = 'n', alias = "n-predict", env = "DEWAR_MAX_TOKENS", value_name = "N", value_parser = from_one_to(u32::MAX.into()))]
+    #[arg(long, short = 'n', visible_alias = "n-predict", env = "DEWAR_MAX_TOKENS", value_name = "N",
+          value_parser = from_one_to(u32::MAX.into()))]
     pub max_tokens: Option<usize>,
     #[command(flatten)]
     pub sampling: SamplingArgs,

@@ -32,21 +32,23 @@ pub struct ModelArgs {
     pub gpu_method: GpuMethod,
     /// Give the CPU a share of a GPU's feed-forward work on prompts, such as 0.3; auto measures it. This changes
     /// answers a little, and they no longer repeat bit for bit
-    #[arg(long, env = "DEWAR_FFN_SPLIT", value_name = "auto|off|SHARE", default_value = "off", value_parser = share_or_off)]
+    #[arg(long, env = "DEWAR_FFN_SPLIT", value_name = "auto|off|SHARE", default_value = "off",
+          value_parser = share_or_off)]
     pub ffn_split: OrOff<Share>,
     /// Quantize float weights on loading [default: none, unless the alias says otherwise]
-    #[arg(long, alias = "quantization", env = "DEWAR_QUANT", value_parser = QUANTS.parser())]
+    #[arg(long, visible_alias = "quantization", env = "DEWAR_QUANT", value_parser = QUANTS.parser())]
     pub quant: Option<OrOff<Quant>>,
     /// The precision of the CPU's KV cache
-    #[arg(long, alias = "kv-cache-dtype", env = "DEWAR_KV_CACHE", default_value = "auto", value_parser = KV_CACHES.parser())]
+    #[arg(long, visible_alias = "kv-cache-dtype", env = "DEWAR_KV_CACHE", default_value = "auto",
+          value_parser = KV_CACHES.parser())]
     pub kv_cache: KvCache,
     /// The drafter for speculative decoding, which makes replies faster and never changes them: whatever pays, none,
     /// prompt lookup (also called ngram), the model's MTP head, or a drafter that is named like --model
-    #[arg(long, alias = "model-draft", env = "DEWAR_DRAFT", value_name = "auto|off|lookup|mtp|MODEL",
+    #[arg(long, visible_alias = "model-draft", env = "DEWAR_DRAFT", value_name = "auto|off|lookup|mtp|MODEL",
           default_value = "auto", value_parser = PathBufValueParser::new().map(draft))]
     pub draft: Draft,
     /// Leave a model's vision tower out. An image then becomes a note, and a PDF its text
-    #[arg(long, aliases = ["language-model-only", "no-mmproj"], env = "DEWAR_LANGUAGE_ONLY",
+    #[arg(long, visible_aliases = ["language-model-only", "no-mmproj"], env = "DEWAR_LANGUAGE_ONLY",
           value_parser = BoolishValueParser::new())]
     pub language_only: bool,
     /// Larger images are scaled down to this many pixels; 1,024 make a token [default: 1310720]

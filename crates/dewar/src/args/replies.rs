@@ -13,7 +13,7 @@ use super::values::*;
 #[derive(Args)]
 pub struct TemplateArgs {
     /// A Jinja file to use in place of the model's chat template
-    #[arg(long, alias = "chat-template-file", env = "DEWAR_CHAT_TEMPLATE", value_name = "FILE")]
+    #[arg(long, visible_alias = "chat-template-file", env = "DEWAR_CHAT_TEMPLATE", value_name = "FILE")]
     pub chat_template: Option<PathBuf>,
     /// How the model calls tools [default: as its template does]
     #[arg(long, env = "DEWAR_TOOL_FORMAT", value_name = "FORMAT",
@@ -42,7 +42,7 @@ impl TemplateArgs {
 #[derive(Args, Clone, Copy)]
 pub struct SamplingArgs {
     /// 0 always picks the likeliest token [default: the model's recommendation]
-    #[arg(long, alias = "temp", env = "DEWAR_TEMPERATURE", value_name = "T",
+    #[arg(long, visible_alias = "temp", env = "DEWAR_TEMPERATURE", value_name = "T",
           value_parser = temperature, allow_negative_numbers = true)]
     pub temperature: Option<f64>,
     /// Sample from the likeliest tokens that together have this probability [default: the model's recommendation]
