@@ -23,6 +23,9 @@ use crate::ui::stderr::{self, Stderr};
 /// The lines that may wait for a slow reader. Later ones are dropped.
 const QUEUED_LINES: usize = 4096;
 const FLUSH_TIME: Duration = Duration::from_secs(2);
+/// These are heard down to the debug level, where they quote no prompt or key. Others may: the line editor logs each
+/// key that is pressed.
+const DISCREET_LIBRARIES: [&str; 5] = ["mdns_sd", "naga", "rustls", "ureq", "wgpu"];
 
 /// Dropping it gives the queued lines a moment to be written.
 #[derive(Default)]
@@ -82,7 +85,6 @@ fn open(path: &Path) -> Result<File> {
     options.create(true).append(true).open(path).with_context(|| format!("--log-file {}", path.display()))
 }
 
-/// No library is ever heard at the trace level, where some quote what they are given.
 fn targets(verbose: u8, has_requests: bool, quiet_libraries: LevelFilter) -> Targets {
     let (own, libraries) = match verbose {
         0 => (LevelFilter::INFO, quiet_libraries),
@@ -94,7 +96,11 @@ fn targets(verbose: u8, has_requests: bool, quiet_libraries: LevelFilter) -> Tar
         0 | 1 => LevelFilter::INFO,
         _ => LevelFilter::DEBUG,
     };
-    Targets::new().with_default(libraries).with_target("dewar", own).with_target(REQUEST_TARGET, requests)
+    let others = Targets::new().with_default(libraries.min(LevelFilter::WARN));
+    others
+        .with_targets(DISCREET_LIBRARIES.map(|name| (name, libraries)))
+        .with_target("dewar", own)
+        .with_target(REQUEST_TARGET, requests)
 }
 
 /// A layer without colours. It does not report its own failures, since that would panic on a closed standard error.

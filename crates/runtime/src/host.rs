@@ -46,7 +46,13 @@ impl Host {
         self.pool.install(work)
     }
 
-    pub(crate) fn backends(&self, kv_dtype: KvDtype, warnings: &mut Vec<Warning>) -> Result<Backends, PlanError> {
+    /// Names a GPU that failed its check, and that plans have therefore passed over.
+    pub(crate) fn gpu_warning(&self) -> Option<Warning> {
+        let GpuFault { gpu, cause } = self.gpu.get()?.clone().err()?;
+        (self.config.device == Device::Auto).then_some(Warning::BadGpu { gpu, cause })
+    }
+
+    pub(crate) fn backends(&self, kv_dtype: KvDtype) -> Result<Backends, PlanError> {
         let cpu: Arc<dyn Backend> = Arc::new(CpuBackend::new(kv_dtype, self.pool.clone()));
         let alone = |preferred| Ok(Backends { preferred, fallback: None });
         let is_asked_for = match self.config.device {
@@ -58,12 +64,8 @@ impl Host {
         match (self.gpu.get_or_init(open).clone(), is_asked_for) {
             (Ok(Some(gpu)), _) => Ok(Backends { preferred: Arc::new(gpu), fallback: (!is_asked_for).then_some(cpu) }),
             (Ok(None), true) => Err(PlanError::NoGpu),
-            (Ok(None), false) => alone(cpu),
+            (Ok(None) | Err(_), false) => alone(cpu),
             (Err(GpuFault { gpu, cause }), true) => Err(PlanError::BadGpu { gpu, cause }),
-            (Err(GpuFault { gpu, cause }), false) => {
-                warnings.push(Warning::BadGpu { gpu, cause });
-                alone(cpu)
-            }
         }
     }
 }

@@ -125,6 +125,9 @@ fn libraries_are_heard_when_asked_for_and_a_log_file_is_appended_to_or_refused()
         assert_eq!(kept.matches("cannot download").count(), runs, "{kept}");
         assert!([shown, kept].iter().all(|log| log.contains("DEBUG ureq") == has_library && !log.contains(SECRET)));
     }
+    for value in ["", "true", "2"] {
+        assert!(dewar(&home).env("DEWAR_VERBOSE", value).arg("list").output().unwrap().status.success(), "{value}");
+    }
     let message = failure(dewar(&home).args(["list", "--log-file"]).arg(home.path().join("no/log")), 1);
     assert!(message.starts_with("error: --log-file") && message.contains("check the path"), "{message}");
 }

@@ -51,7 +51,7 @@ fn a_first_argument_that_is_plainly_a_model_picks_it() {
 
 #[cfg(target_os = "linux")]
 #[test]
-fn ctrl_c_stops_a_reply_or_a_line_and_not_the_chat() {
+fn ctrl_c_stops_a_reply_or_a_line_and_not_the_chat_and_no_key_is_logged() {
     // Without an end token, only Ctrl-C ends a reply before the context does.
     let (home, model) = (tempfile::tempdir().unwrap(), copy_of("llama"));
     edit_json(&model.path().join("config.json"), |config| config["max_position_embeddings"] = 100_000.into());
@@ -59,10 +59,11 @@ fn ctrl_c_stops_a_reply_or_a_line_and_not_the_chat() {
         edit_json(&name, |config| config.as_object_mut().unwrap().retain(|key, _| !key.starts_with("eos_token")));
     }
     std::fs::write(model.path().join("chat_template.jinja"), "{{ messages[-1].content }}").unwrap();
-    let line = format!("exec '{}' run --temperature 0 --draft off", env!("CARGO_BIN_EXE_dewar"));
+    let line = format!("exec '{}' run --temperature 0 --draft off -vv", env!("CARGO_BIN_EXE_dewar"));
     // `script` gives its command a terminal.
     let mut command = Command::new("/usr/bin/timeout");
     command.env_clear().envs(dewar(&home).get_envs().filter_map(|(name, value)| Some((name, value?))));
+    command.env("DEWAR_LOG_FILE", home.path().join("log"));
     command.env("TERM", "xterm").env("DEWAR_MODEL", model.path()).args([
         "60",
         "/usr/bin/script",
@@ -92,4 +93,6 @@ fn ctrl_c_stops_a_reply_or_a_line_and_not_the_chat() {
     }
     press("\x04", &|_| true);
     assert!(chat.child.wait().unwrap().success());
+    let log = std::fs::read_to_string(home.path().join("log")).unwrap();
+    assert!(log.lines().count() == 1 && log.contains("the engine has started"), "{log}");
 }

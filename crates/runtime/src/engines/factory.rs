@@ -76,8 +76,11 @@ impl EngineFactory {
             let reload = move || this.reload_same(fingerprint).map_err(|cause| format!("{cause:#}"));
             options.idle_release = Some(IdleRelease { after, reload: Box::new(reload) });
         }
-        options.vision =
-            self.tower.clone().filter(|_| placement.vision_bytes > 0).map(|tower| tower.on(backend.clone()));
+        options.vision = self
+            .tower
+            .clone()
+            .filter(|_| placement.vision_bytes > 0)
+            .map(|tower| tower.on(backend.clone(), self.pool.clone()));
         let engine = Native::start(executor, options).context("cannot start the engine's threads")?;
         tracing::debug!(
             model = self.name,

@@ -142,7 +142,7 @@ fn split_status(report: &SplitReport) -> dewar_server::FfnSplit {
 
 #[cfg(test)]
 mod tests {
-    use dewar_engine::{Event, Request};
+    use dewar_engine::{Event, Image, Request};
 
     use super::*;
     use crate::config::Device;
@@ -167,6 +167,21 @@ mod tests {
         assert_eq!([&first, &second].map(|model| ask(model).unwrap()), alone);
         drop(first);
         assert!(ask(&second).unwrap() == alone[1] && alone[0] != alone[1]);
+    }
+
+    #[test]
+    fn text_and_images_keep_to_the_hosts_threads() {
+        for device in [Device::Cpu, Device::Reference] {
+            let host = host(device);
+            let model = planned(&host, "qwen3_5").load(&host).unwrap();
+            let side = model.service.media.image_config.unwrap().side;
+            let image = Arc::new(Image::new([1, 2], vec![9; 2 * side * side * 3]));
+            let request = Request { prompt: vec![1; 4], images: vec![(1, image)], max_tokens: 2, ..Request::default() };
+            let last = dewar_engine::events(&*model.service.engine, request).unwrap().last();
+            assert!(matches!(last, Some(Event::Finished(_))), "{last:?}");
+        }
+        // This fails if anything has started rayon's global pool.
+        rayon::ThreadPoolBuilder::new().num_threads(1).build_global().unwrap();
     }
 
     #[test]

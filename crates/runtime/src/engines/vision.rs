@@ -7,6 +7,7 @@ use anyhow::{Context, Result};
 use dewar_engine::Vision;
 use dewar_formats::{Checkpoint, Quant};
 use dewar_program::{Encoder, ImageConfig, Tower};
+use rayon::ThreadPool;
 
 use super::watch;
 use crate::backend::Backend;
@@ -28,10 +29,10 @@ impl LazyTower {
         Self { image_config, path: path.into(), quant, stamp, output_size }
     }
 
-    pub fn on(self, models_backend: Arc<dyn Backend>) -> Vision {
+    pub fn on(self, models_backend: Arc<dyn Backend>, pool: Arc<ThreadPool>) -> Vision {
         let largest_rows = self.output_size;
         Vision {
-            load: Box::new(move || self.load(&*models_backend).map_err(|cause| format!("{cause:#}"))),
+            load: Box::new(move || pool.install(|| self.load(&*models_backend)).map_err(|cause| format!("{cause:#}"))),
             largest_rows,
         }
     }

@@ -83,7 +83,7 @@ pub fn plan(
     let tower = inputs.load_tower(&checkpoint, &mut warnings);
     model.tower.clone_from(&tower);
 
-    let backends = host.backends(inputs.kv_dtype(&checkpoint), &mut warnings)?;
+    let backends = host.backends(inputs.kv_dtype(&checkpoint))?;
     let (drafters, placed) = inputs.place_with_drafter(&backends, &mut model, &checkpoint, &mut warnings)?;
     let Placed { chosen: placement, fallback, warning } = placed.map_err(|misfit| inputs.misfit(host, misfit))?;
     warnings.extend(warning);

@@ -138,7 +138,7 @@ mod tests {
     fn a_splits_buffers_count_in_the_plan_and_yield_to_a_chosen_context() {
         let mut host = host_with_card(712 << 20).0;
         host.config.device = Device::Gpu;
-        let (mut model, backends) = (llama(&host).0.model, host.backends(KvDtype::F16, &mut Vec::new()).unwrap());
+        let (mut model, backends) = (llama(&host).0.model, host.backends(KvDtype::F16).unwrap());
         let linear = |rows: usize, cols: usize| Linear {
             weight: Matrix::from_floats(Float::F16, cols, vec![0; 2 * rows * cols]),
             bias: None,

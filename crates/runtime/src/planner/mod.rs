@@ -75,12 +75,14 @@ impl Planner<'_> {
         let plan = match &config.model {
             Some(model) => {
                 let entry = Entry::aliased(&model.to_string_lossy()).filter(|_| !model.exists());
-                open(entry, self.resolve(model, config.no_downloads)?)?
+                open(entry, self.resolve(model, config.no_downloads)?)
             }
-            None => self.open_default(config, |entry, source| open(Some(entry), source))?,
+            None => self.open_default(config, |entry, source| open(Some(entry), source)),
         };
-        plan.warnings.iter().for_each(|warning| self.observer.notice(Notice::Warning(warning)));
-        Ok(plan)
+        // A GPU that was passed over may be the very reason why there is no plan.
+        let (about_gpu, about_plan) = (self.host.gpu_warning(), plan.iter().flat_map(|plan| &plan.warnings));
+        about_gpu.iter().chain(about_plan).for_each(|warning| self.observer.notice(Notice::Warning(warning)));
+        plan
     }
 
     fn with_source(self, config: &ModelConfig, model: &ModelSource, weights: Weights) -> Result<LoadPlan, PlanError> {
