@@ -163,7 +163,7 @@ def test_a_machine_that_cannot_hold_its_model_stands_for_a_named_peer_and_never_
 
 
 @pytest.mark.parametrize("loss", ["killed", "unplugged"])
-def test_a_peer_that_is_lost_mid_reply_gives_a_retryable_error_in_each_dialect(machines, smol, loss):
+def test_a_peer_that_is_lost_mid_reply_gives_a_retryable_error_in_each_protocol(machines, smol, loss):
     laptop, desk = machines(2)
     laptop.serve(TINY, "--peer", f"{desk.address}:8000"), desk.serve(smol["Q8_0"], "--cluster")
     laptop.waits_for(desk)

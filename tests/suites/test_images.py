@@ -1,4 +1,4 @@
-"""Images: the models against transformers, the pixels against its processor, the dialects, and bad files."""
+"""Images: the models against transformers, the pixels against its processor, the protocols, and bad files."""
 
 import base64
 import contextlib
@@ -114,7 +114,7 @@ def server(templates, tmp_path_factory):
         yield server
 
 
-def test_every_dialect_and_the_command_line_show_the_same_image(server, tmp_path):
+def test_every_protocol_and_the_command_line_show_the_same_image(server, tmp_path):
     url, other = data_url(noise(1, 30, 30)), data_url(noise(2, 30, 30))
     off = dict(temperature=0, chat_template_kwargs={"enable_thinking": False}, max_tokens=12, max_output_tokens=12)
 

@@ -1,4 +1,4 @@
-"""PDFs: several producers' against pdftotext, the dialects, and files that mean harm."""
+"""PDFs: several producers' against pdftotext, the protocols, and files that mean harm."""
 
 import base64
 import os
@@ -135,7 +135,7 @@ def test_false_bold_is_read_once_and_a_text_file_stays_text(server):
     assert "It has %PDF-<" in server.post("/apply-template", messages=messages)["prompt"]
 
 
-def test_each_dialect_takes_a_pdf_and_a_model_that_sees_gets_its_pages_too(server, tmp_path):
+def test_each_protocol_takes_a_pdf_and_a_model_that_sees_gets_its_pages_too(server, tmp_path):
     pdf = placed([(50, 700, "The lamp burns whale oil.")], pages=2)
     data = base64.b64encode(pdf).decode()
     document = {"type": "document", "source": {"type": "base64", "media_type": "application/pdf", "data": data}}

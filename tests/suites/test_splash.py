@@ -89,7 +89,7 @@ def said(server, **more):
 
 
 @pytest.mark.parametrize("version", [11, 14])
-def test_all_three_dialects_work_at_once_and_end_cleanly(splash, version):
+def test_all_three_protocols_work_at_once_and_end_cleanly(splash, version):
     splash.script(version=version, pause=0.02)
     with splash.serve() as server, ThreadPoolExecutor() as pool:
         ours, theirs = (

@@ -93,6 +93,9 @@ def test_a_template_renders_as_in_transformers(folder, name):
                 expected = tokenizer.apply_chat_template(
                     messages, tools=tools, tokenize=False, add_generation_prompt=True, **options
                 )
+                # Flint's template has no switch, so thinking is turned off by an empty block after it.
+                if name == "flint.jinja" and variables.get("enable_thinking") is False:
+                    expected += "<think></think>"
                 found = prompt(server, tokenizer, messages=messages, tools=tools, chat_template_kwargs=variables)
                 assert found == expected
 
