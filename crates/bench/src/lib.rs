@@ -1,4 +1,4 @@
-//! The benchmarks behind `dewar bench`. Each round measures Dewar and the peer in turn, so that both meet the same noise.
+//! The benchmarks of `dewar bench`. Each round measures Dewar and the peer in turn, so that both meet the same noise.
 //!
 //! Internal to Dewar: this API may change in any release.
 

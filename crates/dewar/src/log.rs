@@ -50,7 +50,7 @@ impl Drop for Log {
     }
 }
 
-/// A server shows its requests, and never waits for whoever reads them. The log works even if its file cannot be opened.
+/// A server shows its requests, and never waits for whoever reads them. The log works even without its file.
 pub fn start(args: &LogArgs, is_server: bool) -> (Log, Result<()>) {
     let mut log = Log::default();
     if is_server {
