@@ -15,10 +15,10 @@ pub struct Opener {
 }
 
 impl Opener {
-    /// `None` if the opener is no single token.
+    /// `None` if the opener is no single token, or if prompts spell it out, as in the generic format.
     pub fn new(vocabulary: &TokTrie, markup: Markup, reply_start: ReplyStart) -> Option<Self> {
         let (opener, thought) = (markup.tools.openers[0].as_bytes(), markup.reasoning.start.as_bytes());
-        vocabulary.token_id(opener)?;
+        vocabulary.token_id(opener).filter(|_| !markup.tools.is_generic())?;
         let spells_thought = reply_start == ReplyStart::Either && vocabulary.token_id(thought).is_none();
         let starts = (1..opener.len()).map(|length| &opener[..length]);
         let fragments = starts

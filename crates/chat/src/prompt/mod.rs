@@ -75,7 +75,7 @@ impl<'a> Prompt<'a> {
                 _ => messages[index].append(&reminder.content),
             }
         }
-        let mut messages = tools::add_tool_prompt(messages, &tools, caps, thinking != Some(false));
+        let mut messages = tools::add_tool_prompt(chat, messages, &tools, thinking != Some(false));
         variables.extend(caps.tools_variable.filter(|_| !tools.is_empty()).map(|name| (name.into(), tools.into())));
         if caps.alternates || is_coached {
             history::join_neighbours(&mut messages);

@@ -8,21 +8,18 @@ use crate::markup::ToolFormat;
 use crate::markup::tools::{Grouping, Syntax};
 use crate::python::dumps;
 use crate::schema::{Kinds, Walk};
-use crate::{Call, Message, Role, Tool};
+use crate::{Call, Chat, Message, Role, Tool};
 
 /// Special tokens in the messages are escaped already, so the markup that is added here still becomes special tokens.
-pub fn add_tool_prompt(
-    mut messages: Vec<Message>,
-    tools: &[Value],
-    caps: &TemplateCapabilities,
-    may_think: bool,
-) -> Vec<Message> {
-    let format = caps.markup.tools;
+/// The generic format's does not: a model that knows no tools may never have learnt those tokens.
+pub fn add_tool_prompt(chat: &Chat, mut messages: Vec<Message>, tools: &[Value], may_think: bool) -> Vec<Message> {
+    let (caps, format) = (&chat.caps, chat.caps.markup.tools);
+    let markup = |text: String| if format.is_generic() { chat.tokenizer.escape_special(&text) } else { text };
     if format.grouping == Grouping::Bare {
         messages = one_call_a_turn(messages);
     }
     for message in messages.iter_mut().filter(|message| !caps.shows_calls && !message.calls.is_empty()) {
-        message.content = format.write(&message.content, &std::mem::take(&mut message.calls));
+        message.content = markup(format.write(&message.content, &std::mem::take(&mut message.calls)));
         // The model goes on from its reasoning once it has the results, and the cache holds that already.
         if caps.reasons && may_think && !caps.shows_reasoning && !message.reasoning.is_empty() {
             let (start, end) = (caps.markup.reasoning.start, caps.markup.reasoning.end);
@@ -43,13 +40,15 @@ pub fn add_tool_prompt(
     let has_system = messages.first().is_some_and(|first| first.role == Role::System);
     match caps.tools_variable {
         _ if tools.is_empty() => {}
-        Some(_) if caps.forgets_instructions && has_system => messages[0].append(&instructions(format)),
+        Some(_) if caps.forgets_instructions && has_system => messages[0].append(&markup(instructions(format))),
         Some(_) => {}
         None => {
             messages.splice(..0, (!has_system).then(|| Message::new(Role::System, "")));
             let listed: String = tools.iter().map(|tool| dumps(&tool["function"]) + "\n").collect();
-            messages[0]
-                .append(&format!("You have these tools:\n<tools>\n{listed}</tools>\n\n{}", instructions(format)));
+            messages[0].append(&markup(format!(
+                "You have these tools:\n<tools>\n{listed}</tools>\n\n{}",
+                instructions(format)
+            )));
         }
     }
     messages

@@ -71,6 +71,20 @@ fn the_first_version_opens_and_one_bit_fails_it() {
     }
 }
 
+/// An earlier release recorded it, with a tool, a past call and its result in the generic format.
+#[test]
+fn a_prompt_with_tools_has_the_tokens_that_it_had() {
+    let home = tempfile::tempdir().unwrap();
+    std::fs::copy(fixture("bundle-1-tools.json"), home.path().join("bündle.json")).unwrap();
+    let said = check(&home, "compare", &fixture("llama"), &["--json"]).1;
+    let report: Value = serde_json::Deserializer::from_str(&said).into_iter().next().unwrap().unwrap();
+    let case = &report["cases"][0];
+    assert!(
+        case["name"] == "tool" && [Value::Null, json!("logprob")].contains(&case["difference"]["kind"]),
+        "{report}"
+    );
+}
+
 #[test]
 fn a_users_prompts_are_taken_as_text_or_json_and_a_loop_fails_only_under_strict() {
     let (home, model) = (tempfile::tempdir().unwrap(), fixture("llama"));
