@@ -118,7 +118,9 @@ impl Report {
                 _ => "Changed   the engine: this build computes otherwise, unless the hardware is faulty".into(),
             });
         }
-        let rates = |[prompts, replies]: [f64; 2]| format!("prompts {prompts:.1} tok/s, replies {replies:.1} tok/s");
+        // Replies of one token have no speed.
+        let rate = |rate: f64| if rate.is_finite() { format!("{rate:.1} tok/s") } else { "too short to time".into() };
+        let rates = |[prompts, replies]: [f64; 2]| format!("prompts {}, replies {}", rate(prompts), rate(replies));
         let earlier = self.recorded_speeds.map_or(String::new(), |speeds| format!("; recorded: {}", rates(speeds)));
         lines.extend([format!("Speeds    {}{earlier}", rates(self.speeds)), outcome]);
         if !self.passed && self.identical != Some(false) {
