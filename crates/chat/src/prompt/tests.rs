@@ -76,7 +76,10 @@ fn a_longer_history_only_appends_tokens_and_they_are_those_of_the_whole_text() {
         for turn in 0..40 {
             let tokens = chat.prompt(&conversation, None, usize::MAX).unwrap().tokens;
             assert!(tokens.starts_with(&last), "{}", decode(&chat, &tokens));
-            assert_eq!(tokens, chat.tokenizer.encode(&decode(&chat, &tokens), false).unwrap());
+            // The generic format's tags are spelled out, even where the vocabulary has tokens for them.
+            let spelled = ["<tool_call>", "</tool_call>"].into_iter().filter(|_| is_generic);
+            let spell = |text: String, tag| text.replace(tag, &chat.tokenizer.escape_special(tag));
+            assert_eq!(tokens, chat.tokenizer.encode(&spelled.fold(decode(&chat, &tokens), spell), false).unwrap());
             last = tokens;
             let calls = vec![call("f", json!({"count": turn})); if is_generic { 0 } else { rng.usize(..3) }];
             conversation.messages.push(Message {
