@@ -1,6 +1,7 @@
 """The publishers' chat templates give the very text that transformers gives, through the server."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -93,9 +94,10 @@ def test_a_template_renders_as_in_transformers(folder, name):
                 expected = tokenizer.apply_chat_template(
                     messages, tools=tools, tokenize=False, add_generation_prompt=True, **options
                 )
-                # Flint's template has no switch, so thinking is turned off by an empty block after it.
+                # Flint's template has no switch, so thinking is turned off by an empty block. Past turns without
+                # reasoning get one too, as they had when they were written.
                 if name == "flint.jinja" and variables.get("enable_thinking") is False:
-                    expected += "<think></think>"
+                    expected = re.sub(r"(?<=<\|assistant\|>)(?!<think>)", "<think></think>", expected)
                 found = prompt(server, tokenizer, messages=messages, tools=tools, chat_template_kwargs=variables)
                 assert found == expected
 
