@@ -7,6 +7,11 @@ use fastrand::Rng;
 use crate::executors;
 use crate::support::*;
 
+/// These tests have many cases of few tokens, so making a row for every token would take most of their time.
+fn input(program: &mut Program, rng: &mut Rng, width: usize, size: f32) -> Value {
+    first_inputs(program, rng, [ROW_COUNTS.iter().sum(), width], size)
+}
+
 #[test]
 fn linear() {
     let rng = &mut Rng::with_seed(1);

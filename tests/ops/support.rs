@@ -1,5 +1,7 @@
 //! Inputs are chosen to lose nothing in 8-bit blocks or in f16, so only the order of float sums differs.
 
+use std::cell::Cell;
+
 use dewar_formats::{BlockType, Codebook, Float, Matrix, Scheme, Trellis, TrellisCode};
 use dewar_program::reference::Reference;
 use dewar_program::*;
@@ -14,10 +16,15 @@ pub fn floats(rng: &mut Rng, len: usize, size: f32) -> Vec<f32> {
     (0..len).map(|_| (rng.f32() * 2.0 - 1.0) * size).collect()
 }
 
-/// A random row for each token. Each block of 32 is whole numbers up to 127, times a power of two.
+/// A random row for each token.
 pub fn input(program: &mut Program, rng: &mut Rng, width: usize, size: f32) -> Value {
+    first_inputs(program, rng, [TOKENS, width], size)
+}
+
+/// Each block of 32 is whole numbers up to 127, times a power of two.
+pub fn first_inputs(program: &mut Program, rng: &mut Rng, [tokens, width]: [usize; 2], size: f32) -> Value {
     let mut values = Vec::new();
-    for _ in 0..TOKENS {
+    for _ in 0..tokens {
         for first in (0..width).step_by(32) {
             let (len, scale) = (32.min(width - first), size / (128 << rng.u32(0..3)) as f32);
             // Some blocks are all extremes, which overflow a careless integer sum.
@@ -113,11 +120,26 @@ pub fn program(build: impl FnOnce(&mut Program) -> Op) -> Program {
     program
 }
 
+/// The reference executor's results. It is slow under emulation, so a native run can leave them for an emulated one, in
+/// the folder that `DEWAR_TEST_EXPECTED` names.
+pub fn reference_results(program: &Program, chunks: &[usize]) -> Vec<f32> {
+    thread_local!(static CASES: Cell<usize> = const { Cell::new(0) });
+    let compute = || run(&mut Reference::new(program.clone()), chunks);
+    let Some(folder) = std::env::var_os("DEWAR_TEST_EXPECTED") else { return compute() };
+    // Each test has a thread of its own, which bears its name.
+    let (test, case) = (std::thread::current(), CASES.replace(CASES.get() + 1));
+    let file = std::path::Path::new(&folder).join(format!("{}-{case}", test.name().unwrap()));
+    if !file.exists() {
+        std::fs::write(&file, Float::F32.encode(&compute())).unwrap();
+    }
+    std::fs::read(file).unwrap().as_chunks().0.iter().map(|bytes| f32::from_le_bytes(*bytes)).collect()
+}
+
 /// Close to the reference, and the same to the bit in one step as in chunks.
 #[track_caller]
 pub fn check(chunks: &[usize], build: impl FnOnce(&mut Program) -> Op) {
     let (program, whole) = (program(build), [chunks.iter().sum()]);
-    let expected = run(&mut Reference::new(program.clone()), &whole);
+    let expected = reference_results(&program, &whole);
     let largest = expected.iter().fold(1e-20, |top: f32, value| top.max(value.abs()));
     for (name, mut executor) in executors(&program) {
         let (found, tolerance) = (run(&mut *executor, chunks), largest * tolerance(&name, &program));

@@ -2,7 +2,6 @@
 
 use dewar_cpu::{Cpu, KvDtype};
 use dewar_formats::{Float, Matrix};
-use dewar_program::reference::Reference;
 use dewar_program::*;
 use fastrand::Rng;
 
@@ -69,7 +68,7 @@ fn attention_in_eight_bits() {
             }
         });
         let whole = [chunks.iter().sum()];
-        let expected = run(&mut Reference::new(program.clone()), &whole);
+        let expected = reference_results(&program, &whole);
         let size = |values: &mut dyn Iterator<Item = f32>| values.map(|value| value * value).sum::<f32>().sqrt();
         for kernels in tiers() {
             let mut cpu = Cpu::new(&program, kernels.with_kv_dtype(KvDtype::Int8), 2).unwrap();
