@@ -14,7 +14,7 @@ mod rows;
 #[path = "../../../../tests/ops/support.rs"]
 mod support;
 
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 
 use dewar_gpu::{Adapter, Device, Gpu, Limits, Method};
 use dewar_program::{Executor, Program};
@@ -27,21 +27,24 @@ fn open(method: Method) -> Device {
 }
 
 /// Software Vulkan must have both methods, so that neither goes untested unnoticed.
-static DEVICES: LazyLock<Vec<Arc<Device>>> = LazyLock::new(|| {
+fn open_each() -> Vec<Arc<Device>> {
     let has_both =
         Adapter::all().first().is_some_and(|adapter| adapter.is_software() || adapter.has_cooperative_matrices());
-    [Method::Integer]
-        .into_iter()
-        .chain(has_both.then_some(Method::Cooperative))
-        .map(|method| Arc::new(open(method)))
-        .collect()
-});
+    let methods = [Method::Integer].into_iter().chain(has_both.then_some(Method::Cooperative));
+    methods.map(|method| Arc::new(open(method))).collect()
+}
+
+/// Each test has its own, since software Vulkan compiles one shader at a time for each device.
+fn devices() -> Vec<Arc<Device>> {
+    thread_local!(static DEVICES: Vec<Arc<Device>> = open_each());
+    DEVICES.with(Vec::clone)
+}
 
 fn executors(program: &Program) -> Vec<(String, Box<dyn Executor>)> {
     let start = |device: &Arc<Device>| -> (String, Box<dyn Executor>) {
         (device.traits.method.name().into(), Box::new(Gpu::new(program, device.clone(), LIMITS, 1 << 30).unwrap()))
     };
-    DEVICES.iter().map(start).collect()
+    devices().iter().map(start).collect()
 }
 
 /// As a part of the largest result. Cooperative matrices round their weights to f16.
@@ -52,5 +55,5 @@ fn tolerance(executor: &str, program: &Program) -> f32 {
 
 #[test]
 fn the_check_at_start_passes() {
-    DEVICES.iter().for_each(|device| dewar_gpu::check_against_reference(device).unwrap());
+    devices().iter().for_each(|device| dewar_gpu::check_against_reference(device).unwrap());
 }

@@ -9,7 +9,7 @@ use dewar_program::*;
 use fastrand::Rng;
 
 use crate::support::*;
-use crate::{DEVICES, LIMITS, executors, open};
+use crate::{LIMITS, devices, executors, open};
 
 const FEW: Limits = Limits { rows: 5, outputs: 5, ..LIMITS };
 
@@ -59,8 +59,8 @@ fn with_state() -> Program {
 #[test]
 fn pages_and_slots_keep_their_bytes_while_the_pools_trade_room() {
     let (program, mut rng) = (with_state(), Rng::with_seed(3));
-    let Footprint { page, slot, .. } = Needs::of(&program, DEVICES[0].traits, FEW).footprint;
-    let (mut gpu, mut held) = (Gpu::new(&program, DEVICES[0].clone(), FEW, 20 * slot).unwrap(), HashMap::new());
+    let Footprint { page, slot, .. } = Needs::of(&program, devices()[0].traits, FEW).footprint;
+    let (mut gpu, mut held) = (Gpu::new(&program, devices()[0].clone(), FEW, 20 * slot).unwrap(), HashMap::new());
     for round in 0..600 {
         // Demand switches between pages and slots every hundred rounds.
         let (index, wants_pages) = (rng.usize(..24), round / 100 % 2 == 0);

@@ -11,7 +11,7 @@ use dewar_program::*;
 use fastrand::Rng;
 
 use crate::support::*;
-use crate::{DEVICES, LIMITS};
+use crate::{LIMITS, devices};
 
 const LAYERS: usize = 3;
 
@@ -97,7 +97,7 @@ fn relative_error(found: &[f32], expected: &[f32]) -> f32 {
 #[test]
 fn long_chunks_are_split_and_stay_close_to_the_reference_and_short_ones_are_not() {
     let expected = run(&mut reference::Reference::new(MODEL.clone()), &[140]);
-    for (device, share) in DEVICES.iter().flat_map(|device| [0.25, 0.75].map(|share| (device, share))) {
+    for (device, share) in devices().iter().flat_map(|device| [0.25, 0.75].map(|share| (device, share))) {
         let (mut gpu, watch) = start(device, cpu(), options(Share::Fixed(share)));
         assert!(run(&mut gpu, &[63, 1]) == unsplit(device, &[64]));
         let found = run(&mut gpu, &[70, 70]);
@@ -116,7 +116,7 @@ fn long_chunks_are_split_and_stay_close_to_the_reference_and_short_ones_are_not(
 
 #[test]
 fn each_fault_keeps_the_split_from_starting_or_stops_it_and_the_gpu_answers_alone() {
-    let (device, chunks) = (&DEVICES[0], [70, 70]);
+    let (device, chunks) = (&devices()[0], [70, 70]);
     let expected = unsplit(device, &chunks);
     for (fault, reason) in [
         (Fault::Error, "out of service"),
@@ -146,7 +146,7 @@ fn a_calibration_is_remembered_and_is_forgotten_when_the_split_loses() {
     let with = |remembered| {
         let kept = kept.clone();
         let remember = Box::new(move |calibration| kept.lock().unwrap().push(calibration));
-        start(&DEVICES[0], cpu(), SplitOptions { remembered, remember, ..options(Share::Auto) })
+        start(&devices()[0], cpu(), SplitOptions { remembered, remember, ..options(Share::Auto) })
     };
     let share = with(None).1.get().share;
     let [Some(measured)] = std::mem::take(&mut *kept.lock().unwrap())[..] else { panic!("it is remembered once") };
