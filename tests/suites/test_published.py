@@ -124,7 +124,8 @@ def test_a_tool_is_called_and_its_result_is_used_from_the_cache(model):
 @pytest.mark.parametrize(
     ("name", "kind", "written"),
     [
-        ("HuggingFaceTB-SmolLM3-3B", "hermes", '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}'),
+        # This copy of SmolLM3's template, unlike the published one, never shows the tools.
+        ("HuggingFaceTB-SmolLM3-3B", "generic", '{"name": "weather", "arguments": {"city": "Oslo"}}'),
         ("ibm-granite-granite-3.3-2B-Instruct", "granite", '<|tool_call|>[{"name": "weather", "arguments": {"city"'),
         ("meta-llama-Llama-3.1-8B-Instruct", "llama3", '{"name": "weather", "parameters": {"city": "Oslo"}}'),
         ("meta-llama-Llama-3.2-3B-Instruct", "llama3", '{"name": "weather", "parameters": {"city": "Oslo"}}'),
@@ -142,9 +143,11 @@ def test_a_publishers_template_has_its_format_and_shows_past_calls(name, kind, w
     ]
     with serve(ROOT / "tests/fixtures/llama", "--chat-template", template) as server:
         model = server.status()["model"]
+        prompt = server.post("/apply-template", messages=messages, tools=TOOLS, enable_thinking=False)["prompt"]
+        # Granite's template reads the switch only when there are no tools.
         on, off = (
-            server.post("/apply-template", messages=messages, tools=TOOLS, enable_thinking=thinks)["prompt"]
+            server.post("/apply-template", messages=messages[:1], enable_thinking=thinks)["prompt"]
             for thinks in [True, False]
         )
     assert model["tool_format"] == kind and (on != off) == (kind != "llama3")
-    assert all(text in off for text in [written, "Sleet", "A city's weather"]), off
+    assert all(text in prompt for text in [written, "Sleet", "A city's weather"]), prompt
