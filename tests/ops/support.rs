@@ -132,7 +132,10 @@ pub fn reference_results(program: &Program, chunks: &[usize]) -> Vec<f32> {
     if !file.exists() {
         std::fs::write(&file, Float::F32.encode(&compute())).unwrap();
     }
-    std::fs::read(file).unwrap().as_chunks().0.iter().map(|bytes| f32::from_le_bytes(*bytes)).collect()
+    let bytes = std::fs::read(file).unwrap();
+    let mut results = vec![0.0; bytes.len() / Float::F32.size()];
+    Float::F32.decode(&bytes, &mut results);
+    results
 }
 
 /// Close to the reference, and the same to the bit in one step as in chunks.
