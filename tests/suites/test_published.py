@@ -145,9 +145,7 @@ def test_a_publishers_template_has_its_format_and_shows_past_calls(name, kind, w
         model = server.status()["model"]
         prompt = server.post("/apply-template", messages=messages, tools=TOOLS, enable_thinking=False)["prompt"]
         # Granite's template reads the switch only when there are no tools.
-        on, off = (
-            server.post("/apply-template", messages=messages[:1], enable_thinking=thinks)["prompt"]
-            for thinks in [True, False]
-        )
+        asked = dict(messages=messages[:1]) if kind == "granite" else dict(messages=messages, tools=TOOLS)
+        on, off = (server.post("/apply-template", **asked, enable_thinking=think)["prompt"] for think in [True, False])
     assert model["tool_format"] == kind and (on != off) == (kind != "llama3")
     assert all(text in prompt for text in [written, "Sleet", "A city's weather"]), prompt
