@@ -76,6 +76,7 @@ impl<'a> Decoder<'a> {
             context,
             tower: None,
             unknown_settings: Vec::new(),
+            prefers_f16_kv: false,
             for_drafters: DrafterInputs { embedding, head, hidden_states, mtp_state },
         })
     }

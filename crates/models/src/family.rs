@@ -22,6 +22,8 @@ pub struct Family {
     pub names: Names,
     /// Whether GGUF permutes the rows of Q and K for interleaved RoPE (llama.cpp's `NORM` type, as opposed to `NEOX`).
     pub gguf_interleaved_rope: bool,
+    /// Whether an 8-bit KV cache costs it so much accuracy that it has one only on request.
+    pub prefers_f16_kv: bool,
 }
 
 impl Family {
@@ -41,6 +43,7 @@ impl Family {
             ignored_tensors: &[],
             names: &[],
             gguf_interleaved_rope: false,
+            prefers_f16_kv: false,
         }
     }
 }

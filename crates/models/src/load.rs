@@ -12,5 +12,5 @@ pub fn load(checkpoint: &Checkpoint, quant: Option<Quant>) -> Result<Model> {
     let model = (family.build)(&config, &Weights::new(checkpoint, quant).named(family.names))?;
     let unknown_settings = audit::check_settings(family, &config)?;
     audit::check_tensors(checkpoint, family, &config)?;
-    Ok(Model { unknown_settings, ..model })
+    Ok(Model { unknown_settings, prefers_f16_kv: family.prefers_f16_kv, ..model })
 }

@@ -12,6 +12,8 @@ pub struct Model {
     pub tower: Option<Tower>,
     /// Keys of `config.json` that nothing read, and whose names do not suggest that they change the arithmetic.
     pub unknown_settings: Vec<String>,
+    /// See `Family::prefers_f16_kv`.
+    pub prefers_f16_kv: bool,
     pub(crate) for_drafters: DrafterInputs,
 }
 

@@ -155,7 +155,7 @@ pub const QUANTS: Words<OrOff<Quant>> = Words(&[
 ]);
 
 const KV_CACHES: Words<KvCache> = Words(&[
-    ("auto", KvCache::Auto, "8bit if the weights are quantized, and otherwise f16"),
+    ("auto", KvCache::Auto, "8bit for quantized weights, if the model's family bears it well, and otherwise f16"),
     ("8bit", KvCache::Bits8, "Half the memory, and faster in long contexts"),
     ("f16", KvCache::F16, "16-bit floats"),
 ]);

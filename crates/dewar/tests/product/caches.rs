@@ -85,6 +85,18 @@ fn anything_that_changes_the_bits_misses_and_dewar_cache_shows_and_clears_it_all
 }
 
 #[test]
+fn quantized_weights_get_the_kv_cache_that_their_family_bears() {
+    for (model, expected) in [("llama", [true, false]), ("granitemoe", [false, true])] {
+        let choices = |kind| {
+            let server = Server::start(&fixture(model), &["--quant", "8bit", "--kv-cache", kind]);
+            answer(&server, &chat(&["Who?"])).0
+        };
+        let by_default = choices("auto");
+        assert_eq!(["8bit", "f16"].map(|kind| choices(kind) == by_default), expected, "{model}");
+    }
+}
+
+#[test]
 fn servers_that_are_killed_while_they_write_leave_no_wrong_answer() {
     let (home, model) = (tempfile::tempdir().unwrap(), fixture("qwen3_5"));
     let survivor = Server::start_in(&home, &model, &[]);

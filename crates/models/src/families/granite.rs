@@ -13,6 +13,7 @@ pub const DENSE: Family = Family {
     defaults: &[("attention_multiplier", "1.0")],
     assumes: &[("num_local_experts", "0")],
     gguf_interleaved_rope: true,
+    prefers_f16_kv: true,
     ..Family::new(&["granite"], &["granite"], |config, root| stack(config, root, FeedForward::Mlp))
 };
 

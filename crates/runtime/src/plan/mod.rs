@@ -83,7 +83,7 @@ pub fn plan(
     let tower = inputs.load_tower(&checkpoint, &mut warnings);
     model.tower.clone_from(&tower);
 
-    let backends = host.backends(inputs.kv_dtype(&checkpoint))?;
+    let backends = host.backends(inputs.kv_dtype(&model, &checkpoint))?;
     let (drafters, placed) = inputs.place_with_drafter(&backends, &mut model, &checkpoint, &mut warnings)?;
     let Placed { chosen: placement, fallback, warning } = placed.map_err(|misfit| inputs.misfit(host, misfit))?;
     warnings.extend(warning);
@@ -154,9 +154,10 @@ impl<'a> Inputs<'a> {
         }
     }
 
-    fn kv_dtype(self, checkpoint: &Checkpoint) -> KvDtype {
+    fn kv_dtype(self, model: &Model, checkpoint: &Checkpoint) -> KvDtype {
+        let is_quantized = self.config.quant.flatten().is_some() || checkpoint.is_quantized();
         match self.config.kv_cache {
-            KvCache::Auto if self.config.quant.flatten().is_some() || checkpoint.is_quantized() => KvDtype::Int8,
+            KvCache::Auto if is_quantized && !model.prefers_f16_kv => KvDtype::Int8,
             KvCache::Bits8 => KvDtype::Int8,
             KvCache::Auto | KvCache::F16 => KvDtype::F16,
         }
