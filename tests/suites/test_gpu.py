@@ -1,6 +1,7 @@
 """Real weights on the GPU executor. `.ci/run` gives it software Vulkan."""
 
 import json
+import os
 
 import pytest
 from conftest import BUILD, DEWAR, ROOT, run, serve
@@ -48,3 +49,35 @@ def test_it_is_close_to_the_reference_with_and_without_the_split(smol, prose):
     assert found["alone"] != found["split"]
     assert found["alone"]["kl_divergence"] < 5e-3
     assert found["split"]["kl_divergence"] < 1e-2
+
+
+@pytest.mark.slow
+def test_the_report_passes_and_its_tuning_is_used_and_changes_no_bit(tmp_path):
+    def report(stage, *flags):
+        command = [DEWAR, "bench", "--suite", "gpu", "--stage", stage, "--report", file, "--rounds", 1, "--json"]
+        return [json.loads(line) for line in run(*command, *flags, env=environment).stdout.splitlines()]
+
+    def check(action):
+        model = ["--model", ROOT / "tests/fixtures/qwen3_5_moe-mlx-mixed", "--device", "gpu"]
+        prompts = ["--prompts", tmp_path / "prompts.json"] if action == "record" else []
+        run(DEWAR, "check", action, tmp_path / "bundle.json", *model, *prompts, env=environment)
+
+    file, environment = tmp_path / "report.jsonl", os.environ | {"DEWAR_HOME": str(tmp_path / "home")}
+    (tmp_path / "prompts.json").write_text(json.dumps([{"prompt": "one two three " * 20, "max_tokens": 8}]))
+    check("record")
+    parity, tuning = report("parity"), report("tuning")
+    assert sum("check" in line for line in parity) >= 22
+    assert len({line["hash"] for line in tuning if "hash" in line}) == 1
+
+    # Timing may well keep the defaults, so each knob is also turned by hand.
+    [stored] = (tmp_path / "home/calibration").glob("tuning-*.json")
+    turned = {line["item"]: line["value"] for line in tuning if "value" in line}
+    stored.write_text(json.dumps(json.loads(stored.read_text()) | turned))
+    check("compare")
+    speed = report("speed", "--peer", os.environ["LLAMA_CPP_BIN"])
+    assert speed[0]["tuning"] == turned
+    races = [line for line in speed if "phase" in line]
+    assert len(races) == 18 and all(line["speeds"][0] > 0 and line["peer_best_speeds"][0] > 0 for line in races)
+    assert any(shader["seconds"] > 0 for line in speed for shader in line.get("profile", []))
+    assert [json.loads(line) for line in file.read_text().splitlines()] == parity + tuning + speed
+    assert [path.name for path in (tmp_path / "home").glob("bench-*")] == []

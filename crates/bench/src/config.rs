@@ -4,6 +4,7 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
+use dewar_runtime::Backend;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Suite {
@@ -37,4 +38,9 @@ pub fn peer_program(flag: &str, folder: &Path, name: &str, model: &Path) -> Resu
     ensure!(program.is_file(), "{flag} {} holds no {name}", folder.display());
     ensure!(model.is_file(), "{flag} needs a GGUF file as --model, and {} is a folder", model.display());
     Ok(program)
+}
+
+/// The peer's `-ngl`, which gives it the kind of device that Dewar has.
+pub fn gpu_layers(backend: &dyn Backend) -> &'static str {
+    if backend.memory().is_some() { "999" } else { "0" }
 }

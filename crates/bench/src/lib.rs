@@ -3,10 +3,12 @@
 //! Internal to Dewar: this API may change in any release.
 
 mod agent;
+mod children;
 mod config;
 mod conversations;
 mod drafting;
 mod endurance;
+pub mod gpu;
 mod latency;
 mod llama_bench;
 mod recording;

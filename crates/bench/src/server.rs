@@ -4,7 +4,6 @@ use std::fs::File;
 use std::net::TcpListener;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
-use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -12,35 +11,10 @@ use dewar_runtime::{Host, LoadPlan};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::config::{BenchConfig, peer_program};
+use crate::children::running;
+use crate::config::{BenchConfig, gpu_layers, peer_program};
 
 const START_LIMIT: Duration = Duration::from_secs(600);
-
-/// Each server's process and home. A home may hold gigabytes, so Ctrl-C removes it.
-static RUNNING: LazyLock<Mutex<Vec<(u32, PathBuf)>>> = LazyLock::new(|| {
-    #[cfg(unix)]
-    if let Ok(mut signals) = signal_hook::iterator::Signals::new([signal_hook::consts::SIGINT]) {
-        std::thread::spawn(move || {
-            signals.forever().next();
-            let running = running();
-            for (process, home) in running.iter() {
-                // SAFETY: neither call touches memory. A child leaves the list before it is told to stop and waited
-                // for.
-                unsafe {
-                    libc::kill(*process as libc::pid_t, libc::SIGKILL);
-                    libc::waitpid(*process as libc::pid_t, std::ptr::null_mut(), 0);
-                }
-                let _ = std::fs::remove_dir_all(home);
-            }
-            std::process::exit(128 + signal_hook::consts::SIGINT);
-        });
-    }
-    Mutex::default()
-});
-
-fn running() -> MutexGuard<'static, Vec<(u32, PathBuf)>> {
-    RUNNING.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 pub struct Server {
     command: Command,
@@ -85,7 +59,7 @@ impl Server {
     ) -> Result<Self> {
         Self::start(host, peer_program("--peer", folder, "llama-server", &plan.source.path)?, true, |command, home| {
             command.arg("-m").arg(&plan.source.path).arg("--slot-save-path").arg(home);
-            command.args(["-t", &host.threads().to_string(), "-ngl", "0"]).args(flags);
+            command.args(["-t", &host.threads().to_string(), "-ngl", gpu_layers(&*plan.placement.backend)]).args(flags);
             command.args(["-np", &streams.to_string(), "-c", &(streams * context).to_string()]);
         })
     }

@@ -21,7 +21,9 @@ pub fn run(config: &BenchConfig, host: &Host, plan: LocalPlan) -> Result<Report>
         "--prompt-tokens {prompt_tokens} and --decode-tokens {decode_tokens} do not fit the context of {context}"
     );
     let open = |flag, folder: Option<&Path>| {
-        folder.map(|folder| LlamaBench::new(flag, folder, &plan.source.path, threads)).transpose()
+        folder
+            .map(|folder| LlamaBench::new(flag, folder, &plan.source.path, threads, &*plan.placement.backend))
+            .transpose()
     };
     let (peer, ik) = (open("--peer", config.peer.as_deref())?, open("--peer-ik", config.peer_ik.as_deref())?);
     let work = Work {

@@ -13,6 +13,7 @@ mod key;
 mod logprobs;
 mod memory_plan;
 mod native;
+mod outputs;
 mod request;
 mod sampling;
 
@@ -22,7 +23,9 @@ pub use dewar_program::{Image, ImageConfig};
 pub use guide::{Guidance, Guide};
 pub use logprobs::TokenLogprobs;
 pub use memory_plan::{MemoryPlan, Shortfall};
-pub use native::{ENCODER_CACHE_IMAGES, IdleRelease, Native, Options, PREFILL_ROWS, STEP_OUTPUTS, STEP_ROWS, Vision};
+pub use native::{
+    ENCODER_CACHE_IMAGES, IdleRelease, Native, Options, PREFILL_ROWS, REPLY_ROWS, STEP_OUTPUTS, STEP_ROWS, Vision,
+};
 pub use request::{
     DraftCounts, EngineStats, Event, Failure, FailureKind, Finish, ModelLimits, Priority, Request, ValidationError,
 };

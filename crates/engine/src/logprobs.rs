@@ -39,6 +39,19 @@ pub(crate) fn by_rank(a: &(u32, f32), b: &(u32, f32)) -> Ordering {
     b.1.total_cmp(&a.1).then(a.0.cmp(&b.0))
 }
 
+/// The same as `best` of a whole row, from all its tokens above `floor`. `None` if those cannot tell.
+pub(crate) fn best_above(
+    tokens: impl Iterator<Item = (u32, f32)>,
+    floor: f32,
+    count: usize,
+) -> Option<Vec<(u32, f32)>> {
+    let mut ranked: Vec<_> = tokens.filter(|&(_, value)| value > floor).collect();
+    ranked.sort_unstable_by(by_rank);
+    ranked.truncate(count);
+    // `best` takes the two zeros for equal, and `by_rank` does not.
+    (ranked.len() == count && ranked.last().is_none_or(|&(_, value)| value != 0.0)).then_some(ranked)
+}
+
 /// The `count` largest values with their tokens, in rank order.
 pub(crate) fn best(values: &[f32], count: usize) -> Vec<(u32, f32)> {
     let count = count.min(values.len());

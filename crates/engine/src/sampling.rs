@@ -4,8 +4,10 @@
 use std::borrow::Cow;
 use std::collections::{HashMap, VecDeque};
 
+use dewar_program::Shortlist;
+
 use crate::Guide;
-use crate::logprobs::{best, by_rank, largest};
+use crate::logprobs::{best, best_above, by_rank, largest};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Sampling {
@@ -44,6 +46,9 @@ impl Default for Sampling {
 const NEGLIGIBLE: f32 = 30.0;
 /// XORed into the seed for the draw that follows a token that the grammar rejected.
 const SECOND_DRAW: u64 = 0x5EC0_D5EE_D5EC_0D5E;
+
+/// A shortlist is too often shorter than a larger top-k.
+const MOST_SHORTLISTED: usize = 64;
 
 const IN_PROMPT: usize = 0;
 const IN_REPLY: usize = 1;
@@ -102,15 +107,35 @@ impl Sampler {
         token
     }
 
+    /// The best tokens that decide a draw, if no others can. A token that is not among them must never rise.
+    pub fn deciding_tokens(&self) -> Option<usize> {
+        let Sampling { temperature, top_k, repetition_penalty, presence_penalty, frequency_penalty, .. } =
+            self.settings;
+        let only_lowers =
+            self.bias.is_empty() && repetition_penalty >= 1.0 && presence_penalty >= 0.0 && frequency_penalty >= 0.0;
+        let count = if temperature == 0.0 { 1 } else { top_k };
+        (only_lowers && (1..=MOST_SHORTLISTED).contains(&count)).then_some(count)
+    }
+
+    /// Picks just as `pick` would from the whole row. `None`, with nothing changed, if the shortlist cannot tell.
+    pub fn pick_among(&mut self, Shortlist { tokens, floor, .. }: &Shortlist, position: usize) -> Option<u32> {
+        let adjusted = tokens.iter().map(|&(token, logit)| {
+            (token, self.seen.get(&token).map_or(logit, |&counts| self.settings.penalized(logit, counts)))
+        });
+        let token = self.settings.foresee(&best_above(adjusted, *floor, self.deciding_tokens()?)?, position);
+        if let Some(guide) = &mut self.guide {
+            guide.permits(token).then(|| guide.advance(token))?;
+        }
+        self.count(token, IN_REPLY);
+        Some(token)
+    }
+
     fn adjust<'a>(&self, logits: &'a [f32]) -> Cow<'a, [f32]> {
-        let Sampling { repetition_penalty, presence_penalty, frequency_penalty, .. } = self.settings;
         let mut logits = Cow::Borrowed(logits);
         if self.settings.has_penalties() {
-            for (&token, &[_, count]) in self.seen.iter().filter(|(_, counts)| **counts != [0; 2]) {
+            for (&token, &counts) in &self.seen {
                 let logit = &mut logits.to_mut()[token as usize];
-                let scaled = if *logit > 0.0 { *logit / repetition_penalty } else { *logit * repetition_penalty };
-                let lowered = scaled - presence_penalty * count.min(1) as f32 - frequency_penalty * count as f32;
-                *logit = lowered.clamp(f32::MIN, f32::MAX);
+                *logit = self.settings.penalized(*logit, counts);
             }
         }
         self.bias.iter().for_each(|&(token, bias)| logits.to_mut()[token as usize] += bias);
@@ -121,6 +146,15 @@ impl Sampler {
 impl Sampling {
     pub fn has_penalties(&self) -> bool {
         (self.repetition_penalty, self.presence_penalty, self.frequency_penalty) != (1.0, 0.0, 0.0)
+    }
+
+    fn penalized(&self, logit: f32, counts: [u32; 2]) -> f32 {
+        let (Self { repetition_penalty, presence_penalty, frequency_penalty, .. }, count) = (*self, counts[IN_REPLY]);
+        if counts == [0; 2] || !self.has_penalties() {
+            return logit;
+        }
+        let scaled = if logit > 0.0 { logit / repetition_penalty } else { logit * repetition_penalty };
+        (scaled - presence_penalty * count.min(1) as f32 - frequency_penalty * count as f32).clamp(f32::MIN, f32::MAX)
     }
 
     fn choose(&self, logits: &[f32], position: usize) -> u32 {
@@ -321,6 +355,36 @@ mod tests {
         for settings in [plain(), Sampling { top_k: 3, ..plain() }, Sampling { top_p: 0.8, ..plain() }] {
             assert!((0..200).all(|at| settings.foresee(&best(&logits, 5), at) == settings.choose(&logits, at)));
         }
+    }
+
+    #[test]
+    fn a_shortlist_gives_the_token_that_the_whole_row_would_or_none() {
+        let (mut rng, mut told) = (fastrand::Rng::with_seed(2), [0; 2]);
+        for seed in 0..400 {
+            let settings = Sampling {
+                temperature: [0.0, 0.8][rng.usize(..2)],
+                top_k: [0, 1, 5, 20][rng.usize(..4)],
+                top_p: [1.0, 0.9][rng.usize(..2)],
+                repetition_penalty: [1.0, 1.0, 1.3, 0.5][rng.usize(..4)],
+                presence_penalty: [0.0, 0.0, 1.5, -4.0][rng.usize(..4)],
+                frequency_penalty: [0.0, 0.5][rng.usize(..2)],
+                seed,
+                ..plain()
+            };
+            let [mut whole, mut short] = [0, 1].map(|_| Sampler::new(settings, &[3, 4, 5], Some(8)));
+            for position in 0..20 {
+                // Coarse values, so that there are ties, and zeros of both signs.
+                let signed = |_| f32::from(rng.u8(..12)) / 2.0 * [-1.0, -1.0, 1.0][rng.usize(..3)];
+                let logits: Vec<f32> = (0..60).map(signed).collect();
+                let floor = f32::from(rng.i8(-3..5));
+                let mut tokens: Vec<_> = (0..).zip(logits.iter().copied()).filter(|pair| pair.1 > floor).collect();
+                rng.shuffle(&mut tokens);
+                let picked = short.pick_among(&Shortlist { tokens, floor, extra: Vec::new() }, position);
+                told[usize::from(picked.is_some())] += 1;
+                assert_eq!(picked.unwrap_or_else(|| short.pick(&logits, position)), whole.pick(&logits, position));
+            }
+        }
+        assert!(told.iter().all(|&count| count > 2000), "{told:?}");
     }
 
     #[test]

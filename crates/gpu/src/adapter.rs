@@ -5,21 +5,34 @@ use wgpu::{Backends, CooperativeScalarType, DeviceType, Features};
 pub(crate) const FOR_COOPERATIVE_MATRICES: Features =
     Features::EXPERIMENTAL_COOPERATIVE_MATRIX.union(Features::SUBGROUP).union(Features::SHADER_F16);
 
+/// A GPU's memory, in bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Memory {
+    /// A card's, and how much of it the driver offers beside what other programs hold.
+    Own { size: usize, budget: Option<usize> },
+    /// The machine's, and how much of it the driver lets the GPU hold.
+    Shared { budget: Option<usize> },
+}
+
 pub struct Adapter(pub(crate) wgpu::Adapter);
 
 impl Adapter {
-    /// The likeliest to be fastest comes first, and software renderers last.
+    /// Cards come first, by their free memory, and software renderers last.
     pub fn all() -> Vec<Self> {
         let backends = Backends::VULKAN | Backends::METAL | Backends::DX12;
         let options = wgpu::InstanceDescriptor::new_without_display_handle();
         let instance =
             wgpu::Instance::new(wgpu::InstanceDescriptor { backends, flags: wgpu::InstanceFlags::empty(), ..options });
         let mut all: Vec<_> = pollster::block_on(instance.enumerate_adapters(backends)).into_iter().map(Self).collect();
-        all.sort_by_key(|adapter| match adapter.0.get_info().device_type {
-            DeviceType::DiscreteGpu => 0,
-            DeviceType::IntegratedGpu => 1,
-            DeviceType::VirtualGpu | DeviceType::Other => 2,
-            DeviceType::Cpu => 3,
+        all.sort_by_cached_key(|adapter| {
+            let kind = match adapter.0.get_info().device_type {
+                DeviceType::DiscreteGpu => 0,
+                DeviceType::IntegratedGpu => 1,
+                DeviceType::VirtualGpu | DeviceType::Other => 2,
+                DeviceType::Cpu => 3,
+            };
+            let room = if let Memory::Own { size, budget } = adapter.memory() { budget.unwrap_or(size) } else { 0 };
+            (kind, std::cmp::Reverse(room))
         });
         all
     }
@@ -39,26 +52,51 @@ impl Adapter {
         self.0.get_info().device_type == DeviceType::Cpu
     }
 
-    /// The bytes of a card's own memory. `None` if it shares the machine's, or does not say.
-    pub fn own_memory(&self) -> Option<usize> {
-        if self.0.get_info().device_type == DeviceType::DiscreteGpu { self.largest_local_heap() } else { None }
+    /// Its maker's PCI id.
+    pub fn vendor(&self) -> u32 {
+        self.0.get_info().vendor
+    }
+
+    pub fn memory(&self) -> Memory {
+        let is_card = self.0.get_info().device_type == DeviceType::DiscreteGpu;
+        self.ask_driver(is_card).unwrap_or(Memory::Shared { budget: None })
     }
 
     #[cfg(target_vendor = "apple")]
-    fn largest_local_heap(&self) -> Option<usize> {
-        None
+    fn ask_driver(&self, is_card: bool) -> Option<Memory> {
+        use objc2_metal::MTLDevice;
+        // SAFETY: the handle is only asked a question, while `self` keeps it alive.
+        let metal = unsafe { self.0.as_hal::<wgpu::hal::api::Metal>() }?;
+        let size = metal.raw_device().recommendedMaxWorkingSetSize() as usize;
+        Some(if is_card { Memory::Own { size, budget: None } } else { Memory::Shared { budget: Some(size) } })
     }
 
     #[cfg(not(target_vendor = "apple"))]
-    fn largest_local_heap(&self) -> Option<usize> {
-        const DEVICE_LOCAL: u32 = 1;
-        // SAFETY: the handles are only asked a question, while `self` keeps them alive.
-        let memory = unsafe {
-            let vulkan = self.0.as_hal::<wgpu::hal::api::Vulkan>()?;
-            vulkan.shared_instance().raw_instance().get_physical_device_memory_properties(vulkan.raw_physical_device())
-        };
-        let heaps = memory.memory_heaps_as_slice().iter().filter(|heap| heap.flags.as_raw() & DEVICE_LOCAL != 0);
-        heaps.map(|heap| heap.size as usize).max()
+    fn ask_driver(&self, is_card: bool) -> Option<Memory> {
+        use ash::vk;
+        // SAFETY: the handles are only asked questions, while `self` keeps them alive.
+        let vulkan = unsafe { self.0.as_hal::<wgpu::hal::api::Vulkan>() }?;
+        let (instance, device) = (vulkan.shared_instance(), vulkan.raw_physical_device());
+        // SAFETY: as above.
+        let memory = unsafe { instance.raw_instance().get_physical_device_memory_properties(device) };
+        let heaps = memory.memory_heaps_as_slice().iter().enumerate();
+        if !is_card {
+            // Its budget would follow the machine's free memory, which passes.
+            return Some(Memory::Shared { budget: Some(heaps.map(|(_, heap)| heap.size as usize).sum()) });
+        }
+        let local = heaps.filter(|(_, heap)| heap.flags.contains(vk::MemoryHeapFlags::DEVICE_LOCAL));
+        let (index, heap) = local.max_by_key(|(_, heap)| heap.size)?;
+        let abilities = vulkan.physical_device_capabilities();
+        let version = instance.instance_api_version().min(abilities.properties().api_version);
+        let has_budget = version >= vk::API_VERSION_1_1 && abilities.supports_extension(ash::ext::memory_budget::NAME);
+        let budget = has_budget.then(|| {
+            let mut budget = vk::PhysicalDeviceMemoryBudgetPropertiesEXT::default();
+            let mut properties = vk::PhysicalDeviceMemoryProperties2::default().push_next(&mut budget);
+            // SAFETY: as above. Vulkan 1.1 has the call, and the device has the extension.
+            unsafe { instance.raw_instance().get_physical_device_memory_properties2(device, &mut properties) };
+            budget.heap_budget[index].saturating_sub(budget.heap_usage[index]) as usize
+        });
+        Some(Memory::Own { size: heap.size as usize, budget })
     }
 
     /// Whether it has 8 by 8 matrices of f16 with sums in f32.

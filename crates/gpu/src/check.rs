@@ -8,11 +8,14 @@ use dewar_program::reference::Reference;
 use dewar_program::*;
 use fastrand::Rng;
 
-use crate::{Device, Gpu, Limits};
+use crate::{Device, Gpu, Limits, Tuning};
 
 /// These chunk sizes exercise each matmul tile height, and two runs of keys.
 const CHUNKS: [usize; 7] = [1, 3, 12, 47, 1, 1, 2];
 const TOKENS: usize = 67;
+/// Far enough for a KV split to have two runs of keys.
+const DEPTH: usize = 2112;
+const LIMITS: Limits = Limits { rows: TOKENS, outputs: TOKENS, context: DEPTH + TOKENS, split_channels: 0 };
 
 /// The logits of the last `TOKENS` rows. The state is discarded.
 fn run(executor: &mut dyn Executor, tokens: &[u32], chunks: &[usize]) -> Result<Vec<Vec<f32>>, StepError> {
@@ -56,12 +59,7 @@ fn small_model() -> Program {
 /// Runs a small model here and on the reference executor.
 pub fn check_against_reference(device: &Arc<Device>) -> Result<(), StepError> {
     let (program, tokens): (_, Vec<_>) = (small_model(), (0..TOKENS as u32).collect());
-    let mut gpu = Gpu::new(
-        &program,
-        device.clone(),
-        Limits { rows: TOKENS, outputs: TOKENS, context: TOKENS, split_channels: 0 },
-        0,
-    )?;
+    let mut gpu = Gpu::new(&program, device.clone(), LIMITS, 0)?;
     gpu.warm_up()?;
     let found = run(&mut gpu, &tokens, &CHUNKS)?;
     let expected = run(&mut Reference::new(program.clone()), &tokens, &[TOKENS])?;
@@ -74,7 +72,26 @@ pub fn check_against_reference(device: &Arc<Device>) -> Result<(), StepError> {
             return Err(StepError::Device(format!("{name} is {percent:.0}% off the reference executor's result")));
         }
     }
-    check_row_counts(&mut gpu, &program, TOKENS, TOKENS)
+    check_row_counts(&mut gpu, &program, TOKENS, TOKENS)?;
+    let unsplit = Tuning { enough_workgroups: 0, ..device.traits.tuning };
+    check_at_depth(&mut gpu, &mut Gpu::tuned(&program, device.clone(), unsplit, LIMITS, 0)?)
+}
+
+/// Deep in a context, a tree's rows with their keys split among workgroups must equal a chain's without.
+fn check_at_depth(split: &mut dyn Executor, unsplit: &mut dyn Executor) -> Result<(), StepError> {
+    // The first two pages stand for all of the context, so that it need not be computed.
+    let pages: Vec<_> = (0..DEPTH / PAGE_TOKENS).map(|page| page % 2).chain([2]).map(PageId).collect();
+    let (first, slot): (Vec<_>, _) = ((0..2 * PAGE_TOKENS as u32).collect(), RecurrentSlot(0));
+    let rows = |executor: &mut dyn Executor, segment| -> Result<Vec<Vec<f32>>, StepError> {
+        executor.run(Step { segments: &[Segment::chain(&first, 0, &pages, slot, 0)] })?;
+        Ok(executor.run(Step { segments: &[segment] })?.rows().map(<[f32]>::to_vec).collect())
+    };
+    let tree = rows(split, Segment::tree(&[1, 2, 3, 4, 5], &[0, 0, 0, 2, 3], DEPTH, &pages, slot))?;
+    let chain = rows(unsplit, Segment::chain(&[1, 3, 4, 5], DEPTH, &pages, slot, 4))?;
+    if [0, 2, 3, 4].iter().map(|&row| &tree[row]).ne(&chain) {
+        return Err(StepError::Device("its results for a draft tree differ from those for a chain".into()));
+    }
+    Ok(())
 }
 
 /// Runs the same tokens in steps of several sizes, which must change no bit. A driver compiles each model's shaders

@@ -7,13 +7,19 @@ use std::sync::{Arc, Mutex, OnceLock, mpsc};
 use std::time::Duration;
 
 use dewar_program::StepError;
-use wgpu::{Buffer, BufferUsages, CommandEncoder, ComputePipeline};
+use wgpu::{Buffer, BufferUsages, CommandEncoder, ComputePipeline, Features};
 
 use crate::adapter::{Adapter, FOR_COOPERATIVE_MATRICES};
 use crate::shader::{Shader, files};
+use crate::submits::Pace;
+use crate::tuning::Tuning;
 
 /// A software renderer can take minutes over a step. A real GPU's driver gives up long before.
 const LONGEST_WAIT: Duration = Duration::from_secs(600);
+
+/// What the largest workgroups need. Every desktop GPU of the last ten years has it.
+const WORKGROUP_THREADS: u32 = 512;
+const WORKGROUP_BYTES: u32 = 32 << 10;
 
 /// How linear layers are multiplied. Either way, the number of rows changes no bit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,6 +47,7 @@ pub struct Traits {
     pub subgroup_width: usize,
     /// The most bytes that a shader can be given in one buffer.
     pub largest_buffer: usize,
+    pub tuning: Tuning,
 }
 
 /// The buffers of a dispatch: its parameters, the step's tables, the values, weights, and state.
@@ -51,7 +58,8 @@ pub struct Device {
     pub traits: Traits,
     pub name: String,
     pub driver: String,
-    device: wgpu::Device,
+    pub pace: Pace,
+    pub(crate) device: wgpu::Device,
     pub(crate) queue: wgpu::Queue,
     layout: wgpu::BindGroupLayout,
     /// Bound where a shader needs nothing.
@@ -73,11 +81,17 @@ impl Device {
             return Err(failed("it has no 8 by 8 cooperative matrices"));
         }
         let (mut options, limits) = (wgpu::DeviceDescriptor::default(), adapter.0.limits());
+        if limits.max_compute_invocations_per_workgroup.min(limits.max_compute_workgroup_size_x) < WORKGROUP_THREADS
+            || limits.max_compute_workgroup_storage_size < WORKGROUP_BYTES
+        {
+            return Err(failed("its workgroups have fewer than 512 threads or less than 32 KiB"));
+        }
         options.required_limits = limits.clone();
+        options.required_features = Features::IMMEDIATES | adapter.0.features() & Features::TIMESTAMP_QUERY;
         // Larger buffers then get memory of their own, and strand none.
         options.memory_hints = wgpu::MemoryHints::Manual { suballocated_device_memory_block_size: 4 << 20..4 << 20 };
         if is_cooperative {
-            options.required_features = FOR_COOPERATIVE_MATRICES;
+            options.required_features |= FOR_COOPERATIVE_MATRICES;
             // SAFETY: the one shader that uses the feature keeps to its rules: whole subgroups take part, and tiles
             // lie within their arrays.
             options.experimental_features = unsafe { wgpu::ExperimentalFeatures::enabled() };
@@ -101,8 +115,11 @@ impl Device {
         let entries: Vec<_> = (0..).zip(WRITTEN).map(entry).collect();
         // Shaders count words in 32 bits, and some drivers count bytes so.
         let largest_buffer = limits.max_storage_buffer_binding_size.min(limits.max_buffer_size).min(u32::MAX.into());
+        // Metal has no packed dot product, and its integer multiplies take four times as long as FMAs.
+        let tuning = Tuning { float_dots: adapter.0.get_info().backend == wgpu::Backend::Metal, ..Tuning::default() };
         let mut this = Self {
-            traits: Traits { method, subgroup_width: 0, largest_buffer: largest_buffer as usize },
+            traits: Traits { method, subgroup_width: 0, largest_buffer: largest_buffer as usize, tuning },
+            pace: Pace::default(),
             name: adapter.name(),
             driver: adapter.driver(),
             layout: device
@@ -163,7 +180,7 @@ impl Device {
         self.device.destroy();
     }
 
-    fn buffer(&self, size: usize, usage: BufferUsages) -> Result<Buffer, StepError> {
+    pub(crate) fn buffer(&self, size: usize, usage: BufferUsages) -> Result<Buffer, StepError> {
         let scope = self.device.push_error_scope(wgpu::ErrorFilter::OutOfMemory);
         let padded = size.max(1).next_multiple_of(16) as u64;
         let options = wgpu::BufferDescriptor { label: None, size: padded, usage, mapped_at_creation: false };
@@ -205,7 +222,7 @@ impl Device {
         let layout = self.device.create_pipeline_layout(&wgpu::PipelineLayoutDescriptor {
             label: None,
             bind_group_layouts: &[Some(&self.layout)],
-            immediate_size: 0,
+            immediate_size: 4,
         });
         let pipeline = self.device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
             label,

@@ -67,6 +67,11 @@ impl Layout {
 
     /// The start of a shader, with `load_block` for this layout. The shader's first parameter must be `blocks`.
     pub fn shader(self) -> Shader {
+        self.shader_with(false)
+    }
+
+    /// The same, with a choice of how integer sums are made.
+    pub fn shader_with(self, float_dots: bool) -> Shader {
         let [header, block, group_blocks] = self.geometry();
         let float = match self.encoding {
             Encoding::Float(float) | Encoding::Quantized(Scheme { float, .. }) => float,
@@ -79,7 +84,9 @@ impl Layout {
             .with("IS_F32", float == Float::F32)
             .with("IS_BF16", float == Float::Bf16);
         match self.encoding {
-            Encoding::Quantized(scheme) if self.is_integer() => with_codes(shader, scheme),
+            Encoding::Quantized(scheme) if self.is_integer() => {
+                with_codes(shader.and(if float_dots { files!("float_dots") } else { files!("packed_dots") }), scheme)
+            }
             Encoding::Quantized(_) => shader.and(files!("float_sums", "floats")).with("BITS", 8),
             Encoding::Float(float) => shader.and(files!("float_sums", "floats")).with("BITS", 8 * float.size()),
             Encoding::Trellis(code) => {

@@ -1,9 +1,10 @@
-//! The GPU executor, on wgpu. It compiles a program into dispatches, and runs a step as one submission.
+//! The GPU executor, on wgpu. It compiles a program into dispatches, and runs a step with one wait.
 //!
 //! Internal to Dewar: this API may change in any release.
 
 mod adapter;
 mod check;
+mod counter;
 mod device;
 mod fence;
 mod layout;
@@ -11,26 +12,36 @@ mod loaded;
 mod needs;
 mod plan;
 mod pool;
+mod profile;
 mod shader;
 mod split;
 mod state;
+mod submits;
 mod tables;
 #[cfg(test)]
 mod translation;
+mod tuning;
 mod weights;
 
 use std::sync::Arc;
+use std::time::Instant;
 
-use dewar_program::{Executor, Fill, Logits, Program, Segment, Snapshot, StateId, Step, StepError};
+use dewar_program::{
+    Executor, Fill, Logits, Program, Segment, Shortlist, Shortlister, Snapshot, StateId, Step, StepError,
+};
 
-pub use adapter::Adapter;
+pub use adapter::{Adapter, Memory};
 pub use check::{check_against_reference, check_row_counts};
+pub use counter::{Counter, StepCounts};
 pub use device::{Device, Method, Traits};
-pub use needs::Needs;
+pub use needs::{Needs, check_support};
+pub use plan::Work;
+pub use profile::LaunchTime;
 pub use split::{Calibration, Share, SplitOptions, SplitReport, SplitState, SplitWatch};
+pub use tuning::{KNOBS, Knob, Tuning};
 
 use loaded::Loaded;
-use plan::{Compiled, Feed, Var};
+use plan::{Compiled, Feed, Plan, Var};
 use split::Split;
 use state::State;
 use tables::Counts;
@@ -50,21 +61,49 @@ pub struct Limits {
 
 pub struct Gpu {
     device: Arc<Device>,
+    traits: Traits,
     limits: Limits,
     /// `None` while the weights are released.
     loaded: Option<Loaded>,
     state: State,
     split: Option<Split>,
     logits: Vec<f32>,
+    /// The plan that ran last.
+    latest: usize,
+    /// The pages and slots whose memory is held while the weights are.
+    reserved: Option<[usize; 2]>,
 }
 
 impl Gpu {
     /// Uploads the weights. Pages and slots will take no more than `cache_bytes` if the ids in use leave some of that
     /// spare.
     pub fn new(program: &Program, device: Arc<Device>, limits: Limits, cache_bytes: usize) -> Result<Self, StepError> {
-        let compiled = plan::compile(program, device.traits, limits);
+        let tuning = device.traits.tuning;
+        Self::tuned(program, device, tuning, limits, cache_bytes)
+    }
+
+    /// The same, with another tuning than the device's.
+    pub fn tuned(
+        program: &Program,
+        device: Arc<Device>,
+        tuning: Tuning,
+        limits: Limits,
+        cache_bytes: usize,
+    ) -> Result<Self, StepError> {
+        let traits = Traits { tuning, ..device.traits };
+        let compiled = plan::compile(program, traits, limits);
         let state = State::new(device.clone(), compiled.state.clone(), limits, cache_bytes)?;
-        let mut this = Self { device, limits, loaded: None, state, split: None, logits: Vec::new() };
+        let mut this = Self {
+            device,
+            traits,
+            limits,
+            loaded: None,
+            state,
+            split: None,
+            logits: Vec::new(),
+            latest: 0,
+            reserved: None,
+        };
         this.load(compiled).map(|()| this)
     }
 
@@ -72,6 +111,11 @@ impl Gpu {
     pub fn warm_up(&self) -> Result<(), StepError> {
         self.loaded.iter().for_each(|loaded| loaded.make_pipelines(&self.device));
         self.device.check()
+    }
+
+    /// Takes the memory for some pages and slots now and keeps it, so that another program cannot.
+    pub fn reserve(&mut self, pages: usize, slots: usize) -> Result<(), StepError> {
+        self.state.reserve(*self.reserved.insert([pages, slots]))
     }
 
     fn load(&mut self, compiled: Compiled) -> Result<(), StepError> {
@@ -86,13 +130,16 @@ impl Gpu {
         which: usize,
         step: Step,
         accepted: &[usize],
+        shortlisted: usize,
     ) -> Result<(wgpu::CommandEncoder, Counts), StepError> {
+        let counts = Counts { shortlisted, ..Counts::of(step) };
+        self.check_extents(which, &counts);
         self.device.check()?;
-        let (Self { device, state, loaded, .. }, counts) = (self, Counts::of(step));
+        let Self { device, state, loaded, .. } = self;
         let loaded = loaded.as_mut().expect("the weights are loaded before a step");
         let encoder = state.prepare(step)?;
         let ropes = if accepted.is_empty() { &loaded.plans[which].ropes[..] } else { &[] };
-        let tables = tables::write(step, counts, ropes, accepted, |id| state.place(id));
+        let tables = tables::write(step, &counts, ropes, accepted, |id| state.place(id));
         loaded.begin(device, state, &tables)?;
         let plan = &loaded.plans[which];
         let has_images = step.rows().any(|(segment, row)| segment.image_embedding(row).is_some());
@@ -107,28 +154,77 @@ impl Gpu {
     }
 
     /// The plan sized every block of values for steps within the limits.
-    fn check_extents(&self, which: usize, step: Step) {
-        let (Counts { rows, tree_rows, .. }, limits) = (Counts::of(step), self.limits);
-        let kept = if which == 0 { tree_rows } else { 0 };
+    fn check_extents(&self, which: usize, Counts { rows, tree_rows, spans, .. }: &Counts) {
+        let (kept, limits) = (if which == 0 { *tree_rows } else { 0 }, self.limits);
         assert!(rows[0] <= limits.rows && rows[1].max(kept) <= limits.outputs, "a step is within {limits:?}");
-        assert!(step.positions().all(|position| position < limits.context), "a step is within {limits:?}");
+        assert!(spans.iter().all(|span| span.position < limits.context), "a step is within {limits:?}");
     }
 
-    fn evaluate(&mut self, which: usize, step: Step) -> Result<Logits<'_>, StepError> {
-        self.check_extents(which, step);
-        let (mut encoder, counts) = self.begin(which, step, &[])?;
-        let Self { device, loaded, split, logits, .. } = self;
-        let loaded = loaded.as_ref().expect("the step has begun");
-        let (plan, list) = (&loaded.plans[which], loaded.list(which, false));
-        match split.as_mut().filter(|split| which == 0 && split.takes(counts)) {
-            Some(split) => encoder = split.run(device, loaded, counts, encoder)?,
-            None => loaded.encode(device, &mut encoder, list, counts),
+    fn plan(&self, which: usize) -> &Plan {
+        &self.loaded.as_ref().expect("the weights are loaded before a step").plans[which]
+    }
+
+    /// Runs a step, and gives `take` some ranges of the values, as `Loaded::read` does.
+    fn evaluate<T>(
+        &mut self,
+        (which, step, shortlisted): (usize, Step, usize),
+        runs: &[(usize, usize)],
+        take: impl FnOnce(&[u8]) -> T,
+    ) -> Result<T, StepError> {
+        let began = Instant::now();
+        let (mut encoder, counts) = self.begin(which, step, &[], shortlisted)?;
+        let Self { device, loaded, split, latest, .. } = self;
+        let (loaded, mut work) = (loaded.as_ref().expect("the step has begun"), 0);
+        match split.as_mut().filter(|split| which == 0 && split.takes(&counts)) {
+            Some(split) => encoder = split.run(device, loaded, &counts, encoder)?,
+            None => work = loaded.encode(device, &mut encoder, loaded.list(which, false), &counts),
         }
-        let Var { id, width, stride, rows, .. } = plan.output;
-        logits.resize(rows.count(counts.rows) * stride, 0.0);
-        let run = (plan.starts[id], size_of_val(&logits[..]));
-        loaded.read(device, encoder, &[run], |bytes| bytemuck::cast_slice_mut(logits).copy_from_slice(bytes))?;
-        Ok(Logits { values: logits, width, stride })
+        *latest = which;
+        loaded.read(device, encoder, runs, take).inspect(|_| device.pace.observe(work, began.elapsed()))
+    }
+
+    fn whole_output(&mut self, which: usize, step: Step) -> Result<Logits<'_>, StepError> {
+        let Var { id, width, stride, rows, .. } = self.plan(which).output;
+        let mut logits = std::mem::take(&mut self.logits);
+        logits.resize(rows.count([step.tokens().count(), step.selected_rows().count()]) * stride, 0.0);
+        let run = (self.plan(which).starts[id], size_of_val(&logits[..]));
+        self.evaluate((which, step, 0), &[run], |bytes| bytemuck::cast_slice_mut(&mut logits).copy_from_slice(bytes))?;
+        self.logits = logits;
+        Ok(Logits { values: &self.logits, width, stride })
+    }
+}
+
+impl Shortlister for Gpu {
+    fn run_shortlisted(
+        &mut self,
+        pass: Option<usize>,
+        step: Step,
+        vocab_size: usize,
+    ) -> Result<Vec<Shortlist>, StepError> {
+        let which = pass.map_or(0, |pass| 1 + pass);
+        let &Plan { output, shortlist, ref starts, .. } = self.plan(which);
+        let rows = output.rows.count([step.tokens().count(), step.selected_rows().count()]);
+        let vocab_size = vocab_size.min(output.width);
+        let extra = output.width - vocab_size;
+        let extras = (0..rows).map(|row| (starts[output.id] + row * output.stride + vocab_size, 4 * extra));
+        let runs: Vec<_> = [(starts[shortlist.id], 4 * rows * shortlist.stride)].into_iter().chain(extras).collect();
+        self.evaluate((which, step, vocab_size), &runs, |bytes| {
+            let (buckets, extras) = bytes.split_at(runs[0].1);
+            let row = |row: usize| {
+                let buckets =
+                    bytemuck::pod_collect_to_vec(&buckets[4 * row * shortlist.stride..][..4 * shortlist.width]);
+                plan::read_shortlist(&buckets, bytemuck::pod_collect_to_vec(&extras[4 * row * extra..][..4 * extra]))
+            };
+            (0..rows).map(row).collect()
+        })
+    }
+
+    fn whole_row(&mut self, row: usize) -> Result<&[f32], StepError> {
+        let &Plan { output, ref starts, .. } = self.plan(self.latest);
+        let run = (starts[output.id] + row * output.stride, 4 * output.width);
+        let loaded = self.loaded.as_ref().expect("a step has run");
+        self.logits = loaded.read(&self.device, self.device.encoder(), &[run], bytemuck::pod_collect_to_vec)?;
+        Ok(&self.logits)
     }
 }
 
@@ -159,20 +255,24 @@ fn fed_rows(feed: &Feed, var: Var, step: Step, state: &mut State) -> Vec<f32> {
 
 impl Executor for Gpu {
     fn run(&mut self, step: Step) -> Result<Logits<'_>, StepError> {
-        self.evaluate(0, step)
+        self.whole_output(0, step)
     }
 
     fn run_pass(&mut self, pass: usize, step: Step) -> Result<Logits<'_>, StepError> {
-        self.evaluate(1 + pass, step)
+        self.whole_output(1 + pass, step)
+    }
+
+    fn shortlister(&mut self) -> Option<&mut dyn Shortlister> {
+        Some(self)
     }
 
     /// Nothing waits for it: the device works while the host makes the next step.
     fn commit(&mut self, step: Step, last_accepted: &[usize]) -> Result<(), StepError> {
         let accepted = step.accepted_rows(last_accepted);
         step.with_accepted(last_accepted, |chains| {
-            let (mut encoder, counts) = self.begin(0, chains, &accepted)?;
+            let (mut encoder, counts) = self.begin(0, chains, &accepted, 0)?;
             let loaded = self.loaded.as_ref().expect("the step has begun");
-            loaded.encode(&self.device, &mut encoder, loaded.list(0, true), counts);
+            loaded.encode(&self.device, &mut encoder, loaded.list(0, true), &counts);
             self.device.submit(encoder)
         })
     }
@@ -196,10 +296,11 @@ impl Executor for Gpu {
     fn release_weights(&mut self) {
         (self.loaded, self.logits) = (None, Vec::new());
         // Buffers are freed when the device is next polled. If that fails, so does the next step.
-        let _ = self.device.finish();
+        let _ = self.reserved.map_or(Ok(()), |_| self.state.reserve([0; 2])).and_then(|()| self.device.finish());
     }
 
     fn load_weights(&mut self, program: &Program) -> Result<(), StepError> {
-        self.load(plan::compile(program, self.device.traits, self.limits))
+        self.load(plan::compile(program, self.traits, self.limits))?;
+        self.reserved.map_or(Ok(()), |entries| self.state.reserve(entries))
     }
 }

@@ -5,19 +5,32 @@ use std::sync::{Arc, OnceLock};
 
 use dewar_program::StepError;
 use rayon::prelude::*;
-use wgpu::{BindGroup, Buffer, CommandEncoder, ComputePipeline};
+use wgpu::{BindGroup, Buffer, CommandEncoder, ComputePass, ComputePipeline};
 
 use crate::Device;
 use crate::fence::Fence;
 use crate::plan::{Compiled, Dispatch, Plan};
 use crate::state::State;
+use crate::submits::{self, Piece};
 use crate::tables::Counts;
 
 pub struct BoundDispatch {
-    dispatch: Dispatch,
+    pub dispatch: Dispatch,
     pipelines: Vec<OnceLock<ComputePipeline>>,
     params: Buffer,
     bindings: Option<BindGroup>,
+}
+
+impl BoundDispatch {
+    pub fn record(&self, device: &Device, pass: &mut ComputePass, piece: &Piece) {
+        let (launch, [x, y, z]) = (&self.dispatch.launches[piece.launch], piece.grid.map(|count| count as u32));
+        pass.set_pipeline(self.pipelines[piece.launch].get_or_init(|| device.pipeline(&launch.shader)));
+        pass.set_bind_group(0, self.bindings.as_ref().expect("`begin` comes first"), &[]);
+        if launch.work.is_some() {
+            pass.set_immediates(0, &(piece.first_y as u32).to_ne_bytes());
+        }
+        pass.dispatch_workgroups(x, y, z);
+    }
 }
 
 pub struct Loaded {
@@ -105,20 +118,26 @@ impl Loaded {
         &self.lists[plan][usize::from(is_commit)]
     }
 
-    /// wgpu puts a barrier between dispatches that share a written buffer, as all of these do.
-    pub fn encode(&self, device: &Device, encoder: &mut CommandEncoder, list: &[BoundDispatch], counts: Counts) {
-        let mut pass = encoder.begin_compute_pass(&Default::default());
-        for BoundDispatch { dispatch, pipelines, bindings, .. } in list {
-            for (launch, pipeline) in dispatch.launches.iter().zip(pipelines) {
-                let [x, y, z] = (launch.grid)(counts).map(|count| count as u32);
-                if x > 0 && y > 0 && z > 0 {
-                    pass.set_pipeline(pipeline.get_or_init(|| device.pipeline(&launch.shader)));
-                    pass.set_bind_group(0, bindings.as_ref().expect("`begin` comes first"), &[]);
-                    pass.dispatch_workgroups(x, y, z);
-                }
+    /// Returns the counted work. All but the last of it is submitted, without waiting. wgpu puts a barrier between
+    /// dispatches that share a written buffer, as all of these do.
+    pub fn encode(
+        &self,
+        device: &Device,
+        encoder: &mut CommandEncoder,
+        list: &[BoundDispatch],
+        counts: &Counts,
+    ) -> usize {
+        let submits = submits::cut(list.iter().map(|bound| &bound.dispatch), counts, device.pace.most_work());
+        for (index, pieces) in submits.iter().enumerate() {
+            if index > 0 {
+                // A failure stays with the device, so the last submission reports it.
+                let _ = device.submit(std::mem::replace(encoder, device.encoder()));
             }
+            let mut pass = encoder.begin_compute_pass(&Default::default());
+            pieces.iter().for_each(|piece| list[piece.dispatch].record(device, &mut pass, piece));
+            self.fence.signal(&mut pass);
         }
-        self.fence.signal(&mut pass);
+        submits.iter().flatten().map(|piece| piece.work.total()).sum()
     }
 
     /// Submits, and reads back some ranges of the values, concatenated. Each range is its first word and its size in
@@ -131,7 +150,7 @@ impl Loaded {
         take: impl FnOnce(&[u8]) -> T,
     ) -> Result<T, StepError> {
         let mut total = 0;
-        for &(start, size) in runs {
+        for &(start, size) in runs.iter().filter(|run| run.1 > 0) {
             encoder.copy_buffer_to_buffer(&self.values, 4 * start as u64, &self.output, total as u64, size as u64);
             total += size;
         }

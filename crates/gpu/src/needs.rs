@@ -1,10 +1,9 @@
-//! Estimates a program's GPU memory and dispatch count, without opening a device.
+//! Estimates a program's GPU memory, and whether it can run there, without opening a device.
 
 use dewar_program::{Footprint, Op, Program};
 
-use crate::plan::{self, Compiled, PAGES, Plan, SLOTS};
+use crate::plan::{self, Compiled, MOST_EXPERTS, MOST_ROUTES, PAGES, Plan, SLOTS};
 use crate::pool::Pool;
-use crate::tables::Counts;
 use crate::{Limits, Traits, state};
 
 pub struct Needs {
@@ -15,19 +14,13 @@ pub struct Needs {
     pub largest_parts: [usize; 2],
     /// Whether a step's values fit one buffer.
     pub values_fit: bool,
-    /// The number of dispatches to decode one token.
-    pub dispatches: usize,
-    /// A lower bound on that: the longest path of ops that each need the whole result of the one before.
-    pub least_dispatches: usize,
-    pub weight_bytes_read: usize,
 }
 
 /// The bytes that a step may read back.
 pub(crate) fn output_size(compiled: &Compiled, limits: Limits) -> usize {
-    let sizes = compiled
-        .plans
-        .iter()
-        .map(|plan| 4 * plan.output.stride * plan.output.rows.count([limits.rows, limits.outputs]));
+    let words = |plan: &Plan| plan.output.stride + plan.shortlist.stride;
+    let sizes =
+        compiled.plans.iter().map(|plan| 4 * words(plan) * plan.output.rows.count([limits.rows, limits.outputs]));
     sizes.max().unwrap_or(0).max(handoff_size(compiled, limits))
 }
 
@@ -37,21 +30,14 @@ fn handoff_size(compiled: &Compiled, limits: Limits) -> usize {
     shape.map_or(0, |shape| 4 * limits.rows * shape.hidden + shape.staged_size(limits.split_channels))
 }
 
-fn least_dispatches(program: &Program) -> usize {
-    let mut depths: Vec<usize> = Vec::new();
-    for op in program.ops() {
-        let own = match op {
-            Op::GatedMlp { .. } | Op::Experts { .. } => 2,
-            Op::Linear(..)
-            | Op::Attention { .. }
-            | Op::Indexer { .. }
-            | Op::DeltaRule { .. }
-            | Op::MambaScan { .. } => 1,
-            _ => 0,
-        };
-        depths.push(own + op.inputs().iter().map(|input| depths[input.0]).max().unwrap_or(0));
-    }
-    depths.into_iter().max().unwrap_or(0)
+/// An error says what the program has that no shader can run.
+pub fn check_support(program: &Program) -> Result<(), &'static str> {
+    program.ops().iter().try_for_each(|op| match op {
+        Op::Experts { experts, .. } if experts.routing.top_k > MOST_ROUTES || experts.ups.len() > MOST_EXPERTS => {
+            Err("a GPU routes a token to at most 128 of 2,048 experts")
+        }
+        _ => Ok(()),
+    })
 }
 
 impl Needs {
@@ -73,18 +59,12 @@ impl Needs {
                 .saturating_mul(state.size(kind).max(1))
         };
 
-        let counts = Counts::of_rows(1);
-        let launches = plans[0].dispatches.iter().flat_map(|dispatch| &dispatch.launches);
         Self {
             footprint: Footprint { weights: banks.size(), scratch, page, slot },
             // Small slots never come near their limit, since few are kept without a page.
             most_cache: if slot > page { most(PAGES).min(most(SLOTS)) } else { most(PAGES) },
             largest_parts: state.parts.each_ref().map(|parts| parts.iter().copied().max().unwrap_or(0)),
             values_fit: values <= traits.largest_buffer,
-            // The extra one signals the fence.
-            dispatches: 1 + launches.filter(|launch| !(launch.grid)(counts).contains(&0)).count(),
-            least_dispatches: least_dispatches(program),
-            weight_bytes_read: plans[0].dispatches.iter().map(|dispatch| dispatch.weight_bytes).sum(),
         }
     }
 }

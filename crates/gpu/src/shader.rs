@@ -1,4 +1,4 @@
-//! A shader is a few WGSL files and the constants that fit them to a model's shapes.
+//! A shader is a few WGSL files and the constants and code that fit them to a model's shapes.
 
 use std::fmt::Write;
 
@@ -16,7 +16,7 @@ type Files = Vec<(&'static str, &'static str)>;
 pub struct Shader {
     /// The last has the entry point.
     files: Files,
-    constants: String,
+    generated: String,
 }
 
 pub trait Literal {
@@ -49,7 +49,7 @@ impl Literal for [u32; 4] {
 
 impl Shader {
     pub fn new(files: Files) -> Self {
-        Self { files: files!("common"), constants: String::new() }.and(files)
+        Self { files: files!("common"), generated: String::new() }.and(files)
     }
 
     pub fn and(mut self, files: Files) -> Self {
@@ -58,7 +58,12 @@ impl Shader {
     }
 
     pub fn with(mut self, name: &str, value: impl Literal) -> Self {
-        writeln!(self.constants, "const {name} = {};", value.in_wgsl()).expect("a string takes any text");
+        writeln!(self.generated, "const {name} = {};", value.in_wgsl()).expect("a string takes any text");
+        self
+    }
+
+    pub fn with_function(mut self, function: &str) -> Self {
+        writeln!(self.generated, "{function}").expect("a string takes any text");
         self
     }
 
@@ -72,6 +77,6 @@ impl Shader {
 
     pub fn source(&self) -> String {
         let extensions = if self.name() == "cooperative" { "enable f16, wgpu_cooperative_matrix;\n" } else { "" };
-        [extensions, &self.constants].into_iter().chain(self.files.iter().map(|file| file.1)).collect()
+        [extensions, &self.generated].into_iter().chain(self.files.iter().map(|file| file.1)).collect()
     }
 }

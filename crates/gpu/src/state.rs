@@ -17,6 +17,8 @@ pub struct State {
     sizes: StateSizes,
     pools: [Pool; 2],
     budget: usize,
+    /// The entries that each pool keeps room for while it is idle.
+    kept: [usize; 2],
     /// What the host keeps of each slot.
     histories: HashMap<usize, Vec<f32>>,
     pub fence: Arc<Fence>,
@@ -65,6 +67,7 @@ impl State {
             device,
             sizes,
             budget,
+            kept: [0; 2],
             histories: HashMap::new(),
             relay,
             generation: 0,
@@ -84,6 +87,17 @@ impl State {
 
     pub fn history(&mut self, slot: RecurrentSlot) -> &mut Vec<f32> {
         self.histories.entry(slot.0).or_insert_with(|| vec![0.0; self.sizes.history])
+    }
+
+    /// Gives each pool room for these entries or those in use, unless that is more than the budget.
+    pub fn reserve(&mut self, entries: [usize; 2]) -> Result<(), StepError> {
+        self.kept = [PAGES, SLOTS].map(|kind| entries[kind].min(self.pools[kind].most(&self.device)));
+        let sizes = [PAGES, SLOTS].map(|kind| self.kept[kind].max(self.pools[kind].used()));
+        if self.pools.iter().zip(sizes).map(|(pool, size)| size * pool.entry_size()).sum::<usize>() > self.budget {
+            return Ok(());
+        }
+        self.generation += 1;
+        self.pools.iter_mut().zip(sizes).try_for_each(|(pool, size)| pool.resize(&self.device, size))
     }
 
     fn admit(&mut self, ids: impl Iterator<Item = StateId>) -> Result<(), StepError> {
@@ -153,10 +167,10 @@ impl State {
         }
         let pool = &mut self.pools[kind];
         pool.discard(index);
-        if pool.used() < pool.capacity() / 4 {
+        if pool.used() < pool.capacity() / 4 && pool.capacity() > self.kept[kind] {
             self.generation += 1;
             // If it fails, either nothing has changed or the next step reports the device.
-            let _ = pool.resize(&self.device, 2 * pool.used());
+            let _ = pool.resize(&self.device, self.kept[kind].max(2 * pool.used()));
         }
     }
 

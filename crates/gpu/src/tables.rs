@@ -3,70 +3,101 @@
 
 use dewar_program::{Branch, PAGE_TOKENS, Rope, Segment, StateId, Step};
 
-const KEYS_IN_A_RUN: usize = 64;
+pub const KEYS_IN_A_RUN: usize = 64;
 /// The number of KV splits, as in flash-decoding. Runs of keys are assigned to them round-robin.
 pub const MOST_SPLITS: usize = 32;
-/// The most rows of a step in which each split has a workgroup of its own.
-pub const FEW_ROWS: usize = 16;
 
 const NONE: usize = u32::MAX as usize;
 /// The word that says how many of a feed-forward block's channels are computed here.
 pub const LEAD_AT: usize = 6;
-const HEADER: usize = 7;
+const HEADER: usize = 8;
 const ROW_WORDS: usize = 6;
 const BRANCH_WORDS: usize = 7;
 
-/// The sizes of a step that decide its workgroup counts.
+/// Where a row stands among the consecutive rows that are new in its branch.
 #[derive(Clone, Copy)]
+pub struct RowSpan {
+    pub before: usize,
+    /// With the row itself.
+    pub left: usize,
+    pub position: usize,
+}
+
+/// The sizes of a step that decide its workgroup counts.
+#[derive(Clone, Default)]
 pub struct Counts {
     /// All rows, and the selected ones.
     pub rows: [usize; 2],
     pub tree_rows: usize,
-    pub branches: usize,
-    /// The rows of the longest segment.
+    pub spans: Vec<RowSpan>,
+    /// The length of each branch, from its segment's root.
+    pub branches: Vec<usize>,
+    /// The rows of the longest segment, and the most that are new in one branch.
     pub longest: usize,
-    /// The workgroups that share a query's keys.
+    pub longest_run: usize,
+    /// The KV splits that have keys.
     pub splits: usize,
     /// The channels of a feed-forward block that a second device has.
     pub split_channels: usize,
+    /// The leading columns of the output from which a shortlist is made. Zero if none is.
+    pub shortlisted: usize,
 }
 
 impl Counts {
     pub fn of(step: Step) -> Self {
-        let lens = || step.segments.iter().map(|segment| segment.tokens.len());
-        let end = step.segments.iter().map(|segment| segment.start + segment.tokens.len()).max().unwrap_or(0);
-        Self {
-            rows: [lens().sum(), step.selected_rows().count()],
-            tree_rows: step.trees().map(|(_, tree)| tree.tokens.len()).sum(),
-            branches: step.segments.iter().map(|segment| segment.branches().len()).sum(),
-            longest: lens().max().unwrap_or(0),
-            splits: if lens().sum::<usize>() <= FEW_ROWS { end.div_ceil(KEYS_IN_A_RUN).min(MOST_SPLITS) } else { 1 },
-            split_channels: 0,
+        let mut counts = Self::default();
+        for segment in step.segments {
+            for Branch { rows, new } in segment.branches() {
+                counts.add_branch(segment.start, rows.len(), new);
+            }
+            counts.longest = counts.longest.max(segment.tokens.len());
         }
+        let tree_rows = step.trees().map(|(_, tree)| tree.tokens.len()).sum();
+        Self { rows: [counts.spans.len(), step.selected_rows().count()], tree_rows, ..counts }
+    }
+
+    /// For one chain after `start` tokens.
+    pub fn of_chain(start: usize, [rows, outputs]: [usize; 2]) -> Self {
+        let mut counts = Self { rows: [rows, outputs], longest: rows, ..Self::default() };
+        counts.add_branch(start, rows, rows);
+        counts
     }
 
     /// For one chain at the start of its sequence, whose last row is selected.
     pub fn of_rows(rows: usize) -> Self {
-        Self { rows: [rows, 1], tree_rows: 0, branches: 1, longest: rows, splits: 1, split_channels: 0 }
+        Self::of_chain(0, [rows, 1])
+    }
+
+    fn add_branch(&mut self, start: usize, len: usize, new: usize) {
+        let end = start + len;
+        self.spans.extend((0..new).map(|before| RowSpan { before, left: new - before, position: end - new + before }));
+        self.branches.push(len);
+        self.longest_run = self.longest_run.max(new);
+        self.splits = self.splits.max(end.div_ceil(KEYS_IN_A_RUN).min(MOST_SPLITS));
+    }
+
+    /// `starts` are those of the selected rows, the branches and RoPE's sines.
+    fn header(&self, starts: [usize; 3]) -> [usize; HEADER] {
+        [self.rows[0], self.rows[1], self.splits, starts[0], starts[1], starts[2], NONE, self.shortlisted]
     }
 }
 
 /// Enough for ops that do not look at positions.
-pub fn for_rows_alone(counts: Counts) -> [u32; HEADER] {
-    [counts.rows[0], counts.rows[1], counts.splits, 0, 0, 0, NONE].map(|number| number as u32)
+pub fn for_rows_alone(counts: &Counts) -> [u32; HEADER] {
+    counts.header([0; 3]).map(|number| number as u32)
 }
 
 /// `place` says where in its pool a page or a slot is. The rows of trees have their keys at the start of the pool.
 /// In a commit, `accepted` has each row's number among those.
 pub fn write(
     step: Step,
-    counts: Counts,
+    counts: &Counts,
     ropes: &[Rope],
     accepted: &[usize],
     place: impl Fn(StateId) -> usize,
 ) -> Vec<u32> {
     let branches_at = HEADER + ROW_WORDS * counts.rows[0];
-    let lists_at = branches_at + BRANCH_WORDS * counts.branches;
+    let lists_at = branches_at + BRANCH_WORDS * counts.branches.len();
     let (mut rows, mut branches, mut lists, mut tree_rows) = (Vec::new(), Vec::new(), Vec::new(), 0..);
     for (first, segment) in step.placed() {
         let (&Segment { tokens, parents, start, .. }, pages_at) = (segment, lists.len());
@@ -92,8 +123,7 @@ pub fn write(
         }
     }
     let selected_at = lists_at + lists.len();
-    let header =
-        [counts.rows[0], counts.rows[1], counts.splits, selected_at, branches_at, selected_at + counts.rows[1], NONE];
+    let header = counts.header([selected_at, branches_at, selected_at + counts.rows[1]]);
     let numbers = header.into_iter().chain(rows).chain(branches).chain(lists).chain(step.selected_rows());
     let sin_cos = ropes.iter().flat_map(|rope| rope.sin_cos_table(step));
     numbers.map(|number| number as u32).chain(sin_cos.flat_map(|(sin, cos)| [sin, cos].map(f32::to_bits))).collect()

@@ -8,7 +8,7 @@ use dewar_program::{Linear, Op, Program, SplitShape};
 use naga::back::{hlsl, msl};
 use naga::valid::{Capabilities, ValidationFlags, Validator};
 
-use crate::{Device, Limits, Method, Traits, plan};
+use crate::{Device, Limits, Method, Traits, Tuning, plan};
 
 fn wide_enough_to_split() -> Program {
     let linear = |rows: usize, cols: usize| Linear {
@@ -35,8 +35,9 @@ fn every_shader_translates() {
     let models = ["llama-exl3", "qwen4_exp-mlx-4bit", "nemotron_h_moe-modelopt", "flint"].map(load);
     for program in models.into_iter().chain([wide_enough_to_split()]) {
         let split_channels = SplitShape::of(&program).map_or(0, |shape| shape.unit);
-        for method in [Method::Integer, Method::Cooperative] {
-            let traits = Traits { method, subgroup_width: 32, largest_buffer: 1 << 30 };
+        for (method, float_dots) in [(Method::Integer, false), (Method::Integer, true), (Method::Cooperative, false)] {
+            let tuning = Tuning { float_dots, ..Tuning::default() };
+            let traits = Traits { method, subgroup_width: 32, largest_buffer: 1 << 30, tuning };
             let plans =
                 plan::compile(&program, traits, Limits { rows: 64, outputs: 8, context: 4096, split_channels }).plans;
             let launches = plans.iter().flat_map(plan::Plan::all_dispatches).flat_map(|dispatch| &dispatch.launches);
@@ -62,7 +63,8 @@ fn every_shader_translates() {
         assert!(metal.contains("kernel void") && entries.entry_point_names[0].is_ok(), "{}", shader.name());
         // DirectX has no cooperative matrices in wgpu.
         if shader.name() != "cooperative" {
-            let (mut text, options, pipeline) = (String::new(), hlsl::Options::default(), Default::default());
+            let options = hlsl::Options { immediates_target: Some(Default::default()), ..Default::default() };
+            let (mut text, pipeline) = (String::new(), Default::default());
             hlsl::Writer::new(&mut text, &options, &pipeline).write(&module, &info, None).unwrap();
             assert!(text.contains("[numthreads("), "{}", shader.name());
         }

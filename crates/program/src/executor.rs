@@ -30,6 +30,29 @@ pub enum StepError {
     File(String),
 }
 
+/// The likeliest tokens of one row of logits.
+#[derive(Clone, Debug)]
+pub struct Shortlist {
+    /// Every token whose logit is above `floor`, in no order. There are none if any logit is not finite.
+    pub tokens: Vec<(u32, f32)>,
+    pub floor: f32,
+    /// The row's values after its logits.
+    pub extra: Vec<f32>,
+}
+
+/// An executor whose logits are slow to fetch, and which can find the likeliest itself.
+pub trait Shortlister {
+    /// As `run`, or `run_pass` if there is a `pass`. A row's logits are at most its first `vocab_size` values.
+    fn run_shortlisted(
+        &mut self,
+        pass: Option<usize>,
+        step: Step,
+        vocab_size: usize,
+    ) -> Result<Vec<Shortlist>, StepError>;
+    /// All of one row of the step that has just run.
+    fn whole_row(&mut self, row: usize) -> Result<&[f32], StepError>;
+}
+
 /// A backend, which runs a program's forward pass on one device. It is batch-invariant: a row's results depend only on
 /// its own sequence's tokens, never on how they were chunked into steps, on other segments, or on the thread count.
 pub trait Executor: Send {
@@ -39,6 +62,9 @@ pub trait Executor: Send {
     fn commit(&mut self, step: Step, last_accepted: &[usize]) -> Result<(), StepError>;
     /// Runs one of the program's passes. A drafter's segments are trees that are never committed, so no state changes.
     fn run_pass(&mut self, pass: usize, step: Step) -> Result<Logits<'_>, StepError>;
+    fn shortlister(&mut self) -> Option<&mut dyn Shortlister> {
+        None
+    }
 
     /// From a page to a page, or from a slot to a slot.
     fn copy(&mut self, from: StateId, to: StateId) -> Result<(), StepError>;

@@ -14,7 +14,7 @@ mod step;
 mod tower;
 
 pub use attach::DraftStyle;
-pub use executor::{Executor, Fill, Footprint, Snapshot, StepError};
+pub use executor::{Executor, Fill, Footprint, Shortlist, Shortlister, Snapshot, StepError};
 pub use image::{Image, ImageConfig, ImageSpan};
 pub use op::{
     Activation, Attention, Conv, DeltaRule, DynamicConv, Experts, Function, Indexer, KeySharing, Linear, MambaScan,

@@ -4,38 +4,59 @@ use dewar_engine::MemoryPlan;
 use dewar_hub::{CATALOG, Entry, Needs};
 use dewar_program::{Footprint, PAGE_TOKENS};
 
-use crate::config::{AGENT_CONTEXT, ModelConfig};
-use crate::machine;
+use crate::backend::DeviceMemory;
+use crate::config::{AGENT_CONTEXT, Device, ModelConfig};
+use crate::host::Host;
 
-/// The memory that an entry may take, and the context that it must hold.
+/// The memory that an entry may take on each device, and the context that it must hold.
 #[derive(Clone, Copy)]
 pub struct MemoryBudget {
-    bytes: usize,
+    on_cpu: Option<usize>,
+    on_gpu: Option<usize>,
     context: Option<usize>,
 }
 
 impl MemoryBudget {
-    pub fn new(config: &ModelConfig) -> Self {
+    pub fn new(host: &Host, config: &ModelConfig) -> Self {
         // The system and the agent need memory too.
-        let machine = machine::memory();
-        Self { bytes: config.max_memory.map_or(machine / 4 * 3, |limit| limit.min(machine)), context: config.context }
+        let on_cpu = config.max_memory.map_or(host.memory / 4 * 3, |limit| limit.min(host.memory));
+        let on_gpu = host.gpu().map(|gpu| {
+            let DeviceMemory { own, shared, .. } = DeviceMemory::of(&**gpu, host.memory);
+            config.max_memory.map_or(own.unwrap_or(shared), |limit| limit.min(own.unwrap_or(host.memory)))
+        });
+        let on_cpu = (host.config.device != Device::Gpu || on_gpu.is_none()).then_some(on_cpu);
+        Self { on_cpu, on_gpu, context: config.context }
     }
 
     /// The hub is not asked. `None` if the catalog has no figures for the entry.
     pub fn fits(self, entry: &Entry) -> Option<bool> {
-        let Needs { resident, cache_per_token, short_context, least_context, .. } = entry.needs?;
+        let needs = entry.needs?;
+        Some(self.on_cpu.is_some_and(|bytes| self.holds(bytes, needs)) || self.fits_gpu(entry))
+    }
+
+    pub(crate) fn fits_gpu(self, entry: &Entry) -> bool {
+        // The catalog counts 8 bits for the cache of a model that it quantizes. A GPU has 16, and pools that move.
+        let widened = |needs: Needs| needs.cache_per_token * if entry.bits.is_some() { 10 } else { 5 } / 4;
+        let needs = entry.needs.map(|needs| Needs { cache_per_token: widened(needs), ..needs });
+        self.on_gpu.zip(needs).is_some_and(|(bytes, needs)| self.holds(bytes, needs))
+    }
+
+    fn holds(self, bytes: usize, Needs { resident, cache_per_token, short_context, least_context, .. }: Needs) -> bool {
         let (weights, longest) = (resident as usize, short_context.map_or(usize::MAX, |tokens| tokens as usize));
         let context =
             self.context.unwrap_or(least_context.map_or(AGENT_CONTEXT, |tokens| tokens as usize).min(longest));
         // Scratch and recurrent state grow more slowly than the weights.
         let scratch = (weights / 8).min(1 << 30);
         let footprint = Footprint { weights, scratch, page: cache_per_token as usize * PAGE_TOKENS, slot: 0 };
-        let plan = MemoryPlan::new(footprint, (0, context), Some(context), Some(self.bytes), self.bytes);
-        Some(context <= longest && plan.is_ok())
+        context <= longest && MemoryPlan::new(footprint, (0, context), Some(context), Some(bytes), bytes).is_ok()
     }
 
+    /// The GPU decides, unless it is too small for any model that an agent can work with.
     pub fn best(self) -> Option<&'static Entry> {
-        CATALOG.iter().find(|entry| self.fits(entry) == Some(true))
+        let suits_agents =
+            |entry: &Entry| entry.needs.is_some_and(|needs| needs.short_context.or(needs.least_context).is_none());
+        let on_gpu = CATALOG.iter().find(|entry| suits_agents(entry) && self.fits_gpu(entry));
+        on_gpu.or_else(|| CATALOG.iter().find(|entry| self.fits(entry) == Some(true)))
     }
 
     /// If nothing seems to fit, the real plan of the smallest has the last word.
@@ -65,8 +86,9 @@ mod tests {
 
     #[test]
     fn more_memory_gets_a_better_entry_and_a_longer_context_a_smaller_one() {
-        let best =
-            |gib: usize, context| MemoryBudget { bytes: gib << 30, context }.best().map_or("none", |entry| entry.alias);
+        let best = |gib: usize, context| {
+            MemoryBudget { on_cpu: Some(gib << 30), on_gpu: None, context }.best().map_or("none", |entry| entry.alias)
+        };
         let aliases = [0, 1, 2, 3, 5, 6, 12, 24, 48, 96].map(|gib| best(gib, None));
         assert_eq!(
             aliases,

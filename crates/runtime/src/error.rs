@@ -27,7 +27,7 @@ pub enum PlanError {
         is_mtp_head: bool,
         cause: String,
     },
-    /// A GPU was asked for, and the machine has none.
+    /// A GPU was asked for, and no driver offers one.
     NoGpu,
     BadGpu {
         gpu: String,
@@ -103,17 +103,40 @@ pub enum Warning {
     DrafterIsLarger {
         drafter: String,
     },
-    BadGpu {
-        gpu: String,
-        cause: String,
-    },
-    GpuNotUsed {
-        gpu: String,
-        unsupported: Option<&'static str>,
-    },
+    GpuNotUsed(UnusedGpu),
     /// A model in the store was passed over in the choice of a default.
     StoredModelUnusable {
         alias: &'static str,
         cause: PlanError,
     },
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct UnusedGpu {
+    pub gpu: String,
+    pub why: WhyUnused,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum WhyUnused {
+    NoDriver(CardKind),
+    /// It could not be opened, or failed its check.
+    Failed(String),
+    /// Its speeds over the CPU's, of which at least one is too low.
+    Slower {
+        prefill: f64,
+        decode: f64,
+    },
+    TooSmall {
+        held_by_others: usize,
+    },
+    Unsupported(&'static str),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CardKind {
+    Nvidia,
+    Amd,
+    /// An NVIDIA card that Windows lends to WSL 2.
+    Wsl,
 }

@@ -1,14 +1,18 @@
 //! What the models of a process share: the machine's threads, its GPU, and Dewar's folder.
 
+use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result};
 use dewar_cpu::KvDtype;
+use dewar_gpu::Adapter;
 use rayon::ThreadPool;
 
-use crate::backend::{Backend, CpuBackend, GpuBackend, GpuFault, ReferenceBackend};
+use crate::backend::{Backend, CpuBackend, GpuBackend, ReferenceBackend};
+use crate::calibration::CalibrationFile;
 use crate::config::{Device, HostConfig};
-use crate::error::{PlanError, Warning};
+use crate::error::{PlanError, UnusedGpu, WhyUnused};
+use crate::gpus::{self, Choice, Offered, Speedup};
 use crate::home::Home;
 use crate::machine;
 
@@ -17,8 +21,10 @@ pub struct Host {
     pub(crate) config: HostConfig,
     /// Loading, hashing and the reference executor run here, and never on rayon's global pool.
     pub(crate) pool: Arc<ThreadPool>,
-    /// The GPU is opened and checked for the first plan that could use it.
-    pub(crate) gpu: OnceLock<Result<Option<GpuBackend>, GpuFault>>,
+    /// The machine's memory.
+    pub(crate) memory: usize,
+    /// The GPU is opened and checked when something first depends on it.
+    pub(crate) gpu: OnceLock<Choice>,
 }
 
 /// The backends that a model may run on.
@@ -26,6 +32,7 @@ pub(crate) struct Backends {
     pub preferred: Arc<dyn Backend>,
     /// Under `Device::Auto`, the CPU takes a model that the GPU cannot.
     pub fallback: Option<Arc<dyn Backend>>,
+    pub machine_memory: usize,
 }
 
 impl Host {
@@ -34,7 +41,7 @@ impl Host {
         let pool =
             rayon::ThreadPoolBuilder::new().num_threads(threads).thread_name(|index| format!("dewar-load-{index}"));
         let pool = Arc::new(pool.build().with_context(|| format!("cannot start {threads} threads"))?);
-        Ok(Self { home, config, pool, gpu: OnceLock::new() })
+        Ok(Self { home, config, pool, memory: machine::memory(), gpu: OnceLock::new() })
     }
 
     pub fn threads(&self) -> usize {
@@ -46,26 +53,77 @@ impl Host {
         self.pool.install(work)
     }
 
-    /// Names a GPU that failed its check, and that plans have therefore passed over.
-    pub(crate) fn gpu_warning(&self) -> Option<Warning> {
-        let GpuFault { gpu, cause } = self.gpu.get()?.clone().err()?;
-        (self.config.device == Device::Auto).then_some(Warning::BadGpu { gpu, cause })
+    /// Opens a GPU with its remembered tuning, and checks it.
+    pub fn open_gpu(&self, adapter: &Adapter) -> Result<GpuBackend> {
+        let calibrations = self.home.calibrations().ok();
+        Ok(GpuBackend::open(adapter, self.config.gpu_method, &self.pool, calibrations.as_deref())?)
+    }
+
+    fn race_file(&self, gpu: &dyn Backend) -> Option<CalibrationFile> {
+        let setting = (env!("CARGO_PKG_VERSION"), gpu.numerics_version(), machine::cpu_name(), self.threads());
+        Some(CalibrationFile::new(&self.home.calibrations().ok()?, "race-", setting))
+    }
+
+    /// Races a GPU against the CPU on a model of `width`, and remembers the result.
+    pub fn race(&self, gpu: &dyn Backend, width: usize) -> Result<Speedup> {
+        let speedup = gpus::race(gpu, &CpuBackend::new(KvDtype::Int8, self.pool.clone()), width)?;
+        self.race_file(gpu).inspect(|file| file.remember(Some(speedup)));
+        Ok(speedup)
+    }
+
+    /// A result is kept, since a device that changed from start to start would change answers too.
+    pub(crate) fn speedup(&self, gpu: &dyn Backend, width: usize) -> Result<Speedup, String> {
+        let measure = || {
+            tracing::info!("Timing {} against the CPU. This is done once.", gpu.info().device);
+            self.race(gpu, width).map_err(|cause| format!("{cause:#}"))
+        };
+        self.race_file(gpu).and_then(|file| file.recall()).map_or_else(measure, Ok)
+    }
+
+    fn choose_gpu(&self) -> Choice {
+        if matches!(self.config.device, Device::Cpu | Device::Reference) {
+            return Choice::default();
+        }
+        let offer = |adapter: Adapter| Offered {
+            name: adapter.name(),
+            vendor: adapter.vendor(),
+            is_software: adapter.is_software(),
+            open: Box::new(move || Ok(Arc::new(self.open_gpu(&adapter).map_err(|cause| cause.to_string())?))),
+        };
+        let (offered, cards): (Vec<_>, _) =
+            (Adapter::all().into_iter().map(offer).collect(), gpus::cards(Path::new("/")));
+        match self.config.device {
+            Device::Gpu => Choice::first(&offered, cards),
+            _ => Choice::auto(&offered, cards, |gpu| self.speedup(gpu, gpus::RACE_WIDTH)),
+        }
+    }
+
+    /// The GPU that models run on, if they fit it.
+    pub fn gpu(&self) -> Option<&Arc<dyn Backend>> {
+        self.gpu.get_or_init(|| self.choose_gpu()).gpu.as_ref()
+    }
+
+    /// The GPUs that were passed over, if any has been looked for. One that was asked for and failed is an error instead.
+    pub fn unused_gpus(&self) -> impl Iterator<Item = &UnusedGpu> {
+        let is_error =
+            |unused: &UnusedGpu| self.config.device == Device::Gpu && matches!(unused.why, WhyUnused::Failed(_));
+        self.gpu.get().into_iter().flat_map(|choice| &choice.unused).filter(move |unused| !is_error(unused))
     }
 
     pub(crate) fn backends(&self, kv_dtype: KvDtype) -> Result<Backends, PlanError> {
         let cpu: Arc<dyn Backend> = Arc::new(CpuBackend::new(kv_dtype, self.pool.clone()));
-        let alone = |preferred| Ok(Backends { preferred, fallback: None });
-        let is_asked_for = match self.config.device {
-            Device::Cpu => return alone(cpu),
-            Device::Reference => return alone(Arc::new(ReferenceBackend(self.pool.clone()))),
-            device => device == Device::Gpu,
+        let (preferred, fallback) = match (self.config.device, self.gpu().cloned()) {
+            (Device::Reference, _) => (Arc::new(ReferenceBackend(self.pool.clone())) as _, None),
+            (Device::Gpu, Some(gpu)) => (gpu, None),
+            (Device::Gpu, None) => {
+                return Err(match self.gpu.get().and_then(|choice| choice.unused.last()).cloned() {
+                    Some(UnusedGpu { gpu, why: WhyUnused::Failed(cause) }) => PlanError::BadGpu { gpu, cause },
+                    _ => PlanError::NoGpu,
+                });
+            }
+            (_, Some(gpu)) => (gpu, Some(cpu)),
+            (_, None) => (cpu, None),
         };
-        let open = || GpuBackend::open(self.config.gpu_method, is_asked_for, &self.pool);
-        match (self.gpu.get_or_init(open).clone(), is_asked_for) {
-            (Ok(Some(gpu)), _) => Ok(Backends { preferred: Arc::new(gpu), fallback: (!is_asked_for).then_some(cpu) }),
-            (Ok(None), true) => Err(PlanError::NoGpu),
-            (Ok(None) | Err(_), false) => alone(cpu),
-            (Err(GpuFault { gpu, cause }), true) => Err(PlanError::BadGpu { gpu, cause }),
-        }
+        Ok(Backends { preferred, fallback, machine_memory: self.memory })
     }
 }

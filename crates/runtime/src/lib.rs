@@ -11,9 +11,11 @@
 
 mod backend;
 mod budget;
+mod calibration;
 mod config;
 mod engines;
 mod error;
+mod gpus;
 mod home;
 mod host;
 pub mod machine;
@@ -23,14 +25,17 @@ mod planner;
 mod source;
 #[cfg(test)]
 mod testing;
+#[cfg(test)]
+mod tests;
 
-pub use backend::{Backend, BackendInfo, DispatchCounts};
+pub use backend::{Backend, BackendInfo, DeviceMemory, DispatchCounts, GpuBackend};
 pub use budget::MemoryBudget;
 pub use config::*;
 pub use dewar_formats::Quant;
 pub use dewar_gpu::Share;
 pub use engines::{EnginePlan, LoadedModel, SplashPlan};
-pub use error::{MemoryLimit, PlanError, TooLarge, Warning};
+pub use error::{CardKind, MemoryLimit, PlanError, TooLarge, UnusedGpu, Warning, WhyUnused};
+pub use gpus::{RACE_WIDTH, Speedup, fill_random_q4_0};
 pub use home::Home;
 pub use host::Host;
 pub use observer::{DefaultModel, Notice, Observer};

@@ -34,5 +34,5 @@ pub enum DefaultModel {
     /// The best of those that are on this machine.
     BestStored(&'static Entry),
     /// The best by the catalog's figures, with the rough size of its download if it needs one.
-    FromCatalog(&'static Entry, Option<u64>),
+    FromCatalog { entry: &'static Entry, download: Option<u64>, is_for_gpu: bool },
 }

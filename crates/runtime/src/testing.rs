@@ -3,8 +3,10 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use crate::backend::GpuBackend;
-use crate::{Device, GpuMethod, Home, Host, HostConfig, LocalPlan, ModelConfig, ModelSource, plan};
+use dewar_gpu::{Adapter, Memory};
+
+use crate::gpus::Choice;
+use crate::{Device, Home, Host, HostConfig, LocalPlan, ModelConfig, ModelSource, plan};
 
 /// Nothing is written to its home, since the default configuration has no disk cache.
 pub fn host(device: Device) -> Host {
@@ -14,9 +16,9 @@ pub fn host(device: Device) -> Host {
 /// `Device::Auto` never takes software Vulkan, so this hands it over as if it were a card.
 pub fn host_with_card(own_memory: usize) -> (Host, Arc<dewar_gpu::Device>) {
     let host = host(Device::Auto);
-    let mut gpu = GpuBackend::open(GpuMethod::Auto, true, &host.pool).unwrap().unwrap();
-    gpu.own_memory = Some(own_memory);
-    host.gpu.get_or_init(|| Ok(Some(gpu.clone())));
+    let mut gpu = host.open_gpu(&Adapter::all()[0]).unwrap();
+    gpu.memory = Memory::Own { size: own_memory, budget: None };
+    host.gpu.get_or_init(|| Choice { gpu: Some(Arc::new(gpu.clone())), unused: Vec::new() });
     (host, gpu.device)
 }
 

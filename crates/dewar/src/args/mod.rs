@@ -194,6 +194,9 @@ pub struct ListArgs {
     /// List the models that have an alias, and which of them fit
     #[arg(long)]
     pub catalog: bool,
+    /// The device that the catalog's models should fit
+    #[arg(long, env = "DEWAR_DEVICE", default_value = "auto", value_parser = model::DEVICES.parser())]
+    pub device: dewar_runtime::Device,
     #[command(flatten)]
     pub memory: MemoryArgs,
     /// Print the report as JSON

@@ -94,14 +94,17 @@ impl ModelArgs {
         }
     }
 
+    /// The options that give another process a device, and the same method.
+    pub fn on_device(&self, device: Device, threads: usize) -> Vec<OsString> {
+        let (device, method) = (DEVICES.of(device), GPU_METHODS.of(self.gpu_method));
+        ["--threads", &threads.to_string(), "--device", device, "--gpu-method", method].map(Into::into).into()
+    }
+
     /// The options that make another process run `plan` too, without `--context` and `--draft`.
     pub fn for_plan(&self, plan: &LoadPlan, threads: usize) -> Vec<OsString> {
         let share = |share| if let Share::Fixed(share) = share { share.to_string() } else { "auto".into() };
-        let options: [(_, Option<OsString>); 12] = [
+        let options: [(_, Option<OsString>); 9] = [
             ("--model", Some(plan.source.path.clone().into())),
-            ("--threads", Some(threads.to_string().into())),
-            ("--device", Some(DEVICES.of(self.device).into())),
-            ("--gpu-method", Some(GPU_METHODS.of(self.gpu_method).into())),
             ("--quant", Some(QUANTS.of(plan.quant()).into())),
             ("--kv-cache", Some(KV_CACHES.of(self.kv_cache).into())),
             ("--ffn-split", Some(self.ffn_split.map_or("off".into(), share).into())),
@@ -111,7 +114,14 @@ impl ModelArgs {
             ("--tool-format", self.template.tool_format.map(|format| format.name.into())),
             ("--date", self.template.date.map(|date| date.to_string().into())),
         ];
-        options.into_iter().filter_map(|(flag, value)| Some([flag.into(), value?])).flatten().collect()
+        // The other process has a home of its own, so under `auto` it would race the GPU again and might differ.
+        let device = match self.device {
+            Device::Auto if plan.placement.backend.memory().is_some() => Device::Gpu,
+            Device::Auto => Device::Cpu,
+            device => device,
+        };
+        let options = options.into_iter().filter_map(|(flag, value)| Some([flag.into(), value?])).flatten();
+        self.on_device(device, threads).into_iter().chain(options).collect()
     }
 }
 
@@ -135,8 +145,8 @@ pub struct DiskArgs {
     pub cache_disk: OrOff<u64>,
 }
 
-const DEVICES: Words<Device> = Words(&[
-    ("auto", Device::Auto, "A real GPU that holds the model, or else the CPU"),
+pub(super) const DEVICES: Words<Device> = Words(&[
+    ("auto", Device::Auto, "A GPU that is faster than the CPU and holds the model, or else the CPU"),
     ("cpu", Device::Cpu, "Vector kernels for this CPU"),
     ("gpu", Device::Gpu, "A GPU, through Metal, Vulkan or DirectX 12"),
     ("reference", Device::Reference, "Plain f32: slow, and the yardstick for the others"),

@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use anyhow::Result;
 use dewar_hub::{CATALOG, Entry};
-use dewar_runtime::{Home, MemoryBudget, ModelConfig, store};
+use dewar_runtime::{Home, Host, HostConfig, MemoryBudget, ModelConfig, store};
 use indicatif::DecimalBytes;
 use serde::Serialize;
 
@@ -23,8 +23,9 @@ pub struct Row {
 }
 
 pub fn rows(args: &ListArgs) -> Result<Vec<Row>> {
-    let store = store(&Home::from_environment())?;
-    let budget = MemoryBudget::new(&ModelConfig { max_memory: args.memory.limit(), ..ModelConfig::default() });
+    let host = Host::new(HostConfig { device: args.device, ..HostConfig::default() }, Home::from_environment())?;
+    let store = store(&host.home)?;
+    let budget = MemoryBudget::new(&host, &ModelConfig { max_memory: args.memory.limit(), ..ModelConfig::default() });
     let row = |entry: &Entry| Row {
         alias: entry.alias,
         name: entry.name,

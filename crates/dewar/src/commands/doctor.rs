@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use anyhow::Result;
 use dewar_cpu::{Kernels, Limits};
 use dewar_gpu::Adapter;
-use dewar_runtime::{Host, LoadPlan, Placement, machine};
+use dewar_runtime::{DeviceMemory, Host, LoadPlan, Placement, UnusedGpu, machine};
 use indicatif::HumanBytes;
 use serde::Serialize;
 
@@ -28,10 +28,25 @@ struct Machine {
     memory_bytes: usize,
     /// Without software renderers.
     gpus: Vec<String>,
+    /// The one that models run on if they fit it, and why the others are not.
+    chosen_gpu: Option<ChosenGpu>,
+    unused_gpus: Vec<Unused>,
     /// Bytes a second.
     read_bandwidth: f64,
     /// Multiply-adds a second.
     int8_peak: f64,
+}
+
+#[derive(Serialize)]
+struct ChosenGpu {
+    name: String,
+    usable_bytes: usize,
+}
+
+#[derive(Serialize)]
+struct Unused {
+    name: String,
+    reason: String,
 }
 
 #[derive(Serialize)]
@@ -95,6 +110,11 @@ pub fn doctor(args: &DoctorArgs) -> Result<()> {
 
 pub fn report(host: &Host, plan: Option<LoadPlan>, as_json: bool) -> Result<()> {
     let (kernels, threads) = (Kernels::best(), host.threads());
+    let chosen_gpu = host.gpu().map(|gpu| {
+        let DeviceMemory { own, shared, .. } = DeviceMemory::of(&**gpu, machine::memory());
+        ChosenGpu { name: gpu.info().device, usable_bytes: own.unwrap_or(shared) }
+    });
+    let unused = |UnusedGpu { gpu, why }: &UnusedGpu| Unused { name: gpu.clone(), reason: wording::why_unused(why) };
     let mut limits = Limits::new(kernels, threads)?;
     let machine = Machine {
         cpu: machine::cpu_name(),
@@ -102,6 +122,8 @@ pub fn report(host: &Host, plan: Option<LoadPlan>, as_json: bool) -> Result<()> 
         threads,
         memory_bytes: machine::memory(),
         gpus: Adapter::all().iter().filter(|adapter| !adapter.is_software()).map(Adapter::name).collect(),
+        chosen_gpu,
+        unused_gpus: host.unused_gpus().map(unused).collect(),
         read_bandwidth: limits.read_bandwidth(),
         int8_peak: limits.int8_peak(),
     };
@@ -114,7 +136,16 @@ impl Report {
     fn print(&self, out: &mut impl Write) -> io::Result<()> {
         let (Machine { cpu, kernels, threads, .. }, size) = (&self.machine, |bytes: usize| HumanBytes(bytes as u64));
         writeln!(out, "Machine   {cpu}, {kernels} kernels, {threads} threads, {}", size(self.machine.memory_bytes))?;
-        self.machine.gpus.iter().try_for_each(|name| writeln!(out, "GPU       {name}"))?;
+        let Machine { gpus, chosen_gpu, unused_gpus, .. } = &self.machine;
+        if let Some(ChosenGpu { name, usable_bytes }) = chosen_gpu {
+            writeln!(out, "GPU       {name}, with {} for a model", size(*usable_bytes))?;
+        }
+        for Unused { name, reason } in unused_gpus {
+            writeln!(out, "GPU       {name} is not used, since {reason}")?;
+        }
+        let judged: Vec<_> =
+            chosen_gpu.iter().map(|gpu| &gpu.name).chain(unused_gpus.iter().map(|gpu| &gpu.name)).collect();
+        gpus.iter().filter(|name| !judged.contains(name)).try_for_each(|name| writeln!(out, "GPU       {name}"))?;
         let [bandwidth, peak] = [self.machine.read_bandwidth, self.machine.int8_peak].map(|rate| rate / 1e9);
         writeln!(out, "Measured  reads {bandwidth:.1} GB/s, and does {peak:.0} billion 8-bit multiply-adds a second")?;
         let Some(fit) = &self.model else { return writeln!(out, "With --model, this also shows how a model fits.") };

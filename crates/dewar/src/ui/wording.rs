@@ -3,8 +3,10 @@
 use anyhow::anyhow;
 use dewar_engine::Shortfall;
 use dewar_hub::Entry;
-use dewar_runtime::{DefaultModel, MemoryLimit, NoDownloads, Notice, PlanError, TooLarge, Warning};
-use indicatif::DecimalBytes;
+use dewar_runtime::{
+    CardKind, DefaultModel, MemoryLimit, NoDownloads, Notice, PlanError, TooLarge, UnusedGpu, Warning, WhyUnused,
+};
+use indicatif::{DecimalBytes, HumanBytes};
 use tracing::{info, warn};
 
 use super::terminal;
@@ -78,7 +80,9 @@ pub fn log(notice: Notice) {
     match notice {
         Notice::Warning(warning) => log_warning(warning),
         Notice::Chose(chosen) => {
-            let model = default_model(chosen, "the best for this machine's memory");
+            let is_for_gpu = matches!(chosen, DefaultModel::FromCatalog { is_for_gpu: true, .. });
+            let holder = if is_for_gpu { "the GPU" } else { "this machine" };
+            let model = default_model(chosen, &format!("the best for {holder}'s memory"));
             info!("No --model was given, so this is {model}. {OTHERS}");
         }
         Notice::FallingBack { failed, cause, next } => {
@@ -94,7 +98,7 @@ fn default_model(chosen: DefaultModel, why: &str) -> String {
         DefaultModel::BestStored(Entry { alias, name, .. }) => {
             format!("{alias} ({name}), the best stored model that fits")
         }
-        DefaultModel::FromCatalog(Entry { alias, name, .. }, download) => {
+        DefaultModel::FromCatalog { entry: Entry { alias, name, .. }, download, .. } => {
             let size = download.map_or(String::new(), |bytes| format!(", a download of about {}", DecimalBytes(bytes)));
             format!("{alias} ({name}{size}), {why}")
         }
@@ -122,12 +126,38 @@ fn log_warning(warning: &Warning) {
         Warning::DrafterIsLarger { drafter } => {
             warn!("{drafter} is larger than the model, so drafting with it will be slower")
         }
-        Warning::BadGpu { gpu, cause } => warn!("{gpu} cannot be used: {cause}; going on with the CPU"),
-        Warning::GpuNotUsed { gpu, unsupported } => {
-            info!("{gpu} is not used, since {}.", unsupported.unwrap_or("it has too little memory for this model"));
+        Warning::GpuNotUsed(UnusedGpu { gpu, why: why @ (WhyUnused::Failed(_) | WhyUnused::NoDriver(_)) }) => {
+            warn!("{gpu} is not used, since {}", why_unused(why));
         }
+        Warning::GpuNotUsed(UnusedGpu { gpu, why }) => info!("{gpu} is not used, since {}.", why_unused(why)),
         Warning::StoredModelUnusable { alias, cause } => {
             warn!("{alias} is stored, but cannot be used: {}", describe(cause))
         }
+    }
+}
+
+/// With the cure.
+pub fn why_unused(why: &WhyUnused) -> String {
+    const SMALLER: &str = "it has too little memory for this model; try a lower --context or a smaller model";
+    match why {
+        WhyUnused::NoDriver(CardKind::Nvidia) => "it has no Vulkan driver; install NVIDIA's whole driver and \
+            libvulkan1, or give a container the card with NVIDIA_DRIVER_CAPABILITIES=all"
+            .into(),
+        WhyUnused::NoDriver(CardKind::Amd) => "it has no Vulkan driver; install mesa-vulkan-drivers, and let this \
+            user or container open /dev/dri"
+            .into(),
+        WhyUnused::NoDriver(CardKind::Wsl) => {
+            "WSL has no Vulkan driver for it; --upstream can use a server that runs on CUDA".into()
+        }
+        WhyUnused::Failed(cause) => format!("{cause}; a newer driver may cure that"),
+        WhyUnused::Slower { prefill, decode } => format!(
+            "it was measured at {prefill:.2}x the CPU's speed for prompts and {decode:.2}x for replies; \
+             --device gpu takes it anyway"
+        ),
+        &WhyUnused::TooSmall { held_by_others: held } if held >= 1 << 30 => {
+            format!("{SMALLER}, or close the programs that hold {} of it", HumanBytes(held as u64))
+        }
+        WhyUnused::TooSmall { .. } => SMALLER.into(),
+        WhyUnused::Unsupported(why) => (*why).into(),
     }
 }

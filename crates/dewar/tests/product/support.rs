@@ -12,7 +12,9 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 pub fn fixture(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures").join(name)
+    // The GPU kit runs these tests on another machine.
+    let moved = std::env::var_os("DEWAR_TEST_FIXTURES").map(PathBuf::from);
+    moved.unwrap_or_else(|| Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures")).join(name)
 }
 
 /// What the outside reference computed. A GGUF file was made from the folder of its name.

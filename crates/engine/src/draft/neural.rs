@@ -3,11 +3,12 @@
 
 use std::collections::HashMap;
 
-use dewar_program::{DraftStyle, Executor, PASS_OUTPUTS, Segment, Step, StepError};
+use dewar_program::{DraftStyle, Executor, PASS_OUTPUTS, Segment, Shortlist, Step, StepError};
 
 use super::acceptance::{self, AcceptanceRates, Choices};
 use super::{DraftRequest, DraftToken, Drafter, MAX_DEPTH, Reply};
-use crate::logprobs::{are_finite, best, by_rank};
+use crate::logprobs::{are_finite, best, best_above, by_rank};
+use crate::outputs::Outputs;
 
 /// How many of a row's best logits are looked at.
 const RANKED: usize = 16;
@@ -70,12 +71,19 @@ impl Neural {
             image_spans: ask.image_spans,
             ..Segment::tree(tokens, &LINE[..tokens.len()], start(ask), ask.pages, ask.slot)
         });
-        let rows = executor.run_pass(0, Step { segments: &segments.collect::<Vec<_>>() })?.rows();
-        let prediction = |row: &[f32]| {
-            are_finite(row)
-                .then(|| Prediction { ranked: best(&row[..vocab_size], ranked), extra: row[vocab_size..].to_vec() })
+        let step = Step { segments: &segments.collect::<Vec<_>>() };
+        let mut rows = Outputs::of(executor, Some(0), step, Some(vocab_size))?;
+        let prediction = |row: usize| {
+            if let Some(Shortlist { tokens, floor, extra }) = rows.shortlist(row)
+                && let Some(ranked) = best_above(tokens.iter().copied(), *floor, ranked)
+            {
+                return Ok(are_finite(extra).then(|| Prediction { ranked, extra: extra.clone() }));
+            }
+            let row = rows.whole(row)?;
+            let (logits, extra) = row.split_at(vocab_size);
+            Ok(are_finite(row).then(|| Prediction { ranked: best(logits, ranked), extra: extra.to_vec() }))
         };
-        Ok(rows.map(prediction).collect())
+        (0..asks.len() * outputs).map(prediction).collect()
     }
 
     /// Adds one position to a reply's draft, and returns its likeliest token.

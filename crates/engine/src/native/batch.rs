@@ -10,9 +10,11 @@ pub const MAX_NUM_SEQS: usize = 16;
 pub const PREFILL_ROWS: usize = 256;
 /// The most prompt rows in a step that need logits, for prompt logprobs.
 const SCORED_ROWS: usize = 32;
-/// The most rows, and the most rows with logits, in a step.
-pub const STEP_ROWS: usize = PREFILL_ROWS + MAX_NUM_SEQS + DRAFT_ROWS;
-pub const STEP_OUTPUTS: usize = SCORED_ROWS + MAX_NUM_SEQS + DRAFT_ROWS;
+/// The most rows of a step that are not a prompt's.
+pub const REPLY_ROWS: usize = MAX_NUM_SEQS + DRAFT_ROWS;
+/// The most rows with the usual chunk size, and the most rows with logits, in a step.
+pub const STEP_ROWS: usize = PREFILL_ROWS + REPLY_ROWS;
+pub const STEP_OUTPUTS: usize = SCORED_ROWS + REPLY_ROWS;
 
 /// The most prefill rows in a step that also decodes at the same priority, and at a higher one. A step of a few rows
 /// costs little more than reading the weights, so these slow decoding by about the same factor for any model.

@@ -16,7 +16,7 @@ use std::time::{Duration, Instant};
 
 use dewar_program::{Executor, Footprint, Program};
 
-pub use batch::{PREFILL_ROWS, STEP_OUTPUTS, STEP_ROWS};
+pub use batch::{PREFILL_ROWS, REPLY_ROWS, STEP_OUTPUTS, STEP_ROWS};
 pub use vision::{ENCODER_CACHE_IMAGES, Vision};
 
 use crate::cache::KvCache;

@@ -11,6 +11,7 @@ use super::vision::VisionWorker;
 use crate::draft::{DraftTree, Reply};
 use crate::key::Key;
 use crate::logprobs::are_finite;
+use crate::outputs::Outputs;
 use crate::sampling::Sampler;
 use crate::{DraftCounts, Event, Failure, Finish, ModelLimits, Priority, Request, Sink, TokenLogprobs};
 
@@ -180,22 +181,28 @@ impl Sequence {
         Chunk { start, end, outputs: end.saturating_sub(start.max(self.reusable().len())) }
     }
 
-    /// Records a computed chunk, and turns its logits into prompt logprobs or a sampled token.
-    pub fn advance(&mut self, chunk: Chunk, rows: &[&[f32]], now: Instant) {
+    /// Whether it needs no more of a row than the likeliest tokens.
+    pub fn can_use_shortlists(&self) -> bool {
+        self.logprobs.is_none() && self.selected_logits.is_empty() && self.sampler.deciding_tokens().is_some()
+    }
+
+    /// Records a computed chunk, and turns its logits into prompt logprobs or a sampled token. They start at `first`.
+    pub fn advance(&mut self, chunk: Chunk, outputs: &mut Outputs, first: usize, now: Instant) {
         let cached = *self.cached.get_or_insert(chunk.start);
         self.computed = chunk.end;
         if self.reports_progress && self.tokens.len() == self.prompt_len {
             self.send(Event::Progress { cached, read: chunk.end, elapsed: now - self.since.unwrap_or(now) });
         }
-        for (predicted, logits) in (chunk.end + 1 - chunk.outputs..).zip(rows) {
-            if !self.check(logits) {
-                return;
-            }
-            match (self.tokens.get(predicted), &mut self.prompt_scores) {
-                (Some(&token), Some(scores)) => {
-                    scores.extend(self.logprobs.map(|top| TokenLogprobs::new(logits, token, top)))
+        for (predicted, row) in (chunk.end + 1 - chunk.outputs..).zip(first..first + chunk.outputs) {
+            match self.tokens.get(predicted).copied().zip(self.logprobs).filter(|_| self.prompt_scores.is_some()) {
+                Some((token, top)) => {
+                    let score = self.whole_row(outputs, row).map(|logits| TokenLogprobs::new(logits, token, top));
+                    self.prompt_scores.get_or_insert_default().extend(score);
                 }
-                _ => self.generate(logits, now, |_| false),
+                None => self.generate(outputs, row, now, |_| false),
+            }
+            if self.failed {
+                return;
             }
         }
     }
@@ -223,15 +230,12 @@ impl Sequence {
 
     /// The verification of speculative decoding. It samples as plain decoding would, and walks down the draft tree
     /// while a child equals the sampled token. Returns the row of the last accepted node.
-    pub fn verify(&mut self, tree: &DraftTree, rows: &[&[f32]], now: Instant) -> usize {
-        self.drafts.checked += rows.len() - 1;
+    pub fn verify(&mut self, tree: &DraftTree, outputs: &mut Outputs, first: usize, now: Instant) -> usize {
+        self.drafts.checked += tree.tokens.len() - 1;
         let mut row = 0;
         loop {
             self.computed += 1;
-            if !self.check(rows[row]) {
-                return row;
-            }
-            self.generate(rows[row], now, |token| tree.child(row, token).is_some());
+            self.generate(outputs, first + row, now, |token| tree.child(row, token).is_some());
             match tree.child(row, self.tokens[self.tokens.len() - 1]) {
                 Some(child) if self.sink.is_some() => row = child,
                 _ => return row,
@@ -239,16 +243,18 @@ impl Sequence {
         }
     }
 
-    /// Fails the request unless the logits are finite.
-    fn check(&mut self, logits: &[f32]) -> bool {
-        let finite = are_finite(logits);
-        if !finite {
-            self.fail(Failure::NonFinite);
-        }
-        finite
+    /// Fails the request unless the row can be fetched and is finite.
+    fn whole_row<'a>(&mut self, outputs: &'a mut Outputs, row: usize) -> Option<&'a [f32]> {
+        let logits = outputs.whole(row).map_err(Failure::from);
+        let finite = logits.and_then(|logits| are_finite(logits).then_some(logits).ok_or(Failure::NonFinite));
+        finite.map_err(|failure| self.fail(failure)).ok()
     }
 
-    fn generate(&mut self, logits: &[f32], now: Instant, was_drafted: impl FnOnce(u32) -> bool) {
+    fn generate(&mut self, outputs: &mut Outputs, row: usize, now: Instant, was_drafted: impl FnOnce(u32) -> bool) {
+        let shortlist = outputs.shortlist(row).filter(|_| self.tokens.len() < self.limit);
+        let picked = shortlist.and_then(|shortlist| self.sampler.pick_among(shortlist, self.tokens.len()));
+        // A sequence that can use shortlists reads its logits only to pick.
+        let Some(logits) = picked.map(|_| &[][..]).or_else(|| self.whole_row(outputs, row)) else { return };
         if self.tokens.len() == self.prompt_len {
             let elapsed = now - self.since.replace(now).unwrap_or(now);
             let scores = self.prompt_scores.take().unwrap_or_default();
@@ -260,7 +266,7 @@ impl Sequence {
             self.send(Event::Prefilled { cached: self.cached.unwrap_or(0), elapsed, scores });
         }
         if self.tokens.len() < self.limit {
-            let id = self.sampler.pick(logits, self.tokens.len());
+            let id = picked.unwrap_or_else(|| self.sampler.pick(logits, self.tokens.len()));
             self.tokens.push(id);
             self.key_tokens.iter_mut().for_each(|key_tokens| key_tokens.push(id));
             self.drafts.accepted += usize::from(was_drafted(id));

@@ -9,6 +9,7 @@ use super::sequence::{Chunk, Sequence};
 use crate::Priority;
 use crate::cache::{BlockTable, KvCache};
 use crate::draft::{DraftRequest, DraftTree, Drafting, MAX_DEPTH};
+use crate::outputs::Outputs;
 
 pub struct RunningSequence<'a> {
     pub sequence: &'a mut Sequence,
@@ -128,15 +129,18 @@ fn run(
         sequences.push(sequence);
     }
     let (step, mut last_accepted) = (Step { segments: &segments }, Vec::new());
-    let mut logits = executor.run(step)?.rows();
-    let now = clock();
+    let are_enough = sequences
+        .iter()
+        .zip(&segments)
+        .all(|(sequence, segment)| segment.outputs == 0 || sequence.can_use_shortlists());
+    let mut outputs = Outputs::of(executor, None, step, are_enough.then_some(usize::MAX))?;
+    let (now, mut first) = (clock(), 0);
     for ((sequence, segment), rows) in sequences.into_iter().zip(&segments).zip(rows) {
-        let logits: Vec<_> = logits.by_ref().take(segment.outputs).collect();
         match &rows.tree {
-            Some(tree) => last_accepted.push(sequence.verify(tree, &logits, now)),
-            None => sequence.advance(rows.chunk, &logits, now),
+            Some(tree) => last_accepted.push(sequence.verify(tree, &mut outputs, first, now)),
+            None => sequence.advance(rows.chunk, &mut outputs, first, now),
         }
+        first += segment.outputs;
     }
-    drop(logits);
     if last_accepted.is_empty() { Ok(()) } else { executor.commit(step, &last_accepted) }
 }

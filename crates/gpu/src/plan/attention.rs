@@ -2,13 +2,62 @@
 
 use dewar_program::{Attention, Indexer, PAGE_TOKENS};
 
+use super::launch::PER_FLOAT;
 use super::rows::{Fused, Instruction, Opcode, numbers};
-use super::{Compiler, Dispatch, Launch, PAGES, Params, Part, Rows, Var};
+use super::{Compiler, Dispatch, Launch, PAGES, Params, Part, Rows, Var, Work};
 use crate::shader::{Shader, files};
-use crate::tables::{FEW_ROWS, MOST_SPLITS};
+use crate::tables::{Counts, KEYS_IN_A_RUN, MOST_SPLITS, RowSpan};
 
 /// Stands in for minus infinity, as in the shaders.
 const LOWEST: f32 = -1e30;
+
+/// The KV splits' partial results may take this many bytes, or else what this many rows need.
+const SPLIT_BYTES: usize = 64 << 20;
+const SPLIT_ROWS: usize = 64;
+
+/// How a layer's queries and keys are shared among workgroups. None of it changes a bit.
+#[derive(Clone, Copy)]
+struct Tiling {
+    /// The tiles across a row's heads.
+    across: usize,
+    /// The rows of a tile, in rising order.
+    heights: [usize; 3],
+    most_split_rows: usize,
+    enough_workgroups: usize,
+}
+
+impl Tiling {
+    /// As `key_splits` in the shaders.
+    fn splits(self, counts: &Counts) -> usize {
+        if counts.rows[0] <= self.most_split_rows { counts.splits } else { 1 }
+    }
+
+    /// A taller tile reads the cache less often, unless its rows would be empty or it would leave the device idle.
+    fn height(self, counts: &Counts) -> usize {
+        let [least, _, most] = self.heights;
+        let needed = self.heights.into_iter().find(|&height| height >= counts.longest_run).unwrap_or(most);
+        let fills = |height: usize| {
+            counts.rows[0] <= self.most_split_rows
+                || self.across * counts.rows[0].div_ceil(height) >= self.enough_workgroups
+        };
+        self.heights.into_iter().rfind(|&height| height <= needed && fills(height)).unwrap_or(least)
+    }
+}
+
+/// The work of the tile that starts at a row, if one does.
+fn tile_work(shape: Attention, tiling: Tiling, height: usize, most_keys: usize, span: RowSpan) -> Work {
+    let RowSpan { before, left, position } = span;
+    if !before.is_multiple_of(height) {
+        return Work::default();
+    }
+    let (rows, visible) = (left.min(height), |position: usize| shape.mask.visible(position, span.position + left));
+    let keys = visible(position + rows - 1).end.saturating_sub(visible(position).start).min(most_keys);
+    Work {
+        arithmetic: PER_FLOAT * 2 * rows * shape.heads * shape.head_dim * keys,
+        state_bytes: 4 * tiling.across * shape.head_dim * keys,
+        ..Work::default()
+    }
+}
 
 /// The start of a shader that reads a layer's keys from the KV cache.
 fn key_shader(heads: usize, kv_heads: usize, dim: usize, indexer: Option<Indexer>) -> Shader {
@@ -26,14 +75,15 @@ impl Compiler<'_> {
         let instruction = |code, vars| Instruction {
             code,
             rows: Rows::ALL,
-            width: 0,
+            width: keys.width,
+            unit: dim,
             vars,
             more: numbers([heads, dim, kinds]),
             state: Some(part),
         };
         self.push(instruction(Opcode::Store, vec![keys, keys, values.unwrap_or(keys)]));
         if !self.is_pass {
-            self.commit.push(Fused(vec![instruction(Opcode::CommitKv, Vec::new())]).into_dispatch());
+            self.commit.push(Fused(vec![instruction(Opcode::CommitKv, Vec::new())]).into_dispatch(self.traits.tuning));
         }
         part
     }
@@ -56,24 +106,35 @@ impl Compiler<'_> {
             .with("NON_CAUSAL", mask.non_causal)
             .with("IS_SPARSE", indexer.is_some());
 
-        // A tile's queries lie in the workgroup's memory.
-        let (most_queries, group) = ((2048 / head_dim).clamp(1, 16), heads / kv_heads);
+        // A tile's sums lie in its threads' registers.
+        let tuning = self.traits.tuning;
+        let (most_queries, group) = (((16 << 10) / head_dim).clamp(1, tuning.attention_queries), heads / kv_heads);
         let tile_heads = (1..=most_queries).rfind(|&count| group.is_multiple_of(count)).expect("one divides all");
-        let launch = |tile_rows: usize, lengths: std::ops::Range<usize>| {
-            Launch::new(shader.clone().with("TILE_HEADS", tile_heads).with("TILE_ROWS", tile_rows), move |counts| {
-                [heads / tile_heads, counts.rows[0], if lengths.contains(&counts.longest) { counts.splits } else { 0 }]
-            })
+        let (across, tallest) = (heads / tile_heads, if indexer.is_some() { 1 } else { most_queries / tile_heads });
+        let (row_words, most_splits) = (heads * (head_dim + 2), self.limits.context.div_ceil(KEYS_IN_A_RUN));
+        let split_row_bytes = 4 * row_words * most_splits.clamp(1, MOST_SPLITS);
+        let most_split_rows = (tuning.enough_workgroups * tallest / across)
+            .min((SPLIT_BYTES / split_row_bytes).max(SPLIT_ROWS))
+            .min(self.traits.largest_buffer / 2 / split_row_bytes)
+            .min(self.limits.rows);
+        let heights = [1, (tallest / 4).max(2).min(tallest), tallest];
+        let tiling = Tiling { across, heights, most_split_rows, enough_workgroups: tuning.enough_workgroups };
+
+        let most_keys = indexer.map_or(usize::MAX, |indexer| indexer.block * (indexer.budget + 1));
+        let launch = |height: usize| {
+            let grid = move |counts: &Counts| {
+                [across, counts.rows[0], if tiling.height(counts) == height { tiling.splits(counts) } else { 0 }]
+            };
+            Launch::new(shader.clone().with("TILE_HEADS", tile_heads).with("TILE_ROWS", height), grid)
+                .counted(move |counts, row| tile_work(shape, tiling, height, most_keys, counts.spans[row]))
         };
-        let launches = match if indexer.is_some() { 1 } else { most_queries / tile_heads } {
-            1 => vec![launch(1, 1..usize::MAX)],
-            tile_rows => vec![launch(1, 1..2), launch(tile_rows, 2..usize::MAX)],
-        };
-        let parts = self.scratch(self.limits.rows.max(FEW_ROWS * MOST_SPLITS) * heads * (head_dim + 2));
-        let params = Params::of(&[inputs[0], parts, *inputs.get(3).unwrap_or(&inputs[0])]);
+        let launches = heights.chunk_by(usize::eq).map(|same| launch(same[0])).collect();
+        let parts = self.scratch((self.limits.rows * row_words).max(most_split_rows * split_row_bytes / 4));
+        let params = Params::of(&[inputs[0], parts, *inputs.get(3).unwrap_or(&inputs[0])]).numbers([most_split_rows]);
         self.dispatch(Dispatch { launches, params, state, ..Dispatch::default() });
 
         let (out, sinks) = (self.var(Rows::ALL, heads * head_dim), sinks.map_or(vec![LOWEST; heads], <[f32]>::to_vec));
-        self.push(Instruction::new(Opcode::Merge, out, &[parts], numbers([head_dim]).floats(&sinks)));
+        self.push(Instruction::new(Opcode::Merge, out, &[parts], numbers([head_dim, most_split_rows]).floats(&sinks)));
         out
     }
 
@@ -82,7 +143,12 @@ impl Compiler<'_> {
         let shader = key_shader(queries.width / indexer.dim, 1, indexer.dim, Some(indexer)).with("HAS_VALUES", false);
         let [out, scores] =
             [indexer.budget, self.limits.context / indexer.block].map(|width| self.var(Rows::ALL, width));
-        let launches = vec![Launch::new(shader.and(files!("indexer")), |counts| [1, counts.rows[0], 1])];
+        let launch = Launch::new(shader.and(files!("indexer")), |counts| [1, counts.rows[0], 1]);
+        let launches = vec![launch.counted(move |counts, row| {
+            let blocks = counts.spans[row].position / indexer.block;
+            let (arithmetic, state_bytes) = (PER_FLOAT * queries.width * blocks, 2 * indexer.dim * blocks);
+            Work { arithmetic, state_bytes, ..Work::default() }
+        })];
         self.dispatch(Dispatch { launches, params: Params::of(&[queries, out, scores]), state, ..Dispatch::default() });
         out
     }

@@ -2,7 +2,7 @@
 
 use dewar_program::{Activation, Experts, Function, Scoring};
 
-use super::matmul::{Cut, Projection, Tile};
+use super::matmul::{Cut, Projection, Reach, Tile};
 use super::rows::{Instruction, Opcode, numbers};
 use super::{Compiler, Dispatch, Launch, Params, Rows, Var};
 use crate::layout::Layout;
@@ -29,8 +29,7 @@ impl Compiler<'_> {
         let bias = if let Scoring::Sigmoid { bias } = &routing.scoring { bias.as_deref() } else { None };
         let more = numbers([top_k, matches!(routing.scoring, Scoring::Softmax).into(), routing.normalizes.into()]);
         let more = more.floats([&routing.scale]).numbers([bias.is_some().into()]).floats(bias.unwrap_or_default());
-        let scores = self.var(input.rows, experts);
-        let routing = Instruction::new(Opcode::Route, route.routes, &[logits, scores], more);
+        let routing = Instruction::new(Opcode::Route, route.routes, &[logits], more);
         self.push(Instruction { rows: input.rows, width: experts, ..routing });
         if !Layout::of(&ups[0]).is_trellis() {
             self.operand_for(input, Layout::of(&ups[0]));
@@ -51,13 +50,13 @@ impl Compiler<'_> {
 
     fn sort(&mut self, Route { experts, routes, order, jobs }: Route) {
         let Rows { selected, times: top_k } = routes.rows;
-        let launch = |Tile { height, rows }| {
+        let launch = |Tile { height, rows, .. }| {
             let shader = Shader::new(files!("scalars", "sort")).with("EXPERTS", experts).with("TOP_K", top_k);
             Launch::new(shader.with("HEIGHT", height), move |counts| {
                 [1, 1, rows.contains(&counts.rows[usize::from(selected)]).into()]
             })
         };
-        let launches = self.tiles(experts / top_k).into_iter().map(launch).collect();
+        let launches = self.tiles(Reach::Routed(experts / top_k), Cut::None).into_iter().map(launch).collect();
         let params = Params::of(&[routes, jobs, order]).numbers([selected.into()]);
         self.dispatch(Dispatch { launches, params, ..Dispatch::default() });
     }

@@ -6,15 +6,17 @@ use dewar_formats::{HADAMARD_SIZE, Matrix};
 use dewar_program::Linear;
 
 use super::experts::Route;
+use super::launch::PER_FLOAT;
 use super::rows::{InputFormat, Instruction, Opcode, numbers};
-use super::{Compiler, Dispatch, Feed, Launch, Rows, Var};
+use super::{Compiler, Dispatch, Feed, Launch, Rows, Var, Work};
 use crate::Method;
 use crate::layout::{BLOCK, LANES, Layout};
 use crate::shader::{Shader, files};
+use crate::tuning::Tuning;
 use crate::weights::Bank;
 
-/// The rows in a prefill tile, which is four panels wide.
-const TALL: usize = 32;
+/// A narrow matrix keeps the shader for few rows up to here, since a few tall tiles would leave the device idle.
+const MOST_FEW_ROWS: usize = 64;
 
 /// For the feed-forward split, the side of the matrix whose last channels may be offloaded.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -46,27 +48,46 @@ impl<'a> Projection<'a> {
     }
 }
 
-/// A tile's height, and the counts of a step's rows that it is for.
+/// A workgroup's rows and panels, and the counts of a step's rows that it is for.
 #[derive(Clone)]
 pub struct Tile {
     pub height: usize,
+    pub panels: usize,
     pub rows: Range<usize>,
 }
 
+/// What decides the tiles of a product.
+#[derive(Clone, Copy)]
+pub enum Reach {
+    /// Every row meets a matrix of this many panels.
+    Dense(usize),
+    /// One in this many rows meets each expert.
+    Routed(usize),
+}
+
 impl Compiler<'_> {
-    /// The tiles for a matrix that is applied to one in `rarity` of a step's rows, as an expert is.
-    pub(super) fn tiles(&self, rarity: usize) -> Vec<Tile> {
-        let heights: &[usize] = if self.traits.method == Method::Integer { &[1, 4, 16, TALL] } else { &[8, TALL] };
-        let mut first = 1;
-        let tile = |&height: &usize| {
-            let most = match height {
-                1 => 1,
-                TALL => 1 << 30,
-                _ => height.max(height * rarity * 2 / 3),
-            };
-            Tile { height, rows: std::mem::replace(&mut first, most + 1)..most + 1 }
+    pub(super) fn tiles(&self, reach: Reach, cut: Cut) -> Vec<Tile> {
+        let Tuning { tile_rows, tile_panels, enough_workgroups, .. } = self.traits.tuning;
+        // A split's units are whole tiles of four panels.
+        let wide = if cut == Cut::Outputs { 4 } else { tile_panels };
+        let (rarity, mut first) = (if let Reach::Routed(rarity) = reach { rarity } else { 1 }, 1);
+        let filled = |height: usize| height.max(height * rarity * 2 / 3);
+        let shapes = match (self.traits.method, reach) {
+            (Method::Cooperative, _) => vec![(8, 1, filled(8)), (32, 4, 1 << 30)],
+            (Method::Integer, Reach::Routed(_)) => {
+                vec![(1, 1, 1), (4, 1, filled(4)), (16, wide, filled(16)), (tile_rows, wide, 1 << 30)]
+            }
+            (Method::Integer, Reach::Dense(panels)) => {
+                let idle = enough_workgroups.div_ceil(panels.div_ceil(wide)).saturating_sub(1) * tile_rows;
+                vec![(1, 1, 1), (4, 1, 4), (16, 1, idle.clamp(16, MOST_FEW_ROWS)), (tile_rows, wide, 1 << 30)]
+            }
         };
-        heights.iter().map(tile).collect()
+        let tile = |(height, panels, most): (usize, usize, usize)| Tile {
+            height,
+            panels,
+            rows: std::mem::replace(&mut first, most + 1)..most + 1,
+        };
+        shapes.into_iter().map(tile).collect()
     }
 
     /// Prepares an input early, so that this joins the row-wise ops before it.
@@ -77,6 +98,7 @@ impl Compiler<'_> {
     fn input_format(&self, layout: Layout) -> InputFormat {
         match self.traits.method {
             Method::Cooperative => InputFormat::Halves,
+            Method::Integer if layout.is_integer() && self.traits.tuning.float_dots => InputFormat::FloatBlocks,
             Method::Integer if layout.is_integer() => InputFormat::Blocks,
             Method::Integer => InputFormat::Floats,
         }
@@ -157,7 +179,8 @@ impl Compiler<'_> {
 
         // A bank is some of a matrix's panels, or some of the experts.
         let most_panels = self.most_panels(layout);
-        let shader = (layout.shader().with("CUTS_INPUTS", projections[0].cut == Cut::Inputs))
+        let float_dots = self.input_format(layout) == InputFormat::FloatBlocks;
+        let shader = (layout.shader_with(float_dots).with("CUTS_INPUTS", projections[0].cut == Cut::Inputs))
             .with("CUTS_OUTPUTS", projections[0].cut == Cut::Outputs)
             .with("CHANNELS", if projections[0].cut == Cut::Outputs { projections[0].matrices[0].rows() } else { 1 });
         let banks: Vec<_> = match route {
@@ -176,50 +199,61 @@ impl Compiler<'_> {
                 panels.len(),
                 out.rows.selected.into(),
             ]);
-            let mut weight_bytes = bank.size();
-            if let Some(&Route { jobs, order, experts: all, .. }) = route {
+            if let Some(&Route { jobs, order, .. }) = route {
                 params = params.view(jobs).view(order).numbers([
                     experts.start,
                     experts.len(),
                     out.rows.times / input.rows.times,
                 ]);
-                weight_bytes = weight_bytes / all * out.rows.times;
             }
-            let launches = self.launches(shader.clone(), layout, panels.len(), out.rows, route);
+            let routed = route.map(|route| [experts.len(), route.experts]);
+            let launches = self.launches(shader.clone(), layout, panels.len(), out.rows, routed, projections[0].cut);
             let bank = Some(self.banks.place(bank));
-            self.dispatch(Dispatch { launches, params, bank, state: None, weight_bytes });
+            self.dispatch(Dispatch { launches, params, bank, state: None });
         }
     }
 
+    /// `routed` counts the experts in this bank, and in the layer.
     fn launches(
         &self,
         shader: Shader,
         layout: Layout,
         panels: usize,
         rows: Rows,
-        route: Option<&Route>,
+        routed: Option<[usize; 2]>,
+        cut: Cut,
     ) -> Vec<Launch> {
-        let (shader, experts) =
-            (shader.and(files!("matmul")).with("IS_ROUTED", route.is_some()), route.map(|route| route.experts));
-        let parts = if layout.blocks < 32 { 4 } else { 16 };
+        let shader = shader.and(files!("matmul")).with("IS_ROUTED", routed.is_some());
+        let (parts, [own, all]) = (if layout.blocks < 32 { 4 } else { 16 }, routed.unwrap_or([1, 1]));
+        let per_weight = if self.input_format(layout) == InputFormat::Blocks { 1 } else { PER_FLOAT };
         let launch = |tile: Tile| {
-            let shader = shader.clone().with("HEIGHT", tile.height);
-            let shader = match (self.traits.method, tile.height) {
+            let (shader, height) = (shader.clone().with("HEIGHT", tile.height), tile.height);
+            let shader = match (self.traits.method, tile.panels) {
                 (Method::Cooperative, _) => {
                     shader.and(files!("cooperative")).with("THREADS", 4 * self.traits.subgroup_width)
                 }
-                (Method::Integer, TALL) => shader.and(files!("many_rows")).with("PARTS", parts),
-                (Method::Integer, _) => shader.and(files!("few_rows")).with("PARTS", parts),
+                (Method::Integer, 1) => shader.and(files!("few_rows")).with("PARTS", parts),
+                (Method::Integer, wide) => {
+                    shader.and(files!("many_rows")).with("PARTS", parts).with("TILE_PANELS", wide)
+                }
             };
-            Launch::new(shader, move |counts| {
+            // Routes are not known here, so this is the most jobs that they can make.
+            let jobs = move |count: usize| routed.map_or(count.div_ceil(height), |_| count.min(all + count / height));
+            let launch = Launch::new(shader, move |counts| {
                 let count = rows.count(counts.rows);
-                let jobs =
-                    experts.map_or(count.div_ceil(tile.height), |experts| count.min(experts + count / tile.height));
-                let across = if tile.height == TALL { panels.div_ceil(4) } else { panels };
-                [across, jobs, tile.rows.contains(&(count / rows.times)).into()]
+                [panels.div_ceil(tile.panels), jobs(count), tile.rows.contains(&(count / rows.times)).into()]
+            });
+            launch.counted(move |counts, _| {
+                let (count, weights) = (rows.count(counts.rows), panels * LANES * layout.blocks * BLOCK);
+                Work {
+                    arithmetic: per_weight * weights * count.div_ceil(jobs(count)) * own / all,
+                    weight_bytes: panels * layout.panel_size() * own / all,
+                    state_bytes: 0,
+                }
             })
         };
-        self.tiles(experts.map_or(1, |experts| experts / rows.times)).into_iter().map(launch).collect()
+        let reach = routed.map_or(Reach::Dense(panels), |_| Reach::Routed(all / rows.times));
+        self.tiles(reach, cut).into_iter().map(launch).collect()
     }
 
     pub(super) fn embed(&mut self, table: &Matrix) -> Var {

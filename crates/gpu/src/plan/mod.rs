@@ -2,9 +2,11 @@
 
 mod attention;
 mod experts;
+mod launch;
 mod matmul;
 mod recurrent;
 mod rows;
+mod shortlist;
 mod split;
 mod vars;
 
@@ -13,12 +15,13 @@ use std::sync::Arc;
 
 use dewar_program::{Ngrams, Op, Program, Rope, SplitShape, Value};
 
+pub use launch::{Launch, Work};
+pub use rows::{MOST_EXPERTS, MOST_ROUTES};
+pub use shortlist::read_shortlist;
 pub use split::SplitPlan;
 pub use vars::{Params, Var};
 
 use crate::layout::BLOCK;
-use crate::shader::Shader;
-use crate::tables::Counts;
 use crate::weights::Banks;
 use crate::{Limits, Traits};
 use matmul::Projection;
@@ -35,18 +38,6 @@ pub struct Part {
     pub index: usize,
 }
 
-/// A shader, and its workgroups in a step. It does not run in a step where there are none.
-pub struct Launch {
-    pub shader: Shader,
-    pub grid: Box<dyn Fn(Counts) -> [usize; 3] + Send + Sync>,
-}
-
-impl Launch {
-    fn new(shader: Shader, grid: impl Fn(Counts) -> [usize; 3] + Send + Sync + 'static) -> Self {
-        Self { shader, grid: Box::new(grid) }
-    }
-}
-
 /// One op on the GPU. Its launches are variants for different batch sizes, such as decode and prefill.
 #[derive(Default)]
 pub struct Dispatch {
@@ -54,8 +45,6 @@ pub struct Dispatch {
     pub params: Params,
     pub bank: Option<usize>,
     pub state: Option<Part>,
-    /// The bytes of weights that it reads for a step of one row, on average.
-    pub weight_bytes: usize,
 }
 
 /// Rows that come from the host.
@@ -74,6 +63,7 @@ pub struct Plan {
     pub feeds: Vec<(Feed, Var)>,
     pub ropes: Vec<Rope>,
     pub output: Var,
+    pub shortlist: Var,
     pub split_plan: Option<SplitPlan>,
     /// Where each block of values starts, and the words for all.
     pub starts: Vec<usize>,
@@ -179,11 +169,11 @@ impl<'a> Compiler<'a> {
         }
         let output = vars[&program.output()];
         let output = if output.offset == 0 { output } else { self.join(&[output]) };
-        self.end_fusion();
+        let shortlist = self.shortlist(output);
 
         let counts = [self.limits.rows, self.limits.outputs];
         let (Self { mut blocks, dispatches, commit, feeds, ropes, state, split_plan, .. }, mut kept) =
-            (self, vec![output.id]);
+            (self, vec![output.id, shortlist.id]);
         for (index, dispatch) in dispatches.iter().enumerate() {
             for view in dispatch.params.views() {
                 assert!(view.extent(counts) <= blocks[view.id].len, "a dispatch stays within its values");
@@ -198,7 +188,7 @@ impl<'a> Compiler<'a> {
         kept.extend(commit.iter().flat_map(|dispatch| dispatch.params.views()).map(|view| view.id));
         kept.into_iter().for_each(|id| blocks[id].use_in(dispatches.len()));
         let (starts, len) = vars::lay_out(&blocks);
-        (Plan { dispatches, commit, feeds, ropes, output, split_plan, starts, len }, [before_drafter, state])
+        (Plan { dispatches, commit, feeds, ropes, output, shortlist, split_plan, starts, len }, [before_drafter, state])
     }
 
     fn op(&mut self, op: &Op, inputs: &[Var], width: usize) -> Var {

@@ -3,16 +3,19 @@
 
 use dewar_program::{Conv, DeltaRule, MambaScan};
 
+use super::launch::PER_FLOAT;
 use super::rows::{Instruction, Opcode, numbers};
-use super::{Compiler, Dispatch, Launch, Params, Rows, SLOTS, Var};
+use super::{Compiler, Dispatch, Launch, Params, Rows, SLOTS, Var, Work};
 use crate::shader::{Shader, files};
+use crate::tables::Counts;
 
-const THREADS: usize = 64;
+/// The columns of a workgroup.
+const COLUMNS: usize = 64;
 
 struct Recurrence {
     shader: Shader,
     heads: usize,
-    /// The columns of a head's output. Each has a thread.
+    /// The columns of a head's output.
     columns: usize,
     /// The words of state for each column.
     depth: usize,
@@ -41,11 +44,17 @@ impl Recurrence {
 
 impl Compiler<'_> {
     fn recur(&mut self, inputs: &[Var], Recurrence { shader, heads, columns, depth, views, more }: Recurrence) -> Var {
-        let (state, out) = (Some(self.part(SLOTS, heads * columns * depth)), self.var(Rows::ALL, heads * columns));
+        let words = heads * columns * depth;
+        let (state, out) = (Some(self.part(SLOTS, words)), self.var(Rows::ALL, heads * columns));
         let dispatch = |out: Option<Var>, inputs: &[Var]| {
             let params = out.map_or(numbers([1, 0, 0]), |out| numbers([0]).view(out));
             let params = (0..views).fold(params, |params, index| params.view(inputs[index.min(inputs.len() - 1)]));
-            let launch = Launch::new(shader.clone(), move |counts| [columns.div_ceil(THREADS), counts.branches, heads]);
+            let grid = move |counts: &Counts| [columns.div_ceil(COLUMNS), counts.branches.len(), heads];
+            let launch = Launch::new(shader.clone(), grid).counted(move |counts, branch| Work {
+                arithmetic: PER_FLOAT * 4 * words * counts.branches[branch],
+                weight_bytes: 0,
+                state_bytes: 4 * words,
+            });
             Dispatch { launches: vec![launch], params: params.then(more.clone()), state, ..Dispatch::default() }
         };
         if !self.is_pass {

@@ -5,48 +5,51 @@ use dewar_program::{Activation, DynamicConv, Function, Norm, Rope};
 use super::{Compiler, Dispatch, Launch, Params, Part, Rows, Var};
 use crate::layout::BLOCK;
 use crate::shader::{Shader, files};
+use crate::tuning::Tuning;
 
-/// The columns of a workgroup, where no instruction needs the whole row.
-const SLICE: usize = 1024;
+/// The workgroup's memory holds a word for each expert, and a thread for each one that is chosen.
+pub const MOST_EXPERTS: usize = 2048;
+pub const MOST_ROUTES: usize = 128;
+/// The most columns that a thread computes before it writes them.
+const BATCH: usize = 8;
+const WHOLE_ROW: usize = 1 << 30;
 
 macro_rules! opcodes {
-    ($($name:ident = $in_shader:literal),*) => {
+    (by column: $($by_column:ident = $gives:literal),*; by slice: $($by_slice:ident = $writes:literal),*) => {
         #[derive(Clone, Copy, PartialEq, Eq)]
-        pub enum Opcode { $($name),* }
+        pub enum Opcode { $($by_column,)* $($by_slice),* }
 
-        fn shader() -> Shader {
-            Shader::new(files!("scalars", "rows_attention", "rows_experts", "rows"))
-                $(.with($in_shader, Opcode::$name as usize))*
+        impl Opcode {
+            /// The WGSL that runs the instruction `it`.
+            fn call(self) -> &'static str {
+                match self {
+                    $(Self::$by_column => concat!(
+                        "for (var first = it.first + thread; first < it.end; first += BATCH * THREADS) {",
+                        " var results: array<f32, BATCH>; for (var index = 0u; index < BATCH; index++) {",
+                        " results[index] = ", $gives, "(it, batched_column(it, first, index)); }",
+                        " write_batch(it, first, &results); }",
+                    ),)*
+                    $(Self::$by_slice => concat!($writes, "(it);"),)*
+                }
+            }
         }
     };
 }
 
 opcodes! {
-    Activate = "ACTIVATE", Add = "ADD", GateScore = "GATE_SCORE", Bias = "BIAS", DynamicConv = "DYNAMIC_CONV",
-    SubtractMean = "SUBTRACT_MEAN", Copy = "COPY", Gate = "GATE", Gelu = "GELU", Keep = "KEEP", Mean = "MEAN",
-    Merge = "MERGE", Mix = "MIX", Narrow = "NARROW", Norm = "NORM", Quantize = "QUANTIZE", Rope = "ROPE",
-    Rotate = "ROTATE", Route = "ROUTE", Scale = "SCALE", Select = "SELECT", CommitKv = "COMMIT_KV",
-    BroadcastMul = "BROADCAST_MUL", SquaredRelu = "SQUARED_RELU", Store = "STORE", TanhGelu = "TANH_GELU", Trim = "TRIM"
+    by column: Activate = "activate", Add = "add", Bias = "add_bias", BroadcastMul = "broadcast_mul", Copy = "copy",
+        DynamicConv = "dynamic_conv", Gate = "gate", Gelu = "gelu", Mean = "mean", Merge = "merged_splits",
+        Mix = "mixed", Rope = "apply_rope", Scale = "scaled", Select = "select_row", SquaredRelu = "squared_relu",
+        TanhGelu = "tanh_gelu", Trim = "trim";
+    by slice: CommitKv = "commit_kv", GateScore = "gate_score", Keep = "keep", Narrow = "narrow", Norm = "norm",
+        Quantize = "quantize", Rotate = "rotate", Route = "route", Store = "store", SubtractMean = "subtract_mean"
 }
 
 impl Opcode {
-    /// Whether it looks beyond a slice of what earlier instructions wrote.
+    /// Whether it looks beyond any slice of what earlier instructions wrote.
     fn needs_whole_row(self) -> bool {
         use Opcode::*;
-        matches!(
-            self,
-            GateScore
-                | DynamicConv
-                | SubtractMean
-                | Mean
-                | Narrow
-                | Norm
-                | Rope
-                | Route
-                | CommitKv
-                | BroadcastMul
-                | Store
-        )
+        matches!(self, GateScore | DynamicConv | SubtractMean | Mean | Narrow | Route | BroadcastMul)
     }
 }
 
@@ -56,6 +59,8 @@ pub enum InputFormat {
     Floats,
     /// In 8 bits, with a scale and sums for each block.
     Blocks,
+    /// The same, with each level as an f32.
+    FloatBlocks,
     /// In f16, with a scale for the row.
     Halves,
 }
@@ -64,7 +69,8 @@ impl InputFormat {
     pub fn words(self, blocks: usize) -> usize {
         match self {
             Self::Floats => BLOCK * blocks,
-            Self::Blocks => 12 * blocks,
+            Self::Blocks => (BLOCK / 4 + 4) * blocks,
+            Self::FloatBlocks => (BLOCK + 4) * blocks,
             Self::Halves => BLOCK / 2 * blocks + 4,
         }
     }
@@ -74,6 +80,8 @@ pub struct Instruction {
     pub code: Opcode,
     pub rows: Rows,
     pub width: usize,
+    /// The columns that must stay in one workgroup, such as a head.
+    pub unit: usize,
     /// The output, and two inputs. One that is not needed repeats another.
     pub vars: Vec<Var>,
     pub more: Params,
@@ -83,7 +91,8 @@ pub struct Instruction {
 impl Instruction {
     pub fn new(code: Opcode, out: Var, inputs: &[Var], more: Params) -> Self {
         let vars = vec![out, inputs[0], inputs[inputs.len() - 1]];
-        Self { code, rows: out.rows, width: out.width, vars, more, state: None }
+        let unit = if code.needs_whole_row() { WHOLE_ROW } else { 1 };
+        Self { code, rows: out.rows, width: out.width, unit, vars, more, state: None }
     }
 }
 
@@ -99,29 +108,44 @@ impl Fused {
         self.0[0].rows == next.rows && next.code != Opcode::DynamicConv && self.state().and(next.state).is_none()
     }
 
-    /// Whether each workgroup would read only what it wrote itself, if it had only a slice of the columns.
-    fn can_be_sliced(&self) -> bool {
+    /// The fewest columns, in whole multiples of `least`, for which each workgroup reads only what it wrote itself.
+    fn slice(&self, least: usize, widest: usize) -> usize {
         let written = || self.0.iter().filter_map(|instruction| instruction.vars.first());
         let is_shifted = |read: &Var| written().any(|out| out.id == read.id && out.offset != read.offset);
-        !self.0.iter().any(|it| it.code.needs_whole_row() || it.vars.iter().skip(1).any(is_shifted))
+        let can_be_sliced = !self.0.iter().any(|instruction| instruction.vars.iter().skip(1).any(is_shifted));
+        let holds_units = |slice: &usize| self.0.iter().all(|instruction| slice.is_multiple_of(instruction.unit));
+        let slice = (least..widest).step_by(least).find(holds_units).filter(|_| can_be_sliced);
+        slice.unwrap_or(widest.next_multiple_of(least))
     }
 
-    pub fn into_dispatch(self) -> Dispatch {
-        const HEADER: usize = 3;
+    fn shader(&self, threads: usize, slice: usize) -> Shader {
+        let call = |(index, instruction): (usize, &Instruction)| {
+            format!("    {{ let it = instruction({index}u, group, thread); {} }}\n", instruction.code.call())
+        };
+        let calls: Vec<_> = self.0.iter().enumerate().map(call).collect();
+        let calls = calls.join("    storageBarrier();\n    workgroupBarrier();\n");
+        (Shader::new(files!("scalars", "rows_attention", "rows_experts", "rows")).with("THREADS", threads))
+            .with("BATCH", (slice / threads).next_power_of_two().min(BATCH))
+            .with("MOST_EXPERTS", MOST_EXPERTS)
+            .with_function(&format!("fn chain(group: vec3<u32>, thread: u32) {{\n{calls}}}"))
+    }
+
+    pub fn into_dispatch(self, Tuning { row_threads, .. }: Tuning) -> Dispatch {
+        const HEADER: usize = 2;
         let widest = self.0.iter().map(|instruction| instruction.width).max().unwrap_or(0).max(1);
-        let slice = if self.can_be_sliced() { SLICE } else { widest.next_multiple_of(BLOCK) };
-        let (rows, state, count) = (self.0[0].rows, self.state(), self.0.len());
+        let slice = self.slice(row_threads, widest);
+        let (rows, state, shader) = (self.0[0].rows, self.state(), self.shader(row_threads, slice));
         let is_for_trees = self.0.iter().all(|instruction| instruction.code == Opcode::Keep);
         let (mut more, mut list) = (Params::default(), Params::default());
-        for Instruction { code, width, vars, more: own, .. } in self.0 {
+        for Instruction { width, vars, more: own, .. } in self.0 {
             let views = if vars.is_empty() { Params::default().numbers([0; 6]) } else { Params::of(&vars) };
-            list = list.numbers([code as usize, width]).then(views).numbers([HEADER + more.word_count()]);
+            list = list.numbers([width]).then(views).numbers([HEADER + more.word_count()]);
             more = more.then(own);
         }
-        let launch = Launch::new(shader(), move |counts| {
+        let launch = Launch::new(shader, move |counts| {
             [widest.div_ceil(slice), rows.count(counts.rows), usize::from(!is_for_trees || counts.tree_rows > 0)]
         });
-        let params = Params::default().numbers([HEADER + more.word_count(), count, slice]).then(more).then(list);
+        let params = Params::default().numbers([HEADER + more.word_count(), slice]).then(more).then(list);
         Dispatch { launches: vec![launch], params, state, ..Dispatch::default() }
     }
 }
@@ -143,13 +167,20 @@ impl Compiler<'_> {
     }
 
     pub(super) fn end_fusion(&mut self) {
-        self.dispatches.extend(self.fused.take().map(Fused::into_dispatch));
+        self.dispatches.extend(self.fused.take().map(|fused| fused.into_dispatch(self.traits.tuning)));
     }
 
     /// An instruction that yields a new value, with the rows of its first input.
     fn compute(&mut self, code: Opcode, width: usize, inputs: &[Var], more: Params) -> Var {
         let out = self.var(inputs[0].rows, width);
         self.push(Instruction::new(code, out, inputs, more));
+        out
+    }
+
+    /// The same, for an instruction that works on each `unit` columns together.
+    fn compute_by(&mut self, code: Opcode, unit: usize, input: Var, more: Params) -> Var {
+        let out = self.var(input.rows, input.width);
+        self.push(Instruction { unit, ..Instruction::new(code, out, &[input], more) });
         out
     }
 
@@ -167,7 +198,7 @@ impl Compiler<'_> {
 
     pub(super) fn norm(&mut self, input: Var, Norm { group, weight, epsilon }: &Norm) -> Var {
         let more = numbers([*group, input.width / group]).floats([epsilon]).numbers([weight.len()]).floats(weight);
-        self.compute(Opcode::Norm, input.width, &[input], more)
+        self.compute_by(Opcode::Norm, *group, input, more)
     }
 
     pub(super) fn rope(&mut self, input: Var, rope: &Rope) -> Var {
@@ -175,12 +206,8 @@ impl Compiler<'_> {
             self.ropes.push(rope.clone());
         }
         let before = self.ropes.iter().take_while(|&known| known != rope).map(|known| 2 * known.frequencies.len());
-        self.compute(
-            Opcode::Rope,
-            input.width,
-            &[input],
-            numbers([rope.head_dim, rope.frequencies.len(), before.sum()]),
-        )
+        let more = numbers([rope.head_dim, rope.frequencies.len(), before.sum()]);
+        self.compute_by(Opcode::Rope, rope.head_dim, input, more)
     }
 
     pub(super) fn dynamic_conv(
@@ -242,11 +269,11 @@ impl Compiler<'_> {
         }
         let words = format.words(input.width.div_ceil(BLOCK));
         let operand = match format {
-            InputFormat::Blocks => {
-                let out = self.var(input.rows, words);
+            InputFormat::Blocks | InputFormat::FloatBlocks => {
+                let (out, level_words) = (self.var(input.rows, words), format.words(1) - 4);
                 self.push(Instruction {
                     width: input.width,
-                    ..Instruction::new(Opcode::Quantize, out, &[input], numbers([]))
+                    ..Instruction::new(Opcode::Quantize, out, &[input], numbers([level_words]))
                 });
                 out
             }

@@ -80,8 +80,8 @@ impl Compiler<'_> {
                 start += matrix.rows();
             }
         }
-        let add =
-            Fused(vec![Instruction::new(Opcode::Add, output, &[output, result], Params::default())]).into_dispatch();
+        let add = Fused(vec![Instruction::new(Opcode::Add, output, &[output, result], Params::default())])
+            .into_dispatch(self.traits.tuning);
         let split_plan = self.split_plan.as_mut().expect("it was found above");
         split_plan.layers.push(Layer { dispatches, input, output });
         split_plan.extras.push([restage, vec![add]]);

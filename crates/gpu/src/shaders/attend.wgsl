@@ -6,13 +6,36 @@
 
 const KEYS = 64u;
 const QUERIES = TILE_ROWS * TILE_HEADS;
-const OWN_PAIRS = (4u * EIGHTS + KEYS - 1u) / KEYS;
+// For the scores, a team of threads has one key each, and some of the queries.
+const TEAMS = max(min(4u, QUERIES), (EIGHTS + KEYS - 1u) / KEYS);
+const THREADS = TEAMS * KEYS;
+const SCORED = (QUERIES + TEAMS - 1u) / TEAMS;
+// For the values, a thread has eight dimensions of some of the queries.
+const HOLDERS = min(THREADS / EIGHTS, QUERIES);
+const HELD = (QUERIES + HOLDERS - 1u) / HOLDERS;
+// Queries that would overfill the workgroup's memory are staged some dimensions at a time.
+const STAGED_EIGHTS = min(EIGHTS, 384u / QUERIES);
+// Padded against bank conflicts.
+const SCORES_STRIDE = KEYS + 1u;
+// After the views of the queries, the output and the top-k blocks.
+const MOST_SPLIT_ROWS_AT = 6u;
 
-var<workgroup> queries: array<vec4<f32>, QUERIES * 2u * EIGHTS>;
-var<workgroup> scores: array<f32, QUERIES * KEYS>;
+var<workgroup> queries: array<vec4<f32>, QUERIES * 2u * STAGED_EIGHTS>;
+var<workgroup> scores: array<f32, QUERIES * SCORES_STRIDE>;
 var<workgroup> value_starts: array<u32, KEYS>;
 var<workgroup> tops: array<f32, QUERIES>;
 var<workgroup> shares: array<vec2<f32>, QUERIES>;
+
+struct Tile {
+    branch: Branch,
+    // Its first row and that row's position.
+    row: u32,
+    position: u32,
+    rows: u32,
+    first_head: u32,
+    // The keys that any of its queries attends to.
+    keys: vec2<u32>,
+}
 
 // The range of keys that a query attends to. With sparse attention it counts only the selected keys.
 fn visible(branch: Branch, position: u32) -> vec2<u32> {
@@ -30,115 +53,145 @@ fn key_position(row: u32, position: u32, key: u32) -> u32 {
     return INDEXER_SKIPPED + block * BLOCK + key % BLOCK;
 }
 
-fn score_key(branch: Branch, row: u32, head: u32, key: u32, key_range: vec2<u32>, thread: u32) {
-    let position = row_at(row).position;
-    var sums = array<vec4<f32>, QUERIES>();
-    // A key that none of them sees borrows the address of one that is.
-    let kv_index = kv_index_of(branch, key_position(row, position, clamp(key, key_range.x, key_range.y - 1u)));
-    value_starts[thread] = head_start(kv_index, head) + (PAGE + kv_index % PAGE) * EIGHTS;
-    for (var eight = 0u; eight < EIGHTS; eight++) {
-        let part = key_eight(kv_index, head, eight);
-        for (var query = 0u; query < QUERIES; query++) {
-            let at = (query * EIGHTS + eight) * 2u;
-            sums[query] = fma(queries[at + 1u], part.high, fma(queries[at], part.low, sums[query]));
-        }
-    }
-    for (var query = 0u; query < QUERIES; query++) {
-        let own = visible(branch, position + query / TILE_HEADS);
-        let is_visible = key >= own.x && key < min(own.y, key_range.y);
-        scores[query * KEYS + thread] = select(LOWEST, sum_of(sums[query]), is_visible);
+fn stage_queries(tile: Tile, first_eight: u32, thread: u32) {
+    for (var index = thread; index < QUERIES * 2u * STAGED_EIGHTS; index += THREADS) {
+        let query = index / (2u * STAGED_EIGHTS);
+        let row = tile.row + min(query / TILE_HEADS, tile.rows - 1u);
+        let first = 8u * first_eight + index % (2u * STAGED_EIGHTS) * 4u;
+        queries[index] = query_four(row, tile.first_head + query % TILE_HEADS, first) * SCALE;
     }
 }
 
-@compute @workgroup_size(KEYS)
-fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
+fn score_run(tile: Tile, run: u32, thread: u32) {
+    let key = run * KEYS + thread % KEYS;
+    let first_query = thread / KEYS * SCORED;
+    let head = tile.first_head / (HEADS / KV_HEADS);
+    // A key that none of them sees borrows the address of one that is.
+    let seen = clamp(key, tile.keys.x, tile.keys.y - 1u);
+    let kv_index = kv_index_of(tile.branch, key_position(tile.row, tile.position, seen));
+    if thread < KEYS { value_starts[thread] = head_start(kv_index, head) + (PAGE + kv_index % PAGE) * EIGHTS; }
+
+    var sums = array<vec4<f32>, SCORED>();
+    for (var first = 0u; first < EIGHTS; first += STAGED_EIGHTS) {
+        if STAGED_EIGHTS < EIGHTS {
+            workgroupBarrier();
+            stage_queries(tile, first, thread);
+            workgroupBarrier();
+        }
+        if first_query < tile.rows * TILE_HEADS {
+            for (var eight = 0u; eight < min(STAGED_EIGHTS, EIGHTS - first); eight++) {
+                let part = key_eight(kv_index, head, first + eight);
+                for (var own = 0u; own < SCORED; own++) {
+                    let at = (min(first_query + own, QUERIES - 1u) * STAGED_EIGHTS + eight) * 2u;
+                    sums[own] = fma(queries[at + 1u], part.high, fma(queries[at], part.low, sums[own]));
+                }
+            }
+        }
+    }
+    for (var own = 0u; own < SCORED; own++) {
+        let query = first_query + own;
+        let range = visible(tile.branch, tile.position + query / TILE_HEADS);
+        let is_visible = key >= range.x && key < min(range.y, tile.keys.y);
+        let score = select(LOWEST, sum_of(sums[own]), is_visible);
+        if query < QUERIES { scores[query * SCORES_STRIDE + key % KEYS] = score; }
+    }
+}
+
+// One step of the online softmax: the scores become weights. The first `QUERIES` threads each keep one query's
+// largest score and sum, which this returns.
+fn weigh_run(before: vec2<f32>, thread: u32) -> vec2<f32> {
+    var after = before;
+    if thread < QUERIES {
+        for (var key = 0u; key < KEYS; key++) { after.x = max(after.x, scores[thread * SCORES_STRIDE + key]); }
+        shares[thread] = vec2(rescale(before.x, after.x), 1.0);
+        tops[thread] = after.x;
+    }
+    workgroupBarrier();
+    for (var query = thread / KEYS; query < QUERIES; query += TEAMS) {
+        let at = query * SCORES_STRIDE + thread % KEYS;
+        let score = scores[at];
+        scores[at] = select(exp(score - tops[query]), 0.0, score == LOWEST);
+    }
+    workgroupBarrier();
+    if thread < QUERIES {
+        var sum = 0.0;
+        for (var key = 0u; key < KEYS; key++) { sum += scores[thread * SCORES_STRIDE + key]; }
+        after.y = fma(before.y, shares[thread].x, sum);
+    }
+    return after;
+}
+
+@compute @workgroup_size(THREADS)
+fn main(@builtin(workgroup_id) in_piece: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
+    let group = own_group(in_piece);
     let row = row_at(group.y);
     let branch = branch_at(row.branch);
     let left = branch.start + branch.len - row.position;
     if (branch.fresh - left) % TILE_ROWS != 0u { return; }
     let rows = min(left, TILE_ROWS);
-    let first_head = group.x * TILE_HEADS;
-    let head = first_head / (HEADS / KV_HEADS);
-    let key_range = vec2(visible(branch, row.position).x, visible(branch, row.position + rows - 1u).y);
-    let runs = select(vec2(0u), vec2(key_range.x / KEYS, ceil_div(key_range.y, KEYS)), key_range.x < key_range.y);
+    let keys = vec2(visible(branch, row.position).x, visible(branch, row.position + rows - 1u).y);
+    let tile = Tile(branch, group.y, row.position, rows, group.x * TILE_HEADS, keys);
+    let runs = select(vec2(0u), vec2(keys.x / KEYS, ceil_div(keys.y, KEYS)), keys.x < keys.y);
+    if STAGED_EIGHTS == EIGHTS { stage_queries(tile, 0u, thread); }
 
-    for (var index = thread; index < QUERIES * 2u * EIGHTS; index += KEYS) {
-        let query = index / (2u * EIGHTS);
-        let source = group.y + min(query / TILE_HEADS, rows - 1u);
-        queries[index] = query_four(source, first_head + query % TILE_HEADS, index % (2u * EIGHTS) * 4u) * SCALE;
-    }
-
-    // Each thread accumulates pairs of dimensions for every query. The first `QUERIES` threads also keep one query's
-    // largest score and softmax sum.
-    var whole: array<vec2<f32>, QUERIES * OWN_PAIRS>;
-    var whole_top = LOWEST;
-    var whole_total = 0.0;
-    let splits = tables[SPLITS_AT];
+    let eight = thread % EIGHTS;
+    let first_query = thread / EIGHTS * HELD;
+    // The low and the high four dimensions of each of its queries.
+    var whole = array<vec4<f32>, 2u * HELD>();
+    var whole_softmax = vec2(LOWEST, 0.0);
+    let splits = key_splits(params[MOST_SPLIT_ROWS_AT]);
     for (var split = group.z; split < min(MOST_SPLITS, runs.y); split += splits) {
-        var part = array<vec2<f32>, QUERIES * OWN_PAIRS>();
-        var top = LOWEST;
-        var total = 0.0;
+        var part = array<vec4<f32>, 2u * HELD>();
+        var softmax = vec2(LOWEST, 0.0);
         for (var run = runs.x + (split - runs.x) % MOST_SPLITS; run < runs.y; run += MOST_SPLITS) {
             workgroupBarrier();
-            score_key(branch, group.y, head, run * KEYS + thread, key_range, thread);
+            score_run(tile, run, thread);
             workgroupBarrier();
-            if thread < QUERIES {
-                var highest = top;
-                for (var key = 0u; key < KEYS; key++) { highest = max(highest, scores[thread * KEYS + key]); }
-                shares[thread] = vec2(rescale(top, highest), 1.0);
-                top = highest;
-                tops[thread] = top;
-            }
-            workgroupBarrier();
-            for (var query = 0u; query < QUERIES; query++) {
-                let score = scores[query * KEYS + thread];
-                scores[query * KEYS + thread] = select(exp(score - tops[query]), 0.0, score == LOWEST);
-            }
-            workgroupBarrier();
-            if thread < QUERIES {
-                var sum = 0.0;
-                for (var key = 0u; key < KEYS; key++) { sum += scores[thread * KEYS + key]; }
-                total = fma(total, shares[thread].x, sum);
-            }
-            for (var own = 0u; own < OWN_PAIRS; own++) {
-                let pair = thread + own * KEYS;
-                if pair >= 4u * EIGHTS { break; }
-                for (var query = 0u; query < QUERIES; query++) { part[own * QUERIES + query] *= shares[query].x; }
-                for (var key = 0u; key < min(KEYS, key_range.y - run * KEYS); key++) {
-                    let value = unpack2x16float(state[value_starts[key] + pair / 4u][pair % 4u]);
-                    for (var query = 0u; query < QUERIES; query++) {
-                        let at = own * QUERIES + query;
-                        part[at] = fma(vec2(scores[query * KEYS + key]), value, part[at]);
+            softmax = weigh_run(softmax, thread);
+            if first_query < rows * TILE_HEADS {
+                for (var at = 0u; at < 2u * HELD; at++) {
+                    part[at] *= shares[min(first_query + at / 2u, QUERIES - 1u)].x;
+                }
+                for (var key = 0u; key < min(KEYS, keys.y - run * KEYS); key++) {
+                    let value = unpacked(state[value_starts[key] + eight]);
+                    for (var own = 0u; own < HELD; own++) {
+                        let weight = vec4(scores[min(first_query + own, QUERIES - 1u) * SCORES_STRIDE + key]);
+                        part[2u * own] = fma(weight, value.low, part[2u * own]);
+                        part[2u * own + 1u] = fma(weight, value.high, part[2u * own + 1u]);
                     }
                 }
             }
         }
         workgroupBarrier();
         if thread < QUERIES {
-            let highest = max(whole_top, top);
-            shares[thread] = vec2(rescale(whole_top, highest), rescale(top, highest));
-            whole_total = merged(whole_total, total, shares[thread]);
-            whole_top = highest;
+            let highest = max(whole_softmax.x, softmax.x);
+            shares[thread] = vec2(rescale(whole_softmax.x, highest), rescale(softmax.x, highest));
+            whole_softmax = vec2(highest, merged(whole_softmax.y, softmax.y, shares[thread]));
         }
         workgroupBarrier();
-        for (var at = 0u; at < QUERIES * OWN_PAIRS; at++) {
-            let both = shares[at % QUERIES];
-            whole[at] = vec2(merged(whole[at].x, part[at].x, both), merged(whole[at].y, part[at].y, both));
+        for (var at = 0u; at < 2u * HELD; at++) {
+            let both = shares[min(first_query + at / 2u, QUERIES - 1u)];
+            for (var i = 0u; i < 4u; i++) { whole[at][i] = merged(whole[at][i], part[at][i], both); }
         }
     }
 
     let parts = View(params[2], DIM + 2u);
-    for (var query = 0u; query < QUERIES; query++) {
-        if query / TILE_HEADS >= rows { break; }
-        let at = ((group.y + query / TILE_HEADS) * HEADS + first_head + query % TILE_HEADS) * splits + group.z;
-        for (var own = 0u; own < OWN_PAIRS; own++) {
-            let column = 2u * (thread + own * KEYS);
-            if column < DIM { set_float(parts, at, column, whole[own * QUERIES + query].x); }
-            if column + 1u < DIM { set_float(parts, at, column + 1u, whole[own * QUERIES + query].y); }
-        }
-        if thread == query {
-            set_float(parts, at, DIM, whole_top);
-            set_float(parts, at, DIM + 1u, whole_total);
+    for (var at = 0u; at < 2u * HELD; at++) {
+        let query = first_query + at / 2u;
+        for (var i = 0u; i < 4u; i++) {
+            let column = 8u * eight + at % 2u * 4u + i;
+            if query < rows * TILE_HEADS && column < DIM {
+                set_float(parts, query_number(tile, query) * splits + group.z, column, whole[at][i]);
+            }
         }
     }
+    if thread < rows * TILE_HEADS {
+        set_float(parts, query_number(tile, thread) * splits + group.z, DIM, whole_softmax.x);
+        set_float(parts, query_number(tile, thread) * splits + group.z, DIM + 1u, whole_softmax.y);
+    }
+}
+
+// A query's number among all of the step's rows and heads.
+fn query_number(tile: Tile, query: u32) -> u32 {
+    return (tile.row + query / TILE_HEADS) * HEADS + tile.first_head + query % TILE_HEADS;
 }

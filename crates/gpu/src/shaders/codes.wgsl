@@ -1,13 +1,9 @@
-// Unpacks block-quantized weights for int8 dot products (DP4A). A block's words are four small integers each, and its
-// factors are each half's scale and bias.
+// Unpacks block-quantized weights to small integers. A block's factors are each half's scale and bias.
 
-const WORDS = 8u;
 const SUB_BLOCKS = select(1u, 2u, SUB_SCALES >= HALVES);
 // Codes of 3, 5 and 6 bits keep their low bits as 2-bit or 4-bit codes do, and the rest in further words.
 const LOW_BITS = select(select(2u, 4u, BITS >= 4u), 8u, BITS == 8u);
 const HIGH_BITS = BITS - LOW_BITS;
-
-alias Sum = i32;
 
 fn level_of(code: u32) -> u32 {
     let is_odd = (code & 4u) != 0u;
@@ -29,7 +25,7 @@ fn load_block(panel: u32, block: u32, lane: u32) -> Block {
     for (var word = BITS / 4u * 4u; word < BITS; word++) { stored[word] = word_at(start, word * LANES + lane); }
 
     var loaded: Block;
-    for (var word = 0u; word < WORDS; word++) {
+    for (var word = 0u; word < 8u; word++) {
         var four = (stored[word * LOW_BITS / 8u] >> (word * LOW_BITS % 8u)) & (0x01010101u * ((1u << LOW_BITS) - 1u));
         if HIGH_BITS > 0u {
             let high = stored[LOW_BITS % 8u + word * HIGH_BITS / 8u] >> (word * HIGH_BITS % 8u);
@@ -40,7 +36,7 @@ fn load_block(panel: u32, block: u32, lane: u32) -> Block {
             four = level_of(four & 15u) | (level_of((four >> 8u) & 15u) << 8u)
                 | (level_of((four >> 16u) & 15u) << 16u) | (level_of(four >> 24u) << 24u);
         }
-        loaded.words[word] = four;
+        set_levels(&loaded, word, four);
     }
 
     var outer = vec2(factor_at(group_start(panel, block), lane), 0.0);
@@ -62,16 +58,12 @@ fn load_block(panel: u32, block: u32, lane: u32) -> Block {
     return loaded;
 }
 
-fn multiply_add(sum: Sum, weight: u32, input: u32) -> Sum {
-    return sum + dot4I8Packed(weight, input);
-}
-
 // Adds a sub-block's exact sum to an output. `input` has the scale, the sum of the levels, and the sums of their
-// halves.
+// halves. A float sum passes through an integer, so that no compiler folds the scale into it.
 fn fold(total: f32, sum: Sum, sub_block: u32, weight: vec4<f32>, input: vec4<f32>) -> f32 {
     let levels = select(input.y, select(input.z, input.w, sub_block == 1u), SUB_BLOCKS == 2u);
     let factors = select(weight.xy, weight.zw, sub_block == 1u);
-    var part = fma(-ZERO, levels, f32(sum)) * factors.x;
+    var part = fma(-ZERO, levels, f32(i32(sum))) * factors.x;
     if HAS_BIASES { part = fma(factors.y, levels, part); }
     return fma(part, input.x, total);
 }
@@ -79,5 +71,5 @@ fn fold(total: f32, sum: Sum, sub_block: u32, weight: vec4<f32>, input: vec4<f32
 // The four weights at a step of a block.
 fn four_weights(block: ptr<function, Block>, step: u32) -> vec4<f32> {
     let factors = select((*block).factors.xy, (*block).factors.zw, step >= 4u);
-    return fma(vec4<f32>(unpack4xI8((*block).words[step])) - ZERO, vec4(factors.x), vec4(factors.y));
+    return fma(levels_at(block, step) - ZERO, vec4(factors.x), vec4(factors.y));
 }

@@ -15,7 +15,21 @@ const BRANCHES_AT = 4u;
 const ROPE_AT = 5u;
 // The channels of a feed-forward block that a split leaves to this device.
 const LEAD_AT = 6u;
-const HEADER = 7u;
+// The columns of the output from which a shortlist is made.
+const SHORTLISTED_AT = 7u;
+const HEADER = 8u;
+
+// A long launch is cut into pieces along y, and a piece's workgroups count from zero.
+var<immediate> first_y: u32;
+
+fn own_group(in_piece: vec3<u32>) -> vec3<u32> {
+    return in_piece + vec3(0u, first_y, 0u);
+}
+
+// The workgroups that share a query's keys. A step of many rows has enough workgroups without splitting.
+fn key_splits(most_rows: u32) -> u32 {
+    return select(1u, tables[SPLITS_AT], tables[0] <= most_rows);
+}
 
 struct Row {
     token: u32,

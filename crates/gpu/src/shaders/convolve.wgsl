@@ -6,7 +6,7 @@ const TAPS_AT = BIASES_AT + CHANNELS;
 @compute @workgroup_size(64)
 fn main(@builtin(global_invocation_id) id: vec3<u32>) {
     if id.x >= CHANNELS { return; }
-    let branch = branch_at(id.y);
+    let branch = branch_at(first_y + id.y);
     let start = branch.slot * LENGTH * CHANNELS + id.x;
     var window: array<f32, LENGTH>;
     var taps: array<f32, LENGTH>;

@@ -54,10 +54,11 @@ fn four_sums(at: u32) -> vec4<f32> {
 
 @compute @workgroup_size(THREADS)
 fn main(
-    @builtin(workgroup_id) group: vec3<u32>,
+    @builtin(workgroup_id) in_piece: vec3<u32>,
     @builtin(local_invocation_index) thread: u32,
     @builtin(subgroup_id) subgroup: u32,
 ) {
+    let group = own_group(in_piece);
     let job = job_at(group.x * OUTPUTS, group.y, thread);
     // In place of an early return, which naga cannot tell is taken by all.
     let parts = select(select(4u, 1u, IS_FEW), 0u, job.count == 0u);

@@ -8,7 +8,8 @@ const BATCH = min(HEIGHT, 4u);
 var<workgroup> sums: array<f32, BATCH * THREADS>;
 
 @compute @workgroup_size(THREADS)
-fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
+fn main(@builtin(workgroup_id) in_piece: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
+    let group = own_group(in_piece);
     let job = job_at(group.x * LANES, group.y, thread);
     if job.count == 0u { return; }
     var starts: array<u32, HEIGHT>;

@@ -1,6 +1,7 @@
 // How weights that are not integers are multiplied. A block's words are f32, and its first factor is their scale.
 
 const WORDS = 32u;
+const INPUT_QUADS = 8u;
 const SUB_BLOCKS = 1u;
 
 alias Sum = f32;

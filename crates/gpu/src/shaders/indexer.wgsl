@@ -22,7 +22,8 @@ fn score(kv_index: u32) -> f32 {
 }
 
 @compute @workgroup_size(THREADS)
-fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
+fn main(@builtin(workgroup_id) in_piece: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
+    let group = own_group(in_piece);
     let row = row_at(group.y);
     let out = view(2u);
     // Scores are never negative, so their bits sort as they do.

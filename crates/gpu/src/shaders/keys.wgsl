@@ -13,11 +13,14 @@ struct Eight {
     high: vec4<f32>,
 }
 
-fn key_eight(kv_index: u32, head: u32, eight: u32) -> Eight {
-    let four = state[head_start(kv_index, head) + eight * PAGE + kv_index % PAGE];
+fn unpacked(four: vec4<u32>) -> Eight {
     return Eight(
         vec4(unpack2x16float(four.x), unpack2x16float(four.y)), vec4(unpack2x16float(four.z), unpack2x16float(four.w)),
     );
+}
+
+fn key_eight(kv_index: u32, head: u32, eight: u32) -> Eight {
+    return unpacked(state[head_start(kv_index, head) + eight * PAGE + kv_index % PAGE]);
 }
 
 fn sum_of(four: vec4<f32>) -> f32 {

@@ -60,13 +60,13 @@ fn input_start(job: Job, row: u32) -> u32 {
 }
 
 fn load_input(start: u32, block: u32) -> Block {
-    let at = start + block * select(8u, 3u, WORDS == 8u);
+    let at = start + block * INPUT_QUADS;
     var loaded: Block;
     for (var quad = 0u; quad < WORDS / 4u; quad++) {
         let four = values[at + quad];
         for (var i = 0u; i < 4u; i++) { loaded.words[4u * quad + i] = four[i]; }
     }
-    if WORDS == 8u { loaded.factors = bitcast<vec4<f32>>(values[at + 2u]); }
+    if INPUT_QUADS > WORDS / 4u { loaded.factors = bitcast<vec4<f32>>(values[at + WORDS / 4u]); }
     return loaded;
 }
 

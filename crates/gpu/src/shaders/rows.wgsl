@@ -1,9 +1,13 @@
-// Fused row-wise ops (RMSNorm, RoPE, activations, quantization), run as a list of instructions in one dispatch. A
-// workgroup has one row, or one slice of its columns.
+// Fused row-wise ops (RMSNorm, RoPE, activations, quantization). A workgroup has one row, or one slice of its columns.
+// The planner writes `chain`, which calls a dispatch's instructions in turn. One that takes a column gives its value.
 
-const THREADS = 128u;
+// A reduction has this many partial sums, however many threads there are.
+const SUMS = 128u;
 
 var<workgroup> partial_sums: array<f32, THREADS>;
+var<workgroup> scales: array<f32, THREADS>;
+var<workgroup> magnitudes: array<u32, THREADS>;
+var<workgroup> level_sums: array<i32, THREADS>;
 
 struct Instruction {
     width: u32,
@@ -19,35 +23,30 @@ struct Instruction {
     end: u32,
 }
 
+fn instruction(index: u32, group: vec3<u32>, thread: u32) -> Instruction {
+    let at = params[0] + 8u * index;
+    let first = group.x * params[1];
+    return Instruction(
+        params[at], view(at + 1u), view(at + 3u), view(at + 5u), params[at + 7u],
+        group.y, thread, first, min(params[at], first + params[1]),
+    );
+}
+
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
-    let first = group.x * params[2];
-    for (var index = 0u; index < params[1]; index++) {
-        let at = params[0] + 9u * index;
-        let width = params[at + 1u];
-        let it = Instruction(
-            width, view(at + 2u), view(at + 4u), view(at + 6u), params[at + 8u],
-            group.y, thread, first, min(width, first + params[2]),
-        );
-        let op = params[at];
-        switch op {
-            case NORM, GATE_SCORE: { reduce_groups(it, op == NORM); }
-            case SUBTRACT_MEAN: { subtract_mean(it); }
-            case QUANTIZE: { quantize(it); }
-            case NARROW: { narrow(it); }
-            case ROTATE: { rotate(it); }
-            case ROUTE: { route(it); }
-            case STORE: { store(it); }
-            case COMMIT_KV: { commit_kv(it); }
-            case KEEP: { keep(it); }
-            default: {
-                for (var column = it.first + thread; column < it.end; column += THREADS) {
-                    set_float(it.out, it.row, column, element(op, it, column));
-                }
-            }
-        }
-        storageBarrier();
-        workgroupBarrier();
+    chain(group, thread);
+}
+
+// A thread computes `BATCH` columns before it writes any, so that their loads overlap. Those past the end repeat the
+// last.
+fn batched_column(it: Instruction, first: u32, index: u32) -> u32 {
+    return min(first + index * THREADS, it.end - 1u);
+}
+
+fn write_batch(it: Instruction, first: u32, results: ptr<function, array<f32, BATCH>>) {
+    for (var index = 0u; index < BATCH; index++) {
+        let column = first + index * THREADS;
+        if column < it.end { set_float(it.out, it.row, column, (*results)[index]); }
     }
 }
 
@@ -56,69 +55,82 @@ fn activated(x: f32, is_silu: u32) -> f32 {
 }
 
 // The normal distribution's tail, within 1e-7, by formula 7.1.26 of Abramowitz and Stegun.
-fn gelu(x: f32) -> f32 {
+fn gelu(it: Instruction, column: u32) -> f32 {
+    let x = float_at(it.a, it.row, column);
     let t = 1.0 / (1.0 + 0.23164189 * abs(x));
     let series = t * (0.254829592 + t * (-0.284496736 + t * (1.421413741 + t * (-1.453152027 + t * 1.061405429))));
     let tail = 0.5 * series * exp(max(-0.5 * x * x, -80.0));
     return x * select(tail, 1.0 - tail, x > 0.0);
 }
 
+fn tanh_gelu(it: Instruction, column: u32) -> f32 {
+    let x = float_at(it.a, it.row, column);
+    return x * sigmoid(1.595769 * (x + 0.044715 * x * x * x));
+}
+
+fn activate(it: Instruction, column: u32) -> f32 {
+    let x = constant(it.more + 1u) * float_at(it.a, it.row, column);
+    return constant(it.more + 2u) * activated(x, params[it.more]);
+}
+
+fn gate(it: Instruction, column: u32) -> f32 {
+    return float_at(it.a, it.row, column) * activated(float_at(it.b, it.row, column), params[it.more]);
+}
+
+fn squared_relu(it: Instruction, column: u32) -> f32 {
+    let x = float_at(it.a, it.row, column);
+    return max(x, 0.0) * x;
+}
+
+fn copy(it: Instruction, column: u32) -> f32 {
+    if column < params[it.more] { return float_at(it.a, it.row, column); }
+    return 0.0;
+}
+
+fn trim(it: Instruction, column: u32) -> f32 {
+    if column < tables[LEAD_AT] { return float_at(it.a, it.row, column); }
+    return 0.0;
+}
+
+fn select_row(it: Instruction, column: u32) -> f32 {
+    return float_at(it.a, tables[tables[SELECTED_AT] + it.row], column);
+}
+
+fn add(it: Instruction, column: u32) -> f32 {
+    return float_at(it.a, it.row, column) + float_at(it.b, it.row, column);
+}
+
+fn add_bias(it: Instruction, column: u32) -> f32 {
+    return float_at(it.a, it.row, column) + constant(it.more + column);
+}
+
+fn scaled(it: Instruction, column: u32) -> f32 {
+    return float_at(it.a, it.row, column) * constant(it.more);
+}
+
+fn broadcast_mul(it: Instruction, column: u32) -> f32 {
+    return float_at(it.a, it.row, column % params[it.more]) * float_at(it.b, it.row, column / params[it.more]);
+}
+
+fn mean(it: Instruction, column: u32) -> f32 {
+    let parts = params[it.more];
+    var sum = 0.0;
+    for (var part = 0u; part < parts; part++) { sum += float_at(it.a, it.row, part * it.width + column) / f32(parts); }
+    return sum;
+}
+
 fn subtract_mean(it: Instruction) {
     var sum = 0.0;
-    for (var column = it.thread; column < it.width; column += THREADS) { sum += float_at(it.a, it.row, column); }
-    partial_sums[it.thread] = sum;
+    if it.thread < SUMS {
+        for (var column = it.thread; column < it.width; column += SUMS) { sum += float_at(it.a, it.row, column); }
+        partial_sums[it.thread] = sum;
+    }
     workgroupBarrier();
     sum = 0.0;
-    for (var other = 0u; other < THREADS; other++) { sum += partial_sums[other]; }
+    for (var other = 0u; other < SUMS; other++) { sum += partial_sums[other]; }
     for (var column = it.thread; column < it.width; column += THREADS) {
         set_float(it.out, it.row, column, float_at(it.a, it.row, column) - sum / f32(it.width));
     }
-}
-
-fn element(op: u32, it: Instruction, column: u32) -> f32 {
-    let row = it.row;
-    var result = 0.0;
-    switch op {
-        case COPY: {
-            if column < params[it.more] { result = float_at(it.a, row, column); }
-        }
-        case SELECT: { result = float_at(it.a, tables[tables[SELECTED_AT] + row], column); }
-        case ADD: { result = float_at(it.a, row, column) + float_at(it.b, row, column); }
-        case BIAS: { result = float_at(it.a, row, column) + constant(it.more + column); }
-        case SCALE: { result = float_at(it.a, row, column) * constant(it.more); }
-        case GATE: { result = float_at(it.a, row, column) * activated(float_at(it.b, row, column), params[it.more]); }
-        case TRIM: {
-            if column < tables[LEAD_AT] { result = float_at(it.a, row, column); }
-        }
-        case ACTIVATE: {
-            let x = constant(it.more + 1u) * float_at(it.a, row, column);
-            result = constant(it.more + 2u) * activated(x, params[it.more]);
-        }
-        case SQUARED_RELU: {
-            let x = float_at(it.a, row, column);
-            result = max(x, 0.0) * x;
-        }
-        case GELU: { result = gelu(float_at(it.a, row, column)); }
-        case TANH_GELU: {
-            let x = float_at(it.a, row, column);
-            result = x * sigmoid(1.595769 * (x + 0.044715 * x * x * x));
-        }
-        case MEAN: {
-            let parts = params[it.more];
-            for (var part = 0u; part < parts; part++) {
-                result += float_at(it.a, row, part * it.width + column) / f32(parts);
-            }
-        }
-        case BROADCAST_MUL: {
-            result = float_at(it.a, row, column % params[it.more]) * float_at(it.b, row, column / params[it.more]);
-        }
-        case ROPE: { result = apply_rope(it, column); }
-        case DYNAMIC_CONV: { result = dynamic_conv(it, column); }
-        case MERGE: { result = merged_splits(it, column); }
-        case MIX: { result = mixed(it, column); }
-        default: {}
-    }
-    return result;
 }
 
 // NeoX-style RoPE. The sines and cosines come from the host, since a GPU's are inaccurate for large angles.
@@ -146,61 +158,104 @@ fn dynamic_conv(it: Instruction, column: u32) -> f32 {
     return sum;
 }
 
-// Sums `a * b` over each group of columns, for an RMSNorm or a gate score.
-fn reduce_groups(it: Instruction, is_norm: bool) {
+// The threads that share the sum over a group of columns.
+fn team_size(it: Instruction) -> u32 {
+    return max(SUMS / params[it.more + 1u], 1u);
+}
+
+// Sums `a * b` over each of some groups of columns. A team's first thread gets its group's sum.
+fn group_sum(it: Instruction, groups: vec2<u32>) -> f32 {
     let size = params[it.more];
-    let groups = params[it.more + 1u];
-    let team = max(THREADS / groups, 1u);
-    let member = it.thread % team;
-    for (var first = 0u; first < groups; first += THREADS / team) {
-        let group = first + it.thread / team;
-        let end = select(0u, (group + 1u) * size, group < groups);
-        var sum = 0.0;
-        for (var column = group * size + member; column < end; column += team) {
-            sum = fma(float_at(it.a, it.row, column), float_at(it.b, it.row, column), sum);
+    let team = team_size(it);
+    let group = groups.x + it.thread / team;
+    let end = select(0u, (group + 1u) * size, group < groups.y);
+    var sum = 0.0;
+    for (var first = group * size + it.thread % team; first < end; first += 8u * team) {
+        var pairs: array<vec2<f32>, 8>;
+        for (var i = 0u; i < 8u; i++) {
+            let column = min(first + i * team, end - 1u);
+            pairs[i] = vec2(float_at(it.a, it.row, column), float_at(it.b, it.row, column));
         }
+        for (var i = 0u; i < 8u; i++) { sum = select(sum, fma(pairs[i].x, pairs[i].y, sum), first + i * team < end); }
+    }
+    workgroupBarrier();
+    partial_sums[it.thread] = sum;
+    workgroupBarrier();
+    sum = 0.0;
+    if it.thread % team == 0u && group < groups.y {
+        for (var other = 0u; other < team; other++) { sum += partial_sums[it.thread + other]; }
+    }
+    return sum;
+}
+
+fn norm(it: Instruction) {
+    let size = params[it.more];
+    let team = team_size(it);
+    for (var group = it.first / size; group < it.end / size; group += THREADS / team) {
+        var part = it;
+        part.end = min(it.end, (group + THREADS / team) * size);
+        let sum = group_sum(it, vec2(group, part.end / size));
+        if it.thread % team == 0u { scales[it.thread / team] = inverseSqrt(sum / f32(size) + constant(it.more + 2u)); }
         workgroupBarrier();
-        partial_sums[it.thread] = sum;
-        workgroupBarrier();
-        if group >= groups { continue; }
-        sum = 0.0;
-        for (var other = 0u; other < team; other++) { sum += partial_sums[it.thread - member + other]; }
-        if is_norm {
-            let scale = inverseSqrt(sum / f32(size) + constant(it.more + 2u));
-            for (var column = group * size + member; column < end; column += team) {
+        for (var first = group * size + it.thread; first < part.end; first += BATCH * THREADS) {
+            var results: array<f32, BATCH>;
+            for (var index = 0u; index < BATCH; index++) {
+                let column = batched_column(part, first, index);
                 let norm_weight = constant(it.more + 4u + column % params[it.more + 3u]);
-                set_float(it.out, it.row, column, float_at(it.a, it.row, column) * scale * norm_weight);
+                results[index] = float_at(it.a, it.row, column) * scales[column / size - group] * norm_weight;
             }
-        } else if member == 0u {
-            let d = sum * inverseSqrt(f32(size));
-            set_float(it.out, it.row, group, sigmoid(sqrt(max(abs(d), 1e-6)) * sign(d)));
+            write_batch(part, first, &results);
         }
     }
 }
 
-// Each 32 values become eight words of signed bytes, their scale, their sum, and the sums of their halves.
+fn gate_score(it: Instruction) {
+    let team = team_size(it);
+    for (var first = 0u; first < it.width; first += THREADS / team) {
+        let groups = vec2(first, min(it.width, first + THREADS / team));
+        let d = group_sum(it, groups) * inverseSqrt(f32(params[it.more]));
+        if it.thread % team == 0u && first + it.thread / team < groups.y {
+            set_float(it.out, it.row, first + it.thread / team, sigmoid(sqrt(max(abs(d), 1e-6)) * sign(d)));
+        }
+    }
+}
+
+// Each 32 values become levels of 8 bits, their scale, their sum, and the sums of their halves. The levels are eight
+// words of signed bytes, or floats. A thread has four values.
 fn quantize(it: Instruction) {
-    for (var block = it.first / 32u + it.thread; block < it.end / 32u; block += THREADS) {
+    let level_words = params[it.more];
+    let leader = it.thread & ~7u;
+    for (var first = it.first; first < it.end; first += 4u * THREADS) {
+        let column = first + 4u * it.thread;
+        let at = cell(it.a, it.row, min(column, it.end - 4u));
+        let bits = vec4(values[at], values[at + 1u], values[at + 2u], values[at + 3u]);
         // Compared as bits, so that a NaN wins and reaches the scale.
+        let sizes = bits & vec4(0x7fffffffu);
+        magnitudes[it.thread] = max(max(sizes.x, sizes.y), max(sizes.z, sizes.w));
+        workgroupBarrier();
         var largest = 0u;
-        for (var i = 0u; i < 32u; i++) {
-            largest = max(largest, values[cell(it.a, it.row, 32u * block + i)] & 0x7fffffffu);
-        }
+        for (var other = 0u; other < 8u; other++) { largest = max(largest, magnitudes[leader + other]); }
         let inverse = 127.0 / max(bitcast<f32>(largest), 1e-30);
-        var sums = vec2(0);
-        for (var word = 0u; word < 8u; word++) {
-            var four = 0u;
-            for (var i = 0u; i < 4u; i++) {
-                let level = clamp(i32(round(float_at(it.a, it.row, 32u * block + 4u * word + i) * inverse)), -127, 127);
-                four |= (u32(level) & 255u) << (8u * i);
-                sums += select(vec2(level, 0), vec2(0, level), word >= 4u);
-            }
-            values[cell(it.out, it.row, 12u * block + word)] = four;
+        let levels = clamp(vec4<i32>(round(bitcast<vec4<f32>>(bits) * inverse)), vec4(-127), vec4(127));
+        level_sums[it.thread] = levels.x + levels.y + levels.z + levels.w;
+        workgroupBarrier();
+
+        let block = column / 32u * (level_words + 4u);
+        if column < it.end && level_words == 8u {
+            values[cell(it.out, it.row, block + it.thread % 8u)] = pack4xI8(levels);
+        } else if column < it.end {
+            for (var i = 0u; i < 4u; i++) { set_float(it.out, it.row, block + column % 32u + i, f32(levels[i])); }
         }
-        set_float(it.out, it.row, 12u * block + 8u, bitcast<f32>(largest) * (1.0 / 127.0));
-        set_float(it.out, it.row, 12u * block + 9u, f32(sums.x + sums.y));
-        set_float(it.out, it.row, 12u * block + 10u, f32(sums.x));
-        set_float(it.out, it.row, 12u * block + 11u, f32(sums.y));
+        if column < it.end && it.thread == leader {
+            var sums = vec2(0);
+            for (var other = 0u; other < 4u; other++) {
+                sums += vec2(level_sums[leader + other], level_sums[leader + 4u + other]);
+            }
+            set_float(it.out, it.row, block + level_words, bitcast<f32>(largest) * (1.0 / 127.0));
+            set_float(it.out, it.row, block + level_words + 1u, f32(sums.x + sums.y));
+            set_float(it.out, it.row, block + level_words + 2u, f32(sums.x));
+            set_float(it.out, it.row, block + level_words + 3u, f32(sums.y));
+        }
     }
 }
 
@@ -240,16 +295,16 @@ fn rotate(it: Instruction) {
         if expert >= experts { return; }
     }
     let source = it.row / params[it.more + 2u];
-    let scales = it.more + 5u + expert * ceil_div(it.width, 128u) * 64u;
+    let scales_at = it.more + 5u + expert * ceil_div(it.width, 128u) * 64u;
     for (var column = it.first + it.thread; column < it.end; column += THREADS) {
         var sum = 0.0;
         let first = column & ~127u;
         for (var other = first; other < min(first + 128u, source_width); other++) {
             var x = float_at(it.a, source, other);
-            if scales_come_first { x *= half_constant(scales, other); }
+            if scales_come_first { x *= half_constant(scales_at, other); }
             sum += select(x, -x, (countOneBits(other & column & 127u) & 1u) != 0u);
         }
-        if !scales_come_first { sum *= half_constant(scales, column) / 128.0; }
+        if !scales_come_first { sum *= half_constant(scales_at, column) / 128.0; }
         set_float(it.out, it.row, column, sum);
     }
 }

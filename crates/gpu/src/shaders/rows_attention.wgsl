@@ -40,7 +40,8 @@ fn narrowed(pair: vec2<f32>) -> u32 {
 fn store(it: Instruction) {
     let shape = paging(it);
     let kv_index = row_at(it.row).kv_index;
-    for (var index = it.thread; index < shape.heads * shape.key_words; index += THREADS) {
+    let words = vec2(it.first, it.end) / shape.dim * shape.key_words;
+    for (var index = words.x + it.thread; index < words.y; index += THREADS) {
         let head = index / shape.key_words;
         let word = index % shape.key_words;
         let key = pair_of(it.a, it.row, shape, head, word);
@@ -58,7 +59,8 @@ fn store(it: Instruction) {
 fn commit_kv(it: Instruction) {
     let shape = paging(it);
     let row = row_at(it.row);
-    for (var index = it.thread; index < shape.heads * shape.words; index += THREADS) {
+    let words = vec2(it.first, it.end) / shape.dim * shape.words;
+    for (var index = words.x + it.thread; index < words.y; index += THREADS) {
         let head = index / shape.words;
         let word = index % shape.words;
         state[word_in_pages(shape, row.kv_index, head, word)] = state[word_in_pages(shape, row.kept, head, word)];
@@ -68,7 +70,7 @@ fn commit_kv(it: Instruction) {
 // Merges the KV splits in order with online softmax, and then adds the head's attention sink.
 fn merged_splits(it: Instruction, column: u32) -> f32 {
     let dim = params[it.more];
-    let splits = tables[SPLITS_AT];
+    let splits = key_splits(params[it.more + 1u]);
     let head = column / dim;
     let parts = View(it.a.start + (it.row * (it.width / dim) + head) * splits * (dim + 2u), dim + 2u);
     var top = LOWEST;
@@ -82,7 +84,7 @@ fn merged_splits(it: Instruction, column: u32) -> f32 {
         sum = merged(sum, float_at(parts, split, column % dim), shares);
         top = highest;
     }
-    let sink = constant(it.more + 1u + head);
+    let sink = constant(it.more + 2u + head);
     let highest = max(top, sink);
     let share = rescale(top, highest);
     return sum * share / (total * share + rescale(sink, highest));

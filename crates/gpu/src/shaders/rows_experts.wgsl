@@ -1,5 +1,6 @@
 // The MoE's row-wise instructions: top-k routing, and the weighted sum of experts. A route is an expert and its weight.
 
+var<workgroup> ranked_scores: array<u32, MOST_EXPERTS>;
 var<workgroup> by_rank: array<u32, THREADS>;
 var<workgroup> by_number: array<u32, THREADS>;
 
@@ -14,20 +15,20 @@ fn expert_score(it: Instruction, expert: u32, top: f32) -> f32 {
     return select(sigmoid(logit), exp(logit - top), params[it.more + 1u] != 0u);
 }
 
-// `a` has the router's logits, and `b` is scratch of the same size.
+// `a` has the router's logits.
 fn route(it: Instruction) {
     let top_k = params[it.more];
     for (var expert = it.thread; expert < it.width; expert += THREADS) {
         var score = float_at(it.a, it.row, expert);
         if params[it.more + 4u] != 0u { score = sigmoid(score) + constant(it.more + 5u + expert); }
-        values[cell(it.b, it.row, expert)] = ordered(score);
+        ranked_scores[expert] = ordered(score);
     }
-    storageBarrier();
+    workgroupBarrier();
     for (var expert = it.thread; expert < it.width; expert += THREADS) {
-        let own = values[cell(it.b, it.row, expert)];
+        let own = ranked_scores[expert];
         var rank = 0u;
-        for (var other = 0u; other < it.width && rank < top_k; other++) {
-            let rival = values[cell(it.b, it.row, other)];
+        for (var other = 0u; other < it.width; other++) {
+            let rival = ranked_scores[other];
             rank += u32(rival > own || (rival == own && other < expert));
         }
         if rank < top_k { by_rank[rank] = expert; }

@@ -55,7 +55,7 @@ impl<'a> Handoff<'a> {
         &mut self,
         dispatches: impl std::slice::SliceIndex<[loaded::BoundDispatch], Output = [loaded::BoundDispatch]>,
     ) {
-        self.loaded.encode(self.device, &mut self.encoder, &self.loaded.list(0, false)[dispatches], self.counts);
+        self.loaded.encode(self.device, &mut self.encoder, &self.loaded.list(0, false)[dispatches], &self.counts);
     }
 
     pub fn run_layer(&mut self, layer: usize) {
@@ -63,7 +63,7 @@ impl<'a> Handoff<'a> {
     }
 
     pub fn stage(&mut self, layer: usize) {
-        self.loaded.encode(self.device, &mut self.encoder, &self.loaded.split_lists[layer][0], self.counts);
+        self.loaded.encode(self.device, &mut self.encoder, &self.loaded.split_lists[layer][0], &self.counts);
     }
 
     /// Takes effect before anything that has not been submitted.
@@ -93,7 +93,7 @@ impl<'a> Handoff<'a> {
         let (submitted, outcome) = (self.submit(), worker.receive());
         if let Ok((rows, _)) = &outcome {
             self.write(self.split_plan.result, rows);
-            self.loaded.encode(self.device, &mut self.encoder, &self.loaded.split_lists[layer][1], self.counts);
+            self.loaded.encode(self.device, &mut self.encoder, &self.loaded.split_lists[layer][1], &self.counts);
         }
         submitted.map(|()| outcome)
     }

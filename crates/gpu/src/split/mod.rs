@@ -125,7 +125,7 @@ impl Gpu {
 }
 
 impl Split {
-    pub fn takes(&self, counts: Counts) -> bool {
+    pub fn takes(&self, counts: &Counts) -> bool {
         self.worker.is_some() && counts.longest >= self.calibration.minimum_rows
     }
 
@@ -134,10 +134,10 @@ impl Split {
         &mut self,
         device: &Device,
         loaded: &Loaded,
-        counts: Counts,
+        counts: &Counts,
         encoder: CommandEncoder,
     ) -> Result<CommandEncoder, StepError> {
-        let mut handoff = Handoff::new(device, loaded, counts, encoder);
+        let mut handoff = Handoff::new(device, loaded, counts.clone(), encoder);
         let (split_plan, mut done, mut took) = (handoff.split_plan, 0, Duration::ZERO);
         handoff.offload(self.calibration.units * split_plan.shape.unit);
         handoff.stage(0);

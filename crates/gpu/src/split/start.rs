@@ -43,7 +43,7 @@ impl Calibrator<'_> {
         mut work: impl FnMut(&mut Handoff, usize, &mut Worker) -> Result<T, StartError>,
     ) -> Result<Vec<T>, StartError> {
         let counts = Counts::of_rows(rows);
-        self.loaded.begin(self.device, self.state, &tables::for_rows_alone(counts))?;
+        self.loaded.begin(self.device, self.state, &tables::for_rows_alone(&counts))?;
         let mut handoff = Handoff::new(self.device, self.loaded, counts, self.device.encoder());
         let (split_plan, mut rng) = (handoff.split_plan, fastrand::Rng::with_seed(0));
         let input: Vec<f32> = (0..rows * split_plan.shape.hidden).map(|_| rng.f32() * 2.0 - 1.0).collect();

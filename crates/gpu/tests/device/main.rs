@@ -1,7 +1,9 @@
 //! Each op by each method that this GPU has, against the reference executor, and then what only a GPU does.
 
 mod memory;
+mod shortlists;
 mod split;
+mod tuning;
 
 #[path = "../../../../tests/ops/attention.rs"]
 mod attention;
@@ -23,7 +25,11 @@ const LIMITS: Limits =
     Limits { rows: support::LONGEST, outputs: support::LONGEST, context: support::LONGEST, split_channels: 0 };
 
 fn open(method: Method) -> Device {
-    Device::open(Adapter::all().first().expect("these tests need a GPU or software Vulkan"), method).unwrap()
+    let mut device =
+        Device::open(Adapter::all().first().expect("these tests need a GPU or software Vulkan"), method).unwrap();
+    // These shapes are so small that they would otherwise never get tall tiles, or keys that are not split.
+    device.traits.tuning.enough_workgroups = 1;
+    device
 }
 
 /// Software Vulkan must have both methods, so that neither goes untested unnoticed.

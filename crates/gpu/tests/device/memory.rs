@@ -93,6 +93,19 @@ fn pages_and_slots_keep_their_bytes_while_the_pools_trade_room() {
 }
 
 #[test]
+fn reserved_room_changes_no_bit_and_outlasts_an_idle_release() {
+    let program = with_state();
+    let expected = run(&mut Gpu::new(&program, devices()[0].clone(), FEW, 1 << 30).unwrap(), &[5, 5]);
+    let mut gpu = Gpu::new(&program, devices()[0].clone(), FEW, 1 << 30).unwrap();
+    gpu.reserve(100, 2).unwrap();
+    assert!(run(&mut gpu, &[5]) == expected[..expected.len() / 2]);
+    gpu.release_weights();
+    gpu.load_weights(&program).unwrap();
+    let segments = [Segment::chain(&[5, 6, 7, 8, 9], 5, &[PageId(0)], RecurrentSlot(1), 5)];
+    assert!(gpu.run(Step { segments: &segments }).unwrap().rows().flatten().eq(&expected[expected.len() / 2..]));
+}
+
+#[test]
 fn a_lost_device_fails_steps_with_a_reason_and_exports_nothing() {
     let device = Arc::new(open(Method::Integer));
     let mut gpu = Gpu::new(&with_state(), device.clone(), FEW, 1 << 30).unwrap();

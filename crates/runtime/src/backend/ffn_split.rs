@@ -1,7 +1,5 @@
 //! The FFN split: the CPU takes a share of a GPU's feed-forward work. Its calibration is kept on disk.
 
-use std::fs;
-use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -13,14 +11,13 @@ use rayon::{ThreadPool, ThreadPoolBuilder};
 use serde::{Deserialize, Serialize};
 
 use super::SplitRequest;
+use crate::calibration::CalibrationFile;
 use crate::machine;
 
 const PATIENCE: Duration = Duration::from_secs(2);
-const VERSION: u32 = 1;
 
 #[derive(Deserialize, Serialize)]
 struct Stored {
-    version: u32,
     units: usize,
     minimum_rows: usize,
     seconds_alone: [f64; 2],
@@ -49,33 +46,16 @@ pub fn start(
     let SplitRequest { share, fingerprint, calibrations } = split;
     let (version, cpu) = (env!("CARGO_PKG_VERSION"), machine::cpu_name());
     let setting = (version, device.numerics_version(), cpu, threads, limits.split_channels, fingerprint);
-    let name = blake3::hash(&serde_json::to_vec(&setting)?).to_hex();
-    let file = calibrations.join(format!("{}.json", &name[..32]));
+    let file = CalibrationFile::new(&calibrations, "", setting);
+    let recalled = |Stored { units, minimum_rows, seconds_alone }| Calibration { units, minimum_rows, seconds_alone };
+    let stored = |Calibration { units, minimum_rows, seconds_alone }| Stored { units, minimum_rows, seconds_alone };
     let options = SplitOptions {
         share,
         chunk_rows: PREFILL_ROWS,
         patience: PATIENCE,
-        remembered: recall(&file),
-        remember: Box::new(move |calibration| {
-            if let Err(cause) = remember(&file, calibration) {
-                tracing::warn!("{}: {cause}", file.display());
-            }
-        }),
+        remembered: file.recall().map(recalled),
+        remember: Box::new(move |calibration| file.remember(calibration.map(stored))),
     };
     let second = PooledCpu(SecondCpu(Kernels::best()), ThreadPoolBuilder::new().num_threads(threads).build()?);
     Ok(gpu.start_split(Box::new(second), options)?)
-}
-
-/// A file that cannot be read only costs another calibration.
-fn recall(file: &Path) -> Option<Calibration> {
-    let Stored { version, units, minimum_rows, seconds_alone } = serde_json::from_slice(&fs::read(file).ok()?).ok()?;
-    (version == VERSION).then_some(Calibration { units, minimum_rows, seconds_alone })
-}
-
-fn remember(file: &Path, calibration: Option<Calibration>) -> std::io::Result<()> {
-    let Some(Calibration { units, minimum_rows, seconds_alone }) = calibration else {
-        return if file.exists() { fs::remove_file(file) } else { Ok(()) };
-    };
-    fs::create_dir_all(file.parent().expect("it is in a folder"))?;
-    fs::write(file, serde_json::to_vec(&Stored { version: VERSION, units, minimum_rows, seconds_alone })?)
 }

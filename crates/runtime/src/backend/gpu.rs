@@ -1,57 +1,85 @@
 //! A GPU, through wgpu.
 
+use std::collections::BTreeMap;
+use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Result;
 use dewar_cpu::KvDtype;
-use dewar_gpu::{Adapter, Device, Gpu, Method, Needs, SplitWatch};
-use dewar_program::{Executor, Footprint, Op, Program};
+use dewar_gpu::{Adapter, Counter, Device, Gpu, KNOBS, Method, Needs, SplitWatch, Tuning};
+use dewar_program::{Executor, Footprint, PAGE_TOKENS, Program, StepError};
 use rayon::ThreadPool;
 
 use super::pooled::Pooled;
 use super::*;
+use crate::calibration::CalibrationFile;
 use crate::config::GpuMethod;
 
+/// With this many rows, each of 35B-A3B's experts fills a tall tile.
+const LARGE_PREFILL_ROWS: usize = 1024;
 /// The pools of pages and slots take this part more than what is in them, so that they seldom need moving.
 const POOL_SLACK: usize = 8;
 
 /// A GPU that has passed its check against the reference executor.
 #[derive(Clone)]
 pub struct GpuBackend {
-    pub(crate) device: Arc<Device>,
-    /// `None` for a GPU that shares the machine's memory.
-    pub(crate) own_memory: Option<usize>,
+    pub device: Arc<Device>,
+    pub(crate) memory: Memory,
     pool: Arc<ThreadPool>,
-}
-
-#[derive(Clone, Debug)]
-pub struct GpuFault {
-    pub gpu: String,
-    pub cause: String,
+    tuning_file: Option<CalibrationFile>,
 }
 
 impl GpuBackend {
-    /// Takes the first adapter, and a software renderer only if that is allowed.
-    pub fn open(method: GpuMethod, allows_software: bool, pool: &Arc<ThreadPool>) -> Result<Option<Self>, GpuFault> {
-        let Some(adapter) = Adapter::all().into_iter().find(|adapter| allows_software || !adapter.is_software()) else {
-            return Ok(None);
-        };
+    /// `calibrations` is the folder in which its tuning is remembered.
+    pub(crate) fn open(
+        adapter: &Adapter,
+        method: GpuMethod,
+        pool: &Arc<ThreadPool>,
+        calibrations: Option<&Path>,
+    ) -> Result<Self, StepError> {
+        // This is asked before the check has taken any of it.
+        let memory = adapter.memory();
         let open = |method| {
-            let device = Arc::new(Device::open(&adapter, method)?);
-            dewar_gpu::check_against_reference(&device).map(|()| device)
+            let mut device = Device::open(adapter, method)?;
+            let setting = (env!("CARGO_PKG_VERSION"), device.numerics_version());
+            let tuning_file = calibrations.map(|folder| CalibrationFile::new(folder, "tuning-", setting));
+            let stored = tuning_file.as_ref().and_then(CalibrationFile::recall).unwrap_or_default();
+            device.traits.tuning = with_stored(device.traits.tuning, &stored);
+            let device = Arc::new(device);
+            dewar_gpu::check_against_reference(&device)?;
+            Ok(Self { device, memory, pool: pool.clone(), tuning_file })
         };
-        let device = pool.install(|| match method {
+        pool.install(|| match method {
             GpuMethod::Integer => open(Method::Integer),
             GpuMethod::Cooperative => open(Method::Cooperative),
             GpuMethod::Auto => open(Method::Integer).or_else(|cause| open(Method::Cooperative).map_err(|_| cause)),
-        });
-        let device = device.map_err(|cause| GpuFault { gpu: adapter.name(), cause: cause.to_string() })?;
-        Ok(Some(Self { device, own_memory: adapter.own_memory(), pool: pool.clone() }))
+        })
+    }
+
+    /// It applies from the next time that this GPU is opened.
+    pub fn remember(&self, tuning: Tuning) {
+        let values = BTreeMap::from(KNOBS.map(|knob| (knob.name, (knob.get)(&tuning))));
+        self.tuning_file.iter().for_each(|file| file.remember(Some(&values)));
     }
 
     fn load(&self, program: &Program, limits: StepLimits, cache_bytes: usize) -> Result<Gpu> {
         Ok(self.pool.install(|| Gpu::new(program, self.device.clone(), limits, cache_bytes))?)
     }
+}
+
+/// A value that no shader is written for is passed over.
+fn with_stored(tuning: Tuning, stored: &BTreeMap<String, usize>) -> Tuning {
+    KNOBS.iter().fold(tuning, |tuning, knob| {
+        let value = stored.get(knob.name).filter(|value| knob.values.contains(value));
+        value.map_or(tuning, |&value| knob.turned(tuning, value))
+    })
+}
+
+fn padded_needs(Needs { footprint, largest_parts, most_cache, values_fit }: Needs) -> MemoryNeeds {
+    // While a pool moves, its largest part is there twice.
+    let [page, slot] = [(footprint.page, largest_parts[0]), (footprint.slot, largest_parts[1])]
+        .map(|(size, part)| size + size.div_ceil(POOL_SLACK) + part);
+    MemoryNeeds { footprint, padded: Footprint { page, slot, ..footprint }, most_cache, step_fits: values_fit }
 }
 
 impl Backend for GpuBackend {
@@ -66,6 +94,7 @@ impl Backend for GpuBackend {
             maps_weights: false,
             can_fail: true,
             can_split: true,
+            large_prefill_rows: Some(LARGE_PREFILL_ROWS),
         }
     }
 
@@ -74,23 +103,15 @@ impl Backend for GpuBackend {
     }
 
     fn check_support(&self, program: &Program) -> Result<(), &'static str> {
-        let is_too_wide = |op: &Op| matches!(op, Op::Experts { experts, .. } if experts.routing.top_k > 128);
-        if program.ops().iter().any(is_too_wide) { Err("a GPU routes a token to at most 128 experts") } else { Ok(()) }
+        dewar_gpu::check_support(program)
     }
 
-    /// A card's memory is all for the taking, less what its driver and a desktop need. Of shared memory, a Mac lets
-    /// its GPU hold two thirds.
-    fn memory(&self) -> DeviceMemory {
-        let own = self.own_memory.map(|bytes| bytes.saturating_sub((bytes / 10).max(512 << 20)));
-        DeviceMemory { own, shared: machine::memory() / 3 * 2 }
+    fn memory(&self) -> Option<Memory> {
+        Some(self.memory)
     }
 
     fn needs(&self, program: &Program, limits: StepLimits) -> MemoryNeeds {
-        let Needs { footprint, largest_parts, most_cache, .. } = Needs::of(program, self.device.traits, limits);
-        // While a pool moves, its largest part is there twice.
-        let [page, slot] = [(footprint.page, largest_parts[0]), (footprint.slot, largest_parts[1])]
-            .map(|(size, part)| size + size.div_ceil(POOL_SLACK) + part);
-        MemoryNeeds { footprint, padded: Footprint { page, slot, ..footprint }, most_cache }
+        padded_needs(Needs::of(program, self.device.traits, limits))
     }
 
     fn executor(&self, program: &Program, limits: StepLimits, cache_bytes: usize) -> Result<Box<dyn Executor>> {
@@ -104,6 +125,9 @@ impl Backend for GpuBackend {
             gpu.warm_up()?;
             dewar_gpu::check_row_counts(&mut gpu, program, vocab_size, limits.rows.min(memory.context))
         })?;
+        if let Memory::Own { .. } = self.memory {
+            gpu.reserve(memory.context.div_ceil(PAGE_TOKENS) + 1, 2)?;
+        }
         let threads = self.pool.current_num_threads();
         let split = split.map(|split| ffn_split::start(&mut gpu, split, &self.device, limits, threads)).transpose()?;
         Ok((Pooled::for_loading(gpu, &self.pool), split))
@@ -126,8 +150,24 @@ impl Backend for GpuBackend {
     }
 
     fn dispatch_counts(&self, program: &Program, limits: StepLimits) -> Option<DispatchCounts> {
-        let Needs { dispatches, least_dispatches, weight_bytes_read, .. } =
-            Needs::of(program, self.device.traits, limits);
-        Some(DispatchCounts { dispatches, least_dispatches, weight_bytes_read })
+        let counter = Counter::new(program, self.device.traits, limits);
+        let token = counter.step(0, [1, 1]);
+        Some(DispatchCounts {
+            dispatches: token.launches,
+            least_dispatches: counter.least_launches,
+            weight_bytes_read: token.work.weight_bytes,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_stored_tuning_is_taken_as_far_as_the_shaders_allow_it() {
+        let stored = [("tile_rows", 64), ("row_threads", 7), ("float_dots", 1), ("unknown", 3)];
+        let found = with_stored(Tuning::default(), &stored.map(|(name, value)| (name.to_owned(), value)).into());
+        assert_eq!(found, Tuning { tile_rows: 64, float_dots: true, ..Tuning::default() });
     }
 }

@@ -11,16 +11,14 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use dewar_engine::MemoryPlan;
-use dewar_gpu::{Share, SplitWatch};
+use dewar_gpu::{Memory, Share, SplitWatch};
 use dewar_program::{Executor, Footprint, Program};
 
 pub use cpu::CpuBackend;
 /// The largest step that an executor is sized for.
 pub use dewar_gpu::Limits as StepLimits;
-pub use gpu::{GpuBackend, GpuFault};
+pub use gpu::GpuBackend;
 pub use reference::ReferenceBackend;
-
-use crate::machine;
 
 pub trait Backend: Send + Sync {
     fn info(&self) -> BackendInfo;
@@ -33,8 +31,9 @@ pub trait Backend: Send + Sync {
         Ok(())
     }
 
-    fn memory(&self) -> DeviceMemory {
-        DeviceMemory { own: None, shared: machine::memory() }
+    /// A GPU's. `None` for a device that simply has the machine's.
+    fn memory(&self) -> Option<Memory> {
+        None
     }
 
     /// Reads no weights.
@@ -77,6 +76,8 @@ pub struct BackendInfo {
     pub can_fail: bool,
     /// Whether it can hand a share of its feed-forward work to the CPU.
     pub can_split: bool,
+    /// A larger chunk size than the usual one, with which it reads prompts faster.
+    pub large_prefill_rows: Option<usize>,
 }
 
 impl BackendInfo {
@@ -91,6 +92,26 @@ pub struct DeviceMemory {
     pub own: Option<usize>,
     /// The most of the machine's memory that the device can use.
     pub shared: usize,
+    /// What the driver keeps back of a card's memory, mostly for other programs.
+    pub held_by_others: usize,
+}
+
+impl DeviceMemory {
+    pub fn of(backend: &dyn Backend, machine: usize) -> Self {
+        let (own, shared, held_by_others) = match backend.memory() {
+            None => (None, machine, 0),
+            // The margin is for the driver's own buffers, and for a desktop that grows.
+            Some(Memory::Own { size, budget: Some(budget) }) => {
+                (Some(budget.saturating_sub((size / 32).max(256 << 20))), machine, size.saturating_sub(budget))
+            }
+            // Without a budget, it must also cover what a desktop holds now.
+            Some(Memory::Own { size, budget: None }) => {
+                (Some(size.saturating_sub((size / 10).max(512 << 20))), machine, 0)
+            }
+            Some(Memory::Shared { budget }) => (None, budget.unwrap_or(machine / 3 * 2).min(machine / 4 * 3), 0),
+        };
+        Self { own, shared, held_by_others }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -100,12 +121,14 @@ pub struct MemoryNeeds {
     pub padded: Footprint,
     /// The most bytes of pages and slots that the device's buffers can hold.
     pub most_cache: usize,
+    /// Whether they can hold a step's activations.
+    pub step_fits: bool,
 }
 
 impl MemoryNeeds {
     /// For a device that allocates each page and slot at its exact size.
     fn exactly(footprint: Footprint) -> Self {
-        Self { footprint, padded: footprint, most_cache: usize::MAX }
+        Self { footprint, padded: footprint, most_cache: usize::MAX, step_fits: true }
     }
 }
 

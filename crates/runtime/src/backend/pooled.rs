@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use dewar_program::{Executor, Fill, Logits, Program, Snapshot, StateId, Step, StepError};
+use dewar_program::{Executor, Fill, Logits, Program, Shortlister, Snapshot, StateId, Step, StepError};
 use rayon::ThreadPool;
 
 pub struct Pooled<E> {
@@ -40,6 +40,10 @@ impl<E: Executor> Executor for Pooled<E> {
 
     fn run_pass(&mut self, pass: usize, step: Step) -> Result<Logits<'_>, StepError> {
         self.step(|inner| inner.run_pass(pass, step))
+    }
+
+    fn shortlister(&mut self) -> Option<&mut dyn Shortlister> {
+        self.inner.shortlister()
     }
 
     fn copy(&mut self, from: StateId, to: StateId) -> Result<(), StepError> {

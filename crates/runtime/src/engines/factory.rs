@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result, ensure};
 use dewar_engine::disk::DiskOptions;
-use dewar_engine::{IdleRelease, ModelLimits, Native, Options};
+use dewar_engine::{IdleRelease, ModelLimits, Native, Options, REPLY_ROWS};
 use dewar_formats::Checkpoint;
 use dewar_gpu::{SplitReport, SplitState, SplitWatch};
 use dewar_program::Program;
@@ -60,10 +60,11 @@ impl EngineFactory {
         let report = split.get().clone();
         ffn_split.inspect(|_| log_split(&report));
 
+        let prefill_rows = limits.rows - REPLY_ROWS;
         let limits =
             ModelLimits { vocab_size: self.vocab_size, context: memory.context, recurrent: footprint.slot > 0 };
         let mut options = Options::new(limits, footprint, memory.cache);
-        options.drafting = self.drafters.drafting();
+        (options.prefill_rows, options.drafting) = (prefill_rows, self.drafters.drafting());
         options.least_prefill_rows = program.rows_for_all_experts().max(report.minimum_rows);
         if let Some((quota, fingerprint)) = cache_disk.zip(fingerprint) {
             let (folder, model) = (self.home.disk_cache()?, self.name.clone());

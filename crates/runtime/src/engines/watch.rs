@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use dewar_formats::{Source, Stamp};
-use dewar_program::{Executor, Fill, Logits, Program, Snapshot, StateId, Step, StepError};
+use dewar_program::{Executor, Fill, Logits, Program, Shortlist, Shortlister, Snapshot, StateId, Step, StepError};
 
 pub fn check(sources: &[Source]) -> Result<(), StepError> {
     sources.iter().try_for_each(Source::check).map_err(|cause| StepError::File(cause.to_string()))
@@ -96,6 +96,10 @@ impl Executor for Watched {
         self.inner.run_pass(pass, step)
     }
 
+    fn shortlister(&mut self) -> Option<&mut dyn Shortlister> {
+        self.inner.shortlister().is_some().then_some(self)
+    }
+
     fn copy(&mut self, from: StateId, to: StateId) -> Result<(), StepError> {
         self.inner.copy(from, to)
     }
@@ -120,5 +124,21 @@ impl Executor for Watched {
     fn load_weights(&mut self, program: &Program) -> Result<(), StepError> {
         self.inner.load_weights(program)?;
         self.accept(program).inspect_err(|_| self.inner.release_weights())
+    }
+}
+
+impl Shortlister for Watched {
+    fn run_shortlisted(
+        &mut self,
+        pass: Option<usize>,
+        step: Step,
+        vocab_size: usize,
+    ) -> Result<Vec<Shortlist>, StepError> {
+        let rows = self.inner.shortlister().expect("it is offered only then").run_shortlisted(pass, step, vocab_size);
+        if pass.is_some() { rows } else { check(&self.in_use).and(rows) }
+    }
+
+    fn whole_row(&mut self, row: usize) -> Result<&[f32], StepError> {
+        self.inner.shortlister().expect("it is offered only then").whole_row(row)
     }
 }

@@ -21,7 +21,8 @@ use crate::config::{Device, Draft, KvCache, ModelConfig};
 use crate::error::{MemoryLimit, PlanError, TooLarge, Warning};
 use crate::host::{Backends, Host};
 use crate::source::ModelSource;
-use placement::{Misfit, Placed, place};
+pub(crate) use placement::place;
+use placement::{Misfit, Placed};
 
 pub struct LoadPlan {
     pub config: ModelConfig,
@@ -213,7 +214,7 @@ impl<'a> Inputs<'a> {
             (None, _) => MemoryLimit::Machine,
         };
         let model = self.source.name.clone();
-        let smaller = MemoryBudget::new(self.config).best().filter(|entry| entry.name != model);
+        let smaller = MemoryBudget::new(host, self.config).best().filter(|entry| entry.name != model);
         PlanError::TooLarge(TooLarge { model, shortfall, limit, smaller: smaller.map(|entry| entry.alias) })
     }
 }

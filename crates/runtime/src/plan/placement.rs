@@ -2,15 +2,15 @@
 
 use std::sync::Arc;
 
-use dewar_engine::{MemoryPlan, STEP_OUTPUTS, STEP_ROWS, Shortfall};
+use dewar_engine::{MemoryPlan, REPLY_ROWS, STEP_OUTPUTS, STEP_ROWS, Shortfall};
 use dewar_gpu::Share;
 use dewar_models::Model;
 use dewar_program::{Footprint, SplitShape};
 
 use super::vision::VisionPlacement;
 use crate::backend::{Backend, DeviceMemory, MemoryNeeds, StepLimits};
-use crate::config::ModelConfig;
-use crate::error::Warning;
+use crate::config::{AGENT_CONTEXT, ModelConfig};
+use crate::error::{UnusedGpu, Warning, WhyUnused};
 use crate::host::Backends;
 
 #[derive(Clone)]
@@ -39,24 +39,31 @@ pub enum Misfit {
 
 /// The preferred backend is taken unless the fallback would give an agent a context that it cannot.
 pub fn place(backends: &Backends, config: &ModelConfig, model: &Model) -> Result<Placed, Misfit> {
-    let preferred = place_on(&backends.preferred, config, model);
-    let Some(fallback) = backends.fallback.as_ref().map(|backend| place_on(backend, config, model)) else {
+    let memory = |backend: &Arc<dyn Backend>| DeviceMemory::of(&**backend, backends.machine_memory);
+    let preferred = place_on(&backends.preferred, memory(&backends.preferred), config, model);
+    let Some(fallback) = backends.fallback.as_ref().map(|backend| place_on(backend, memory(backend), config, model))
+    else {
         return Ok(Placed { chosen: preferred?, fallback: None, warning: None });
     };
     let longest = fallback.as_ref().map_or(0, |fallback| fallback.memory.context).min(model.context);
-    let unsupported = match preferred {
+    let why = match preferred {
         Ok(chosen) if config.is_enough_context(chosen.memory.context, longest) => {
             return Ok(Placed { chosen, fallback: fallback.ok(), warning: None });
         }
-        Err(Misfit::Unsupported(why)) => Some(why),
-        _ => None,
+        Err(Misfit::Unsupported(why)) => WhyUnused::Unsupported(why),
+        _ => WhyUnused::TooSmall { held_by_others: memory(&backends.preferred).held_by_others },
     };
-    let warning = Warning::GpuNotUsed { gpu: backends.preferred.info().device, unsupported };
+    let warning = Warning::GpuNotUsed(UnusedGpu { gpu: backends.preferred.info().device, why });
     Ok(Placed { chosen: fallback?, fallback: None, warning: Some(warning) })
 }
 
-/// Memory goes first to the context, then to the vision tower, and last to the buffers of an FFN split.
-fn place_on(backend: &Arc<dyn Backend>, config: &ModelConfig, model: &Model) -> Result<Placement, Misfit> {
+/// Memory goes first to the context, then to the vision tower, and last to the buffers of an FFN split or larger steps.
+fn place_on(
+    backend: &Arc<dyn Backend>,
+    device: DeviceMemory,
+    config: &ModelConfig,
+    model: &Model,
+) -> Result<Placement, Misfit> {
     backend.check_support(&model.program).map_err(Misfit::Unsupported)?;
     let shape =
         if backend.info().can_split { SplitShape::of(&model.program) } else { Err("the model does not run on a GPU") };
@@ -66,35 +73,41 @@ fn place_on(backend: &Arc<dyn Backend>, config: &ModelConfig, model: &Model) -> 
         Some(Share::Auto) => units - 1,
         Some(Share::Fixed(share)) => ((share * units as f64).ceil() as usize).min(units - 1),
     };
-    let device = backend.memory();
     let tower_bytes = model.tower.as_ref().map(|tower| VisionPlacement::new(tower, &**backend).total_bytes);
-    let with_split = |units: usize| {
+    let with = |rows: usize, units: usize| {
         // Draft tokens may reach a little beyond the context.
         let context = config.context.unwrap_or(model.context) + STEP_OUTPUTS;
-        let limits = StepLimits { rows: STEP_ROWS, outputs: STEP_OUTPUTS, context, split_channels: units * unit };
+        let limits = StepLimits { rows, outputs: STEP_OUTPUTS, context, split_channels: units * unit };
         let needs = backend.needs(&model.program, limits);
-        let plan = |reserved| plan_memory(config, model, needs, device, reserved);
+        let plan = |reserved| plan_memory(config, model, needs, device, reserved, backend.memory().is_some());
         let without = plan(0)?;
         let with = tower_bytes.and_then(|bytes| Some((plan(bytes).ok()?, bytes)));
         let with = with.filter(|(with, _)| config.is_enough_context(with.context, without.context));
         let (memory, vision_bytes) = with.unwrap_or((without, 0));
         let no_split = shape.err().unwrap_or("the context needs its memory");
-        Ok(Placement { backend: backend.clone(), limits, footprint: needs.footprint, memory, vision_bytes, no_split })
+        let (backend, footprint) = (backend.clone(), needs.footprint);
+        Ok((Placement { backend, limits, footprint, memory, vision_bytes, no_split }, needs.step_fits))
     };
-    let unsplit = with_split(0).map_err(Misfit::Memory)?;
-    let loses_nothing = |split: &Placement| {
-        config.is_enough_context(split.memory.context, model.context) && split.vision_bytes >= unsplit.vision_bytes
+    let (plain, _) = with(STEP_ROWS, 0).map_err(Misfit::Memory)?;
+    let losing_nothing = |(rows, units)| {
+        let (larger, step_fits) = with(rows, units).ok()?;
+        let keeps_context = config.is_enough_context(larger.memory.context, model.context);
+        (step_fits && keeps_context && larger.vision_bytes >= plain.vision_bytes).then_some(larger)
     };
-    Ok((1..=most_units).rev().find_map(|units| with_split(units).ok().filter(loses_nothing)).unwrap_or(unsplit))
+    // A split is calibrated for the usual chunk size.
+    let splits = (1..=most_units).rev().map(|units| (STEP_ROWS, units));
+    let large_steps = backend.info().large_prefill_rows.map(|rows| (rows + REPLY_ROWS, 0));
+    Ok(splits.chain(large_steps).find_map(losing_nothing).unwrap_or(plain))
 }
 
 /// Plans in the device's padded sizes, with `reserved` bytes left free. The plan's cache is without that padding.
 fn plan_memory(
     config: &ModelConfig,
     model: &Model,
-    MemoryNeeds { footprint, padded, most_cache }: MemoryNeeds,
+    MemoryNeeds { footprint, padded, most_cache, .. }: MemoryNeeds,
     device: DeviceMemory,
     reserved: usize,
+    is_gpu: bool,
 ) -> Result<MemoryPlan, Shortfall> {
     let padded = Footprint { scratch: padded.scratch + reserved, ..padded };
     // Pages set the ratio, since there are far more of them than slots.
@@ -105,6 +118,12 @@ fn plan_memory(
     };
     let plan = |limit| MemoryPlan::new(padded, (model.vocab_size, model.context), config.context, limit, device.shared);
     let (mut found, most) = (plan(config.max_memory.or(device.own))?, scale(most_cache, with, without));
+    // The default model is chosen to fill a GPU's share of memory, so an agent's context may need more than half the rest.
+    let wanted = AGENT_CONTEXT.min(model.context);
+    if is_gpu && found.context < wanted && config.context.or(config.max_memory).or(device.own).is_none() {
+        let needed = found.limit - found.cache + MemoryPlan::cache_for(padded, wanted);
+        found = plan(Some(needed.min(device.shared)))?;
+    }
     if found.cache > most {
         found = plan(Some(found.limit - found.cache + most))?;
     }
@@ -127,10 +146,14 @@ mod tests {
     fn auto_takes_a_card_only_if_it_holds_the_model() {
         let ample = llama(&host_with_card(1 << 30).0);
         assert!(ample.placement.backend.info().kind == "gpu" && ample.placement.memory.limit <= 512 << 20);
+        assert_eq!(ample.placement.limits.rows, 1024 + REPLY_ROWS);
         assert!(ample.warnings.is_empty(), "{:?}", ample.warnings);
         let cramped = llama(&host_with_card(520 << 20).0);
         assert_eq!(cramped.placement.backend.info().kind, "cpu");
-        assert!(matches!(cramped.warnings[..], [Warning::GpuNotUsed { unsupported: None, .. }]));
+        assert!(matches!(
+            cramped.warnings[..],
+            [Warning::GpuNotUsed(UnusedGpu { why: WhyUnused::TooSmall { .. }, .. })]
+        ));
     }
 
     #[test]

@@ -17,7 +17,7 @@ impl Planner<'_> {
         config: &ModelConfig,
         open: impl Fn(&Entry, ModelSource) -> Result<LoadPlan, PlanError>,
     ) -> Result<LoadPlan, PlanError> {
-        let budget = MemoryBudget::new(config);
+        let budget = MemoryBudget::new(self.host, config);
         let fetch = |entry: &Entry| open(entry, self.resolve_repo(&entry.repo(), config.no_downloads)?);
         let (mut tried, observer) = (budget.default_entry(), self.observer);
         if config.no_downloads.is_some() {
@@ -25,7 +25,7 @@ impl Planner<'_> {
             observer.notice(Notice::Chose(DefaultModel::BestStored(entry)));
             return open(entry, source);
         }
-        observer.notice(Notice::Chose(self.with_download_size(tried)));
+        observer.notice(Notice::Chose(self.described(tried, budget)));
         let mut resorts = budget.last_resorts(tried).into_iter();
         loop {
             let (failed, cause) = match fetch(tried) {
@@ -37,15 +37,16 @@ impl Planner<'_> {
                 return open(entry, source);
             }
             let Some(next) = resorts.next() else { return Err(cause) };
-            observer.notice(Notice::FallingBack { failed, cause: &cause, next: self.with_download_size(next) });
+            observer.notice(Notice::FallingBack { failed, cause: &cause, next: self.described(next, budget) });
             tried = next;
         }
     }
 
-    fn with_download_size(self, entry: &'static Entry) -> DefaultModel {
+    fn described(self, entry: &'static Entry, budget: MemoryBudget) -> DefaultModel {
         let store = source::store(&self.host.home);
         let is_stored = store.is_ok_and(|store| matches!(store.find(&entry.repo()), Ok(Some(_))));
-        DefaultModel::FromCatalog(entry, entry.needs.filter(|_| !is_stored).map(|needs| needs.download))
+        let download = entry.needs.filter(|_| !is_stored).map(|needs| needs.download);
+        DefaultModel::FromCatalog { entry, download, is_for_gpu: budget.fits_gpu(entry) }
     }
 
     /// Stored models have their headers here, so the real plan decides. One with a short context is better than none.

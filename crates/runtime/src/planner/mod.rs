@@ -80,7 +80,8 @@ impl Planner<'_> {
             None => self.open_default(config, |entry, source| open(Some(entry), source)),
         };
         // A GPU that was passed over may be the very reason why there is no plan.
-        let (about_gpu, about_plan) = (self.host.gpu_warning(), plan.iter().flat_map(|plan| &plan.warnings));
+        let about_gpu: Vec<_> = self.host.unused_gpus().cloned().map(Warning::GpuNotUsed).collect();
+        let about_plan = plan.iter().flat_map(|plan| &plan.warnings);
         about_gpu.iter().chain(about_plan).for_each(|warning| self.observer.notice(Notice::Warning(warning)));
         plan
     }

@@ -1,0 +1,78 @@
+//! What steps launch and read at the real shapes. The figures come from the plan, so they need no fast GPU.
+
+use std::path::Path;
+
+use anyhow::Result;
+use dewar_gpu::{Counter, Traits};
+use serde::Serialize;
+
+use super::item::{Item, limits};
+use super::shapes::{REAL, Shape};
+
+const DEPTH: usize = 32_768;
+
+#[derive(Debug, Serialize)]
+struct Counts {
+    model: &'static str,
+    /// To decode a token.
+    launches_a_layer: f64,
+    /// What it reads, over what it must.
+    bytes_over_least: f64,
+    /// The most that one more row multiplies a step's counted time by, up to 64 rows, and where.
+    steepest: (f64, usize),
+    /// How many of a long chunk's queries meet a key for one reading of it.
+    queries_a_reading: f64,
+}
+
+fn count(shape: Shape, traits: Traits, folder: &Path) -> Result<Counts> {
+    let program = shape.outline(folder)?.program;
+    let counter = Counter::new(&program, traits, limits(64));
+    let [token, shallow] = [DEPTH, 0].map(|depth| counter.step(depth, [1, 1]));
+    let keys = program.decode_bytes(DEPTH, 2) - program.decode_bytes(0, 2);
+    let read = token.work.weight_bytes + token.work.state_bytes - shallow.work.state_bytes;
+    let rise = |depth, rows: usize| {
+        counter.step(depth, [rows; 2]).span as f64 / counter.step(depth, [rows - 1; 2]).span as f64
+    };
+    let rises = [0, 2048, DEPTH].into_iter().flat_map(|depth| (2..=64).map(move |rows| (rise(depth, rows), rows)));
+    let [deep, early] = [DEPTH, 0].map(|depth| counter.step(depth, [1024, 1]).work.state_bytes);
+    Ok(Counts {
+        model: shape.name,
+        launches_a_layer: token.launches as f64 / shape.layers as f64,
+        bytes_over_least: read as f64 / program.decode_bytes(DEPTH, 2) as f64,
+        steepest: rises.max_by(|a, b| a.0.total_cmp(&b.0)).unwrap_or_default(),
+        queries_a_reading: (1024 * keys * shape.group()) as f64 / (deep - early) as f64,
+    })
+}
+
+pub fn run(item: &mut Item) -> Result<()> {
+    for shape in REAL {
+        let counts = count(shape, item.gpu.device.traits, item.folder())?;
+        let Counts { model, launches_a_layer, bytes_over_least, steepest: (rise, rows), queries_a_reading } = counts;
+        let summary = format!(
+            "{model}: {launches_a_layer:.1} launches a layer, {bytes_over_least:.2}x the least bytes, \
+             {queries_a_reading:.0} queries a reading of the cache, and at most {rise:.2}x for one more row, at {rows}"
+        );
+        item.record(summary, serde_json::to_value(counts)?)?;
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use dewar_gpu::{Method, Tuning};
+
+    use super::*;
+
+    #[test]
+    fn decoding_reads_everything_once_and_no_row_count_is_a_cliff() {
+        let traits =
+            Traits { method: Method::Integer, subgroup_width: 0, largest_buffer: 1 << 31, tuning: Tuning::default() };
+        for shape in REAL {
+            let folder = tempfile::tempdir().unwrap();
+            let counts = count(shape.sample(), traits, folder.path()).unwrap();
+            assert!((0.99..1.01).contains(&counts.bytes_over_least), "{counts:?}");
+            // A step that starts another tile reads its weights or keys a second time, and that is the worst.
+            assert!(counts.steepest.0 <= 2.0 && counts.queries_a_reading > 31.0, "{counts:?}");
+        }
+    }
+}

@@ -1,0 +1,45 @@
+//! Measurements of this machine that are kept from run to run, each in a small JSON file.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+const VERSION: u32 = 1;
+
+#[derive(Deserialize, Serialize)]
+struct Stored<T> {
+    version: u32,
+    #[serde(flatten)]
+    contents: T,
+}
+
+#[derive(Clone)]
+pub struct CalibrationFile(PathBuf);
+
+impl CalibrationFile {
+    /// `setting` is all that the measurement depends on.
+    pub fn new(folder: &Path, prefix: &str, setting: impl Serialize) -> Self {
+        let name = blake3::hash(&serde_json::to_vec(&setting).expect("a setting has no maps")).to_hex();
+        Self(folder.join(format!("{prefix}{}.json", &name[..32])))
+    }
+
+    /// A file that cannot be read only costs another measurement.
+    pub fn recall<T: DeserializeOwned>(&self) -> Option<T> {
+        let Stored { version, contents } = serde_json::from_slice(&fs::read(&self.0).ok()?).ok()?;
+        (version == VERSION).then_some(contents)
+    }
+
+    /// `None` deletes the file. A failure is only a warning.
+    pub fn remember(&self, contents: Option<impl Serialize>) {
+        let write = |contents| {
+            fs::create_dir_all(self.0.parent().expect("it is in a folder"))?;
+            fs::write(&self.0, serde_json::to_vec(&Stored { version: VERSION, contents })?)
+        };
+        let delete = || if self.0.exists() { fs::remove_file(&self.0) } else { Ok(()) };
+        if let Err(cause) = contents.map_or_else(delete, write) {
+            tracing::warn!("{}: {cause}", self.0.display());
+        }
+    }
+}
