@@ -41,9 +41,10 @@ fn embedding() {
 /// FP8 and FP4 in each of the layouts that safetensors files have.
 #[test]
 fn small_floats() {
-    let rng = &mut Rng::with_seed(12);
+    let (rng, usual) = (&mut Rng::with_seed(12), concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/fixtures"));
+    let fixtures = std::path::PathBuf::from(std::env::var_os("DEWAR_TEST_FIXTURES").unwrap_or(usual.into()));
     for name in ["qwen3_5-mlx-fp", "qwen3_5-ct-nvfp4", "qwen3_5_moe-fp8", "nemotron_h_moe-modelopt"] {
-        let path = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures").join(name);
+        let path = fixtures.join(name);
         let (file, mut seen) = (Checkpoint::open(&path).unwrap(), std::collections::HashSet::new());
         let mut modules: Vec<_> =
             file.names().filter_map(|name| name.rsplit_once('.').filter(|(_, part)| part.contains("scale"))).collect();

@@ -7,7 +7,7 @@ use dewar_program::reference::Reference;
 use dewar_program::*;
 use fastrand::Rng;
 
-use crate::{executors, tolerance};
+use crate::{executors, runs_trellises, tolerance};
 
 pub const TOKENS: usize = 600;
 pub const LONGEST: usize = 2200;
@@ -88,15 +88,16 @@ pub fn matrices(rng: &mut Rng, rows: usize, cols: usize) -> Vec<Matrix> {
     matrices
 }
 
-pub fn trellises(rng: &mut Rng, rows: usize, cols: usize) -> [Matrix; 4] {
+pub fn trellises(rng: &mut Rng, rows: usize, cols: usize) -> Vec<Matrix> {
     let [inputs, outputs] = [cols, rows].map(|size| size.next_multiple_of(128));
-    [(Codebook::Default, 24), (Codebook::Mcg, 8), (Codebook::Mul1, 20), (Codebook::Mul1, 64)].map(
+    let all = [(Codebook::Default, 24), (Codebook::Mcg, 8), (Codebook::Mul1, 20), (Codebook::Mul1, 64)].map(
         |(codebook, tile_words)| {
             let tiles = codes(rng, inputs * outputs / 64 * tile_words);
             let scales = [inputs, outputs].map(|len| Float::F16.encode(&floats(rng, len, 0.3)));
             Matrix::from_trellis(Trellis::new(TrellisCode { codebook, tile_words }, tiles, scales), rows, cols)
         },
-    )
+    );
+    all.into_iter().filter(|_| runs_trellises()).collect()
 }
 
 /// Runs tokens `0..` in chunks of the given sizes. The pages are scattered.

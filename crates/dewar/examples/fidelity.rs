@@ -39,12 +39,16 @@ fn cpu(program: &Program, kv_dtype: KvDtype, threads: usize) -> Result<Box<dyn E
     Ok(Box::new(Cpu::new(program, Kernels::best().with_kv_dtype(kv_dtype), threads)?))
 }
 
-/// Alone, and with half of each feed-forward block at the CPU.
+/// Alone, and on wgpu also with half of each feed-forward block at the CPU.
 fn gpus(program: &Program, context: usize) -> Result<Vec<Named>> {
-    let device = Arc::new(Device::open(Adapter::all().first().context("there is no GPU")?, Method::Integer)?);
-    let shape = SplitShape::of(program).map_err(anyhow::Error::msg)?;
+    let adapter = Adapter::all().into_iter().next().context("there is no GPU")?;
+    let device = Arc::new(Device::open(&adapter, adapter.methods()[0])?);
     let limits = |split_channels| Limits { rows: CHUNK, outputs: CHUNK, context, split_channels };
     let start = |split_channels| Gpu::new(program, device.clone(), limits(split_channels), usize::MAX);
+    if device.traits.method == Method::Cuda {
+        return Ok(vec![("alone", Box::new(start(0)?))]);
+    }
+    let shape = SplitShape::of(program).map_err(anyhow::Error::msg)?;
     let (alone, mut split) = (start(0)?, start(shape.inner - shape.unit)?);
     let options = SplitOptions {
         share: Share::Fixed(0.5),

@@ -94,8 +94,8 @@ fn check_at_depth(split: &mut dyn Executor, unsplit: &mut dyn Executor) -> Resul
     Ok(())
 }
 
-/// Runs the same tokens in steps of several sizes, which must change no bit. A driver compiles each model's shaders
-/// anew, so this is for the executor that will serve. It must have no state yet, and is left with none.
+/// Runs the same tokens in steps of several sizes, which must change no bit. A driver may compile each model's
+/// shaders anew, so this is for the executor that will serve. It must have no state yet, and is left with none.
 pub fn check_row_counts(
     executor: &mut dyn Executor,
     program: &Program,

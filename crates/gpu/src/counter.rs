@@ -4,18 +4,18 @@ use dewar_program::{Op, Program};
 
 use crate::plan::{self, Launch, Plan, Work};
 use crate::tables::Counts;
-use crate::{Limits, Traits, submits};
+use crate::{Limits, Method, Traits, submits};
 
 pub struct Counter {
     plan: Plan,
-    enough_workgroups: usize,
+    traits: Traits,
     /// The longest path of ops that each need the whole result of the one before. No fusing goes below it.
     pub least_launches: usize,
 }
 
 #[derive(Clone, Copy, Debug)]
 pub struct StepCounts {
-    /// With those that signal the fence.
+    /// With those that signal wgpu's fence.
     pub launches: usize,
     /// For experts it is the most that any routing can make.
     pub work: Work,
@@ -26,7 +26,7 @@ pub struct StepCounts {
 impl Counter {
     pub fn new(program: &Program, traits: Traits, limits: Limits) -> Self {
         let plan = plan::compile(program, traits, limits).plans.swap_remove(0);
-        Self { plan, enough_workgroups: traits.tuning.enough_workgroups, least_launches: least_launches(program) }
+        Self { plan, traits, least_launches: least_launches(program) }
     }
 
     /// For a chain of `rows` after `depth` tokens, of which `outputs` get logits.
@@ -38,10 +38,10 @@ impl Counter {
             let (Launch { work, .. }, [x, lines, z]) =
                 (&self.plan.dispatches[piece.dispatch].launches[piece.launch], piece.grid);
             let heaviest = work.iter().flat_map(|work| (0..lines).map(|y| work(&counts, y).total())).max();
-            (heaviest.unwrap_or(0) / (x * z)).max(piece.work.total() / self.enough_workgroups.max(1))
+            (heaviest.unwrap_or(0) / (x * z)).max(piece.work.total() / self.traits.tuning.enough_workgroups.max(1))
         };
         StepCounts {
-            launches: submits.len() + pieces().count(),
+            launches: pieces().count() + if self.traits.method == Method::Cuda { 0 } else { submits.len() },
             work: pieces().fold(Work::default(), |sum, piece| sum + piece.work),
             span: pieces().map(span).sum(),
         }

@@ -1,291 +1,83 @@
-//! An opened GPU: its buffers, pipelines and failures.
+//! An opened GPU, which any number of executors may share.
 
-use std::collections::HashMap;
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, OnceLock, mpsc};
-use std::time::Duration;
+use std::sync::Arc;
 
 use dewar_program::StepError;
-use wgpu::{Buffer, BufferUsages, CommandEncoder, ComputePipeline, Features};
 
-use crate::adapter::{Adapter, FOR_COOPERATIVE_MATRICES};
-use crate::shader::{Shader, files};
+use crate::adapter::{self, Adapter};
+use crate::health::{Health, failed};
+use crate::stream::Stream;
 use crate::submits::Pace;
-use crate::tuning::Tuning;
+use crate::traits::{Method, Traits};
+use crate::{cuda, webgpu};
 
-/// A software renderer can take minutes over a step. A real GPU's driver gives up long before.
-const LONGEST_WAIT: Duration = Duration::from_secs(600);
+/// Raise these with any change that moves a bit of the cached state, or its layout, so that old disk caches miss.
+const WGSL_NUMERICS: u32 = 1;
+const CUDA_NUMERICS: u32 = 1;
 
-/// What the largest workgroups need. Every desktop GPU of the last ten years has it.
-const WORKGROUP_THREADS: u32 = 512;
-const WORKGROUP_BYTES: u32 = 32 << 10;
-
-/// How linear layers are multiplied. Either way, the number of rows changes no bit.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Method {
-    /// Exact sums of 8-bit blocks, or plain f32 for float weights, added in one fixed order.
-    Integer,
-    /// Cooperative matrices of f16 with sums in f32, and few rows padded to a whole tile.
-    Cooperative,
+enum Api {
+    Cuda(Arc<cuda::Module>),
+    Wgpu(Arc<webgpu::Device>),
 }
-
-impl Method {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Integer => "integer dots",
-            Self::Cooperative => "cooperative matrices",
-        }
-    }
-}
-
-/// The device capabilities that a plan depends on.
-#[derive(Clone, Copy, Debug)]
-pub struct Traits {
-    pub method: Method,
-    /// Found only for cooperative matrices.
-    pub subgroup_width: usize,
-    /// The most bytes that a shader can be given in one buffer.
-    pub largest_buffer: usize,
-    pub tuning: Tuning,
-}
-
-/// The buffers of a dispatch: its parameters, the step's tables, the values, weights, and state.
-pub(crate) type Bindings<'a> = [Option<&'a Buffer>; 5];
-const WRITTEN: [bool; 5] = [false, false, true, false, true];
 
 pub struct Device {
     pub traits: Traits,
     pub name: String,
     pub driver: String,
     pub pace: Pace,
-    pub(crate) device: wgpu::Device,
-    pub(crate) queue: wgpu::Queue,
-    layout: wgpu::BindGroupLayout,
-    /// Bound where a shader needs nothing.
-    blanks: Vec<Buffer>,
-    pipelines: Mutex<HashMap<Shader, ComputePipeline>>,
-    /// The first failure. Nothing that the device holds can be trusted after it.
-    failure: Arc<OnceLock<String>>,
-    has_run_out: AtomicBool,
-}
-
-fn failed(cause: impl ToString) -> StepError {
-    StepError::Device(cause.to_string().split_whitespace().collect::<Vec<_>>().join(" "))
+    pub(crate) health: Arc<Health>,
+    api: Api,
 }
 
 impl Device {
     pub fn open(adapter: &Adapter, method: Method) -> Result<Self, StepError> {
-        let is_cooperative = method == Method::Cooperative;
-        if is_cooperative && !adapter.has_cooperative_matrices() {
-            return Err(failed("it has no 8 by 8 cooperative matrices"));
+        if !adapter.methods().contains(&method) {
+            let lacked = if method == Method::Cooperative { "8 by 8 cooperative matrices" } else { method.name() };
+            return Err(failed(format!("it has no {lacked}")));
         }
-        let (mut options, limits) = (wgpu::DeviceDescriptor::default(), adapter.0.limits());
-        if limits.max_compute_invocations_per_workgroup.min(limits.max_compute_workgroup_size_x) < WORKGROUP_THREADS
-            || limits.max_compute_workgroup_storage_size < WORKGROUP_BYTES
-        {
-            return Err(failed("its workgroups have fewer than 512 threads or less than 32 KiB"));
-        }
-        options.required_limits = limits.clone();
-        options.required_features = Features::IMMEDIATES | adapter.0.features() & Features::TIMESTAMP_QUERY;
-        // Larger buffers then get memory of their own, and strand none.
-        options.memory_hints = wgpu::MemoryHints::Manual { suballocated_device_memory_block_size: 4 << 20..4 << 20 };
-        if is_cooperative {
-            options.required_features |= FOR_COOPERATIVE_MATRICES;
-            // SAFETY: the one shader that uses the feature keeps to its rules: whole subgroups take part, and tiles
-            // lie within their arrays.
-            options.experimental_features = unsafe { wgpu::ExperimentalFeatures::enabled() };
-        }
-        let (device, queue) = pollster::block_on(adapter.0.request_device(&options)).map_err(failed)?;
-        let failure = Arc::new(OnceLock::new());
-        let (on_error, on_loss) = (failure.clone(), failure.clone());
-        device.on_uncaptured_error(Arc::new(move |error: wgpu::Error| _ = on_error.set(error.to_string())));
-        device.set_device_lost_callback(move |_, why| _ = on_loss.set(format!("the device was lost. {why}")));
-
-        let entry = |(binding, is_written): (u32, bool)| wgpu::BindGroupLayoutEntry {
-            binding,
-            visibility: wgpu::ShaderStages::COMPUTE,
-            ty: wgpu::BindingType::Buffer {
-                ty: wgpu::BufferBindingType::Storage { read_only: !is_written },
-                has_dynamic_offset: false,
-                min_binding_size: None,
-            },
-            count: None,
+        let health = Arc::new(Health::default());
+        let (api, traits) = match &adapter.0 {
+            adapter::Api::Cuda(card) => (Api::Cuda(Arc::new(cuda::Module::load(card)?)), Traits::cuda()),
+            adapter::Api::Wgpu(adapter) => {
+                let (device, traits) = webgpu::Device::open(adapter, method, health.clone())?;
+                (Api::Wgpu(Arc::new(device)), traits)
+            }
         };
-        let entries: Vec<_> = (0..).zip(WRITTEN).map(entry).collect();
-        // Shaders count words in 32 bits, and some drivers count bytes so.
-        let largest_buffer = limits.max_storage_buffer_binding_size.min(limits.max_buffer_size).min(u32::MAX.into());
-        // Metal has no packed dot product, and its integer multiplies take four times as long as FMAs.
-        let tuning = Tuning { float_dots: adapter.0.get_info().backend == wgpu::Backend::Metal, ..Tuning::default() };
-        let mut this = Self {
-            traits: Traits { method, subgroup_width: 0, largest_buffer: largest_buffer as usize, tuning },
-            pace: Pace::default(),
-            name: adapter.name(),
-            driver: adapter.driver(),
-            layout: device
-                .create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor { label: None, entries: &entries }),
-            blanks: Vec::new(),
-            pipelines: Mutex::default(),
-            device,
-            queue,
-            failure,
-            has_run_out: AtomicBool::new(false),
-        };
-        this.blanks = WRITTEN.iter().map(|_| this.storage(0)).collect::<Result<_, _>>()?;
-        if is_cooperative {
-            this.traits.subgroup_width = this.measure_subgroup()?;
-        }
-        Ok(this)
+        Ok(Self { traits, name: adapter.name(), driver: adapter.driver(), pace: Pace::default(), health, api })
     }
 
-    pub(crate) fn subgroup_shader() -> Shader {
-        Shader::new(files!("scalars", "subgroup_width"))
+    pub(crate) fn stream(&self) -> Result<Arc<dyn Stream>, StepError> {
+        Ok(match &self.api {
+            Api::Cuda(module) => Arc::new(cuda::CudaStream::new(module.clone(), self.health.clone())?),
+            Api::Wgpu(device) => Arc::new(webgpu::WgpuStream::new(device.clone(), self.traits.largest_buffer)?),
+        })
     }
 
-    fn measure_subgroup(&self) -> Result<usize, StepError> {
-        let (width, staging, mut encoder) = (self.storage(4)?, self.staging(4)?, self.encoder());
-        let mut pass = encoder.begin_compute_pass(&Default::default());
-        pass.set_pipeline(&self.pipeline(&Self::subgroup_shader()));
-        pass.set_bind_group(0, &self.bind([None, None, Some(&width), None, None]), &[]);
-        pass.dispatch_workgroups(1, 1, 1);
-        drop(pass);
-        encoder.copy_buffer_to_buffer(&width, 0, &staging, 0, 4);
-        self.submit(encoder)?;
-        self.read(&staging, 4, |bytes| bytemuck::pod_read_unaligned::<u32>(bytes) as usize)
-    }
-
-    /// Names all that decides the bits of cached state, besides the program. A driver compiles the shaders its own way.
+    /// Names all that decides the bits of cached state, besides the program. A driver compiles shaders its own way,
+    /// while PTX fixes each rounding.
     pub fn numerics_version(&self) -> String {
         let (Self { name, driver, .. }, method) = (self, self.traits.method.name());
-        format!("gpu ({name}, {driver}), {method}, f16 cache, arithmetic {}", crate::NUMERICS_VERSION)
+        match self.api {
+            Api::Cuda(_) => format!("gpu ({name}), {method}, 8-bit cache, arithmetic {CUDA_NUMERICS}"),
+            Api::Wgpu(_) => format!("gpu ({name}, {driver}), {method}, f16 cache, arithmetic {WGSL_NUMERICS}"),
+        }
     }
 
     pub fn check(&self) -> Result<(), StepError> {
-        self.failure.get().map_or(Ok(()), |why| Err(failed(why)))
+        self.health.check()
     }
 
     /// The reason to fall back to another device, if this one has failed or run out of memory.
     pub fn fallback_reason(&self) -> Option<String> {
-        let ran_out = self.has_run_out.load(Ordering::Relaxed).then(|| "the GPU ran out of memory".into());
+        let ran_out = self.health.has_run_out().then(|| "the GPU ran out of memory".into());
         self.check().err().map(|cause| cause.to_string()).or(ran_out)
     }
 
-    /// Marks the device as failed, after an error that lost some of its data.
-    pub(crate) fn fail(&self, cause: impl ToString) -> StepError {
-        failed(self.failure.get_or_init(|| cause.to_string()))
-    }
-
-    /// Ends the device as a driver's reset would.
+    /// Ends the device as a driver's reset would. A real loss under CUDA would end all of the process's devices.
     pub fn simulate_loss(&self) {
-        self.device.destroy();
-    }
-
-    pub(crate) fn buffer(&self, size: usize, usage: BufferUsages) -> Result<Buffer, StepError> {
-        let scope = self.device.push_error_scope(wgpu::ErrorFilter::OutOfMemory);
-        let padded = size.max(1).next_multiple_of(16) as u64;
-        let options = wgpu::BufferDescriptor { label: None, size: padded, usage, mapped_at_creation: false };
-        let buffer = self.device.create_buffer(&options);
-        match pollster::block_on(scope.pop()) {
-            Some(_) => {
-                self.has_run_out.store(true, Ordering::Relaxed);
-                Err(StepError::OutOfMemory(size))
-            }
-            None => self.check().map(|()| buffer),
+        match &self.api {
+            Api::Cuda(_) => _ = self.health.fail("the device was lost"),
+            Api::Wgpu(device) => device.device.destroy(),
         }
-    }
-
-    /// A zeroed storage buffer.
-    pub(crate) fn storage(&self, size: usize) -> Result<Buffer, StepError> {
-        let [needed, allowed] = [size.div_ceil(1 << 20), self.traits.largest_buffer >> 20];
-        if size > self.traits.largest_buffer {
-            return Err(failed(format!("the model needs a buffer of {needed} MiB, and it allows {allowed} MiB")));
-        }
-        self.buffer(size, BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST)
-    }
-
-    /// A staging buffer for `read`.
-    pub(crate) fn staging(&self, size: usize) -> Result<Buffer, StepError> {
-        self.buffer(size, BufferUsages::MAP_READ | BufferUsages::COPY_DST)
-    }
-
-    pub(crate) fn pipeline(&self, shader: &Shader) -> ComputePipeline {
-        let pipelines = || self.pipelines.lock().expect("no holder panics");
-        if let Some(known) = pipelines().get(shader) {
-            return known.clone();
-        }
-        let (label, source) = (Some(shader.name()), wgpu::ShaderSource::Wgsl(shader.source().into()));
-        // A counter in each loop would keep drivers from unrolling it.
-        let checks = wgpu::ShaderRuntimeChecks { force_loop_bounding: false, ..wgpu::ShaderRuntimeChecks::checked() };
-        // SAFETY: every loop in the shaders counts to a bound.
-        let module =
-            unsafe { self.device.create_shader_module_trusted(wgpu::ShaderModuleDescriptor { label, source }, checks) };
-        let layout = self.device.create_pipeline_layout(&wgpu::PipelineLayoutDescriptor {
-            label: None,
-            bind_group_layouts: &[Some(&self.layout)],
-            immediate_size: 4,
-        });
-        let pipeline = self.device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
-            label,
-            layout: Some(&layout),
-            module: &module,
-            entry_point: None,
-            compilation_options: wgpu::PipelineCompilationOptions {
-                constants: &[],
-                zero_initialize_workgroup_memory: false,
-            },
-            cache: None,
-        });
-        pipelines().insert(shader.clone(), pipeline.clone());
-        pipeline
-    }
-
-    pub(crate) fn bind(&self, buffers: Bindings) -> wgpu::BindGroup {
-        let buffers = buffers.into_iter().zip(&self.blanks).map(|(buffer, blank)| buffer.unwrap_or(blank));
-        let entries: Vec<_> = (0..)
-            .zip(buffers)
-            .map(|(binding, buffer)| wgpu::BindGroupEntry { binding, resource: buffer.as_entire_binding() })
-            .collect();
-        self.device.create_bind_group(&wgpu::BindGroupDescriptor {
-            label: None,
-            layout: &self.layout,
-            entries: &entries,
-        })
-    }
-
-    pub(crate) fn encoder(&self) -> CommandEncoder {
-        self.device.create_command_encoder(&Default::default())
-    }
-
-    pub(crate) fn submit(&self, encoder: CommandEncoder) -> Result<(), StepError> {
-        self.queue.submit([encoder.finish()]);
-        self.check()
-    }
-
-    /// Blocks until all writes and submissions are done, and the memory that they held is free.
-    pub(crate) fn finish(&self) -> Result<(), StepError> {
-        self.queue.submit([]);
-        self.wait()
-    }
-
-    fn wait(&self) -> Result<(), StepError> {
-        let poll = || self.device.poll(wgpu::PollType::Wait { submission_index: None, timeout: Some(LONGEST_WAIT) });
-        // wgpu panics if the device is lost meanwhile.
-        match catch_unwind(AssertUnwindSafe(poll)) {
-            Ok(Ok(_)) => {}
-            Ok(Err(cause)) => _ = self.failure.set(cause.to_string()),
-            Err(_) => _ = self.failure.set("the device was lost".into()),
-        }
-        self.check()
-    }
-
-    /// Waits for the first `size` bytes of a staging buffer.
-    pub(crate) fn read<T>(&self, staging: &Buffer, size: usize, take: impl FnOnce(&[u8]) -> T) -> Result<T, StepError> {
-        let (sender, receiver) = mpsc::channel();
-        staging.map_async(wgpu::MapMode::Read, ..size as u64, move |result| _ = sender.send(result));
-        self.wait()?;
-        receiver.recv_timeout(LONGEST_WAIT).map_err(failed)?.map_err(failed)?;
-        let taken = staging.get_mapped_range(..size as u64).map(|bytes| take(&bytes));
-        staging.unmap();
-        taken.map_err(failed)
     }
 }

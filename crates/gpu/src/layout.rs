@@ -13,6 +13,17 @@ pub const BLOCK: usize = 32;
 /// Four words, which a thread loads at once.
 const QUAD: usize = 16;
 
+/// The terms that a block of integer weights adds to an output, as in `weights.cuh`.
+#[derive(Clone, Copy)]
+pub enum Terms {
+    /// Its sum times a scale.
+    Scaled,
+    /// That, and the inputs' sum times a bias.
+    Biased,
+    /// Both, for each half.
+    Halved,
+}
+
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Layout {
     encoding: Encoding,
@@ -63,6 +74,46 @@ impl Layout {
     pub fn panel_size(self) -> usize {
         let [header, block, group_blocks] = self.geometry();
         self.blocks / group_blocks * header + self.blocks * block
+    }
+
+    /// The bits of a code, and its block's terms. `None` for float weights.
+    pub fn integer_terms(self) -> Option<(usize, Terms)> {
+        let Encoding::Quantized(scheme) = self.encoding else { return None };
+        let terms = match scheme.sub_scales {
+            SubScales::None | SubScales::Whole if scheme.has_biases() => Terms::Biased,
+            SubScales::None | SubScales::Whole => Terms::Scaled,
+            SubScales::Halves | SubScales::Fp8Halves | SubScales::NibbleHalves => Terms::Halved,
+        };
+        self.is_integer().then_some((scheme.bits, terms))
+    }
+
+    /// The words of `Format` in `weights.cuh`.
+    pub fn for_cuda(self) -> Vec<u32> {
+        let scheme = match self.encoding {
+            Encoding::Quantized(scheme) => scheme,
+            Encoding::Float(float) => Scheme {
+                bits: 8 * float.size(),
+                levels: Levels::Fp8,
+                group_size: BLOCK,
+                float,
+                sub_scales: SubScales::None,
+            },
+            Encoding::Trellis(_) => unreachable!("`check_support` refuses it"),
+        };
+        let (Scheme { bits, levels, float, sub_scales, .. }, [header, block, group_blocks]) = (scheme, self.geometry());
+        let float = [Float::F32, Float::F16, Float::Bf16].iter().take_while(|&&other| other != float).count();
+        let terms = self.integer_terms().map_or(0, |(_, terms)| terms as usize);
+        let zero = if levels == Levels::Centred || bits == 8 { 1 << (bits - 1) } else { 0 };
+        let table = if let Levels::Table(table) = levels { Some(bytemuck::cast::<_, [u32; 4]>(*table)) } else { None };
+        let kind =
+            [self.is_integer().into(), bits, float, terms, sub_scales as usize, scheme.has_biases().into(), zero];
+        let quads = [header, block, header + group_blocks * block, self.panel_size()].map(|bytes| bytes / QUAD);
+        let reciprocal = (1_usize << 24).div_ceil(group_blocks);
+        let words = kind.into_iter().chain([table.is_some().into()]).map(|number| number as u32);
+        words
+            .chain(table.unwrap_or_default())
+            .chain(quads.into_iter().chain([reciprocal]).map(|number| number as u32))
+            .collect()
     }
 
     /// The start of a shader, with `load_block` for this layout. The shader's first parameter must be `blocks`.

@@ -1,12 +1,14 @@
-//! The GPU executor, on wgpu. It compiles a program into dispatches, and runs a step with one wait.
+//! The GPU executor, on CUDA or wgpu. It compiles a program into dispatches, and runs a step with one wait.
 //!
 //! Internal to Dewar: this API may change in any release.
 
 mod adapter;
 mod check;
 mod counter;
+mod cuda;
 mod device;
-mod fence;
+mod health;
+mod kernel;
 mod layout;
 mod loaded;
 mod needs;
@@ -16,11 +18,14 @@ mod profile;
 mod shader;
 mod split;
 mod state;
+mod stream;
 mod submits;
 mod tables;
+mod traits;
 #[cfg(test)]
 mod translation;
 mod tuning;
+mod webgpu;
 mod weights;
 
 use std::sync::Arc;
@@ -30,24 +35,23 @@ use dewar_program::{
     Executor, Fill, Logits, Program, Segment, Shortlist, Shortlister, Snapshot, StateId, Step, StepError,
 };
 
-pub use adapter::{Adapter, Memory};
+pub use adapter::Adapter;
 pub use check::{check_against_reference, check_row_counts};
 pub use counter::{Counter, StepCounts};
-pub use device::{Device, Method, Traits};
+pub use device::Device;
 pub use needs::{Needs, check_support};
 pub use plan::Work;
 pub use profile::LaunchTime;
 pub use split::{Calibration, Share, SplitOptions, SplitReport, SplitState, SplitWatch};
-pub use tuning::{KNOBS, Knob, Tuning};
+pub use traits::{Memory, Method, Traits};
+pub use tuning::{Knob, Tuning};
 
 use loaded::Loaded;
-use plan::{Compiled, Feed, Plan, Var};
+use plan::{Feed, Plan, Var};
 use split::Split;
 use state::State;
+use stream::Stream;
 use tables::Counts;
-
-/// Raise this with any change that moves a bit of the cached state, or its layout, so that old disk caches miss.
-const NUMERICS_VERSION: u32 = 1;
 
 /// The most rows in a step, the most of them with logits, and the most tokens in a sequence.
 #[derive(Clone, Copy, Debug)]
@@ -61,6 +65,7 @@ pub struct Limits {
 
 pub struct Gpu {
     device: Arc<Device>,
+    stream: Arc<dyn Stream>,
     traits: Traits,
     limits: Limits,
     /// `None` while the weights are released.
@@ -92,24 +97,16 @@ impl Gpu {
     ) -> Result<Self, StepError> {
         let traits = Traits { tuning, ..device.traits };
         let compiled = plan::compile(program, traits, limits);
-        let state = State::new(device.clone(), compiled.state.clone(), limits, cache_bytes)?;
-        let mut this = Self {
-            device,
-            traits,
-            limits,
-            loaded: None,
-            state,
-            split: None,
-            logits: Vec::new(),
-            latest: 0,
-            reserved: None,
-        };
-        this.load(compiled).map(|()| this)
+        let stream = device.stream()?;
+        let state = State::new(device.clone(), stream.clone(), compiled.state.clone(), limits, cache_bytes)?;
+        let loaded = Some(Loaded::new(device.clone(), stream.clone(), compiled)?);
+        let logits = Vec::new();
+        Ok(Self { device, stream, traits, limits, loaded, state, split: None, logits, latest: 0, reserved: None })
     }
 
-    /// Compiles every shader now, on all threads, so that no request waits for one.
+    /// Compiles every kernel now, on all threads, so that no request waits for one.
     pub fn warm_up(&self) -> Result<(), StepError> {
-        self.loaded.iter().for_each(|loaded| loaded.make_pipelines(&self.device));
+        self.loaded.iter().for_each(Loaded::compile_kernels);
         self.device.check()
     }
 
@@ -118,39 +115,31 @@ impl Gpu {
         self.state.reserve(*self.reserved.insert([pages, slots]))
     }
 
-    fn load(&mut self, compiled: Compiled) -> Result<(), StepError> {
-        let output_size = needs::output_size(&compiled, self.limits);
-        self.loaded = Some(Loaded::new(&self.device, compiled, output_size, self.state.fence.clone())?);
-        Ok(())
+    fn loaded(&self) -> &Loaded {
+        self.loaded.as_ref().expect("the weights are loaded before a step")
     }
 
     /// Uploads a step's tables and rows. `accepted` is empty unless it is a commit.
-    fn begin(
-        &mut self,
-        which: usize,
-        step: Step,
-        accepted: &[usize],
-        shortlisted: usize,
-    ) -> Result<(wgpu::CommandEncoder, Counts), StepError> {
+    fn begin(&mut self, which: usize, step: Step, accepted: &[usize], shortlisted: usize) -> Result<Counts, StepError> {
         let counts = Counts { shortlisted, ..Counts::of(step) };
         self.check_extents(which, &counts);
         self.device.check()?;
-        let Self { device, state, loaded, .. } = self;
+        let Self { state, loaded, .. } = self;
         let loaded = loaded.as_mut().expect("the weights are loaded before a step");
-        let encoder = state.prepare(step)?;
+        state.prepare(step)?;
         let ropes = if accepted.is_empty() { &loaded.plans[which].ropes[..] } else { &[] };
         let tables = tables::write(step, &counts, ropes, accepted, |id| state.place(id));
-        loaded.begin(device, state, &tables)?;
+        loaded.begin(state, &tables)?;
         let plan = &loaded.plans[which];
         let has_images = step.rows().any(|(segment, row)| segment.image_embedding(row).is_some());
         for (feed, var) in plan.feeds.iter().filter(|(feed, _)| has_images || !matches!(feed, Feed::Images)) {
             let rows = fed_rows(feed, *var, step, state);
             // In a commit, this part of the buffer may already hold the kept rows of the trees.
             if accepted.is_empty() {
-                device.queue.write_buffer(&loaded.values, 4 * plan.starts[var.id] as u64, bytemuck::cast_slice(&rows));
+                loaded.write(plan.starts[var.id], &rows);
             }
         }
-        Ok((encoder, counts))
+        Ok(counts)
     }
 
     /// The plan sized every block of values for steps within the limits.
@@ -161,7 +150,7 @@ impl Gpu {
     }
 
     fn plan(&self, which: usize) -> &Plan {
-        &self.loaded.as_ref().expect("the weights are loaded before a step").plans[which]
+        &self.loaded().plans[which]
     }
 
     /// Runs a step, and gives `take` some ranges of the values, as `Loaded::read` does.
@@ -169,18 +158,18 @@ impl Gpu {
         &mut self,
         (which, step, shortlisted): (usize, Step, usize),
         runs: &[(usize, usize)],
-        take: impl FnOnce(&[u8]) -> T,
+        take: impl FnMut(&[u8]) -> T,
     ) -> Result<T, StepError> {
         let began = Instant::now();
-        let (mut encoder, counts) = self.begin(which, step, &[], shortlisted)?;
+        let counts = self.begin(which, step, &[], shortlisted)?;
         let Self { device, loaded, split, latest, .. } = self;
         let (loaded, mut work) = (loaded.as_ref().expect("the step has begun"), 0);
         match split.as_mut().filter(|split| which == 0 && split.takes(&counts)) {
-            Some(split) => encoder = split.run(device, loaded, &counts, encoder)?,
-            None => work = loaded.encode(device, &mut encoder, loaded.list(which, false), &counts),
+            Some(split) => split.run(loaded, &counts)?,
+            None => work = loaded.launch(loaded.list(which, false), &counts),
         }
         *latest = which;
-        loaded.read(device, encoder, runs, take).inspect(|_| device.pace.observe(work, began.elapsed()))
+        loaded.read(runs, take).inspect(|_| device.pace.observe(work, began.elapsed()))
     }
 
     fn whole_output(&mut self, which: usize, step: Step) -> Result<Logits<'_>, StepError> {
@@ -222,8 +211,7 @@ impl Shortlister for Gpu {
     fn whole_row(&mut self, row: usize) -> Result<&[f32], StepError> {
         let &Plan { output, ref starts, .. } = self.plan(self.latest);
         let run = (starts[output.id] + row * output.stride, 4 * output.width);
-        let loaded = self.loaded.as_ref().expect("a step has run");
-        self.logits = loaded.read(&self.device, self.device.encoder(), &[run], bytemuck::pod_collect_to_vec)?;
+        self.logits = self.loaded().read(&[run], bytemuck::pod_collect_to_vec)?;
         Ok(&self.logits)
     }
 }
@@ -270,10 +258,9 @@ impl Executor for Gpu {
     fn commit(&mut self, step: Step, last_accepted: &[usize]) -> Result<(), StepError> {
         let accepted = step.accepted_rows(last_accepted);
         step.with_accepted(last_accepted, |chains| {
-            let (mut encoder, counts) = self.begin(0, chains, &accepted, 0)?;
-            let loaded = self.loaded.as_ref().expect("the step has begun");
-            loaded.encode(&self.device, &mut encoder, loaded.list(0, true), &counts);
-            self.device.submit(encoder)
+            let counts = self.begin(0, chains, &accepted, 0)?;
+            self.loaded().launch(self.loaded().list(0, true), &counts);
+            self.stream.submit()
         })
     }
 
@@ -295,12 +282,14 @@ impl Executor for Gpu {
 
     fn release_weights(&mut self) {
         (self.loaded, self.logits) = (None, Vec::new());
+        self.stream.release_staging();
         // Buffers are freed when the device is next polled. If that fails, so does the next step.
-        let _ = self.reserved.map_or(Ok(()), |_| self.state.reserve([0; 2])).and_then(|()| self.device.finish());
+        let _ = self.reserved.map_or(Ok(()), |_| self.state.reserve([0; 2])).and_then(|()| self.stream.finish());
     }
 
     fn load_weights(&mut self, program: &Program) -> Result<(), StepError> {
-        self.load(plan::compile(program, self.traits, self.limits))?;
+        let compiled = plan::compile(program, self.traits, self.limits);
+        self.loaded = Some(Loaded::new(self.device.clone(), self.stream.clone(), compiled)?);
         self.reserved.map_or(Ok(()), |entries| self.state.reserve(entries))
     }
 }

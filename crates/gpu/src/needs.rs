@@ -1,10 +1,11 @@
 //! Estimates a program's GPU memory, and whether it can run there, without opening a device.
 
-use dewar_program::{Footprint, Op, Program};
+use dewar_program::{DeltaRule, Footprint, MambaScan, Op, Program};
 
-use crate::plan::{self, Compiled, MOST_EXPERTS, MOST_ROUTES, PAGES, Plan, SLOTS};
+use crate::layout::Layout;
+use crate::plan::{self, Compiled, MOST_EXPERTS, MOST_HEAD_DIM, MOST_ROUTES, MOST_STATE_DIM, PAGES, Plan, SLOTS};
 use crate::pool::Pool;
-use crate::{Limits, Traits, state};
+use crate::{Limits, Method, Traits, state};
 
 pub struct Needs {
     pub footprint: Footprint,
@@ -17,7 +18,7 @@ pub struct Needs {
 }
 
 /// The bytes that a step may read back.
-pub(crate) fn output_size(compiled: &Compiled, limits: Limits) -> usize {
+fn output_size(compiled: &Compiled, limits: Limits) -> usize {
     let words = |plan: &Plan| plan.output.stride + plan.shortlist.stride;
     let sizes =
         compiled.plans.iter().map(|plan| 4 * words(plan) * plan.output.rows.count([limits.rows, limits.outputs]));
@@ -30,14 +31,35 @@ fn handoff_size(compiled: &Compiled, limits: Limits) -> usize {
     shape.map_or(0, |shape| 4 * limits.rows * shape.hidden + shape.staged_size(limits.split_channels))
 }
 
-/// An error says what the program has that no shader can run.
-pub fn check_support(program: &Program) -> Result<(), &'static str> {
-    program.ops().iter().try_for_each(|op| match op {
+/// An error says what the program has that no kernel can run, and who else can.
+pub fn check_support(program: &Program, method: Method) -> Result<(), &'static str> {
+    let mut ops = [program].into_iter().chain(program.passes()).flat_map(Program::ops);
+    ops.try_for_each(|op| match op {
         Op::Experts { experts, .. } if experts.routing.top_k > MOST_ROUTES || experts.ups.len() > MOST_EXPERTS => {
             Err("a GPU routes a token to at most 128 of 2,048 experts")
         }
+        _ if method != Method::Cuda => Ok(()),
+        Op::Attention { shape, .. } | Op::Store { shape, .. } if shape.head_dim > MOST_HEAD_DIM => {
+            Err("heads of over 256 dimensions run on Vulkan, and not on CUDA")
+        }
+        Op::DeltaRule { rule: DeltaRule { key_dim: dim, .. }, .. }
+        | Op::MambaScan { scan: MambaScan { state_dim: dim, .. }, .. }
+            if *dim > MOST_STATE_DIM =>
+        {
+            Err("a recurrent state of over 256 dimensions runs on Vulkan, and not on CUDA")
+        }
+        _ if op.matrices().into_iter().any(|matrix| Layout::of(matrix).is_trellis()) => {
+            Err("EXL3 weights run on Vulkan, and not on CUDA")
+        }
         _ => Ok(()),
     })
+}
+
+/// What CUDA's allocator may add. It gives a large buffer whole pages of 2 MiB.
+fn rounding(Compiled { banks, state, .. }: &Compiled) -> usize {
+    const PAGE: usize = 2 << 20;
+    let large = banks.all.iter().map(|bank| bank.size()).filter(|&size| size > PAGE / 2);
+    large.map(|size| size.next_multiple_of(PAGE) - size).sum::<usize>() + PAGE * state.parts.iter().flatten().count()
 }
 
 impl Needs {
@@ -53,7 +75,8 @@ impl Needs {
         // The second device's own rows: its input twice, its result, and its channels three times.
         let scratch = scratch
             + 3 * handoff_size(&compiled, Limits { split_channels: 0, ..limits })
-            + 12 * limits.rows * limits.split_channels;
+            + 12 * limits.rows * limits.split_channels
+            + if traits.method == Method::Cuda { rounding(&compiled) } else { 0 };
         let most = |kind: usize| {
             Pool::most_entries(&state.parts[kind], state::reserved(kind, limits), traits.largest_buffer)
                 .saturating_mul(state.size(kind).max(1))

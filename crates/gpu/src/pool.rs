@@ -3,9 +3,9 @@
 use std::collections::HashMap;
 
 use dewar_program::StepError;
-use wgpu::Buffer;
 
-use crate::Device;
+use crate::health::Health;
+use crate::stream::{Buffer, Span, Stream};
 
 pub struct Pool {
     /// The bytes of each part of one entry.
@@ -18,8 +18,8 @@ pub struct Pool {
 }
 
 impl Pool {
-    pub fn new(device: &Device, sizes: Vec<usize>, reserved: usize) -> Result<Self, StepError> {
-        let buffers = sizes.iter().map(|size| device.storage(size * reserved)).collect::<Result<_, _>>()?;
+    pub fn new(stream: &dyn Stream, sizes: Vec<usize>, reserved: usize) -> Result<Self, StepError> {
+        let buffers = sizes.iter().map(|size| stream.allocate(size * reserved)).collect::<Result<_, _>>()?;
         Ok(Self { sizes, buffers, reserved, places: HashMap::new(), free: Vec::new() })
     }
 
@@ -28,8 +28,8 @@ impl Pool {
         sizes.iter().map(|size| (largest / size).saturating_sub(reserved)).min().unwrap_or(usize::MAX)
     }
 
-    pub fn most(&self, device: &Device) -> usize {
-        Self::most_entries(&self.sizes, self.reserved, device.traits.largest_buffer)
+    pub fn most(&self, largest: usize) -> usize {
+        Self::most_entries(&self.sizes, self.reserved, largest)
     }
 
     pub fn entry_size(&self) -> usize {
@@ -57,15 +57,26 @@ impl Pool {
         self.free.extend(self.places.remove(&id));
     }
 
-    /// Each part's buffer, and the offset and size of an id's bytes in it.
-    pub fn parts(&self, id: usize) -> impl Iterator<Item = (&Buffer, u64, u64)> {
-        let place = self.place(id).expect("an id is written before it is read");
-        self.buffers.iter().zip(&self.sizes).map(move |(buffer, &size)| (buffer, (place * size) as u64, size as u64))
+    /// An id's bytes in each part's buffer.
+    pub fn parts(&self, id: usize) -> impl Iterator<Item = Span<'_>> {
+        self.parts_at(self.place(id).expect("an id is written before it is read"), 1)
+    }
+
+    fn parts_at(&self, place: usize, count: usize) -> impl Iterator<Item = Span<'_>> {
+        self.buffers.iter().zip(&self.sizes).map(move |(buffer, &size)| buffer.span(place * size, count * size))
+    }
+
+    /// Neighbours are cleared together, since a long chunk has many pages and each has many parts.
+    pub fn clear(&self, stream: &dyn Stream, ids: impl Iterator<Item = usize>) {
+        let mut places: Vec<_> = ids.filter_map(|id| self.place(id)).collect();
+        places.sort_unstable();
+        let runs = places.chunk_by(|a, b| a + 1 == *b);
+        runs.flat_map(|run| self.parts_at(run[0], run.len())).for_each(|span| stream.clear(span));
     }
 
     /// Moves the entries to new buffers, one at a time, so that it takes little more memory than the larger of the
     /// two sets. Places change only if they must to fit. If memory runs out, no entry is lost.
-    pub fn resize(&mut self, device: &Device, capacity: usize) -> Result<(), StepError> {
+    pub fn resize(&mut self, stream: &dyn Stream, health: &Health, capacity: usize) -> Result<(), StepError> {
         assert!(capacity >= self.used());
         let (end, kept) = (self.reserved + capacity, self.reserved + capacity.min(self.capacity()));
         let (mut holes, mut moves): (Vec<_>, _) =
@@ -75,24 +86,21 @@ impl Pool {
         }
         let mut outcome = Ok(());
         for (buffer, &size) in self.buffers.iter_mut().zip(&self.sizes) {
-            let (bytes, mut encoder) = (|places: usize| (places * size) as u64, device.encoder());
-            let new = match device.storage(end * size) {
+            let new = match stream.allocate(end * size) {
                 Ok(new) => new,
                 // Buffers that have grown so far merely have room to spare.
                 Err(cause) if moves.is_empty() => {
                     outcome = Err(cause);
                     break;
                 }
-                Err(cause) => return Err(device.fail(cause)),
+                Err(cause) => return Err(health.fail(cause)),
             };
-            encoder.copy_buffer_to_buffer(buffer, 0, &new, 0, bytes(kept));
-            moves.iter().for_each(|&(_, from, to)| {
-                encoder.copy_buffer_to_buffer(buffer, bytes(from), &new, bytes(to), bytes(1))
-            });
-            device.submit(encoder)?;
-            device.finish()?;
-            // Bind groups may still refer to it, and would keep its memory.
-            std::mem::replace(buffer, new).destroy();
+            stream.copy(buffer.span(0, kept * size), new.span(0, kept * size));
+            moves
+                .iter()
+                .for_each(|&(_, from, to)| stream.copy(buffer.span(from * size, size), new.span(to * size, size)));
+            stream.finish()?;
+            stream.free(std::mem::replace(buffer, new));
         }
         self.places.extend(moves.into_iter().map(|(id, _, to)| (id, to)));
         self.free = (kept..if outcome.is_ok() { end } else { kept }).rev().chain(holes).collect();

@@ -1,19 +1,19 @@
 //! The paged KV cache and the recurrent-state slots on the GPU. Both pools grow on demand, within one budget.
 
 use std::collections::{HashMap, HashSet};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, LazyLock};
 
 use dewar_program::{Fill, PAGE_TOKENS, PageId, RecurrentSlot, Snapshot, StateId, Step, StepError};
 use rayon::prelude::*;
-use wgpu::{Buffer, CommandEncoder};
 
-use crate::fence::{Fence, Readback};
 use crate::plan::{PAGES, Part, SLOTS, StateSizes};
 use crate::pool::Pool;
+use crate::stream::{Buffer, Stream};
 use crate::{Device, Limits};
 
 pub struct State {
     device: Arc<Device>,
+    stream: Arc<dyn Stream>,
     sizes: StateSizes,
     pools: [Pool; 2],
     budget: usize,
@@ -21,7 +21,6 @@ pub struct State {
     kept: [usize; 2],
     /// What the host keeps of each slot.
     histories: HashMap<usize, Vec<f32>>,
-    pub fence: Arc<Fence>,
     /// A buffer cannot be copied to itself, so parts go through this one.
     relay: Buffer,
     /// Counts the times that the pools' buffers were replaced.
@@ -41,30 +40,29 @@ pub fn reserved(kind: usize, limits: Limits) -> usize {
 }
 
 /// A snapshot that is read back on first use. If the device fails it is empty, which no cache accepts as an entry.
-struct Export {
-    device: Arc<Device>,
-    staging: Option<(Buffer, Readback)>,
-    history: Vec<f32>,
-    bytes: OnceLock<Vec<u8>>,
-}
+struct Export(LazyLock<Vec<u8>, Box<dyn FnOnce() -> Vec<u8> + Send>>);
 
 impl AsRef<[u8]> for Export {
     fn as_ref(&self) -> &[u8] {
-        let join = |bytes: &[u8]| [bytes, bytemuck::cast_slice(&self.history)].concat();
-        let read = |(staging, readback): &(Buffer, Readback)| readback.wait(&self.device, staging, join).ok();
-        self.bytes.get_or_init(|| self.staging.as_ref().and_then(read).unwrap_or_default())
+        &self.0
     }
 }
 
 impl State {
-    pub fn new(device: Arc<Device>, sizes: StateSizes, limits: Limits, budget: usize) -> Result<Self, StepError> {
+    pub fn new(
+        device: Arc<Device>,
+        stream: Arc<dyn Stream>,
+        sizes: StateSizes,
+        limits: Limits,
+        budget: usize,
+    ) -> Result<Self, StepError> {
         let [pages, slots] =
-            [PAGES, SLOTS].map(|kind| Pool::new(&device, sizes.parts[kind].clone(), reserved(kind, limits)));
-        let relay = device.storage(sizes.parts.iter().flatten().copied().max().unwrap_or(0))?;
+            [PAGES, SLOTS].map(|kind| Pool::new(&*stream, sizes.parts[kind].clone(), reserved(kind, limits)));
+        let relay = stream.allocate(sizes.parts.iter().flatten().copied().max().unwrap_or(0))?;
         Ok(Self {
-            fence: Arc::new(Fence::new(&device)?),
             pools: [pages?, slots?],
             device,
+            stream,
             sizes,
             budget,
             kept: [0; 2],
@@ -91,13 +89,18 @@ impl State {
 
     /// Gives each pool room for these entries or those in use, unless that is more than the budget.
     pub fn reserve(&mut self, entries: [usize; 2]) -> Result<(), StepError> {
-        self.kept = [PAGES, SLOTS].map(|kind| entries[kind].min(self.pools[kind].most(&self.device)));
+        self.kept =
+            [PAGES, SLOTS].map(|kind| entries[kind].min(self.pools[kind].most(self.device.traits.largest_buffer)));
         let sizes = [PAGES, SLOTS].map(|kind| self.kept[kind].max(self.pools[kind].used()));
         if self.pools.iter().zip(sizes).map(|(pool, size)| size * pool.entry_size()).sum::<usize>() > self.budget {
             return Ok(());
         }
+        [PAGES, SLOTS].into_iter().try_for_each(|kind| self.resize(kind, sizes[kind]))
+    }
+
+    fn resize(&mut self, kind: usize, capacity: usize) -> Result<(), StepError> {
         self.generation += 1;
-        self.pools.iter_mut().zip(sizes).try_for_each(|(pool, size)| pool.resize(&self.device, size))
+        self.pools[kind].resize(&*self.stream, &self.device.health, capacity)
     }
 
     fn admit(&mut self, ids: impl Iterator<Item = StateId>) -> Result<(), StepError> {
@@ -118,46 +121,40 @@ impl State {
         let (sizes, other) = (self.pools.each_ref().map(Pool::entry_size), 1 - kind);
         let spare = self.budget.saturating_sub(needed[0] * sizes[0] + needed[1] * sizes[1]) / 2;
         let with_spare = |kind: usize| needed[kind].saturating_add(spare / sizes[kind].max(1));
-        let capacity = with_spare(kind).min(2 * needed[kind]).min(self.pools[kind].most(&self.device));
+        let capacity =
+            with_spare(kind).min(2 * needed[kind]).min(self.pools[kind].most(self.device.traits.largest_buffer));
         if capacity < needed[kind] {
             return Err(StepError::OutOfMemory(sizes[kind]));
         }
-        self.generation += 1;
         if capacity * sizes[kind] + self.pools[other].capacity() * sizes[other] > self.budget {
             let smaller = with_spare(other).min(self.pools[other].capacity());
-            self.pools[other].resize(&self.device, smaller)?;
+            self.resize(other, smaller)?;
         }
-        self.pools[kind].resize(&self.device, capacity)
+        self.resize(kind, capacity)
     }
 
     /// Makes all that the step will write exist, and clears what it is the first to write.
-    pub fn prepare(&mut self, step: Step) -> Result<CommandEncoder, StepError> {
+    pub fn prepare(&mut self, step: Step) -> Result<(), StepError> {
         let fresh = || step.segments.iter().flat_map(|segment| segment.fresh_state());
         self.admit(fresh())?;
-        let mut encoder = self.device.encoder();
-        for (kind, index) in fresh().map(locate) {
-            self.pools[kind]
-                .parts(index)
-                .for_each(|(buffer, offset, size)| encoder.clear_buffer(buffer, offset, Some(size)));
-            if kind == SLOTS {
-                self.histories.remove(&index);
-            }
-        }
-        Ok(encoder)
+        let of_kind = |kind| fresh().map(locate).filter(move |id| id.0 == kind).map(|id| id.1);
+        [PAGES, SLOTS].into_iter().for_each(|kind| self.pools[kind].clear(&*self.stream, of_kind(kind)));
+        of_kind(SLOTS).for_each(|slot| _ = self.histories.remove(&slot));
+        Ok(())
     }
 
     pub fn copy(&mut self, from: StateId, to: StateId) -> Result<(), StepError> {
         self.admit([to].into_iter())?;
-        let ((kind, from), (_, to), mut encoder) = (locate(from), locate(to), self.device.encoder());
-        for ((buffer, source, size), (_, target, _)) in self.pools[kind].parts(from).zip(self.pools[kind].parts(to)) {
-            encoder.copy_buffer_to_buffer(buffer, source, &self.relay, 0, size);
-            encoder.copy_buffer_to_buffer(&self.relay, 0, buffer, target, size);
+        let ((kind, from), (_, to)) = (locate(from), locate(to));
+        for (source, target) in self.pools[kind].parts(from).zip(self.pools[kind].parts(to)) {
+            self.stream.copy(source, self.relay.span(0, source.size));
+            self.stream.copy(self.relay.span(0, source.size), target);
         }
         if kind == SLOTS {
             let history = self.history(RecurrentSlot(from)).clone();
             self.histories.insert(to, history);
         }
-        self.device.submit(encoder)
+        self.stream.submit()
     }
 
     pub fn discard(&mut self, id: StateId) {
@@ -168,27 +165,19 @@ impl State {
         let pool = &mut self.pools[kind];
         pool.discard(index);
         if pool.used() < pool.capacity() / 4 && pool.capacity() > self.kept[kind] {
-            self.generation += 1;
+            let smaller = self.kept[kind].max(2 * pool.used());
             // If it fails, either nothing has changed or the next step reports the device.
-            let _ = pool.resize(&self.device, self.kept[kind].max(2 * pool.used()));
+            let _ = self.resize(kind, smaller);
         }
     }
 
     pub fn export(&self, id: StateId) -> Snapshot {
-        let ((kind, index), device) = (locate(id), self.device.clone());
-        let size = self.pools[kind].entry_size();
-        let staging = device.staging(size + Fence::SIZE).and_then(|staging| {
-            let (mut encoder, mut at) = (device.encoder(), 0);
-            for (buffer, offset, size) in self.pools[kind].parts(index) {
-                encoder.copy_buffer_to_buffer(buffer, offset, &staging, at, size);
-                at += size;
-            }
-            let readback = self.fence.begin_readback(&mut encoder, &staging, size);
-            device.submit(encoder).map(|()| (staging, readback))
-        });
+        let (kind, index) = locate(id);
+        let pending = self.stream.read_later(&Vec::from_iter(self.pools[kind].parts(index)));
         let kept = || self.histories.get(&index).cloned().unwrap_or_else(|| vec![0.0; self.sizes.history]);
         let history = if kind == SLOTS { kept() } else { Vec::new() };
-        Box::new(Export { device, staging: staging.ok(), history, bytes: OnceLock::new() })
+        let join = move |bytes: Vec<u8>| [&bytes[..], bytemuck::cast_slice(&history)].concat();
+        Box::new(Export(LazyLock::new(Box::new(|| pending.and_then(|wait| wait()).map(join).unwrap_or_default()))))
     }
 
     pub fn import(&mut self, ids: &[StateId], fill: &Fill) -> Result<(), StepError> {
@@ -199,16 +188,15 @@ impl State {
             entries.par_iter_mut().enumerate().for_each(|(index, bytes)| fill(first + index, bytes));
             for ((kind, index), bytes) in ids.iter().copied().map(locate).zip(&entries) {
                 let mut rest = &bytes[..];
-                for (buffer, offset, size) in self.pools[kind].parts(index) {
-                    let part = rest.split_off(..size as usize).expect("an entry is its parts");
-                    self.device.queue.write_buffer(buffer, offset, part);
+                for span in self.pools[kind].parts(index) {
+                    self.stream.write(span, rest.split_off(..span.size).expect("an entry is its parts"));
                 }
                 if kind == SLOTS {
                     self.histories
                         .insert(index, rest.as_chunks().0.iter().map(|&word| f32::from_ne_bytes(word)).collect());
                 }
             }
-            self.device.finish()?;
+            self.stream.finish()?;
         }
         Ok(())
     }

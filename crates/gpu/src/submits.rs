@@ -107,7 +107,7 @@ mod tests {
             let (dispatches, most): (Vec<_>, _) = (lines.iter().map(dispatch).collect(), rng.usize(50..4000));
             let mut found = vec![Vec::<usize>::new(); lines.len()];
             for submit in cut(dispatches.iter(), &Counts::of_rows(1), most) {
-                let mut works = Vec::new();
+                let mut works = Vec::<usize>::new();
                 for Piece { dispatch, grid, first_y, .. } in submit {
                     assert!(found[dispatch].len() == first_y && grid[1] > 0 && [grid[0], grid[2]] == [2, 3]);
                     assert!(found[dispatch + 1..].iter().all(Vec::is_empty));

@@ -1,10 +1,10 @@
-//! The batch metadata that shaders read: positions, block tables, tree parents and RoPE's sines. `common.wgsl` reads
-//! what this writes.
+//! The batch metadata that kernels read: positions, block tables, tree parents and RoPE's sines. `common.wgsl` and
+//! `tables.cuh` read what this writes.
 
 use dewar_program::{Branch, PAGE_TOKENS, Rope, Segment, StateId, Step};
 
 pub const KEYS_IN_A_RUN: usize = 64;
-/// The number of KV splits, as in flash-decoding. Runs of keys are assigned to them round-robin.
+/// The number of KV splits in WGSL, as in flash-decoding. Runs of keys are assigned to them round-robin.
 pub const MOST_SPLITS: usize = 32;
 
 const NONE: usize = u32::MAX as usize;
@@ -32,11 +32,13 @@ pub struct Counts {
     pub spans: Vec<RowSpan>,
     /// The length of each branch, from its segment's root.
     pub branches: Vec<usize>,
+    /// The rows that are new in each.
+    pub fresh: Vec<usize>,
     /// The rows of the longest segment, and the most that are new in one branch.
     pub longest: usize,
     pub longest_run: usize,
-    /// The KV splits that have keys.
-    pub splits: usize,
+    /// The runs of keys in the longest sequence.
+    pub key_runs: usize,
     /// The channels of a feed-forward block that a second device has.
     pub split_channels: usize,
     /// The leading columns of the output from which a shortlist is made. Zero if none is.
@@ -72,13 +74,29 @@ impl Counts {
         let end = start + len;
         self.spans.extend((0..new).map(|before| RowSpan { before, left: new - before, position: end - new + before }));
         self.branches.push(len);
+        self.fresh.push(new);
         self.longest_run = self.longest_run.max(new);
-        self.splits = self.splits.max(end.div_ceil(KEYS_IN_A_RUN).min(MOST_SPLITS));
+        self.key_runs = self.key_runs.max(end.div_ceil(KEYS_IN_A_RUN));
+    }
+
+    /// The tiles of `height` rows that the branches' new rows are cut into.
+    pub fn tiles(&self, height: usize) -> usize {
+        self.fresh.iter().map(|new| new.div_ceil(height)).sum()
+    }
+
+    /// The first row of one of those.
+    pub fn tile_start(&self, height: usize, mut tile: usize) -> RowSpan {
+        let mut first = 0;
+        for new in &self.fresh {
+            let Some(later) = tile.checked_sub(new.div_ceil(height)) else { break };
+            (first, tile) = (first + new, later);
+        }
+        self.spans[first + tile * height]
     }
 
     /// `starts` are those of the selected rows, the branches and RoPE's sines.
     fn header(&self, starts: [usize; 3]) -> [usize; HEADER] {
-        [self.rows[0], self.rows[1], self.splits, starts[0], starts[1], starts[2], NONE, self.shortlisted]
+        [self.rows[0], self.rows[1], self.key_runs, starts[0], starts[1], starts[2], NONE, self.shortlisted]
     }
 }
 

@@ -8,7 +8,8 @@ use dewar_program::{Linear, Op, Program, SplitShape};
 use naga::back::{hlsl, msl};
 use naga::valid::{Capabilities, ValidationFlags, Validator};
 
-use crate::{Device, Limits, Method, Traits, Tuning, plan};
+use crate::kernel::Kernel;
+use crate::{Limits, Method, Traits, Tuning, plan};
 
 fn wide_enough_to_split() -> Program {
     let linear = |rows: usize, cols: usize| Linear {
@@ -23,10 +24,7 @@ fn wide_enough_to_split() -> Program {
 
 #[test]
 fn every_shader_translates() {
-    let (root, mut shaders) = (
-        Path::new(env!("CARGO_MANIFEST_DIR")),
-        HashSet::from([Device::subgroup_shader(), crate::fence::Fence::shader()]),
-    );
+    let (root, mut shaders) = (Path::new(env!("CARGO_MANIFEST_DIR")), HashSet::from(crate::webgpu::own_shaders()));
     let load = |name| {
         dewar_models::load(&Checkpoint::open(&root.join("../../tests/fixtures").join(name)).unwrap(), None)
             .unwrap()
@@ -41,7 +39,10 @@ fn every_shader_translates() {
             let plans =
                 plan::compile(&program, traits, Limits { rows: 64, outputs: 8, context: 4096, split_channels }).plans;
             let launches = plans.iter().flat_map(plan::Plan::all_dispatches).flat_map(|dispatch| &dispatch.launches);
-            shaders.extend(launches.map(|launch| launch.shader.clone()));
+            shaders.extend(launches.filter_map(|launch| match &launch.kernel {
+                Kernel::Wgsl(shader) => Some(shader.clone()),
+                Kernel::Cuda(_) => None,
+            }));
         }
     }
     let used: HashSet<_> =

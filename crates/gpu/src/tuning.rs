@@ -12,6 +12,10 @@ pub struct Tuning {
     pub enough_workgroups: usize,
     /// Whether integer sums are made by f32 FMAs. That is faster on a GPU without packed dot products.
     pub float_dots: bool,
+    /// The rows of a CUDA matmul's tile for many rows.
+    pub mma_rows: usize,
+    /// Whether CUDA runs one row's row-wise ops in the matmul before them.
+    pub fuses_tails: bool,
 }
 
 impl Default for Tuning {
@@ -23,11 +27,13 @@ impl Default for Tuning {
             row_threads: 256,
             enough_workgroups: 128,
             float_dots: false,
+            mma_rows: 128,
+            fuses_tails: true,
         }
     }
 }
 
-/// One choice, and the values that the shaders are written for.
+/// One choice, and the values that the kernels are written for.
 pub struct Knob {
     pub name: &'static str,
     pub values: &'static [usize],
@@ -36,6 +42,14 @@ pub struct Knob {
 }
 
 macro_rules! knob {
+    ($field:ident) => {
+        Knob {
+            name: stringify!($field),
+            values: &[0, 1],
+            get: |tuning| tuning.$field.into(),
+            set: |tuning, value| tuning.$field = value == 1,
+        }
+    };
     ($field:ident, $values:expr) => {
         Knob {
             name: stringify!($field),
@@ -46,19 +60,17 @@ macro_rules! knob {
     };
 }
 
-/// Those that matter most come first.
-pub const KNOBS: [Knob; 6] = [
-    Knob {
-        name: "float_dots",
-        values: &[0, 1],
-        get: |tuning| tuning.float_dots.into(),
-        set: |tuning, value| tuning.float_dots = value == 1,
-    },
+const ENOUGH_WORKGROUPS: Knob = knob!(enough_workgroups, [16, 128, 512]);
+
+pub const CUDA_KNOBS: [Knob; 3] = [knob!(mma_rows, [64, 128]), knob!(fuses_tails), ENOUGH_WORKGROUPS];
+
+pub const WGSL_KNOBS: [Knob; 6] = [
+    knob!(float_dots),
     knob!(tile_rows, [32, 64]),
     knob!(tile_panels, [4, 8]),
     knob!(attention_queries, [16, 32, 64]),
     knob!(row_threads, [128, 256, 512]),
-    knob!(enough_workgroups, [16, 128, 512]),
+    ENOUGH_WORKGROUPS,
 ];
 
 impl Knob {

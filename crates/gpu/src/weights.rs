@@ -6,10 +6,9 @@ use std::ops::Range;
 use dewar_formats::{Matrix, MatrixId};
 use dewar_program::StepError;
 use rayon::prelude::*;
-use wgpu::Buffer;
 
-use crate::Device;
 use crate::layout::{LANES, Layout};
+use crate::stream::{Buffer, Stream};
 
 /// Some panels of matrices that follow one another.
 pub struct Bank {
@@ -23,10 +22,10 @@ impl Bank {
         self.panels.len() * self.layout.panel_size()
     }
 
-    fn upload(&self, device: &Device) -> Result<Buffer, StepError> {
+    fn upload(&self, stream: &dyn Stream) -> Result<Buffer, StepError> {
         // The file's pages are let go a batch at a time, so that loading needs little of the machine's memory.
         const BATCH_BYTES: usize = 32 << 20;
-        let (buffer, size) = (device.storage(self.size())?, self.layout.panel_size());
+        let (buffer, size) = (stream.allocate(self.size())?, self.layout.panel_size());
         let all =
             self.matrices.iter().flat_map(|matrix| (0..self.layout.panels(matrix.rows())).map(move |at| (matrix, at)));
         let (panels, mut offset): (Vec<_>, _) = (all.skip(self.panels.start).take(self.panels.len()).collect(), 0);
@@ -36,9 +35,9 @@ impl Bank {
                 .par_chunks_mut(size)
                 .zip(batch)
                 .for_each(|(out, &(matrix, panel))| self.layout.pack(matrix, panel, out));
-            device.queue.write_buffer(&buffer, offset, &bytes);
-            device.finish()?;
-            offset += bytes.len() as u64;
+            stream.write(buffer.span(offset, bytes.len()), &bytes);
+            stream.finish()?;
+            offset += bytes.len();
             for run in batch.chunk_by(|a, b| std::ptr::eq(a.0, b.0)) {
                 let (matrix, first) = run[0];
                 matrix.release_rows(first * LANES..matrix.rows().min((first + run.len()) * LANES));
@@ -67,7 +66,7 @@ impl Banks {
         self.all.iter().map(Bank::size).sum()
     }
 
-    pub fn upload(&self, device: &Device) -> Result<Vec<Buffer>, StepError> {
-        self.all.iter().map(|bank| bank.upload(device)).collect()
+    pub fn upload(&self, stream: &dyn Stream) -> Result<Vec<Buffer>, StepError> {
+        self.all.iter().map(|bank| bank.upload(stream)).collect()
     }
 }

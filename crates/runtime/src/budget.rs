@@ -13,6 +13,7 @@ use crate::host::Host;
 pub struct MemoryBudget {
     on_cpu: Option<usize>,
     on_gpu: Option<usize>,
+    is_cuda: bool,
     context: Option<usize>,
 }
 
@@ -25,7 +26,7 @@ impl MemoryBudget {
             config.max_memory.map_or(own.unwrap_or(shared), |limit| limit.min(own.unwrap_or(host.memory)))
         });
         let on_cpu = (host.config.device != Device::Gpu || on_gpu.is_none()).then_some(on_cpu);
-        Self { on_cpu, on_gpu, context: config.context }
+        Self { on_cpu, on_gpu, is_cuda: host.gpu().is_some_and(|gpu| gpu.info().is_cuda()), context: config.context }
     }
 
     /// The hub is not asked. `None` if the catalog has no figures for the entry.
@@ -35,8 +36,10 @@ impl MemoryBudget {
     }
 
     pub(crate) fn fits_gpu(self, entry: &Entry) -> bool {
-        // The catalog counts 8 bits for the cache of a model that it quantizes. A GPU has 16, and pools that move.
-        let widened = |needs: Needs| needs.cache_per_token * if entry.bits.is_some() { 10 } else { 5 } / 4;
+        // The catalog counts 8 bits for the cache of a model that it quantizes, and otherwise 16. A GPU's pools take a
+        // quarter more, to move in.
+        let [ours, catalogs] = [self.is_cuda, entry.bits.is_some()].map(|has_8_bits| if has_8_bits { 8 } else { 16 });
+        let widened = |needs: Needs| needs.cache_per_token * ours / catalogs * 5 / 4;
         let needs = entry.needs.map(|needs| Needs { cache_per_token: widened(needs), ..needs });
         self.on_gpu.zip(needs).is_some_and(|(bytes, needs)| self.holds(bytes, needs))
     }
@@ -87,7 +90,9 @@ mod tests {
     #[test]
     fn more_memory_gets_a_better_entry_and_a_longer_context_a_smaller_one() {
         let best = |gib: usize, context| {
-            MemoryBudget { on_cpu: Some(gib << 30), on_gpu: None, context }.best().map_or("none", |entry| entry.alias)
+            MemoryBudget { on_cpu: Some(gib << 30), on_gpu: None, is_cuda: false, context }
+                .best()
+                .map_or("none", |entry| entry.alias)
         };
         let aliases = [0, 1, 2, 3, 5, 6, 12, 24, 48, 96].map(|gib| best(gib, None));
         assert_eq!(

@@ -38,6 +38,7 @@ pub enum GpuMethod {
     Auto,
     Integer,
     Cooperative,
+    Cuda,
 }
 
 /// The default is the bare minimum: no vision, no disk cache and no limits. Users' defaults are the command line's.

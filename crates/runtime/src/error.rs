@@ -104,6 +104,11 @@ pub enum Warning {
         drafter: String,
     },
     GpuNotUsed(UnusedGpu),
+    /// Another of the GPU's back ends takes the model.
+    NotOnCuda {
+        gpu: String,
+        why: &'static str,
+    },
     /// A model in the store was passed over in the choice of a default.
     StoredModelUnusable {
         alias: &'static str,

@@ -5,12 +5,12 @@ use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result};
 use dewar_cpu::KvDtype;
-use dewar_gpu::Adapter;
+use dewar_gpu::{Adapter, Method};
 use rayon::ThreadPool;
 
 use crate::backend::{Backend, CpuBackend, GpuBackend, ReferenceBackend};
 use crate::calibration::CalibrationFile;
-use crate::config::{Device, HostConfig};
+use crate::config::{Device, GpuMethod, HostConfig};
 use crate::error::{PlanError, UnusedGpu, WhyUnused};
 use crate::gpus::{self, Choice, Offered, Speedup};
 use crate::home::Home;
@@ -25,6 +25,8 @@ pub struct Host {
     pub(crate) memory: usize,
     /// The GPU is opened and checked when something first depends on it.
     pub(crate) gpu: OnceLock<Choice>,
+    /// The choice among wgpu's, for a model that CUDA does not run.
+    pub(crate) without_cuda: OnceLock<Choice>,
 }
 
 /// The backends that a model may run on.
@@ -41,7 +43,7 @@ impl Host {
         let pool =
             rayon::ThreadPoolBuilder::new().num_threads(threads).thread_name(|index| format!("dewar-load-{index}"));
         let pool = Arc::new(pool.build().with_context(|| format!("cannot start {threads} threads"))?);
-        Ok(Self { home, config, pool, memory: machine::memory(), gpu: OnceLock::new() })
+        Ok(Self { home, config, pool, memory: machine::memory(), gpu: OnceLock::new(), without_cuda: OnceLock::new() })
     }
 
     pub fn threads(&self) -> usize {
@@ -80,18 +82,24 @@ impl Host {
         self.race_file(gpu).and_then(|file| file.recall()).map_or_else(measure, Ok)
     }
 
-    fn choose_gpu(&self) -> Choice {
-        if matches!(self.config.device, Device::Cpu | Device::Reference) {
-            return Choice::default();
+    /// The GPUs that have the method that was asked for, best first.
+    pub fn adapters(&self) -> Vec<Adapter> {
+        match self.config.gpu_method {
+            GpuMethod::Auto => Adapter::all(),
+            GpuMethod::Cuda => Adapter::on_cuda(),
+            GpuMethod::Integer | GpuMethod::Cooperative => Adapter::on_wgpu(),
         }
+    }
+
+    fn choose_gpu(&self, adapters: Vec<Adapter>, cards: Vec<gpus::Card>) -> Choice {
         let offer = |adapter: Adapter| Offered {
             name: adapter.name(),
             vendor: adapter.vendor(),
             is_software: adapter.is_software(),
+            is_cuda: adapter.methods() == [Method::Cuda],
             open: Box::new(move || Ok(Arc::new(self.open_gpu(&adapter).map_err(|cause| cause.to_string())?))),
         };
-        let (offered, cards): (Vec<_>, _) =
-            (Adapter::all().into_iter().map(offer).collect(), gpus::cards(Path::new("/")));
+        let offered: Vec<_> = adapters.into_iter().map(offer).collect();
         match self.config.device {
             Device::Gpu => Choice::first(&offered, cards),
             _ => Choice::auto(&offered, cards, |gpu| self.speedup(gpu, gpus::RACE_WIDTH)),
@@ -100,13 +108,23 @@ impl Host {
 
     /// The GPU that models run on, if they fit it.
     pub fn gpu(&self) -> Option<&Arc<dyn Backend>> {
-        self.gpu.get_or_init(|| self.choose_gpu()).gpu.as_ref()
+        let choose = || match self.config.device {
+            Device::Cpu | Device::Reference => Choice::default(),
+            Device::Auto | Device::Gpu => self.choose_gpu(self.adapters(), gpus::cards(Path::new("/"))),
+        };
+        self.gpu.get_or_init(choose).gpu.as_ref()
+    }
+
+    /// The GPU that takes CUDA's place, unless CUDA was asked for.
+    pub(crate) fn gpu_without_cuda(&self) -> Option<&Arc<dyn Backend>> {
+        let adapters = || if self.config.gpu_method == GpuMethod::Auto { Adapter::on_wgpu() } else { Vec::new() };
+        self.without_cuda.get_or_init(|| self.choose_gpu(adapters(), Vec::new())).gpu.as_ref()
     }
 
     /// The GPUs that were passed over, if any has been looked for. One that was asked for and failed is an error instead.
     pub fn unused_gpus(&self) -> impl Iterator<Item = &UnusedGpu> {
-        let is_error =
-            |unused: &UnusedGpu| self.config.device == Device::Gpu && matches!(unused.why, WhyUnused::Failed(_));
+        let has_none = self.config.device == Device::Gpu && self.gpu.get().is_some_and(|choice| choice.gpu.is_none());
+        let is_error = move |unused: &UnusedGpu| has_none && matches!(unused.why, WhyUnused::Failed(_));
         self.gpu.get().into_iter().flat_map(|choice| &choice.unused).filter(move |unused| !is_error(unused))
     }
 

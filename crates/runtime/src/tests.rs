@@ -61,7 +61,7 @@ fn offer(name: &'static str, vendor: u32, memory: Memory) -> Offered<'static> {
     let open = move || -> Result<Arc<dyn Backend>, String> {
         if name == "broken" { Err("it is off".into()) } else { Ok(Arc::new(fake(name, Some(memory)))) }
     };
-    Offered { name: name.into(), vendor, is_software: name == "software", open: Box::new(open) }
+    Offered { name: name.into(), vendor, is_software: name == "software", is_cuda: false, open: Box::new(open) }
 }
 
 fn card(gib: usize, held_mib: usize) -> Memory {
@@ -152,7 +152,9 @@ fn auto_takes_the_first_gpu_that_works_and_is_faster_and_names_the_others() {
     assert_eq!(summary(Choice::auto(&offered, cards(), race)), (Some("fast".into()), passed_over));
     assert_eq!(summary(Choice::auto(&offered[4..], cards(), race)), (None, vec![no_driver]));
     assert_eq!(summary(Choice::auto(&[offer("fast", NVIDIA, card(8, 0))], cards(), race)).1, []);
-    assert_eq!(summary(Choice::first(&offered, Vec::new())), (None, vec![broken]));
+    assert_eq!(summary(Choice::first(&offered, Vec::new())), (None, vec![broken.clone()]));
+    let both = [Offered { is_cuda: true, ..offer("broken", NVIDIA, card(8, 0)) }, offer("slow", NVIDIA, card(8, 0))];
+    assert_eq!(summary(Choice::first(&both, Vec::new())), (Some("slow".into()), vec![broken]));
     assert_eq!(summary(Choice::first(&offered[1..], Vec::new())), (Some("slow".into()), Vec::new()));
 }
 

@@ -16,7 +16,7 @@ use std::process::Command;
 use std::time::Instant;
 
 use anyhow::{Context, Result, bail, ensure};
-use dewar_gpu::{Adapter, KNOBS};
+use dewar_gpu::{Adapter, Knob};
 use dewar_runtime::{Host, RACE_WIDTH, Speedup, machine};
 use serde_json::{Value, json};
 
@@ -37,10 +37,10 @@ impl Stage {
     }
 
     /// Each item, and its weight in the sharing of the time.
-    fn items(self) -> Vec<(&'static str, u32)> {
+    fn items(self, knobs: &[Knob]) -> Vec<(&'static str, u32)> {
         let own = match self {
             Self::Parity => [("counts", 1)].into_iter().chain(MODELS.map(|name| (name, 4))).collect::<Vec<_>>(),
-            Self::Tuning => KNOBS.map(|knob| (knob.name, 2)).into_iter().chain([("race", 1)]).collect(),
+            Self::Tuning => knobs.iter().map(|knob| (knob.name, 2)).chain([("race", 1)]).collect(),
             Self::Speed => MODELS.map(|name| (name, 8)).into(),
         };
         [("device", 1)].into_iter().chain(own).collect()
@@ -49,7 +49,9 @@ impl Stage {
 
 /// Appends to the report's file, and writes each line's summary to `out`. It fails if any line does.
 pub fn report(config: &Config, host: &Host, out: &mut impl Write) -> Result<()> {
-    let is_software = first_adapter()?.is_software();
+    // The adapter is dropped here, since it may hold some of the card's memory.
+    let (is_software, knobs) =
+        first_adapter(host).map(|adapter| (adapter.is_software(), adapter.methods()[0].knobs()))?;
     if let Some(peer) = &config.peer {
         let name = format!("llama-bench{}", std::env::consts::EXE_SUFFIX);
         ensure!(peer.join(&name).is_file(), "--peer {} holds no {name}", peer.display());
@@ -61,7 +63,7 @@ pub fn report(config: &Config, host: &Host, out: &mut impl Write) -> Result<()> 
     }
     let home = std::path::absolute(host.home.folder()?)?;
     for stage in config.stage.map_or(vec![Stage::Parity, Stage::Tuning, Stage::Speed], |stage| vec![stage]) {
-        let (items, deadline) = (stage.items(), Instant::now() + config.time_limit);
+        let (items, deadline) = (stage.items(knobs), Instant::now() + config.time_limit);
         for (index, &(item, weight)) in items.iter().enumerate() {
             let left = deadline.saturating_duration_since(Instant::now());
             let share = left * weight / items[index..].iter().map(|(_, weight)| weight).sum::<u32>();
@@ -94,8 +96,11 @@ fn as_text(record: &Value) -> String {
     format!("{stage:6}  {item:17}  {}{summary}", if record["failed"] == true { "FAILED: " } else { "" })
 }
 
-fn first_adapter() -> Result<Adapter> {
-    Adapter::all().into_iter().next().context("no GPU has a Vulkan, Metal or DirectX 12 driver; see `dewar doctor`")
+fn first_adapter(host: &Host) -> Result<Adapter> {
+    host.adapters()
+        .into_iter()
+        .next()
+        .context("no GPU has a CUDA, Vulkan, Metal or DirectX 12 driver; see `dewar doctor`")
 }
 
 /// What `report` starts for each item. An error becomes one of its lines.
@@ -106,10 +111,10 @@ pub fn run_item(config: &Config, host: &Host, name: &str) -> Result<()> {
 }
 
 fn try_item(config: &Config, host: &Host, name: &str) -> Result<()> {
-    let (deadline, adapter) = (Instant::now() + config.time_limit, first_adapter()?);
+    let (deadline, adapter) = (Instant::now() + config.time_limit, first_adapter(host)?);
     let item = &mut Item { config, host, gpu: host.open_gpu(&adapter)?, is_toy: adapter.is_software(), deadline };
     let shape = MODELS.iter().position(|&model| model == name).map(|index| item.shapes()[index]);
-    match (name, shape, KNOBS.iter().find(|knob| knob.name == name)) {
+    match (name, shape, adapter.methods()[0].knobs().iter().find(|knob| knob.name == name)) {
         ("device", ..) => describe(item, &adapter),
         ("counts", ..) => counts::run(item),
         ("race", ..) => {
@@ -126,14 +131,15 @@ fn try_item(config: &Config, host: &Host, name: &str) -> Result<()> {
 
 fn describe(item: &mut Item, adapter: &Adapter) -> Result<()> {
     let (device, memory) = (item.gpu.device.clone(), item.memory());
+    let knobs = device.traits.method.knobs().iter();
     let tuning =
-        serde_json::Map::from_iter(KNOBS.map(|knob| (knob.name.into(), (knob.get)(&device.traits.tuning).into())));
+        serde_json::Map::from_iter(knobs.map(|knob| (knob.name.into(), (knob.get)(&device.traits.tuning).into())));
     let summary = format!("{} ({}), with {} MiB, passed its check", device.name, device.driver, memory >> 20);
     let fields = json!({
         "dewar": env!("CARGO_PKG_VERSION"), "system": std::env::consts::OS, "cpu": machine::cpu_name(),
         "threads": item.host.threads(), "gpu": device.name, "driver": device.driver, "is_software": item.is_toy,
         "memory": format!("{:?}", adapter.memory()), "largest_buffer": device.traits.largest_buffer,
-        "method": device.traits.method.name(), "has_cooperative_matrices": adapter.has_cooperative_matrices(),
+        "method": device.traits.method.name(), "methods": Vec::from_iter(adapter.methods().iter().map(|it| it.name())),
         "tuning": tuning,
     });
     item.record(summary, fields)

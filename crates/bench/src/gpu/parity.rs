@@ -12,7 +12,7 @@ use super::shapes::Shape;
 type Start<'a> = &'a dyn Fn(&Program) -> Result<Box<dyn Executor>>;
 type Check = fn(&mut Sequence) -> Result<()>;
 
-/// On both sides of each change of shader.
+/// On both sides of each change of kernel.
 const CHUNKS: [usize; 10] = [1, 2, 4, 5, 16, 17, 32, 33, 256, 34];
 const CHECKS: [(&str, Check); 5] = [
     ("row counts", row_counts),

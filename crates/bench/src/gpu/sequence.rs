@@ -72,7 +72,7 @@ impl<'a> Sequence<'a> {
         Ok(began.elapsed().as_secs_f64())
     }
 
-    /// The best time of one step, which is run for a fifth of a second after a first run that compiles its shaders.
+    /// The best time of one step, which is run for a fifth of a second after a first run that compiles its kernels.
     pub fn best_time(&mut self, step @ [rows, _]: [usize; 2]) -> Result<f64> {
         let (mut best, began) = (self.time(rows, step)?, Instant::now());
         while began.elapsed() < Duration::from_millis(200) {

@@ -126,9 +126,13 @@ impl Shape {
         Self { layers: self.period(), vocab: self.vocab.min(8192), ..self }
     }
 
+    pub fn with_layers(self, layers: usize) -> Self {
+        Self { layers, ..self }
+    }
+
     /// As many of the layers as fit in `bytes`, and at least a period.
     pub fn within(self, bytes: usize) -> Self {
-        let with = |periods: usize| Self { layers: periods * self.period(), ..self };
+        let with = |periods: usize| self.with_layers(periods * self.period());
         let fits = |shape: &Self| shape.tensors().iter().map(Tensor::size).sum::<usize>() <= bytes;
         (1..=self.layers / self.period()).rev().map(with).find(fits).unwrap_or(with(1))
     }

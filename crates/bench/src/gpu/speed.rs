@@ -91,19 +91,19 @@ fn few_rows(item: &mut Item, sequence: &mut Sequence) -> Result<()> {
 fn profile(item: &mut Item, gpu: &mut Gpu, depth: usize, rows: usize) -> Result<()> {
     let (pages, tokens) = (Sequence::new(gpu, depth)?.pages, tokens(rows));
     let segments = [Segment::chain(&tokens, depth, &pages, SLOT, 1)];
-    let mut shaders = BTreeMap::<_, (usize, f64, dewar_gpu::Work)>::new();
+    let mut kernels = BTreeMap::<_, (usize, f64, dewar_gpu::Work)>::new();
     let Some(launches) = gpu.profile(Step { segments: &segments })? else { return Ok(()) };
     for launch in launches {
-        let (count, seconds, work) = shaders.entry(launch.shader).or_default();
+        let (count, seconds, work) = kernels.entry(launch.kernel).or_default();
         (*count, *seconds, *work) = (*count + 1, *seconds + launch.seconds, *work + launch.work);
     }
-    let times: Vec<_> = shaders.iter().map(|(name, (_, seconds, _))| format!("{name} {:.2}", 1e3 * seconds)).collect();
-    let shaders = shaders.into_iter().map(|(name, (launches, seconds, work))| {
+    let times: Vec<_> = kernels.iter().map(|(name, (_, seconds, _))| format!("{name} {:.2}", 1e3 * seconds)).collect();
+    let kernels = kernels.into_iter().map(|(name, (launches, seconds, work))| {
         let bytes = work.weight_bytes + work.state_bytes;
-        json!({"shader": name, "launches": launches, "seconds": seconds, "bytes": bytes, "arithmetic": work.arithmetic})
+        json!({"kernel": name, "launches": launches, "seconds": seconds, "bytes": bytes, "arithmetic": work.arithmetic})
     });
     let summary = format!("ms for {rows} rows after {depth} tokens: {}", times.join(", "));
-    item.record(summary, json!({"profile": Vec::from_iter(shaders), "rows": rows, "depth": depth}))
+    item.record(summary, json!({"profile": Vec::from_iter(kernels), "rows": rows, "depth": depth}))
 }
 
 pub fn run(item: &mut Item, shape: Shape) -> Result<()> {

@@ -6,6 +6,8 @@ mod tiers;
 
 #[path = "../../../../tests/ops/attention.rs"]
 mod attention;
+#[path = "../../../../tests/ops/eight_bit_cache.rs"]
+mod eight_bit_cache;
 #[path = "../../../../tests/ops/linear.rs"]
 mod linear;
 #[path = "../../../../tests/ops/recurrent.rs"]
@@ -35,4 +37,8 @@ fn executors(program: &Program) -> Vec<(String, Box<dyn Executor>)> {
 /// As a part of the largest result.
 fn tolerance(_executor: &str, _: &Program) -> f32 {
     5e-6
+}
+
+fn runs_trellises() -> bool {
+    true
 }

@@ -148,14 +148,19 @@ pub struct DiskArgs {
 pub(super) const DEVICES: Words<Device> = Words(&[
     ("auto", Device::Auto, "A GPU that is faster than the CPU and holds the model, or else the CPU"),
     ("cpu", Device::Cpu, "Vector kernels for this CPU"),
-    ("gpu", Device::Gpu, "A GPU, through Metal, Vulkan or DirectX 12"),
+    ("gpu", Device::Gpu, "A GPU, through CUDA, Metal, Vulkan or DirectX 12"),
     ("reference", Device::Reference, "Plain f32: slow, and the yardstick for the others"),
 ]);
 
 const GPU_METHODS: Words<GpuMethod> = Words(&[
-    ("auto", GpuMethod::Auto, "integer, unless only cooperative passes the check at start"),
-    ("integer", GpuMethod::Integer, "Exact sums of 8-bit blocks"),
+    (
+        "auto",
+        GpuMethod::Auto,
+        "cuda on NVIDIA's cards, and otherwise integer, unless only cooperative passes its check",
+    ),
+    ("integer", GpuMethod::Integer, "Exact sums of 8-bit blocks, on Metal, Vulkan or DirectX 12"),
     ("cooperative", GpuMethod::Cooperative, "Cooperative matrices, where the GPU has them"),
+    ("cuda", GpuMethod::Cuda, "Int8 tensor cores, on NVIDIA's cards from Ampere on"),
 ]);
 
 pub const QUANTS: Words<OrOff<Quant>> = Words(&[

@@ -35,7 +35,7 @@ pub fn describe(error: &PlanError) -> String {
         PlanError::BadDrafter { drafter, is_mtp_head: true, cause, .. } => format!("{drafter} cannot be used: {cause}"),
         PlanError::BadDrafter { model, drafter, cause, .. } => format!("{drafter} cannot draft for {model}: {cause}"),
         PlanError::NoGpu => {
-            "--device gpu found no GPU with a Vulkan, Metal or DirectX 12 driver; try --device cpu".into()
+            "--device gpu found no GPU with a CUDA, Vulkan, Metal or DirectX 12 driver; try --device cpu".into()
         }
         PlanError::BadGpu { gpu, cause } => format!("{gpu} cannot be used: {cause}; try --device cpu"),
         PlanError::Unsupported(why) => format!("{why}; try --device cpu"),
@@ -130,6 +130,7 @@ fn log_warning(warning: &Warning) {
             warn!("{gpu} is not used, since {}", why_unused(why));
         }
         Warning::GpuNotUsed(UnusedGpu { gpu, why }) => info!("{gpu} is not used, since {}.", why_unused(why)),
+        Warning::NotOnCuda { gpu, why } => info!("The GPU is {gpu}, since {why}."),
         Warning::StoredModelUnusable { alias, cause } => {
             warn!("{alias} is stored, but cannot be used: {}", describe(cause))
         }
@@ -140,14 +141,15 @@ fn log_warning(warning: &Warning) {
 pub fn why_unused(why: &WhyUnused) -> String {
     const SMALLER: &str = "it has too little memory for this model; try a lower --context or a smaller model";
     match why {
-        WhyUnused::NoDriver(CardKind::Nvidia) => "it has no Vulkan driver; install NVIDIA's whole driver and \
-            libvulkan1, or give a container the card with NVIDIA_DRIVER_CAPABILITIES=all"
+        WhyUnused::NoDriver(CardKind::Nvidia) => "no driver offers it; install NVIDIA's driver 525 or later, and \
+            libvulkan1 if it is older than an RTX 30, or give a container the card with NVIDIA_DRIVER_CAPABILITIES=all"
             .into(),
         WhyUnused::NoDriver(CardKind::Amd) => "it has no Vulkan driver; install mesa-vulkan-drivers, and let this \
             user or container open /dev/dri"
             .into(),
         WhyUnused::NoDriver(CardKind::Wsl) => {
-            "WSL has no Vulkan driver for it; --upstream can use a server that runs on CUDA".into()
+            "WSL has only CUDA for it, which needs an RTX 30 or later and driver 525; --upstream can use another server"
+                .into()
         }
         WhyUnused::Failed(cause) => format!("{cause}; a newer driver may cure that"),
         WhyUnused::Slower { prefill, decode } => format!(

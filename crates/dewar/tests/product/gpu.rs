@@ -1,9 +1,9 @@
-//! The GPU executor. Most of these need a GPU or software Vulkan, and so run only with `--ignored`.
+//! The GPU executor. Most of these need a GPU, software Vulkan or the CUDA stand-in, and so run only with `--ignored`.
 
 use std::sync::{Arc, LazyLock};
 
 use dewar_engine::{Native, STEP_OUTPUTS, STEP_ROWS};
-use dewar_gpu::{Adapter, Device, Gpu, Limits, Method, Needs};
+use dewar_gpu::{Adapter, Device, Gpu, Limits, Needs};
 use dewar_program::{Executor, Footprint, Program};
 use fastrand::Rng;
 
@@ -14,9 +14,7 @@ const LIMITS: Limits = Limits { rows: STEP_ROWS, outputs: STEP_OUTPUTS, context:
 
 static DEVICES: LazyLock<Vec<Arc<Device>>> = LazyLock::new(|| {
     let adapter = Adapter::all().into_iter().next().expect("these tests need a GPU or software Vulkan");
-    let methods =
-        [Method::Integer].into_iter().chain(adapter.has_cooperative_matrices().then_some(Method::Cooperative));
-    methods.map(|method| Arc::new(Device::open(&adapter, method).unwrap())).collect()
+    adapter.methods().iter().map(|&method| Arc::new(Device::open(&adapter, method).unwrap())).collect()
 });
 
 fn start(program: &Program, device: &Arc<Device>) -> (Box<dyn Executor>, Footprint) {
@@ -33,6 +31,10 @@ fn each_family_and_format_is_close_to_the_outside_references() {
     for name in families::MODELS.into_iter().filter(|name| !name.ends_with(".gguf") || *name == "qwen3_5.gguf") {
         let model = load(name);
         for device in &*DEVICES {
+            if let Err(why) = dewar_gpu::check_support(&model.program, device.traits.method) {
+                assert!(name.contains("exl3") && why.contains("on Vulkan, and not on CUDA"), "{name}: {why}");
+                continue;
+            }
             let (executor, footprint) = start(&model.program, device);
             let (errors, _) = families::errors(name, &Native::start(executor, options(&model, footprint)).unwrap());
             let (median, bound) = (errors[errors.len() / 2], if name.contains('-') { 0.35 } else { 0.01 });
@@ -73,7 +75,7 @@ fn without_a_driver_the_gpu_is_refused_and_a_split_says_that_it_is_off() {
     let home = tempfile::tempdir().unwrap();
     let run = |flags: &[&str]| {
         let mut command = dewar(&home);
-        command.env("VK_DRIVER_FILES", home.path().join("none.json")).args([
+        command.env("VK_DRIVER_FILES", home.path().join("none.json")).env("CUDA_VISIBLE_DEVICES", "").args([
             "run",
             "--max-tokens",
             "1",

@@ -1,6 +1,6 @@
 //! Plans paged flash attention, KV cache writes and the sparse-attention indexer.
 
-use dewar_program::{Attention, Indexer, PAGE_TOKENS};
+use dewar_program::{Attention, Indexer, Mask, PAGE_TOKENS};
 
 use super::launch::PER_FLOAT;
 use super::rows::{Fused, Instruction, Opcode, numbers};
@@ -9,11 +9,11 @@ use crate::shader::{Shader, files};
 use crate::tables::{Counts, KEYS_IN_A_RUN, MOST_SPLITS, RowSpan};
 
 /// Stands in for minus infinity, as in the shaders.
-const LOWEST: f32 = -1e30;
+pub const LOWEST: f32 = -1e30;
 
 /// The KV splits' partial results may take this many bytes, or else what this many rows need.
 const SPLIT_BYTES: usize = 64 << 20;
-const SPLIT_ROWS: usize = 64;
+pub const SPLIT_ROWS: usize = 64;
 
 /// How a layer's queries and keys are shared among workgroups. None of it changes a bit.
 #[derive(Clone, Copy)]
@@ -29,7 +29,7 @@ struct Tiling {
 impl Tiling {
     /// As `key_splits` in the shaders.
     fn splits(self, counts: &Counts) -> usize {
-        if counts.rows[0] <= self.most_split_rows { counts.splits } else { 1 }
+        if counts.rows[0] <= self.most_split_rows { counts.key_runs.min(MOST_SPLITS) } else { 1 }
     }
 
     /// A taller tile reads the cache less often, unless its rows would be empty or it would leave the device idle.
@@ -44,14 +44,25 @@ impl Tiling {
     }
 }
 
+/// The rows of the tile that starts at a row, and the keys that any of them attends to.
+pub fn keys_read(mask: Mask, indexer: Option<Indexer>, height: usize, span: RowSpan) -> (usize, usize) {
+    let RowSpan { left, position, .. } = span;
+    let (rows, visible) = (left.min(height), |position: usize| mask.visible(position, span.position + left));
+    let most = indexer.map_or(usize::MAX, |indexer| rows * indexer.block * (indexer.budget + 1));
+    (rows, visible(position + rows - 1).end.saturating_sub(visible(position).start).min(most))
+}
+
+pub fn indexer_work(query_width: usize, indexer: Indexer, span: RowSpan) -> Work {
+    let blocks = span.position / indexer.block;
+    Work { arithmetic: PER_FLOAT * query_width * blocks, state_bytes: 2 * indexer.dim * blocks, ..Work::default() }
+}
+
 /// The work of the tile that starts at a row, if one does.
-fn tile_work(shape: Attention, tiling: Tiling, height: usize, most_keys: usize, span: RowSpan) -> Work {
-    let RowSpan { before, left, position } = span;
-    if !before.is_multiple_of(height) {
+fn tile_work(shape: Attention, tiling: Tiling, height: usize, indexer: Option<Indexer>, span: RowSpan) -> Work {
+    if !span.before.is_multiple_of(height) {
         return Work::default();
     }
-    let (rows, visible) = (left.min(height), |position: usize| shape.mask.visible(position, span.position + left));
-    let keys = visible(position + rows - 1).end.saturating_sub(visible(position).start).min(most_keys);
+    let (rows, keys) = keys_read(shape.mask, indexer, height, span);
     Work {
         arithmetic: PER_FLOAT * 2 * rows * shape.heads * shape.head_dim * keys,
         state_bytes: 4 * tiling.across * shape.head_dim * keys,
@@ -81,11 +92,17 @@ impl Compiler<'_> {
             more: numbers([heads, dim, kinds]),
             state: Some(part),
         };
-        self.push(instruction(Opcode::Store, vec![keys, keys, values.unwrap_or(keys)]));
-        if !self.is_pass {
-            self.commit.push(Fused(vec![instruction(Opcode::CommitKv, Vec::new())]).into_dispatch(self.traits.tuning));
-        }
+        let store = instruction(Opcode::Store, vec![keys, keys, values.unwrap_or(keys)]);
+        self.push_store(store, instruction(Opcode::CommitKv, Vec::new()));
         part
+    }
+
+    /// A write to the cache, and what moves a tree's accepted rows there.
+    pub(super) fn push_store(&mut self, store: Instruction, commit: Instruction) {
+        self.push(store);
+        if !self.is_pass {
+            self.commit.push(Fused(vec![commit]).into_dispatch(self.traits));
+        }
     }
 
     /// `inputs` are the queries, keys and values, and then the top-k blocks if there is an indexer.
@@ -99,7 +116,6 @@ impl Compiler<'_> {
         let Attention { heads, kv_heads, head_dim, mask } = shape;
         let state = Some(self.store(inputs[1], Some(inputs[2]), kv_heads));
         let shader = (key_shader(heads, kv_heads, head_dim, indexer).and(files!("attend")).with("HAS_VALUES", true))
-            .with("MOST_SPLITS", MOST_SPLITS)
             .with("SCALE", 1.0 / (head_dim as f32).sqrt())
             .with("SKIPPED", mask.skipped)
             .with("WINDOW", mask.window.unwrap_or(usize::MAX).min(1 << 30))
@@ -120,13 +136,12 @@ impl Compiler<'_> {
         let heights = [1, (tallest / 4).max(2).min(tallest), tallest];
         let tiling = Tiling { across, heights, most_split_rows, enough_workgroups: tuning.enough_workgroups };
 
-        let most_keys = indexer.map_or(usize::MAX, |indexer| indexer.block * (indexer.budget + 1));
         let launch = |height: usize| {
             let grid = move |counts: &Counts| {
                 [across, counts.rows[0], if tiling.height(counts) == height { tiling.splits(counts) } else { 0 }]
             };
             Launch::new(shader.clone().with("TILE_HEADS", tile_heads).with("TILE_ROWS", height), grid)
-                .counted(move |counts, row| tile_work(shape, tiling, height, most_keys, counts.spans[row]))
+                .counted(move |counts, row| tile_work(shape, tiling, height, indexer, counts.spans[row]))
         };
         let launches = heights.chunk_by(usize::eq).map(|same| launch(same[0])).collect();
         let parts = self.scratch((self.limits.rows * row_words).max(most_split_rows * split_row_bytes / 4));
@@ -144,11 +159,7 @@ impl Compiler<'_> {
         let [out, scores] =
             [indexer.budget, self.limits.context / indexer.block].map(|width| self.var(Rows::ALL, width));
         let launch = Launch::new(shader.and(files!("indexer")), |counts| [1, counts.rows[0], 1]);
-        let launches = vec![launch.counted(move |counts, row| {
-            let blocks = counts.spans[row].position / indexer.block;
-            let (arithmetic, state_bytes) = (PER_FLOAT * queries.width * blocks, 2 * indexer.dim * blocks);
-            Work { arithmetic, state_bytes, ..Work::default() }
-        })];
+        let launches = vec![launch.counted(move |counts, row| indexer_work(queries.width, indexer, counts.spans[row]))];
         self.dispatch(Dispatch { launches, params: Params::of(&[queries, out, scores]), state, ..Dispatch::default() });
         out
     }

@@ -5,6 +5,7 @@ use dewar_program::{Activation, Experts, Function, Scoring};
 use super::matmul::{Cut, Projection, Reach, Tile};
 use super::rows::{Instruction, Opcode, numbers};
 use super::{Compiler, Dispatch, Launch, Params, Rows, Var};
+use crate::kernel::{CudaKernel, Kernel};
 use crate::layout::Layout;
 use crate::shader::{Shader, files};
 
@@ -51,13 +52,18 @@ impl Compiler<'_> {
     fn sort(&mut self, Route { experts, routes, order, jobs }: Route) {
         let Rows { selected, times: top_k } = routes.rows;
         let launch = |Tile { height, rows, .. }| {
-            let shader = Shader::new(files!("scalars", "sort")).with("EXPERTS", experts).with("TOP_K", top_k);
-            Launch::new(shader.with("HEIGHT", height), move |counts| {
-                [1, 1, rows.contains(&counts.rows[usize::from(selected)]).into()]
-            })
+            // CUDA's matmul reads one row's routes as they are.
+            let (kernel, least): (Kernel, _) = if self.is_cuda() {
+                (CudaKernel::new("sort").with_argument(height).into(), 2)
+            } else {
+                let shader = Shader::new(files!("scalars", "sort")).with("EXPERTS", experts).with("TOP_K", top_k);
+                (shader.with("HEIGHT", height).into(), 1)
+            };
+            let rows = rows.start.max(least)..rows.end;
+            Launch::new(kernel, move |counts| [1, 1, rows.contains(&counts.rows[usize::from(selected)]).into()])
         };
         let launches = self.tiles(Reach::Routed(experts / top_k), Cut::None).into_iter().map(launch).collect();
-        let params = Params::of(&[routes, jobs, order]).numbers([selected.into()]);
+        let params = Params::of(&[routes, jobs, order]).numbers([selected.into(), top_k]);
         self.dispatch(Dispatch { launches, params, ..Dispatch::default() });
     }
 }

@@ -1,6 +1,6 @@
-//! A shader with its grid, and the work that it is counted as.
+//! A kernel with its grid, and the work that it is counted as.
 
-use crate::shader::Shader;
+use crate::kernel::Kernel;
 use crate::tables::Counts;
 
 /// An f32 FMA takes about as long as this many 8-bit multiply-adds, and so does reading a byte.
@@ -38,20 +38,24 @@ impl std::ops::Add for Work {
 type Grid = dyn Fn(&Counts) -> [usize; 3] + Send + Sync;
 type WorkOfLine = dyn Fn(&Counts, usize) -> Work + Send + Sync;
 
-/// A shader, and its workgroups in a step. It does not run in a step where there are none.
+/// A kernel, and its workgroups in a step. It does not run in a step where there are none.
 pub struct Launch {
-    pub shader: Shader,
+    pub kernel: Kernel,
     pub grid: Box<Grid>,
     /// The work of all workgroups with a given `y`. `None` if it is too little to count.
     pub work: Option<Box<WorkOfLine>>,
 }
 
 impl Launch {
-    pub fn new(shader: Shader, grid: impl Fn(&Counts) -> [usize; 3] + Send + Sync + 'static) -> Self {
-        Self { shader, grid: Box::new(grid), work: None }
+    pub fn new(kernel: impl Into<Kernel>, grid: impl Fn(&Counts) -> [usize; 3] + Send + Sync + 'static) -> Self {
+        Self { kernel: kernel.into(), grid: Box::new(grid), work: None }
     }
 
-    /// A counted launch may be cut along `y`, so its shader must take its workgroup from `own_group`.
+    pub fn only_if(self, runs: impl Fn(&Counts) -> bool + Send + Sync + 'static) -> Self {
+        Self { grid: Box::new(move |counts| if runs(counts) { (self.grid)(counts) } else { [0; 3] }), ..self }
+    }
+
+    /// A counted launch may be cut along `y`, so its kernel must take its workgroup from `own_group` or `own_y`.
     pub fn counted(self, work: impl Fn(&Counts, usize) -> Work + Send + Sync + 'static) -> Self {
         Self { work: Some(Box::new(work)), ..self }
     }

@@ -8,8 +8,9 @@ use dewar_program::Linear;
 use super::experts::Route;
 use super::launch::PER_FLOAT;
 use super::rows::{InputFormat, Instruction, Opcode, numbers};
-use super::{Compiler, Dispatch, Feed, Launch, Rows, Var, Work};
+use super::{Compiler, Dispatch, Feed, Launch, Params, Rows, Var, Work, cuda};
 use crate::Method;
+use crate::kernel::{CUDA_THREADS, CudaKernel, Kernel};
 use crate::layout::{BLOCK, LANES, Layout};
 use crate::shader::{Shader, files};
 use crate::tuning::Tuning;
@@ -73,6 +74,7 @@ impl Compiler<'_> {
         let (rarity, mut first) = (if let Reach::Routed(rarity) = reach { rarity } else { 1 }, 1);
         let filled = |height: usize| height.max(height * rarity * 2 / 3);
         let shapes = match (self.traits.method, reach) {
+            (Method::Cuda, _) => cuda::tile_shapes(reach, self.traits.tuning),
             (Method::Cooperative, _) => vec![(8, 1, filled(8)), (32, 4, 1 << 30)],
             (Method::Integer, Reach::Routed(_)) => {
                 vec![(1, 1, 1), (4, 1, filled(4)), (16, wide, filled(16)), (tile_rows, wide, 1 << 30)]
@@ -99,8 +101,8 @@ impl Compiler<'_> {
         match self.traits.method {
             Method::Cooperative => InputFormat::Halves,
             Method::Integer if layout.is_integer() && self.traits.tuning.float_dots => InputFormat::FloatBlocks,
-            Method::Integer if layout.is_integer() => InputFormat::Blocks,
-            Method::Integer => InputFormat::Floats,
+            Method::Integer | Method::Cuda if layout.is_integer() => InputFormat::Blocks,
+            Method::Integer | Method::Cuda => InputFormat::Floats,
         }
     }
 
@@ -179,10 +181,6 @@ impl Compiler<'_> {
 
         // A bank is some of a matrix's panels, or some of the experts.
         let most_panels = self.most_panels(layout);
-        let float_dots = self.input_format(layout) == InputFormat::FloatBlocks;
-        let shader = (layout.shader_with(float_dots).with("CUTS_INPUTS", projections[0].cut == Cut::Inputs))
-            .with("CUTS_OUTPUTS", projections[0].cut == Cut::Outputs)
-            .with("CHANNELS", if projections[0].cut == Cut::Outputs { projections[0].matrices[0].rows() } else { 1 });
         let banks: Vec<_> = match route {
             None => cut(0..height, most_panels).map(|panels| (0..1, panels)).collect(),
             Some(_) => cut(experts, (most_panels / height).max(1)).map(|experts| (experts, 0..height)).collect(),
@@ -194,7 +192,11 @@ impl Compiler<'_> {
                 matrices: of(experts.clone()),
                 panels: panels.start..panels.start + panels.len() * experts.len(),
             };
-            let mut params = numbers([layout.blocks]).view(input).view(out).numbers([
+            let mut params = self.format(layout);
+            if self.is_cuda() {
+                params = params.numbers([route.is_some().into()]).view(route.map_or(out, |route| route.routes));
+            }
+            params = params.numbers([layout.blocks]).view(input).view(out).numbers([
                 panels.start * LANES,
                 panels.len(),
                 out.rows.selected.into(),
@@ -207,62 +209,85 @@ impl Compiler<'_> {
                 ]);
             }
             let routed = route.map(|route| [experts.len(), route.experts]);
-            let launches = self.launches(shader.clone(), layout, panels.len(), out.rows, routed, projections[0].cut);
+            let launches = self.launches(projections[0], layout, panels.len(), out.rows, routed);
             let bank = Some(self.banks.place(bank));
-            self.dispatch(Dispatch { launches, params, bank, state: None });
+            self.dispatch(Dispatch { launches, params, bank, state: None, product: Some(out) });
         }
     }
 
-    /// `routed` counts the experts in this bank, and in the layer.
+    /// CUDA's kernels are told the layout of their weights, which a shader has as constants.
+    fn format(&self, layout: Layout) -> Params {
+        Params::default().words(if self.is_cuda() { layout.for_cuda() } else { Vec::new() })
+    }
+
+    fn matmul_shader(&self, first: Projection, layout: Layout, is_routed: bool, tile: &Tile) -> Shader {
+        let float_dots = self.input_format(layout) == InputFormat::FloatBlocks;
+        let shader = (layout.shader_with(float_dots).with("CUTS_INPUTS", first.cut == Cut::Inputs))
+            .with("CUTS_OUTPUTS", first.cut == Cut::Outputs)
+            .with("CHANNELS", if first.cut == Cut::Outputs { first.matrices[0].rows() } else { 1 });
+        let shader = shader.and(files!("matmul")).with("IS_ROUTED", is_routed).with("HEIGHT", tile.height);
+        let parts: usize = if layout.blocks < 32 { 4 } else { 16 };
+        match (self.traits.method, tile.panels) {
+            (Method::Cooperative, _) => {
+                shader.and(files!("cooperative")).with("THREADS", 4 * self.traits.subgroup_width)
+            }
+            (_, 1) => shader.and(files!("few_rows")).with("PARTS", parts),
+            (_, wide) => shader.and(files!("many_rows")).with("PARTS", parts).with("TILE_PANELS", wide),
+        }
+    }
+
+    /// `routed` counts the experts in this bank, and in the layer. The first launch is for the fewest rows.
     fn launches(
         &self,
-        shader: Shader,
+        first: Projection,
         layout: Layout,
         panels: usize,
         rows: Rows,
         routed: Option<[usize; 2]>,
-        cut: Cut,
     ) -> Vec<Launch> {
-        let shader = shader.and(files!("matmul")).with("IS_ROUTED", routed.is_some());
-        let (parts, [own, all]) = (if layout.blocks < 32 { 4 } else { 16 }, routed.unwrap_or([1, 1]));
+        let [own, all] = routed.unwrap_or([1, 1]);
         let per_weight = if self.input_format(layout) == InputFormat::Blocks { 1 } else { PER_FLOAT };
         let launch = |tile: Tile| {
-            let (shader, height) = (shader.clone().with("HEIGHT", tile.height), tile.height);
-            let shader = match (self.traits.method, tile.panels) {
-                (Method::Cooperative, _) => {
-                    shader.and(files!("cooperative")).with("THREADS", 4 * self.traits.subgroup_width)
-                }
-                (Method::Integer, 1) => shader.and(files!("few_rows")).with("PARTS", parts),
-                (Method::Integer, wide) => {
-                    shader.and(files!("many_rows")).with("PARTS", parts).with("TILE_PANELS", wide)
-                }
+            let (kernel, [tile_panels, readings]): (Kernel, _) = if self.is_cuda() {
+                let (kernel, shape) = cuda::kernel_for(layout, &tile);
+                (kernel.into(), shape)
+            } else {
+                (self.matmul_shader(first, layout, routed.is_some(), &tile).into(), [tile.panels, 1])
             };
+            let height = tile.height;
             // Routes are not known here, so this is the most jobs that they can make.
             let jobs = move |count: usize| routed.map_or(count.div_ceil(height), |_| count.min(all + count / height));
-            let launch = Launch::new(shader, move |counts| {
+            let launch = Launch::new(kernel, move |counts| {
                 let count = rows.count(counts.rows);
-                [panels.div_ceil(tile.panels), jobs(count), tile.rows.contains(&(count / rows.times)).into()]
+                let readings = if tile.rows.contains(&(count / rows.times)) { readings } else { 0 };
+                [panels.div_ceil(tile_panels), jobs(count), readings]
             });
             launch.counted(move |counts, _| {
                 let (count, weights) = (rows.count(counts.rows), panels * LANES * layout.blocks * BLOCK);
                 Work {
                     arithmetic: per_weight * weights * count.div_ceil(jobs(count)) * own / all,
-                    weight_bytes: panels * layout.panel_size() * own / all,
+                    weight_bytes: panels * layout.panel_size() * own / all
+                        * (readings * count.div_ceil(jobs(count))).div_ceil(height),
                     state_bytes: 0,
                 }
             })
         };
         let reach = routed.map_or(Reach::Dense(panels), |_| Reach::Routed(all / rows.times));
-        self.tiles(reach, cut).into_iter().map(launch).collect()
+        self.tiles(reach, first.cut).into_iter().map(launch).collect()
     }
 
     pub(super) fn embed(&mut self, table: &Matrix) -> Var {
         let (layout, out) = (Layout::of(table), self.feed(Feed::Images, table.cols()));
         for panels in cut(0..layout.panels(table.rows()), self.most_panels(layout)) {
-            let shader = layout.shader().and(files!("scalars", "embed"));
+            let (kernel, threads): (Kernel, _) = if self.is_cuda() {
+                (CudaKernel::new("embed").into(), CUDA_THREADS)
+            } else {
+                (layout.shader().and(files!("scalars", "embed")).into(), 64)
+            };
+            let tokens = [panels.start * LANES, panels.len() * LANES];
             let dispatch = Dispatch {
-                launches: vec![Launch::new(shader, move |counts| [layout.blocks.div_ceil(64), counts.rows[0], 1])],
-                params: numbers([layout.blocks]).view(out).numbers([panels.start * LANES, panels.len() * LANES]),
+                launches: vec![Launch::new(kernel, move |counts| [layout.blocks.div_ceil(threads), counts.rows[0], 1])],
+                params: self.format(layout).numbers([layout.blocks]).view(out).numbers(tokens),
                 bank: Some(self.banks.place(Bank { layout, matrices: vec![table.clone()], panels })),
                 ..Dispatch::default()
             };

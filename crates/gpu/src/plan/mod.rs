@@ -1,6 +1,7 @@
 //! Compiles a program into dispatches.
 
 mod attention;
+mod cuda;
 mod experts;
 mod launch;
 mod matmul;
@@ -15,7 +16,9 @@ use std::sync::Arc;
 
 use dewar_program::{Ngrams, Op, Program, Rope, SplitShape, Value};
 
+pub use cuda::MOST_HEAD_DIM;
 pub use launch::{Launch, Work};
+pub use recurrent::MOST_STATE_DIM;
 pub use rows::{MOST_EXPERTS, MOST_ROUTES};
 pub use shortlist::read_shortlist;
 pub use split::SplitPlan;
@@ -23,7 +26,7 @@ pub use vars::{Params, Var};
 
 use crate::layout::BLOCK;
 use crate::weights::Banks;
-use crate::{Limits, Traits};
+use crate::{Limits, Method, Traits};
 use matmul::Projection;
 use rows::{Fused, InputFormat};
 use vars::{Block, Rows};
@@ -45,6 +48,8 @@ pub struct Dispatch {
     pub params: Params,
     pub bank: Option<usize>,
     pub state: Option<Part>,
+    /// What a matmul writes, while row-wise ops may still become its tail.
+    pub product: Option<Var>,
 }
 
 /// Rows that come from the host.
@@ -202,12 +207,20 @@ impl<'a> Compiler<'a> {
             }
             Op::GatedMlp { gate, up, down, .. } => self.gated_mlp(inputs[0], [gate, up, down]),
             Op::Experts { experts, .. } => self.experts(inputs[0], inputs[1], experts),
+            Op::Attention { shape, sinks, top_blocks, .. } if self.is_cuda() => {
+                self.attention_in_8_bits(inputs, *shape, sinks.as_deref(), top_blocks.map(|(_, indexer)| indexer))
+            }
             Op::Attention { shape, sinks, top_blocks, .. } => {
                 self.attention(inputs, *shape, sinks.as_deref(), top_blocks.map(|(_, indexer)| indexer))
             }
+            Op::Indexer { indexer, .. } if self.is_cuda() => self.select_blocks_on_cuda(inputs[0], inputs[1], *indexer),
             Op::Indexer { indexer, .. } => self.select_blocks(inputs[0], inputs[1], *indexer),
             Op::Store { shape, .. } => {
-                self.store(inputs[0], Some(inputs[1]), shape.kv_heads);
+                if self.is_cuda() {
+                    self.store_in_8_bits(inputs[0], inputs[1], shape.kv_heads);
+                } else {
+                    self.store(inputs[0], Some(inputs[1]), shape.kv_heads);
+                }
                 inputs[0].columns(0..0)
             }
             Op::Conv(_, conv) => self.convolve(inputs[0], conv),
@@ -223,6 +236,10 @@ impl<'a> Compiler<'a> {
             Op::Join(_) => self.join(inputs),
             Op::SelectRows(_) => self.select(inputs[0]),
         }
+    }
+
+    fn is_cuda(&self) -> bool {
+        self.traits.method == Method::Cuda
     }
 
     fn most_rows(&self, rows: Rows) -> usize {

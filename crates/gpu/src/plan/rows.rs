@@ -3,9 +3,10 @@
 use dewar_program::{Activation, DynamicConv, Function, Norm, Rope};
 
 use super::{Compiler, Dispatch, Launch, Params, Part, Rows, Var};
+use crate::kernel::{CUDA_THREADS, CudaKernel};
 use crate::layout::BLOCK;
 use crate::shader::{Shader, files};
-use crate::tuning::Tuning;
+use crate::traits::{Method, Traits};
 
 /// The workgroup's memory holds a word for each expert, and a thread for each one that is chosen.
 pub const MOST_EXPERTS: usize = 2048;
@@ -13,13 +14,19 @@ pub const MOST_ROUTES: usize = 128;
 /// The most columns that a thread computes before it writes them.
 const BATCH: usize = 8;
 const WHOLE_ROW: usize = 1 << 30;
+/// As in `rows.cuh`: from this many rows on, a CUDA block takes several slices.
+const MANY_ROWS: usize = 32;
+const SLICES_OF_MANY_ROWS: usize = 8;
 
 macro_rules! opcodes {
-    (by column: $($by_column:ident = $gives:literal),*; by slice: $($by_slice:ident = $writes:literal),*) => {
+    (by column: $($by_column:ident = $gives:literal),*; by slice: $($by_slice:ident = $writes:literal),*; in CUDA alone: $($in_cuda:ident),*) => {
         #[derive(Clone, Copy, PartialEq, Eq)]
-        pub enum Opcode { $($by_column,)* $($by_slice),* }
+        pub enum Opcode { $($by_column,)* $($by_slice,)* $($in_cuda),* }
 
         impl Opcode {
+            #[cfg(test)]
+            const NAMES: &[&str] = &[$(stringify!($by_column),)* $(stringify!($by_slice),)* $(stringify!($in_cuda)),*];
+
             /// The WGSL that runs the instruction `it`.
             fn call(self) -> &'static str {
                 match self {
@@ -30,6 +37,7 @@ macro_rules! opcodes {
                         " write_batch(it, first, &results); }",
                     ),)*
                     $(Self::$by_slice => concat!($writes, "(it);"),)*
+                    $(Self::$in_cuda)|* => unreachable!("a plan is for its device's method"),
                 }
             }
         }
@@ -42,7 +50,8 @@ opcodes! {
         Mix = "mixed", Rope = "apply_rope", Scale = "scaled", Select = "select_row", SquaredRelu = "squared_relu",
         TanhGelu = "tanh_gelu", Trim = "trim";
     by slice: CommitKv = "commit_kv", GateScore = "gate_score", Keep = "keep", Narrow = "narrow", Norm = "norm",
-        Quantize = "quantize", Rotate = "rotate", Route = "route", Store = "store", SubtractMean = "subtract_mean"
+        Quantize = "quantize", Rotate = "rotate", Route = "route", Store = "store", SubtractMean = "subtract_mean";
+    in CUDA alone: CommitIndexKey, QuantizeQueries, StoreIndexKey
 }
 
 impl Opcode {
@@ -130,23 +139,44 @@ impl Fused {
             .with_function(&format!("fn chain(group: vec3<u32>, thread: u32) {{\n{calls}}}"))
     }
 
-    pub fn into_dispatch(self, Tuning { row_threads, .. }: Tuning) -> Dispatch {
-        const HEADER: usize = 2;
+    pub fn rows(&self) -> Rows {
+        self.0[0].rows
+    }
+
+    pub fn is_for_trees(&self) -> bool {
+        self.0.iter().all(|instruction| instruction.code == Opcode::Keep)
+    }
+
+    /// The columns of a slice, and the slices in a row.
+    pub fn slicing(&self, traits: Traits) -> [usize; 2] {
         let widest = self.0.iter().map(|instruction| instruction.width).max().unwrap_or(0).max(1);
-        let slice = self.slice(row_threads, widest);
-        let (rows, state, shader) = (self.0[0].rows, self.state(), self.shader(row_threads, slice));
-        let is_for_trees = self.0.iter().all(|instruction| instruction.code == Opcode::Keep);
-        let (mut more, mut list) = (Params::default(), Params::default());
-        for Instruction { width, vars, more: own, .. } in self.0 {
+        let slice =
+            self.slice(if traits.method == Method::Cuda { CUDA_THREADS } else { traits.tuning.row_threads }, widest);
+        [slice, widest.div_ceil(slice)]
+    }
+
+    pub fn into_dispatch(self, traits: Traits) -> Dispatch {
+        const HEADER: usize = 3;
+        let ([slice, slices], rows, is_for_trees) = (self.slicing(traits), self.rows(), self.is_for_trees());
+        let launch = if traits.method == Method::Cuda {
+            Launch::new(CudaKernel::new("rows"), move |counts| {
+                let together = if counts.rows[0] >= MANY_ROWS { SLICES_OF_MANY_ROWS } else { 1 };
+                [slices.div_ceil(together), rows.count(counts.rows), 1]
+            })
+        } else {
+            Launch::new(self.shader(traits.tuning.row_threads, slice), move |counts| {
+                [slices, rows.count(counts.rows), 1]
+            })
+        };
+        let (state, count, mut more, mut list) = (self.state(), self.0.len(), Params::default(), Params::default());
+        for Instruction { code, width, vars, more: own, .. } in self.0 {
             let views = if vars.is_empty() { Params::default().numbers([0; 6]) } else { Params::of(&vars) };
-            list = list.numbers([width]).then(views).numbers([HEADER + more.word_count()]);
+            list = list.numbers([width]).then(views).numbers([HEADER + more.word_count(), code as usize]);
             more = more.then(own);
         }
-        let launch = Launch::new(shader, move |counts| {
-            [widest.div_ceil(slice), rows.count(counts.rows), usize::from(!is_for_trees || counts.tree_rows > 0)]
-        });
-        let params = Params::default().numbers([HEADER + more.word_count(), slice]).then(more).then(list);
-        Dispatch { launches: vec![launch], params, state, ..Dispatch::default() }
+        let params = numbers([HEADER + more.word_count(), slice, count]).then(more).then(list);
+        let launches = vec![launch.only_if(move |counts| !is_for_trees || counts.tree_rows > 0)];
+        Dispatch { launches, params, state, ..Dispatch::default() }
     }
 }
 
@@ -167,7 +197,10 @@ impl Compiler<'_> {
     }
 
     pub(super) fn end_fusion(&mut self) {
-        self.dispatches.extend(self.fused.take().map(|fused| fused.into_dispatch(self.traits.tuning)));
+        match self.fused.take() {
+            Some(fused) if self.is_cuda() => self.add_as_tail(fused),
+            fused => self.dispatches.extend(fused.map(|fused| fused.into_dispatch(self.traits))),
+        }
     }
 
     /// An instruction that yields a new value, with the rows of its first input.
@@ -282,5 +315,17 @@ impl Compiler<'_> {
             InputFormat::Floats => self.compute(Opcode::Copy, words, &[input], numbers([input.width])),
         };
         *self.operands.entry((input, format)).or_insert(operand)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn cuda_numbers_the_opcodes_alike() {
+        let source = include_str!("../cuda/kernels/rows.cuh");
+        let list = source.split_once("enum class Opcode : u32 {").unwrap().1.split_once('}').unwrap().0;
+        assert_eq!(Vec::from_iter(list.split(',').map(str::trim)), Opcode::NAMES);
     }
 }

@@ -3,6 +3,7 @@
 use dewar_program::Shortlist;
 
 use super::{Compiler, Dispatch, Launch, Params, Var};
+use crate::kernel::{CUDA_THREADS, CudaKernel, Kernel};
 use crate::shader::{Shader, files};
 
 /// Three of the best 40 tokens share one of this many buckets about once in a hundred rows.
@@ -15,8 +16,13 @@ impl Compiler<'_> {
         // A vision tower's output has all rows, and they are not logits.
         let buckets = if logits.rows.selected { logits.width.div_ceil(16).min(MOST_BUCKETS) } else { 0 };
         let out = self.var(logits.rows, BUCKET_WORDS * buckets);
-        let launch = Launch::new(Shader::new(files!("scalars", "shortlist")), move |counts| {
-            [buckets.div_ceil(64), logits.rows.count(counts.rows), (counts.shortlisted > 0).into()]
+        let (kernel, threads): (Kernel, _) = if self.is_cuda() {
+            (CudaKernel::new("shortlist").into(), CUDA_THREADS)
+        } else {
+            (Shader::new(files!("scalars", "shortlist")).into(), 64)
+        };
+        let launch = Launch::new(kernel, move |counts| {
+            [buckets.div_ceil(threads), logits.rows.count(counts.rows), (counts.shortlisted > 0).into()]
         });
         let params = Params::of(&[logits, out]).numbers([buckets]);
         self.dispatch(Dispatch { launches: vec![launch], params, ..Dispatch::default() });

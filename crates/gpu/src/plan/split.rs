@@ -81,7 +81,7 @@ impl Compiler<'_> {
             }
         }
         let add = Fused(vec![Instruction::new(Opcode::Add, output, &[output, result], Params::default())])
-            .into_dispatch(self.traits.tuning);
+            .into_dispatch(self.traits);
         let split_plan = self.split_plan.as_mut().expect("it was found above");
         split_plan.layers.push(Layer { dispatches, input, output });
         split_plan.extras.push([restage, vec![add]]);

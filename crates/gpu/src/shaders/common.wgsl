@@ -5,11 +5,12 @@
 
 const NONE = 0xffffffffu;
 const PAGE = 32u;
+const MOST_SPLITS = 32u;
 // Stands in for minus infinity, which a driver may assume away.
 const LOWEST = -1e30f;
 
 // The header. Its first two words count all rows and the selected ones.
-const SPLITS_AT = 2u;
+const KEY_RUNS_AT = 2u;
 const SELECTED_AT = 3u;
 const BRANCHES_AT = 4u;
 const ROPE_AT = 5u;
@@ -28,7 +29,7 @@ fn own_group(in_piece: vec3<u32>) -> vec3<u32> {
 
 // The workgroups that share a query's keys. A step of many rows has enough workgroups without splitting.
 fn key_splits(most_rows: u32) -> u32 {
-    return select(1u, tables[SPLITS_AT], tables[0] <= most_rows);
+    return select(1u, min(tables[KEY_RUNS_AT], MOST_SPLITS), tables[0] <= most_rows);
 }
 
 struct Row {

@@ -24,7 +24,7 @@ struct Instruction {
 }
 
 fn instruction(index: u32, group: vec3<u32>, thread: u32) -> Instruction {
-    let at = params[0] + 8u * index;
+    let at = params[0] + 9u * index;
     let first = group.x * params[1];
     return Instruction(
         params[at], view(at + 1u), view(at + 3u), view(at + 5u), params[at + 7u],

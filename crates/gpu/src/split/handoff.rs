@@ -3,10 +3,8 @@
 use std::time::Duration;
 
 use dewar_program::StepError;
-use wgpu::CommandEncoder;
 
 use super::worker::{Work, Worker};
-use crate::Device;
 use crate::loaded::{self, Loaded};
 use crate::plan::{SplitPlan, Var};
 use crate::tables::{Counts, LEAD_AT};
@@ -15,47 +13,33 @@ use crate::tables::{Counts, LEAD_AT};
 pub type Outcome = Result<(Vec<f32>, Duration), String>;
 
 pub struct Handoff<'a> {
-    device: &'a Device,
-    loaded: &'a Loaded,
+    pub loaded: &'a Loaded,
     pub split_plan: &'a SplitPlan,
     counts: Counts,
-    /// What has not been submitted yet.
-    pub encoder: CommandEncoder,
 }
 
 impl<'a> Handoff<'a> {
     /// The step's tables are on the device.
-    pub fn new(device: &'a Device, loaded: &'a Loaded, counts: Counts, encoder: CommandEncoder) -> Self {
-        Self {
-            device,
-            loaded,
-            split_plan: loaded.plans[0].split_plan.as_ref().expect("a split was planned"),
-            counts,
-            encoder,
-        }
+    pub fn new(loaded: &'a Loaded, counts: Counts) -> Self {
+        Self { loaded, split_plan: loaded.plans[0].split_plan.as_ref().expect("a split was planned"), counts }
     }
 
     fn start(&self, var: Var) -> usize {
         self.loaded.plans[0].starts[var.id] + var.offset
     }
 
-    pub fn submit(&mut self) -> Result<(), StepError> {
-        self.device.submit(std::mem::replace(&mut self.encoder, self.device.encoder()))
-    }
-
-    /// Sets how many channels the second device takes. It applies to the next submission, so the encoder must not hold
-    /// work that needs the old count.
+    /// Sets how many channels the second device takes.
     pub fn offload(&mut self, channels: usize) {
         self.counts.split_channels = channels;
         let lead = (self.split_plan.shape.inner - channels) as u32;
-        self.device.queue.write_buffer(&self.loaded.tables, 4 * LEAD_AT as u64, &lead.to_ne_bytes());
+        self.loaded.stream.write(self.loaded.tables.span(4 * LEAD_AT, 4), &lead.to_ne_bytes());
     }
 
     pub fn run(
         &mut self,
         dispatches: impl std::slice::SliceIndex<[loaded::BoundDispatch], Output = [loaded::BoundDispatch]>,
     ) {
-        self.loaded.encode(self.device, &mut self.encoder, &self.loaded.list(0, false)[dispatches], &self.counts);
+        self.loaded.launch(&self.loaded.list(0, false)[dispatches], &self.counts);
     }
 
     pub fn run_layer(&mut self, layer: usize) {
@@ -63,22 +47,20 @@ impl<'a> Handoff<'a> {
     }
 
     pub fn stage(&mut self, layer: usize) {
-        self.loaded.encode(self.device, &mut self.encoder, &self.loaded.split_lists[layer][0], &self.counts);
+        self.loaded.launch(&self.loaded.split_lists[layer][0], &self.counts);
     }
 
-    /// Takes effect before anything that has not been submitted.
     pub fn write(&self, var: Var, rows: &[f32]) {
         assert_eq!(var.stride, var.width, "a block's input and result are whole rows");
-        self.device.queue.write_buffer(&self.loaded.values, 4 * self.start(var) as u64, bytemuck::cast_slice(rows));
+        self.loaded.write(self.start(var), rows);
     }
 
-    /// Submits, and waits for a value's rows and for `staged_size` bytes of the staged weights.
+    /// Waits for a value's rows and for `staged_size` bytes of the staged weights.
     pub fn read(&mut self, var: Var, staged_size: usize) -> Result<(Vec<f32>, Vec<u32>), StepError> {
         assert_eq!(var.stride, var.width, "a block's input and result are whole rows");
-        let (size, encoder) =
-            (4 * self.counts.rows[0] * var.width, std::mem::replace(&mut self.encoder, self.device.encoder()));
+        let size = 4 * self.counts.rows[0] * var.width;
         let runs = [(self.start(var), size), (self.start(self.split_plan.staged), staged_size)];
-        self.loaded.read(self.device, encoder, &runs, |bytes| {
+        self.loaded.read(&runs, |bytes| {
             (bytemuck::pod_collect_to_vec(&bytes[..size]), bytemuck::pod_collect_to_vec(&bytes[size..]))
         })
     }
@@ -90,10 +72,10 @@ impl<'a> Handoff<'a> {
         worker.send(Work { shape, channels, staged, input });
         self.run_layer(layer);
         next.into_iter().for_each(|next| self.stage(next));
-        let (submitted, outcome) = (self.submit(), worker.receive());
+        let (submitted, outcome) = (self.loaded.stream.submit(), worker.receive());
         if let Ok((rows, _)) = &outcome {
             self.write(self.split_plan.result, rows);
-            self.loaded.encode(self.device, &mut self.encoder, &self.loaded.split_lists[layer][1], &self.counts);
+            self.loaded.launch(&self.loaded.split_lists[layer][1], &self.counts);
         }
         submitted.map(|()| outcome)
     }

@@ -10,13 +10,12 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use dewar_program::{SecondDevice, SplitShape, StepError};
-use wgpu::CommandEncoder;
 
 pub use calibration::Calibration;
 
+use crate::Gpu;
 use crate::loaded::Loaded;
 use crate::tables::Counts;
-use crate::{Device, Gpu};
 use calibration::Breaker;
 use handoff::Handoff;
 use start::{Calibrator, StartError};
@@ -90,14 +89,14 @@ impl Gpu {
         second: Box<dyn SecondDevice>,
         options: SplitOptions,
     ) -> Result<SplitWatch, StepError> {
-        let (Self { device, loaded, state, limits, .. }, name) = (&mut *self, second.name());
+        let (Self { loaded, state, limits, .. }, name) = (&mut *self, second.name());
         let loaded = loaded.as_mut().expect("the weights are loaded");
         let SplitShape { inner, unit, .. } = loaded.plans[0].split_plan.as_ref().expect("a split was planned").shape;
         let mut worker = match Worker::start(second, options.patience) {
             Ok(worker) => worker,
             Err(cause) => return Ok(SplitWatch::off(format!("its thread could not start: {cause}"))),
         };
-        let mut calibrator = Calibrator { device, loaded, state, worker: &mut worker };
+        let mut calibrator = Calibrator { loaded, state, worker: &mut worker };
         let calibration = match calibrator.calibrate_and_check(&options, [inner / unit, limits.split_channels / unit]) {
             Ok(calibration) => calibration,
             Err(StartError::Off(reason)) => return Ok(SplitWatch::off(reason)),
@@ -129,15 +128,9 @@ impl Split {
         self.worker.is_some() && counts.longest >= self.calibration.minimum_rows
     }
 
-    /// Runs a step's dispatches, and returns the last of them unsubmitted.
-    pub fn run(
-        &mut self,
-        device: &Device,
-        loaded: &Loaded,
-        counts: &Counts,
-        encoder: CommandEncoder,
-    ) -> Result<CommandEncoder, StepError> {
-        let mut handoff = Handoff::new(device, loaded, counts.clone(), encoder);
+    /// Runs a step's dispatches, and does not wait for the last of them.
+    pub fn run(&mut self, loaded: &Loaded, counts: &Counts) -> Result<(), StepError> {
+        let mut handoff = Handoff::new(loaded, counts.clone());
         let (split_plan, mut done, mut took) = (handoff.split_plan, 0, Duration::ZERO);
         handoff.offload(self.calibration.units * split_plan.shape.unit);
         handoff.stage(0);
@@ -158,7 +151,7 @@ impl Split {
                     self.stop(reason);
                     handoff.offload(0);
                     handoff.run(layer.dispatches.start..);
-                    return Ok(handoff.encoder);
+                    return Ok(());
                 }
             }
         }
@@ -168,7 +161,7 @@ impl Split {
             (self.options.remember)(None);
             self.stop("the second device has become slower than the GPU alone".into());
         }
-        Ok(handoff.encoder)
+        Ok(())
     }
 
     fn stop(&mut self, reason: String) {

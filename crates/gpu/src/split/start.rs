@@ -8,7 +8,6 @@ use super::calibration::{Calibration, Timed, calibrate};
 use super::handoff::Handoff;
 use super::worker::Worker;
 use super::{Share, SplitOptions};
-use crate::Device;
 use crate::loaded::Loaded;
 use crate::state::State;
 use crate::tables::{self, Counts};
@@ -29,7 +28,6 @@ impl From<StepError> for StartError {
 }
 
 pub struct Calibrator<'a> {
-    pub device: &'a Device,
     pub loaded: &'a mut Loaded,
     pub state: &'a State,
     pub worker: &'a mut Worker,
@@ -43,16 +41,15 @@ impl Calibrator<'_> {
         mut work: impl FnMut(&mut Handoff, usize, &mut Worker) -> Result<T, StartError>,
     ) -> Result<Vec<T>, StartError> {
         let counts = Counts::of_rows(rows);
-        self.loaded.begin(self.device, self.state, &tables::for_rows_alone(&counts))?;
-        let mut handoff = Handoff::new(self.device, self.loaded, counts, self.device.encoder());
+        self.loaded.begin(self.state, &tables::for_rows_alone(&counts))?;
+        let mut handoff = Handoff::new(self.loaded, counts);
         let (split_plan, mut rng) = (handoff.split_plan, fastrand::Rng::with_seed(0));
         let input: Vec<f32> = (0..rows * split_plan.shape.hidden).map(|_| rng.f32() * 2.0 - 1.0).collect();
         let try_layer = |layer: usize| {
             handoff.offload(units * split_plan.shape.unit);
             handoff.write(split_plan.layers[layer].input, &input);
             handoff.stage(layer);
-            handoff.submit()?;
-            self.device.finish()?;
+            handoff.loaded.stream.finish()?;
             work(&mut handoff, layer, self.worker)
         };
         (0..split_plan.layers.len()).step_by(split_plan.layers.len().div_ceil(count)).map(try_layer).collect()
@@ -63,7 +60,6 @@ impl Calibrator<'_> {
             Timed::GpuAlone { rows } => (rows, 0),
             Timed::GpuPart { rows, units } | Timed::Both { rows, units } => (rows, units),
         };
-        let device = self.device;
         let mut times = self.on_layers([5, rows, units], |handoff, layer, worker| {
             let began = Instant::now();
             match timed {
@@ -71,8 +67,7 @@ impl Calibrator<'_> {
                 Timed::GpuPart { .. } => (handoff.run_layer(layer), handoff.stage(layer)).1,
                 Timed::Both { .. } => drop(handoff.split(layer, Some(layer), worker)?.map_err(StartError::Off)?),
             }
-            handoff.submit()?;
-            device.finish()?;
+            handoff.loaded.stream.finish()?;
             Ok(began.elapsed().as_secs_f64())
         })?;
         times.sort_by(f64::total_cmp);

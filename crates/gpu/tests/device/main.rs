@@ -1,5 +1,7 @@
-//! Each op by each method that this GPU has, against the reference executor, and then what only a GPU does.
+//! Each op by each method that the first GPU has, against the reference executor, and then what only a GPU does.
+//! `CUDA_VISIBLE_DEVICES=` turns an NVIDIA card from CUDA to Vulkan.
 
+mod cuda;
 mod memory;
 mod shortlists;
 mod split;
@@ -7,6 +9,8 @@ mod tuning;
 
 #[path = "../../../../tests/ops/attention.rs"]
 mod attention;
+#[path = "../../../../tests/ops/eight_bit_cache.rs"]
+mod eight_bit_cache;
 #[path = "../../../../tests/ops/linear.rs"]
 mod linear;
 #[path = "../../../../tests/ops/recurrent.rs"]
@@ -19,30 +23,35 @@ mod support;
 use std::sync::Arc;
 
 use dewar_gpu::{Adapter, Device, Gpu, Limits, Method};
-use dewar_program::{Executor, Program};
+use dewar_program::{Executor, Op, Program};
 
 const LIMITS: Limits =
     Limits { rows: support::LONGEST, outputs: support::LONGEST, context: support::LONGEST, split_channels: 0 };
 
-fn open(method: Method) -> Device {
-    let mut device =
-        Device::open(Adapter::all().first().expect("these tests need a GPU or software Vulkan"), method).unwrap();
+fn adapter() -> Adapter {
+    Adapter::all().into_iter().next().expect("these tests need a GPU, software Vulkan or the CUDA stand-in")
+}
+
+fn usual_method() -> Method {
+    adapter().methods()[0]
+}
+
+fn open(adapter: &Adapter, method: Method) -> Device {
+    let mut device = Device::open(adapter, method).unwrap();
     // These shapes are so small that they would otherwise never get tall tiles, or keys that are not split.
     device.traits.tuning.enough_workgroups = 1;
     device
 }
 
 /// Software Vulkan must have both methods, so that neither goes untested unnoticed.
-fn open_each() -> Vec<Arc<Device>> {
-    let has_both =
-        Adapter::all().first().is_some_and(|adapter| adapter.is_software() || adapter.has_cooperative_matrices());
-    let methods = [Method::Integer].into_iter().chain(has_both.then_some(Method::Cooperative));
-    methods.map(|method| Arc::new(open(method))).collect()
+fn open_each(adapter: &Adapter) -> Vec<Arc<Device>> {
+    assert!(adapter.methods() != [Method::Integer] || !adapter.is_software());
+    adapter.methods().iter().map(|&method| Arc::new(open(adapter, method))).collect()
 }
 
 /// Each test has its own, since software Vulkan compiles one shader at a time for each device.
 fn devices() -> Vec<Arc<Device>> {
-    thread_local!(static DEVICES: Vec<Arc<Device>> = open_each());
+    thread_local!(static DEVICES: Vec<Arc<Device>> = open_each(&adapter()));
     DEVICES.with(Vec::clone)
 }
 
@@ -53,10 +62,20 @@ fn executors(program: &Program) -> Vec<(String, Box<dyn Executor>)> {
     devices().iter().map(start).collect()
 }
 
-/// As a part of the largest result. Cooperative matrices round their weights to f16.
+fn runs_trellises() -> bool {
+    devices()[0].traits.method != Method::Cuda
+}
+
+/// As a part of the largest result. Cooperative matrices round their weights to f16, and CUDA its keys and values to 8 bits.
 fn tolerance(executor: &str, program: &Program) -> f32 {
     let multiplies = program.ops().iter().any(|op| !op.matrices().is_empty());
-    if multiplies && executor == Method::Cooperative.name() { 1e-3 } else { 5e-6 }
+    let attends = program.ops().iter().any(|op| matches!(op, Op::Attention { .. }));
+    match executor {
+        _ if multiplies && executor == Method::Cooperative.name() => 1e-3,
+        // These inputs give scores of up to 30, whose rounding shifts weight between keys. `eight_bit_cache` is stricter.
+        _ if attends && executor == Method::Cuda.name() => 8e-2,
+        _ => 5e-6,
+    }
 }
 
 #[test]

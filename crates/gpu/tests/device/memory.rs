@@ -9,12 +9,12 @@ use dewar_program::*;
 use fastrand::Rng;
 
 use crate::support::*;
-use crate::{LIMITS, devices, executors, open};
+use crate::{LIMITS, adapter, devices, executors, open, usual_method};
 
 const FEW: Limits = Limits { rows: 5, outputs: 5, ..LIMITS };
 
 fn with_largest_buffer(program: &Program, largest_buffer: usize) -> Result<Gpu, StepError> {
-    let mut device = open(Method::Integer);
+    let mut device = open(&adapter(), usual_method());
     device.traits.largest_buffer = largest_buffer;
     Gpu::new(program, Arc::new(device), FEW, 1 << 30)
 }
@@ -41,6 +41,10 @@ fn matrices_and_experts_that_no_buffer_holds_are_cut_and_change_no_bit() {
     });
     let whole = run(&mut *executors(&program).remove(0).1, &[5]);
     assert!(run(&mut with_largest_buffer(&program, 1 << 17).unwrap(), &[1, 4]) == whole);
+    // CUDA has no such limit of its own.
+    if usual_method() == Method::Cuda {
+        return;
+    }
     let refusal = with_largest_buffer(&program, 1 << 12).err().unwrap().to_string();
     assert!(refusal.contains("needs a buffer of"), "{refusal}");
 }
@@ -107,7 +111,7 @@ fn reserved_room_changes_no_bit_and_outlasts_an_idle_release() {
 
 #[test]
 fn a_lost_device_fails_steps_with_a_reason_and_exports_nothing() {
-    let device = Arc::new(open(Method::Integer));
+    let device = Arc::new(open(&adapter(), usual_method()));
     let mut gpu = Gpu::new(&with_state(), device.clone(), FEW, 1 << 30).unwrap();
     run(&mut gpu, &[3]);
     assert_eq!(device.fallback_reason(), None);

@@ -1,4 +1,5 @@
-//! The feed-forward split, with the CPU as its second device and with one that fails in each way.
+//! The feed-forward split, with the CPU as its second device and with one that fails in each way. CUDA has no split, so
+//! these take wgpu's first GPU.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, LazyLock, Mutex, mpsc};
@@ -11,9 +12,14 @@ use dewar_program::*;
 use fastrand::Rng;
 
 use crate::support::*;
-use crate::{LIMITS, devices};
+use crate::{LIMITS, open_each};
 
 const LAYERS: usize = 3;
+
+fn devices() -> Vec<Arc<Device>> {
+    thread_local!(static DEVICES: Vec<Arc<Device>> = open_each(&Adapter::on_wgpu()[0]));
+    DEVICES.with(Vec::clone)
+}
 
 /// A convolution comes before each block, so that running anything but the block twice would show.
 static MODEL: LazyLock<Program> = LazyLock::new(|| {

@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use dewar_formats::{Float, Matrix, Quant};
-use dewar_gpu::{Gpu, KNOBS, Method, Tuning};
+use dewar_gpu::{Gpu, Method, Tuning};
 use dewar_program::*;
 use fastrand::Rng;
 
 use crate::support::*;
-use crate::{LIMITS, devices, open};
+use crate::{LIMITS, adapter, devices, open};
 
 fn results(program: &Program, tuning: Tuning, chunks: &[usize]) -> Vec<f32> {
     run(&mut Gpu::tuned(program, devices()[0].clone(), tuning, LIMITS, 1 << 30).unwrap(), chunks)
@@ -37,12 +37,16 @@ fn layer() -> Program {
 
 #[test]
 fn no_value_of_any_knob_changes_a_bit() {
-    let (program, usual, chunks) = (layer(), devices()[0].traits.tuning, [70, 1, 3, 20]);
+    let (program, usual, chunks) = (layer(), devices()[0].traits.tuning, [70, 1, 1, 3, 20]);
     let expected = results(&program, usual, &chunks);
     // Three tunings have every value between them.
     for turn in 0..3 {
-        let tuning =
-            KNOBS.iter().fold(usual, |tuning, knob| knob.turned(tuning, knob.values[turn % knob.values.len()]));
+        let tuning = devices()[0]
+            .traits
+            .method
+            .knobs()
+            .iter()
+            .fold(usual, |tuning, knob| knob.turned(tuning, knob.values[turn % knob.values.len()]));
         assert!(results(&program, tuning, &chunks) == expected, "{tuning:?}");
     }
 }
@@ -66,7 +70,7 @@ fn a_step_that_is_cut_after_every_line_of_workgroups_gives_the_same_bits() {
     let pages = Vec::from_iter((0..6).map(PageId));
     let segments = [0, 1].map(|at| Segment::chain(&tokens[at..], 0, &pages[3 * at..], RecurrentSlot(at), 69));
     for method in devices().iter().map(|device| device.traits.method) {
-        let device: Arc<_> = open(method).into();
+        let device: Arc<_> = open(&adapter(), method).into();
         let mut gpu = Gpu::new(&program, device.clone(), LIMITS, 1 << 30).unwrap();
         let [whole, cut] = [usize::MAX, 1].map(|most_work| {
             device.pace.set(most_work);

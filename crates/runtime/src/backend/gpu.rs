@@ -1,4 +1,4 @@
-//! A GPU, through wgpu.
+//! A GPU, through CUDA or wgpu.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use dewar_cpu::KvDtype;
-use dewar_gpu::{Adapter, Counter, Device, Gpu, KNOBS, Method, Needs, SplitWatch, Tuning};
+use dewar_gpu::{Adapter, Counter, Device, Gpu, Method, Needs, SplitWatch, Traits, Tuning};
 use dewar_program::{Executor, Footprint, PAGE_TOKENS, Program, StepError};
 use rayon::ThreadPool;
 
@@ -44,7 +44,7 @@ impl GpuBackend {
             let setting = (env!("CARGO_PKG_VERSION"), device.numerics_version());
             let tuning_file = calibrations.map(|folder| CalibrationFile::new(folder, "tuning-", setting));
             let stored = tuning_file.as_ref().and_then(CalibrationFile::recall).unwrap_or_default();
-            device.traits.tuning = with_stored(device.traits.tuning, &stored);
+            device.traits.tuning = with_stored(device.traits, &stored);
             let device = Arc::new(device);
             dewar_gpu::check_against_reference(&device)?;
             Ok(Self { device, memory, pool: pool.clone(), tuning_file })
@@ -52,13 +52,18 @@ impl GpuBackend {
         pool.install(|| match method {
             GpuMethod::Integer => open(Method::Integer),
             GpuMethod::Cooperative => open(Method::Cooperative),
-            GpuMethod::Auto => open(Method::Integer).or_else(|cause| open(Method::Cooperative).map_err(|_| cause)),
+            GpuMethod::Cuda => open(Method::Cuda),
+            GpuMethod::Auto => {
+                let (&usual, others) = adapter.methods().split_first().expect("every GPU has one");
+                open(usual).or_else(|cause| others.iter().find_map(|&other| open(other).ok()).ok_or(cause))
+            }
         })
     }
 
     /// It applies from the next time that this GPU is opened.
     pub fn remember(&self, tuning: Tuning) {
-        let values = BTreeMap::from(KNOBS.map(|knob| (knob.name, (knob.get)(&tuning))));
+        let values =
+            BTreeMap::from_iter(self.device.traits.method.knobs().iter().map(|knob| (knob.name, (knob.get)(&tuning))));
         self.tuning_file.iter().for_each(|file| file.remember(Some(&values)));
     }
 
@@ -67,9 +72,9 @@ impl GpuBackend {
     }
 }
 
-/// A value that no shader is written for is passed over.
-fn with_stored(tuning: Tuning, stored: &BTreeMap<String, usize>) -> Tuning {
-    KNOBS.iter().fold(tuning, |tuning, knob| {
+/// A value that no kernel is written for is passed over.
+fn with_stored(traits: Traits, stored: &BTreeMap<String, usize>) -> Tuning {
+    traits.method.knobs().iter().fold(traits.tuning, |tuning, knob| {
         let value = stored.get(knob.name).filter(|value| knob.values.contains(value));
         value.map_or(tuning, |&value| knob.turned(tuning, value))
     })
@@ -90,10 +95,10 @@ impl Backend for GpuBackend {
             device: name.clone(),
             driver: driver.clone(),
             kernels: Some(format!("{name}, {}", traits.method.name())),
-            kv_element_bytes: 2,
+            kv_element_bytes: traits.method.kv_element_bytes(),
             maps_weights: false,
             can_fail: true,
-            can_split: true,
+            can_split: traits.method != Method::Cuda,
             large_prefill_rows: Some(LARGE_PREFILL_ROWS),
         }
     }
@@ -103,7 +108,7 @@ impl Backend for GpuBackend {
     }
 
     fn check_support(&self, program: &Program) -> Result<(), &'static str> {
-        dewar_gpu::check_support(program)
+        dewar_gpu::check_support(program, self.device.traits.method)
     }
 
     fn memory(&self) -> Option<Memory> {
@@ -133,9 +138,9 @@ impl Backend for GpuBackend {
         Ok((Pooled::for_loading(gpu, &self.pool), split))
     }
 
-    /// The tower goes to the CPU if an image's activations do not fit one of the GPU's buffers.
+    /// The tower goes to the CPU if the GPU cannot run it, or an image's activations do not fit one of its buffers.
     fn for_vision(&self, tower: &Program, limits: StepLimits) -> Arc<dyn Backend> {
-        if Needs::of(tower, self.device.traits, limits).values_fit {
+        if self.check_support(tower).is_ok() && Needs::of(tower, self.device.traits, limits).values_fit {
             Arc::new(self.clone())
         } else {
             Arc::new(CpuBackend::new(KvDtype::F16, self.pool.clone()))
@@ -165,9 +170,12 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_stored_tuning_is_taken_as_far_as_the_shaders_allow_it() {
-        let stored = [("tile_rows", 64), ("row_threads", 7), ("float_dots", 1), ("unknown", 3)];
-        let found = with_stored(Tuning::default(), &stored.map(|(name, value)| (name.to_owned(), value)).into());
+    fn a_stored_tuning_is_taken_as_far_as_the_kernels_allow_it() {
+        let stored = [("tile_rows", 64), ("row_threads", 7), ("float_dots", 1), ("mma_rows", 64)];
+        let found = with_stored(
+            Traits { method: Method::Integer, ..Traits::cuda() },
+            &stored.map(|(name, value)| (name.to_owned(), value)).into(),
+        );
         assert_eq!(found, Tuning { tile_rows: 64, float_dots: true, ..Tuning::default() });
     }
 }

@@ -81,6 +81,11 @@ pub struct BackendInfo {
 }
 
 impl BackendInfo {
+    /// Only CUDA has a GPU's cache in 8 bits.
+    pub fn is_cuda(&self) -> bool {
+        self.kind == "gpu" && self.kv_element_bytes == 1
+    }
+
     pub fn name(&self) -> String {
         self.kernels.as_ref().map_or(self.kind.into(), |kernels| format!("{} ({kernels})", self.kind))
     }

@@ -1,4 +1,4 @@
-//! The graphics cards that Linux knows of, whether or not they have a Vulkan driver.
+//! The graphics cards that Linux knows of, whether or not they have a driver.
 
 use std::fs;
 use std::path::Path;

@@ -16,6 +16,7 @@ pub struct Offered<'a> {
     pub name: String,
     pub vendor: u32,
     pub is_software: bool,
+    pub is_cuda: bool,
     /// Opens it and runs its check.
     pub open: Box<dyn Fn() -> Result<Arc<dyn Backend>, String> + 'a>,
 }
@@ -37,11 +38,14 @@ impl Choice {
         self.gpu = verdict.map_err(|why| self.unused.push(UnusedGpu { gpu: offered.name.clone(), why })).ok();
     }
 
-    /// The first GPU, whatever its speed.
+    /// The first GPU, whatever its speed. If CUDA fails, Vulkan may still run the card.
     pub fn first(offered: &[Offered], cards: Vec<Card>) -> Self {
         let mut choice = Self::with_driverless(offered, cards);
-        if let Some(first) = offered.first() {
-            choice.consider(first, (first.open)().map_err(WhyUnused::Failed));
+        for offered in offered {
+            choice.consider(offered, (offered.open)().map_err(WhyUnused::Failed));
+            if choice.gpu.is_some() || !offered.is_cuda {
+                break;
+            }
         }
         choice
     }

@@ -84,7 +84,13 @@ pub fn plan(
     let tower = inputs.load_tower(&checkpoint, &mut warnings);
     model.tower.clone_from(&tower);
 
-    let backends = host.backends(inputs.kv_dtype(&model, &checkpoint))?;
+    let mut backends = host.backends(inputs.kv_dtype(&model, &checkpoint))?;
+    if let Some(why) = placement::reason_to_leave_cuda(&*backends.preferred, config, &model)
+        && let Some(other) = host.gpu_without_cuda()
+    {
+        warnings.push(Warning::NotOnCuda { gpu: other.info().device, why });
+        backends.preferred = other.clone();
+    }
     let (drafters, placed) = inputs.place_with_drafter(&backends, &mut model, &checkpoint, &mut warnings)?;
     let Placed { chosen: placement, fallback, warning } = placed.map_err(|misfit| inputs.misfit(host, misfit))?;
     warnings.extend(warning);

@@ -9,7 +9,7 @@ use dewar_program::{Footprint, SplitShape};
 
 use super::vision::VisionPlacement;
 use crate::backend::{Backend, DeviceMemory, MemoryNeeds, StepLimits};
-use crate::config::{AGENT_CONTEXT, ModelConfig};
+use crate::config::{AGENT_CONTEXT, KvCache, ModelConfig};
 use crate::error::{UnusedGpu, Warning, WhyUnused};
 use crate::host::Backends;
 
@@ -35,6 +35,20 @@ pub struct Placed {
 pub enum Misfit {
     Memory(Shortfall),
     Unsupported(&'static str),
+}
+
+const NO_SPLIT_ON_CUDA: &str = "the split runs on Vulkan, and not on CUDA";
+
+fn check_support(backend: &dyn Backend, config: &ModelConfig, model: &Model) -> Result<(), &'static str> {
+    if backend.info().is_cuda() && config.kv_cache == KvCache::F16 {
+        return Err("an f16 KV cache runs on Vulkan, and not on CUDA");
+    }
+    backend.check_support(&model.program)
+}
+
+pub fn reason_to_leave_cuda(backend: &dyn Backend, config: &ModelConfig, model: &Model) -> Option<&'static str> {
+    let split = config.ffn_split.filter(|_| SplitShape::of(&model.program).is_ok()).map(|_| NO_SPLIT_ON_CUDA);
+    check_support(backend, config, model).err().or(split).filter(|_| backend.info().is_cuda())
 }
 
 /// The preferred backend is taken unless the fallback would give an agent a context that it cannot.
@@ -64,9 +78,12 @@ fn place_on(
     config: &ModelConfig,
     model: &Model,
 ) -> Result<Placement, Misfit> {
-    backend.check_support(&model.program).map_err(Misfit::Unsupported)?;
-    let shape =
-        if backend.info().can_split { SplitShape::of(&model.program) } else { Err("the model does not run on a GPU") };
+    check_support(&**backend, config, model).map_err(Misfit::Unsupported)?;
+    let shape = match backend.info() {
+        info if info.can_split => SplitShape::of(&model.program),
+        info if info.is_cuda() => SplitShape::of(&model.program).and(Err(NO_SPLIT_ON_CUDA)),
+        _ => Err("the model does not run on a GPU"),
+    };
     let (units, unit) = shape.map_or((1, 0), |shape| (shape.inner / shape.unit, shape.unit));
     let most_units = match config.ffn_split {
         None => 0,

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use dewar_program::StepError;
 use wgpu::{BindGroup, Buffer, CommandEncoder, ComputePass, ComputePipeline};
 
-use crate::Device;
+use super::Device;
 use crate::shader::{Shader, files};
 
 pub struct Fence {
@@ -58,19 +58,20 @@ impl Readback {
             let (contents, count) = bytes.split_at(self.size);
             (count == self.count.to_ne_bytes()).then(|| take(contents))
         });
-        taken?.ok_or_else(|| device.fail("it left some of its work undone"))
+        taken?.ok_or_else(|| device.health.fail("it left some of its work undone"))
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Adapter, Method};
+    use crate::traits::Method;
+    use crate::webgpu::Adapter;
 
     #[test]
     #[ignore = "needs a GPU"]
     fn a_pass_that_never_ran_fails_the_device() {
-        let device = Device::open(&Adapter::all()[0], Method::Integer).unwrap();
+        let device = Device::open(&Adapter::all()[0], Method::Integer, Default::default()).unwrap().0;
         let (fence, staging) = (Fence::new(&device).unwrap(), device.staging(Fence::SIZE).unwrap());
         let read_back = |is_run: bool| {
             let (mut work, mut copy) = (device.encoder(), device.encoder());
@@ -80,6 +81,6 @@ mod tests {
             readback.wait(&device, &staging, |_| ())
         };
         assert!(read_back(true).is_ok() && read_back(true).is_ok());
-        assert!(read_back(false).is_err() && device.fallback_reason().unwrap().contains("undone"));
+        assert!(read_back(false).is_err() && device.health.check().unwrap_err().to_string().contains("undone"));
     }
 }
