@@ -12,7 +12,7 @@ use crate::traits::{Method, Traits};
 use crate::{cuda, webgpu};
 
 /// Raise these with any change that moves a bit of the cached state, or its layout, so that old disk caches miss.
-const WGSL_NUMERICS: u32 = 1;
+const WGSL_NUMERICS: u32 = 2;
 const CUDA_NUMERICS: u32 = 1;
 
 enum Api {
