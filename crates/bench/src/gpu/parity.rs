@@ -214,7 +214,11 @@ mod tests {
                 Ok(if drifts { Box::new(Drifting(cpu, 0.0, Vec::new())) } else { Box::new(cpu) })
             };
             let mut faults = Vec::new();
-            check_all(&program, &start, &[33], |_, fault| Ok(faults.extend(fault))).unwrap();
+            check_all(&program, &start, &[33], |_, fault| {
+                faults.extend(fault);
+                Ok(())
+            })
+            .unwrap();
             faults
         };
         assert_eq!(faults(false), Vec::<String>::new());

@@ -79,7 +79,10 @@ mod tests {
         let summaries = |script: &str, seconds| {
             let (mut command, mut found) = (Command::new("sh"), Vec::new());
             command.args(["-c", &format!("echo '{{\"summary\": \"one\"}}'; touch model; {script}")]);
-            let take = |record: Value| Ok(found.push(record["summary"].as_str().unwrap().to_owned()));
+            let take = |record: Value| {
+                found.push(record["summary"].as_str().unwrap().to_owned());
+                Ok(())
+            };
             run(&mut command, parent.path(), Duration::from_secs(seconds), take).unwrap();
             found
         };
