@@ -52,7 +52,7 @@ def test_it_is_preferred_decodes_from_graphs_and_no_cache_or_draft_changes_a_bit
         (tmp_path / "launches").unlink()
         first = answer(server)
         launches = (tmp_path / "launches").read_text().split()
-        assert launches.count("graph") >= 8 and "one_row_4bit" in launches
+        assert launches.count("graph") >= 8 and "one_row" in launches
         assert answer(server) == first
     with serve(model, *flags) as server:
         assert answer(server) == first

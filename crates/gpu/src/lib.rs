@@ -96,6 +96,7 @@ impl Gpu {
         cache_bytes: usize,
     ) -> Result<Self, StepError> {
         let traits = Traits { tuning, ..device.traits };
+        check_support(program, traits.method).map_err(|why| StepError::Device(why.into()))?;
         let compiled = plan::compile(program, traits, limits);
         let stream = device.stream()?;
         let state = State::new(device.clone(), stream.clone(), compiled.state.clone(), limits, cache_bytes)?;

@@ -3,7 +3,7 @@
 
 use std::path::Path;
 
-use dewar_cpu::{Cpu, Kernels};
+use dewar_cpu::{Cpu, Kernels, KvDtype};
 use dewar_engine::draft::{DraftRequest, Drafter, Neural, Reply};
 use dewar_formats::Checkpoint;
 use dewar_models::{Model, drafters};
@@ -35,11 +35,30 @@ fn attached(model: &Path, drafter: Option<&Path>) -> (Model, DraftStyle) {
     (model, style.unwrap())
 }
 
-/// Each with the error that it is allowed in float weights.
-fn executors(model: &Model) -> Vec<(Box<dyn Executor>, f32)> {
-    let mut executors: Vec<(Box<dyn Executor>, _)> = vec![(Box::new(Reference::new(model.program.clone())), 2e-3)];
-    Kernels::available()
-        .for_each(|kernels| executors.push((Box::new(Cpu::new(&model.program, kernels, 2).unwrap()), 0.03)));
+#[derive(Clone, Copy)]
+pub enum Tolerance {
+    /// Every draft token is the reference's, and each log-probability is this close.
+    Each(f32),
+    /// An 8-bit cache moves these random drafters' scores far enough to swap a few tokens.
+    Int8Cache,
+}
+
+impl Tolerance {
+    fn allows(self, errors: &[f32], swapped_share: f32) -> bool {
+        match self {
+            Self::Each(most) => swapped_share == 0.0 && errors.iter().all(|&error| error < most),
+            Self::Int8Cache => swapped_share <= 0.15 && errors.iter().sum::<f32>() <= 0.06 * errors.len() as f32,
+        }
+    }
+}
+
+fn executors(model: &Model) -> Vec<(Box<dyn Executor>, Tolerance)> {
+    let cpu = |kernels| Box::new(Cpu::new(&model.program, kernels, 2).unwrap()) as Box<dyn Executor>;
+    let mut executors = vec![
+        (cpu(Kernels::best().with_kv_dtype(KvDtype::Int8)), Tolerance::Int8Cache),
+        (Box::new(Reference::new(model.program.clone())), Tolerance::Each(2e-3)),
+    ];
+    executors.extend(Kernels::available().map(|kernels| (cpu(kernels), Tolerance::Each(0.03))));
     executors
 }
 
@@ -120,12 +139,12 @@ fn drafters_propose_what_the_outside_references_do() {
     check_drafts(executors);
 }
 
-pub fn check_drafts(executors: impl Fn(&Model) -> Vec<(Box<dyn Executor>, f32)>) {
+pub fn check_drafts(executors: impl Fn(&Model) -> Vec<(Box<dyn Executor>, Tolerance)>) {
     for (target, name) in HEADED.map(|name| (name, name)).into_iter().chain([(TARGET, "dflash"), (TARGET, "dflash2")]) {
         let tokens = list::<u32>(&expected(target)["prompt_ids"]);
         let (model, style) = attached(&fixture(target), (name != target).then(|| fixture(name)).as_deref());
         for (mut executor, tolerance) in executors(&model) {
-            let mut done = 0;
+            let (mut done, mut errors, mut agreements) = (0, vec![], vec![]);
             for want in list::<Value>(&read_json(&fixture(name).join("drafts.json"))) {
                 let (start, wanted) = (want["start"].as_u64().unwrap() as usize, list::<u32>(&want["tokens"]));
                 advance(&mut *executor, &tokens, std::mem::replace(&mut done, start), start);
@@ -147,7 +166,8 @@ pub fn check_drafts(executors: impl Fn(&Model) -> Vec<(Box<dyn Executor>, f32)>)
                         .unwrap();
                 }
                 let proposed: Vec<_> = drafter.propose(reply, depth)[0].iter().map(|draft| draft.token).collect();
-                assert_eq!(proposed, wanted, "{name} after {start}");
+                assert_eq!(proposed.len(), depth, "{name} after {start}");
+                agreements.extend(proposed.iter().zip(&wanted).map(|(found, wanted)| found == wanted));
 
                 let DraftStyle::Block { mask_token, .. } = style else { continue };
                 let block = [vec![tokens[start]], vec![mask_token; depth]].concat();
@@ -155,9 +175,11 @@ pub fn check_drafts(executors: impl Fn(&Model) -> Vec<(Box<dyn Executor>, f32)>)
                 let segment = Segment::tree(&block, &parents, start, &PAGES, SLOT);
                 let rows = executor.run_pass(0, Step { segments: &[segment] }).unwrap().rows().skip(1);
                 for ((row, id), wanted) in rows.zip(list(&want["top1_ids"])).zip(list::<f32>(&want["top1_logprobs"])) {
-                    assert!((logprob(row, id) - wanted).abs() < tolerance, "{name} after {start}");
+                    errors.push((logprob(row, id) - wanted).abs());
                 }
             }
+            let swapped = agreements.iter().filter(|&&agrees| !agrees).count() as f32 / agreements.len() as f32;
+            assert!(tolerance.allows(&errors, swapped), "{name}: {agreements:?}, {errors:?}");
         }
     }
 }

@@ -2,11 +2,14 @@
 
 use std::sync::{Arc, LazyLock};
 
+use dewar_cpu::{Kernels, KvDtype};
 use dewar_engine::{Native, STEP_OUTPUTS, STEP_ROWS};
-use dewar_gpu::{Adapter, Device, Gpu, Limits, Needs};
+use dewar_gpu::{Adapter, Device, Gpu, Limits, Method, Needs};
+use dewar_models::Model;
 use dewar_program::{Executor, Footprint, Program};
 use fastrand::Rng;
 
+use crate::drafters::Tolerance;
 use crate::support::*;
 use crate::{drafters, drafting, exactness, families, vision};
 
@@ -24,20 +27,38 @@ fn start(program: &Program, device: &Arc<Device>) -> (Box<dyn Executor>, Footpri
     )
 }
 
+/// CUDA's cache always has 8 bits, so its error is held to that of the CPU with such a cache.
+fn error_bound(name: &str, model: &Model, device: &Device) -> f32 {
+    if device.traits.method != Method::Cuda {
+        return if name.contains('-') { 0.35 } else { 0.01 };
+    }
+    let (errors, _) = families::errors(name, &cpu_engine(model, Kernels::best().with_kv_dtype(KvDtype::Int8), 1, 64));
+    1.5 * errors[errors.len() / 2]
+}
+
+/// CUDA leaves EXL3 to Vulkan, and must say so.
+fn devices_for(name: &str, program: &Program) -> Vec<&'static Arc<Device>> {
+    let runs = |device: &&Arc<Device>| {
+        let is_refused = name.contains("exl3") && device.traits.method == Method::Cuda;
+        if is_refused {
+            let refusal = Gpu::new(program, Arc::clone(device), LIMITS, 1 << 30).err().unwrap();
+            assert!(refusal.to_string().contains("EXL3 weights run on Vulkan"), "{refusal}");
+        }
+        !is_refused
+    };
+    DEVICES.iter().filter(runs).collect()
+}
+
 /// A GGUF file's tensors are those of its folder, so one of them is enough.
 #[test]
 #[ignore = "needs a GPU"]
 fn each_family_and_format_is_close_to_the_outside_references() {
     for name in families::MODELS.into_iter().filter(|name| !name.ends_with(".gguf") || *name == "qwen3_5.gguf") {
         let model = load(name);
-        for device in &*DEVICES {
-            if let Err(why) = dewar_gpu::check_support(&model.program, device.traits.method) {
-                assert!(name.contains("exl3") && why.contains("on Vulkan, and not on CUDA"), "{name}: {why}");
-                continue;
-            }
+        for device in devices_for(name, &model.program) {
             let (executor, footprint) = start(&model.program, device);
             let (errors, _) = families::errors(name, &Native::start(executor, options(&model, footprint)).unwrap());
-            let (median, bound) = (errors[errors.len() / 2], if name.contains('-') { 0.35 } else { 0.01 });
+            let (median, bound) = (errors[errors.len() / 2], error_bound(name, &model, device));
             assert!(median < bound, "{name} with {}: {median}", device.traits.method.name());
         }
     }
@@ -47,8 +68,9 @@ fn each_family_and_format_is_close_to_the_outside_references() {
 #[ignore = "needs a GPU"]
 fn a_row_of_a_tree_equals_a_chain_to_it() {
     let mut rng = Rng::with_seed(1);
-    for program in each_kind().map(|name| load(name).program) {
-        for device in &*DEVICES {
+    for name in each_kind() {
+        let program = load(name).program;
+        for device in devices_for(name, &program) {
             drafting::check_trees(&mut rng, || start(&program, device).0, [2, 60], 2);
         }
     }
@@ -66,7 +88,8 @@ fn neighbours_drafting_caches_eviction_and_restarts_change_no_bit() {
 #[test]
 #[ignore = "needs a GPU"]
 fn drafters_propose_what_the_outside_references_do() {
-    drafters::check_drafts(|model| vec![(start(&model.program, &DEVICES[0]).0, 0.03)]);
+    let tolerance = if DEVICES[0].traits.method == Method::Cuda { Tolerance::Int8Cache } else { Tolerance::Each(0.03) };
+    drafters::check_drafts(|model| vec![(start(&model.program, &DEVICES[0]).0, tolerance)]);
 }
 
 #[cfg(target_os = "linux")]
