@@ -194,7 +194,11 @@ mod tests {
             let Placement { limits, memory, .. } = place(&backends, &config, &model).unwrap().chosen;
             (memory.context, limits.split_channels)
         };
-        let ((longest, none), (shorter, most)) = (plan(false, None), plan(true, None));
+        let whole = ModelConfig { context: Some(model.context), ..ModelConfig::default() };
+        let Err(Misfit::Memory(Shortfall { fits: longest, .. })) = place(&backends, &whole, &model) else {
+            panic!("the card holds the whole context");
+        };
+        let ((_, none), (shorter, most)) = (plan(false, None), plan(true, None));
         assert!(shorter < longest && [none, most] == [0, 3584]);
         assert!((1..most).contains(&plan(true, Some(shorter.midpoint(longest))).1));
         assert_eq!(plan(true, Some(longest)), (longest, 0));
