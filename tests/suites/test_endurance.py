@@ -1,6 +1,5 @@
 """A server under bursts, slow and vanishing clients, pauses and oversized requests, with its memory capped."""
 
-import asyncio
 import collections
 import contextlib
 import http.client
@@ -75,20 +74,16 @@ def opened(stack, server, data):
 
 @pytest.mark.parametrize("count", [1000, 3000])
 def test_a_burst_gets_only_200s_and_503s(count):
-    async def burst(address):
-        async def one(reader, writer):
-            writer.write(raw(CHAT, HELLO | {"max_tokens": 30, "ignore_eos": True}))
-            text = await reader.read()
-            writer.close()
-            return int(text.split()[1]), b"retry-after: 1" in text
+    def outcome(connection):
+        with connection, connection.makefile("rb") as stream:
+            text = stream.read()
+        return int(text.split()[1]), b"retry-after: 1" in text
 
-        async def at_once():
-            return await one(*await asyncio.open_connection(*address))
-
-        return await asyncio.gather(*(at_once() for _ in range(count)))
-
-    with capped() as server:
-        outcomes = collections.Counter(asyncio.run(burst(server.address)))
+    request = raw(CHAT, HELLO | {"max_tokens": 30, "ignore_eos": True})
+    with capped() as server, contextlib.ExitStack() as stack:
+        # Each sends as soon as it connects, since a full server lets a silent connection go.
+        connections = [opened(stack, server, request) for _ in range(count)]
+        outcomes = collections.Counter(map(outcome, connections))
     print(outcomes)
     assert set(outcomes) == {(200, False), (503, True)}
 

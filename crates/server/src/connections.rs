@@ -187,6 +187,8 @@ impl Connection {
             let mut talk = pin!(http.serve_connection(TokioIo::new(watched), service_fn(answer)));
             loop {
                 tokio::select! {
+                    // A request that has arrived is read before its connection is judged idle.
+                    biased;
                     _ = &mut talk => break,
                     () = self.crowded.notified() => if idle.has_lasted(IDLE_WHEN_FULL) { return },
                 }
