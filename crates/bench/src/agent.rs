@@ -71,6 +71,8 @@ pub struct Report {
     rounds: usize,
     /// Dewar's comes first.
     rows: Vec<Row>,
+    /// Dewar with `--draft off`.
+    undrafted: Totals,
 }
 
 pub fn run(config: &BenchConfig, host: &Host, plan: &LoadPlan) -> Result<Report> {
@@ -80,17 +82,17 @@ pub fn run(config: &BenchConfig, host: &Host, plan: &LoadPlan) -> Result<Report>
         tracing::info!("Round {round} of {}", config.rounds);
         rounds.push(replay(config, host, plan, &runs)?);
     }
-    let names = ["Dewar"].into_iter().chain(PEER_MODES.map(|(name, _)| name)).take(rounds[0].len());
-    let rows = names.enumerate().map(|(index, server)| {
+    let typical = |index: usize| {
         let of = |time: fn(&Totals) -> f64| median(rounds.iter().map(|round| time(&round[index]))).unwrap_or(0.0);
-        let totals = Totals {
+        Totals {
             seconds: of(|totals| totals.seconds),
             prompt_seconds: of(|totals| totals.prompt_seconds),
             reply_seconds: of(|totals| totals.reply_seconds),
             ..rounds[0][index]
-        };
-        Row { server, totals }
-    });
+        }
+    };
+    let names = ["Dewar"].into_iter().chain(PEER_MODES.map(|(name, _)| name)).take(rounds[0].len() - 1);
+    let rows = names.enumerate().map(|(index, server)| Row { server, totals: typical(index) });
     let turns = runs.iter().map(|run| run.turns.len()).sum();
     Ok(Report {
         setting: Setting::new(host, plan),
@@ -98,18 +100,21 @@ pub fn run(config: &BenchConfig, host: &Host, plan: &LoadPlan) -> Result<Report>
         turns,
         rounds: config.rounds,
         rows: rows.collect(),
+        undrafted: typical(rounds[0].len() - 1),
     })
 }
 
-/// From cold servers. They take turns run by run, so that all meet the same noise.
+/// From cold servers. They take turns run by run, so that all meet the same noise. The totals are Dewar's, the
+/// peers', and Dewar's without drafting.
 fn replay(config: &BenchConfig, host: &Host, plan: &LoadPlan, runs: &[Run]) -> Result<Vec<Totals>> {
     let dewar = Server::dewar(config, host, plan.context(), true)?;
+    let undrafted = Server::dewar(config, host, plan.context(), false)?;
     // The peer sets its whole cache aside at once, so it gets no more than the longest turn needs.
     let context = longest_turn(&dewar, runs)?;
     let start = |folder| PEER_MODES.map(|(_, flags)| Server::llama(folder, host, plan, [1, context], flags));
     let peers = config.peer.as_deref().into_iter().flat_map(start).collect::<Result<Vec<_>>>()?;
     let end_tokens = peers.first().map(end_tokens).transpose()?.unwrap_or_default();
-    let (mut totals, mut exchanges) = (vec![Totals::default(); 1 + peers.len()], Vec::new());
+    let (mut totals, mut exchanges) = (vec![Totals::default(); 2 + peers.len()], Vec::new());
     for run in runs {
         let first = exchanges.len();
         for (index, turn) in run.turns.iter().enumerate() {
@@ -117,6 +122,9 @@ fn replay(config: &BenchConfig, host: &Host, plan: &LoadPlan, runs: &[Run]) -> R
             let extends_last = index > 0 && turn.extends(&run.turns[index - 1]);
             let exchange = Exchange::new(&answer.body, &exchanges, extends_last)?;
             totals[0].add(&exchange, &answer)?;
+            let plain = undrafted.post(recording::ROUTE, &request(turn))?;
+            ensure!(token_ids(&plain.body["choices"][0]["token_ids"])? == exchange.reply, "drafting changed a reply");
+            totals[1 + peers.len()].add(&exchange, &plain)?;
             exchanges.push(exchange);
         }
         for (peer, totals) in peers.iter().zip(&mut totals[1..]) {
@@ -195,7 +203,7 @@ fn end_tokens(peer: &Server) -> Result<Vec<u32>> {
 
 impl Report {
     pub fn print(&self, out: &mut impl Write) -> io::Result<()> {
-        let Self { setting, runs, turns, rounds, rows } = self;
+        let Self { setting, runs, turns, rounds, rows, undrafted } = self;
         writeln!(out, "{setting}, {runs} runs of {turns} turns in all, median of {rounds} rounds\n")?;
         writeln!(out, "{:24}{:>9}{:>9}{:>9}     Read  Twice  Replies read  Written", "", "Time", "Prompts", "Replies")?;
         for (index, Row { server, totals }) in rows.iter().enumerate() {
@@ -207,6 +215,10 @@ impl Report {
             }
             writeln!(out)?;
         }
-        Ok(())
+        let (seconds, gain) = (undrafted.reply_seconds, undrafted.reply_seconds / rows[0].totals.reply_seconds);
+        writeln!(
+            out,
+            "\nWith --draft off, Dewar's replies take {seconds:.1} s, so drafting makes them {gain:.2}x as fast"
+        )
     }
 }

@@ -8,6 +8,10 @@ pub trait Guide: Send {
     /// The whole token mask. This is far slower than `permits`. If it is empty, any token is allowed.
     fn permitted(&mut self) -> Vec<u32>;
     fn advance(&mut self, token: u32);
+    /// The likely tokens of the text that must come next. They are only drafted, and asking changes no other answer.
+    fn forced_tokens(&mut self) -> Vec<u32> {
+        Vec::new()
+    }
     /// An independent copy of the state.
     fn fork(&self) -> Box<dyn Guide>;
 }

@@ -84,6 +84,10 @@ impl Sampler {
         Self { bias, guide, ..self }
     }
 
+    pub fn forced_tokens(&mut self) -> Vec<u32> {
+        self.guide.as_mut().map_or(Vec::new(), |guide| guide.forced_tokens())
+    }
+
     /// Picks the token for `position` from finite logits, and counts it as part of the reply.
     pub fn pick(&mut self, logits: &[f32], position: usize) -> u32 {
         let logits = self.adjust(logits);

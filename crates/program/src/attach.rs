@@ -1,7 +1,9 @@
 //! Attaches a drafter for speculative decoding to its target model. The drafter's state lives in the model's KV pages
 //! and recurrent-state slots, and the model's steps update it, so the caches store and restore it with no extra code.
 
-use crate::{Op, Program, Value};
+use std::sync::Arc;
+
+use crate::{Op, Program, ShortHead, Value};
 
 /// How a drafter's passes are used. Each segment starts with the newest token, which the model has not yet run.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -20,6 +22,17 @@ pub enum DraftStyle {
 }
 
 impl Program {
+    /// Adds a last pass. It writes no state, so it is no part of the fingerprint.
+    pub fn attach_short_head(&mut self, pass: Program, tokens: Arc<[u32]>) {
+        assert!(self.short_head.is_none() && tokens.is_sorted());
+        self.short_head = Some(ShortHead { pass: self.passes.len(), tokens });
+        self.passes.push(pass);
+    }
+
+    pub fn short_head(&self) -> Option<&ShortHead> {
+        self.short_head.as_ref()
+    }
+
     /// Appends the ops of `context` that the drafter's state depends on. Its `InputEmbeddings` ops are replaced, in
     /// order, by the model's `hidden_states`.
     pub fn attach(&mut self, context: &Program, hidden_states: &[Value], passes: Vec<Program>) {

@@ -15,7 +15,8 @@ impl Program {
     pub fn fingerprint(&self) -> [u8; 32] {
         let digests = self.matrices().into_par_iter().map(|matrix| (matrix.id(), matrix.digest())).collect();
         let mut fingerprinter = Fingerprinter { hasher: blake3::Hasher::new(), digests };
-        for op in self.ops().iter().chain(self.passes().iter().flat_map(Self::ops)) {
+        let passes = &self.passes()[..self.short_head().map_or(self.passes().len(), |short| short.pass)];
+        for op in self.ops().iter().chain(passes.iter().flat_map(Self::ops)) {
             fingerprinter.op(op).sizes(&op.inputs().iter().map(|input| input.0).collect::<Vec<_>>());
         }
         fingerprinter.hasher.finalize().into()

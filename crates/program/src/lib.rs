@@ -20,7 +20,7 @@ pub use op::{
     Activation, Attention, Conv, DeltaRule, DynamicConv, Experts, Function, Indexer, KeySharing, Linear, MambaScan,
     Mask, Ngrams, Norm, Op, Rope, Routing, Scoring, Value,
 };
-pub use program::{PASS_OUTPUTS, Program, Shape};
+pub use program::{PASS_OUTPUTS, Program, Shape, ShortHead};
 pub use split::{ByteMatrix, SIGN_HASH, SecondDevice, SplitShape, StagedBlock, hadamard_rotate};
 pub use step::{Branch, Logits, PAGE_TOKENS, PageId, RecurrentSlot, Segment, StateId, Step};
 pub use tower::{Encoder, MERGE, Tower};

@@ -1,6 +1,7 @@
 //! The compute graph: a list of ops whose shapes are checked as they are added.
 
 use std::collections::HashSet;
+use std::sync::Arc;
 
 use dewar_formats::{Encoding, Matrix, Source};
 
@@ -16,6 +17,14 @@ pub struct Shape {
 /// The most outputs in a step of a drafter's pass.
 pub const PASS_OUTPUTS: usize = 32;
 
+/// A copy of a drafter's pass 0 that scores only the likely part of the vocabulary, as in FR-Spec.
+#[derive(Clone, Debug)]
+pub struct ShortHead {
+    pub pass: usize,
+    /// The token of each of its logits, in rising order.
+    pub tokens: Arc<[u32]>,
+}
+
 /// A model's compute graph, as ops in execution order. The model's last op yields the logits, and ops that maintain a
 /// drafter's state may follow it. A *pass* is an auxiliary graph on the same executor, such as a drafter's forward pass
 /// or one layer of a vision encoder.
@@ -26,6 +35,7 @@ pub struct Program {
     /// Where a drafter's ops begin.
     pub(crate) drafter_start: Option<usize>,
     pub(crate) passes: Vec<Program>,
+    pub(crate) short_head: Option<ShortHead>,
 }
 
 impl Program {

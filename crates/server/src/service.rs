@@ -65,6 +65,10 @@ impl Guide for ChatGuide {
         }
     }
 
+    fn forced_tokens(&mut self) -> Vec<u32> {
+        self.0.forced_tokens()
+    }
+
     fn fork(&self) -> Box<dyn Guide> {
         Box::new(Self(self.0.clone()))
     }

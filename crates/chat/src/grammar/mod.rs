@@ -38,6 +38,8 @@ pub struct Guide {
     end_tokens: Vec<u32>,
     /// Gone once the reply has ended, or the grammar has met one of llguidance's limits.
     matcher: Option<Matcher>,
+    /// A copy that looks ahead for drafts. That uses up a matcher's limits, which must not depend on drafting.
+    scout: Option<Matcher>,
     budget: Option<Budget>,
     opener: Option<Opener>,
     tokens: usize,
@@ -52,7 +54,7 @@ impl Clone for Guide {
     fn clone(&self) -> Self {
         let (matcher, budget) = (self.matcher.as_ref().map(Matcher::deep_clone), self.budget.clone());
         let (tokenizer, end_tokens, opener) = (self.tokenizer.clone(), self.end_tokens.clone(), self.opener.clone());
-        Self { tokenizer, end_tokens, matcher, budget, opener, relaxed: self.relaxed.clone(), ..*self }
+        Self { tokenizer, end_tokens, matcher, scout: None, budget, opener, relaxed: self.relaxed.clone(), ..*self }
     }
 }
 
@@ -90,6 +92,7 @@ impl Guide {
             tokenizer,
             end_tokens,
             matcher,
+            scout: None,
             budget,
             opener,
             tokens: 0,
@@ -136,6 +139,16 @@ impl Guide {
         tokens
     }
 
+    /// The usual tokens of the text that must come next. A model may spell it with others.
+    pub fn forced_tokens(&mut self) -> Vec<u32> {
+        if let Some(budget) = self.budget.as_ref().filter(|budget| budget.left == 0 && !budget.ending.is_empty()) {
+            return budget.ending.iter().copied().collect();
+        }
+        let Some(matcher) = &self.matcher else { return Vec::new() };
+        let bytes = self.scout.get_or_insert_with(|| matcher.deep_clone()).compute_ff_bytes();
+        matcher.tok_env().map_or(Vec::new(), |vocabulary| vocabulary.tok_trie().greedy_tokenize(&bytes))
+    }
+
     pub fn advance(&mut self, token: u32) {
         let was_forced = self.forced() == Some(token);
         if let Some(Budget { left, parser, ending }) = &mut self.budget {
@@ -152,9 +165,11 @@ impl Guide {
         let is_end = self.end_tokens.contains(&token);
         let ended = self.matcher.take_if(|matcher| is_end || matcher.consume_token(token).is_err());
         self.has_given_up |= ended.is_some_and(|matcher| matcher.is_error());
+        self.scout.take_if(|scout| is_end || scout.consume_token(token).is_err());
         self.tokens += 1;
         if self.tokens.is_multiple_of(REFUEL_EVERY) {
             self.permitted();
+            self.scout = None;
         }
     }
 }

@@ -11,6 +11,7 @@ fn guide(chat: &Chat, conversation: &Conversation) -> Guide {
 fn accepts(chat: &Chat, conversation: &Conversation, text: &str) -> bool {
     let mut guide = guide(chat, conversation);
     chat.tokenizer.encode(text, false).unwrap().into_iter().chain([chat.end_tokens[0]]).all(|token| {
+        guide.forced_tokens();
         let is_permitted = guide.permits(token);
         assert_eq!(guide.permitted().contains(&token), is_permitted, "{token} in {text}");
         guide.advance(token);
@@ -39,6 +40,26 @@ fn strict() -> Tool {
     let schema =
         json!({"type": "object", "properties": properties, "required": ["mode", "count"], "$defs": {"Point": point}});
     Tool { strict: true, ..tool("open", schema) }
+}
+
+#[test]
+fn forced_text_is_drafted_and_is_always_what_comes() {
+    for format in FORMATS {
+        let (chat, conversation) =
+            (chat(format), Conversation { tool_choice: ToolChoice::Required, ..asking(vec![strict()]) });
+        let calls = vec![call("open", json!({"mode": "rw", "count": 12, "point": {"x": 1}}))];
+        let text = written(&chat, &conversation, &Message { calls, ..Message::new(Role::Assistant, "") });
+        let (mut guide, tokens) = (guide(&chat, &conversation), chat.tokenizer.encode(&text, false).unwrap());
+        let bytes = |tokens: &[u32]| tokens.iter().flat_map(|&token| chat.tokenizer.bytes(token)).collect::<Vec<u8>>();
+        let mut drafted = String::new();
+        for (index, &token) in tokens.iter().enumerate() {
+            let forced = bytes(&guide.forced_tokens());
+            assert!(bytes(&tokens[index..]).starts_with(&forced), "{}, token {index} of {text}", format.name);
+            drafted += &String::from_utf8_lossy(&forced);
+            guide.advance(token);
+        }
+        assert!(drafted.contains("open") && !drafted.contains("12"), "{drafted}");
+    }
 }
 
 #[test]

@@ -149,6 +149,7 @@ pub fn check_drafts(executors: impl Fn(&Model) -> Vec<(Box<dyn Executor>, Tolera
                 let (start, wanted) = (want["start"].as_u64().unwrap() as usize, list::<u32>(&want["tokens"]));
                 advance(&mut *executor, &tokens, std::mem::replace(&mut done, start), start);
                 let reply = Reply {
+                    forced_tokens: &[],
                     id: 0,
                     salt: [0; 32],
                     tokens: &tokens[..=start],
@@ -182,6 +183,68 @@ pub fn check_drafts(executors: impl Fn(&Model) -> Vec<(Box<dyn Executor>, Tolera
             assert!(tolerance.allows(&errors, swapped), "{name}: {agreements:?}, {errors:?}");
         }
     }
+}
+
+/// The first token that is drafted after `tokens`.
+fn first_draft(model: &Model, style: DraftStyle, tokens: &[u32]) -> u32 {
+    let mut executor = Cpu::new(&model.program, Kernels::best(), 2).unwrap();
+    advance(&mut executor, tokens, 0, tokens.len() - 1);
+    let reply = Reply { id: 0, salt: [0; 32], tokens, prompt_len: 1, sampling: Default::default(), forced_tokens: &[] };
+    let mut drafter =
+        Neural::new(style, Box::new(|| panic!("damaged"))).with_short_head(model.program.short_head().cloned());
+    drafter.propose(reply, 1);
+    let ask = DraftRequest { reply, depth: 1, pages: &PAGES, slot: SLOT, image_spans: &[] };
+    drafter.draft_round(&[ask], &mut executor).unwrap();
+    drafter.propose(reply, 1)[0][0].token
+}
+
+#[test]
+fn a_short_head_drafts_among_its_tokens_until_the_text_leaves_them() {
+    let rng = &mut fastrand::Rng::with_seed(3);
+    for drafter in [None, Some("dflash"), Some("dflash2"), Some("llama")] {
+        let [(whole, style), (mut short, _)] =
+            [(); 2].map(|()| attached(&fixture(TARGET), drafter.map(fixture).as_deref()));
+        drafters::attach_short_head(&mut short, (1..512).step_by(2).collect());
+        assert_eq!(short.program.fingerprint(), whole.program.fingerprint());
+        let mut agreements = 0;
+        for _ in 0..8 {
+            let [odd, even] = [1, 0].map(|bit| (0..20).map(|_| 2 * rng.u32(..256) + bit).collect::<Vec<_>>());
+            let (found, wanted) = (first_draft(&short, style, &odd), first_draft(&whole, style, &odd));
+            // DFlash2 rescores its best few, which are others here.
+            assert!(
+                found % 2 == 1 && (found == wanted || wanted % 2 == 0 || drafter == Some("dflash2")),
+                "{drafter:?}"
+            );
+            agreements += usize::from(found == wanted);
+            assert_eq!(first_draft(&short, style, &even), first_draft(&whole, style, &even), "{drafter:?}");
+        }
+        assert!((1..8).contains(&agreements), "{drafter:?}: {agreements}");
+    }
+}
+
+/// The drafter is the model itself with half its ids in reverse, so it is right only if every token is translated.
+#[test]
+fn a_drafter_with_another_tokenizer_is_translated() {
+    let reversed = copy_of("llama");
+    let mut tensors = take_tensors(reversed.path());
+    for tensor in tensors.iter_mut().filter(|tensor| tensor.0.contains("embed_tokens") || tensor.0.contains("lm_head"))
+    {
+        let (bytes, row) = (&mut tensor.3, 2 * 64);
+        let rows: Vec<u8> = bytes[..256 * row].chunks(row).rev().flatten().copied().collect();
+        bytes[..256 * row].copy_from_slice(&rows);
+    }
+    save(&reversed.path().join("model.safetensors"), &tensors);
+    edit_json(&reversed.path().join("tokenizer.json"), |tokenizer| {
+        let ids = tokenizer["model"]["vocab"].as_object_mut().unwrap().values_mut();
+        ids.filter(|id| id.as_u64() < Some(256)).for_each(|id| *id = json!(255 - id.as_u64().unwrap()));
+    });
+    let server = Server::start(&fixture("llama"), &["--draft", reversed.path().to_str().unwrap()]);
+    let rng = &mut fastrand::Rng::with_seed(2);
+    let right = (0..12).filter(|_| {
+        let body = json!({"prompt": tokens(rng, 20), "max_tokens": 3, "temperature": 0, "ignore_eos": true});
+        counts(&server.post("/v1/completions", &body))[1] == 1
+    });
+    assert!(right.count() >= 9);
 }
 
 fn counts(reply: &Value) -> [u64; 2] {
@@ -263,16 +326,6 @@ fn a_drafter_that_does_not_fit_is_refused_with_both_names() {
         edit_json(&folder.path().join("config.json"), |config| config[key] = value);
         refusal(TARGET, folder.path(), &["modèle copié", "cannot draft for qwen3_5-mtp", cause]);
     }
-    let other_words = copy_of("qwen3");
-    edit_json(&other_words.path().join("tokenizer.json"), |tokenizer| {
-        let vocab = &mut tokenizer["model"]["vocab"];
-        (vocab["a"], vocab["b"]) = (vocab["b"].clone(), vocab["a"].clone());
-    });
-    refusal(
-        "llama",
-        other_words.path(),
-        &["modèle copié", "cannot draft for llama", "vocabularies differ in 2 tokens"],
-    );
     let sidecar = with_head(TARGET, "mtp.safetensors", |_| {});
     refusal("llama", &sidecar.path().join("mtp.safetensors"), &["mtp cannot draft for llama", "Qwen3.5"]);
 }

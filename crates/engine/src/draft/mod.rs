@@ -4,6 +4,8 @@
 mod acceptance;
 mod chooser;
 mod cost;
+mod forced_text;
+mod history;
 mod neural;
 mod ngram_index;
 mod prompt_lookup;
@@ -12,6 +14,7 @@ mod tree;
 use dewar_program::{Executor, ImageSpan, PageId, RecurrentSlot, StepError};
 
 pub use chooser::Drafting;
+pub use forced_text::ForcedText;
 pub use neural::Neural;
 pub use prompt_lookup::PromptLookup;
 pub(crate) use tree::DraftTree;
@@ -32,6 +35,8 @@ pub struct Reply<'a> {
     pub tokens: &'a [u32],
     pub prompt_len: usize,
     pub sampling: Sampling,
+    /// The likely tokens of the text that its grammar forces next.
+    pub forced_tokens: &'a [u32],
 }
 
 /// A request for runs of up to `depth` draft tokens. The pages and the recurrent-state slot cover all of the reply's

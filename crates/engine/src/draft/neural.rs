@@ -3,7 +3,7 @@
 
 use std::collections::HashMap;
 
-use dewar_program::{DraftStyle, Executor, PASS_OUTPUTS, Segment, Shortlist, Step, StepError};
+use dewar_program::{DraftStyle, Executor, PASS_OUTPUTS, Segment, ShortHead, Shortlist, Step, StepError};
 
 use super::acceptance::{self, AcceptanceRates, Choices};
 use super::{DraftRequest, DraftToken, Drafter, MAX_DEPTH, Reply};
@@ -14,6 +14,10 @@ use crate::outputs::Outputs;
 const RANKED: usize = 16;
 /// Each round of a chain recomputes its earlier draft tokens, so long chains do not pay.
 const LONGEST_CHAIN: usize = 8;
+/// A short head is used while it has all but a few of a text's last tokens. Other languages than its tokenizer's first
+/// need the whole head.
+const RECENT_TOKENS: usize = 64;
+const MOST_MISSED: usize = 12;
 /// The parents of a tree with one branch.
 const LINE: [usize; MAX_DEPTH + 1] = {
     let (mut parents, mut row) = ([0; MAX_DEPTH + 1], 1);
@@ -40,6 +44,7 @@ struct Prediction {
 
 pub struct Neural {
     style: DraftStyle,
+    short_head: Option<ShortHead>,
     rates: AcceptanceRates,
     states: HashMap<u64, DraftState>,
     /// `None` once the drafter has been found damaged.
@@ -49,7 +54,26 @@ pub struct Neural {
 impl Neural {
     /// If a pass gives a non-finite value, `report_damage` is called and the drafter stops for good.
     pub fn new(style: DraftStyle, report_damage: Box<dyn FnOnce() + Send>) -> Self {
-        Self { style, rates: AcceptanceRates::default(), states: HashMap::new(), report_damage: Some(report_damage) }
+        Self {
+            style,
+            short_head: None,
+            rates: AcceptanceRates::default(),
+            states: HashMap::new(),
+            report_damage: Some(report_damage),
+        }
+    }
+
+    pub fn with_short_head(self, short_head: Option<ShortHead>) -> Self {
+        Self { short_head, ..self }
+    }
+
+    fn short_head_for(&self, asks: &[DraftRequest]) -> Option<&ShortHead> {
+        self.short_head.as_ref().filter(|short| {
+            asks.iter().all(|ask| {
+                let recent = ask.reply.tokens.iter().rev().take(RECENT_TOKENS);
+                recent.filter(|token| short.tokens.binary_search(token).is_err()).count() <= MOST_MISSED
+            })
+        })
     }
 
     /// Runs the draft pass over each reply's newest token and the tokens from `more`. Returns `None` if the drafter is
@@ -72,7 +96,9 @@ impl Neural {
             ..Segment::tree(tokens, &LINE[..tokens.len()], start(ask), ask.pages, ask.slot)
         });
         let step = Step { segments: &segments.collect::<Vec<_>>() };
-        let mut rows = Outputs::of(executor, Some(0), step, Some(vocab_size))?;
+        let short = self.short_head_for(asks);
+        let (pass, vocab_size) = short.map_or((0, vocab_size), |short| (short.pass, short.tokens.len()));
+        let mut rows = Outputs::of(executor, Some(pass), step, Some(vocab_size))?;
         let prediction = |row: usize| {
             if let Some(Shortlist { tokens, floor, extra }) = rows.shortlist(row)
                 && let Some(ranked) = best_above(tokens.iter().copied(), *floor, ranked)
@@ -83,7 +109,13 @@ impl Neural {
             let (logits, extra) = row.split_at(vocab_size);
             Ok(are_finite(row).then(|| Prediction { ranked: best(logits, ranked), extra: extra.to_vec() }))
         };
-        (0..asks.len() * outputs).map(prediction).collect()
+        let mut predictions: Option<Vec<_>> =
+            (0..asks.len() * outputs).map(prediction).collect::<Result<_, StepError>>()?;
+        if let Some(short) = short {
+            let ranked = predictions.iter_mut().flatten().flat_map(|prediction| &mut prediction.ranked);
+            ranked.for_each(|(token, _)| *token = short.tokens[*token as usize]);
+        }
+        Ok(predictions)
     }
 
     /// Adds one position to a reply's draft, and returns its likeliest token.

@@ -9,7 +9,7 @@ const OCCURRENCES: usize = 8;
 /// Matches are not measured further.
 pub const LONGEST_MATCH: usize = 32;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct NgramIndex {
     tokens: Vec<u32>,
     /// Maps an n-gram's hash to the position after its latest occurrence.

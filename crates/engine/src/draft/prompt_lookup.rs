@@ -1,18 +1,15 @@
-//! Prompt lookup, also called n-gram speculative decoding. It drafts by copying from the prompt, the reply so far, or a
-//! recent reply with the same salt. For each reply, it learns the acceptance rate of each match length.
+//! Prompt lookup, also called n-gram speculative decoding. It drafts by copying from the prompt, the reply so far, or an
+//! earlier reply with the same salt. For each reply, it learns the acceptance rate of each match length.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::HashMap;
 use std::sync::Arc;
 
+use super::history::History;
 use super::ngram_index::NgramIndex;
 use super::{DraftToken, Drafter, Reply};
 use crate::cache::shared_len;
 
 const RUNS: usize = 3;
-/// How many recent replies are kept over all salts, how many a request searches, and how many tokens of each are kept.
-const KEPT_REPLIES: usize = 32;
-const SEARCHED_REPLIES: usize = 8;
-const KEPT_TOKENS: usize = 2048;
 /// A match this long means that the model is copying. The position where such a match ends is remembered.
 const COPYING: usize = 6;
 /// How far past that position the copy is expected to resume, after a changed word or an added line.
@@ -45,8 +42,7 @@ struct NgramMatch {
 #[derive(Default)]
 pub struct PromptLookup {
     replies: HashMap<u64, Search>,
-    /// Finished replies, each with its salt and id, newest first.
-    recent: VecDeque<([u8; 32], u64, Arc<NgramIndex>)>,
+    history: History,
 }
 
 struct Search {
@@ -67,8 +63,7 @@ impl Drafter for PromptLookup {
 
     fn propose(&mut self, reply: Reply, depth: usize) -> Vec<Vec<DraftToken>> {
         let search = self.replies.entry(reply.id).or_insert_with(|| {
-            let others = self.recent.iter().filter(|(salt, ..)| *salt == reply.salt).map(|(.., index)| index.clone());
-            let (others, chances) = (others.take(SEARCHED_REPLIES).collect(), CLASSES.map(|(_, chances)| chances));
+            let (others, chances) = (self.history.of(reply.salt), CLASSES.map(|(_, chances)| chances));
             Search { own: NgramIndex::default(), others, chances, runs: Vec::new(), cursor: None }
         });
         let new = &reply.tokens[search.own.tokens().len()..];
@@ -79,12 +74,7 @@ impl Drafter for PromptLookup {
 
     fn finish(&mut self, reply: Reply) {
         self.replies.remove(&reply.id);
-        let (written, mut index) = (&reply.tokens[reply.prompt_len..], NgramIndex::default());
-        index.extend(&written[..written.len().min(KEPT_TOKENS)]);
-        // A preempted reply has an older entry, which this one replaces.
-        self.recent.retain(|&(salt, id, _)| (salt, id) != (reply.salt, reply.id));
-        self.recent.push_front((reply.salt, reply.id, Arc::new(index)));
-        self.recent.truncate(KEPT_REPLIES);
+        self.history.add(reply.salt, &reply.tokens[reply.prompt_len..]);
     }
 }
 
@@ -174,7 +164,7 @@ mod tests {
     use super::*;
 
     fn reply(salt: u8, tokens: &[u32], prompt_len: usize) -> Reply<'_> {
-        Reply { id: 0, salt: [salt; 32], tokens, prompt_len, sampling: Default::default() }
+        Reply { id: 0, salt: [salt; 32], tokens, prompt_len, sampling: Default::default(), forced_tokens: &[] }
     }
 
     /// Writes `text` a token at a time, and returns the positions at which the likeliest draft token was wrong.
@@ -208,6 +198,13 @@ mod tests {
         let (mut lookup, text) = (PromptLookup::default(), (10..50).collect::<Vec<u32>>());
         assert_eq!([1, 2, 1].map(|salt| misses(&mut lookup, salt, &[0], &text).len()), [39, 39, 0]);
         assert!(lookup.replies.is_empty());
+    }
+
+    #[test]
+    fn a_reply_is_still_found_after_hundreds_of_others() {
+        let (mut lookup, text) = (PromptLookup::default(), |first: u32| Vec::from_iter(100 * first..100 * first + 40));
+        (1..300).for_each(|first| assert_eq!(misses(&mut lookup, 0, &[0], &text(first)).len(), 39));
+        assert!(misses(&mut lookup, 0, &[0], &text(1)).is_empty());
     }
 
     #[test]

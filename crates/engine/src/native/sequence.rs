@@ -215,7 +215,12 @@ impl Sequence {
             tokens: &self.tokens,
             prompt_len: self.prompt_len,
             sampling: self.sampler.settings,
+            forced_tokens: &[],
         })
+    }
+
+    pub fn forced_tokens(&mut self) -> Vec<u32> {
+        self.sampler.forced_tokens()
     }
 
     /// The greatest useful draft depth. A reply's last token is never run, and a draft may not pass a checkpoint.

@@ -8,7 +8,7 @@ use super::scheduler::Clock;
 use super::sequence::{Chunk, Sequence};
 use crate::Priority;
 use crate::cache::{BlockTable, KvCache};
-use crate::draft::{DraftRequest, DraftTree, Drafting, MAX_DEPTH};
+use crate::draft::{DraftRequest, DraftTree, Drafting, MAX_DEPTH, Reply};
 use crate::outputs::Outputs;
 
 pub struct RunningSequence<'a> {
@@ -90,20 +90,27 @@ impl Stepper {
             .filter(|running| running.sequence.reply(running.arrival).is_some())
             .map(|running| running.urgency)
             .min();
-        let asks = batch.iter_mut().map(|RunningSequence { sequence, table, arrival, urgency }| {
-            let reply = sequence.reply(*arrival).filter(|_| best == Some(*urgency))?;
-            let (len, wanted) = (reply.tokens.len(), sequence.room_for_draft_tokens().min(MAX_DEPTH));
-            // If no further page can be allocated, the draft ends with the current one.
-            cache.grow(table, len + wanted);
-            let depth = wanted.min(table.pages.len() * PAGE_TOKENS - len);
-            Some(DraftRequest {
-                reply,
-                depth,
-                pages: &table.pages,
-                slot: table.slot,
-                image_spans: sequence.image_spans(),
-            })
-        });
+        let forced = |running: &mut RunningSequence| {
+            let drafts = best == Some(running.urgency) && running.sequence.room_for_draft_tokens() > 0;
+            if drafts { running.sequence.forced_tokens() } else { Vec::new() }
+        };
+        let forced: Vec<_> = batch.iter_mut().map(forced).collect();
+        let asks = batch.iter_mut().zip(&forced).map(
+            |(RunningSequence { sequence, table, arrival, urgency }, forced_tokens)| {
+                let reply = Reply { forced_tokens, ..sequence.reply(*arrival).filter(|_| best == Some(*urgency))? };
+                let (len, wanted) = (reply.tokens.len(), sequence.room_for_draft_tokens().min(MAX_DEPTH));
+                // If no further page can be allocated, the draft ends with the current one.
+                cache.grow(table, len + wanted);
+                let depth = wanted.min(table.pages.len() * PAGE_TOKENS - len);
+                Some(DraftRequest {
+                    reply,
+                    depth,
+                    pages: &table.pages,
+                    slot: table.slot,
+                    image_spans: sequence.image_spans(),
+                })
+            },
+        );
         let asks: Vec<_> = asks.collect();
         self.drafting.choose(&asks, certain, self.batcher.timely_rows(), &mut *cache.executor, clock)
     }

@@ -3,12 +3,14 @@
 
 mod dflash;
 mod mtp;
+mod vocabulary;
 
 use dewar_formats::{Checkpoint, Quant, Result};
 use dewar_program::DraftStyle;
 
 pub use crate::mtp::has_head;
 pub use mtp::attach_head;
+pub use vocabulary::{TokenMap, attach_short_head, likely_tokens};
 
 use crate::Model;
 use crate::audit::same_size;
@@ -18,7 +20,7 @@ pub enum Kind {
     /// An MTP head that is stored without its model.
     Head,
     Dflash,
-    /// A whole model. The caller must check that its tokenizer is the same.
+    /// A whole model. If its tokenizer differs, the caller must use `attach_model`.
     Model,
 }
 
@@ -38,11 +40,22 @@ pub fn attach(model: &mut Model, own: &Checkpoint, drafter: &Checkpoint, quant: 
     match kind(drafter) {
         Kind::Head => attach_head(model, own, drafter, quant),
         Kind::Dflash => dflash::attach(model, drafter, quant),
-        Kind::Model => {
-            let small = crate::load(drafter, quant)?;
-            same_size(drafter, "vocabulary", small.vocab_size, model.vocab_size)?;
-            model.program.attach(&small.program, &[], vec![small.program.clone()]);
-            Ok(DraftStyle::Chain { vocab_size: model.vocab_size })
-        }
+        Kind::Model => attach_model(model, drafter, quant, |_| None),
     }
+}
+
+/// Attaches a whole model. `map` gets the size of its vocabulary, and returns `None` if it has the model's tokens.
+pub fn attach_model(
+    model: &mut Model,
+    drafter: &Checkpoint,
+    quant: Option<Quant>,
+    map: impl FnOnce(usize) -> Option<TokenMap>,
+) -> Result<DraftStyle> {
+    let small = crate::load(drafter, quant)?;
+    let program = match map(small.vocab_size) {
+        Some(map) => map.translate(&small, drafter)?,
+        None => same_size(drafter, "vocabulary", small.vocab_size, model.vocab_size).map(|()| small.program)?,
+    };
+    model.program.attach(&program, &[], vec![program.clone()]);
+    Ok(DraftStyle::Chain { vocab_size: model.vocab_size })
 }

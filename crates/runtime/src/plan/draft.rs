@@ -3,12 +3,12 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
-use dewar_chat::{Chat, Overrides};
-use dewar_engine::draft::{Drafter, Drafting, Neural, PromptLookup};
+use dewar_chat::{Chat, Overrides, Tokenizer};
+use dewar_engine::draft::{Drafter, Drafting, ForcedText, Neural, PromptLookup};
 use dewar_formats::{Checkpoint, Quant};
 use dewar_models::Model;
-use dewar_models::drafters::{self, Kind};
-use dewar_program::DraftStyle;
+use dewar_models::drafters::{self, Kind, TokenMap};
+use dewar_program::{DraftStyle, ShortHead};
 
 use crate::config::{Draft, ModelConfig};
 use crate::error::{PlanError, Warning};
@@ -24,6 +24,7 @@ struct Attached {
     file: Option<PathBuf>,
     is_mtp_head: bool,
     style: DraftStyle,
+    short_head: Option<ShortHead>,
 }
 
 /// A drafter with weights.
@@ -68,13 +69,11 @@ impl Drafters {
         warnings: &mut Vec<Warning>,
     ) -> Result<Self> {
         let (style, draft_model) = attach(model, own, source.as_ref(), config.quant.flatten())?;
-        if let Some(drafter) = draft_model {
-            compare_vocabularies(own, &drafter, model.vocab_size)?;
-            if drafter.stored_bytes() > own.stored_bytes() {
-                warnings.push(Warning::DrafterIsLarger { drafter: name.clone() });
-            }
+        if draft_model.is_some_and(|drafter| drafter.stored_bytes() > own.stored_bytes()) {
+            warnings.push(Warning::DrafterIsLarger { drafter: name.clone() });
         }
-        let attached = Attached { name, file: source.map(|source| source.path), is_mtp_head, style };
+        let (file, short_head) = (source.map(|source| source.path), model.program.short_head().cloned());
+        let attached = Attached { name, file, is_mtp_head, style, short_head };
         Ok(Self { draft: config.draft.clone(), attached: Some(attached) })
     }
 
@@ -104,12 +103,13 @@ impl Drafters {
     pub(crate) fn drafting(&self) -> Drafting {
         let mut drafters: Vec<Box<dyn Drafter>> = Vec::new();
         if self.has_prompt_lookup() {
+            drafters.push(Box::<ForcedText>::default());
             drafters.push(Box::<PromptLookup>::default());
         }
-        if let Some(Attached { name, style, .. }) = &self.attached {
+        if let Some(Attached { name, style, short_head, .. }) = &self.attached {
             let name = name.clone();
             let warn = move || tracing::warn!("{name} is left out: its logits are not finite, so it may be damaged");
-            drafters.push(Box::new(Neural::new(*style, Box::new(warn))));
+            drafters.push(Box::new(Neural::new(*style, Box::new(warn)).with_short_head(short_head.clone())));
         }
         if self.draft == Draft::Auto { Drafting::new(drafters) } else { Drafting::new(drafters).always() }
     }
@@ -122,28 +122,48 @@ fn attach(
     source: Option<&ModelSource>,
     quant: Option<Quant>,
 ) -> Result<(DraftStyle, Option<Checkpoint>)> {
-    let Some(source) = source else { return Ok((drafters::attach_head(model, own, own, quant)?, None)) };
+    let attached = match source {
+        None => (drafters::attach_head(model, own, own, quant)?, None),
+        Some(source) => attach_file(model, own, source, quant)?,
+    };
+    if let Some(tokens) = drafters::likely_tokens(model.vocab_size) {
+        drafters::attach_short_head(model, tokens);
+    }
+    Ok(attached)
+}
+
+fn attach_file(
+    model: &mut Model,
+    own: &Checkpoint,
+    source: &ModelSource,
+    quant: Option<Quant>,
+) -> Result<(DraftStyle, Option<Checkpoint>)> {
     let (drafter, file) = (source.open_drafter()?, source.path.display());
     let kind = drafters::kind(&drafter);
     ensure!(
         !source.is_lone_tensors() || kind == Kind::Head,
         "{file} is no MTP head; for another drafter, give its folder"
     );
-    Ok((drafters::attach(model, own, &drafter, quant)?, (kind == Kind::Model).then_some(drafter)))
-}
-
-fn compare_vocabularies(own: &Checkpoint, drafter: &Checkpoint, vocab_size: usize) -> Result<()> {
+    if kind != Kind::Model {
+        return Ok((drafters::attach(model, own, &drafter, quant)?, None));
+    }
     // The templates have no part in it, and may be broken.
     let without_template = Overrides { ignores_template: true, ..Overrides::default() };
     let tokenizer = |checkpoint| Chat::load_with(checkpoint, &without_template).map(|chat| chat.tokenizer);
-    let (ours, theirs) = (tokenizer(own)?, tokenizer(drafter)?);
-    // One file may name the ids that only pad a vocabulary, and another leave them out.
-    let differs = |&id: &u32| {
-        let (ours, theirs) = (ours.bytes(id), theirs.bytes(id));
-        ours != theirs && !ours.is_empty() && !theirs.is_empty()
-    };
-    let differing = (0..vocab_size as u32).filter(differs).count();
-    // Sizes of one family differ in a few control tokens.
-    ensure!(differing <= vocab_size / 1000, "their vocabularies differ in {differing} tokens");
-    Ok(())
+    let (ours, theirs) = (tokenizer(own)?, tokenizer(&drafter)?);
+    let words = |tokenizer: &Tokenizer, size: usize| (0..size as u32).map(|id| tokenizer.bytes(id)).collect::<Vec<_>>();
+    let ours = words(&ours, model.vocab_size);
+    let style = drafters::attach_model(model, &drafter, quant, |vocab_size| {
+        let theirs = words(&theirs, vocab_size);
+        (!are_alike(&ours, &theirs)).then(|| TokenMap::new(&ours, &theirs))
+    })?;
+    Ok((style, Some(drafter)))
+}
+
+/// Sizes of one family differ in a few control tokens. One file may name the ids that only pad a vocabulary, and another
+/// leave them out.
+fn are_alike(ours: &[Vec<u8>], theirs: &[Vec<u8>]) -> bool {
+    let differing =
+        ours.iter().zip(theirs).filter(|(ours, theirs)| ours != theirs && !ours.is_empty() && !theirs.is_empty());
+    ours.len() == theirs.len() && differing.count() <= ours.len() / 1000
 }

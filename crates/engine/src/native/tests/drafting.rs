@@ -5,8 +5,8 @@ use std::time::Duration;
 use dewar_program::DraftStyle;
 
 use super::rig::*;
-use crate::draft::{DRAFT_ROWS, Drafting, Neural};
-use crate::{Priority, Request};
+use crate::draft::{DRAFT_ROWS, Drafting, ForcedText, Neural};
+use crate::{Guidance, Guide, Priority, Request};
 
 fn scripted(recurrent: bool, accuracy: f64, claimed: Option<f64>) -> Drafting {
     Drafting::new(vec![Box::new(Scripted { recurrent, accuracy, claimed, rng: fastrand::Rng::with_seed(1) })])
@@ -39,6 +39,39 @@ fn an_end_token_among_the_draft_tokens_ends_the_reply_there() {
     rig.ticks(4);
     assert!(client.is_done() && client.reply() == plain[..=end]);
     assert_eq!(rig.ask(request(&[&client.history(), &[1]], 5)).cached(), 20 + end);
+}
+
+/// Forces a reply, and knows its next five tokens.
+#[derive(Clone)]
+struct Dictation(Vec<u32>);
+
+impl Guide for Dictation {
+    fn permits(&mut self, token: u32) -> bool {
+        token == self.0[0]
+    }
+    fn permitted(&mut self) -> Vec<u32> {
+        vec![self.0[0]]
+    }
+    fn advance(&mut self, _: u32) {
+        self.0.remove(0);
+    }
+    fn forced_tokens(&mut self) -> Vec<u32> {
+        self.0.iter().copied().take(5).collect()
+    }
+    fn fork(&self) -> Box<dyn Guide> {
+        Box::new(self.clone())
+    }
+}
+
+#[test]
+fn text_that_a_grammar_forces_is_drafted() {
+    let mut rig = Setup { drafting: Drafting::new(vec![Box::<ForcedText>::default()]), ..Setup::new(true) }.start();
+    rig.world().time_per_step = Duration::from_millis(20);
+    let guidance = Some(Guidance(Arc::new(|| Box::new(Dictation(text(2, 100))))));
+    let client = rig.submit(Request { guidance, ..request(&[&text(1, 20)], 100) });
+    rig.ticks(30);
+    assert!(client.is_done() && client.reply() == text(2, 100));
+    assert!(client.drafts().accepted > 70 && client.drafts().accepted == client.drafts().checked);
 }
 
 #[test]
