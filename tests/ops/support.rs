@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 
-use dewar_formats::{BlockType, Codebook, Float, Matrix, Scheme, Trellis, TrellisCode};
+use dewar_formats::{BlockType, Codebook, Float, IqType, Matrix, Scheme, Trellis, TrellisCode};
 use dewar_program::reference::Reference;
 use dewar_program::*;
 use fastrand::Rng;
@@ -65,6 +65,14 @@ pub fn matrices(rng: &mut Rng, rows: usize, cols: usize) -> Vec<Matrix> {
                     NVFP4 => vec![],
                     _ => Float::F16.encode(&floats(rng, 1 + usize::from(scheme.has_biases()), 0.002)),
                 };
+                if kind == Iq(IqType::IQ1_M) {
+                    // Its scale lies in four nibbles.
+                    for nibble in 0..4 {
+                        let byte = &mut block[49 + 2 * nibble];
+                        *byte = *byte & 15 | factors[nibble / 2] >> (nibble % 2 * 4) << 4;
+                    }
+                    continue;
+                }
                 let start = if matches!(kind, Q2_K | Q3_K | Q6_K) { block.len() - factors.len() } else { 0 };
                 block[start..][..factors.len()].copy_from_slice(&factors);
             }

@@ -14,6 +14,8 @@ SMOL_TYPES = {"Q2_K": "Q3_K", "Q3_K_M": "Q4_K", "IQ4_NL": "IQ4_NL", "IQ4_XS": "I
 TINY_TYPES = {
     "Q2_K": "Q2_K",
     "Q3_K_M": "Q3_K",
+    "IQ1_S": "IQ1_S",
+    "IQ1_M": "IQ1_M",
     "IQ2_XXS": "IQ2_XXS",
     "IQ2_XS": "IQ2_XS",
     "IQ2_M": "IQ2_S",

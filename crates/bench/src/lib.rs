@@ -14,6 +14,7 @@ mod llama_bench;
 mod recording;
 mod report;
 mod server;
+mod shapes;
 mod speed;
 mod speed_report;
 

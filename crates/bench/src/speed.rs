@@ -3,14 +3,14 @@
 use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
-use dewar_cpu::{Kernels, Limits};
+use dewar_cpu::{Cpu, Limits};
 use dewar_engine::{Engine, Event, Request};
 use dewar_runtime::{Host, LoadPlan, LocalPlan, machine};
 
 use crate::config::BenchConfig;
 use crate::llama_bench::LlamaBench;
-use crate::report::Setting;
-use crate::speed_report::{GpuWork, Report, Round, Speeds, Work};
+use crate::report::{Setting, median};
+use crate::speed_report::{GpuWork, MANY_THREADS, ManyThreads, Report, Round, Speeds, Work};
 
 pub fn run(config: &BenchConfig, host: &Host, plan: LocalPlan) -> Result<Report> {
     let (prompt_tokens, decode_tokens, threads) =
@@ -33,6 +33,8 @@ pub fn run(config: &BenchConfig, host: &Host, plan: LocalPlan) -> Result<Report>
         file_bytes: plan.stored_bytes(),
         prefill_macs: plan.model.program.prefill_macs(prompt_tokens),
         decode_bytes: plan.decode_bytes(prompt_tokens + decode_tokens / 2),
+        has_float_weights: plan.has_float_weights(),
+        many_threads: on_many_threads(host, &plan, prompt_tokens + decode_tokens / 2),
         gpu: on_gpu(&plan, prompt_tokens + decode_tokens / 2),
     };
     // Nothing here is asked twice, so the cache gets room for one request, and the user's disk cache is left alone.
@@ -41,19 +43,37 @@ pub fn run(config: &BenchConfig, host: &Host, plan: LocalPlan) -> Result<Report>
     // The warm-up does all that a round does, and comes before the limits' own memory is allocated.
     measure(&*service.engine, &work, 0)?;
     let peak_memory = machine::peak_memory();
-    let mut limits = Limits::new(Kernels::best(), threads)?;
-    let mut rounds = Vec::new();
+    let mut limits = Limits::new(host.kernels(), threads)?;
+    let (mut rounds, mut bandwidths) = (Vec::new(), Vec::new());
     for round in 1..=config.rounds {
         tracing::info!("Round {round} of {}", config.rounds);
+        let (int8_peak, f32_peak) = (limits.int8_peak(), limits.f32_peak());
+        let dewar = measure(&*service.engine, &work, round)?;
+        bandwidths.push(limits.read_bandwidths());
         rounds.push(Round {
-            int8_peak: limits.int8_peak(),
-            dewar: measure(&*service.engine, &work, round)?,
-            read_bandwidth: limits.read_bandwidth(),
+            dewar,
+            int8_peak,
+            f32_peak,
+            read_bandwidth: 0.0,
             peer: peer.as_ref().map(|peer| peer.measure(&work)).transpose()?,
             ik: ik.as_ref().map(|ik| ik.measure_ik(&work)).transpose()?,
         });
     }
+    let best = best_loop(&bandwidths);
+    rounds.iter_mut().zip(&bandwidths).for_each(|(round, rates)| round.read_bandwidth = rates[best]);
     Ok(Report::new(work, peak_memory, rounds))
+}
+
+/// The loop with the best median, of `[round, loop]`. One quiet moment cannot choose it.
+fn best_loop(rates: &[Vec<f64>]) -> usize {
+    let typical = |which: usize| median(rates.iter().map(|rates| rates[which])).unwrap_or_default();
+    (0..rates[0].len()).max_by(|&a, &b| typical(a).total_cmp(&typical(b))).unwrap_or(0)
+}
+
+fn on_many_threads(host: &Host, plan: &LoadPlan, context: usize) -> Option<ManyThreads> {
+    let count = || Cpu::parallelism(&plan.model.program, host.kernels(), MANY_THREADS, context);
+    let found = (plan.placement.backend.info().kind == "cpu").then(count)?;
+    Some(ManyThreads { barriers: found.barriers, narrow_loops: found.narrow_loops })
 }
 
 fn on_gpu(plan: &LoadPlan, context: usize) -> Option<GpuWork> {
@@ -88,4 +108,35 @@ fn measure(engine: &dyn Engine, work: &Work, round: usize) -> Result<Speeds> {
         }
     }
     Ok(speeds)
+}
+
+#[cfg(test)]
+mod tests {
+    use dewar_cpu::Kernels;
+
+    use super::*;
+    use crate::shapes::REAL;
+
+    #[test]
+    fn a_limit_is_the_best_median_and_not_the_best_moment() {
+        assert_eq!(best_loop(&[vec![30.0, 35.0], vec![60.0, 36.0], vec![31.0, 20.0]]), 1);
+    }
+
+    #[test]
+    fn one_row_has_work_for_sixteen_threads_at_the_real_shapes() {
+        let folder = tempfile::tempdir().unwrap();
+        let [dense, hybrid] = REAL.map(|shape| {
+            let program = shape.sample().outline(folder.path()).unwrap().program;
+            Cpu::parallelism(&program, Kernels::best(), MANY_THREADS, 8192)
+        });
+        // Two layers of QKV, storing, attention, output, gate and up, and down; and the head.
+        assert_eq!(dense.barriers, 2 * 6 + 1);
+        assert_eq!(Vec::from_iter(dense.narrow_loops), [("row-wise ops", 1)]);
+        // Every layer has a router, two loops of experts, two for the shared one, and two for its mixer's linear layers.
+        // Between those the delta rule takes two, and attention three.
+        assert_eq!(hybrid.barriers, 4 * 7 + 3 * 2 + 3 + 1);
+        // The only narrow loop that reads weights is the router's 256 outputs, with the shared expert's gate.
+        let narrow = [("a linear layer", 8 + 1), ("row-wise ops", 1), ("storing keys", 2)];
+        assert_eq!(Vec::from_iter(hybrid.narrow_loops), narrow);
+    }
 }

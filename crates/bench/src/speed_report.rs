@@ -1,10 +1,14 @@
 //! What the speed suite prints.
 
+use std::collections::BTreeMap;
 use std::io::{self, Write};
 
 use serde::Serialize;
 
 use crate::report::{Setting, median};
+
+/// What most users have at most.
+pub const MANY_THREADS: usize = 16;
 
 #[derive(Serialize)]
 pub struct Work {
@@ -17,7 +21,18 @@ pub struct Work {
     pub prefill_macs: usize,
     /// The bytes that each decoded token must read.
     pub decode_bytes: usize,
+    /// Then prefill is measured against the f32 peak, and not the int8 one.
+    pub has_float_weights: bool,
+    pub many_threads: Option<ManyThreads>,
     pub gpu: Option<GpuWork>,
+}
+
+/// How the CPU's plan would divide each decoded token among `MANY_THREADS`.
+#[derive(Serialize)]
+pub struct ManyThreads {
+    pub barriers: usize,
+    /// The kinds of loop with fewer tasks than that, and the fewest that each has.
+    pub narrow_loops: BTreeMap<&'static str, usize>,
 }
 
 /// What a GPU is given to do for each decoded token.
@@ -42,6 +57,7 @@ pub struct Round {
     pub ik: Option<Speeds>,
     /// Multiply-adds a second.
     pub int8_peak: f64,
+    pub f32_peak: f64,
     /// Bytes a second.
     pub read_bandwidth: f64,
 }
@@ -55,6 +71,9 @@ struct Phase {
     over_peer: Option<f64>,
     ik_tokens_per_second: Option<f64>,
     over_ik: Option<f64>,
+    /// The least and the greatest of the rounds' ratios.
+    over_peer_range: Option<[f64; 2]>,
+    over_ik_range: Option<[f64; 2]>,
 }
 
 #[derive(Serialize)]
@@ -64,51 +83,77 @@ pub struct Report {
     prefill: Phase,
     decode: Phase,
     int8_peak: f64,
+    f32_peak: f64,
     read_bandwidth: f64,
     peak_memory_bytes: Option<usize>,
     rounds: Vec<Round>,
 }
 
 impl Report {
-    /// Speeds are the rounds' medians, and limits their best.
+    /// Speeds and limits are the rounds' medians. So are ratios, each of which compares within one round.
     pub fn new(work: Work, peak_memory_bytes: Option<usize>, rounds: Vec<Round>) -> Self {
-        let best = |limit: fn(&Round) -> f64| rounds.iter().map(limit).fold(0.0, f64::max);
-        let (int8_peak, read_bandwidth) = (best(|round| round.int8_peak), best(|round| round.read_bandwidth));
+        let typical = |limit: fn(&Round) -> f64| median(rounds.iter().map(limit)).unwrap_or_default();
+        let (int8_peak, f32_peak) = (typical(|round| round.int8_peak), typical(|round| round.f32_peak));
+        let read_bandwidth = typical(|round| round.read_bandwidth);
         let phase = |speed: fn(Speeds) -> f64, most_tokens_per_second: f64| {
             let ours = median(rounds.iter().map(|round| speed(round.dewar))).unwrap_or_default();
-            let theirs = median(rounds.iter().filter_map(|round| round.peer.map(speed)));
-            let iks = median(rounds.iter().filter_map(|round| round.ik.map(speed)));
+            let compare = |peer: fn(&Round) -> Option<Speeds>| {
+                let ratios = || rounds.iter().filter_map(|round| Some(speed(round.dewar) / speed(peer(round)?)));
+                let range = ratios().reduce(f64::min).zip(ratios().reduce(f64::max)).map(Into::into);
+                (median(rounds.iter().filter_map(peer).map(speed)), median(ratios()), range)
+            };
+            let (peer_tokens_per_second, over_peer, over_peer_range) = compare(|round| round.peer);
+            let (ik_tokens_per_second, over_ik, over_ik_range) = compare(|round| round.ik);
             Phase {
-                ik_tokens_per_second: iks,
-                over_ik: iks.map(|theirs| ours / theirs),
                 tokens_per_second: ours,
                 share_of_limit: work.gpu.is_none().then_some(ours / most_tokens_per_second),
-                peer_tokens_per_second: theirs,
-                over_peer: theirs.map(|theirs| ours / theirs),
+                peer_tokens_per_second,
+                over_peer,
+                ik_tokens_per_second,
+                over_ik,
+                over_peer_range,
+                over_ik_range,
             }
         };
-        let prefill = phase(|speeds| speeds.prefill, int8_peak / work.prefill_macs as f64 * work.prompt_tokens as f64);
+        let peak = if work.has_float_weights { f32_peak } else { int8_peak };
+        let prefill = phase(|speeds| speeds.prefill, peak / work.prefill_macs as f64 * work.prompt_tokens as f64);
         let decode = phase(|speeds| speeds.decode, read_bandwidth / work.decode_bytes as f64);
-        Self { work, prefill, decode, int8_peak, read_bandwidth, peak_memory_bytes, rounds }
+        Self { work, prefill, decode, int8_peak, f32_peak, read_bandwidth, peak_memory_bytes, rounds }
     }
 
     pub fn print(&self, out: &mut impl Write) -> io::Result<()> {
         let Work { setting, prompt_tokens, decode_tokens, file_bytes, .. } = &self.work;
         writeln!(out, "{setting}, median of {} rounds\n", self.rounds.len())?;
+        let (arithmetic, peak) =
+            if self.work.has_float_weights { ("f32", self.f32_peak) } else { ("int8", self.int8_peak) };
         let rows = [
-            ("Prefill", prompt_tokens, &self.prefill, format!("int8 peak ({:.0} GMAC/s)", self.int8_peak / 1e9)),
+            ("Prefill", prompt_tokens, &self.prefill, format!("{arithmetic} peak ({:.0} GMAC/s)", peak / 1e9)),
             ("Decode", decode_tokens, &self.decode, format!("read bandwidth ({:.1} GB/s)", self.read_bandwidth / 1e9)),
         ];
         for (name, tokens, phase, limit) in rows {
-            write!(out, "{name:7} {tokens:5} tokens {:8.1} tok/s", phase.tokens_per_second)?;
-            if let Some((theirs, ratio)) = phase.peer_tokens_per_second.zip(phase.over_peer) {
-                write!(out, "   {ratio:.2}x llama.cpp ({theirs:6.1} tok/s)")?;
-            }
-            if let Some((theirs, ratio)) = phase.ik_tokens_per_second.zip(phase.over_ik) {
-                write!(out, "   {ratio:.2}x ik_llama.cpp ({theirs:6.1} tok/s)")?;
-            }
             let share = phase.share_of_limit.map(|share| format!("   {:3.0}% of the {limit}", 100.0 * share));
-            writeln!(out, "{}", share.unwrap_or_default())?;
+            writeln!(
+                out,
+                "{name:7} {tokens:5} tokens {:8.1} tok/s{}",
+                phase.tokens_per_second,
+                share.unwrap_or_default()
+            )?;
+            for (peer, speed, ratio, range) in [
+                ("llama.cpp", phase.peer_tokens_per_second, phase.over_peer, phase.over_peer_range),
+                ("ik_llama.cpp", phase.ik_tokens_per_second, phase.over_ik, phase.over_ik_range),
+            ] {
+                if let (Some(speed), Some(ratio), Some([least, most])) = (speed, ratio, range) {
+                    writeln!(out, "{peer:>20} {speed:8.1} tok/s   Dewar is {ratio:.2}x ({least:.2} to {most:.2})")?;
+                }
+            }
+        }
+        if let Some(ManyThreads { barriers, narrow_loops }) = &self.work.many_threads {
+            let narrow: Vec<_> = narrow_loops.iter().map(|(name, tasks)| format!("{name} ({tasks})")).collect();
+            writeln!(
+                out,
+                "On {MANY_THREADS} threads a token takes {barriers} barriers. With fewer tasks: {}",
+                narrow.join(", ")
+            )?;
         }
         if let Some(GpuWork { dispatches, least_dispatches, bytes_read }) = self.work.gpu {
             let [read, least] = [bytes_read, self.work.decode_bytes].map(|bytes| bytes as f64 / 1e6);

@@ -5,6 +5,7 @@
 mod buffers;
 mod limits;
 mod memory;
+mod parallelism;
 mod plan;
 mod pool;
 mod second;
@@ -18,6 +19,7 @@ use dewar_program::{
 
 pub use dewar_kernels::{Kernels, KvDtype, Tier};
 pub use limits::Limits;
+pub use parallelism::Parallelism;
 pub use second::SecondCpu;
 
 use buffers::ActivationBuffers;
@@ -28,7 +30,7 @@ use stages::{Context, RopeTable, Scratch, Stage};
 use state::State;
 
 /// Raise this with any change that moves a bit of the cached state, or its layout, so that old disk caches miss.
-const NUMERICS_VERSION: u32 = 1;
+const NUMERICS_VERSION: u32 = 2;
 
 pub struct Cpu {
     kernels: Kernels,
@@ -87,6 +89,11 @@ impl Cpu {
         format!("cpu ({}), {kv_dtype} cache, arithmetic {NUMERICS_VERSION}", kernels.tier().name())
     }
 
+    /// How the plan divides the decoding of a token that sees `keys` keys.
+    pub fn parallelism(program: &Program, kernels: Kernels, threads: usize, keys: usize) -> Parallelism {
+        Parallelism::of(&plan::compile(program, kernels).0[0], keys, threads)
+    }
+
     /// For steps of at most `rows` rows and `outputs` outputs.
     pub fn footprint(program: &Program, kernels: Kernels, threads: usize, rows: usize, outputs: usize) -> Footprint {
         // A thread's stack and scratch.
@@ -101,14 +108,15 @@ impl Cpu {
         let buffers: usize = (0..).map_while(|buffer| sizes.iter().filter_map(|plan| plan.get(buffer)).max()).sum();
         // Every row of a tree is an output.
         let kept: usize = plan.stages.iter().flat_map(Stage::state_inputs).map(|var| plan.places[var.0].width).sum();
-        let picked =
-            plan.stages.iter().map(|stage| if let Stage::Attend(stage) = stage { stage.picked_size() } else { 0 });
-        let picked = picked.max().unwrap_or(0);
+        let attention = |stage: &Stage| {
+            if let Stage::Attend(stage) = stage { stage.picked_size() + stage.partials_size() } else { 0 }
+        };
+        let attention = plan.stages.iter().map(attention).max().unwrap_or(0);
         Footprint {
             weights: weights.size(),
             scratch: buffers
                 + outputs * kept * size_of::<f32>()
-                + threads * (THREAD_BYTES + weights.scratch_size(rows) + picked),
+                + threads * (THREAD_BYTES + weights.scratch_size(rows) + attention),
             page,
             slot,
         }

@@ -1,4 +1,4 @@
-//! Measures the machine's roofline (memory bandwidth and peak int8 throughput) with the executor's threads and memory.
+//! Measures the machine's roofline (memory bandwidth and peak arithmetic) with the executor's threads and memory.
 
 use std::hint::black_box;
 use std::time::Instant;
@@ -30,30 +30,39 @@ impl Limits {
         Ok(Self { kernels, pool: Pool::new(threads), memory })
     }
 
-    /// Bytes a second, at the best number of streams and prefetch distance.
-    pub fn read_bandwidth(&mut self) -> f64 {
+    /// Bytes a second, for each number of streams and prefetch distance. The order is always the same.
+    pub fn read_bandwidths(&mut self) -> Vec<f64> {
         let (kernels, values) = (self.kernels, &*self.memory.all::<f32>());
-        let mut best: f64 = 0.0;
-        for (streams, lead) in READ_STREAMS.into_iter().flat_map(|streams| LEADS.map(|lead| (streams, lead))) {
+        let measure = |(streams, lead)| {
             let start = Instant::now();
             self.pool.run(values.len() / TASK_FLOATS, |task, ()| {
                 black_box(kernels.read_loop(&values[task * TASK_FLOATS..][..TASK_FLOATS], streams, lead));
             });
-            best = best.max(READ_BYTES as f64 / start.elapsed().as_secs_f64());
-        }
-        best
+            READ_BYTES as f64 / start.elapsed().as_secs_f64()
+        };
+        READ_STREAMS.into_iter().flat_map(|streams| LEADS.map(|lead| (streams, lead))).map(measure).collect()
     }
 
-    /// 8-bit multiply-adds a second, at best.
+    /// 8-bit multiply-adds a second.
     pub fn int8_peak(&mut self) -> f64 {
+        self.median_rate(Kernels::peak_loop)
+    }
+
+    /// F32 multiply-adds a second.
+    pub fn f32_peak(&mut self) -> f64 {
+        self.median_rate(Kernels::float_peak_loop)
+    }
+
+    fn median_rate(&mut self, bare_loop: fn(Kernels, u64) -> u64) -> f64 {
         const ROUNDS: u64 = 200_000;
         let (kernels, tasks) = (self.kernels, 64 * self.pool.threads());
-        let macs = tasks as f64 * kernels.peak_loop(ROUNDS) as f64;
-        let mut measure = || {
+        let macs = tasks as f64 * bare_loop(kernels, ROUNDS) as f64;
+        let mut rates = [(); 5].map(|()| {
             let start = Instant::now();
-            self.pool.run(tasks, |_, ()| _ = kernels.peak_loop(ROUNDS));
+            self.pool.run(tasks, |_, ()| _ = bare_loop(kernels, ROUNDS));
             macs / start.elapsed().as_secs_f64()
-        };
-        (0..5).map(|_| measure()).fold(0.0, f64::max)
+        });
+        rates.sort_by(f64::total_cmp);
+        rates[rates.len() / 2]
     }
 }

@@ -20,7 +20,7 @@ const _: () = assert!(HADAMARD_SIZE == formats::HADAMARD_SIZE);
 #[derive(Clone, Copy)]
 pub enum Unit {
     Panel(Panel),
-    /// IQ2 or IQ3 weights, which expand to the given panel when they are used.
+    /// IQ1, IQ2 or IQ3 weights, which expand to the given panel when they are used.
     IqCodebook(&'static IqCodebook, Panel),
     Trellis(TrellisGroup),
 }
@@ -109,7 +109,7 @@ impl Unit {
 }
 
 fn iq_codebook(iq: IqType) -> &'static IqCodebook {
-    static CODEBOOKS: LazyLock<[IqCodebook; 5]> = LazyLock::new(|| {
+    static CODEBOOKS: LazyLock<[IqCodebook; IqType::ALL.len()]> = LazyLock::new(|| {
         IqType::ALL.map(|iq| {
             let Layout::Codes(codes) = layout(iq.scheme()) else { unreachable!("IQ types expand to codes") };
             IqCodebook::new(iq.ranks(), iq.width(), iq.unit(), codes)
@@ -131,7 +131,7 @@ fn layout(scheme: Scheme) -> Layout {
     let levels = match scheme.levels {
         formats::Levels::Affine => Levels::Affine,
         formats::Levels::Centred => Levels::Centred,
-        formats::Levels::Table(table) => Levels::Table(table),
+        formats::Levels::Table(table) => Levels::table(table),
         formats::Levels::Fp8 => return Layout::Fp8 { group_size, float },
     };
     let sub_scales = match scheme.sub_scales {

@@ -127,8 +127,6 @@ fn dtype(id: u32) -> Dtype {
         0 => Dtype::Float(Float::F32),
         1 => Dtype::Float(Float::F16),
         30 => Dtype::Float(Float::Bf16),
-        19 => unsupported("IQ1_S"),
-        29 => unsupported("IQ1_M"),
         34 => unsupported("TQ1_0"),
         35 => unsupported("TQ2_0"),
         41 => unsupported("Q1_0"),

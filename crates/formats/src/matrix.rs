@@ -84,7 +84,7 @@ impl Matrix {
         self.storage.describe().split(" times ").next().unwrap_or_default().into()
     }
 
-    /// The IQ2 or IQ3 type, if it has one. These rows are much smaller stored than unpacked, so the CPU keeps them
+    /// The codebook type, if it has one. These rows are much smaller stored than unpacked, so the CPU keeps them
     /// packed.
     pub fn iq_type(&self) -> Option<IqType> {
         if let Storage::Blocks(BlockType::Iq(iq), _) = self.storage { Some(iq) } else { None }

@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::isa::Isa;
+use crate::isa::{Factors, Isa};
 use crate::math::load_at;
 use crate::{BLOCK, Codes, Kernels, LANES};
 
@@ -30,24 +30,23 @@ pub struct InputFormat {
     zero: i32,
     two_sub_blocks: bool,
     two_totals: bool,
+    /// Whether a start is two 16-bit words: one for the first two columns of each four, and one for the others.
+    starts_in_words: bool,
 }
 
 impl InputFormat {
-    /// The format for 8-bit codes with a zero point of 128.
     #[inline(always)]
-    pub(crate) fn of_bytes<I: Isa>() -> Self {
-        Self { zero: if I::CENTRES_BYTES { 0 } else { 128 }, two_sub_blocks: false, two_totals: false }
+    pub(crate) fn of<I: Isa>(_: I, factors: Factors) -> Self {
+        let (zero, two_sub_blocks) = (factors.zero::<I>(), factors.steps < BLOCK / 4);
+        let (two_totals, starts_in_words) =
+            (two_sub_blocks && !factors.is_centred, I::SUMS_IN_WORDS && factors.starts_in_words());
+        Self { zero, two_sub_blocks, two_totals, starts_in_words }
     }
 }
 
 impl Kernels {
     pub fn input_format(self, codes: Codes) -> InputFormat {
-        fn centre<I: Isa>(_: I, bits: usize) -> i32 {
-            if bits == 8 && I::CENTRES_BYTES { 128 } else { 0 }
-        }
-        let (zero, two_sub_blocks) =
-            (codes.zero() - with_isa!(self, |isa| centre(isa, codes.factor_bits())), codes.sub_block_size() < BLOCK);
-        InputFormat { zero, two_sub_blocks, two_totals: two_sub_blocks && codes.is_affine() }
+        with_isa!(self, |isa| InputFormat::of(isa, codes.factors()))
     }
 
     pub fn quantize(self, values: &[f32], format: InputFormat, out: &mut [Block]) {
@@ -86,4 +85,17 @@ pub(crate) fn quantize_block<I: Isa>(isa: I, [a, b]: [I::Floats; 2], format: Inp
         true => [(block.scale * sums[0] as f32).to_bits() as i32, (block.scale * sums[1] as f32).to_bits() as i32],
         false => [-format.zero * if format.two_sub_blocks { sums[0] } else { sum }, -format.zero * sums[1]],
     };
+    if I::SUMS_IN_WORDS && format.starts_in_words {
+        let mut pairs = [[0i16; 2]; 2];
+        for (step, four) in bytemuck::cast::<_, [[i8; 4]; BLOCK / 4]>(block.fours).into_iter().enumerate() {
+            for pair in 0..2 {
+                pairs[step / 4][pair] += i16::from(four[2 * pair]) + i16::from(four[2 * pair + 1]);
+            }
+        }
+        if !format.two_sub_blocks {
+            pairs[0] = [pairs[0][0] + pairs[1][0], pairs[0][1] + pairs[1][1]];
+        }
+        let start = |sum: i16| sum.wrapping_mul(-format.zero as i16);
+        block.starts = bytemuck::cast([start(pairs[0][0]), start(pairs[0][1]), start(pairs[1][0]), start(pairs[1][1])]);
+    }
 }

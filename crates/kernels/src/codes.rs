@@ -4,6 +4,7 @@
 //! block is its cache lines of codes, `[line, vector]`, and then one line of sub-block scales if there are any: each
 //! output's first byte, then its second.
 
+use crate::isa::{Factors, Isa};
 use crate::sizes::LINE;
 use crate::{BLOCK, Float, PANEL};
 
@@ -24,7 +25,14 @@ pub enum Levels {
     Affine,
     /// The code less `2^(bits - 1)`.
     Centred,
-    Table(&'static [i8; 16]),
+    /// A level for each code. Each fits in `bits` bits, with its sign.
+    Table { levels: &'static [i8; 16], bits: usize },
+}
+
+impl Levels {
+    pub fn table(levels: &'static [i8; 16]) -> Self {
+        Self::Table { levels, bits: if levels.iter().all(|level| (-16..16).contains(level)) { 5 } else { 8 } }
+    }
 }
 
 /// The kind of sub-block scales, as in K-quants. Each output has two bytes for them in each block.
@@ -55,15 +63,16 @@ impl Codes {
         matches!(self.levels, Levels::Affine)
     }
 
-    /// The width of the unsigned numbers that are multiplied: codes, or a table's levels raised by 128.
     #[inline(always)]
-    pub(crate) fn factor_bits(self) -> usize {
-        if matches!(self.levels, Levels::Table(_)) { 8 } else { self.bits }
+    pub(crate) fn factors(self) -> Factors {
+        let bits = if let Levels::Table { bits, .. } = self.levels { bits } else { self.bits };
+        Factors { bits, is_centred: !self.is_affine(), steps: self.sub_block_size() / 4, has_signed_rows: true }
     }
 
-    /// The zero point of those numbers.
-    pub(crate) fn zero(self) -> i32 {
-        if self.is_affine() { 0 } else { 1 << (self.factor_bits() - 1) }
+    /// Whether the integer sums need the `starts` of their activations.
+    #[inline(always)]
+    pub(crate) fn has_starts<I: Isa>(self) -> bool {
+        self.factors().zero::<I>() != 0
     }
 
     /// The number of columns that share a sub-block scale, and so one integer sum.
@@ -162,12 +171,11 @@ impl Codes {
                 let read = |Field { line, width, at, shift }| {
                     (i32::from(block[4 * (line * PANEL + lane) + column % 4]) >> at & ((1 << width) - 1)) << shift
                 };
-                let (low, high) = fields(self.bits, column / 4);
-                let code = read(low) | high.map_or(0, read);
-                let level = if let Levels::Table(table) = self.levels {
-                    table[code as usize].into()
-                } else {
-                    code - self.zero()
+                let code: i32 = fields(self.bits, column / 4).map(read).iter().sum();
+                let level = match self.levels {
+                    Levels::Affine => code,
+                    Levels::Centred => code - (1 << (self.bits - 1)),
+                    Levels::Table { levels, .. } => levels[code as usize].into(),
                 };
                 *weight = scale * level as f32 + bias;
             }
@@ -184,17 +192,28 @@ pub(crate) struct Field {
     pub shift: u32,
 }
 
-/// A block has eight steps of four columns, in `bits` lines a vector. Codes of 3, 5 and 6 bits keep their low bits as
-/// 2-bit or 4-bit codes do, and the rest in further lines.
+/// A block has eight steps of four columns, in `bits` lines a vector. These are the parts of a step's codes, and those
+/// that it does not need have no width. As many steps as possible lie in one piece, since each piece costs a shift and
+/// a mask. The others take the bits that are left.
 #[inline(always)]
-pub(crate) fn fields(bits: usize, step: usize) -> (Field, Option<Field>) {
+pub(crate) fn fields(bits: usize, step: usize) -> [Field; 3] {
     #[inline(always)]
-    fn plane(first_line: usize, width: usize, step: usize) -> Field {
-        let (width_bits, shift) = (width as u32, first_line as u32);
-        Field { line: first_line + step * width / 8, width: width_bits, at: (step * width % 8) as u32, shift }
+    fn top(line: usize, width: u32, shift: u32) -> Field {
+        Field { line, width, at: 8 - width, shift }
     }
-    let low = 1 << bits.ilog2();
-    (plane(0, low, step), if low < bits { Some(plane(low, bits - low, step)) } else { None })
+    let (none, per_line) = (Field { line: 0, width: 0, at: 0, shift: 0 }, 8 / bits);
+    let Some(rest) = step.checked_sub(bits * per_line) else {
+        let at = (step % per_line * bits) as u32;
+        return [Field { line: step / per_line, width: bits as u32, at, shift: 0 }, none, none];
+    };
+    match (bits, rest) {
+        (3, _) => [top(rest, 2, 0), Field { line: 2, width: 1, at: 6 + rest as u32, shift: 2 }, none],
+        (5, 0 | 1) => [top(rest, 3, 0), top(3 + rest, 2, 3), none],
+        (5, _) => {
+            [top(2, 3, 0), Field { line: 3, width: 1, at: 5, shift: 3 }, Field { line: 4, width: 1, at: 5, shift: 4 }]
+        }
+        _ => [top(3 * rest, 2, 0), top(3 * rest + 1, 2, 2), top(3 * rest + 2, 2, 4)],
+    }
 }
 
 /// One output's four bytes in each of a block's lines.
@@ -202,55 +221,56 @@ fn code_words<const BITS: usize>(codes: &[u8; BLOCK]) -> [u32; BITS] {
     let mut words = [0; BITS];
     for step in 0..BLOCK / 4 {
         let four = u32::from_le_bytes(codes.as_chunks().0[step]);
-        let mut place = |Field { line, width, at, shift }| {
+        for Field { line, width, at, shift } in fields(BITS, step) {
             words[line] |= (four >> shift & (0x0101_0101 * ((1 << width) - 1))) << at;
-        };
-        let (low, high) = fields(BITS, step);
-        place(low);
-        high.into_iter().for_each(place);
+        }
     }
     words
 }
 
-/// The formats that have a specialized integer tile: the bits, the kind of levels, the sub-block scales, and the group
-/// size if it is fixed. With a fixed group size the scales are f16.
-pub const KINDS: [(usize, Levels, SubScales, Option<usize>); 18] = [
-    (4, Levels::Centred, SubScales::None, Some(32)),
-    (5, Levels::Centred, SubScales::None, Some(32)),
-    (8, Levels::Centred, SubScales::None, Some(32)),
-    (3, Levels::Centred, SubScales::Halves, Some(256)),
-    (6, Levels::Centred, SubScales::Halves, Some(256)),
-    (2, Levels::Affine, SubScales::NibbleHalves, Some(256)),
-    (4, Levels::Affine, SubScales::Whole, Some(256)),
-    (5, Levels::Affine, SubScales::Whole, Some(256)),
-    (2, Levels::Affine, SubScales::None, None),
-    (3, Levels::Affine, SubScales::None, None),
-    (4, Levels::Affine, SubScales::None, None),
-    (5, Levels::Affine, SubScales::None, None),
-    (6, Levels::Affine, SubScales::None, None),
-    (8, Levels::Affine, SubScales::None, None),
-    (4, ANY_TABLE, SubScales::None, None),
-    (4, ANY_TABLE, SubScales::Whole, None),
-    (4, ANY_TABLE, SubScales::Halves, None),
-    (4, ANY_TABLE, SubScales::Fp8Halves, None),
+/// A format with a specialized integer tile: the bits, the kind of levels, the sub-block scales, and the group size and
+/// the scales' type if they are fixed.
+pub type Kind = (usize, Levels, SubScales, Option<usize>, Option<Float>);
+
+pub const KINDS: [Kind; 21] = [
+    (4, Levels::Centred, SubScales::None, Some(32), Some(Float::F16)),
+    (5, Levels::Centred, SubScales::None, Some(32), Some(Float::F16)),
+    (8, Levels::Centred, SubScales::None, Some(32), Some(Float::F16)),
+    (3, Levels::Centred, SubScales::Halves, Some(256), Some(Float::F16)),
+    (6, Levels::Centred, SubScales::Halves, Some(256), Some(Float::F16)),
+    (2, Levels::Affine, SubScales::NibbleHalves, Some(256), Some(Float::F16)),
+    (4, Levels::Affine, SubScales::Whole, Some(256), Some(Float::F16)),
+    (5, Levels::Affine, SubScales::Whole, Some(256), Some(Float::F16)),
+    (2, Levels::Affine, SubScales::None, None, None),
+    (3, Levels::Affine, SubScales::None, None, None),
+    (4, Levels::Affine, SubScales::None, None, None),
+    (5, Levels::Affine, SubScales::None, None, None),
+    (6, Levels::Affine, SubScales::None, None, None),
+    (8, Levels::Affine, SubScales::None, None, None),
+    (4, any_table(8), SubScales::None, Some(32), Some(Float::F16)),
+    (4, any_table(5), SubScales::None, Some(32), Some(Float::Bf16)),
+    (4, any_table(8), SubScales::Whole, Some(256), None),
+    (4, any_table(5), SubScales::Whole, Some(256), None),
+    (4, any_table(8), SubScales::Halves, Some(256), None),
+    (4, any_table(5), SubScales::Halves, Some(256), None),
+    (4, any_table(5), SubScales::Fp8Halves, None, Some(Float::F32)),
 ];
 
-const ANY_TABLE: Levels = Levels::Table(&[0; 16]);
+const fn any_table(bits: usize) -> Levels {
+    Levels::Table { levels: &[0; 16], bits }
+}
 
 /// `stored` with the fields that the kind fixes replaced by the kind's, so that they are compile-time constants.
 #[inline(always)]
-pub fn as_kind(
-    (bits, levels, sub_scales, group_size): (usize, Levels, SubScales, Option<usize>),
-    stored: Codes,
-) -> Codes {
-    let levels = match (levels, stored.levels) {
-        (Levels::Table(any), stored) => Levels::Table(if let Levels::Table(table) = stored { table } else { any }),
+pub fn as_kind((bits, levels, sub_scales, group_size, float): Kind, stored: Codes) -> Codes {
+    let levels = match levels {
+        Levels::Table { levels: any, bits } => {
+            Levels::Table { levels: if let Levels::Table { levels, .. } = stored.levels { levels } else { any }, bits }
+        }
         _ => levels,
     };
-    match group_size {
-        Some(group_size) => Codes { bits, levels, group_size, float: Float::F16, sub_scales },
-        None => Codes { bits, levels, sub_scales, ..stored },
-    }
+    let (group_size, float) = (group_size.unwrap_or(stored.group_size), float.unwrap_or(stored.float));
+    Codes { bits, levels, group_size, float, sub_scales }
 }
 
 pub fn kind_of(codes: Codes) -> Option<usize> {

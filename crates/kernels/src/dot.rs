@@ -1,37 +1,32 @@
 //! The int8 dot-product loop (VNNI, `sdot` or `smmla`) that quantized matmul and 8-bit attention share.
 
-use core::ops::Range;
-
 use crate::Block;
-use crate::isa::Isa;
+use crate::isa::{Factors, Isa};
 
-/// The integer sums of `R` rows with `V` vectors of outputs, over four or eight `steps` of a block. `codes` gets a
+/// Adds the products of `R` rows with `V` vectors of outputs, over the steps of a block from `first` on. `codes` gets a
 /// step and a vector.
 #[inline(always)]
 pub fn add_products<I: Isa, const V: usize, const R: usize>(
     isa: I,
-    bits: usize,
-    steps: Range<usize>,
+    factors: Factors,
+    first: usize,
     rows: [&Block; R],
-    starts: [i32; R],
+    sums: &mut [[I::Sums; V]; R],
     codes: impl Fn(usize, usize) -> I::Codes,
-) -> [[I::Sums; V]; R] {
-    let (mut sums, pairs) = ([[isa.start_sums(0); V]; R], if I::PAIRS_ROWS { R / 2 } else { 0 });
-    for r in 0..R {
-        sums[r] = [isa.start_sums(starts[r]); V];
-    }
-    transpose(isa, pairs, &mut sums);
-    let mut before = [codes(steps.start, 0); V];
+) {
+    let pairs = if I::PAIRS_ROWS { R / 2 } else { 0 };
+    transpose(isa, pairs, sums);
+    let mut before = [codes(first, 0); V];
     unrolled!(count in [0, 1, 2, 3, 4, 5, 6, 7] {
-        if count < steps.len() {
-            let (step, mut now) = (steps.start + count, before);
+        if count < factors.steps {
+            let (step, mut now) = (first + count, before);
             for v in 0..V {
                 now[v] = codes(step, v);
             }
             for r in 2 * pairs..R {
                 let four = read_in_order(&rows[r].fours[step]);
                 for v in 0..V {
-                    sums[r][v] = isa.dot(bits, sums[r][v], now[v], four, count);
+                    sums[r][v] = isa.dot(factors, sums[r][v], now[v], four, count);
                 }
             }
             for r in 0..pairs * (count % 2) {
@@ -39,15 +34,14 @@ pub fn add_products<I: Isa, const V: usize, const R: usize>(
                 for v in 0..V {
                     let (pair, eights) =
                         ([sums[2 * r][v], sums[2 * r + 1][v]], [[a[step - 1], a[step]], [b[step - 1], b[step]]]);
-                    [sums[2 * r][v], sums[2 * r + 1][v]] = isa.dot_pairs(bits, pair, [before[v], now[v]], eights);
+                    [sums[2 * r][v], sums[2 * r + 1][v]] = isa.dot_pairs(pair, [before[v], now[v]], eights);
                 }
             }
             before = now;
         }
     });
     let _ = before;
-    transpose(isa, pairs, &mut sums);
-    sums
+    transpose(isa, pairs, sums);
 }
 
 /// A volatile read, which the compiler cannot hoist. Otherwise it loads whole blocks early, and spills the

@@ -1,11 +1,11 @@
-//! The IQ2 and IQ3 codebook quants. A panel stays packed as signs and codebook indexes, and expands to 4-bit codes on
+//! The IQ1, IQ2 and IQ3 codebook quants. A panel stays packed as signs and codebook indexes, and expands to 4-bit codes on
 //! use.
 //!
 //! Each group (super-block) of 256 columns holds planes with one output to a lane: f16 scales, each index's low byte,
-//! the bits above those, a word of signs for each block, and the sub-block scales in nibbles.
+//! the bits above those, a word of signs for each block unless the codebook has them, and the sub-block scales in nibbles.
 
 use crate::isa::{Indexes, Isa, Points};
-use crate::matmul::Prefetch;
+use crate::matmul::{Prefetch, Source};
 use crate::sizes::LINE;
 use crate::{BLOCK, Codes, Float, Kernels, LANES, Levels, PANEL, Panel, SubScales};
 
@@ -41,12 +41,14 @@ struct Shape {
     sub_scales: usize,
 }
 
-const SHAPES: [Shape; 5] = [
+const SHAPES: [Shape; 7] = [
     Shape { width: 8, high_bits: 0, sub_scales: 1 },
     Shape { width: 8, high_bits: 1, sub_scales: 2 },
     Shape { width: 8, high_bits: 2, sub_scales: 2 },
     Shape { width: 4, high_bits: 0, sub_scales: 1 },
     Shape { width: 4, high_bits: 1, sub_scales: 1 },
+    Shape { width: 8, high_bits: 4, sub_scales: 1 },
+    Shape { width: 8, high_bits: 4, sub_scales: 2 },
 ];
 
 /// Where each part of a group starts, counted in planes of a byte for each output.
@@ -59,11 +61,17 @@ struct Planes {
 }
 
 impl Shape {
+    /// IQ1's points are whole codes.
+    #[inline(always)]
+    fn has_signs(self) -> bool {
+        self.high_bits < 4
+    }
+
     #[inline(always)]
     fn planes(self) -> Planes {
         let (low, indexes) = (size_of::<u16>(), GROUP_SIZE / self.width);
         let signs = low + indexes + indexes * self.high_bits / 8;
-        let sub_scales = signs + GROUP_SIZE / 8;
+        let sub_scales = signs + if self.has_signs() { GROUP_SIZE / 8 } else { 0 };
         Planes { low, high: low + indexes, signs, sub_scales, end: sub_scales + BLOCKS * self.sub_scales / 2 }
     }
 }
@@ -84,8 +92,8 @@ impl IqCodebook {
         for (word, ranks) in words.iter_mut().zip(ranks.chunks_exact(width)) {
             *word = (0..width).map(|column| u32::from(ranks[column]) << code_place(column)).sum();
         }
-        let points = Points { words, folded: words.map(|word| (word | word >> 16 << (16 / width)) as u16) };
-        Self { points, kind, unit, codes }
+        let folded = core::array::from_fn(|point| (words[point] | words[point] >> 16 << (16 / width)) as u16);
+        Self { points: Points { words, folded }, kind, unit, codes }
     }
 
     /// A packed panel's size in bytes, which is whole cache lines.
@@ -104,10 +112,12 @@ impl IqCodebook {
             group[at.high + point * high_bits / 8][lane] |= high << (point * high_bits % 8);
         }
         for block in 0..BLOCKS {
-            // Each line has one bit of every nibble.
-            let signs = parts.signs[block].to_le_bytes();
-            let word: u32 = (0..4).map(|line| SIGN_PLACES[usize::from(signs[line])] << line).sum();
-            group[at.signs + 4 * block..].as_flattened_mut().as_chunks_mut().0[lane] = word.to_le_bytes();
+            if SHAPES[self.kind].has_signs() {
+                // Each line has one bit of every nibble.
+                let signs = parts.signs[block].to_le_bytes();
+                let word: u32 = (0..4).map(|line| SIGN_PLACES[usize::from(signs[line])] << line).sum();
+                group[at.signs + 4 * block..].as_flattened_mut().as_chunks_mut().0[lane] = word.to_le_bytes();
+            }
             for (nibble, sub) in (block * sub_scales..).zip(&parts.sub_scales[block][..sub_scales]) {
                 group[at.sub_scales + nibble / 2][lane] |= sub << (nibble % 2 * 4);
             }
@@ -128,10 +138,10 @@ static SIGN_PLACES: [u32; 256] = {
 /// `codes` with the fields that the shape fixes replaced, so that they are compile-time constants.
 #[inline(always)]
 fn expanded(shape: Shape, codes: Codes) -> Codes {
-    let levels = Levels::Table(if let Levels::Table(table) = codes.levels { table } else { &[0; 16] });
+    let (levels, bits) = if let Levels::Table { levels, bits } = codes.levels { (levels, bits) } else { (&[0; 16], 8) };
     Codes {
         bits: 4,
-        levels,
+        levels: Levels::Table { levels, bits },
         group_size: GROUP_SIZE,
         float: Float::F32,
         sub_scales: [SubScales::Whole, SubScales::Halves][shape.sub_scales - 1],
@@ -147,7 +157,9 @@ impl Kernels {
             1 => expand::<_, 1>(isa, codebook, packed, panel),
             2 => expand::<_, 2>(isa, codebook, packed, panel),
             3 => expand::<_, 3>(isa, codebook, packed, panel),
-            _ => expand::<_, 4>(isa, codebook, packed, panel),
+            4 => expand::<_, 4>(isa, codebook, packed, panel),
+            5 => expand::<_, 5>(isa, codebook, packed, panel),
+            _ => expand::<_, 6>(isa, codebook, packed, panel),
         })
     }
 }
@@ -165,23 +177,24 @@ fn expand<I: Isa, const KIND: usize>(isa: I, codebook: &IqCodebook, packed: &[u8
         }
         for block in 0..BLOCKS {
             let share = (at.end * PANEL).div_ceil(BLOCKS);
-            Prefetch::Stream.fetch(isa, group.as_ptr().cast::<u8>().wrapping_add(block * share), share);
+            Prefetch::Stream.prefetch(isa, group.as_ptr().cast::<u8>().wrapping_add(block * share), share);
             let (lines, sub_scales) =
                 out[codes.block_start(block)..codes.block_start(block + 1)].split_at_mut(8 * LINE);
             let lines = lines.as_chunks_mut().0;
-            let signs = group[at.signs + 4 * block..][..4].as_flattened().as_chunks().0;
-            let signs = [isa.load_codes(&signs[0]), isa.load_codes(&signs[1])];
             unrolled!(line in [0, 1, 2, 3] {
                 let point = (4 * block + line) * (8 / shape.width);
                 let first = ranks(isa, shape, &codebook.points, group, point);
                 let second =
                     if shape.width == 4 { ranks(isa, shape, &codebook.points, group, point + 1) } else { first };
                 for v in 0..2 {
-                    let ranks =
+                    let mut codes =
                         if shape.width == 4 { isa.or(first[v], isa.field(second[v], 4, 0, 4)) } else { first[v] };
-                    let signs =
-                        isa.or(isa.field(signs[v], 1, line as u32, 3), isa.field(signs[v], 1, 4 + line as u32, 7));
-                    isa.store_codes(isa.or(ranks, signs), &mut lines[2 * line + v]);
+                    if shape.has_signs() {
+                        let signs = isa.load_codes(&group[at.signs + 4 * block..][..4].as_flattened().as_chunks().0[v]);
+                        let signs = isa.or(isa.field(signs, 1, line as u32, 3), isa.field(signs, 1, 4 + line as u32, 7));
+                        codes = isa.or(codes, signs);
+                    }
+                    isa.store_codes(codes, &mut lines[2 * line + v]);
                 }
             });
             for half in 0..shape.sub_scales {

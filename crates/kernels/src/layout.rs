@@ -8,7 +8,7 @@ use crate::{BLOCK, Codes, Float, PANEL, RowParts};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Layout {
-    /// `[column, output]`
+    /// `[column, output]`. Bf16 is `[pair of columns, output, column]`, so that a shift or a mask widens it.
     Float(Float),
     /// For each group of columns, the outputs' scales and then E4M3 weights as `[column, output]`.
     Fp8 {
@@ -16,6 +16,24 @@ pub enum Layout {
         float: Float,
     },
     Codes(Codes),
+}
+
+impl Layout {
+    /// The bytes of a panel's first `cols` columns, which are whole quantization groups.
+    pub(crate) fn size(self, cols: usize) -> usize {
+        match self {
+            Self::Float(Float::Bf16) => cols.next_multiple_of(2) * PANEL * Float::Bf16.size(),
+            Self::Float(float) => cols * PANEL * float.size(),
+            Self::Fp8 { group_size, float } => {
+                assert!(cols.is_multiple_of(group_size));
+                cols / group_size * PANEL * (float.size() + group_size)
+            }
+            Self::Codes(codes) => {
+                assert!(codes.group_size.is_multiple_of(BLOCK) && cols.is_multiple_of(codes.group_size));
+                cols / codes.group_size * codes.group_bytes()
+            }
+        }
+    }
 }
 
 /// The shape of a matrix's panels. A panel is a packed tile of `PANEL` output rows by all columns, as in BLAS packing
@@ -31,17 +49,7 @@ pub struct Panel {
 
 impl Panel {
     pub fn new(layout: Layout, cols: usize) -> Self {
-        let size = match layout {
-            Layout::Float(float) => cols * PANEL * float.size(),
-            Layout::Fp8 { group_size, float } => {
-                assert!(cols.is_multiple_of(group_size));
-                (cols / group_size * PANEL * (float.size() + group_size)).next_multiple_of(LINE)
-            }
-            Layout::Codes(codes) => {
-                assert!(codes.group_size.is_multiple_of(BLOCK) && cols.is_multiple_of(codes.group_size));
-                cols / codes.group_size * codes.group_bytes()
-            }
-        };
+        let size = layout.size(cols).next_multiple_of(LINE);
         let kind = if let Layout::Codes(codes) = layout { kind_of(codes) } else { None };
         Self { layout, cols, size, kind }
     }
@@ -61,10 +69,14 @@ impl Panel {
             let columns = panel.as_chunks_mut::<N>().0.as_chunks_mut::<PANEL>().0;
             row.as_chunks().0.iter().zip(columns).for_each(|(value, column)| column[lane] = *value);
         }
-        if self.layout == Layout::Float(Float::F32) {
-            sized::<4>(lane, row, panel)
-        } else {
-            sized::<2>(lane, row, panel)
+        if self.layout == Layout::Float(Float::F16) {
+            return sized::<2>(lane, row, panel);
+        }
+        sized::<4>(lane, row, panel);
+        // Half a pair of bf16 may be left.
+        let (pairs, rest) = row.as_chunks::<4>();
+        if !rest.is_empty() {
+            panel.as_chunks_mut().0[pairs.len() * PANEL + lane] = [rest[0], rest[1], 0, 0];
         }
     }
 
@@ -94,9 +106,10 @@ impl Panel {
         assert_eq!(out.len(), self.cols);
         match self.layout {
             Layout::Float(float) => {
-                out.iter_mut()
-                    .enumerate()
-                    .for_each(|(column, weight)| *weight = float.read(panel, column * PANEL + lane));
+                let run = if float == Float::Bf16 { 2 } else { 1 };
+                for (column, weight) in out.iter_mut().enumerate() {
+                    *weight = float.read(panel, (column / run * PANEL + lane) * run + column % run);
+                }
             }
             Layout::Fp8 { group_size, float } => {
                 for (stored, out) in panel.chunks(PANEL * (float.size() + group_size)).zip(out.chunks_mut(group_size)) {

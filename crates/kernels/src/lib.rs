@@ -73,7 +73,10 @@ mod trellis;
 mod view;
 
 pub use activations::{Block, InputFormat};
-pub use attention::{KEYS_PER_PAGE, KvDtype, MAX_QUERIES, attention_scratch_len};
+pub use attention::{
+    AttentionJob, KEYS_PER_PAGE, KV_PARTITIONS, KvDtype, MAX_QUERIES, attention_scratch_len, partial_len,
+    partitions_for,
+};
 pub use codes::{Codes, Levels, RowParts, SubScales};
 pub use float::Float;
 pub use iq::{IqCodebook, IqGroup};

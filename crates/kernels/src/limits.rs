@@ -1,4 +1,6 @@
-//! Roofline microbenchmarks: peak int8 throughput and memory read bandwidth.
+//! Roofline microbenchmarks: peak int8 and f32 throughput, and memory read bandwidth.
+
+use core::hint::black_box;
 
 use crate::isa::Isa;
 use crate::{Kernels, LANES};
@@ -10,6 +12,30 @@ impl Kernels {
     /// Runs the tier's fastest 8-bit multiply-add loop, and returns the multiply-adds done.
     pub fn peak_loop(self, rounds: u64) -> u64 {
         with_isa!(self, |isa| isa.peak_loop(rounds))
+    }
+
+    /// Runs independent f32 multiply-adds that stay in registers, and returns how many.
+    pub fn float_peak_loop(self, rounds: u64) -> u64 {
+        fn run<I: Isa, const SUMS: usize>(isa: I, rounds: u64) -> u64 {
+            enter!(isa, {
+                let (factor, mut sums) = (black_box(isa.splat(0.5)), black_box([isa.splat(1.0); SUMS]));
+                for _ in 0..rounds {
+                    for index in 0..SUMS {
+                        sums[index] = isa.mul_add(factor, factor, sums[index]);
+                    }
+                }
+                let mut total = sums[0];
+                for index in 1..SUMS {
+                    total = isa.add(total, sums[index]);
+                }
+                black_box(total);
+            });
+            rounds * (SUMS * LANES) as u64
+        }
+        fn choose<I: Isa>(isa: I, rounds: u64) -> u64 {
+            if I::TILE_SUMS >= 12 { run::<I, 12>(isa, rounds) } else { run::<I, 6>(isa, rounds) }
+        }
+        with_isa!(self, |isa| choose(isa, rounds))
     }
 
     /// Sums `values` as several interleaved streams, each fetched `lead` bytes ahead unless that is zero.

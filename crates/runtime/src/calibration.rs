@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use dewar_cpu::Kernels;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -23,6 +24,14 @@ impl CalibrationFile {
     pub fn new(folder: &Path, prefix: &str, setting: impl Serialize) -> Self {
         let name = blake3::hash(&serde_json::to_vec(&setting).expect("a setting has no maps")).to_hex();
         Self(folder.join(format!("{prefix}{}.json", &name[..32])))
+    }
+
+    /// For a measurement of the CPU. Only a tier that was forced is part of the name, so older files are still found.
+    pub fn for_tier(folder: &Path, prefix: &str, setting: impl Serialize, kernels: Kernels) -> Self {
+        match kernels.tier() {
+            tier if tier == Kernels::best().tier() => Self::new(folder, prefix, setting),
+            tier => Self::new(folder, prefix, (setting, tier.name())),
+        }
     }
 
     /// A file that cannot be read only costs another measurement.

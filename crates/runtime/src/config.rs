@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use dewar_chat::Overrides;
+use dewar_cpu::Tier;
 use dewar_formats::Quant;
 use dewar_gpu::Share;
 use dewar_hub::Entry;
@@ -21,6 +22,8 @@ pub struct HostConfig {
     pub threads: Option<usize>,
     pub device: Device,
     pub gpu_method: GpuMethod,
+    /// `None` takes the best that the CPU has.
+    pub cpu_tier: Option<Tier>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result};
-use dewar_cpu::KvDtype;
+use dewar_cpu::{Kernels, KvDtype};
 use dewar_gpu::{Adapter, Method};
 use rayon::ThreadPool;
 
@@ -21,6 +21,7 @@ pub struct Host {
     pub(crate) config: HostConfig,
     /// Loading, hashing and the reference executor run here, and never on rayon's global pool.
     pub(crate) pool: Arc<ThreadPool>,
+    pub(crate) kernels: Kernels,
     /// The machine's memory.
     pub(crate) memory: usize,
     /// The GPU is opened and checked when something first depends on it.
@@ -39,15 +40,33 @@ pub(crate) struct Backends {
 
 impl Host {
     pub fn new(config: HostConfig, home: Home) -> Result<Self> {
+        let kernels = config.cpu_tier.map_or(Ok(Kernels::best()), |tier| {
+            let others: Vec<_> = Kernels::available().map(|kernels| kernels.tier().name()).collect();
+            Kernels::new(tier).with_context(|| {
+                format!("--cpu-tier asks for {}, but this CPU has only these: {}", tier.name(), others.join(", "))
+            })
+        })?;
         let threads = config.threads.unwrap_or_else(machine::default_threads);
         let pool =
             rayon::ThreadPoolBuilder::new().num_threads(threads).thread_name(|index| format!("dewar-load-{index}"));
         let pool = Arc::new(pool.build().with_context(|| format!("cannot start {threads} threads"))?);
-        Ok(Self { home, config, pool, memory: machine::memory(), gpu: OnceLock::new(), without_cuda: OnceLock::new() })
+        Ok(Self {
+            home,
+            config,
+            pool,
+            kernels,
+            memory: machine::memory(),
+            gpu: OnceLock::new(),
+            without_cuda: OnceLock::new(),
+        })
     }
 
     pub fn threads(&self) -> usize {
         self.pool.current_num_threads()
+    }
+
+    pub fn kernels(&self) -> Kernels {
+        self.kernels
     }
 
     /// Runs `work` so that what it does in parallel, such as hashing weights, keeps to this host's threads.
@@ -58,17 +77,18 @@ impl Host {
     /// Opens a GPU with its remembered tuning, and checks it.
     pub fn open_gpu(&self, adapter: &Adapter) -> Result<GpuBackend> {
         let calibrations = self.home.calibrations().ok();
-        Ok(GpuBackend::open(adapter, self.config.gpu_method, &self.pool, calibrations.as_deref())?)
+        Ok(GpuBackend::open(adapter, self.config.gpu_method, self.kernels, &self.pool, calibrations.as_deref())?)
     }
 
     fn race_file(&self, gpu: &dyn Backend) -> Option<CalibrationFile> {
         let setting = (env!("CARGO_PKG_VERSION"), gpu.numerics_version(), machine::cpu_name(), self.threads());
-        Some(CalibrationFile::new(&self.home.calibrations().ok()?, "race-", setting))
+        let folder = self.home.calibrations().ok()?;
+        Some(CalibrationFile::for_tier(&folder, "race-", setting, self.kernels))
     }
 
     /// Races a GPU against the CPU on a model of `width`, and remembers the result.
     pub fn race(&self, gpu: &dyn Backend, width: usize) -> Result<Speedup> {
-        let speedup = gpus::race(gpu, &CpuBackend::new(KvDtype::Int8, self.pool.clone()), width)?;
+        let speedup = gpus::race(gpu, &CpuBackend::new(self.kernels, KvDtype::Int8, self.pool.clone()), width)?;
         self.race_file(gpu).inspect(|file| file.remember(Some(speedup)));
         Ok(speedup)
     }
@@ -129,7 +149,7 @@ impl Host {
     }
 
     pub(crate) fn backends(&self, kv_dtype: KvDtype) -> Result<Backends, PlanError> {
-        let cpu: Arc<dyn Backend> = Arc::new(CpuBackend::new(kv_dtype, self.pool.clone()));
+        let cpu: Arc<dyn Backend> = Arc::new(CpuBackend::new(self.kernels, kv_dtype, self.pool.clone()));
         let (preferred, fallback) = match (self.config.device, self.gpu().cloned()) {
             (Device::Reference, _) => (Arc::new(ReferenceBackend(self.pool.clone())) as _, None),
             (Device::Gpu, Some(gpu)) => (gpu, None),

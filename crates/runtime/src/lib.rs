@@ -31,6 +31,7 @@ mod tests;
 pub use backend::{Backend, BackendInfo, DeviceMemory, DispatchCounts, GpuBackend};
 pub use budget::MemoryBudget;
 pub use config::*;
+pub use dewar_cpu::Tier;
 pub use dewar_formats::Quant;
 pub use dewar_gpu::Share;
 pub use engines::{EnginePlan, LoadedModel, SplashPlan};

@@ -7,7 +7,7 @@ use dewar_gpu::{Counter, Traits};
 use serde::Serialize;
 
 use super::item::{Item, limits};
-use super::shapes::{REAL, Shape};
+use crate::shapes::{REAL, Shape};
 
 const DEPTH: usize = 32_768;
 

@@ -11,7 +11,7 @@ use serde_json::Value;
 
 use super::config::Config;
 use super::sequence::MOST_TOKENS;
-use super::shapes::{REAL, Shape, TOY};
+use crate::shapes::{REAL, Shape, TOY};
 
 pub const PREFILL_ROWS: usize = 1024;
 

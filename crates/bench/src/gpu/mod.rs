@@ -6,7 +6,6 @@ mod item;
 mod parity;
 mod runner;
 mod sequence;
-mod shapes;
 mod speed;
 mod tuning;
 

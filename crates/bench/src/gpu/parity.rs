@@ -7,7 +7,7 @@ use serde_json::json;
 
 use super::item::Item;
 use super::sequence::{Rows, SLOT, Sequence, tokens};
-use super::shapes::Shape;
+use crate::shapes::Shape;
 
 type Start<'a> = &'a dyn Fn(&Program) -> Result<Box<dyn Executor>>;
 type Check = fn(&mut Sequence) -> Result<()>;
@@ -155,8 +155,8 @@ mod tests {
     use dewar_cpu::{Cpu, Kernels};
     use dewar_program::{Fill, Logits, Snapshot, StepError};
 
-    use super::super::shapes::TOY;
     use super::*;
+    use crate::shapes::TOY;
 
     /// Adds more to its results at every step.
     struct Drifting(Cpu, f32, Vec<f32>);

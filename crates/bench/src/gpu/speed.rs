@@ -10,9 +10,9 @@ use serde_json::json;
 
 use super::item::{Item, PREFILL_ROWS, limits};
 use super::sequence::{MOST_TOKENS, SLOT, Sequence, tokens};
-use super::shapes::Shape;
 use crate::llama_bench::LlamaBench;
 use crate::report::median;
+use crate::shapes::Shape;
 
 const ROWS: [usize; 8] = [1, 2, 4, 8, 16, 17, 32, 64];
 /// llama.cpp's default micro-batch, and a larger one.

@@ -4,23 +4,20 @@
 //! to copies of the last pages, one branch at a time, so a row finds its ancestors where a chain would have them.
 
 use std::ops::Range;
+use std::sync::OnceLock;
 
-use dewar_kernels::{KvDtype, MAX_QUERIES, MatrixView, MatrixViewMut, attention_scratch_len};
+use dewar_kernels::{
+    AttentionJob, KV_PARTITIONS, MAX_QUERIES, MatrixView, MatrixViewMut, attention_scratch_len, partial_len,
+    partitions_for,
+};
 use dewar_program::{Attention, Branch, Indexer, PAGE_TOKENS, Segment};
 
-use super::{Context, Scratch};
+use super::{Context, Scratch, Store};
 use crate::buffers::Var;
 use crate::pool::Pool;
 
-/// The part of attention that writes to the KV cache.
-pub struct Store {
-    pub keys: Var,
-    pub values: Var,
-    pub shape: Attention,
-    pub kv_dtype: KvDtype,
-    /// Where this layer starts in a page.
-    pub start: usize,
-}
+/// With more queries than this for each thread, dividing the queries is enough.
+const FEW_QUERIES: usize = 8;
 
 pub struct Attend {
     pub queries: Var,
@@ -31,51 +28,14 @@ pub struct Attend {
 }
 
 /// Queries of one branch's new rows that share a key head, counted row by row and then head by head.
+#[derive(Clone)]
 struct Batch<'a> {
+    kv_head: usize,
     first_row: usize,
     segment: &'a Segment<'a>,
     branch: &'a Branch,
     /// Counted from the root.
     queries: Range<usize>,
-}
-
-impl Store {
-    pub fn head_len(&self) -> usize {
-        self.kv_dtype.head_len(self.shape.head_dim)
-    }
-
-    fn in_page(&self, kv_head: usize) -> Range<usize> {
-        let len = self.head_len();
-        self.start + kv_head * len..self.start + (kv_head + 1) * len
-    }
-
-    fn columns(&self, head: usize) -> Range<usize> {
-        head * self.shape.head_dim..(head + 1) * self.shape.head_dim
-    }
-
-    /// Writes the chains' keys and values to their pages.
-    pub fn run(&self, context: &Context, pool: &mut Pool<Scratch>) {
-        pool.run(self.shape.kv_heads, |kv_head, _| {
-            for (first_row, segment) in context.step.placed() {
-                for (row, position) in (first_row..).zip(segment.start..segment.end()) {
-                    let page = context.state.page(segment.pages[position / PAGE_TOKENS]);
-                    // SAFETY: this task alone has this head, in every page.
-                    self.store_row(context, kv_head, row, position, unsafe { page.write(self.in_page(kv_head)) });
-                }
-            }
-        });
-    }
-
-    fn store_row(&self, context: &Context, kv_head: usize, row: usize, position: usize, head: &mut [u16]) {
-        // SAFETY: earlier stages finished both.
-        let [key, value] = [self.keys, self.values].map(|var| unsafe { context.buffers.read_row::<f32>(var, row) });
-        context.kernels.store_kv(
-            &key[self.columns(kv_head)],
-            &value[self.columns(kv_head)],
-            position % PAGE_TOKENS,
-            head,
-        );
-    }
 }
 
 impl Attend {
@@ -85,13 +45,48 @@ impl Attend {
         keys.div_ceil(PAGE_TOKENS) * self.store.head_len() * size_of::<u16>()
     }
 
-    pub fn run(&self, context: &Context, pool: &mut Pool<Scratch>) {
-        let Attention { heads, kv_heads, .. } = self.store.shape;
-        self.store.run(context, pool);
+    /// The most bytes of partial results that a step holds for each thread.
+    pub fn partials_size(&self) -> usize {
+        FEW_QUERIES * KV_PARTITIONS * partial_len(self.store.shape.head_dim) * size_of::<f32>()
+    }
 
-        // Large batches read keys once for many queries, but each thread must have one.
-        let (size, group) =
-            ((context.tokens.len() * heads).div_ceil(pool.threads()).clamp(1, MAX_QUERIES), heads / kv_heads);
+    /// The most tasks that may share one query's keys, and the queries in a batch. Large batches read keys once for
+    /// many queries, but each thread must have a task.
+    fn division(&self, rows: usize, keys: usize, threads: usize) -> [usize; 2] {
+        let (Attention { heads, mask, .. }, is_dense) = (self.store.shape, self.top_blocks.is_none());
+        let shares_keys = threads > 1 && is_dense && mask.window.is_none() && rows * heads <= FEW_QUERIES * threads;
+        let most_shares = if shares_keys { partitions_for(keys) } else { 1 };
+        [most_shares, (rows * heads * most_shares).div_ceil(threads).clamp(1, MAX_QUERIES)]
+    }
+
+    /// How many tasks share each batch's keys. With two tasks for each thread, one that falls behind can be helped.
+    fn shares(most_shares: usize, batches: usize, threads: usize) -> usize {
+        most_shares.min((2 * threads).div_ceil(batches.max(1)))
+    }
+
+    pub fn loops(&self, keys: usize, threads: usize) -> Vec<(&'static str, usize)> {
+        let (Attention { heads, kv_heads, .. }, [most_shares, size]) =
+            (self.store.shape, self.division(1, keys, threads));
+        let batches = kv_heads * (heads / kv_heads).div_ceil(size);
+        let shares = Self::shares(most_shares, batches, threads);
+        let merging = (shares > 1).then_some(("merging attention", heads));
+        [("storing keys", kv_heads), ("attention", batches * shares)].into_iter().chain(merging).collect()
+    }
+
+    pub fn run(&self, context: &Context, pool: &mut Pool<Scratch>) {
+        self.store.run(context, pool);
+        let keys = context.step.segments.iter().map(|segment| segment.start + segment.tokens.len()).max().unwrap_or(0);
+        let [most_shares, size] = self.division(context.tokens.len(), keys, pool.threads());
+        let batches = self.batches(context, size);
+        match Self::shares(most_shares, batches.len(), pool.threads()) {
+            1 => pool.run(batches.len(), |task, scratch| self.attend(context, &batches[task], scratch)),
+            shares => self.attend_in_shares(context, &batches, [shares, most_shares], pool),
+        }
+    }
+
+    fn batches<'a>(&self, context: &Context<'a>, size: usize) -> Vec<Batch<'a>> {
+        let Attention { heads, kv_heads, .. } = self.store.shape;
+        let group = heads / kv_heads;
         let mut batches = Vec::new();
         for ((first_row, segment), branches) in context.step.placed().zip(context.branches) {
             for branch in branches {
@@ -103,22 +98,94 @@ impl Attend {
                 let sparse = sparse.unwrap_or(rows);
                 for rows in std::iter::once(first_new..sparse).chain((sparse..rows).map(|row| row..row + 1)) {
                     let end = rows.end * group;
-                    let batch = |first| Batch { first_row, segment, branch, queries: first..end.min(first + size) };
+                    let batch =
+                        |first| Batch { kv_head: 0, first_row, segment, branch, queries: first..end.min(first + size) };
                     batches.extend((rows.start * group..end).step_by(size).map(batch));
                 }
             }
         }
-        pool.run(kv_heads * batches.len(), |task, scratch| {
-            self.attend(context, task / batches.len(), &batches[task % batches.len()], scratch);
+        (0..kv_heads).flat_map(|kv_head| batches.iter().map(move |batch| Batch { kv_head, ..batch.clone() })).collect()
+    }
+
+    /// A query's row and head.
+    fn locate(&self, batch: &Batch, query: usize) -> (usize, usize) {
+        let group = self.store.shape.heads / self.store.shape.kv_heads;
+        (batch.first_row + batch.branch.rows[query / group], batch.kv_head * group + query % group)
+    }
+
+    fn sink(&self, batch: &Batch, query: usize) -> f32 {
+        self.sinks.as_ref().map_or(f32::NEG_INFINITY, |sinks| sinks[self.locate(batch, query).1])
+    }
+
+    /// # Safety
+    ///
+    /// Nothing else uses this query's result meanwhile.
+    unsafe fn result<'a>(&self, context: &Context<'a>, batch: &Batch, query: usize) -> MatrixViewMut<'a, f32> {
+        let (row, head) = self.locate(batch, query);
+        // SAFETY: passed on to the caller.
+        unsafe { context.buffers.write(self.out, row..row + 1, self.store.columns(head)) }
+    }
+
+    fn attend(&self, context: &Context, batch: &Batch, scratch: &mut Scratch) {
+        let (dim, mut sinks) = (self.store.shape.head_dim, [0.0; MAX_QUERIES]);
+        sinks.iter_mut().zip(batch.queries.clone()).for_each(|(sink, query)| *sink = self.sink(batch, query));
+        self.with_job(context, batch, scratch, |job, scratch, results| {
+            context.kernels.attend(job, &sinks[..batch.queries.len()], scratch, MatrixViewMut::new(results, dim));
+            for (query, result) in batch.queries.clone().zip(results.chunks(dim)) {
+                // SAFETY: each query belongs to one task.
+                unsafe { self.result(context, batch, query) }.row(0).copy_from_slice(result);
+            }
         });
     }
 
-    fn attend(&self, context: &Context, kv_head: usize, batch: &Batch, scratch: &mut Scratch) {
-        let &Batch { first_row, segment, branch, .. } = batch;
+    /// Flash decoding: tasks share out each batch's partitions of the keys, and a second loop merges their results.
+    fn attend_in_shares(
+        &self,
+        context: &Context,
+        batches: &[Batch],
+        [shares, partitions]: [usize; 2],
+        pool: &mut Pool<Scratch>,
+    ) {
+        let len = partial_len(self.store.shape.head_dim);
+        let share = |share: usize| partitions * share / shares..partitions * (share + 1) / shares;
+        let partials: Vec<OnceLock<Vec<f32>>> = (0..batches.len() * shares).map(|_| OnceLock::new()).collect();
+        pool.run(partials.len(), |task, scratch| {
+            let (batch, partitions) = (&batches[task / shares], share(task % shares));
+            let mut results = vec![0.0; batch.queries.len() * partitions.len() * len];
+            self.with_job(context, batch, scratch, |job, scratch, _| {
+                context.kernels.attend_partitions(job, partitions, scratch, &mut results);
+            });
+            partials[task].set(results).expect("each task runs once");
+        });
+        let queries: Vec<_> = batches
+            .iter()
+            .enumerate()
+            .flat_map(|(at, batch)| batch.queries.clone().map(move |query| (at, query)))
+            .collect();
+        pool.run(queries.len(), |task, _| {
+            let ((at, query), batch) = (queries[task], &batches[queries[task].0]);
+            let own = partials[at * shares..][..shares].iter().flat_map(|results| {
+                let results = results.get().expect("all shares are finished");
+                let len_of_query = results.len() / batch.queries.len();
+                results[(query - batch.queries.start) * len_of_query..][..len_of_query].chunks(len)
+            });
+            // SAFETY: each query belongs to one task.
+            let mut out = unsafe { self.result(context, batch, query) };
+            context.kernels.merge_partitions(self.sink(batch, query), own, out.row(0));
+        });
+    }
+
+    /// Gathers a batch's queries and pages. `attend` also gets the kernel's scratch, and room for the results.
+    fn with_job(
+        &self,
+        context: &Context,
+        batch: &Batch,
+        scratch: &mut Scratch,
+        attend: impl FnOnce(AttentionJob, &mut [f32], &mut [f32]),
+    ) {
+        let &Batch { kv_head, first_row, segment, branch, .. } = batch;
         let (store, shape) = (&self.store, self.store.shape);
         let (dim, group, count) = (shape.head_dim, shape.heads / shape.kv_heads, batch.queries.len());
-        let locate =
-            |query: usize| (first_row + branch.rows[query / group], store.columns(kv_head * group + query % group));
         // SAFETY: all stores to the pages finished before these tasks began.
         let stored = |page: usize| unsafe { context.state.page(segment.pages[page]).read(store.in_page(kv_head)) };
 
@@ -130,7 +197,7 @@ impl Attend {
         let copies = if copied_rows > 0 { (segment.start + copied_rows).div_ceil(PAGE_TOKENS) - first_copy } else { 0 };
         let runs: Option<Vec<_>> = self.top_blocks.and_then(|(top_blocks, indexer)| {
             // SAFETY: the indexer's stage has finished.
-            let top_blocks = unsafe { context.buffers.read_row(top_blocks, locate(batch.queries.start).0) };
+            let top_blocks = unsafe { context.buffers.read_row(top_blocks, self.locate(batch, batch.queries.start).0) };
             Some(indexer.visible(segment.start + batch.queries.start / group, top_blocks)?.collect())
         });
         let picked_keys: usize = runs.iter().flatten().map(Range::len).sum();
@@ -163,26 +230,14 @@ impl Attend {
 
         // SAFETY: an earlier stage finished the queries.
         let queries = unsafe { context.buffers.read::<f32>(self.queries) };
-        let (mut visible, mut sinks) = ([const { 0..0 }; MAX_QUERIES], [f32::NEG_INFINITY; MAX_QUERIES]);
+        let mut visible = [const { 0..0 }; MAX_QUERIES];
         for (index, (query, gathered)) in batch.queries.clone().zip(gathered.chunks_mut(dim)).enumerate() {
-            let (row, columns) = locate(query);
-            gathered.copy_from_slice(&queries.row(row)[columns]);
+            let (row, head) = self.locate(batch, query);
+            gathered.copy_from_slice(&queries.row(row)[store.columns(head)]);
             visible[index] = if runs.is_some() { 0..picked_keys } else { visible_range(query) };
-            sinks[index] = self.sinks.as_ref().map_or(sinks[index], |sinks| sinks[kv_head * group + query % group]);
         }
-        context.kernels.attend(
-            MatrixView::new(gathered, dim),
-            &visible[..count],
-            &sinks[..count],
-            &pages,
-            scratch,
-            MatrixViewMut::new(results, dim),
-        );
-        for (query, result) in batch.queries.clone().zip(results.chunks(dim)) {
-            let (row, columns) = locate(query);
-            // SAFETY: each query belongs to one task.
-            unsafe { context.buffers.write(self.out, row..row + 1, columns) }.row(0).copy_from_slice(result);
-        }
+        let queries = MatrixView::new(gathered, dim);
+        attend(AttentionJob { queries, dim, visible: &visible[..count], pages: &pages }, scratch, results);
     }
 }
 

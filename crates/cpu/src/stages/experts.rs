@@ -13,6 +13,9 @@ use super::{Context, GateUp, Matmul, Scratch};
 use crate::buffers::Var;
 use crate::pool::Pool;
 
+/// The down projection's panels are short, so a task takes several.
+const DOWN_PANELS: usize = 4;
+
 pub struct Moe {
     pub logits: Var,
     pub routing: Routing,
@@ -35,6 +38,12 @@ impl Moe {
         vars.sort_by_key(|var| var.0);
         vars.dedup();
         [vars, vec![self.logits, self.results, self.out]].concat()
+    }
+
+    pub fn loops(&self) -> Vec<(&'static str, usize)> {
+        let ((inner, down), top_k) = (&self.experts[0], self.routing.top_k);
+        let tasks = [inner.up.weights.panels.div_ceil(inner.task_width()), down.weights.panels.div_ceil(DOWN_PANELS)];
+        vec![("experts", top_k * tasks[0]), ("experts", top_k * tasks[1]), ("row-wise ops", 1)]
     }
 
     pub fn run(&self, context: &Context, pool: &mut Pool<Scratch>) {
@@ -60,16 +69,7 @@ impl Moe {
         };
         let active: Vec<ActiveExpert> = order.chunk_by(|&a, &b| routes[a].0 == routes[b].0).map(active).collect();
 
-        let matmuls = |expert: usize| {
-            let (inner, down) = &self.experts[expert];
-            inner.gate.iter().chain([&inner.up, down])
-        };
-        let count = active
-            .iter()
-            .flat_map(|active| matmuls(active.expert))
-            .map(|matmul| matmul.weights.unit.panels())
-            .max()
-            .unwrap_or(1);
+        let count = active.iter().map(|active| self.experts[active.expert].0.task_width()).max().unwrap_or(1);
         let tasks = self.experts[0].0.up.weights.panels.div_ceil(count);
         pool.run(active.len() * tasks, |task, scratch| {
             let ActiveExpert { expert, assignments, sink_rows } = &active[task / tasks];
@@ -80,8 +80,7 @@ impl Moe {
             // SAFETY: this task alone has these columns of these assignments.
             unsafe { inner.write(context, &rows, inner.up.task_panels(task % tasks, count), scratch) };
         });
-        // These panels are short, so a task takes several.
-        let (count, panels) = (4, self.experts[0].1.weights.panels);
+        let (count, panels) = (DOWN_PANELS, self.experts[0].1.weights.panels);
         let tasks = panels.div_ceil(count);
         pool.run(active.len() * tasks, |task, scratch| {
             let ActiveExpert { expert, assignments, sink_rows } = &active[task / tasks];

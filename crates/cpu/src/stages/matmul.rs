@@ -73,6 +73,11 @@ pub struct Matmul {
 }
 
 impl Matmul {
+    /// One for each unit of weights.
+    pub fn tasks(&self) -> usize {
+        self.weights.panels.div_ceil(self.weights.unit.panels())
+    }
+
     /// The panels of a task, when each has `count` of them. That is a multiple of those in a unit.
     pub fn task_panels(&self, task: usize, count: usize) -> Range<usize> {
         task * count..self.weights.panels.min((task + 1) * count)
@@ -146,16 +151,15 @@ impl Matmul {
 
 pub fn run(matmuls: &[(Var, Matmul)], context: &Context, pool: &mut Pool<Scratch>) {
     let rows = Rows::all(context.buffers, matmuls[0].0);
-    let tasks = |matmul: &Matmul| matmul.weights.panels.div_ceil(matmul.weights.unit.panels());
-    let count = if rows.range.is_empty() { 0 } else { matmuls.iter().map(|(_, matmul)| tasks(matmul)).sum() };
+    let count = if rows.range.is_empty() { 0 } else { matmuls.iter().map(|(_, matmul)| matmul.tasks()).sum() };
     pool.run(count, |mut task, scratch| {
         for (out, matmul) in matmuls {
-            if task < tasks(matmul) {
+            if task < matmul.tasks() {
                 let panels = matmul.task_panels(task, matmul.weights.unit.panels());
                 // SAFETY: this task alone has these columns.
                 return unsafe { matmul.write(context, &rows, panels, scratch, *out) };
             }
-            task -= tasks(matmul);
+            task -= matmul.tasks();
         }
     });
 }
@@ -173,9 +177,14 @@ impl GateUp {
         self.gate.iter().map(|gate| gate.input).chain([self.up.input, self.out]).flat_map(Operand::vars).collect()
     }
 
+    /// The fewest panels that a task can take.
+    pub fn task_width(&self) -> usize {
+        self.gate.iter().chain([&self.up]).map(|matmul| matmul.weights.unit.panels()).max().unwrap_or(1)
+    }
+
     pub fn run(&self, context: &Context, pool: &mut Pool<Scratch>) {
         let rows = Rows::all(context.buffers, self.out.first_var());
-        let count = self.gate.iter().chain([&self.up]).map(|matmul| matmul.weights.unit.panels()).max().unwrap_or(1);
+        let count = self.task_width();
         pool.run(if rows.range.is_empty() { 0 } else { self.up.weights.panels.div_ceil(count) }, |task, scratch| {
             // SAFETY: this task alone has these columns.
             unsafe { self.write(context, &rows, self.up.task_panels(task, count), scratch) };

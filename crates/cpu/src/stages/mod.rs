@@ -10,16 +10,18 @@ mod indexer;
 mod matmul;
 mod recurrent;
 mod rows;
+mod store;
 
 use dewar_kernels::Kernels;
 use dewar_program::{Branch, Step};
 
-pub use attention::{Attend, Store};
+pub use attention::Attend;
 pub use experts::Moe;
 pub use indexer::SelectBlocks;
 pub use matmul::{GateUp, Matmul, Operand};
 pub use recurrent::{Convolve, Delta, Mamba, NgramLookup, TokenShift};
 pub use rows::{RopeTable, RowOp};
+pub use store::Store;
 
 use crate::buffers::{ActivationBuffers, Var};
 use crate::pool::Pool;
@@ -154,6 +156,22 @@ impl Stage {
             | Self::NgramLookup(_) => self.run(context, pool),
         }
         read
+    }
+
+    /// The name and the number of tasks of each of its loops, for one row that sees `keys` keys.
+    pub fn loops(&self, keys: usize, threads: usize) -> Vec<(&'static str, usize)> {
+        vec![match self {
+            Self::Moe(stage) => return stage.loops(),
+            Self::Attend(stage) => return stage.loops(keys, threads),
+            Self::Rows(_) | Self::NgramLookup(_) | Self::TokenShift(_) => ("row-wise ops", 1),
+            Self::SelectBlocks(_) => ("the indexer", 1),
+            Self::Matmuls(matmuls) => ("a linear layer", matmuls.iter().map(|(_, matmul)| matmul.tasks()).sum()),
+            Self::GateUp(stage) => ("an MLP", stage.up.weights.panels.div_ceil(stage.task_width())),
+            Self::Store(stage) => ("storing keys", stage.shape.kv_heads),
+            Self::Convolve(stage) => ("convolution", stage.tasks()),
+            Self::Delta(stage) => ("the delta rule", stage.rule.value_heads),
+            Self::Mamba(stage) => ("Mamba's scan", stage.scan.heads),
+        }]
     }
 
     pub fn run(&self, context: &Context, pool: &mut Pool<Scratch>) {

@@ -79,6 +79,10 @@ pub struct Convolve {
 }
 
 impl Convolve {
+    pub fn tasks(&self) -> usize {
+        (self.taps.len() / self.length).div_ceil(TASK_CHANNELS)
+    }
+
     pub fn slot_len(conv: &Conv) -> usize {
         conv.taps.len().next_multiple_of(conv.length * LANES)
     }
@@ -105,7 +109,7 @@ impl Convolve {
         let (buffers, width) = (context.buffers, context.buffers.width(self.input));
         // SAFETY: an earlier stage finished the input.
         let input = unsafe { buffers.read::<f32>(self.input) };
-        pool.run(width.div_ceil(TASK_CHANNELS), |task, scratch| {
+        pool.run(self.tasks(), |task, scratch| {
             let channels = task * TASK_CHANNELS..width.min((task + 1) * TASK_CHANNELS);
             let (first, end) = (channels.start * self.length, channels.end.next_multiple_of(LANES) * self.length);
             // SAFETY: this task alone has these channels.

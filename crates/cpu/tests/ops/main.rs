@@ -1,6 +1,7 @@
 //! Each op on each tier that this CPU has, against the reference executor.
 
 mod eight_bits;
+mod same_bits;
 mod sizes;
 mod tiers;
 

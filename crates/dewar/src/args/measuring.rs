@@ -23,9 +23,10 @@ pub struct BenchArgs {
     /// The tokens to decode after the prompt [default: 160 for the drafting suite, and otherwise 64]
     #[arg(long, env = "DEWAR_DECODE_TOKENS", value_name = "N", value_parser = from_one_to(1 << 24))]
     pub decode_tokens: Option<usize>,
-    /// How often to measure; the medians are reported
-    #[arg(long, env = "DEWAR_ROUNDS", value_name = "N", default_value_t = 3, value_parser = from_one_to(1000))]
-    pub rounds: usize,
+    /// How often to measure; the medians are reported [default: 5 for the speed suite with a prompt under 4096, and
+    /// otherwise 3]
+    #[arg(long, env = "DEWAR_ROUNDS", value_name = "N", value_parser = from_one_to(1000))]
+    pub rounds: Option<usize>,
     /// The folder of llama.cpp's programs, to run in turn with Dewar on the same GGUF file
     #[arg(long, env = "DEWAR_PEER", value_name = "DIR")]
     pub peer: Option<PathBuf>,

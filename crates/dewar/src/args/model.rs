@@ -30,6 +30,9 @@ pub struct ModelArgs {
     /// How a GPU multiplies by weights
     #[arg(long, env = "DEWAR_GPU_METHOD", default_value = "auto", value_parser = GPU_METHODS.parser())]
     pub gpu_method: GpuMethod,
+    /// The instruction set of the CPU's kernels. All but portable give the same answers
+    #[arg(long, env = "DEWAR_CPU_TIER", default_value = "auto", value_parser = CPU_TIERS.parser())]
+    pub cpu_tier: OrOff<Tier>,
     /// Give the CPU a share of a GPU's feed-forward work on prompts, such as 0.3; auto measures it. This changes
     /// answers a little, and they no longer repeat bit for bit
     #[arg(long, env = "DEWAR_FFN_SPLIT", value_name = "auto|off|SHARE", default_value = "off",
@@ -71,7 +74,12 @@ pub struct ModelArgs {
 impl ModelArgs {
     pub fn host(&self) -> Result<Host> {
         Host::new(
-            HostConfig { threads: self.threads, device: self.device, gpu_method: self.gpu_method },
+            HostConfig {
+                threads: self.threads,
+                device: self.device,
+                gpu_method: self.gpu_method,
+                cpu_tier: self.cpu_tier,
+            },
             Home::from_environment(),
         )
     }
@@ -94,10 +102,12 @@ impl ModelArgs {
         }
     }
 
-    /// The options that give another process a device, and the same method.
+    /// The options that give another process a device, and the same method and tier.
     pub fn on_device(&self, device: Device, threads: usize) -> Vec<OsString> {
-        let (device, method) = (DEVICES.of(device), GPU_METHODS.of(self.gpu_method));
-        ["--threads", &threads.to_string(), "--device", device, "--gpu-method", method].map(Into::into).into()
+        let (device, method, tier) = (DEVICES.of(device), GPU_METHODS.of(self.gpu_method), CPU_TIERS.of(self.cpu_tier));
+        ["--threads", &threads.to_string(), "--device", device, "--gpu-method", method, "--cpu-tier", tier]
+            .map(Into::into)
+            .into()
     }
 
     /// The options that make another process run `plan` too, without `--context` and `--draft`.
@@ -161,6 +171,17 @@ const GPU_METHODS: Words<GpuMethod> = Words(&[
     ("integer", GpuMethod::Integer, "Exact sums of 8-bit blocks, on Metal, Vulkan or DirectX 12"),
     ("cooperative", GpuMethod::Cooperative, "Cooperative matrices, where the GPU has them"),
     ("cuda", GpuMethod::Cuda, "Int8 tensor cores, on NVIDIA's cards from Ampere on"),
+]);
+
+const CPU_TIERS: Words<Option<Tier>> = Words(&[
+    ("auto", None, "The fastest that this CPU has"),
+    ("portable", Some(Tier::Portable), "Plain Rust, for any CPU"),
+    ("avx2", Some(Tier::Avx2), "AVX2, with FMA and F16C"),
+    ("avx-vnni", Some(Tier::AvxVnni), "The same with VNNI"),
+    ("avx512-vnni", Some(Tier::Avx512Vnni), "AVX-512 with VNNI"),
+    ("neon", Some(Tier::Neon), "Any 64-bit Arm"),
+    ("neon-dotprod", Some(Tier::NeonDotprod), "NEON with dot products"),
+    ("neon-i8mm", Some(Tier::NeonI8mm), "NEON with int8 matrices"),
 ]);
 
 pub const QUANTS: Words<OrOff<Quant>> = Words(&[

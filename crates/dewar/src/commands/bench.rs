@@ -10,6 +10,9 @@ use crate::args::{BenchArgs, Measured, draft_value};
 use crate::ui::progress::planner;
 use crate::ui::wording;
 
+const ROUNDS: usize = 3;
+const SHORT_ROUNDS: usize = 5;
+
 pub fn bench(args: &BenchArgs) -> Result<()> {
     let BenchArgs { prompt_tokens, decode_tokens, rounds, json, .. } = *args;
     ensure!(args.runs.is_none() || args.suite == Measured::Model(Suite::Agent), "--runs is only for --suite agent");
@@ -21,11 +24,12 @@ pub fn bench(args: &BenchArgs) -> Result<()> {
     let draft = if matches!(suite, Suite::Drafting | Suite::Agent) { args.model.draft.clone() } else { Draft::Off };
     let host = args.model.host()?;
     let plan = planner(&host).fetch(&ModelConfig { draft, ..args.model.config() }).map_err(wording::error)?;
+    let has_short_rounds = suite == Suite::Speed && prompt_tokens.is_none_or(|tokens| tokens < 4096);
     let config = BenchConfig {
         suite,
         prompt_tokens,
         decode_tokens,
-        rounds,
+        rounds: rounds.unwrap_or(if has_short_rounds { SHORT_ROUNDS } else { ROUNDS }),
         json,
         peer: args.peer.clone(),
         peer_ik: args.peer_ik.clone(),
@@ -48,7 +52,7 @@ fn gpu_report(args: &BenchArgs) -> Result<()> {
         stage: args.stage,
         report: args.report.clone().unwrap_or_else(|| "dewar-gpu-report.jsonl".into()),
         time_limit: Duration::from_secs(args.time_limit.unwrap_or(450) as u64),
-        rounds: args.rounds,
+        rounds: args.rounds.unwrap_or(ROUNDS),
         peer: args.peer.clone(),
         json: args.json,
         host_arguments: args.model.on_device(Device::Gpu, host.threads()),

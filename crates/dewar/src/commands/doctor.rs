@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 
 use anyhow::Result;
-use dewar_cpu::{Kernels, Limits};
+use dewar_cpu::Limits;
 use dewar_gpu::Adapter;
 use dewar_runtime::{DeviceMemory, Host, LoadPlan, Placement, UnusedGpu, machine};
 use indicatif::HumanBytes;
@@ -109,7 +109,7 @@ pub fn doctor(args: &DoctorArgs) -> Result<()> {
 }
 
 pub fn report(host: &Host, plan: Option<LoadPlan>, as_json: bool) -> Result<()> {
-    let (kernels, threads) = (Kernels::best(), host.threads());
+    let (kernels, threads) = (host.kernels(), host.threads());
     let chosen_gpu = host.gpu().map(|gpu| {
         let DeviceMemory { own, shared, .. } = DeviceMemory::of(&**gpu, machine::memory());
         ChosenGpu { name: gpu.info().device, usable_bytes: own.unwrap_or(shared) }
@@ -124,7 +124,7 @@ pub fn report(host: &Host, plan: Option<LoadPlan>, as_json: bool) -> Result<()> 
         gpus: Adapter::all().iter().filter(|adapter| !adapter.is_software()).map(Adapter::name).collect(),
         chosen_gpu,
         unused_gpus: host.unused_gpus().map(unused).collect(),
-        read_bandwidth: limits.read_bandwidth(),
+        read_bandwidth: limits.read_bandwidths().into_iter().fold(0.0, f64::max),
         int8_peak: limits.int8_peak(),
     };
     let (report, mut out) =

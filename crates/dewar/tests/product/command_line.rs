@@ -77,6 +77,19 @@ fn bench_counts_the_work_that_a_model_needs() {
 }
 
 #[test]
+fn cpu_tier_forces_an_instruction_set_or_names_those_there_are() {
+    let home = tempfile::tempdir().unwrap();
+    let bench =
+        ["bench", "--json", "--rounds=1", "--prompt-tokens=4", "--decode-tokens=1", "--cpu-tier=portable", "-m"];
+    let report: Value =
+        serde_json::from_slice(&dewar(&home).args(bench).arg(fixture("llama")).output().unwrap().stdout).unwrap();
+    assert!(report["device"].as_str().unwrap().contains("portable"), "{report}");
+    let foreign = if cfg!(target_arch = "x86_64") { "neon" } else { "avx2" };
+    let message = failure(dewar(&home).args(["doctor", "--cpu-tier", foreign]), 1);
+    assert!(message.contains("--cpu-tier") && message.contains("only these: portable"), "{message}");
+}
+
+#[test]
 fn the_conversations_suite_reuses_a_system_text_and_leaves_nothing_behind() {
     let home = tempfile::tempdir().unwrap();
     let mut command = dewar(&home);

@@ -215,15 +215,16 @@ fn cached_bits_change_only_with_the_numerics_version() {
     };
     let found = state(&|model| Box::new(Reference::new(model.program.clone())));
     assert_eq!((reference::NUMERICS_VERSION, &*found), ("reference, f32 cache, arithmetic 1", "992ae7c0257b"));
-    for kernels in Kernels::available() {
-        assert!(Cpu::numerics_version(kernels).ends_with("arithmetic 1"));
-        // The vector tiers do the same sums in the same order.
-        let expected = if kernels.tier() == Tier::Portable { "f03d19734e17" } else { "7555952b29b0" };
-        assert_eq!(state(&|model| Box::new(Cpu::new(&model.program, kernels, 1).unwrap())), expected);
-        let expected = if kernels.tier() == Tier::Portable { "766db0be13fd" } else { "c9f39be4337f" };
-        assert_eq!(
-            state(&|model| Box::new(Cpu::new(&model.program, kernels.with_kv_dtype(KvDtype::Int8), 1).unwrap())),
-            expected
-        );
-    }
+    let on = |kernels: Kernels| {
+        assert!(Cpu::numerics_version(kernels).ends_with("arithmetic 2"));
+        let start =
+            |kv_dtype| state(&|model| Box::new(Cpu::new(&model.program, kernels.with_kv_dtype(kv_dtype), 1).unwrap()));
+        [KvDtype::F16, KvDtype::Int8].map(start)
+    };
+    // The vector tiers do the same sums in the same order.
+    let expected = |kernels: Kernels| match kernels.tier() {
+        Tier::Portable => ["e95cb7d76600", "a87d17818af9"],
+        _ => ["a5598d4e481d", "00d50ba3e3a4"],
+    };
+    assert_eq!(Vec::from_iter(Kernels::available().map(on)), Vec::from_iter(Kernels::available().map(expected)));
 }

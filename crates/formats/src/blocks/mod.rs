@@ -31,7 +31,7 @@ const IQ4: Levels = Levels::Table(&[-127, -104, -83, -65, -49, -35, -22, -10, 1,
 
 impl BlockType {
     /// Each type with its `ggml_type` id.
-    pub const ALL: [(u32, Self); 19] = [
+    pub const ALL: [(u32, Self); 21] = [
         (2, Self::Q4_0),
         (3, Self::Q4_1),
         (6, Self::Q5_0),
@@ -45,10 +45,12 @@ impl BlockType {
         (16, Self::Iq(IqType::IQ2_XXS)),
         (17, Self::Iq(IqType::IQ2_XS)),
         (18, Self::Iq(IqType::IQ3_XXS)),
+        (19, Self::Iq(IqType::IQ1_S)),
         (20, Self::IQ4_NL),
         (21, Self::Iq(IqType::IQ3_S)),
         (22, Self::Iq(IqType::IQ2_S)),
         (23, Self::IQ4_XS),
+        (29, Self::Iq(IqType::IQ1_M)),
         (39, Self::MXFP4),
         (40, Self::NVFP4),
     ];

@@ -2,7 +2,8 @@
 
 use core::ops::Range;
 
-use super::{Job, KEYS_PER_PAGE, KvSplit, SPLIT_KEYS, Softmax, TILE_QUERIES, softmax_weights};
+use super::job::{AttentionJob, KEYS_PER_PAGE, KvSplit, SPLIT_KEYS, SPLIT_PAGES};
+use super::softmax::{Softmax, softmax_weights};
 use crate::LANES;
 use crate::isa::Isa;
 use crate::math::{load_at, store_at};
@@ -56,15 +57,15 @@ pub fn copy(dim: usize, (from, tokens): (&[u16], Range<usize>), to: &mut [u16], 
     }
 }
 
-/// Attends `R` queries to one KV split. Returns their softmax statistics, and leaves the weighted values in `partial`.
+/// Attends `R` queries to one KV split. Returns their softmax statistics, and fills `weighted` with their values.
 #[inline(always)]
-pub fn attend_split<I: Isa, const R: usize>(
+pub fn attend_split<I: Isa, const V: usize, const R: usize>(
     isa: I,
-    job: Job,
+    job: AttentionJob,
     split: &KvSplit<R>,
     scores: &mut [f32],
-    partial: &mut [f32],
-) -> [Option<Softmax>; TILE_QUERIES] {
+    weighted: &mut [f32],
+) -> [Softmax; R] {
     let (dim, padded, &KvSplit { first, keys, ref visible, .. }) = (job.dim, job.dim.next_multiple_of(WIDE), split);
     let page_count = keys.div_ceil(KEYS_PER_PAGE);
     let lines = |page: usize| -> &[Line] { bytemuck::cast_slice(split.pages[page]) };
@@ -73,62 +74,76 @@ pub fn attend_split<I: Isa, const R: usize>(
     let scale = isa.splat(1.0 / libm::sqrtf(dim as f32));
     for page in 0..page_count {
         let next = if page + 1 < page_count { lines(page + 1) } else { &lines(0)[dim..] };
-        let sums = accumulate(isa, [[isa.splat(0.0); 2]; R], queries, &lines(page)[..dim], next.as_ptr());
-        for r in 0..R {
-            for half in 0..2 {
-                store_at(isa, isa.mul(sums[r][half], scale), scores, r * SPLIT_KEYS + page * WIDE + half * LANES);
+        for first_vector in (0..2).step_by(V) {
+            let next = (split.prefetches && first_vector == 0).then_some(next.as_ptr());
+            let sums = accumulate(isa, [[isa.splat(0.0); V]; R], queries, (&lines(page)[..dim], first_vector), next);
+            for r in 0..R {
+                for v in 0..V {
+                    let at = r * SPLIT_KEYS + page * WIDE + (first_vector + v) * LANES;
+                    store_at(isa, isa.mul(sums[r][v], scale), scores, at);
+                }
             }
         }
     }
 
-    let mut parts = [None; TILE_QUERIES];
+    let mut softmaxes = [Softmax::EMPTY; R];
     for r in 0..R {
         if !visible[r].is_empty() {
-            parts[r] =
-                Some(softmax_weights(isa, &mut scores[r * SPLIT_KEYS..][..page_count * WIDE], visible[r].clone()));
+            softmaxes[r] = softmax_weights(isa, &mut scores[r * SPLIT_KEYS..][..page_count * WIDE], visible[r].clone());
         }
     }
 
-    partial[..R * padded].fill(0.0);
+    let weighted = &mut weighted[..R * padded];
+    weighted.fill(0.0);
+    let weighted = weighted.as_chunks_mut::<LANES>().0;
     for page in 0..page_count {
-        let next = if page + 1 < page_count { &lines(page + 1)[dim..] } else { lines(page + 1) };
+        let next = if page + 1 < page_count { &lines(page + 1)[dim..] } else { lines(SPLIT_PAGES) };
         let weights: [&[f32]; R] = core::array::from_fn(|r| &scores[r * SPLIT_KEYS + page * WIDE..]);
         let tokens = KEYS_PER_PAGE.min(keys - page * KEYS_PER_PAGE);
         for (group, values) in lines(page)[dim..].chunks_exact(KEYS_PER_PAGE).enumerate() {
-            let mut sums = [[isa.splat(0.0); 2]; R];
-            for r in 0..R {
-                for half in 0..2 {
-                    sums[r][half] = load_at(isa, partial, r * padded + group * WIDE + half * LANES);
+            for first_vector in (0..2).step_by(V) {
+                let at = |r: usize, v: usize| r * padded / LANES + 2 * group + first_vector + v;
+                let mut sums = [[isa.splat(0.0); V]; R];
+                for r in 0..R {
+                    for v in 0..V {
+                        sums[r][v] = isa.load(&weighted[at(r, v)]);
+                    }
                 }
-            }
-            let sums = accumulate(isa, sums, weights, &values[..tokens], next.as_ptr().wrapping_add(group * WIDE));
-            for r in 0..R {
-                for half in 0..2 {
-                    store_at(isa, sums[r][half], partial, r * padded + group * WIDE + half * LANES);
+                let next = (split.prefetches && first_vector == 0).then_some(next.as_ptr().wrapping_add(group * WIDE));
+                let sums = accumulate(isa, sums, weights, (&values[..tokens], first_vector), next);
+                for r in 0..R {
+                    for v in 0..V {
+                        isa.store(sums[r][v], &mut weighted[at(r, v)]);
+                    }
                 }
             }
         }
     }
-    parts
+    softmaxes
 }
 
-/// Adds `factors[r][i] * lines[i]` to `sums[r]` for each line in order, and fetches as many lines from `next`.
+/// Adds `factors[r][i]` times `V` vectors of `lines[i]` to `sums[r]`, for each line in order. It fetches as many lines
+/// from `next`.
 #[inline(always)]
-fn accumulate<I: Isa, const R: usize>(
+fn accumulate<I: Isa, const V: usize, const R: usize>(
     isa: I,
-    mut sums: [[I::Floats; 2]; R],
+    mut sums: [[I::Floats; V]; R],
     factors: [&[f32]; R],
-    lines: &[Line],
-    next: *const Line,
-) -> [[I::Floats; 2]; R] {
-    assert!(factors.iter().all(|factors| factors.len() >= lines.len()));
+    (lines, first_vector): (&[Line], usize),
+    next: Option<*const Line>,
+) -> [[I::Floats; V]; R] {
+    assert!(factors.iter().all(|factors| factors.len() >= lines.len()) && first_vector + V <= 2);
     for (index, line) in lines.iter().enumerate() {
-        isa.prefetch(next.wrapping_add(index).cast());
-        let halves = [isa.load_f16(&line[0]), isa.load_f16(&line[1])];
-        for r in 0..R {
-            // SAFETY: there is a factor for each line, as checked above.
-            let factor = isa.splat(unsafe { *factors[r].get_unchecked(index) });
-            sums[r] = [isa.mul_add(factor, halves[0], sums[r][0]), isa.mul_add(factor, halves[1], sums[r][1])];
+        if let Some(next) = next {
+            isa.prefetch(next.wrapping_add(index).cast());
+        }
+        for v in 0..V {
+            let vector = isa.load_f16(&line[first_vector + v]);
+            for r in 0..R {
+                // SAFETY: there is a factor for each line, as checked above.
+                let factor = isa.splat(unsafe { *factors[r].get_unchecked(index) });
+                sums[r][v] = isa.mul_add(factor, vector, sums[r][v]);
+            }
         }
     }
     sums

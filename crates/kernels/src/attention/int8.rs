@@ -8,10 +8,11 @@
 
 use core::ops::Range;
 
-use super::{Job, KEYS_PER_PAGE, KvSplit, SPLIT_KEYS, Softmax, TILE_QUERIES, softmax_weights};
+use super::job::{AttentionJob, KEYS_PER_PAGE, KvSplit, SPLIT_KEYS, SPLIT_PAGES};
+use super::softmax::{Softmax, softmax_weights};
 use crate::activations::quantize_block;
 use crate::dot::add_products;
-use crate::isa::Isa;
+use crate::isa::{Factors, Isa};
 use crate::math::load_at;
 use crate::sizes::LINE;
 use crate::{BLOCK, Block, InputFormat, LANES};
@@ -137,109 +138,125 @@ pub fn copy(dim: usize, (from, tokens): (&[u16], Range<usize>), to: &mut [u16], 
 
 /// Each query's blocks, scaled for the softmax.
 #[inline(always)]
-pub fn quantize_queries<I: Isa>(isa: I, job: Job, out: &mut [Block]) {
+pub fn quantize_queries<I: Isa>(isa: I, job: AttentionJob, out: &mut [Block]) {
     for (query, blocks) in out.chunks_exact_mut(job.dim.div_ceil(BLOCK)).take(job.visible.len()).enumerate() {
         for (group, block) in blocks.iter_mut().enumerate() {
             let query = &hadamard(isa, &job.queries.row(query)[..job.dim], group * BLOCK);
             let halves = [load_at(isa, query, 0), load_at(isa, query, LANES)];
-            quantize_block(isa, halves, InputFormat::of_bytes::<I>(), block);
+            quantize_block(isa, halves, InputFormat::of(isa, Factors::BYTES), block);
             block.scale /= BLOCK as f32 * libm::sqrtf(job.dim as f32);
         }
     }
 }
 
-/// The unscaled integer dot products of each block with a slab. It prefetches a slab's worth of lines at `prefetch`.
+/// Fetches a slab's worth of lines.
 #[inline(always)]
-fn multiply<I: Isa, const R: usize>(
-    isa: I,
-    slab: &[Line],
-    blocks: [&Block; R],
-    prefetch: Option<*const Line>,
-) -> [[I::Sums; 2]; R] {
-    let slab: &Slab = bytemuck::cast_ref(slab.first_chunk::<SLAB_LINES>().expect("a slab is whole"));
-    if let Some(prefetch) = prefetch {
-        for line in 0..KEY_LINES {
-            isa.prefetch(prefetch.wrapping_add(line).cast());
-        }
+fn prefetch_slab<I: Isa>(isa: I, lines: *const Line) {
+    for line in 0..KEY_LINES {
+        isa.prefetch(lines.wrapping_add(line).cast());
     }
-    let mut starts = [0; R];
-    for r in 0..R {
-        starts[r] = blocks[r].starts[0];
+}
+
+/// The unscaled integer dot products of each block with `V` vectors of a slab.
+#[inline(always)]
+fn multiply<I: Isa, const V: usize, const R: usize>(
+    isa: I,
+    factors: Factors,
+    (slab, first_vector): (&[Line], usize),
+    blocks: [&Block; R],
+) -> [[I::Sums; V]; R] {
+    let slab: &Slab = bytemuck::cast_ref(slab.first_chunk::<SLAB_LINES>().expect("a slab is whole"));
+    let mut sums = [[isa.start_sums(factors, 0); V]; R];
+    for r in 0..if I::CENTRES_BYTES { 0 } else { R } {
+        sums[r] = [isa.start_sums(factors, blocks[r].starts[0]); V];
     }
     add_products(
         isa,
-        8,
-        0..8,
+        factors,
+        0,
         blocks,
-        starts,
+        &mut sums,
         #[inline(always)]
-        |step, v| isa.load_codes(&slab[step][v]),
-    )
+        |step, v| isa.centre(isa.load_codes(&slab[step][(first_vector + v) & 1])),
+    );
+    sums
 }
 
 #[inline(always)]
-fn load_scales<I: Isa>(isa: I, line: &Line) -> [I::Floats; 2] {
-    let halves: [[u16; LANES]; 2] = bytemuck::cast(*line);
-    [isa.load_bf16(&halves[0]), isa.load_bf16(&halves[1])]
+fn load_scales<I: Isa>(isa: I, line: &Line, vector: usize) -> I::Floats {
+    isa.load_bf16(&bytemuck::cast(line.as_chunks::<{ 2 * LANES }>().0[vector & 1]))
 }
 
-/// Attends `R` queries to one KV split. Returns their softmax statistics, and leaves the weighted values in `partial`.
+/// Attends `R` queries to one KV split. Returns their softmax statistics, and fills `weighted` with their values.
 #[inline(always)]
-pub fn attend_split<I: Isa, const R: usize>(
+pub fn attend_split<I: Isa, const V: usize, const R: usize>(
     isa: I,
-    job: Job,
+    job: AttentionJob,
     split: &KvSplit<R>,
     queries: &[Block],
     scores: &mut [f32],
-    partial: &mut [f32],
-) -> [Option<Softmax>; TILE_QUERIES] {
+    weighted: &mut [f32],
+) -> [Softmax; R] {
     let (groups, page_count) = (job.dim.div_ceil(BLOCK), split.keys.div_ceil(KEYS_PER_PAGE));
     let lines = |page: usize| -> &[Line] { bytemuck::cast_slice(split.pages[page]) };
     let queries: [&[Block]; R] = core::array::from_fn(|r| &queries[(split.first + r) * groups..][..groups]);
     let vectors = &mut scores.as_chunks_mut::<LANES>().0.as_chunks_mut::<{ SPLIT_KEYS / LANES }>().0[..R];
+    vectors.as_flattened_mut().fill([0.0; LANES]);
     for page in 0..page_count {
         let (keys, values) = lines(page).split_at(groups * KEY_LINES);
         for (group, keys) in keys.chunks_exact(KEY_LINES).enumerate() {
             let blocks = core::array::from_fn(|r| &queries[r][group]);
-            let prefetch = split.prefetches.then(|| values.as_ptr().wrapping_add(group * SLAB_LINES));
-            let (sums, scales) = (multiply::<I, R>(isa, &keys[1..], blocks, prefetch), load_scales(isa, &keys[0]));
-            for r in 0..R {
-                for v in 0..2 {
-                    let score = &mut vectors[r][(2 * page + v) % (SPLIT_KEYS / LANES)];
-                    let so_far = if group == 0 { isa.splat(0.0) } else { isa.load(score) };
-                    let scale = isa.mul(scales[v], isa.splat(blocks[r].scale));
-                    isa.store(isa.mul_add(isa.finish_sums(sums[r][v]), scale, so_far), score);
+            if split.prefetches {
+                prefetch_slab(isa, values.as_ptr().wrapping_add(group * SLAB_LINES));
+            }
+            for first_vector in (0..2).step_by(V) {
+                let sums = multiply::<I, V, R>(isa, Factors::BYTES, (&keys[1..], first_vector), blocks);
+                for v in 0..V {
+                    let scales = load_scales(isa, &keys[0], first_vector + v);
+                    for r in 0..R {
+                        let score = &mut vectors[r][(2 * page + first_vector + v) % (SPLIT_KEYS / LANES)];
+                        let scale = isa.mul(scales, isa.splat(blocks[r].scale));
+                        isa.store(isa.mul_add(isa.finish_sums(sums[r][v]), scale, isa.load(score)), score);
+                    }
                 }
             }
         }
     }
 
-    let (mut parts, mut weights) = ([None; TILE_QUERIES], [[Block::ZERO; R]; SPLIT_KEYS / KEYS_PER_PAGE]);
+    let (mut softmaxes, mut weights) = ([Softmax::EMPTY; R], [[Block::ZERO; R]; SPLIT_PAGES]);
     for r in (0..R).filter(|&r| !split.visible[r].is_empty()) {
-        parts[r] =
-            Some(softmax_weights(isa, vectors[r][..2 * page_count].as_flattened_mut(), split.visible[r].clone()));
+        softmaxes[r] = softmax_weights(isa, vectors[r][..2 * page_count].as_flattened_mut(), split.visible[r].clone());
         for page in 0..page_count {
-            let (scales, pair) = (load_scales(isa, &lines(page)[groups * KEY_LINES]), &vectors[r][2 * page..][..2]);
-            let scaled = [isa.mul(isa.load(&pair[0]), scales[0]), isa.mul(isa.load(&pair[1]), scales[1])];
-            quantize_block(isa, scaled, InputFormat::of_bytes::<I>(), &mut weights[page][r]);
+            let (scales, mut scaled) = (&lines(page)[groups * KEY_LINES], [isa.splat(0.0); 2]);
+            for v in 0..2 {
+                scaled[v] = isa.mul(isa.load(&vectors[r][2 * page + v]), load_scales(isa, scales, v));
+            }
+            quantize_block(isa, scaled, InputFormat::of(isa, Factors::BYTES), &mut weights[page][r]);
         }
     }
 
-    let partial = &mut partial.as_chunks_mut::<LANES>().0[..R * 2 * groups];
+    let weighted = &mut weighted.as_chunks_mut::<LANES>().0[..R * 2 * groups];
+    weighted.fill([0.0; LANES]);
     for page in 0..page_count {
-        let next =
-            split.pages.get(SPLIT_KEYS / KEYS_PER_PAGE + page).filter(|next| split.prefetches && !next.is_empty());
+        let next = split.pages.get(SPLIT_PAGES + page).filter(|next| split.prefetches && !next.is_empty());
         for (group, values) in lines(page)[groups * KEY_LINES + 1..].chunks_exact(SLAB_LINES).enumerate() {
-            let prefetch = next.map(|next| next.as_ptr().cast::<Line>().wrapping_add(group * KEY_LINES));
-            let sums = multiply::<I, R>(isa, values, weights[page].each_ref(), prefetch);
-            for r in 0..R {
-                for v in 0..2 {
-                    let sum = &mut partial[(r * groups + group) * 2 + v];
-                    let so_far = if page == 0 { isa.splat(0.0) } else { isa.load(sum) };
-                    isa.store(isa.mul_add(isa.finish_sums(sums[r][v]), isa.splat(weights[page][r].scale), so_far), sum);
+            if let Some(next) = next {
+                prefetch_slab(isa, next.as_ptr().cast::<Line>().wrapping_add(group * KEY_LINES));
+            }
+            for first_vector in (0..2).step_by(V) {
+                let factors = Factors { has_signed_rows: false, ..Factors::BYTES };
+                let sums = multiply::<I, V, R>(isa, factors, (values, first_vector), weights[page].each_ref());
+                for r in 0..R {
+                    for v in 0..V {
+                        let (sum, scale) = (
+                            &mut weighted[(r * groups + group) * 2 + first_vector + v],
+                            isa.splat(weights[page][r].scale),
+                        );
+                        isa.store(isa.mul_add(isa.finish_sums(sums[r][v]), scale, isa.load(sum)), sum);
+                    }
                 }
             }
         }
     }
-    parts
+    softmaxes
 }

@@ -1,23 +1,21 @@
 //! Flash attention over a paged KV cache.
 //!
-//! Keys are processed in splits of 256, fixed by absolute position. Each split has its own softmax, and online softmax
-//! merges them in order, so a query's result does not depend on the rest of the batch.
+//! Keys are processed in splits of 256, fixed by absolute position, and the splits are dealt in turn into 16 partitions.
+//! Online softmax merges a partition's splits in order, and then the partitions. So threads can share one query's keys,
+//! as in flash decoding, and its result depends neither on that nor on the rest of the batch.
 
 mod float16;
 mod int8;
+mod job;
+mod softmax;
 
 use core::ops::Range;
 
 use crate::isa::Isa;
-use crate::math::{exp, load_at, store_at};
-use crate::{BLOCK, Block, Kernels, LANES, MatrixView, MatrixViewMut};
-
-pub const KEYS_PER_PAGE: usize = 32;
-/// The most queries in one call.
-pub const MAX_QUERIES: usize = 64;
-
-const SPLIT_KEYS: usize = 8 * KEYS_PER_PAGE;
-const TILE_QUERIES: usize = 8;
+use crate::{BLOCK, Block, Kernels, MatrixViewMut};
+pub use job::{AttentionJob, KEYS_PER_PAGE, KV_PARTITIONS, MAX_QUERIES};
+use job::{KvSplit, SPLIT_KEYS, SPLIT_PAGES, TILE_QUERIES};
+use softmax::{Softmax, merge, normalize};
 
 /// The data type of the KV cache.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,8 +43,19 @@ impl KvDtype {
 }
 
 pub const fn attention_scratch_len(dim: usize) -> usize {
-    TILE_QUERIES * (SPLIT_KEYS + dim.next_multiple_of(BLOCK))
+    TILE_QUERIES * SPLIT_KEYS
+        + (TILE_QUERIES + MAX_QUERIES) * dim.next_multiple_of(BLOCK)
         + MAX_QUERIES * dim.div_ceil(BLOCK) * size_of::<Block>() / 4
+}
+
+/// The floats in a query's result over one partition: its softmax statistics, and its weighted values.
+pub const fn partial_len(dim: usize) -> usize {
+    2 + dim
+}
+
+/// How many partitions the first `keys` keys reach.
+pub fn partitions_for(keys: usize) -> usize {
+    keys.div_ceil(SPLIT_KEYS).clamp(1, KV_PARTITIONS)
 }
 
 impl Kernels {
@@ -58,140 +67,145 @@ impl Kernels {
         }
     }
 
-    /// Attends several queries to one KV head. Query `i` attends to the tokens `visible[i]` of `pages`. `sinks[i]` is
-    /// its attention sink's logit, or minus infinity for none.
-    pub fn attend<'a>(
-        self,
-        queries: MatrixView<f32>,
-        visible: &[Range<usize>],
-        sinks: &[f32],
-        pages: &dyn Fn(usize) -> &'a [u16],
-        scratch: &mut [f32],
-        out: MatrixViewMut<f32>,
-    ) {
-        assert!(visible.len() <= MAX_QUERIES && queries.rows() == visible.len() && out.rows() == visible.len());
-        with_isa!(self, |isa| attend(
-            isa,
-            Job { queries, visible, sinks, pages, dim: out.cols(), kv_dtype: self.kv_dtype },
-            scratch,
-            out
-        ))
+    /// `sinks` has each query's attention sink's logit, or minus infinity for none.
+    pub fn attend(self, job: AttentionJob, sinks: &[f32], scratch: &mut [f32], mut out: MatrixViewMut<f32>) {
+        assert!(out.rows() == job.visible.len() && out.cols() == job.dim && sinks.len() == out.rows());
+        let mut merged = [Softmax::EMPTY; MAX_QUERIES];
+        for (query, &sink) in sinks.iter().enumerate() {
+            merged[query] = Softmax::of_sink(sink);
+            out.row(query).fill(0.0);
+        }
+        self.each_partial(job, 0..KV_PARTITIONS, scratch, &mut |_, query, partial| {
+            self.merge((&mut merged[query], out.row(query)), partial);
+        });
+        (0..out.rows()).for_each(|query| normalize(merged[query], out.row(query)));
+    }
+
+    /// A share of `attend`'s work. It fills `out` with partial results, as `[query, partition]`.
+    pub fn attend_partitions(self, job: AttentionJob, partitions: Range<usize>, scratch: &mut [f32], out: &mut [f32]) {
+        let len = partial_len(job.dim);
+        assert_eq!(out.len(), job.visible.len() * partitions.len() * len);
+        out.fill(0.0);
+        self.each_partial(job, partitions.clone(), scratch, &mut |partition, query, (softmax, values)| {
+            let out = &mut out[(query * partitions.len() + partition - partitions.start) * len..][..len];
+            (out[0], out[1]) = (softmax.max_score, softmax.sum_exp);
+            out[2..].copy_from_slice(&values[..job.dim]);
+        });
+    }
+
+    /// Gives a query what `attend` would, from its partial results over all partitions in order.
+    pub fn merge_partitions<'a>(self, sink: f32, partials: impl Iterator<Item = &'a [f32]>, out: &mut [f32]) {
+        let mut merged = Softmax::of_sink(sink);
+        out.fill(0.0);
+        for partial in partials {
+            let softmax = Softmax { max_score: partial[0], sum_exp: partial[1] };
+            if !softmax.is_empty() {
+                self.merge((&mut merged, out), (softmax, &partial[2..]));
+            }
+        }
+        normalize(merged, out);
+    }
+
+    fn merge(self, whole: (&mut Softmax, &mut [f32]), more: (Softmax, &[f32])) {
+        vectorized!(self, |isa| merge(isa, whole, more))
+    }
+
+    /// Calls `done` for each partition in order, with each query that sees any of its keys.
+    fn each_partial(self, job: AttentionJob, partitions: Range<usize>, scratch: &mut [f32], done: &mut OnPartial) {
+        let (count, padded) = (job.visible.len(), job.dim.next_multiple_of(BLOCK));
+        assert!(count <= MAX_QUERIES && job.queries.rows() == count);
+        let (scores, rest) = scratch[..attention_scratch_len(job.dim)].split_at_mut(TILE_QUERIES * SPLIT_KEYS);
+        let (weighted, rest) = rest.split_at_mut(TILE_QUERIES * padded);
+        let (partials, queries) = rest.split_at_mut(MAX_QUERIES * padded);
+        let queries: &mut [Block] = bytemuck::cast_slice_mut(queries);
+        if self.kv_dtype == KvDtype::Int8 {
+            let queries = &mut *queries;
+            vectorized!(self, |isa| int8::quantize_queries(isa, job, queries));
+        }
+        let earliest = job.visible.iter().map(|visible| visible.start).min().unwrap_or(0) / SPLIT_KEYS;
+        let end = job.visible.iter().map(|visible| visible.end).max().unwrap_or(0);
+        let splits_of = |partition: usize| (partition..end.div_ceil(SPLIT_KEYS)).step_by(KV_PARTITIONS);
+        let mut splits = partitions.flat_map(splits_of).filter(|&split| split >= earliest).peekable();
+        let mut work =
+            Work { kv_dtype: self.kv_dtype, queries, scores, weighted, partials, merged: [Softmax::EMPTY; _] };
+        while let Some(split) = splits.next() {
+            let (next, partition) = (splits.peek().copied(), split % KV_PARTITIONS);
+            let pages = &core::array::from_fn(|index| {
+                let page =
+                    [Some(split), next][index / SPLIT_PAGES].map(|split| split * SPLIT_PAGES + index % SPLIT_PAGES);
+                page.filter(|page| page * KEYS_PER_PAGE < end).map_or(&[][..], job.pages)
+            });
+            with_isa!(self, |isa| work.add_split(isa, job, split * SPLIT_KEYS, pages));
+            if next.is_none_or(|next| next % KV_PARTITIONS != partition) {
+                for (query, (merged, values)) in
+                    work.merged.iter_mut().zip(work.partials.chunks(padded)).take(count).enumerate()
+                {
+                    if !merged.is_empty() {
+                        done(partition, query, (core::mem::replace(merged, Softmax::EMPTY), values));
+                    }
+                }
+            }
+        }
     }
 }
 
-#[derive(Clone, Copy)]
-struct Job<'a, 'b> {
-    queries: MatrixView<'b, f32>,
-    visible: &'b [Range<usize>],
-    sinks: &'b [f32],
-    pages: &'b dyn Fn(usize) -> &'a [u16],
-    dim: usize,
+/// Takes a partition, a query, and its statistics and weighted values there.
+type OnPartial<'a> = dyn FnMut(usize, usize, (Softmax, &[f32])) + 'a;
+
+struct Work<'a> {
     kv_dtype: KvDtype,
+    /// Quantized, for an 8-bit cache.
+    queries: &'a [Block],
+    /// A tile's scores and weighted values in one split.
+    scores: &'a mut [f32],
+    weighted: &'a mut [f32],
+    /// Each query's weighted values and statistics, in the partition so far.
+    partials: &'a mut [f32],
+    merged: [Softmax; MAX_QUERIES],
 }
 
-/// One split of the keys, for a tile of `R` queries that starts at query `first`.
-struct KvSplit<'a, const R: usize> {
-    first: usize,
-    /// The keys that each query attends to, counted from the split's start.
-    visible: [Range<usize>; R],
-    /// The largest end among those ranges.
-    keys: usize,
-    /// This split's pages and then the next one's. Those past the last visible key are empty.
-    pages: &'a [&'a [u16]; 2 * SPLIT_KEYS / KEYS_PER_PAGE],
-    /// Whether this tile is the first to read the split, and so should prefetch.
-    prefetches: bool,
-}
-
-/// The statistics of online softmax: the largest score, and the sum of `exp(score - max_score)`.
-#[derive(Clone, Copy)]
-struct Softmax {
-    max_score: f32,
-    sum_exp: f32,
-}
-
-fn attend<I: Isa>(isa: I, job: Job, scratch: &mut [f32], mut out: MatrixViewMut<f32>) {
-    let (count, padded) = (job.visible.len(), job.dim.next_multiple_of(BLOCK));
-    let tile = TILE_QUERIES.min(if job.kv_dtype == KvDtype::F16 { I::TILE_SUMS } else { 2 * I::TILE_SUMS / 3 });
-    let (scores, rest) = scratch[..attention_scratch_len(job.dim)].split_at_mut(TILE_QUERIES * SPLIT_KEYS);
-    let (partial, blocks) = rest.split_at_mut(TILE_QUERIES * padded);
-    let blocks: &mut [Block] = bytemuck::cast_slice_mut(blocks);
-    if job.kv_dtype == KvDtype::Int8 {
-        let blocks = &mut *blocks;
-        enter!(isa, int8::quantize_queries(isa, job, blocks));
-    }
-    let mut merged = [Softmax { max_score: f32::NEG_INFINITY, sum_exp: 0.0 }; MAX_QUERIES];
-    for query in 0..count {
-        merged[query] =
-            Softmax { max_score: job.sinks[query], sum_exp: f32::from(job.sinks[query] > f32::NEG_INFINITY) };
-        out.row(query).fill(0.0);
-    }
-    let earliest = job.visible.iter().map(|visible| visible.start).min().unwrap_or(0);
-    let end = job.visible.iter().map(|visible| visible.end).max().unwrap_or(0);
-    let page = |index: usize| if index * KEYS_PER_PAGE < end { (job.pages)(index) } else { &[] };
-    for start in (earliest / SPLIT_KEYS * SPLIT_KEYS..end).step_by(SPLIT_KEYS) {
-        let pages = &core::array::from_fn(|index| page(start / KEYS_PER_PAGE + index));
-        for first in (0..count).step_by(tile) {
-            let mut parts = [None; TILE_QUERIES];
+impl Work<'_> {
+    fn add_split<I: Isa>(&mut self, isa: I, job: AttentionJob, start: usize, pages: &[&[u16]; 2 * SPLIT_PAGES]) {
+        let count = job.visible.len();
+        let height = count.div_ceil(count.div_ceil(TILE_QUERIES.min(I::TILE_SUMS)));
+        for first in (0..count).step_by(height) {
             macro_rules! tiles {
                 ($($queries:literal)*) => {$(
-                    if const { $queries <= I::TILE_SUMS } && tile.min(count - first) == $queries {
+                    if const { $queries <= I::TILE_SUMS } && height.min(count - first) == $queries {
                         let within = |position: usize| position.saturating_sub(start).min(SPLIT_KEYS);
                         let visible: [_; $queries] = core::array::from_fn(|r| {
                             within(job.visible[first + r].start)..within(job.visible[first + r].end)
                         });
                         let keys = visible.iter().map(|visible| visible.end).max().unwrap_or(0);
                         let split = &KvSplit { first, visible, keys, pages, prefetches: first == 0 };
-                        let (blocks, scores, partial) = (&*blocks, &mut *scores, &mut *partial);
-                        parts = match job.kv_dtype {
-                            KvDtype::F16 => enter!(isa, float16::attend_split(isa, job, split, scores, partial)),
-                            KvDtype::Int8 => enter!(isa, int8::attend_split(isa, job, split, blocks, scores, partial)),
-                        };
+                        // A tile too tall for both vectors takes one after the other.
+                        if const { 3 * $queries <= 2 * I::TILE_SUMS } {
+                            self.add_tile::<I, 2, $queries>(isa, job, split);
+                        } else {
+                            self.add_tile::<I, 1, $queries>(isa, job, split);
+                        }
                     }
                 )*};
             }
             tiles!(1 2 3 4 5 6 7 8);
-            for (index, part) in parts.into_iter().enumerate() {
-                let Some(part) = part else { continue };
-                let (whole, out) = (&mut merged[first + index], out.row(first + index));
-                let (partial, last) =
-                    (&partial[index * padded..], start + SPLIT_KEYS >= job.visible[first + index].end);
-                enter!(isa, merge(isa, whole, out, (part, partial), last));
-            }
         }
     }
-}
 
-/// Turns the `visible` scores into weights relative to the largest, and the rest into exact zeros.
-#[inline(always)]
-fn softmax_weights<I: Isa>(isa: I, scores: &mut [f32], visible: Range<usize>) -> Softmax {
-    scores[..visible.start].fill(f32::NEG_INFINITY);
-    scores[visible.end..].fill(f32::NEG_INFINITY);
-    let vectors = scores.as_chunks_mut().0;
-    let mut max_scores = isa.splat(f32::NEG_INFINITY);
-    for vector in vectors.iter() {
-        max_scores = isa.max(max_scores, isa.load(vector));
+    fn add_tile<I: Isa, const V: usize, const R: usize>(&mut self, isa: I, job: AttentionJob, split: &KvSplit<R>) {
+        let (queries, scores, weighted) = (self.queries, &mut *self.scores, &mut *self.weighted);
+        let softmaxes = match self.kv_dtype {
+            KvDtype::F16 => enter!(isa, float16::attend_split::<I, V, R>(isa, job, split, scores, weighted)),
+            KvDtype::Int8 => enter!(isa, int8::attend_split::<I, V, R>(isa, job, split, queries, scores, weighted)),
+        };
+        self.merge_tile(isa, split.first, &softmaxes, job.dim.next_multiple_of(BLOCK));
     }
-    let (max_score, mut totals) = (isa.reduce_max(max_scores), isa.splat(0.0));
-    for vector in vectors {
-        let weights = exp(isa, isa.sub(isa.load(vector), isa.splat(max_score)));
-        isa.store(weights, vector);
-        totals = isa.add(totals, weights);
-    }
-    Softmax { max_score, sum_exp: isa.reduce_sum(totals) }
-}
 
-/// The online-softmax update: merges a split into a query's running result, and normalizes after the last one.
-#[inline(always)]
-fn merge<I: Isa>(isa: I, whole: &mut Softmax, out: &mut [f32], (part, partial): (Softmax, &[f32]), last: bool) {
-    let max_score = whole.max_score.max(part.max_score);
-    let mut rescales = [0.0; LANES];
-    (rescales[0], rescales[1]) = (whole.max_score - max_score, part.max_score - max_score);
-    isa.store(exp(isa, isa.load(&rescales)), &mut rescales);
-    *whole = Softmax { max_score, sum_exp: whole.sum_exp * rescales[0] + part.sum_exp * rescales[1] };
-    let scale = isa.splat(if last { 1.0 / whole.sum_exp } else { 1.0 });
-    for start in (0..out.len()).step_by(LANES) {
-        let kept = isa.mul(load_at(isa, out, start), isa.splat(rescales[0]));
-        let sum = isa.mul_add(load_at(isa, partial, start), isa.splat(rescales[1]), kept);
-        store_at(isa, isa.mul(sum, scale), out, start);
+    fn merge_tile<I: Isa>(&mut self, isa: I, first: usize, softmaxes: &[Softmax], padded: usize) {
+        enter!(isa, {
+            for (index, &softmax) in softmaxes.iter().enumerate().filter(|(_, softmax)| !softmax.is_empty()) {
+                let whole = (&mut self.merged[first + index], &mut self.partials[(first + index) * padded..][..padded]);
+                merge(isa, whole, (softmax, &self.weighted[index * padded..]));
+            }
+        })
     }
 }

@@ -3,7 +3,7 @@
 use core::arch::asm;
 use core::arch::x86_64::*;
 
-use super::{Indexes, Isa, Points, field_mask};
+use super::{Factors, Indexes, Isa, Points, field_mask};
 use crate::{LANES, Tier};
 
 #[derive(Clone, Copy)]
@@ -36,11 +36,14 @@ type Ints = [__m256i; 2];
 pub struct Sums {
     narrow: Ints,
     wide: Ints,
+    /// What `narrow` is multiplied by as it is widened.
+    scales: Ints,
 }
 
-/// How many pairs of products fit in 16 bits: 8 for 4-bit codes, down to 1 for 7 bits or centred bytes.
-const fn narrow_steps(bits: usize) -> usize {
-    1 << 7usize.saturating_sub(bits)
+/// How many pairs of products fit in 16 bits: without a start, 8 for 4-bit codes, down to 1 for whole bytes.
+#[inline(always)]
+fn narrow_steps(factors: Factors) -> usize {
+    if factors.starts_in_words() { factors.steps } else { factors.steps.min(1 << 7usize.saturating_sub(factors.bits)) }
 }
 
 /// The expression, for each half of a vector.
@@ -101,6 +104,20 @@ pub fn fp8_in_f16(bytes: &[u8; LANES]) -> __m256i {
     _mm256_and_si256(_mm256_slli_epi16::<7>(wide), _mm256_set1_epi16(0xBF80_u16 as i16))
 }
 
+/// The codebook entries of eight outputs.
+#[inline]
+#[target_feature(enable = "avx2")]
+pub fn gather_eight(points: &Points, indexes: Indexes, first: usize) -> __m256i {
+    let mask = _mm256_set1_epi32(((1 << indexes.high_bits.min(4)) - 1) << 8);
+    // SAFETY: each load is of a slice of eight bytes. No index has more than twelve bits, so each is inside the table.
+    unsafe {
+        let low = _mm256_cvtepu8_epi32(_mm_loadl_epi64(indexes.low[first..][..8].as_ptr().cast()));
+        let high = _mm256_cvtepu8_epi32(_mm_loadl_epi64(indexes.high[first..][..8].as_ptr().cast()));
+        let high = _mm256_and_si256(_mm256_sll_epi32(high, _mm_cvtsi32_si128(8 - indexes.at as i32)), mask);
+        _mm256_i32gather_epi32::<4>(points.words.as_ptr().cast(), _mm256_or_si256(low, high))
+    }
+}
+
 impl<const VNNI: bool> Isa for Avx2<VNNI> {
     type Floats = Floats;
     type Codes = Ints;
@@ -109,6 +126,7 @@ impl<const VNNI: bool> Isa for Avx2<VNNI> {
     const TILE_SUMS: usize = 4;
     const TILE_ROWS: usize = 4;
     const CENTRES_BYTES: bool = !VNNI;
+    const SUMS_IN_WORDS: bool = !VNNI;
 
     fn tier(self) -> Tier {
         if VNNI { Tier::AvxVnni } else { Tier::Avx2 }
@@ -132,6 +150,15 @@ impl<const VNNI: bool> Isa for Avx2<VNNI> {
         fn load_bf16(bits: &[u16; LANES]) -> Floats {
             let wide = halves!(h => _mm256_cvtepu16_epi32(_mm_loadu_si128(bits[8 * h..].as_ptr().cast())));
             halves!(h => _mm256_castsi256_ps(_mm256_slli_epi32::<16>(wide[h])))
+        }
+        fn load_paired_bf16(pairs: &[[u16; 2]; LANES], half: usize) -> Floats {
+            halves!(h => {
+                let words = _mm256_loadu_si256(pairs[8 * h..].as_ptr().cast());
+                _mm256_castsi256_ps(match half {
+                    0 => _mm256_slli_epi32::<16>(words),
+                    _ => _mm256_and_si256(words, _mm256_set1_epi32(!0xFFFF)),
+                })
+            })
         }
         fn load_i8(values: &[i8; LANES]) -> Floats {
             halves!(h => _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(values[8 * h..].as_ptr().cast()))))
@@ -193,21 +220,30 @@ impl<const VNNI: bool> Isa for Avx2<VNNI> {
             halves!(h => _mm256_storeu_si256(out[32 * h..].as_mut_ptr().cast(), codes[h]));
         }
         fn gather(points: &Points, _width: usize, indexes: Indexes) -> [Ints; 2] {
-            // No index has more than ten bits, so each is inside the table.
-            let mask = _mm256_set1_epi32(((1 << indexes.high_bits.min(2)) - 1) << 8);
-            let shift = _mm_cvtsi32_si128(8 - indexes.at as i32);
-            halves!(v => halves!(h => {
-                let low = _mm256_cvtepu8_epi32(_mm_loadl_epi64(indexes.low[LANES * v + 8 * h..].as_ptr().cast()));
-                let high = _mm256_cvtepu8_epi32(_mm_loadl_epi64(indexes.high[LANES * v + 8 * h..].as_ptr().cast()));
-                let whole = _mm256_or_si256(low, _mm256_and_si256(_mm256_sll_epi32(high, shift), mask));
-                _mm256_i32gather_epi32::<4>(points.words.as_ptr().cast(), whole)
-            }))
+            halves!(v => halves!(h => gather_eight(points, indexes, LANES * v + 8 * h)))
         }
 
-        fn start_sums(start: i32) -> Sums {
-            Sums { narrow: [_mm256_setzero_si256(); 2], wide: [_mm256_set1_epi32(start); 2] }
+        fn centre(codes: Ints) -> Ints {
+            if VNNI { codes } else { halves!(h => _mm256_xor_si256(codes[h], _mm256_set1_epi8(i8::MIN))) }
         }
-        fn dot(bits: usize, sums: Sums, codes: Ints, four: i32, step: usize) -> Sums {
+
+        fn start_sums(factors: Factors, start: i32) -> Sums {
+            let (zero, start) = ([_mm256_setzero_si256(); 2], [_mm256_set1_epi32(start); 2]);
+            let (narrow, wide) = if !VNNI && factors.starts_in_words() { (start, zero) } else { (zero, start) };
+            Sums { narrow, wide, scales: [_mm256_set1_epi16(1); 2] }
+        }
+        fn scale_sums(fresh: Sums, scales: &[u8; LANES], is_nibble: bool, earlier: Option<Sums>) -> Sums {
+            let bytes = _mm256_broadcastsi128_si256(_mm_loadu_si128(scales.as_ptr().cast()));
+            let scales = halves!(h => {
+                // Each lane's byte goes to all four of its bytes.
+                let lanes = _mm256_add_epi32(_mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7), _mm256_set1_epi32(8 * h));
+                let spread = _mm256_shuffle_epi8(bytes, _mm256_mullo_epi32(lanes, _mm256_set1_epi32(0x0101_0101)));
+                if is_nibble { _mm256_and_si256(spread, _mm256_set1_epi16(15)) } else { _mm256_srai_epi16::<8>(spread) }
+            });
+            // No scaled sum has a wide start.
+            Sums { narrow: fresh.narrow, wide: if let Some(earlier) = earlier { earlier.wide } else { fresh.wide }, scales }
+        }
+        fn dot(factors: Factors, sums: Sums, codes: Ints, four: i32, step: usize) -> Sums {
             let four = _mm256_set1_epi32(four);
             if VNNI {
                 return Sums {
@@ -215,26 +251,23 @@ impl<const VNNI: bool> Isa for Avx2<VNNI> {
                     ..sums
                 };
             }
-            let products = if bits == 8 {
+            let products = if !factors.has_signed_rows {
+                halves!(h => _mm256_maddubs_epi16(four, codes[h]))
+            } else if factors.bits == 8 {
                 // Whole bytes would saturate, so they are centred and hand their signs to the activations.
-                let signed = halves!(h => _mm256_xor_si256(codes[h], _mm256_set1_epi8(i8::MIN)));
-                halves!(h => _mm256_maddubs_epi16(_mm256_abs_epi8(signed[h]), _mm256_sign_epi8(four, signed[h])))
+                halves!(h => _mm256_maddubs_epi16(_mm256_abs_epi8(codes[h]), _mm256_sign_epi8(four, codes[h])))
             } else {
                 halves!(h => _mm256_maddubs_epi16(codes[h], four))
             };
             let narrow = halves!(h => _mm256_add_epi16(sums.narrow[h], products[h]));
-            if (step + 1).is_multiple_of(narrow_steps(bits)) {
-                let wide =
-                    halves!(h => _mm256_add_epi32(sums.wide[h], _mm256_madd_epi16(narrow[h], _mm256_set1_epi16(1))));
-                Sums { narrow: [_mm256_setzero_si256(); 2], wide: halves!(h => pinned(wide[h])) }
+            if (step + 1).is_multiple_of(narrow_steps(factors)) {
+                let wide = halves!(h => _mm256_add_epi32(sums.wide[h], _mm256_madd_epi16(narrow[h], sums.scales[h])));
+                Sums { narrow: [_mm256_setzero_si256(); 2], wide: halves!(h => pinned(wide[h])), ..sums }
             } else {
-                Sums { narrow: halves!(h => pinned(narrow[h])), wide: sums.wide }
+                Sums { narrow: halves!(h => pinned(narrow[h])), ..sums }
             }
         }
-        fn finish_sums(sums: Sums) -> Floats {
-            let rest = halves!(h => _mm256_madd_epi16(sums.narrow[h], _mm256_set1_epi16(1)));
-            halves!(h => _mm256_cvtepi32_ps(_mm256_add_epi32(sums.wide[h], rest[h])))
-        }
+        fn finish_sums(sums: Sums) -> Floats { halves!(h => _mm256_cvtepi32_ps(sums.wide[h])) }
     }
 
     fn peak_loop(self, rounds: u64) -> u64 {

@@ -3,8 +3,8 @@
 use core::arch::asm;
 use core::arch::x86_64::*;
 
-use super::avx2::{max_of_eight, sum_of_eight};
-use super::{Indexes, Isa, Points, field_mask};
+use super::avx2::{gather_eight, max_of_eight, sum_of_eight};
+use super::{Factors, Indexes, Isa, Points, field_mask};
 use crate::{LANES, Tier};
 
 #[derive(Clone, Copy)]
@@ -21,6 +21,15 @@ impl Avx512 {
 #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")]
 fn enabled<R>(body: impl FnOnce() -> R) -> R {
     body()
+}
+
+/// An optimization barrier. Without it the compiler loads codes and activations far ahead, and spills them.
+#[inline]
+#[target_feature(enable = "avx512f")]
+fn pinned(mut sum: __m512i) -> __m512i {
+    // SAFETY: there is no instruction.
+    unsafe { asm!("/* {0} */", inout(zmm_reg) sum, options(nomem, nostack, preserves_flags)) };
+    sum
 }
 
 impl Isa for Avx512 {
@@ -52,6 +61,13 @@ impl Isa for Avx512 {
         fn load_bf16(bits: &[u16; LANES]) -> __m512 {
             let wide = _mm512_cvtepu16_epi32(_mm256_loadu_si256(bits.as_ptr().cast()));
             _mm512_castsi512_ps(_mm512_slli_epi32::<16>(wide))
+        }
+        fn load_paired_bf16(pairs: &[[u16; 2]; LANES], half: usize) -> __m512 {
+            let words = _mm512_loadu_si512(pairs.as_ptr().cast());
+            _mm512_castsi512_ps(match half {
+                0 => _mm512_slli_epi32::<16>(words),
+                _ => _mm512_and_si512(words, _mm512_set1_epi32(!0xFFFF)),
+            })
         }
         fn load_i8(values: &[i8; LANES]) -> __m512 {
             _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(values.as_ptr().cast())))
@@ -102,6 +118,14 @@ impl Isa for Avx512 {
             _mm512_storeu_si512(out.as_mut_ptr().cast(), codes)
         }
         fn gather(points: &Points, width: usize, indexes: Indexes) -> [__m512i; 2] {
+            if 256 << indexes.high_bits > points.folded.len() {
+                let mut words = [_mm512_setzero_si512(); 2];
+                for v in 0..2 {
+                    let low = _mm512_castsi256_si512(gather_eight(points, indexes, LANES * v));
+                    words[v] = _mm512_inserti64x4::<1>(low, gather_eight(points, indexes, LANES * v + 8));
+                }
+                return words;
+            }
             // A permutation covers 64 points, and each further bit of an index chooses between two results.
             let (low, high) =
                 (_mm256_loadu_si256(indexes.low.as_ptr().cast()), _mm256_loadu_si256(indexes.high.as_ptr().cast()));
@@ -130,9 +154,9 @@ impl Isa for Avx512 {
             words
         }
 
-        fn start_sums(start: i32) -> __m512i { _mm512_set1_epi32(start) }
-        fn dot(_bits: usize, sums: __m512i, codes: __m512i, four: i32, _step: usize) -> __m512i {
-            _mm512_dpbusd_epi32(sums, codes, _mm512_set1_epi32(four))
+        fn start_sums(_factors: Factors, start: i32) -> __m512i { _mm512_set1_epi32(start) }
+        fn dot(_factors: Factors, sums: __m512i, codes: __m512i, four: i32, _step: usize) -> __m512i {
+            pinned(_mm512_dpbusd_epi32(sums, codes, _mm512_set1_epi32(four)))
         }
         fn finish_sums(sums: __m512i) -> __m512 { _mm512_cvtepi32_ps(sums) }
     }

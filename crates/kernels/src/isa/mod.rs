@@ -64,8 +64,8 @@ impl Any {
 /// An IQ codebook's entries (points), each as a word with its magnitudes' ranks in the places of their 4-bit codes.
 #[repr(C, align(64))]
 pub struct Points {
-    pub words: [u32; 1024],
-    /// The same in 16 bits: the upper half is raised by `16 / width`, into the unused bits of the lower.
+    pub words: [u32; 4096],
+    /// The first ones in 16 bits: the upper half is raised by `16 / width`, into the unused bits of the lower.
     pub folded: [u16; 1024],
 }
 
@@ -77,6 +77,35 @@ pub struct Indexes<'a> {
     pub high: &'a [u8; PANEL],
     pub at: usize,
     pub high_bits: usize,
+}
+
+/// The numbers that an integer sum multiplies by activations.
+#[derive(Clone, Copy)]
+pub struct Factors {
+    pub bits: usize,
+    /// Whether they stand for numbers around zero, rather than from zero up.
+    pub is_centred: bool,
+    /// The steps of four columns in one sum: four or eight.
+    pub steps: usize,
+    /// Whether the activations may be below zero. Softmax weights are not.
+    pub has_signed_rows: bool,
+}
+
+impl Factors {
+    /// Whole bytes, raised by 128.
+    pub const BYTES: Self = Self { bits: 8, is_centred: true, steps: 8, has_signed_rows: true };
+
+    /// What is multiplied, less the number that it stands for.
+    #[inline(always)]
+    pub fn zero<I: Isa>(self) -> i32 {
+        (i32::from(self.is_centred) << (self.bits - 1)) - if self.bits == 8 && I::CENTRES_BYTES { 128 } else { 0 }
+    }
+
+    /// Whether a 16-bit sum that starts by cancelling the zero point ends in range, though it may wrap on the way.
+    #[inline(always)]
+    pub fn starts_in_words(self) -> bool {
+        self.is_centred && self.steps << (self.bits - 1) <= 128
+    }
 }
 
 /// A value of an implementing type proves that the CPU has its instructions.
@@ -93,6 +122,8 @@ pub trait Isa: Copy {
     const TILE_ROWS: usize;
     /// Whether 8-bit codes are multiplied as `code - 128`.
     const CENTRES_BYTES: bool;
+    /// Whether products are summed in 16 bits first. Widening those is a multiplication, so `scale_sums` is free.
+    const SUMS_IN_WORDS: bool = false;
     /// Whether `dot_pairs` is faster than four calls of `dot`.
     const PAIRS_ROWS: bool = false;
 
@@ -108,6 +139,8 @@ pub trait Isa: Copy {
     fn load(self, values: &[f32; LANES]) -> Self::Floats;
     fn load_f16(self, bits: &[u16; LANES]) -> Self::Floats;
     fn load_bf16(self, bits: &[u16; LANES]) -> Self::Floats;
+    /// The first or second (`half`) of each pair.
+    fn load_paired_bf16(self, pairs: &[[u16; 2]; LANES], half: usize) -> Self::Floats;
     fn load_i8(self, values: &[i8; LANES]) -> Self::Floats;
     /// E4M3, as a 256th of its value.
     fn load_fp8(self, bytes: &[u8; LANES]) -> Self::Floats;
@@ -153,19 +186,31 @@ pub trait Isa: Copy {
         [self.load_codes(&vectors[0]), self.load_codes(&vectors[1])]
     }
 
-    fn start_sums(self, start: i32) -> Self::Sums;
-    /// Adds to each sum the products of its four codes of `bits` bits with four activations. `step` counts the calls
-    /// since `start_sums`, which are at most eight.
-    fn dot(self, bits: usize, sums: Self::Sums, codes: Self::Codes, four: i32, step: usize) -> Self::Sums;
+    /// Puts whole bytes into the form that `dot` takes, as `CENTRES_BYTES` says.
+    #[inline(always)]
+    fn centre(self, codes: Self::Codes) -> Self::Codes {
+        codes
+    }
+
+    /// `start` is one of a `Block`'s `starts`, or zero.
+    fn start_sums(self, factors: Factors, start: i32) -> Self::Sums;
+    /// Makes fresh sums come out times each lane's signed byte or low nibble, and plus any `earlier` sums.
+    #[inline(always)]
+    fn scale_sums(
+        self,
+        _fresh: Self::Sums,
+        _scales: &[u8; LANES],
+        _is_nibble: bool,
+        _earlier: Option<Self::Sums>,
+    ) -> Self::Sums {
+        unreachable!("sums are scaled only where `SUMS_IN_WORDS` says so")
+    }
+    /// Adds to each sum the products of its four codes with four activations. `step` counts the calls since
+    /// `start_sums`, and a sum is complete after all of the factors' steps.
+    fn dot(self, factors: Factors, sums: Self::Sums, codes: Self::Codes, four: i32, step: usize) -> Self::Sums;
     /// `dot` for two rows and two steps at once. The sums are in an order of the instruction set's own.
     #[inline(always)]
-    fn dot_pairs(
-        self,
-        _bits: usize,
-        _sums: [Self::Sums; 2],
-        _codes: [Self::Codes; 2],
-        _eights: [[i32; 2]; 2],
-    ) -> [Self::Sums; 2] {
+    fn dot_pairs(self, _sums: [Self::Sums; 2], _codes: [Self::Codes; 2], _eights: [[i32; 2]; 2]) -> [Self::Sums; 2] {
         unreachable!("rows are paired only where `PAIRS_ROWS` says so")
     }
     /// Puts two rows' sums into that order, or back.

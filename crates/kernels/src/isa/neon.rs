@@ -3,7 +3,7 @@
 use core::arch::aarch64::*;
 use core::arch::asm;
 
-use super::{Isa, field_mask};
+use super::{Factors, Isa, field_mask};
 use crate::{LANES, Tier};
 
 #[derive(Clone, Copy)]
@@ -101,13 +101,6 @@ fn widen_bytes(bytes: int8x16_t) -> [int16x4_t; 4] {
     [vget_low_s16(low), vget_high_s16(low), vget_low_s16(high), vget_high_s16(high)]
 }
 
-/// All three instructions take signed bytes, so whole bytes are centred.
-#[inline]
-#[target_feature(enable = "neon")]
-fn signed(bits: usize, codes: uint8x16_t) -> int8x16_t {
-    vreinterpretq_s8_u8(if bits == 8 { veorq_u8(codes, vdupq_n_u8(0x80)) } else { codes })
-}
-
 /// Unlike `fmax`, this gives `b` where either is NaN.
 #[inline]
 #[target_feature(enable = "neon")]
@@ -122,6 +115,7 @@ impl<const DOT: bool, const MATRIX: bool> Isa for Neon<DOT, MATRIX> {
 
     const TILE_SUMS: usize = 4;
     const TILE_ROWS: usize = 4;
+    /// All three instructions take signed bytes.
     const CENTRES_BYTES: bool = true;
     const PAIRS_ROWS: bool = MATRIX;
 
@@ -156,6 +150,15 @@ impl<const DOT: bool, const MATRIX: bool> Isa for Neon<DOT, MATRIX> {
         fn load_f16(bits: &[u16; LANES]) -> Floats { quarters!(q => widen_f16(vld1_u16(bits[4 * q..].as_ptr()))) }
         fn load_bf16(bits: &[u16; LANES]) -> Floats {
             quarters!(q => vreinterpretq_f32_u32(vshll_n_u16::<16>(vld1_u16(bits[4 * q..].as_ptr()))))
+        }
+        fn load_paired_bf16(pairs: &[[u16; 2]; LANES], half: usize) -> Floats {
+            quarters!(q => {
+                let words = vreinterpretq_u32_u16(vld1q_u16(pairs[4 * q..].as_ptr().cast()));
+                vreinterpretq_f32_u32(match half {
+                    0 => vshlq_n_u32::<16>(words),
+                    _ => vandq_u32(words, vdupq_n_u32(!0xFFFF)),
+                })
+            })
         }
         fn load_i8(values: &[i8; LANES]) -> Floats {
             let wide = widen_bytes(vld1q_s8(values.as_ptr()));
@@ -215,11 +218,13 @@ impl<const DOT: bool, const MATRIX: bool> Isa for Neon<DOT, MATRIX> {
             quarters!(q => vst1q_u8(out[16 * q..].as_mut_ptr(), codes[q]));
         }
 
-        fn start_sums(start: i32) -> Sums { [vdupq_n_s32(start); 4] }
-        fn dot(bits: usize, sums: Sums, codes: Codes, four: i32, _step: usize) -> Sums {
+        fn centre(codes: Codes) -> Codes { quarters!(q => veorq_u8(codes[q], vdupq_n_u8(0x80))) }
+
+        fn start_sums(_factors: Factors, start: i32) -> Sums { [vdupq_n_s32(start); 4] }
+        fn dot(_factors: Factors, sums: Sums, codes: Codes, four: i32, _step: usize) -> Sums {
             let four = vreinterpretq_s8_s32(vdupq_n_s32(four));
             quarters!(q => {
-                let codes = signed(bits, codes[q]);
+                let codes = vreinterpretq_s8_u8(codes[q]);
                 if DOT {
                     sdot(sums[q], codes, four)
                 } else {
@@ -229,10 +234,9 @@ impl<const DOT: bool, const MATRIX: bool> Isa for Neon<DOT, MATRIX> {
                 }
             })
         }
-        fn dot_pairs(bits: usize, sums: [Sums; 2], codes: [Codes; 2], eights: [[i32; 2]; 2]) -> [Sums; 2] {
+        fn dot_pairs(sums: [Sums; 2], codes: [Codes; 2], eights: [[i32; 2]; 2]) -> [Sums; 2] {
             let rows = vld1q_s8(eights.as_ptr().cast());
-            let words = quarters!(q => [signed(bits, codes[0][q]), signed(bits, codes[1][q])]);
-            let words = quarters!(q => [vreinterpretq_s32_s8(words[q][0]), vreinterpretq_s32_s8(words[q][1])]);
+            let words = quarters!(q => [vreinterpretq_s32_u8(codes[0][q]), vreinterpretq_s32_u8(codes[1][q])]);
             [
                 quarters!(q => smmla(sums[0][q], rows, vreinterpretq_s8_s32(vzip1q_s32(words[q][0], words[q][1])))),
                 quarters!(q => smmla(sums[1][q], rows, vreinterpretq_s8_s32(vzip2q_s32(words[q][0], words[q][1])))),
@@ -251,15 +255,16 @@ impl<const DOT: bool, const MATRIX: bool> Isa for Neon<DOT, MATRIX> {
         use core::hint::black_box;
         enter!(self, {
             let (codes, mut sums) =
-                (self.load_codes(&black_box([1; 4 * LANES])), black_box([[self.start_sums(0); 2]; 3]));
+                (self.load_codes(&black_box([1; 4 * LANES])), black_box([[self.start_sums(Factors::BYTES, 0); 2]; 3]));
             for _ in 0..rounds {
                 // Unknown to the compiler, so that it cannot reuse a product.
                 for (pair, eights) in sums.iter_mut().zip(black_box(&[[[1; 2]; 2]; 3])) {
                     *pair = match MATRIX {
-                        true => self.dot_pairs(4, *pair, [codes; 2], *eights),
-                        false => {
-                            [self.dot(4, pair[0], codes, eights[0][0], 0), self.dot(4, pair[1], codes, eights[1][0], 0)]
-                        }
+                        true => self.dot_pairs(*pair, [codes; 2], *eights),
+                        false => [
+                            self.dot(Factors::BYTES, pair[0], codes, eights[0][0], 0),
+                            self.dot(Factors::BYTES, pair[1], codes, eights[1][0], 0),
+                        ],
                     };
                 }
             }

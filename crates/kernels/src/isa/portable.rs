@@ -3,7 +3,7 @@
 use core::array::from_fn;
 use core::hint::black_box;
 
-use super::{Isa, field_mask};
+use super::{Factors, Isa, field_mask};
 use crate::{LANES, Tier};
 
 #[derive(Clone, Copy)]
@@ -103,6 +103,11 @@ impl Isa for Portable {
     }
 
     #[inline(always)]
+    fn load_paired_bf16(self, pairs: &[[u16; 2]; LANES], half: usize) -> Floats {
+        from_fn(|lane| f32::from_bits(u32::from(pairs[lane][half]) << 16))
+    }
+
+    #[inline(always)]
     fn load_i8(self, values: &[i8; LANES]) -> Floats {
         from_fn(|lane| values[lane].into())
     }
@@ -177,12 +182,12 @@ impl Isa for Portable {
     }
 
     #[inline(always)]
-    fn start_sums(self, start: i32) -> Self::Sums {
+    fn start_sums(self, _: Factors, start: i32) -> Self::Sums {
         [start; LANES]
     }
 
     #[inline(always)]
-    fn dot(self, _: usize, mut sums: Self::Sums, codes: Self::Codes, four: i32, _: usize) -> Self::Sums {
+    fn dot(self, _: Factors, mut sums: Self::Sums, codes: Self::Codes, four: i32, _: usize) -> Self::Sums {
         for (index, activation) in four.to_le_bytes().into_iter().enumerate() {
             for lane in 0..LANES {
                 let product = ((codes[lane] >> (8 * index) & 0xFF) as i32).wrapping_mul((activation as i8).into());
@@ -199,7 +204,7 @@ impl Isa for Portable {
 
     fn peak_loop(self, rounds: u64) -> u64 {
         let codes = black_box([0x0102_0304; LANES]);
-        black_box((0..rounds).fold([0; LANES], |sums, round| self.dot(8, sums, codes, round as i32, 0)));
+        black_box((0..rounds).fold([0; LANES], |sums, round| self.dot(Factors::BYTES, sums, codes, round as i32, 0)));
         rounds * 4 * LANES as u64
     }
 }

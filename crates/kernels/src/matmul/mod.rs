@@ -1,19 +1,27 @@
 //! Tiled matmul (GEMM and GEMV). All rows are multiplied by a panel while it is in cache, so each weight is read from
 //! memory once.
+//!
+//! For a few rows, a tile unpacks the weights in its registers. For many, the panel is expanded once, a slice of
+//! columns at a time, and the tiles read that. Both do the same arithmetic.
 
 mod float_tile;
+mod fp8_tile;
 mod integer_tile;
+mod tile;
 
 use core::ops::Range;
 
 use crate::isa::Isa;
 use crate::sizes::LINE;
 use crate::{BLOCK, Block, Float, Kernels, LANES, Layout, MatrixView, MatrixViewMut, PANEL, Panel};
-use float_tile::{FloatTile, Fp8Tile};
+use float_tile::FloatTile;
+use fp8_tile::Fp8Tile;
 use integer_tile::IntegerTile;
+pub(crate) use tile::{Prefetch, Source};
+use tile::{Slice, Tile, Weights};
 
-/// The prefetch distance in bytes, when a single tile reads a panel.
-const STREAM_LEAD: usize = 12_288;
+/// Expanding pays from this many whole tiles on.
+const EXPANDED_TILES: usize = 4;
 
 #[derive(Clone, Copy)]
 pub enum Input<'a> {
@@ -23,66 +31,17 @@ pub enum Input<'a> {
     Blocks(MatrixView<'a, Block>),
 }
 
-/// What a tile prefetches while it runs.
-#[derive(Clone, Copy)]
-pub(crate) enum Prefetch {
-    /// This tile alone reads the panel, so it fetches just ahead of itself.
-    Stream,
-    /// Several tiles read the panel. They share out fetching the next one, `lines` for each block of columns.
-    Share { next: *const u8, lines: usize },
-}
-
-impl Prefetch {
-    /// Called once for each block, with its weights.
-    #[inline(always)]
-    pub fn fetch(&mut self, isa: impl Isa, block: *const u8, size: usize) {
-        match self {
-            Self::Stream => {
-                for offset in (0..size).step_by(LINE) {
-                    isa.prefetch(block.wrapping_add(STREAM_LEAD + offset));
-                }
-            }
-            Self::Share { next, lines } => {
-                for _ in 0..*lines {
-                    isa.prefetch(*next);
-                    *next = next.wrapping_add(LINE);
-                }
-            }
-        }
-    }
-}
-
-/// A panel, and the first of its two vectors of outputs that a tile takes.
-#[derive(Clone, Copy)]
-pub(crate) struct Weights<'a> {
-    pub panel: &'a Panel,
-    pub bytes: &'a [u8],
-    pub first_vector: usize,
-}
-
-/// A register-tiled microkernel for one kind of weights.
-pub(crate) trait Tile: Copy {
-    type Input: Copy;
-
-    /// The products of `R` rows with `V` vectors of outputs.
-    fn run<I: Isa, const V: usize, const R: usize>(
-        isa: I,
-        weights: Weights,
-        rows: [&[Self::Input]; R],
-        prefetch: Prefetch,
-    ) -> [[I::Floats; V]; R];
-}
-
 impl Kernels {
     /// Fills `out` with the products of each input row and one panel. The bytes after the panel are prefetched.
     pub fn matmul(self, panel: &Panel, bytes: &[u8], input: Input, out: MatrixViewMut<f32>) {
         assert!(out.cols() == PANEL && bytes.len() == panel.size);
-        with_isa!(self, |isa| choose_tile(isa, Weights { panel, bytes, first_vector: 0 }, input, out))
+        with_isa!(self, |isa| choose_tile(isa, panel, bytes, input, out))
     }
 }
 
-fn choose_tile<I: Isa>(isa: I, weights: Weights, input: Input, out: MatrixViewMut<f32>) {
-    match (weights.panel.layout, input) {
+fn choose_tile<I: Isa>(isa: I, panel: &Panel, bytes: &[u8], input: Input, out: MatrixViewMut<f32>) {
+    let weights = Weights { layout: panel.layout, cols: panel.cols, bytes, first_vector: 0 };
+    match (panel.layout, input) {
         (Layout::Float(float), Input::Floats(input)) => match float {
             Float::F32 => sweep::<I, FloatTile<{ Float::F32 as u8 }>>(isa, weights, input, out),
             Float::F16 => sweep::<I, FloatTile<{ Float::F16 as u8 }>>(isa, weights, input, out),
@@ -92,13 +51,13 @@ fn choose_tile<I: Isa>(isa: I, weights: Weights, input: Input, out: MatrixViewMu
         (Layout::Codes(codes), Input::Blocks(input)) => {
             macro_rules! tiles {
                 ($($kind:literal)*) => {
-                    match weights.panel.kind {
+                    match panel.kind {
                         $(Some($kind) => sweep::<I, IntegerTile<$kind>>(isa, weights, input, out),)*
                         _ => panic!("no tile takes {codes:?}"),
                     }
                 };
             }
-            tiles!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17)
+            tiles!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20)
         }
         _ => panic!("float weights take floats, and quantized weights take blocks"),
     }
@@ -107,7 +66,67 @@ fn choose_tile<I: Isa>(isa: I, weights: Weights, input: Input, out: MatrixViewMu
 fn sweep<I: Isa, T: Tile>(isa: I, weights: Weights, input: MatrixView<T::Input>, mut out: MatrixViewMut<f32>) {
     let rows = input.rows();
     assert_eq!(rows, out.rows());
-    let (tiles, blocks) = (rows.div_ceil(I::TILE_ROWS), weights.panel.cols.div_ceil(BLOCK));
+    let mut whole = 0;
+    if const { T::SLICE_COLS.is_some() } && rows >= EXPANDED_TILES * I::TILE_ROWS {
+        whole = rows - rows % I::TILE_ROWS;
+        let (input, out) = (input.sub(0..whole), out.sub(0..whole, 0..PANEL));
+        macro_rules! tiles {
+            ($($height:literal)*) => {$(
+                if const { $height == I::TILE_ROWS && 2 * $height <= I::TILE_SUMS } {
+                    sweep_expanded::<I, T, 2, $height>(isa, weights, input, out);
+                } else if const { $height == I::TILE_ROWS } {
+                    sweep_expanded::<I, T, 1, $height>(isa, weights, input, out);
+                } else
+            )* { unreachable!("no tile is so tall") }};
+        }
+        tiles!(2 4 6);
+    }
+    sweep_packed::<I, T>(isa, weights, input.sub(whole..rows), out.sub(whole..rows, 0..PANEL));
+}
+
+/// The rows are whole tiles. Their products pass through `out` from one slice to the next.
+fn sweep_expanded<I: Isa, T: Tile, const V: usize, const R: usize>(
+    isa: I,
+    weights: Weights,
+    input: MatrixView<T::Input>,
+    mut out: MatrixViewMut<f32>,
+) {
+    assert!(out.cols() == PANEL);
+    enter!(isa, {
+        let (mut slice, width) = (Slice::new(), T::SLICE_COLS.unwrap_or(weights.cols));
+        for start in (0..weights.cols).step_by(width) {
+            let weights = weights.slice(start..weights.cols.min(start + width));
+            slice.clear();
+            T::expand(isa, weights, &mut slice);
+            // The tiles share out fetching the next slice.
+            let lines = (weights.bytes.len() / LINE + 1).div_ceil(input.rows() / R);
+            let mut prefetch = Prefetch::Share { next: weights.bytes.as_ptr_range().end, lines };
+            for first in (0..input.rows()).step_by(R) {
+                prefetch.prefetch(isa, weights.bytes.as_ptr(), 0);
+                let rows = core::array::from_fn(|r| &input.row(first + r)[start / T::INPUT_COLS..]);
+                for first_vector in (0..2).step_by(V) {
+                    let mut products = [[isa.splat(0.0); V]; R];
+                    for r in 0..if start > 0 { R } else { 0 } {
+                        for v in 0..V {
+                            products[r][v] = isa.load(&out.row(first + r).as_chunks().0[first_vector + v]);
+                        }
+                    }
+                    let source = slice.lines();
+                    T::run::<I, _, V, R>(isa, Weights { first_vector, ..weights }, source, rows, &mut products);
+                    for r in 0..R {
+                        for v in 0..V {
+                            isa.store(products[r][v], &mut out.row(first + r).as_chunks_mut().0[first_vector + v]);
+                        }
+                    }
+                }
+            }
+        }
+    })
+}
+
+fn sweep_packed<I: Isa, T: Tile>(isa: I, weights: Weights, input: MatrixView<T::Input>, mut out: MatrixViewMut<f32>) {
+    let rows = input.rows();
+    let (tiles, blocks) = (rows.div_ceil(I::TILE_ROWS), weights.cols.div_ceil(BLOCK));
     // A tile too tall for both vectors goes over the panel twice.
     let passes = tiles * if 2 * rows.div_ceil(tiles.max(1)) <= I::TILE_SUMS { 1 } else { 2 };
     let lines = (weights.bytes.len() / LINE).div_ceil((passes * blocks).max(1));
@@ -125,11 +144,11 @@ fn sweep<I: Isa, T: Tile>(isa: I, weights: Weights, input: MatrixView<T::Input>,
             ($($height:literal)*) => {$(
                 if const { $height <= I::TILE_ROWS } && rows.len() == $height {
                     if const { 2 * $height <= I::TILE_SUMS } {
-                        tile::<I, T, 2, $height>(isa, weights, input, rows.clone(), &mut out, prefetch());
+                        packed_tile::<I, T, 2, $height>(isa, weights, input, rows.clone(), &mut out, prefetch());
                     } else {
                         for first_vector in 0..2 {
                             let weights = Weights { first_vector, ..weights };
-                            tile::<I, T, 1, $height>(isa, weights, input, rows.clone(), &mut out, prefetch());
+                            packed_tile::<I, T, 1, $height>(isa, weights, input, rows.clone(), &mut out, prefetch());
                         }
                     }
                 }
@@ -140,7 +159,7 @@ fn sweep<I: Isa, T: Tile>(isa: I, weights: Weights, input: MatrixView<T::Input>,
     }
 }
 
-fn tile<I: Isa, T: Tile, const V: usize, const R: usize>(
+fn packed_tile<I: Isa, T: Tile, const V: usize, const R: usize>(
     isa: I,
     weights: Weights,
     input: MatrixView<T::Input>,
@@ -151,7 +170,8 @@ fn tile<I: Isa, T: Tile, const V: usize, const R: usize>(
     let inputs = core::array::from_fn(|row| input.row(rows.start + row));
     let mut out = out.sub(rows, weights.first_vector * LANES..(weights.first_vector + V) * LANES);
     enter!(isa, {
-        let products = T::run::<I, V, R>(isa, weights, inputs, prefetch);
+        let mut products = [[isa.splat(0.0); V]; R];
+        T::run::<I, _, V, R>(isa, weights, prefetch, inputs, &mut products);
         assert!(out.rows() == R && out.cols() == V * LANES);
         for r in 0..R {
             for v in 0..V {
@@ -159,21 +179,4 @@ fn tile<I: Isa, T: Tile, const V: usize, const R: usize>(
             }
         }
     })
-}
-
-/// Loads the `vector`th sixteen values of a float type.
-///
-/// # Safety
-///
-/// Those values, counted from `address`, are readable.
-#[inline(always)]
-pub(crate) unsafe fn load_floats<I: Isa>(isa: I, float: Float, address: *const u8, vector: usize) -> I::Floats {
-    // SAFETY: the caller vouches for the bytes, and unaligned reads need nothing more.
-    unsafe {
-        match float {
-            Float::F16 => isa.load_f16(&address.cast::<[u16; LANES]>().add(vector).read_unaligned()),
-            Float::Bf16 => isa.load_bf16(&address.cast::<[u16; LANES]>().add(vector).read_unaligned()),
-            Float::F32 => isa.load(&address.cast::<[f32; LANES]>().add(vector).read_unaligned()),
-        }
-    }
 }

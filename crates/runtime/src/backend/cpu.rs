@@ -1,4 +1,4 @@
-//! The CPU, with the best kernels that it supports.
+//! The CPU, with one tier's kernels.
 
 use std::sync::Arc;
 
@@ -16,8 +16,8 @@ pub struct CpuBackend {
 }
 
 impl CpuBackend {
-    pub fn new(kv_dtype: KvDtype, pool: Arc<ThreadPool>) -> Self {
-        Self { kernels: Kernels::best().with_kv_dtype(kv_dtype), pool }
+    pub fn new(kernels: Kernels, kv_dtype: KvDtype, pool: Arc<ThreadPool>) -> Self {
+        Self { kernels: kernels.with_kv_dtype(kv_dtype), pool }
     }
 }
 
@@ -47,6 +47,6 @@ impl Backend for CpuBackend {
 
     /// A tower's keys and values are never quantized.
     fn for_vision(&self, _: &Program, _: StepLimits) -> Arc<dyn Backend> {
-        Arc::new(Self::new(KvDtype::F16, self.pool.clone()))
+        Arc::new(Self::new(self.kernels, KvDtype::F16, self.pool.clone()))
     }
 }

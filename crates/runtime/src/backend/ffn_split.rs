@@ -41,12 +41,13 @@ pub fn start(
     split: SplitRequest,
     device: &Device,
     limits: Limits,
+    kernels: Kernels,
     threads: usize,
 ) -> Result<SplitWatch> {
     let SplitRequest { share, fingerprint, calibrations } = split;
     let (version, cpu) = (env!("CARGO_PKG_VERSION"), machine::cpu_name());
     let setting = (version, device.numerics_version(), cpu, threads, limits.split_channels, fingerprint);
-    let file = CalibrationFile::new(&calibrations, "", setting);
+    let file = CalibrationFile::for_tier(&calibrations, "", setting, kernels);
     let recalled = |Stored { units, minimum_rows, seconds_alone }| Calibration { units, minimum_rows, seconds_alone };
     let stored = |Calibration { units, minimum_rows, seconds_alone }| Stored { units, minimum_rows, seconds_alone };
     let options = SplitOptions {
@@ -56,6 +57,6 @@ pub fn start(
         remembered: file.recall().map(recalled),
         remember: Box::new(move |calibration| file.remember(calibration.map(stored))),
     };
-    let second = PooledCpu(SecondCpu(Kernels::best()), ThreadPoolBuilder::new().num_threads(threads).build()?);
+    let second = PooledCpu(SecondCpu(kernels), ThreadPoolBuilder::new().num_threads(threads).build()?);
     Ok(gpu.start_split(Box::new(second), options)?)
 }

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Result;
-use dewar_cpu::KvDtype;
+use dewar_cpu::{Kernels, KvDtype};
 use dewar_gpu::{Adapter, Counter, Device, Gpu, Method, Needs, SplitWatch, Traits, Tuning};
 use dewar_program::{Executor, Footprint, PAGE_TOKENS, Program, StepError};
 use rayon::ThreadPool;
@@ -25,6 +25,8 @@ const POOL_SLACK: usize = 8;
 pub struct GpuBackend {
     pub device: Arc<Device>,
     pub(crate) memory: Memory,
+    /// For the work that it leaves to the CPU.
+    kernels: Kernels,
     pool: Arc<ThreadPool>,
     tuning_file: Option<CalibrationFile>,
 }
@@ -34,6 +36,7 @@ impl GpuBackend {
     pub(crate) fn open(
         adapter: &Adapter,
         method: GpuMethod,
+        kernels: Kernels,
         pool: &Arc<ThreadPool>,
         calibrations: Option<&Path>,
     ) -> Result<Self, StepError> {
@@ -47,7 +50,7 @@ impl GpuBackend {
             device.traits.tuning = with_stored(device.traits, &stored);
             let device = Arc::new(device);
             dewar_gpu::check_against_reference(&device)?;
-            Ok(Self { device, memory, pool: pool.clone(), tuning_file })
+            Ok(Self { device, memory, kernels, pool: pool.clone(), tuning_file })
         };
         pool.install(|| match method {
             GpuMethod::Integer => open(Method::Integer),
@@ -134,7 +137,9 @@ impl Backend for GpuBackend {
             gpu.reserve(memory.context.div_ceil(PAGE_TOKENS) + 1, 2)?;
         }
         let threads = self.pool.current_num_threads();
-        let split = split.map(|split| ffn_split::start(&mut gpu, split, &self.device, limits, threads)).transpose()?;
+        let split = split
+            .map(|split| ffn_split::start(&mut gpu, split, &self.device, limits, self.kernels, threads))
+            .transpose()?;
         Ok((Pooled::for_loading(gpu, &self.pool), split))
     }
 
@@ -143,7 +148,7 @@ impl Backend for GpuBackend {
         if self.check_support(tower).is_ok() && Needs::of(tower, self.device.traits, limits).values_fit {
             Arc::new(self.clone())
         } else {
-            Arc::new(CpuBackend::new(KvDtype::F16, self.pool.clone()))
+            Arc::new(CpuBackend::new(self.kernels, KvDtype::F16, self.pool.clone()))
         }
     }
 

@@ -1,0 +1,59 @@
+//! Writes keys and values to the paged KV cache.
+
+use std::ops::Range;
+
+use dewar_kernels::KvDtype;
+use dewar_program::{Attention, PAGE_TOKENS};
+
+use super::{Context, Scratch};
+use crate::buffers::Var;
+use crate::pool::Pool;
+
+/// The part of attention that writes to the KV cache.
+pub struct Store {
+    pub keys: Var,
+    pub values: Var,
+    pub shape: Attention,
+    pub kv_dtype: KvDtype,
+    /// Where this layer starts in a page.
+    pub start: usize,
+}
+
+impl Store {
+    pub fn head_len(&self) -> usize {
+        self.kv_dtype.head_len(self.shape.head_dim)
+    }
+
+    pub fn in_page(&self, kv_head: usize) -> Range<usize> {
+        let len = self.head_len();
+        self.start + kv_head * len..self.start + (kv_head + 1) * len
+    }
+
+    pub fn columns(&self, head: usize) -> Range<usize> {
+        head * self.shape.head_dim..(head + 1) * self.shape.head_dim
+    }
+
+    /// Writes the chains' keys and values to their pages.
+    pub fn run(&self, context: &Context, pool: &mut Pool<Scratch>) {
+        pool.run(self.shape.kv_heads, |kv_head, _| {
+            for (first_row, segment) in context.step.placed() {
+                for (row, position) in (first_row..).zip(segment.start..segment.end()) {
+                    let page = context.state.page(segment.pages[position / PAGE_TOKENS]);
+                    // SAFETY: this task alone has this head, in every page.
+                    self.store_row(context, kv_head, row, position, unsafe { page.write(self.in_page(kv_head)) });
+                }
+            }
+        });
+    }
+
+    pub fn store_row(&self, context: &Context, kv_head: usize, row: usize, position: usize, head: &mut [u16]) {
+        // SAFETY: earlier stages finished both.
+        let [key, value] = [self.keys, self.values].map(|var| unsafe { context.buffers.read_row::<f32>(var, row) });
+        context.kernels.store_kv(
+            &key[self.columns(kv_head)],
+            &value[self.columns(kv_head)],
+            position % PAGE_TOKENS,
+            head,
+        );
+    }
+}
