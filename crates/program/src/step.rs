@@ -116,7 +116,7 @@ impl<'a> Segment<'a> {
 }
 
 /// A ragged batch: the input of one forward pass under continuous batching. Each segment is from a different sequence.
-/// No two share a recurrent-state slot, and none reads a page that another writes.
+/// No two share a recurrent-state slot, none names a page twice, and none reads a page that another writes.
 #[derive(Clone, Copy, Debug)]
 pub struct Step<'a> {
     pub segments: &'a [Segment<'a>],

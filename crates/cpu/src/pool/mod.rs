@@ -3,7 +3,18 @@
 mod stealing;
 mod sync;
 
+use std::sync::OnceLock;
+
 pub use stealing::Pool;
+
+impl<S: Default> Pool<S> {
+    /// Like `run`, and returns the tasks' results in order.
+    pub fn map<T: Send + Sync>(&mut self, count: usize, task: impl Fn(usize, &mut S) -> T + Sync) -> Vec<T> {
+        let results: Vec<_> = (0..count).map(|_| OnceLock::new()).collect();
+        self.run(count, |index, scratch| _ = results[index].get_or_init(|| task(index, scratch)));
+        results.into_iter().map(|result| result.into_inner().expect("every task has run")).collect()
+    }
+}
 
 #[cfg(test)]
 mod tests {

@@ -4,7 +4,6 @@
 //! to copies of the last pages, one branch at a time, so a row finds its ancestors where a chain would have them.
 
 use std::ops::Range;
-use std::sync::OnceLock;
 
 use dewar_kernels::{
     AttentionJob, KV_PARTITIONS, MAX_QUERIES, MatrixView, MatrixViewMut, attention_scratch_len, partial_len,
@@ -148,14 +147,13 @@ impl Attend {
     ) {
         let len = partial_len(self.store.shape.head_dim);
         let share = |share: usize| partitions * share / shares..partitions * (share + 1) / shares;
-        let partials: Vec<OnceLock<Vec<f32>>> = (0..batches.len() * shares).map(|_| OnceLock::new()).collect();
-        pool.run(partials.len(), |task, scratch| {
+        let partials = pool.map(batches.len() * shares, |task, scratch| {
             let (batch, partitions) = (&batches[task / shares], share(task % shares));
             let mut results = vec![0.0; batch.queries.len() * partitions.len() * len];
             self.with_job(context, batch, scratch, |job, scratch, _| {
                 context.kernels.attend_partitions(job, partitions, scratch, &mut results);
             });
-            partials[task].set(results).expect("each task runs once");
+            results
         });
         let queries: Vec<_> = batches
             .iter()
@@ -165,7 +163,6 @@ impl Attend {
         pool.run(queries.len(), |task, _| {
             let ((at, query), batch) = (queries[task], &batches[queries[task].0]);
             let own = partials[at * shares..][..shares].iter().flat_map(|results| {
-                let results = results.get().expect("all shares are finished");
                 let len_of_query = results.len() / batch.queries.len();
                 results[(query - batch.queries.start) * len_of_query..][..len_of_query].chunks(len)
             });

@@ -49,8 +49,8 @@ impl Moe {
     pub fn run(&self, context: &Context, pool: &mut Pool<Scratch>) {
         let (buffers, top_k) = (context.buffers, self.routing.top_k);
         // SAFETY: an earlier stage finished the logits.
-        let route = |row| self.routing.route(unsafe { buffers.read_row(self.logits, row) });
-        let routes: Vec<(usize, f32)> = (0..buffers.rows(self.out)).flat_map(route).collect();
+        let route = |row, _: &mut _| self.routing.route(unsafe { buffers.read_row(self.logits, row) });
+        let routes: Vec<(usize, f32)> = pool.map(buffers.rows(self.out), route).concat();
         let mut order: Vec<usize> = (0..routes.len()).collect();
         order.sort_by_key(|&route| routes[route].0);
         let (picks, mut assignment_of): (Vec<_>, _) =

@@ -33,16 +33,24 @@ impl Store {
         head * self.shape.head_dim..(head + 1) * self.shape.head_dim
     }
 
-    /// Writes the chains' keys and values to their pages.
+    /// Writes the chains' keys and values to their pages. A task is one head of one page.
     pub fn run(&self, context: &Context, pool: &mut Pool<Scratch>) {
-        pool.run(self.shape.kv_heads, |kv_head, _| {
-            for (first_row, segment) in context.step.placed() {
-                for (row, position) in (first_row..).zip(segment.start..segment.end()) {
-                    let page = context.state.page(segment.pages[position / PAGE_TOKENS]);
-                    // SAFETY: this task alone has this head, in every page.
-                    self.store_row(context, kv_head, row, position, unsafe { page.write(self.in_page(kv_head)) });
-                }
+        let mut runs = Vec::new();
+        for (first_row, segment) in context.step.placed() {
+            let mut start = segment.start;
+            while start < segment.end() {
+                let end = segment.end().min((start + 1).next_multiple_of(PAGE_TOKENS));
+                runs.push((segment.pages[start / PAGE_TOKENS], first_row + start - segment.start, start..end));
+                start = end;
             }
+        }
+        pool.run(self.shape.kv_heads * runs.len(), |task, _| {
+            let (kv_head, (page, first_row, positions)) = (task / runs.len(), runs[task % runs.len()].clone());
+            // SAFETY: a page is written by one sequence, so this task alone has this head of it.
+            let head = unsafe { context.state.page(page).write(self.in_page(kv_head)) };
+            (first_row..)
+                .zip(positions)
+                .for_each(|(row, position)| self.store_row(context, kv_head, row, position, head));
         });
     }
 

@@ -125,6 +125,8 @@ impl<const VNNI: bool> Isa for Avx2<VNNI> {
 
     const TILE_SUMS: usize = 4;
     const TILE_ROWS: usize = 4;
+    /// On Zen 3, this decodes a seventh faster than the distance that suits Zen 5.
+    const STREAM_LEAD: usize = 2048;
     const CENTRES_BYTES: bool = !VNNI;
     const SUMS_IN_WORDS: bool = !VNNI;
 

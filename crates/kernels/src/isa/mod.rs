@@ -120,6 +120,8 @@ pub trait Isa: Copy {
     /// The vectors of sums that fit in registers together, and the most rows in a tile.
     const TILE_SUMS: usize;
     const TILE_ROWS: usize;
+    /// The prefetch distance in bytes, when a single tile reads a panel.
+    const STREAM_LEAD: usize = 12_288;
     /// Whether 8-bit codes are multiplied as `code - 128`.
     const CENTRES_BYTES: bool;
     /// Whether products are summed in 16 bits first. Widening those is a multiplication, so `scale_sums` is free.

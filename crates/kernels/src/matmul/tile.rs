@@ -7,8 +7,6 @@ use crate::isa::Isa;
 use crate::sizes::LINE;
 use crate::{Float, LANES, Layout};
 
-/// The prefetch distance in bytes, when a single tile reads a panel.
-const STREAM_LEAD: usize = 12_288;
 /// About an L1 cache. With less, starting and ending tiles costs more than reading from L2 does.
 pub const SLICE_LINES: usize = 512;
 
@@ -59,7 +57,7 @@ pub trait Source: Copy {
 
     fn lines(&self) -> &[Line];
     /// Called once for each block, with its packed weights.
-    fn prefetch(&mut self, isa: impl Isa, block: *const u8, size: usize);
+    fn prefetch<I: Isa>(&mut self, isa: I, block: *const u8, size: usize);
 }
 
 impl Source for &[Line] {
@@ -71,7 +69,7 @@ impl Source for &[Line] {
     }
 
     #[inline(always)]
-    fn prefetch(&mut self, _: impl Isa, _: *const u8, _: usize) {}
+    fn prefetch<I: Isa>(&mut self, _: I, _: *const u8, _: usize) {}
 }
 
 /// One vector of floats or of codes.
@@ -128,11 +126,11 @@ impl Source for Prefetch {
     }
 
     #[inline(always)]
-    fn prefetch(&mut self, isa: impl Isa, block: *const u8, size: usize) {
+    fn prefetch<I: Isa>(&mut self, isa: I, block: *const u8, size: usize) {
         match self {
             Self::Stream => {
                 for offset in (0..size).step_by(LINE) {
-                    isa.prefetch(block.wrapping_add(STREAM_LEAD + offset));
+                    isa.prefetch(block.wrapping_add(I::STREAM_LEAD + offset));
                 }
             }
             Self::Share { next, lines } => {
