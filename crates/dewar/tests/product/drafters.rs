@@ -186,37 +186,44 @@ pub fn check_drafts(executors: impl Fn(&Model) -> Vec<(Box<dyn Executor>, Tolera
 }
 
 /// The first token that is drafted after `tokens`.
-fn first_draft(model: &Model, style: DraftStyle, tokens: &[u32]) -> u32 {
-    let mut executor = Cpu::new(&model.program, Kernels::best(), 2).unwrap();
-    advance(&mut executor, tokens, 0, tokens.len() - 1);
+fn first_draft(model: &Model, executor: &mut dyn Executor, style: DraftStyle, tokens: &[u32]) -> u32 {
+    advance(executor, tokens, 0, tokens.len() - 1);
     let reply = Reply { id: 0, salt: [0; 32], tokens, prompt_len: 1, sampling: Default::default(), forced_tokens: &[] };
     let mut drafter =
         Neural::new(style, Box::new(|| panic!("damaged"))).with_short_head(model.program.short_head().cloned());
     drafter.propose(reply, 1);
     let ask = DraftRequest { reply, depth: 1, pages: &PAGES, slot: SLOT, image_spans: &[] };
-    drafter.draft_round(&[ask], &mut executor).unwrap();
+    drafter.draft_round(&[ask], executor).unwrap();
     drafter.propose(reply, 1)[0][0].token
 }
 
 #[test]
 fn a_short_head_drafts_among_its_tokens_until_the_text_leaves_them() {
+    check_short_head(|model| Box::new(Cpu::new(&model.program, Kernels::best(), 2).unwrap()));
+}
+
+pub fn check_short_head(start: impl Fn(&Model) -> Box<dyn Executor>) {
     let rng = &mut fastrand::Rng::with_seed(3);
     for drafter in [None, Some("dflash"), Some("dflash2"), Some("llama")] {
         let [(whole, style), (mut short, _)] =
             [(); 2].map(|()| attached(&fixture(TARGET), drafter.map(fixture).as_deref()));
         drafters::attach_short_head(&mut short, (1..512).step_by(2).collect());
         assert_eq!(short.program.fingerprint(), whole.program.fingerprint());
-        let mut agreements = 0;
+        let (mut executors, mut agreements) = ([&short, &whole].map(|model| (model, start(model))), 0);
+        let mut drafts = |tokens: &[u32]| {
+            executors.each_mut().map(|(model, executor)| first_draft(model, &mut **executor, style, tokens))
+        };
         for _ in 0..8 {
             let [odd, even] = [1, 0].map(|bit| (0..20).map(|_| 2 * rng.u32(..256) + bit).collect::<Vec<_>>());
-            let (found, wanted) = (first_draft(&short, style, &odd), first_draft(&whole, style, &odd));
+            let [found, wanted] = drafts(&odd);
             // DFlash2 rescores its best few, which are others here.
             assert!(
                 found % 2 == 1 && (found == wanted || wanted % 2 == 0 || drafter == Some("dflash2")),
                 "{drafter:?}"
             );
             agreements += usize::from(found == wanted);
-            assert_eq!(first_draft(&short, style, &even), first_draft(&whole, style, &even), "{drafter:?}");
+            let [found, wanted] = drafts(&even);
+            assert_eq!(found, wanted, "{drafter:?}");
         }
         assert!((1..8).contains(&agreements), "{drafter:?}: {agreements}");
     }

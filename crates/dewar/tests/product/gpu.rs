@@ -90,6 +90,7 @@ fn neighbours_drafting_caches_eviction_and_restarts_change_no_bit() {
 fn drafters_propose_what_the_outside_references_do() {
     let tolerance = if DEVICES[0].traits.method == Method::Cuda { Tolerance::Int8Cache } else { Tolerance::Each(0.03) };
     drafters::check_drafts(|model| vec![(start(&model.program, &DEVICES[0]).0, tolerance)]);
+    drafters::check_short_head(|model| start(&model.program, &DEVICES[0]).0);
 }
 
 #[cfg(target_os = "linux")]
