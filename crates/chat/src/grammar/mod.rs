@@ -39,7 +39,7 @@ pub struct Guide {
     /// Gone once the reply has ended, or the grammar has met one of llguidance's limits.
     matcher: Option<Matcher>,
     /// A copy that looks ahead for drafts. That uses up a matcher's limits, which must not depend on drafting.
-    scout: Option<Matcher>,
+    lookahead: Option<Matcher>,
     budget: Option<Budget>,
     opener: Option<Opener>,
     tokens: usize,
@@ -54,7 +54,7 @@ impl Clone for Guide {
     fn clone(&self) -> Self {
         let (matcher, budget) = (self.matcher.as_ref().map(Matcher::deep_clone), self.budget.clone());
         let (tokenizer, end_tokens, opener) = (self.tokenizer.clone(), self.end_tokens.clone(), self.opener.clone());
-        Self { tokenizer, end_tokens, matcher, scout: None, budget, opener, relaxed: self.relaxed.clone(), ..*self }
+        Self { tokenizer, end_tokens, matcher, lookahead: None, budget, opener, relaxed: self.relaxed.clone(), ..*self }
     }
 }
 
@@ -92,7 +92,7 @@ impl Guide {
             tokenizer,
             end_tokens,
             matcher,
-            scout: None,
+            lookahead: None,
             budget,
             opener,
             tokens: 0,
@@ -145,7 +145,7 @@ impl Guide {
             return budget.ending.iter().copied().collect();
         }
         let Some(matcher) = &self.matcher else { return Vec::new() };
-        let bytes = self.scout.get_or_insert_with(|| matcher.deep_clone()).compute_ff_bytes();
+        let bytes = self.lookahead.get_or_insert_with(|| matcher.deep_clone()).compute_ff_bytes();
         matcher.tok_env().map_or(Vec::new(), |vocabulary| vocabulary.tok_trie().greedy_tokenize(&bytes))
     }
 
@@ -165,11 +165,11 @@ impl Guide {
         let is_end = self.end_tokens.contains(&token);
         let ended = self.matcher.take_if(|matcher| is_end || matcher.consume_token(token).is_err());
         self.has_given_up |= ended.is_some_and(|matcher| matcher.is_error());
-        self.scout.take_if(|scout| is_end || scout.consume_token(token).is_err());
+        self.lookahead.take_if(|lookahead| is_end || lookahead.consume_token(token).is_err());
         self.tokens += 1;
         if self.tokens.is_multiple_of(REFUEL_EVERY) {
             self.permitted();
-            self.scout = None;
+            self.lookahead = None;
         }
     }
 }
