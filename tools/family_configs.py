@@ -55,6 +55,7 @@ GEMMA4: Json = family(
         FULL: {"rope_type": "proportional", "rope_theta": 20000.0, "partial_rotary_factor": 0.25},
     },
 )  # fmt: skip
+SIGLIP: Json = {"hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 48, "image_size": 48, "patch_size": 4}
 LATENT: Json = {
     "num_attention_heads": 3,
     "num_key_value_heads": 3,
@@ -140,9 +141,9 @@ CONFIGS: dict[str, Json] = {
             tie_word_embeddings=True,
             **without(GEMMA, "final_logit_softcapping"),
         ),
-        {"model_type": "siglip_vision_model", "image_size": 4, "patch_size": 2, "vision_use_head": False},
+        SIGLIP | {"model_type": "siglip_vision_model", "vision_use_head": False},
         vocab_size=SMALL["vocab_size"],
-        mm_tokens_per_image=1,
+        mm_tokens_per_image=36,
         image_token_index=504,
         boi_token_index=502,
         eoi_token_index=503,
@@ -324,4 +325,20 @@ CONFIGS: dict[str, Json] = {
         logits_scaling=1.25,
         residual_multiplier=0.6,
     ),
+}
+GEMMA4_ASSISTANT: Json = {
+    "architectures": ["Gemma4AssistantForCausalLM"],
+    "model_type": "gemma4_assistant",
+    "backbone_hidden_size": CONFIGS["gemma4"]["hidden_size"],
+    "tie_word_embeddings": True,
+    "text_config": without(GEMMA4, "architectures", "final_logit_softcapping")
+    | {
+        "hidden_size": 48,
+        "num_attention_heads": 3,
+        "num_hidden_layers": 3,
+        "num_kv_shared_layers": 3,
+        "layer_types": [SLIDING, SLIDING, FULL],
+        "hidden_size_per_layer_input": 0,
+        "vocab_size_per_layer_input": 0,
+    },
 }

@@ -5,17 +5,16 @@ from __future__ import annotations
 import base64
 import io
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tiny_oracles
 import torch
+import transformers
 from files import Json, read_json
 from PIL import Image
-from tokenizers import Tokenizer
-from transformers import Qwen2VLImageProcessorPil
 
 TEXTS = ["Here is one: ", " and the keeper drew another, ", " so what differs between the two of them? " * 3]
-MARKUP = "<|vision_start|>{}<|vision_end|>"
 
 
 def noise(seed: int, height: int, width: int) -> Image.Image:
@@ -29,22 +28,61 @@ def data_url(image: Image.Image, kind: str = "png", **options: object) -> str:
     return f"data:image/{kind};base64,{base64.b64encode(file.getvalue()).decode()}"
 
 
+def for_qwen(folder: Path, images: list[Image.Image]) -> tuple[Any, list[str]]:
+    """The model's inputs, and each image's text as its processor writes it."""
+    seen = transformers.Qwen2VLImageProcessorPil.from_pretrained(folder)(images, return_tensors="pt")
+    pads = ("<|image_pad|>" * (int(grid.prod()) // 4) for grid in seen["image_grid_thw"])
+    return seen, [f"<|vision_start|>{pad}<|vision_end|>" for pad in pads]
+
+
+def for_gemma3(folder: Path, images: list[Image.Image]) -> tuple[Any, list[str]]:
+    seen = transformers.Gemma3ImageProcessorPil.from_pretrained(folder)(images, return_tensors="pt")
+    pad = "<image_soft_token>" * read_json(folder / "config.json")["mm_tokens_per_image"]
+    return {"pixel_values": seen["pixel_values"]}, [f"\n\n<start_of_image>{pad}<end_of_image>\n\n"] * len(images)
+
+
+def for_gemma4(folder: Path, images: list[Image.Image]) -> tuple[Any, list[str]]:
+    seen = transformers.Gemma4ImageProcessorPil.from_pretrained(folder)(images, return_tensors="pt")
+    return seen, [f"<|image>{'<|image|>' * int(count)}<image|>" for count in seen.pop("num_soft_tokens_per_image")]
+
+
+def for_smolvlm(folder: Path, images: list[Image.Image]) -> tuple[Any, list[str]]:
+    config, own = read_json(folder / "config.json"), transformers.Idefics3ImageProcessorPil.from_pretrained(folder)
+    side = config["vision_config"]["image_size"] // config["vision_config"]["patch_size"] // config["scale_factor"]
+    processor = transformers.Idefics3Processor(
+        own, transformers.PreTrainedTokenizerFast.from_pretrained(folder), side**2
+    )
+    seen = own([images], return_row_col_info=True, return_tensors="pt")
+    texts = [processor.replace_image_token(seen, index) for index in range(len(images))]
+    return {"pixel_values": seen["pixel_values"]}, texts
+
+
+# For each family but Qwen's: its processor, and what its model calls the mask of an image's tokens.
+FAMILIES = {
+    "gemma3": (for_gemma3, "token_type_ids"),
+    "gemma4": (for_gemma4, "mm_token_type_ids"),
+    "idefics3": (for_smolvlm, None),
+}
+
+
 def expected(folder: Path) -> Json:
     """One image is too large for the model, and the other too small. No side is whole tokens."""
     config = read_json(folder / "config.json")
     patch, model = config["vision_config"]["patch_size"], tiny_oracles.TransformersOracle(folder, config).model
     images = [noise(1, 15 * patch + 1, 27 * patch - 1), noise(2, 5 * patch - 1, 2 * patch + 1)]
-    seen = Qwen2VLImageProcessorPil.from_pretrained(folder)(images, return_tensors="pt")
-    first, second = (MARKUP.format("<|image_pad|>" * (int(grid.prod()) // 4)) for grid in seen["image_grid_thw"])
-    text = f"<|im_start|>user\n{TEXTS[0]}{first}{TEXTS[1]}{second}{TEXTS[2]}<|im_end|>\n<|im_start|>assistant\n"
-    prompt = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids
+    process, mask_name = FAMILIES.get(config["model_type"], (for_qwen, "mm_token_type_ids"))
+    seen, (first, second) = process(folder, images)
+    texts = [text.strip() for text in TEXTS] if config["model_type"] in FAMILIES else TEXTS
+    text = f"<|im_start|>user\n{texts[0]}{first}{texts[1]}{second}{texts[2]}<|im_end|>\n<|im_start|>assistant\n"
+    prompt = transformers.PreTrainedTokenizerFast.from_pretrained(folder).encode(text)
     reply: list[int] = []
     logprobs = []
     for _ in range(12):
         ids = torch.tensor([prompt + reply])
-        is_image = ids == config["image_token_id"]
+        is_image = ids == model.config.image_token_id
         assert not is_image[0, len(prompt) :].any(), "transformers would take that token for an image's"
-        row = model(input_ids=ids, mm_token_type_ids=is_image.int(), use_cache=False, **seen).logits[0, -1].detach()
+        mask = {mask_name: is_image.int()} if mask_name else {}
+        row = model(input_ids=ids, use_cache=False, **mask, **seen).logits[0, -1].detach()
         reply.append(int(row.argmax()))
         logprobs.append(float(row.log_softmax(-1).max()))
     parts: list[Json] = [{"type": "text", "text": text} for text in TEXTS]

@@ -7,7 +7,9 @@ Expected values come from transformers, mlx-lm, mlx-vlm and the gguf package. Wi
 
 from __future__ import annotations
 
+import itertools
 import shutil
+import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
@@ -80,6 +82,24 @@ def write_saved(config: Json, folder: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
     saved_weights.write_checkpoint(folder, config, make_tiny.case_seed(folder.name, 0))
     make_tiny.write_expected(folder, tiny_oracles.TransformersOracle(folder, config), seed=0)
+    if (folder / "preprocessor_config.json").exists():
+        write_json(folder / "images.json", images.expected(folder))
+
+
+def write_assistant(folder: Path) -> None:
+    """Gemma 4's drafter, for the fixture of its E-series. llama.cpp's converter makes its GGUF."""
+    config, target = family_configs.GEMMA4_ASSISTANT, folder.with_name("gemma4")
+    model = tiny_oracles.TransformersOracle(target, read_json(target / "config.json")).model
+    for attempt in itertools.count():
+        shutil.rmtree(folder, ignore_errors=True)
+        saved_weights.write_checkpoint(folder, config, make_tiny.case_seed(folder.name, attempt))
+        assistant = tiny_oracles.TransformersOracle(folder, config).model
+        drafted = drafts.from_assistant(model, assistant, read_json(target / "expected.json")["prompt_ids"])
+        if min(min(draft["top1_margins"]) for draft in drafted) >= 0.05:  # No near-tie.
+            break
+    drafts.write(folder, drafted)
+    converter = Path(__file__).with_name("convert_with_llama_cpp.py")
+    subprocess.run([sys.executable, converter, folder.parent, folder], check=True, capture_output=True)
 
 
 def write_mxfp4(folder: Path) -> None:
@@ -196,6 +216,7 @@ WRITERS: dict[str, Callable[[Path], None]] = {
     "llama-exl3": partial(write_export, configs.LLAMA_EXL3, exports.as_exl3),
     "gpt_oss-mxfp4": write_mxfp4,
     **{name: partial(write_saved, config) for name, config in family_configs.CONFIGS.items()},
+    "gemma4_assistant": write_assistant,
 }
 
 

@@ -1,11 +1,11 @@
-"""Quantized Qwen3.5 checkpoints of any size, drawn as bytes and written a piece at a time."""
+"""Quantized checkpoints of any size, drawn as bytes and written a piece at a time."""
 
 from __future__ import annotations
 
 import math
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import gguf
@@ -22,6 +22,7 @@ from tiny_text import write_tokenizer
 # The root mean square of a random block's integers, and where in the block its scale lies.
 BLOCKS = {
     "Q4_0": (4.64, 0),
+    "Q8_0": (73.9, 0),
     "Q6_K": (1366.0, 208),
     "IQ2_XXS": (53.4, 0),
     "IQ2_XS": (55.9, 0),
@@ -29,6 +30,7 @@ BLOCKS = {
     "IQ3_XXS": (142.4, 0),
     "IQ3_S": (140.2, 0),
 }
+MXFP4_SPREAD = 2.93
 MLX_GROUP = 64
 SHARD_BYTES = 500_000_000
 
@@ -61,9 +63,9 @@ def deviation(role: str, columns: int) -> float:
     ]
 
 
-def role_of(name: str, config: Json) -> str:
+def role_of(name: str, is_tied: bool) -> str:
     if re.search("token_embd|embed_tokens", name):
-        return "head" if config["tie_word_embeddings"] else "embedding"
+        return "head" if is_tied else "embedding"
     return "head" if re.match("output|lm_head", name) else "layer"
 
 
@@ -79,25 +81,36 @@ def random_scales(count: int, size: float, rng: np.random.Generator) -> NDArray[
 def random_blocks(
     weights: int, kind: gguf.GGMLQuantizationType, std: float, rng: np.random.Generator
 ) -> NDArray[np.uint8]:
-    (block_weights, block_bytes), (spread, at) = gguf.GGML_QUANT_SIZES[kind], BLOCKS[kind.name]
+    block_weights, block_bytes = gguf.GGML_QUANT_SIZES[kind]
     blocks = random_bytes(weights // block_weights * block_bytes, rng).reshape(-1, block_bytes)
+    if kind.name == "MXFP4":
+        blocks[:, 0] = 127 + round(math.log2(std / MXFP4_SPREAD))
+        return blocks
+    spread, at = BLOCKS[kind.name]
     blocks[:, at : at + 2] = random_scales(len(blocks), std / spread, rng).astype(np.float16)[:, None].view(np.uint8)
     return blocks
 
 
 def write_gguf(config: Json, target: Path, block_type: str) -> None:
-    """One type throughout, with the output head in Q6_K, as llama-quantize leaves it in Q4_0."""
-    text, rng = config["text_config"], np.random.default_rng(0)
+    """A Qwen3.5 model. One type throughout, with the output head in Q6_K, as llama-quantize leaves it in Q4_0."""
+    text = config["text_config"]
     tensors = dict(qwen35.tensors(text, outline(config)))
-    kinds = {
-        name: gguf.GGMLQuantizationType["Q6_K" if role_of(name, config) == "head" else block_type] for name in tensors
-    }
     out = gguf.GGUFWriter(target, qwen35.architecture(text))
     out.add_file_type(gguf.LlamaFileType[f"MOSTLY_{block_type}"])
-    out.add_quantization_version(gguf.GGML_QUANT_VERSION)
     qwen35.add_settings(out, text, tensors)
+    is_tied = config["tie_word_embeddings"]
+    finish_gguf(out, tensors, text["vocab_size"], is_tied, lambda _, role: "Q6_K" if role == "head" else block_type)
+
+
+def finish_gguf(
+    out: gguf.GGUFWriter, tensors: Tensors, vocabulary: int, is_tied: bool, block_type: Callable[[str, str], str]
+) -> None:
+    """A tensor that is only a shape gets random blocks, of the type that its name and its role give."""
+    rng = np.random.default_rng(0)
+    kinds = {name: gguf.GGMLQuantizationType[block_type(name, role_of(name, is_tied))] for name in tensors}
+    out.add_quantization_version(gguf.GGML_QUANT_VERSION)
     with tempfile.TemporaryDirectory() as scratch:
-        write_full_tokenizer(Path(scratch), text["vocab_size"])
+        write_full_tokenizer(Path(scratch), vocabulary)
         to_gguf.add_tokenizer(out, Path(scratch), "qwen35")
     for name, tensor in tensors.items():
         if tensor.is_meta:
@@ -109,7 +122,7 @@ def write_gguf(config: Json, target: Path, block_type: str) -> None:
     out.write_kv_data_to_file()
     out.write_ti_data_to_file()
     for name, tensor in tensors.items():
-        std = deviation(role_of(name, config), tensor.shape[-1])
+        std = deviation(role_of(name, is_tied), tensor.shape[-1])
         out.write_tensor_data(
             random_blocks(tensor.numel(), kinds[name], std, rng) if tensor.is_meta else tensor.numpy()
         )
@@ -122,7 +135,7 @@ def mlx_modules(config: Json) -> Iterator[Tensors]:
         stored = "language_model." + name.replace("language_model.", "")
         if tensor.is_meta:
             (rows, columns), module = tensor.shape, stored.removesuffix(".weight")
-            step = deviation(role_of(name, config), columns) / BLOCKS["Q4_0"][0]
+            step = deviation(role_of(name, config["tie_word_embeddings"]), columns) / BLOCKS["Q4_0"][0]
             scales = torch.from_numpy(random_scales(tensor.numel() // MLX_GROUP, step, rng)).reshape(rows, -1)
             yield {
                 stored: torch.from_numpy(random_bytes(tensor.numel() // 2, rng).view(np.uint32)).reshape(rows, -1),

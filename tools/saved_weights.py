@@ -8,6 +8,7 @@ import re
 from pathlib import Path
 
 import torch
+import vision_configs
 from files import Json, write_json
 from tiny_text import write_tokenizer
 from tiny_weights import draw, model_class
@@ -16,7 +17,7 @@ from tiny_weights import draw, model_class
 ZERO_CENTRED = {
     "qwen3_next": r"(?<!linear_attn\.)norm\.weight",
     "qwen4_text": r"(?<!linear_attn\.)norm\.weight",
-    "gemma3": r"norm\.weight",
+    "gemma3": r"(?<!post_layer)norm\.weight",
     "muse_glimmer": r"layernorm\.weight",
 }
 
@@ -24,14 +25,22 @@ ZERO_CENTRED = {
 def draw_for_family(name: str, shape: torch.Size, family: str, rng: torch.Generator) -> torch.Tensor:
     if name.endswith("sinks"):
         return 1 + 3 * torch.rand(shape, generator=rng)
+    if name.endswith(("put_min", "put_max")):  # Near enough to clamp some.
+        return (1 + torch.rand(shape, generator=rng)) * (1 if name.endswith("max") else -1)
+    if name.endswith("position_embedding_table"):
+        return torch.randn(shape, generator=rng)
     if name.endswith("_bias") and "dt_bias" not in name:
         return 0.2 * torch.randn(shape, generator=rng)
     if family == "gpt_oss" and ".experts." in name:  # Stored input first, and large enough to be clamped.
         return torch.randn(shape, generator=rng) * (4.0 if "gate_up" in name else 0.2) / math.sqrt(shape[1])
     drawn = draw(name, shape, {"model_type": family}, rng)
-    if family == "gemma3" and "post_" in name:  # Outweighs the embedding, so a tied head does not echo its input.
+    if (
+        family == "gemma3" and "post_" in name and "vision" not in name
+    ):  # Outweighs the embedding, so a tied head does not echo its input.
         drawn *= 8
-    if family == "gemma4_text" and "q_norm" in name:  # Its attention does not scale its scores down.
+    if name.endswith(("mm_input_projection_weight", "embedding_projection.weight")):  # As loud as a scaled embedding.
+        drawn *= 3
+    if family.startswith("gemma4") and "q_norm" in name:  # Its attention does not scale its scores down.
         drawn /= 4
     return drawn - 1 if re.search(ZERO_CENTRED.get(family, "^$"), name) else drawn
 
@@ -46,3 +55,5 @@ def write_checkpoint(folder: Path, config: Json, seed: int) -> None:
     # As its publisher would write it, which is often an older form than transformers saves.
     write_json(folder / "config.json", config)
     write_tokenizer(folder)
+    if config["model_type"] in vision_configs.PROCESSORS:
+        vision_configs.add_processor(folder, config["model_type"])

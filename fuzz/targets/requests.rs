@@ -29,7 +29,7 @@ struct Curt;
 
 impl Engine for Curt {
     fn limits(&self) -> ModelLimits {
-        ModelLimits { vocab_size: 512, context: 4096, recurrent: true }
+        ModelLimits { vocab_size: 512, context: 4096, needs_checkpoints: true }
     }
 
     fn stats(&self) -> EngineStats {

@@ -6,6 +6,9 @@ use fastrand::Rng;
 
 use crate::support::*;
 
+/// The case with this size is of latent attention.
+const LATENT_DIM: usize = 136;
+
 /// Rounding errors have no bias, so against the reference they stay small both at worst and on average.
 pub fn check_attention(start: impl Fn(&Program) -> Vec<(String, Box<dyn Executor>)>) {
     let rng = &mut Rng::with_seed(16);
@@ -18,6 +21,7 @@ pub fn check_attention(start: impl Fn(&Program) -> Vec<(String, Box<dyn Executor
         (4, 1, 40, None, Some((4, 0))),
         (2, 1, 64, None, Some((4, 1))),
         (2, 1, 32, None, Some((8, 0))),
+        (3, 1, LATENT_DIM, None, None),
     ] {
         let program = program(|program| {
             let top_blocks = sparse.map(|(block, skipped)| {
@@ -31,12 +35,13 @@ pub fn check_attention(start: impl Fn(&Program) -> Vec<(String, Box<dyn Executor
                 let values = floats(rng, TOKENS * heads * head_dim, 2.0);
                 program.push(Op::Embed(Matrix::from_floats(Float::F32, heads * head_dim, Float::F32.encode(&values))))
             });
-            let shape = Attention { heads, kv_heads, head_dim, mask: Mask { window, ..Mask::default() } };
+            let shape = Attention::new(heads, kv_heads, head_dim).masked(Mask { window, ..Mask::default() });
+            let latent_start = (head_dim == LATENT_DIM).then_some(40);
             Op::Attention {
                 queries,
                 keys,
-                values,
-                shape,
+                values: latent_start.map_or(values, |_| keys),
+                shape: Attention { latent_start, ..shape },
                 sinks: (head_dim == 80).then(|| floats(rng, heads, 3.0)),
                 top_blocks,
             }
@@ -48,7 +53,9 @@ pub fn check_attention(start: impl Fn(&Program) -> Vec<(String, Box<dyn Executor
             let found = run(&mut *executor, &chunks);
             let errors = || found.iter().zip(&expected).map(|(found, expected)| (found - expected).abs());
             let relative = size(&mut errors()) / size(&mut expected.iter().copied());
-            assert!(relative < 0.015 && errors().all(|error| error < 0.04), "{name}, {head_dim}: {relative}");
+            // A latent has one scale, where other keys have one for each 32 dimensions.
+            let worst = if head_dim == LATENT_DIM { 0.06 } else { 0.04 };
+            assert!(relative < 0.015 && errors().all(|error| error < worst), "{name}, {head_dim}: {relative}");
             assert!(run(&mut *executor, &whole) == found, "{name} depends on the chunks");
         }
     }

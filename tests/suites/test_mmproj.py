@@ -1,4 +1,4 @@
-"""Vision from GGUF: a model and its mmproj, as llama.cpp's converter writes them."""
+"""Each kind of vision encoder, and the files beside a GGUF model, as llama.cpp's converter writes them."""
 
 import contextlib
 import copy
@@ -11,10 +11,12 @@ import gguf
 import images
 import numpy as np
 import pytest
+import saved_weights
 import tiny_configs
 import tiny_weights
 from conftest import DEWAR, ROOT, run, serve, tool
 from test_images import CHAT, GREEDY
+from vision_configs import SEEING
 
 CONFIGS = {"qwen3_5": tiny_configs.QWEN35, "qwen3_5_moe": tiny_configs.QWEN35_MOE}
 
@@ -35,16 +37,24 @@ def folder(tmp_path_factory):
         (folder / name / "preprocessor_config.json").write_text(json.dumps(processor))
         # The converter takes `general.basename` from this.
         (folder / name / "README.md").write_text("---\nbasename: Qwen3\n---\n")
-    tool("convert_with_llama_cpp.py", folder, *(folder / name for name in CONFIGS))
+    for name, config in SEEING.items():
+        saved_weights.write_checkpoint(folder / name, config, seed=3)
+    tool("convert_with_llama_cpp.py", folder, *(folder / name for name in CONFIGS | SEEING))
     return folder
 
 
-@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize("name", CONFIGS | SEEING)
 def test_it_agrees_with_transformers(folder, name):
     want = images.expected(folder / name)
-    for device, bound in [("reference", 1e-3), ("cpu", 0.01)]:
-        with serve(folder / f"{name}.gguf", "--device", device) as server:
-            (choice,) = server.post(CHAT, messages=[{"role": "user", "content": want["content"]}], **GREEDY)["choices"]
+    for model, device, bound in [
+        (name, "reference", 1e-3),
+        (f"{name}.gguf", "reference", 1e-3),
+        (f"{name}.gguf", "cpu", 0.01),
+    ]:
+        with serve(folder / model, "--device", device) as server:
+            reply = server.post(CHAT, messages=[{"role": "user", "content": want["content"]}], **GREEDY)
+        (choice,) = reply["choices"]
+        assert reply["usage"]["prompt_tokens"] == want["prompt_tokens"]
         found = [token["logprob"] for token in choice["logprobs"]["content"]]
         assert choice["token_ids"] == want["greedy_ids"]
         assert np.abs(np.subtract(found, want["greedy_logprobs"])).max() < bound
@@ -152,3 +162,22 @@ def test_a_model_that_cannot_use_one_comes_without(folder, repository):
     shutil.copy(ROOT / "tests/fixtures/llama.gguf", arrange(folder, repository, "m.gguf", "mmproj-F16.gguf"))
     run(DEWAR, "pull", "owner/repo")
     assert stored(repository) == ["m.gguf"]
+
+
+@pytest.mark.parametrize("head", ["mtp-z-Q8_0.gguf", "MTP/mtp-z-Q8_0.gguf"])
+def test_a_model_from_the_hub_comes_with_its_draft_head(folder, repository, head):
+    (repository / "MTP").mkdir()
+    shutil.copy(folder / "gemma4.gguf", repository / "z-Q8_0.gguf")
+    shutil.copy(folder / "mmproj-gemma4-F32.gguf", repository / "mmproj-F32.gguf")
+    for name in [head, "MTP/mtp-z-F16.gguf", "mtp-y-Q8_0.gguf"]:
+        shutil.copy(ROOT / "tests/fixtures/gemma4_assistant.gguf", repository / name)
+    for _ in ["on the hub", "stored"]:
+        with serve("owner/repo:Q8_0", "--draft", "mtp") as server:
+            assert server.status()["model"]["vision"]
+            assert (
+                server.post("/v1/completions", prompt="The keeper", max_tokens=20, ignore_eos=True)["timings"][
+                    "draft_n"
+                ]
+                > 0
+            )
+    assert stored(repository) == ["mmproj-F32.gguf", "mtp-z-Q8_0.gguf", "z-Q8_0.gguf"]

@@ -4,15 +4,14 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use dewar_program::Image;
+use dewar_program::{Image, ImageMarkup};
+use serde_json::{Value, json};
 
-use crate::{Error, Tokenizer};
+use crate::{Chat, Error};
 
 /// These enclose an image's digest in a marker. They are Unicode noncharacters, reserved for internal use.
 const OPEN: char = '\u{FDD4}';
 const CLOSE: char = '\u{FDD5}';
-/// The special tokens with which every vision template writes an image.
-const MARKUP: [&str; 3] = ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>"];
 
 /// Each image, after the position of its first token.
 pub type Placed = Vec<(usize, Arc<Image>)>;
@@ -23,10 +22,9 @@ pub struct Images(BTreeMap<String, Arc<Image>>);
 impl Images {
     /// Returns the text that stands for it.
     pub fn add(&mut self, image: Arc<Image>) -> String {
-        let name = blake3::Hash::from(image.digest).to_string();
-        let mark = format!("{OPEN}{name}{CLOSE}");
-        self.0.insert(name, image);
-        mark
+        let name = name(&image);
+        self.0.insert(name.clone(), image);
+        mark(&name)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Arc<Image>> {
@@ -47,26 +45,74 @@ impl Images {
         text.split(OPEN).map(|piece| piece.split_once(CLOSE).map_or(piece, |(_, rest)| rest)).collect()
     }
 
-    /// The text with the model's markup for each mark, and those images in order.
-    pub(crate) fn spell(&self, text: &str) -> (String, Vec<&Arc<Image>>) {
-        let (mut pieces, mut shown) = (text.split(OPEN), Vec::new());
-        let mut spelled = pieces.next().unwrap_or_default().to_owned();
-        for piece in pieces {
-            match piece.split_once(CLOSE).and_then(|(name, rest)| Some((self.0.get(name)?, rest))) {
-                Some((image, rest)) => {
-                    shown.push(image);
-                    spelled.extend(MARKUP.into_iter().chain([rest]));
-                }
-                None => spelled.extend([OPEN].into_iter().chain(piece.chars())),
+    /// The texts between the marks, each with the image that follows it.
+    fn pieces<'a>(&self, text: &'a str) -> Vec<(&'a str, Option<&Arc<Image>>)> {
+        let (mut pieces, mut start) = (Vec::new(), 0);
+        for (at, _) in text.match_indices(OPEN) {
+            let name = text[at + OPEN.len_utf8()..].split([OPEN, CLOSE]).next().unwrap_or_default();
+            if let Some(image) = self.0.get(name).filter(|_| text[at..].starts_with(&mark(name))) {
+                pieces.push((&text[start..at], Some(image)));
+                start = at + mark(name).len();
             }
         }
-        (spelled, shown)
+        pieces.push((&text[start..], None));
+        pieces
+    }
+
+    /// A message's content as the parts that a template would be given, and their images' marks.
+    pub(crate) fn as_parts(&self, text: &str) -> (Vec<Value>, Vec<String>) {
+        let (mut parts, mut marks) = (Vec::new(), Vec::new());
+        for (text, image) in self.pieces(text) {
+            parts.extend((!text.is_empty()).then(|| json!({"type": "text", "text": text})));
+            parts.extend(image.map(|_| json!({"type": "image"})));
+            marks.extend(image.map(|image| mark(&name(image))));
+        }
+        (parts, marks)
     }
 }
 
-impl Tokenizer {
-    pub fn has_image_markup(&self) -> bool {
-        MARKUP.iter().all(|token| self.id(token).is_some() && self.escape_special(token) != *token)
+fn name(image: &Image) -> String {
+    blake3::Hash::from(image.digest).to_string()
+}
+
+fn mark(name: &str) -> String {
+    format!("{OPEN}{name}{CLOSE}")
+}
+
+impl Chat {
+    /// Makes prompts mark their images in this way, if the tokenizer has the tokens for it.
+    pub fn accept_images(&mut self, markup: &'static ImageMarkup) -> bool {
+        let is_special =
+            |token: &&str| self.tokenizer.id(token).is_some() && self.tokenizer.escape_special(token) != *token;
+        let is_known = markup.opening.iter().chain([&markup.closing]).all(is_special);
+        self.image_markup = markup;
+        is_known
+    }
+
+    /// Some of Gemma 3's GGUF files lack theirs. Its embedding is never used, so any special token will do.
+    fn placeholder(&self) -> &'static str {
+        let ImageMarkup { placeholder, closing, .. } = self.image_markup;
+        if self.tokenizer.id(placeholder).is_some() { placeholder } else { closing }
+    }
+
+    /// The text with the model's markup for each mark, and those images and their tiles in order. Each has one
+    /// placeholder.
+    pub(crate) fn spell<'a>(&self, images: &'a Images, text: &str) -> (String, Vec<&'a Arc<Image>>) {
+        let (markup, mut spelled, mut shown) = (self.image_markup, String::new(), Vec::new());
+        for (text, image) in images.pieces(text) {
+            spelled += text;
+            let Some(image) = image else { continue };
+            spelled += markup.around;
+            for (row, tiles) in (1..).zip(&image.tiles) {
+                for column in 1..=tiles.len() {
+                    spelled += &format!("{}<row_{row}_col_{column}>{}", markup.opening[0], self.placeholder());
+                }
+                spelled += if row < image.tiles.len() { "\n" } else { "\n\n" };
+            }
+            spelled.extend(markup.opening.iter().copied().chain([self.placeholder(), markup.closing, markup.around]));
+            shown.extend(image.parts());
+        }
+        (spelled, shown)
     }
 
     /// Gives each of the `shown` images as many placeholders as it has tokens.
@@ -83,10 +129,12 @@ impl Tokenizer {
         if total > most.saturating_mul(2) {
             return Err(Error::TooLong { tokens: total });
         }
-        let (markup, mut shown, mut placed) = (MARKUP.map(|token| self.id(token)), shown.iter(), Vec::new());
+        let (opening, placeholder) =
+            (self.tokenizer.id(self.image_markup.opening[0]), self.tokenizer.id(self.placeholder()));
+        let (mut shown, mut placed, mut is_open) = (shown.iter(), Vec::new(), false);
         for token in std::mem::take(tokens) {
-            let is_placeholder = [tokens.last().copied(), Some(token)] == markup[..2];
-            let image = is_placeholder.then(|| shown.next()).flatten();
+            let image = (is_open && Some(token) == placeholder).then(|| shown.next()).flatten();
+            is_open = Some(token) == opening || is_open && image.is_none();
             placed.extend(image.map(|&image| (tokens.len(), image.clone())));
             tokens.extend(std::iter::repeat_n(token, image.map_or(1, |image| image.tokens())));
         }

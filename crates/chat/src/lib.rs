@@ -28,6 +28,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use dewar_formats::{Checkpoint, Container, ModelMetadata};
+use dewar_program::ImageMarkup;
 
 pub use abandon::{Waiter, check_waiter};
 pub use conversation::{Call, Conversation, Effort, Format, Message, Role, Tool, ToolChoice};
@@ -76,6 +77,7 @@ pub struct Chat {
     pub defaults: SamplingDefaults,
     template: Option<Template>,
     caps: TemplateCapabilities,
+    image_markup: &'static ImageMarkup,
     token_cache: TokenCache,
     compiler: grammar::Compiler,
 }
@@ -130,6 +132,7 @@ impl Chat {
             defaults,
             template,
             caps,
+            image_markup: &ImageMarkup::QWEN,
             token_cache: TokenCache::default(),
             compiler: Default::default(),
         }

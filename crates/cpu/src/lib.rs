@@ -102,7 +102,6 @@ impl Cpu {
         const THREAD_BYTES: usize = 1 << 19;
         let (plans, weights) = plan::compile(program, kernels);
         let plan = &plans[0];
-        let [page, slot] = State::new(plan.state).sizes();
         let sizes = |(which, plan): (usize, &Plan)| {
             buffers::buffer_sizes(&plan.places, [rows, if which == 0 { outputs } else { PASS_OUTPUTS }])
         };
@@ -119,8 +118,7 @@ impl Cpu {
             scratch: buffers
                 + outputs * kept * size_of::<f32>()
                 + threads * (THREAD_BYTES + weights.scratch_size(rows) + attention),
-            page,
-            slot,
+            ..Footprint::of_state(program, State::new(plan.state).sizes(), rows)
         }
     }
 }

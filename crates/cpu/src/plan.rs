@@ -7,7 +7,7 @@ use std::collections::HashMap;
 
 use dewar_formats::Matrix;
 use dewar_kernels::{BLOCK, Block, InputFormat, Kernels, LANES, PANEL};
-use dewar_program::{Attention, Experts, Function, Glu, Linear, Op, Program, Rope, Value};
+use dewar_program::{Attention, Experts, Function, Glu, Linear, Op, PAGES, Program, Rope, SLOTS, Value};
 
 use crate::buffers::{Place, Var};
 use crate::stages::{
@@ -28,16 +28,30 @@ pub struct Plan {
 /// The program's plan, and then that of each of its passes.
 pub fn compile(program: &Program, kernels: Kernels) -> (Vec<Plan>, Packer) {
     let mut packer = Packer::default();
-    let (own, shared) = compile_one(program, kernels, &mut packer, StateLens::default());
-    let passes = program.passes().iter().map(|pass| compile_one(pass, kernels, &mut packer, shared).0);
+    let (own, before) = compile_one(program, kernels, &mut packer, None);
+    let passes = program.passes().iter().map(|pass| compile_one(pass, kernels, &mut packer, Some(&before)).0);
     ([own].into_iter().chain(passes).collect(), packer)
 }
 
-/// The program's state is laid out after `state`. Also returns the offsets at which a drafter's state begins.
-fn compile_one(program: &Program, kernels: Kernels, packer: &mut Packer, state: StateLens) -> (Plan, StateLens) {
-    let output = Var(program.output().0);
+/// A program's own state, which that of its drafter follows.
+struct ModelState {
+    lens: StateLens,
+    /// For each attention op, its kind of page and where it starts in one.
+    layers: Vec<(usize, usize)>,
+}
+
+/// A pass is given its `model`'s state.
+fn compile_one(
+    program: &Program,
+    kernels: Kernels,
+    packer: &mut Packer,
+    model: Option<&ModelState>,
+) -> (Plan, ModelState) {
+    let (output, state) = (Var(program.output().0), model.map_or([0; 3], |model| model.lens));
     let plan = Plan { stages: vec![], places: vec![], ropes: vec![], output, state };
-    let mut compiler = Compiler { kernels, plan, packer, quantized: HashMap::new(), stored: HashMap::new() };
+    let page_kinds = model.map_or_else(|| program.page_kinds(), |_| HashMap::new());
+    let mut compiler =
+        Compiler { kernels, plan, packer, model, page_kinds, quantized: HashMap::new(), stored: HashMap::new() };
     // The program's values are the first variables.
     for index in 0..program.ops().len() {
         let shape = program.shape(Value(index));
@@ -45,14 +59,15 @@ fn compile_one(program: &Program, kernels: Kernels, packer: &mut Packer, state: 
     }
     let numbered: Vec<_> = program.ops().iter().enumerate().map(|(index, op)| (Var(index), op)).collect();
     let (before, after) = numbered.split_at(output.0 + 1);
-    let [shared, _] = [before, after].map(|ops| {
+    let [lens, _] = [before, after].map(|ops| {
         let groups = ops.chunk_by(|a, b| can_share_a_stage(program, a.1, b.1));
         groups.for_each(|group| compiler.lower(group));
         compiler.plan.state
     });
-    let mut plan = compiler.plan;
+    let (layers, mut plan) =
+        (program.attention_layers().map(|(pair, _)| compiler.stored[&pair]).collect(), compiler.plan);
     assign_buffers(&plan.stages, &mut plan.places, output);
-    (plan, shared)
+    (plan, ModelState { lens, layers })
 }
 
 /// Whether both are linear layers that read one value, or some columns of one value each.
@@ -69,8 +84,10 @@ struct Compiler<'a> {
     plan: Plan,
     packer: &'a mut Packer,
     quantized: HashMap<(Var, InputFormat), Operand>,
-    /// Where in a page each pair of keys and values starts.
-    stored: HashMap<[Value; 2], usize>,
+    model: Option<&'a ModelState>,
+    page_kinds: HashMap<[Value; 2], usize>,
+    /// For each pair of keys and values, its kind of page and where it starts in one.
+    stored: HashMap<[Value; 2], (usize, usize)>,
 }
 
 fn var(value: &Value) -> Var {
@@ -89,6 +106,7 @@ impl Compiler<'_> {
         let (out, op) = group[0];
         let row_op = match op {
             Op::Embed(table) => RowOp::Embed(self.packer.place(table)),
+            Op::Lookup(lookup) => RowOp::Lookup(lookup.clone()),
             Op::Norm(input, norm) => RowOp::Norm(var(input), norm.clone()),
             Op::Rope(input, rope) => {
                 RowOp::Rope { input: var(input), head_dim: rope.head_dim, table: self.rope_table(rope) }
@@ -115,19 +133,32 @@ impl Compiler<'_> {
                 let attend = Attend { queries: var(queries), store, sinks: sinks.clone(), top_blocks, out };
                 return self.plan.stages.push(Stage::Attend(attend));
             }
+            &Op::CrossAttention { ref queries, layer, shape } => {
+                let (kind, start) = self.model.expect("only a pass has a model to attend to").layers[layer];
+                // A shared store writes nothing, and no row sees its own segment, so it reads no keys or values.
+                let (queries, kv_dtype) = (var(queries), self.kernels.kv_dtype);
+                let store = Store { keys: queries, values: queries, shape, kv_dtype, kind, start, is_shared: true };
+                return self.plan.stages.push(Stage::Attend(Attend {
+                    queries,
+                    store,
+                    sinks: None,
+                    top_blocks: None,
+                    out,
+                }));
+            }
             Op::Indexer { queries, keys, indexer } => {
-                let start = reserve(&mut self.plan.state.page, SelectBlocks::page_len(indexer));
+                let start = reserve(&mut self.plan.state[PAGES], SelectBlocks::page_len(indexer));
                 let select_blocks =
                     SelectBlocks { queries: var(queries), keys: var(keys), out, indexer: *indexer, start };
                 return self.plan.stages.push(Stage::SelectBlocks(select_blocks));
             }
             Op::MambaScan { input, dt, scan } => {
-                let start = reserve(&mut self.plan.state.slot, Mamba::slot_len(scan));
+                let start = reserve(&mut self.plan.state[SLOTS], Mamba::slot_len(scan));
                 let mamba = Mamba { input: var(input), dt: var(dt), out, scan: scan.clone(), start };
                 return self.plan.stages.push(Stage::Mamba(mamba));
             }
             Op::Ngrams(ngrams) => {
-                let start = reserve(&mut self.plan.state.slot, ngrams.history_len().next_multiple_of(LANES));
+                let start = reserve(&mut self.plan.state[SLOTS], ngrams.history_len().next_multiple_of(LANES));
                 return self.plan.stages.push(Stage::NgramLookup(NgramLookup { ngrams: ngrams.clone(), out, start }));
             }
             Op::Store { keys, values, shape } => {
@@ -136,7 +167,7 @@ impl Compiler<'_> {
             }
             Op::TokenShift(input) => {
                 let width = self.plan.places[input.0].width;
-                let start = reserve(&mut self.plan.state.slot, width.next_multiple_of(LANES));
+                let start = reserve(&mut self.plan.state[SLOTS], width.next_multiple_of(LANES));
                 return self.plan.stages.push(Stage::TokenShift(TokenShift {
                     input: var(input),
                     out,
@@ -144,11 +175,11 @@ impl Compiler<'_> {
                 }));
             }
             Op::Conv(input, conv) => {
-                let start = reserve(&mut self.plan.state.slot, Convolve::slot_len(conv));
+                let start = reserve(&mut self.plan.state[SLOTS], Convolve::slot_len(conv));
                 return self.plan.stages.push(Stage::Convolve(Convolve::new(var(input), out, conv, start)));
             }
             Op::DeltaRule { qkv, dt, write, rule } => {
-                let start = reserve(&mut self.plan.state.slot, Delta::slot_len(rule));
+                let start = reserve(&mut self.plan.state[SLOTS], Delta::slot_len(rule));
                 let [qkv, dt, write] = [qkv, dt, write].map(var);
                 return self.plan.stages.push(Stage::Delta(Delta { qkv, dt, write, out, rule: rule.clone(), start }));
             }
@@ -157,10 +188,11 @@ impl Compiler<'_> {
     }
 
     fn store(&mut self, keys: &Value, values: &Value, &shape: &Attention) -> Store {
-        let (kv_dtype, is_shared) = (self.kernels.kv_dtype, self.stored.contains_key(&[*keys, *values]));
-        let new = || reserve(&mut self.plan.state.page, shape.kv_heads * kv_dtype.head_len(shape.head_dim));
-        let start = *self.stored.entry([*keys, *values]).or_insert_with(new);
-        Store { keys: var(keys), values: var(values), shape, kv_dtype, start, is_shared }
+        let (pair, kv_dtype) = ([*keys, *values], self.kernels.kv_dtype);
+        let (kind, is_shared) = (self.page_kinds.get(&pair).copied().unwrap_or(PAGES), self.stored.contains_key(&pair));
+        let store = Store { keys: var(keys), values: var(values), shape, kv_dtype, kind, start: 0, is_shared };
+        let new = || (kind, reserve(&mut self.plan.state[kind], shape.kv_heads * store.head_len()));
+        Store { start: self.stored.entry(pair).or_insert_with(new).1, ..store }
     }
 
     fn push_row_op(&mut self, out: Var, op: RowOp) {

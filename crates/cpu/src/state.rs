@@ -3,31 +3,20 @@
 
 use std::sync::{Arc, Mutex};
 
-use dewar_program::{Fill, PAGE_TOKENS, PageId, RecurrentSlot, Snapshot, StateId, Step, StepError};
+use dewar_program::{Fill, PAGE_TOKENS, RecurrentSlot, Snapshot, StateId, Step, StepError};
 
 use crate::memory::Memory;
 use crate::pool::Pool;
 
 const _: () = assert!(PAGE_TOKENS == dewar_kernels::KEYS_PER_PAGE);
 
-/// The 16-bit words in a KV page, and the floats in a recurrent slot.
-#[derive(Clone, Copy, Default)]
-pub struct StateLens {
-    pub page: usize,
-    pub slot: usize,
-}
+/// For each kind of state, its length: in 16-bit words for pages, and in floats for a slot.
+pub type StateLens = [usize; 3];
 
-/// Each array is for pages, then slots.
+/// Each array has an entry for each kind of state.
 pub struct State {
-    sizes: [usize; 2],
-    memories: [Vec<Option<Arc<Memory>>>; 2],
-}
-
-fn locate(id: StateId) -> (usize, usize) {
-    match id {
-        StateId::Page(PageId(index)) => (0, index),
-        StateId::Slot(RecurrentSlot(index)) => (1, index),
-    }
+    sizes: [usize; 3],
+    memories: [Vec<Option<Arc<Memory>>>; 3],
 }
 
 struct Shared(Arc<Memory>, usize);
@@ -40,19 +29,19 @@ impl AsRef<[u8]> for Shared {
 }
 
 impl State {
-    pub fn new(StateLens { page, slot }: StateLens) -> Self {
-        Self { sizes: [page * size_of::<u16>(), slot * size_of::<f32>()], memories: Default::default() }
+    pub fn new([page, slot, window_page]: StateLens) -> Self {
+        let sizes = [page * size_of::<u16>(), slot * size_of::<f32>(), window_page * size_of::<u16>()];
+        Self { sizes, memories: Default::default() }
     }
 
-    pub fn sizes(&self) -> [usize; 2] {
+    pub fn sizes(&self) -> [usize; 3] {
         self.sizes
     }
 
     /// Makes all that the step will write exist, and be shared with no snapshot.
     pub fn prepare(&mut self, step: Step) -> Result<(), StepError> {
         for segment in step.segments {
-            let pages = &segment.pages[segment.start / PAGE_TOKENS..segment.end().div_ceil(PAGE_TOKENS)];
-            for id in pages.iter().copied().map(StateId::Page).chain([StateId::Slot(segment.slot)]) {
+            for id in segment.pages_from(segment.start / PAGE_TOKENS).chain([StateId::Slot(segment.slot)]) {
                 // New memory is zero already, and is better first touched by the step's threads.
                 let stale = self.entry(id).is_some() && segment.fresh_state().any(|fresh| fresh == id);
                 let mut memory = self.take(id)?;
@@ -65,10 +54,6 @@ impl State {
         Ok(())
     }
 
-    pub fn page(&self, page: PageId) -> &Memory {
-        self.get(StateId::Page(page))
-    }
-
     pub fn slot(&self, slot: RecurrentSlot) -> &Memory {
         self.get(StateId::Slot(slot))
     }
@@ -78,14 +63,14 @@ impl State {
     }
 
     pub fn export(&self, id: StateId) -> Snapshot {
-        Box::new(Shared(self.get(id).clone(), self.sizes[locate(id).0]))
+        Box::new(Shared(self.get(id).clone(), self.sizes[id.locate().0]))
     }
 
     pub fn import<S: Default>(&mut self, ids: &[StateId], fill: &Fill, pool: &mut Pool<S>) -> Result<(), StepError> {
         let taken = ids.iter().map(|&id| self.take(id).map(Mutex::new)).collect::<Result<Vec<_>, _>>()?;
         pool.run(ids.len(), |index, _| {
             let mut memory = taken[index].lock().expect("each has one task");
-            fill(index, &mut memory.all()[..self.sizes[locate(ids[index]).0]]);
+            fill(index, &mut memory.all()[..self.sizes[ids[index].locate().0]]);
         });
         for (&id, memory) in ids.iter().zip(taken) {
             *self.entry(id) = memory.into_inner().ok().map(Arc::new);
@@ -93,13 +78,13 @@ impl State {
         Ok(())
     }
 
-    fn get(&self, id: StateId) -> &Arc<Memory> {
-        let (kind, index) = locate(id);
+    pub fn get(&self, id: StateId) -> &Arc<Memory> {
+        let (kind, index) = id.locate();
         self.memories[kind][index].as_ref().expect("an id is written before it is read")
     }
 
     fn entry(&mut self, id: StateId) -> &mut Option<Arc<Memory>> {
-        let (kind, index) = locate(id);
+        let (kind, index) = id.locate();
         let memories = &mut self.memories[kind];
         memories.resize(memories.len().max(index + 1), None);
         &mut memories[index]
@@ -107,7 +92,7 @@ impl State {
 
     /// The id's memory, or a copy of it if a snapshot still has that.
     fn take(&mut self, id: StateId) -> Result<Memory, StepError> {
-        let size = self.sizes[locate(id).0];
+        let size = self.sizes[id.locate().0];
         match self.entry(id).take().map(Arc::try_unwrap) {
             None => Memory::new(size),
             Some(Ok(memory)) => Ok(memory),

@@ -14,6 +14,11 @@ impl Key {
         Self(hasher.finalize().into())
     }
 
+    /// The key of the window page for the same tokens. No tokens give it, since it hashes no whole number of them.
+    pub fn window(self) -> Self {
+        Self(blake3::keyed_hash(&self.0, b"window").into())
+    }
+
     pub fn child(self, tokens: &[u32]) -> Self {
         let bytes: Vec<u8> = tokens.iter().flat_map(|token| token.to_le_bytes()).collect();
         Self(blake3::keyed_hash(&self.0, &bytes).into())

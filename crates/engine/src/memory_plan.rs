@@ -24,10 +24,23 @@ pub struct Shortfall {
 }
 
 impl MemoryPlan {
-    /// The smallest cache that always fits one sequence. It has a spare page and recurrent-state slot, because a
+    /// The smallest cache that always fits one sequence. It has a spare one of each kind of state, because a
     /// sequence starts by copying cached ones.
     pub fn cache_for(footprint: Footprint, context: usize) -> usize {
-        (context.div_ceil(PAGE_TOKENS) + 1) * footprint.page + 2 * footprint.slot
+        footprint.sequence(context) + footprint.sizes().iter().sum::<usize>()
+    }
+
+    /// The most tokens, in whole pages, whose `cache_for` is within `cache`.
+    fn longest(footprint: Footprint, cache: usize) -> usize {
+        // Window pages are added only until the window is full.
+        let (spare, held) = (cache.saturating_sub(Self::cache_for(footprint, 0)), footprint.window_pages(usize::MAX));
+        let pages = match spare.checked_sub(held * (footprint.page + footprint.window_page)) {
+            Some(rest) => {
+                held.saturating_add(rest.checked_div(footprint.page).unwrap_or(if spare > 0 { usize::MAX } else { 0 }))
+            }
+            None => spare / (footprint.page + footprint.window_page),
+        };
+        pages.saturating_mul(PAGE_TOKENS)
     }
 
     /// A context that the user has `chosen` must fit whole, while the model's default context is cut to fit. Without a
@@ -40,16 +53,15 @@ impl MemoryPlan {
         machine: usize,
     ) -> Result<Self, Shortfall> {
         const SHORTEST_CONTEXT: usize = 8 * PAGE_TOKENS;
-        let Footprint { weights, scratch, page, slot } = footprint;
+        let Footprint { weights, scratch, page, slot, window_page, .. } = footprint;
         // The process's own code and data, and the tokenizer's tables.
         let process = (24 << 20) + 400 * vocab_size;
         // Snapshots that are being written to disk may outlive their eviction from the cache.
-        let fixed = weights + scratch + process + PAGES_IN_FLIGHT * page + slot;
+        let fixed = weights + scratch + process + PAGES_IN_FLIGHT * page.max(window_page) + slot;
         let least = chosen.unwrap_or(SHORTEST_CONTEXT.min(model_context));
         let needed = fixed + Self::cache_for(footprint, least);
         let limit = limit.unwrap_or((fixed + machine.saturating_sub(fixed) / 2).max(needed).min(machine));
-        let fits =
-            (limit.saturating_sub(fixed + Self::cache_for(footprint, 0)) / page.max(1)).saturating_mul(PAGE_TOKENS);
+        let fits = Self::longest(footprint, limit.saturating_sub(fixed));
         if needed > limit {
             return Err(Shortfall { needed, limit, context: least, fits });
         }
@@ -65,10 +77,23 @@ mod tests {
 
     /// The fixed part is 900 + 58 + 24 + 8 + 10 = 1000 MiB, and a sequence needs 21 more than its pages.
     fn plan(chosen: Option<usize>, limit: Option<usize>, machine: usize) -> Result<[usize; 3], [usize; 2]> {
-        let footprint = Footprint { weights: 900 * MIB, scratch: 58 * MIB, page: MIB, slot: 10 * MIB };
+        let footprint =
+            Footprint { weights: 900 * MIB, scratch: 58 * MIB, page: MIB, slot: 10 * MIB, ..Footprint::default() };
         MemoryPlan::new(footprint, (0, 32_000), chosen, limit.map(|limit| limit * MIB), machine * MIB)
             .map(|plan| [plan.limit / MIB, plan.cache / MIB, plan.context])
             .map_err(|shortfall| [shortfall.needed / MIB, shortfall.fits])
+    }
+
+    /// Gemma 3 27B has 10 full layers and 52 with a window of 1,024, each with 8 KiB for a token in f16.
+    #[test]
+    fn sliding_layers_cost_only_their_window() {
+        let [page, window_page] = [10, 52].map(|layers| layers * PAGE_TOKENS * 8192);
+        let gemma = Footprint { page, window_page, window: 1024, rows: 304, ..Footprint::default() };
+        assert_eq!(MemoryPlan::cache_for(gemma, 32_768) / MIB, 3134);
+        for context in [0, 32, 1024, 1376, 1408, 32_768] {
+            let cache = MemoryPlan::cache_for(gemma, context);
+            assert_eq!([cache, cache + page - 1].map(|cache| MemoryPlan::longest(gemma, cache)), [context; 2]);
+        }
     }
 
     #[test]

@@ -155,8 +155,8 @@ pub struct ModelLimits {
     pub vocab_size: usize,
     /// The most tokens in a prompt and its reply together.
     pub context: usize,
-    /// Whether the model has state that cannot rewind, and so has use for a request's state checkpoints.
-    pub recurrent: bool,
+    /// Whether the model has recurrent state or a sliding window, and so has use for a request's state checkpoints.
+    pub needs_checkpoints: bool,
 }
 
 impl ModelLimits {

@@ -44,7 +44,7 @@ fn small_model() -> Program {
     let [dt, write] = [2, 2].map(|rows| project(matrix(rows)));
 
     let keys = program.push(Op::Rope(keys, Rope::new(32, vec![1.0, 0.1])));
-    let shape = Attention { heads: 2, kv_heads: 1, head_dim: 32, mask: Mask::default() };
+    let shape = Attention::new(2, 1, 32);
     let attended = program.push(Op::attention([queries, keys, values], shape));
     let qkv = program.push(Op::Conv(qkv, Conv::new([0.3, 0.7].repeat(96), 2)));
     let (rate, dt_bias, sharing) = (vec![-0.5; 2], vec![0.0; 2], KeySharing::Grouped);

@@ -55,6 +55,7 @@ fn least_launches(program: &Program) -> usize {
             Op::GatedMlp { .. } | Op::Experts { .. } => 2,
             Op::Linear(..)
             | Op::Attention { .. }
+            | Op::CrossAttention { .. }
             | Op::Indexer { .. }
             | Op::DeltaRule { .. }
             | Op::MambaScan { .. } => 1,

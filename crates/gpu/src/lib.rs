@@ -32,7 +32,8 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use dewar_program::{
-    Executor, Fill, Logits, Program, Segment, Shortlist, Shortlister, Snapshot, StateId, Step, StepError,
+    Executor, Fill, Logits, PAGE_TOKENS, PAGES, Program, Segment, Shortlist, Shortlister, Snapshot, StateId, Step,
+    StepError, WINDOW_PAGES, first_window_page,
 };
 
 pub use adapter::Adapter;
@@ -71,12 +72,14 @@ pub struct Gpu {
     /// `None` while the weights are released.
     loaded: Option<Loaded>,
     state: State,
+    /// As `Program::window`.
+    window: usize,
     split: Option<Split>,
     logits: Vec<f32>,
     /// The plan that ran last.
     latest: usize,
     /// The pages and slots whose memory is held while the weights are.
-    reserved: Option<[usize; 2]>,
+    reserved: Option<[usize; 3]>,
 }
 
 impl Gpu {
@@ -101,8 +104,20 @@ impl Gpu {
         let stream = device.stream()?;
         let state = State::new(device.clone(), stream.clone(), compiled.state.clone(), limits, cache_bytes)?;
         let loaded = Some(Loaded::new(device.clone(), stream.clone(), compiled)?);
-        let logits = Vec::new();
-        Ok(Self { device, stream, traits, limits, loaded, state, split: None, logits, latest: 0, reserved: None })
+        let (logits, window) = (Vec::new(), program.window());
+        Ok(Self {
+            device,
+            stream,
+            traits,
+            limits,
+            loaded,
+            state,
+            window,
+            split: None,
+            logits,
+            latest: 0,
+            reserved: None,
+        })
     }
 
     /// Compiles every kernel now, on all threads, so that no request waits for one.
@@ -111,9 +126,9 @@ impl Gpu {
         self.device.check()
     }
 
-    /// Takes the memory for some pages and slots now and keeps it, so that another program cannot.
-    pub fn reserve(&mut self, pages: usize, slots: usize) -> Result<(), StepError> {
-        self.state.reserve(*self.reserved.insert([pages, slots]))
+    /// Takes the memory for so many of each kind of state now and keeps it, so that another program cannot.
+    pub fn reserve(&mut self, entries: [usize; 3]) -> Result<(), StepError> {
+        self.state.reserve(*self.reserved.insert(entries))
     }
 
     fn loaded(&self) -> &Loaded {
@@ -125,12 +140,19 @@ impl Gpu {
         let counts = Counts { shortlisted, ..Counts::of(step) };
         self.check_extents(which, &counts);
         self.device.check()?;
-        let Self { state, loaded, .. } = self;
+        let Self { state, loaded, window, .. } = self;
         let loaded = loaded.as_mut().expect("the weights are loaded before a step");
         state.prepare(step)?;
         let ropes = if accepted.is_empty() { &loaded.plans[which].ropes[..] } else { &[] };
-        let tables = tables::write(step, &counts, ropes, accepted, |id| state.place(id));
-        loaded.begin(state, &tables)?;
+        let tables = |kind| {
+            let place = |segment: &Segment, position: usize| {
+                // A page before the window may be gone. No kernel reads it, so the first that is left stands in.
+                let first = if kind == WINDOW_PAGES { first_window_page(segment.start, *window) } else { 0 };
+                state.place(segment.page_at(kind, position.max(first * PAGE_TOKENS)))
+            };
+            tables::write(step, &counts, ropes, accepted, place, |segment| state.place(StateId::Slot(segment.slot)))
+        };
+        loaded.begin(state, &tables(PAGES), (*window > 0).then(|| tables(WINDOW_PAGES)).as_deref())?;
         let plan = &loaded.plans[which];
         let has_images = step.rows().any(|(segment, row)| segment.image_embedding(row).is_some());
         for (feed, var) in plan.feeds.iter().filter(|(feed, _)| has_images || !matches!(feed, Feed::Images)) {
@@ -224,6 +246,7 @@ fn fed_rows(feed: &Feed, var: Var, step: Step, state: &mut State) -> Vec<f32> {
     match feed {
         Feed::InputEmbeddings => outs.enumerate().for_each(|(row, out)| step.input_embeddings(row, out)),
         Feed::Images => outs.enumerate().for_each(|(row, out)| _ = step.embed_image(row, out)),
+        Feed::Lookup(lookup) => outs.enumerate().for_each(|(row, out)| lookup.apply(step.text_token(row), out)),
         Feed::Ngrams(ngrams, start) => {
             for Segment { tokens, parents, slot, .. } in step.segments {
                 let history = &mut state.history(*slot)[*start..][..ngrams.history_len()];
@@ -285,7 +308,7 @@ impl Executor for Gpu {
         (self.loaded, self.logits) = (None, Vec::new());
         self.stream.release_staging();
         // Buffers are freed when the device is next polled. If that fails, so does the next step.
-        let _ = self.reserved.map_or(Ok(()), |_| self.state.reserve([0; 2])).and_then(|()| self.stream.finish());
+        let _ = self.reserved.map_or(Ok(()), |_| self.state.reserve([0; 3])).and_then(|()| self.stream.finish());
     }
 
     fn load_weights(&mut self, program: &Program) -> Result<(), StepError> {

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::sync::{Arc, OnceLock};
 
-use dewar_program::StepError;
+use dewar_program::{StepError, WINDOW_PAGES};
 use rayon::prelude::*;
 
 use crate::device::Device;
@@ -54,6 +54,8 @@ pub struct Loaded {
     banks: Vec<Buffer>,
     values: Buffer,
     pub tables: Buffer,
+    /// The same with the places of window pages, for the dispatches whose state is in those.
+    window_tables: Buffer,
     /// The `State::generation` that the bindings were made for.
     generation: Option<u64>,
 }
@@ -74,8 +76,8 @@ impl Loaded {
                 split_lists.push([all(restage)?, all(add)?]);
             }
         }
-        let (tables, banks) = (stream.allocate(1 << 16)?, banks.upload(&*stream)?);
-        Ok(Self { device, stream, plans, lists, split_lists, banks, values, tables, generation: None })
+        let (tables, window_tables, banks) = (stream.allocate(1 << 16)?, stream.allocate(0)?, banks.upload(&*stream)?);
+        Ok(Self { device, stream, plans, lists, split_lists, banks, values, tables, window_tables, generation: None })
     }
 
     /// Compiles all kernels now. Otherwise each is compiled when a step first needs it.
@@ -86,18 +88,24 @@ impl Loaded {
     }
 
     /// Uploads a step's tables. The bindings are made again only if those or the state have outgrown their buffers.
-    pub fn begin(&mut self, state: &State, tables: &[u32]) -> Result<(), StepError> {
-        if size_of_val(tables) > self.tables.size {
-            (self.tables, self.generation) = (self.stream.allocate(2 * size_of_val(tables))?, None);
+    pub fn begin(&mut self, state: &State, tables: &[u32], window_tables: Option<&[u32]>) -> Result<(), StepError> {
+        for (buffer, words) in
+            [(&mut self.tables, tables)].into_iter().chain(Some(&mut self.window_tables).zip(window_tables))
+        {
+            if size_of_val(words) > buffer.size {
+                (*buffer, self.generation) = (self.stream.allocate((2 * size_of_val(words)).max(1 << 16))?, None);
+            }
+            self.stream.write(buffer.span(0, size_of_val(words)), bytemuck::cast_slice(words));
         }
-        self.stream.write(self.tables.span(0, size_of_val(tables)), bytemuck::cast_slice(tables));
         if self.generation.replace(state.generation) != Some(state.generation) {
             for BoundDispatch { dispatch, params, first_params, bindings, .. } in
                 self.lists.iter_mut().chain(&mut self.split_lists).flatten().flatten()
             {
                 let (bank, state) =
                     (dispatch.bank.map(|bank| &self.banks[bank]), dispatch.state.map(|part| state.buffer(part)));
-                let buffers = [Some(&*params), Some(&self.tables), Some(&self.values), bank, state];
+                let is_windowed = dispatch.state.is_some_and(|part| part.kind == WINDOW_PAGES);
+                let tables = if is_windowed { &self.window_tables } else { &self.tables };
+                let buffers = [Some(&*params), Some(tables), Some(&self.values), bank, state];
                 *bindings = Some(self.stream.bind(buffers, first_params));
             }
         }

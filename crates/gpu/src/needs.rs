@@ -1,9 +1,9 @@
 //! Estimates a program's GPU memory, and whether it can run there, without opening a device.
 
-use dewar_program::{DeltaRule, Footprint, MambaScan, Op, Program};
+use dewar_program::{DeltaRule, Footprint, MambaScan, Op, PAGES, Program, SLOTS, STATE_KINDS, WINDOW_PAGES};
 
 use crate::layout::Layout;
-use crate::plan::{self, Compiled, MOST_EXPERTS, MOST_HEAD_DIM, MOST_ROUTES, MOST_STATE_DIM, PAGES, Plan, SLOTS};
+use crate::plan::{self, Compiled, MOST_EXPERTS, MOST_ROUTES, MOST_STATE_DIM, Plan, cuda_runs};
 use crate::pool::Pool;
 use crate::{Limits, Method, Traits, state};
 
@@ -11,8 +11,8 @@ pub struct Needs {
     pub footprint: Footprint,
     /// The most bytes of pages and slots that the device's largest buffers can hold.
     pub most_cache: usize,
-    /// The largest of the ops' parts of a page, and of a slot.
-    pub largest_parts: [usize; 2],
+    /// The largest of the ops' parts of each kind of state.
+    pub largest_parts: [usize; 3],
     /// Whether a step's values fit one buffer.
     pub values_fit: bool,
 }
@@ -39,8 +39,8 @@ pub fn check_support(program: &Program, method: Method) -> Result<(), &'static s
             Err("a GPU routes a token to at most 128 of 2,048 experts")
         }
         _ if method != Method::Cuda => Ok(()),
-        Op::Attention { shape, .. } | Op::Store { shape, .. } if shape.head_dim > MOST_HEAD_DIM => {
-            Err("heads of over 256 dimensions run on Vulkan, and not on CUDA")
+        Op::Attention { shape, .. } | Op::Store { shape, .. } if !cuda_runs(*shape) => {
+            Err("heads of over 512 dimensions run on Vulkan, and not on CUDA")
         }
         Op::DeltaRule { rule: DeltaRule { key_dim: dim, .. }, .. }
         | Op::MambaScan { scan: MambaScan { state_dim: dim, .. }, .. }
@@ -66,12 +66,15 @@ impl Needs {
     pub fn of(program: &Program, traits: Traits, limits: Limits) -> Self {
         let compiled = plan::compile(program, traits, limits);
         let Compiled { plans, banks, state } = &compiled;
-        let [page, slot] = [PAGES, SLOTS].map(|kind| state.size(kind));
+        let sizes @ [page, slot, window_page] = STATE_KINDS.map(|kind| state.size(kind));
         let dispatches = || plans.iter().flat_map(Plan::all_dispatches);
         let params: usize = dispatches().map(|dispatch| 4 * dispatch.params.word_count()).sum();
         let values = 4 * plans.iter().map(|plan| plan.len).max().unwrap_or(0);
         // The output is in a staging buffer, and again on the host.
-        let scratch = values + params + 2 * output_size(&compiled, limits) + state::reserved(PAGES, limits) * page;
+        let scratch = values
+            + params
+            + 2 * output_size(&compiled, limits)
+            + state::reserved(PAGES, limits) * (page + window_page);
         // The second device's own rows: its input twice, its result, and its channels three times.
         let scratch = scratch
             + 3 * handoff_size(&compiled, Limits { split_channels: 0, ..limits })
@@ -83,9 +86,9 @@ impl Needs {
         };
 
         Self {
-            footprint: Footprint { weights: banks.size(), scratch, page, slot },
+            footprint: Footprint { weights: banks.size(), scratch, ..Footprint::of_state(program, sizes, limits.rows) },
             // Small slots never come near their limit, since few are kept without a page.
-            most_cache: if slot > page { most(PAGES).min(most(SLOTS)) } else { most(PAGES) },
+            most_cache: most(PAGES).min(most(WINDOW_PAGES)).min(if slot > page { most(SLOTS) } else { usize::MAX }),
             largest_parts: state.parts.each_ref().map(|parts| parts.iter().copied().max().unwrap_or(0)),
             values_fit: values <= traits.largest_buffer,
         }

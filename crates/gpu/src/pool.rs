@@ -1,4 +1,4 @@
-//! The GPU memory of all KV pages, or of all recurrent-state slots. Each op's part of them has its own buffer.
+//! The GPU memory of all state of one kind, such as KV pages. Each op's part of them has its own buffer.
 
 use std::collections::HashMap;
 

@@ -1,12 +1,12 @@
-//! The paged KV cache and the recurrent-state slots on the GPU. Both pools grow on demand, within one budget.
+//! The paged KV cache and the recurrent-state slots on the GPU. Each kind has a pool, and they grow on demand, within one budget.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, LazyLock};
 
-use dewar_program::{Fill, PAGE_TOKENS, PageId, RecurrentSlot, Snapshot, StateId, Step, StepError};
+use dewar_program::{Fill, PAGE_TOKENS, RecurrentSlot, SLOTS, STATE_KINDS, Snapshot, StateId, Step, StepError};
 use rayon::prelude::*;
 
-use crate::plan::{PAGES, Part, SLOTS, StateSizes};
+use crate::plan::{Part, StateSizes};
 use crate::pool::Pool;
 use crate::stream::{Buffer, Stream};
 use crate::{Device, Limits};
@@ -15,10 +15,10 @@ pub struct State {
     device: Arc<Device>,
     stream: Arc<dyn Stream>,
     sizes: StateSizes,
-    pools: [Pool; 2],
+    pools: [Pool; 3],
     budget: usize,
     /// The entries that each pool keeps room for while it is idle.
-    kept: [usize; 2],
+    kept: [usize; 3],
     /// What the host keeps of each slot.
     histories: HashMap<usize, Vec<f32>>,
     /// A buffer cannot be copied to itself, so parts go through this one.
@@ -27,16 +27,9 @@ pub struct State {
     pub generation: u64,
 }
 
-fn locate(id: StateId) -> (usize, usize) {
-    match id {
-        StateId::Page(PageId(index)) => (PAGES, index),
-        StateId::Slot(RecurrentSlot(index)) => (SLOTS, index),
-    }
-}
-
 /// The number of pages reserved for the keys and values of draft trees.
 pub fn reserved(kind: usize, limits: Limits) -> usize {
-    if kind == PAGES { limits.rows.div_ceil(PAGE_TOKENS) } else { 0 }
+    if kind == SLOTS { 0 } else { limits.rows.div_ceil(PAGE_TOKENS) }
 }
 
 /// A snapshot that is read back on first use. If the device fails it is empty, which no cache accepts as an entry.
@@ -56,16 +49,16 @@ impl State {
         limits: Limits,
         budget: usize,
     ) -> Result<Self, StepError> {
-        let [pages, slots] =
-            [PAGES, SLOTS].map(|kind| Pool::new(&*stream, sizes.parts[kind].clone(), reserved(kind, limits)));
+        let [pages, slots, window_pages] =
+            STATE_KINDS.map(|kind| Pool::new(&*stream, sizes.parts[kind].clone(), reserved(kind, limits)));
         let relay = stream.allocate(sizes.parts.iter().flatten().copied().max().unwrap_or(0))?;
         Ok(Self {
-            pools: [pages?, slots?],
+            pools: [pages?, slots?, window_pages?],
             device,
             stream,
             sizes,
             budget,
-            kept: [0; 2],
+            kept: [0; 3],
             histories: HashMap::new(),
             relay,
             generation: 0,
@@ -77,7 +70,7 @@ impl State {
     }
 
     pub fn place(&self, id: StateId) -> usize {
-        let (kind, index) = locate(id);
+        let (kind, index) = id.locate();
         // Without any parts, the engine gives every sequence the same id and never writes it.
         let unused = self.sizes.size(kind) == 0;
         self.pools[kind].place(index).or(unused.then_some(0)).expect("an id is written before it is read")
@@ -88,14 +81,13 @@ impl State {
     }
 
     /// Gives each pool room for these entries or those in use, unless that is more than the budget.
-    pub fn reserve(&mut self, entries: [usize; 2]) -> Result<(), StepError> {
-        self.kept =
-            [PAGES, SLOTS].map(|kind| entries[kind].min(self.pools[kind].most(self.device.traits.largest_buffer)));
-        let sizes = [PAGES, SLOTS].map(|kind| self.kept[kind].max(self.pools[kind].used()));
+    pub fn reserve(&mut self, entries: [usize; 3]) -> Result<(), StepError> {
+        self.kept = STATE_KINDS.map(|kind| entries[kind].min(self.pools[kind].most(self.device.traits.largest_buffer)));
+        let sizes = STATE_KINDS.map(|kind| self.kept[kind].max(self.pools[kind].used()));
         if self.pools.iter().zip(sizes).map(|(pool, size)| size * pool.entry_size()).sum::<usize>() > self.budget {
             return Ok(());
         }
-        [PAGES, SLOTS].into_iter().try_for_each(|kind| self.resize(kind, sizes[kind]))
+        STATE_KINDS.into_iter().try_for_each(|kind| self.resize(kind, sizes[kind]))
     }
 
     fn resize(&mut self, kind: usize, capacity: usize) -> Result<(), StepError> {
@@ -105,9 +97,9 @@ impl State {
 
     fn admit(&mut self, ids: impl Iterator<Item = StateId>) -> Result<(), StepError> {
         let new: HashSet<_> =
-            ids.map(locate).filter(|&(kind, index)| self.pools[kind].place(index).is_none()).collect();
-        let needed = [PAGES, SLOTS].map(|kind| self.pools[kind].used() + new.iter().filter(|id| id.0 == kind).count());
-        for kind in [PAGES, SLOTS] {
+            ids.map(StateId::locate).filter(|&(kind, index)| self.pools[kind].place(index).is_none()).collect();
+        let needed = STATE_KINDS.map(|kind| self.pools[kind].used() + new.iter().filter(|id| id.0 == kind).count());
+        for kind in STATE_KINDS {
             if needed[kind] > self.pools[kind].capacity() {
                 self.grow(kind, needed)?;
             }
@@ -116,19 +108,22 @@ impl State {
         Ok(())
     }
 
-    /// Growing copies the pool, so it takes more than it needs: up to half of what the budget has spare.
-    fn grow(&mut self, kind: usize, needed: [usize; 2]) -> Result<(), StepError> {
-        let (sizes, other) = (self.pools.each_ref().map(Pool::entry_size), 1 - kind);
-        let spare = self.budget.saturating_sub(needed[0] * sizes[0] + needed[1] * sizes[1]) / 2;
+    /// Growing copies the pool, so it takes more than it needs: up to its share of what the budget has spare.
+    fn grow(&mut self, kind: usize, needed: [usize; 3]) -> Result<(), StepError> {
+        let sizes = self.pools.each_ref().map(Pool::entry_size);
+        let bytes = |entries: [usize; 3]| STATE_KINDS.iter().map(|&kind| entries[kind] * sizes[kind]).sum::<usize>();
+        let spare = self.budget.saturating_sub(bytes(needed)) / sizes.iter().filter(|&&size| size > 0).count().max(2);
         let with_spare = |kind: usize| needed[kind].saturating_add(spare / sizes[kind].max(1));
         let capacity =
             with_spare(kind).min(2 * needed[kind]).min(self.pools[kind].most(self.device.traits.largest_buffer));
         if capacity < needed[kind] {
             return Err(StepError::OutOfMemory(sizes[kind]));
         }
-        if capacity * sizes[kind] + self.pools[other].capacity() * sizes[other] > self.budget {
-            let smaller = with_spare(other).min(self.pools[other].capacity());
-            self.resize(other, smaller)?;
+        let mut capacities = self.pools.each_ref().map(Pool::capacity);
+        capacities[kind] = capacity;
+        if bytes(capacities) > self.budget {
+            let mut roomy = STATE_KINDS.into_iter().filter(|&other| with_spare(other) < capacities[other]);
+            roomy.try_for_each(|other| self.resize(other, with_spare(other)))?;
         }
         self.resize(kind, capacity)
     }
@@ -137,15 +132,15 @@ impl State {
     pub fn prepare(&mut self, step: Step) -> Result<(), StepError> {
         let fresh = || step.segments.iter().flat_map(|segment| segment.fresh_state());
         self.admit(fresh())?;
-        let of_kind = |kind| fresh().map(locate).filter(move |id| id.0 == kind).map(|id| id.1);
-        [PAGES, SLOTS].into_iter().for_each(|kind| self.pools[kind].clear(&*self.stream, of_kind(kind)));
+        let of_kind = |kind| fresh().map(StateId::locate).filter(move |id| id.0 == kind).map(|id| id.1);
+        STATE_KINDS.into_iter().for_each(|kind| self.pools[kind].clear(&*self.stream, of_kind(kind)));
         of_kind(SLOTS).for_each(|slot| _ = self.histories.remove(&slot));
         Ok(())
     }
 
     pub fn copy(&mut self, from: StateId, to: StateId) -> Result<(), StepError> {
         self.admit([to].into_iter())?;
-        let ((kind, from), (_, to)) = (locate(from), locate(to));
+        let ((kind, from), (_, to)) = (from.locate(), to.locate());
         for (source, target) in self.pools[kind].parts(from).zip(self.pools[kind].parts(to)) {
             self.stream.copy(source, self.relay.span(0, source.size));
             self.stream.copy(self.relay.span(0, source.size), target);
@@ -158,7 +153,7 @@ impl State {
     }
 
     pub fn discard(&mut self, id: StateId) {
-        let (kind, index) = locate(id);
+        let (kind, index) = id.locate();
         if kind == SLOTS {
             self.histories.remove(&index);
         }
@@ -172,7 +167,7 @@ impl State {
     }
 
     pub fn export(&self, id: StateId) -> Snapshot {
-        let (kind, index) = locate(id);
+        let (kind, index) = id.locate();
         let pending = self.stream.read_later(&Vec::from_iter(self.pools[kind].parts(index)));
         let kept = || self.histories.get(&index).cloned().unwrap_or_else(|| vec![0.0; self.sizes.history]);
         let history = if kind == SLOTS { kept() } else { Vec::new() };
@@ -184,9 +179,9 @@ impl State {
         const AT_ONCE: usize = 4;
         self.admit(ids.iter().copied())?;
         for (first, ids) in (0..).step_by(AT_ONCE).zip(ids.chunks(AT_ONCE)) {
-            let mut entries: Vec<_> = ids.iter().map(|&id| vec![0; self.sizes.size(locate(id).0)]).collect();
+            let mut entries: Vec<_> = ids.iter().map(|&id| vec![0; self.sizes.size(id.locate().0)]).collect();
             entries.par_iter_mut().enumerate().for_each(|(index, bytes)| fill(first + index, bytes));
-            for ((kind, index), bytes) in ids.iter().copied().map(locate).zip(&entries) {
+            for ((kind, index), bytes) in ids.iter().copied().map(StateId::locate).zip(&entries) {
                 let mut rest = &bytes[..];
                 for span in self.pools[kind].parts(index) {
                     self.stream.write(span, rest.split_off(..span.size).expect("an entry is its parts"));

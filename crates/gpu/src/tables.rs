@@ -1,7 +1,7 @@
 //! The batch metadata that kernels read: positions, block tables, tree parents and RoPE's sines. `common.wgsl` and
 //! `tables.cuh` read what this writes.
 
-use dewar_program::{Branch, PAGE_TOKENS, Rope, Segment, StateId, Step};
+use dewar_program::{Branch, PAGE_TOKENS, Rope, Segment, Step};
 
 pub const KEYS_IN_A_RUN: usize = 64;
 /// The number of KV splits in WGSL, as in flash-decoding. Runs of keys are assigned to them round-robin.
@@ -11,7 +11,7 @@ const NONE: usize = u32::MAX as usize;
 /// The word that says how many of a feed-forward block's channels are computed here.
 pub const LEAD_AT: usize = 6;
 const HEADER: usize = 8;
-const ROW_WORDS: usize = 6;
+const ROW_WORDS: usize = 7;
 const BRANCH_WORDS: usize = 7;
 
 /// Where a row stands among the consecutive rows that are new in its branch.
@@ -105,22 +105,22 @@ pub fn for_rows_alone(counts: &Counts) -> [u32; HEADER] {
     counts.header([0; 3]).map(|number| number as u32)
 }
 
-/// `place` says where in its pool a page or a slot is. The rows of trees have their keys at the start of the pool.
-/// In a commit, `accepted` has each row's number among those.
+/// `place` says where in its pool a segment's page at a position is, and `slot` the same for its slot. The rows of trees
+/// have their keys at the start of the pool. In a commit, `accepted` has each row's number among those.
 pub fn write(
     step: Step,
     counts: &Counts,
     ropes: &[Rope],
     accepted: &[usize],
-    place: impl Fn(StateId) -> usize,
+    place: impl Fn(&Segment, usize) -> usize,
+    slot: impl Fn(&Segment) -> usize,
 ) -> Vec<u32> {
     let branches_at = HEADER + ROW_WORDS * counts.rows[0];
     let lists_at = branches_at + BRANCH_WORDS * counts.branches.len();
     let (mut rows, mut branches, mut lists, mut tree_rows) = (Vec::new(), Vec::new(), Vec::new(), 0..);
     for (first, segment) in step.placed() {
         let (&Segment { tokens, parents, start, .. }, pages_at) = (segment, lists.len());
-        let pages = &segment.pages[..segment.end().div_ceil(PAGE_TOKENS)];
-        lists.extend(pages.iter().map(|&page| place(StateId::Page(page))));
+        lists.extend((0..segment.end()).step_by(PAGE_TOKENS).map(|position| place(segment, position)));
         for Branch { rows: path, new } in segment.branches() {
             for (depth, &row) in path.iter().enumerate().skip(path.len() - new) {
                 let (position, kept) = (start + depth, parents.and_then(|_| tree_rows.next()));
@@ -133,9 +133,13 @@ pub fn write(
                     branches.len() / BRANCH_WORDS,
                     kept.unwrap_or_else(in_page),
                 ]);
-                rows.extend([parent, kept.or(accepted.get(first + row).copied()).unwrap_or(NONE)]);
+                rows.extend([
+                    parent,
+                    kept.or(accepted.get(first + row).copied()).unwrap_or(NONE),
+                    segment.image_end(position),
+                ]);
             }
-            branches.extend([place(StateId::Slot(segment.slot)), parents.is_some().into(), lists_at + lists.len()]);
+            branches.extend([slot(segment), parents.is_some().into(), lists_at + lists.len()]);
             branches.extend([path.len(), new, start, lists_at + pages_at]);
             lists.extend(path.into_iter().map(|row| first + row));
         }

@@ -67,7 +67,7 @@ const SMOL3: Entry = Entry {
     ..entry("", "HuggingFaceTB/SmolLM3-3B").sized(6_168, 39).run()
 };
 
-/// The best comes first.
+/// The best comes first, as far as that is known. Those after `9b` that are larger have not been compared with it.
 pub const CATALOG: &[Entry] = &[
     // Its n-gram table stays on disk.
     entry("flash-next", "nace-ai/Qwen3.8-Flash-Next-MLX-4bit@5d423f9").sized(105_860, 31).mapping(32_000),
@@ -92,6 +92,15 @@ pub const CATALOG: &[Entry] = &[
         .formerly("nace-ai/Qwen3.5-9B-MLX-4bit-KQuant@867adaa")
         .drafted(QWEN_9B_DRAFTER)
         .sized(9_050, 36),
+    entry("gpt-oss:120b", "ggml-org/gpt-oss-120b-GGUF:mxfp4").sized(63_390, 36),
+    entry("coder-next", "unsloth/Qwen3-Coder-Next-GGUF:Q4_K_M").sized(48_500, 24),
+    // Gemma's sizes count the mmproj, and its cache the sliding layers' windows, spread over 32,768 tokens.
+    entry("gemma4:31b", "unsloth/gemma-4-31B-it-GGUF:Q4_K_M").sized(19_520, 112),
+    entry("gemma4", "unsloth/gemma-4-26B-A4B-it-GGUF:UD-Q4_K_XL").sized(18_210, 28),
+    entry("glm-flash", "unsloth/GLM-4.7-Flash-GGUF:Q4_K_M").sized(18_200, 53),
+    entry("coder", "unsloth/Qwen3-Coder-30B-A3B-Instruct-GGUF:Q4_K_M").sized(18_560, 96),
+    entry("gpt-oss", "ggml-org/gpt-oss-20b-GGUF:mxfp4").sized(12_110, 24),
+    entry("gemma4:e4b", "unsloth/gemma-4-E4B-it-qat-GGUF:Q4_K_XL"),
     entry("4b", "nace-ai/Qwen3.5-4B-MLX@9f7d327")
         .formerly("nace-ai/Qwen3.5-4B-MLX-4bit-KQuant@9f7d327")
         .drafted(QWEN_4B_DRAFTER)

@@ -60,11 +60,16 @@ pub fn further_shards(index: &[u8], weights: &[RemoteFile], files: &[RemoteFile]
     files.iter().filter(|file| is_new(&file.path)).cloned().collect()
 }
 
-pub fn is_gguf(path: &str) -> bool {
+/// Among the files that are stored together, the model's own first one.
+pub fn first_model<'a>(paths: impl Iterator<Item = &'a String>) -> Option<&'a String> {
+    paths.filter(|path| is_gguf(path)).min_by_key(|path| is_accessory(path))
+}
+
+fn is_gguf(path: &str) -> bool {
     path.ends_with(".gguf") && !is_mmproj(path)
 }
 
-pub fn is_mmproj(path: &str) -> bool {
+fn is_mmproj(path: &str) -> bool {
     path.contains("mmproj")
 }
 

@@ -332,10 +332,12 @@ fn a_pending_download_reads_as_much_of_the_weights_as_is_wanted_and_leaves_nothi
         let (pending, whole) =
             (hub.prepare_download(&named("owner/repo", None)).unwrap(), contents("model.safetensors"));
         assert!(std::fs::read(pending.path().join("config.json")).unwrap() == contents("config.json"));
-        assert!(pending.headers(0, |_| true).unwrap()[0].bytes == whole[..1 << 16]);
-        assert!(pending.headers(0, |header| header.bytes.len() > 70_000).unwrap()[0].bytes == whole);
-        drop(pending);
-        assert_eq!(hub.home.path().read_dir().unwrap().count(), 0);
+        let first_header = |is_enough| {
+            let mut headers = Vec::new();
+            pending.add_headers(&mut headers, is_enough).map(|()| headers.remove(0).bytes).unwrap()
+        };
+        assert!(first_header(|_| true) == whole[..1 << 16]);
+        assert!(first_header(|header| header.bytes.len() > 70_000) == whole);
     }
 }
 

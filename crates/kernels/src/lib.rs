@@ -75,7 +75,7 @@ mod view;
 pub use activations::{Block, InputFormat};
 pub use attention::{
     AttentionJob, KEYS_PER_PAGE, KV_PARTITIONS, KvDtype, MAX_QUERIES, attention_scratch_len, partial_len,
-    partitions_for,
+    partitions_for, result_len,
 };
 pub use codes::{Codes, Levels, RowParts, SubScales};
 pub use float::Float;

@@ -3,6 +3,8 @@
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, PoisonError};
 
+use dewar_program::Image;
+
 use crate::{Error, FILE_BYTES, Page};
 
 const MOST_BYTES: usize = 512 << 20;
@@ -28,7 +30,9 @@ impl AttachmentCache {
         let known = lock().iter().find(|entry| entry.0 == key).map(|entry| entry.1.clone());
         let pages = known.map_or_else(|| read().map(Arc::from), Ok)?;
 
-        let size = |page: &Page| page.text.len() + page.image.as_ref().map_or(0, |image| image.rgb.len());
+        let size = |page: &Page| {
+            page.text.len() + page.image.iter().flat_map(Image::parts).map(|part| part.rgb.len()).sum::<usize>()
+        };
         if pages.iter().map(size).sum::<usize>() > MOST_BYTES {
             return Ok(pages);
         }

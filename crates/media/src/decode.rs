@@ -7,7 +7,7 @@ use dewar_program::{Image, ImageConfig};
 use image::metadata::Orientation;
 use image::{DynamicImage, ImageDecoder, ImageError, ImageFormat, ImageReader, Limits};
 
-use crate::resize::resize;
+use crate::prepare::prepare;
 use crate::{Error, MOST_ASPECT, MOST_PIXELS};
 
 /// Of an animation, the first frame.
@@ -18,8 +18,7 @@ pub fn image(bytes: &[u8], image_config: ImageConfig) -> Result<Image, Error> {
     let decoded = std::panic::catch_unwind(|| decode(bytes));
     let image = decoded.unwrap_or_else(|_| Err(Error::DamagedImage("its decoder failed".into())))?;
     let size = [image.height(), image.width()].map(|pixels| pixels as usize);
-    let grid = image_config.grid(size);
-    Ok(Image::new(grid, resize(on_white(image), size, grid.map(|tokens| tokens * image_config.side))))
+    Ok(prepare(on_white(image), size, image_config))
 }
 
 fn decode(bytes: &[u8]) -> Result<DynamicImage, Error> {

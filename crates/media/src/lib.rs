@@ -5,6 +5,7 @@
 mod cache;
 mod decode;
 mod pdf;
+mod prepare;
 mod resize;
 
 use std::sync::Arc;

@@ -1,7 +1,7 @@
 //! The builder of a decoder's graph, with the parts that families share: embedding, RMSNorm, MLP and LM head.
 
 use dewar_formats::{Matrix, Result};
-use dewar_program::{Attention, Function, Glu, Linear, Mask, Norm, Op, Program, Rope, Value};
+use dewar_program::{Attention, Function, Glu, Linear, Norm, Op, Program, Rope, Value};
 
 use crate::model::DrafterInputs;
 use crate::{Config, Model, Weights, rope};
@@ -43,7 +43,7 @@ impl<'a> Decoder<'a> {
         if head_dim == 0 {
             return Err(config.settings.error("`num_attention_heads` is larger than `hidden_size`"));
         }
-        Self::with_attention(config, Attention { heads, kv_heads, head_dim, mask: Mask::default() })
+        Self::with_attention(config, Attention::new(heads, kv_heads, head_dim))
     }
 
     pub fn with_attention(config: &'a Config, attention: Attention) -> Result<Self> {

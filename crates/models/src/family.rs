@@ -3,6 +3,7 @@
 use dewar_formats::Result;
 
 use crate::names::Names;
+use crate::towers::TowerKind;
 use crate::{Config, Model, Weights, mtp};
 
 /// Settings have the names of `config.json`. In the lists of what is ignored, `*` stands for any text.
@@ -11,6 +12,7 @@ pub struct Family {
     pub gguf_architectures: &'static [&'static str],
     pub build: fn(&Config, &Weights) -> Result<Model>,
     pub head: Option<mtp::Build>,
+    pub tower: Option<&'static TowerKind>,
     /// As JSON, what transformers gives the family for a setting that its folder leaves out.
     pub defaults: &'static [(&'static str, &'static str)],
     /// Each usual setting, and what its folders call it instead.
@@ -41,6 +43,7 @@ impl Family {
             gguf_architectures,
             build,
             head: None,
+            tower: None,
             defaults: &[],
             aliases: &[],
             assumes: &[],

@@ -2,7 +2,7 @@
 //! and no head's own keys or values: each query is mapped into the latent's space, and each result out of it.
 
 use dewar_formats::{Matrix, Result};
-use dewar_program::{Attention, Function, Linear, Mask, Op, Value};
+use dewar_program::{Attention, Function, Linear, Op, Value};
 
 use crate::attention::interleaved;
 use crate::decoder::Decoder;
@@ -50,7 +50,7 @@ impl LatentAttention {
 
     /// A head has its rotary part first, as partial RoPE needs.
     pub fn shape(self) -> Attention {
-        Attention { heads: self.heads, kv_heads: 1, head_dim: self.rotary + self.rank, mask: Mask::default() }
+        Attention { latent_start: Some(self.rotary), ..Attention::new(self.heads, 1, self.rotary + self.rank) }
     }
 
     pub fn build(self, decoder: &mut Decoder, attn: &Weights, input: Value) -> Result<Value> {
@@ -87,11 +87,9 @@ impl LatentAttention {
         let queries = decoder.scaled(queries, self.scale * (dim as f32).sqrt());
 
         let latent = decoder.norm_within(EPSILON, latent, attn, "kv_a_layernorm")?;
-        // Values have zeros for the rotary key, whose size would cost an 8-bit cache precision.
-        let zeros = decoder.scaled(key, 0.0);
-        let [keys, values] = [key, zeros].map(|first| decoder.program.push(Op::Join(vec![first, latent])));
+        let keys = decoder.program.push(Op::Join(vec![key, latent]));
         let [queries, keys] = [queries, keys].map(|value| decoder.apply_rope(value));
-        let attended = decoder.program.push(Op::attention([queries, keys, values], shape));
+        let attended = decoder.program.push(Op::attention([queries, keys, keys], shape));
         let results = each_head(decoder, attended, rotary, out_of_latent);
         let joined = decoder.program.push(Op::Join(results));
         decoder.linear(joined, attn, "o_proj", decoder.hidden)

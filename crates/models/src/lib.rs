@@ -22,12 +22,14 @@ mod mtp;
 mod names;
 mod rope;
 mod short_conv;
+mod sidecar;
+mod towers;
 pub mod vision;
 mod weights;
 
-pub use gguf::mmproj;
 pub use load::{load, load_for};
 pub use model::Model;
+pub use sidecar::Sidecar;
 
 use config::Config;
 use family::Family;

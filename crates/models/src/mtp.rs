@@ -2,7 +2,7 @@
 //! the hidden state of the position before it.
 
 use dewar_formats::{Checkpoint, Result};
-use dewar_program::{Op, Value};
+use dewar_program::{Linear, Op, Program, Value};
 
 use crate::decoder::Decoder;
 use crate::{Config, Model, Weights};
@@ -23,8 +23,23 @@ pub struct Head<'a> {
     pub is_own: bool,
 }
 
-/// Returns the head's graph, the input of the LM head, and the hidden state for the next draft token.
-pub type Build = for<'a> fn(&Head<'a>) -> Result<(Decoder<'a>, [Value; 2])>;
+/// A head's graph, without its LM head.
+pub struct HeadPass {
+    pub pass: Program,
+    /// The input of the LM head, and the hidden state for the next draft token.
+    pub normed: Value,
+    pub state: Value,
+    /// `None` if it has the model's.
+    pub lm_head: Option<Linear>,
+}
+
+impl HeadPass {
+    pub fn new(decoder: Decoder, [normed, state]: [Value; 2]) -> Self {
+        Self { pass: decoder.program, normed, state, lm_head: None }
+    }
+}
+
+pub type Build = fn(&Head) -> Result<HeadPass>;
 
 impl<'a> Head<'a> {
     /// In GGUF, a head's layers are folded into one, which is under `scope`.

@@ -33,6 +33,10 @@ impl<'a> Weights<'a> {
             (self.at("model.language_model"), self.clone())
         } else if self.has_scope("language_model.model") {
             (self.at("language_model.model"), self.at("language_model"))
+        } else if self.has_scope("language_model.layers") {
+            (self.at("language_model"), self.at("language_model"))
+        } else if self.has_scope("model.text_model") {
+            (self.at("model.text_model"), self.clone())
         } else {
             (self.at("model"), self.clone())
         }
@@ -61,6 +65,11 @@ impl<'a> Weights<'a> {
         self.checkpoint.container() == Container::Gguf
     }
 
+    /// As a GGUF file's tokenizer has it.
+    pub fn padding_token(&self) -> Result<Option<i64>> {
+        self.checkpoint.settings().integer("tokenizer.ggml.padding_token_id")
+    }
+
     fn stored_name(&self, name: &str) -> String {
         let published = format!("{}{name}", self.prefix);
         if self.is_gguf() {
@@ -74,6 +83,10 @@ impl<'a> Weights<'a> {
             true => published,
             false => rename(self.checkpoint, prefix, local, self.names).unwrap_or(published),
         }
+    }
+
+    pub fn error(&self, name: &str, cause: String) -> Error {
+        Error::new(self.checkpoint.path(), format!("tensor `{}` {cause}", self.stored_name(name)))
     }
 
     pub fn shape(&self, name: &str) -> Option<&[usize]> {

@@ -1,17 +1,51 @@
 //! The backend interface. The caller allocates the ids of KV pages and recurrent-state slots, and the executor owns
 //! their bytes.
 
-use crate::{Logits, Program, StateId, Step};
+use crate::{Logits, PAGE_TOKENS, Program, StateId, Step};
 
 /// The memory, in bytes, that an executor needs for a program: its weights, its scratch (compute buffers), and the size
-/// of one KV page and of one recurrent-state slot.
-#[derive(Clone, Copy, Debug)]
+/// of one KV page, of one recurrent-state slot and of one window page.
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Footprint {
     pub weights: usize,
     pub scratch: usize,
     pub page: usize,
     /// Zero for a model without recurrent state.
     pub slot: usize,
+    /// Zero for a model without a sliding window.
+    pub window_page: usize,
+    /// The tokens of the longest such window.
+    pub window: usize,
+    /// The most rows in a step.
+    pub rows: usize,
+}
+
+impl Footprint {
+    /// Of the state alone, given the size of each of its kinds.
+    pub fn of_state(program: &Program, [page, slot, window_page]: [usize; 3], rows: usize) -> Self {
+        Self { weights: 0, scratch: 0, page, slot, window_page, window: program.window(), rows }
+    }
+
+    /// For each kind of state.
+    pub fn sizes(self) -> [usize; 3] {
+        [self.page, self.slot, self.window_page]
+    }
+
+    /// The most window pages that a sequence of `len` tokens holds at a time: its window, and the rows of a step.
+    pub fn window_pages(self, len: usize) -> usize {
+        let held = self.window.div_ceil(PAGE_TOKENS) + self.rows.div_ceil(PAGE_TOKENS) + 1;
+        if self.window_page > 0 { held.min(len.div_ceil(PAGE_TOKENS)) } else { 0 }
+    }
+
+    /// The bytes of one sequence of `len` tokens.
+    pub fn sequence(self, len: usize) -> usize {
+        len.div_ceil(PAGE_TOKENS) * self.page + self.window_pages(len) * self.window_page + self.slot
+    }
+
+    /// Whether a sequence can resume only where the caches were told to keep its state.
+    pub fn needs_checkpoints(self) -> bool {
+        self.slot > 0 || self.window_page > 0
+    }
 }
 
 /// The bytes of a KV page or a recurrent-state slot at the time of the export.
@@ -66,7 +100,7 @@ pub trait Executor: Send {
         None
     }
 
-    /// From a page to a page, or from a slot to a slot.
+    /// Between two ids of one kind.
     fn copy(&mut self, from: StateId, to: StateId) -> Result<(), StepError>;
     /// Frees the memory behind an id.
     fn discard(&mut self, id: StateId);

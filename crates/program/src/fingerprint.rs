@@ -34,6 +34,10 @@ impl Fingerprinter {
     fn op(&mut self, op: &Op) -> &mut Self {
         match op {
             Op::Embed(table) => self.name("embed").matrix(table),
+            Op::Lookup(lookup) => {
+                self.name("lookup").field(&lookup.table.stamp()).sizes(&[lookup.image_token as usize])
+            }
+            Op::CrossAttention { layer, shape, .. } => self.name("cross attention").sizes(&[*layer]).attention(shape),
             Op::Norm(_, norm) => self
                 .name("norm")
                 .floats(&norm.weight)
@@ -48,6 +52,7 @@ impl Fingerprinter {
                 .sizes(&[rope.head_dim])
                 .floats(&rope.frequencies)
                 .optional("lag", (rope.lag > 0).then_some(&[rope.lag as f32]))
+                .optional("pinned", rope.is_pinned.then_some(&[]))
                 .optional("amplitude", (rope.amplitude != 1.0).then_some(&[rope.amplitude]))
                 .optional("temperature", rope.temperature.map(|it| vec![it.beta, it.period as f32]).as_deref()),
             Op::Attention { shape, sinks, .. } => {
@@ -162,6 +167,7 @@ impl Fingerprinter {
             Function::TanhGelu => self.name("tanh gelu"),
             Function::Softplus => self.name("softplus"),
             Function::SoftCap(cap) => self.name("soft cap").floats(&[cap]),
+            Function::Clamp(limits) => self.name("clamp").floats(&limits),
             Function::Multiply => self.name("multiply"),
             Function::SubtractMean => self.name("center"),
             Function::Scale(factor) => self.name("scale").floats(&[factor]),
@@ -173,12 +179,12 @@ impl Fingerprinter {
         }
     }
 
-    fn attention(&mut self, &Attention { heads, kv_heads, head_dim, mask }: &Attention) -> &mut Self {
+    fn attention(&mut self, &Attention { heads, kv_heads, head_dim, mask, latent_start }: &Attention) -> &mut Self {
         self.sizes(&[heads, kv_heads, head_dim]);
         if mask != Mask::default() {
-            self.sizes(&[mask.skipped, mask.window.unwrap_or(0), mask.non_causal.into()]);
+            self.sizes(&[mask.skipped, mask.window.unwrap_or(0), mask.reach as usize]);
         }
-        self
+        self.optional("latent", latent_start.map(|start| vec![start as f32]).as_deref())
     }
 
     fn linear(&mut self, linear: &Linear) -> &mut Self {

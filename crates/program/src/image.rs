@@ -10,15 +10,36 @@ pub struct Image {
     /// Row by row.
     pub rgb: Vec<u8>,
     pub digest: [u8; 32],
+    /// Row by row, the tiles of a larger copy. Each is encoded by itself, and has a span of its own before this one's.
+    pub tiles: Vec<Vec<Arc<Image>>>,
 }
 
 impl Image {
     pub fn new(grid: [usize; 2], rgb: Vec<u8>) -> Self {
         let mut hasher = blake3::Hasher::new();
         hasher.update(&(grid[0] as u64).to_le_bytes()).update(&(grid[1] as u64).to_le_bytes()).update(&rgb);
-        Self { grid, rgb, digest: hasher.finalize().into() }
+        Self { grid, rgb, digest: hasher.finalize().into(), tiles: Vec::new() }
     }
 
+    /// A tile's digest includes its place, since the token before it names that.
+    pub fn with_tiles(self, tiles: Vec<Vec<Image>>) -> Self {
+        let placed = |row: usize, column: usize, tile: Image| {
+            let place = [row, column].map(|index| (index as u64).to_le_bytes());
+            Arc::new(Image { digest: blake3::keyed_hash(&tile.digest, place.as_flattened()).into(), ..tile })
+        };
+        let row = |(row, tiles)| (0..).zip::<Vec<_>>(tiles).map(|(column, tile)| placed(row, column, tile)).collect();
+        let tiles: Vec<Vec<_>> = tiles.into_iter().enumerate().map(row).collect();
+        let digest =
+            tiles.iter().flatten().fold(self.digest, |all, tile| blake3::keyed_hash(&all, &tile.digest).into());
+        Self { tiles, digest, ..self }
+    }
+
+    /// Its tiles, and then itself.
+    pub fn parts(self: &Arc<Self>) -> impl Iterator<Item = &Arc<Self>> {
+        self.tiles.iter().flatten().chain([self])
+    }
+
+    /// Without those of its tiles.
     pub fn tokens(&self) -> usize {
         self.grid[0] * self.grid[1]
     }
@@ -30,37 +51,16 @@ impl std::fmt::Debug for Image {
     }
 }
 
-/// The image processor's config: the sizes of image that a model takes.
-#[derive(Clone, Copy, Debug)]
-pub struct ImageConfig {
-    /// The pixels along a token's side.
-    pub side: usize,
-    pub least_pixels: usize,
-    pub most_pixels: usize,
-}
-
-impl ImageConfig {
-    pub fn most_tokens(self) -> usize {
-        (self.most_pixels / self.side.pow(2)).max(1)
-    }
-
-    /// The token grid for an image of this height and width, as Qwen's `smart_resize` computes it.
-    pub fn grid(self, size: [usize; 2]) -> [usize; 2] {
-        let (side, sides) = (self.side as f64, size.map(|pixels| pixels as f64));
-        let (nearest, area) = (sides.map(|pixels| (pixels / side).round_ties_even()), sides[0] * sides[1]);
-        let grid = match (nearest[0] * nearest[1] * side * side) as usize {
-            pixels if pixels > self.most_pixels => {
-                sides.map(|pixels| (pixels / (area / self.most_pixels as f64).sqrt() / side).floor())
-            }
-            pixels if pixels < self.least_pixels => {
-                sides.map(|pixels| (pixels * (self.least_pixels as f64 / area).sqrt() / side).ceil())
-            }
-            _ => nearest,
-        };
-        // Rounding up may pass the limit that memory was planned for.
-        let rows = (grid[0] as usize).clamp(1, self.most_tokens());
-        [rows, (grid[1] as usize).clamp(1, self.most_tokens() / rows)]
-    }
+/// How a model's layers treat the tokens of an image.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum ImageStyle {
+    /// Each has a row and a column, on the axes of M-RoPE.
+    #[default]
+    Mrope,
+    /// As any other tokens.
+    Causal,
+    /// They attend to each other both ways, so all must be in one step.
+    Bidirectional,
 }
 
 /// The range of placeholder tokens that an image takes in a sequence.
@@ -68,6 +68,7 @@ impl ImageConfig {
 pub struct ImageSpan {
     pub start: usize,
     pub grid: [usize; 2],
+    pub style: ImageStyle,
     /// The image embeddings, which `Op::Embed` yields for these tokens. Only steps that include the tokens need them.
     pub rows: Option<Arc<[f32]>>,
 }
@@ -81,8 +82,9 @@ impl ImageSpan {
 /// A token's M-RoPE position: time, height and width. An image advances time by the length of its longer side.
 pub fn mrope_position(image_spans: &[ImageSpan], position: usize) -> [usize; 3] {
     let mut saved = 0;
-    for ImageSpan { start, grid: [rows, columns], .. } in
-        image_spans.iter().take_while(|image_span| image_span.start <= position)
+    for ImageSpan { start, grid: [rows, columns], .. } in image_spans
+        .iter()
+        .take_while(|image_span| image_span.start <= position && image_span.style == ImageStyle::Mrope)
     {
         let (time, within) = (start - saved, position - start);
         if within < rows * columns {

@@ -6,6 +6,7 @@ mod attach;
 mod executor;
 mod fingerprint;
 mod image;
+mod image_config;
 mod op;
 mod program;
 pub mod reference;
@@ -15,12 +16,16 @@ mod tower;
 
 pub use attach::DraftStyle;
 pub use executor::{Executor, Fill, Footprint, Shortlist, Shortlister, Snapshot, StepError};
-pub use image::{Image, ImageConfig, ImageSpan};
+pub use image::{Image, ImageSpan, ImageStyle};
+pub use image_config::{Filter, ImageConfig, ImageMarkup, Sizing};
 pub use op::{
     Activation, Attention, Conv, DeltaRule, DynamicConv, ExpertBiases, Experts, Function, Glu, Indexer, KeySharing,
-    Linear, MambaScan, Mask, Ngrams, Norm, Op, Rope, Routing, Scoring, Temperature, Value,
+    Linear, Lookup, MambaScan, Mask, Ngrams, Norm, Op, Reach, Rope, Routing, Scoring, Temperature, Value,
 };
 pub use program::{PASS_OUTPUTS, Program, Shape, ShortHead};
 pub use split::{ByteMatrix, SIGN_HASH, SecondDevice, SplitShape, StagedBlock, hadamard_rotate};
-pub use step::{Branch, Logits, PAGE_TOKENS, PageId, RecurrentSlot, Segment, StateId, Step};
-pub use tower::{Encoder, MERGE, Tower};
+pub use step::{
+    Branch, Logits, PAGE_TOKENS, PAGES, PageId, RecurrentSlot, SLOTS, STATE_KINDS, Segment, StateId, Step,
+    WINDOW_PAGES, first_window_page,
+};
+pub use tower::{Encoder, Positions, Tower, TowerParts};

@@ -1,11 +1,11 @@
 //! The compute graph: a list of ops whose shapes are checked as they are added.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use dewar_formats::{Encoding, Matrix, Source};
 
-use crate::{Indexer, Linear, Op, PAGE_TOKENS, Value};
+use crate::{Attention, Indexer, Linear, Op, PAGE_TOKENS, PAGES, Reach, Value, WINDOW_PAGES};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Shape {
@@ -45,7 +45,8 @@ impl Program {
         let inputs: Vec<Shape> = op.inputs().into_iter().map(|input| self.shape(input)).collect();
         let selected = inputs.iter().any(|shape| shape.selected);
         assert!(inputs.iter().all(|shape| shape.selected == selected), "an op's inputs have the same rows");
-        let needs_all_rows = op.has_state() || matches!(op, Op::Rope(..) | Op::DynamicConv { .. } | Op::SelectRows(_));
+        let needs_all_rows = op.has_state()
+            || matches!(op, Op::Rope(..) | Op::CrossAttention { .. } | Op::DynamicConv { .. } | Op::SelectRows(_));
         assert!(!(selected && needs_all_rows), "ops that look at positions come before rows are selected");
         let widths: Vec<usize> = inputs.iter().map(|shape| shape.width).collect();
         let width = output_width(&op, &widths);
@@ -71,6 +72,30 @@ impl Program {
         &self.passes
     }
 
+    /// The keys, the values and the shape of each of the model's own attention ops.
+    pub fn attention_layers(&self) -> impl Iterator<Item = ([Value; 2], Attention)> {
+        self.ops[..self.drafter_start.unwrap_or(self.ops.len())].iter().filter_map(|op| match *op {
+            Op::Attention { keys, values, shape, .. } | Op::Store { keys, values, shape } => {
+                Some(([keys, values], shape))
+            }
+            _ => None,
+        })
+    }
+
+    /// The kind of page for each of the model's own keys and values. They are in window pages if all their readers have
+    /// a sliding window. A drafter's never are.
+    pub fn page_kinds(&self) -> HashMap<[Value; 2], usize> {
+        let mut kinds = HashMap::from_iter(self.attention_layers().map(|(pair, _)| (pair, WINDOW_PAGES)));
+        let full = self.attention_layers().filter(|(_, shape)| shape.mask.window.is_none());
+        kinds.extend(full.map(|(pair, _)| (pair, PAGES)));
+        kinds
+    }
+
+    /// The longest of the model's sliding windows. Zero if it has none.
+    pub fn window(&self) -> usize {
+        self.attention_layers().filter_map(|(_, shape)| shape.mask.window).max().unwrap_or(0)
+    }
+
     /// Every matrix that is held in memory, once: a tied head is the embedding.
     pub fn matrices(&self) -> Vec<&Matrix> {
         let (ops, mut known) = (self.ops.iter().chain(self.passes.iter().flat_map(Self::ops)), HashSet::new());
@@ -83,15 +108,17 @@ impl Program {
         Source::distinct(self.matrices().into_iter().chain(self.looked_up()).flat_map(Matrix::sources))
     }
 
-    /// The files that executors keep reading after the load, because their n-gram tables are too large to copy.
+    /// The files that executors keep reading after the load, because their tables are too large to copy.
     pub fn looked_up_sources(&self) -> Vec<Source> {
         Source::distinct(self.looked_up().flat_map(Matrix::sources))
     }
 
     fn looked_up(&self) -> impl Iterator<Item = &Matrix> {
-        let tables =
-            self.ops.iter().filter_map(|op| if let Op::Ngrams(ngrams) = op { Some(&ngrams.shards) } else { None });
-        tables.flatten().map(|(_, shard)| shard)
+        self.ops.iter().flat_map(|op| match op {
+            Op::Ngrams(ngrams) => ngrams.shards.iter().map(|(_, shard)| shard).collect(),
+            Op::Lookup(lookup) => vec![&lookup.table],
+            _ => vec![],
+        })
     }
 
     /// The prefill batch size that gives each expert eight rows on average. A smaller batch is bound by memory
@@ -133,9 +160,7 @@ impl Program {
     /// after `context` others.
     pub fn decode_bytes(&self, context: usize, kv_element_bytes: usize) -> usize {
         let bytes = |op: &Op| match op {
-            Op::Attention { shape, .. } => {
-                2 * kv_element_bytes * shape.kv_heads * shape.head_dim * keys_attended(op, context)
-            }
+            Op::Attention { shape, .. } => kv_element_bytes * shape.cached_width() * keys_attended(op, context),
             _ => op.for_one_row(Matrix::size),
         };
         self.ops.iter().map(bytes).sum()
@@ -145,7 +170,7 @@ impl Program {
 fn keys_attended(op: &Op, position: usize) -> usize {
     let Op::Attention { shape, top_blocks, .. } = op else { return 0 };
     let most = top_blocks.map_or(usize::MAX, |(_, Indexer { block, budget, .. })| block * (budget + 1));
-    shape.mask.visible(position, position + 1).len().min(most)
+    shape.mask.visible(position, position..position + 1, position + 1).len().min(most)
 }
 
 fn output_width(op: &Op, inputs: &[usize]) -> usize {
@@ -158,6 +183,10 @@ fn output_width(op: &Op, inputs: &[usize]) -> usize {
         Op::Embed(table) => {
             assert!(!matches!(table.encoding(), Encoding::Trellis(_)), "a trellis has no rows to look up");
             return table.cols();
+        }
+        Op::Lookup(lookup) => return lookup.table.cols(),
+        Op::CrossAttention { shape, .. } => {
+            assert!(inputs[0] == shape.heads * shape.head_dim && shape.mask.reach == Reach::BeforeSegment);
         }
         Op::InputEmbeddings(width) => return *width,
         Op::Ngrams(ngrams) => return ngrams.width(),
@@ -210,7 +239,11 @@ fn output_width(op: &Op, inputs: &[usize]) -> usize {
             assert!(heads.is_multiple_of(rule.key_heads) && rule.rate.len() == heads && rule.dt_bias.len() == heads);
             return values;
         }
-        Op::Attention { shape, sinks, top_blocks, .. } => {
+        Op::Attention { keys, values, shape, sinks, top_blocks, .. } => {
+            assert!(top_blocks.is_none() || shape.mask.window.is_none() && shape.latent_start.is_none());
+            assert!(
+                shape.latent_start.is_none_or(|start| start < shape.head_dim && keys == values && shape.kv_heads == 1)
+            );
             assert!(sinks.as_ref().is_none_or(|sinks| sinks.len() == shape.heads));
             assert!(top_blocks.is_none_or(|(_, indexer)| inputs[3] == indexer.budget));
             assert_eq!(inputs[..3], [shape.heads, shape.kv_heads, shape.kv_heads].map(|heads| heads * shape.head_dim));

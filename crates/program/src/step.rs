@@ -5,8 +5,8 @@ use crate::ImageSpan;
 /// The tokens in a KV page.
 pub const PAGE_TOKENS: usize = 32;
 
-/// The id of a page (vLLM's block) of the paged KV cache, across all attention layers. The caller allocates ids densely
-/// from zero.
+/// The id of a page (vLLM's block) of the paged KV cache, across all full attention layers, or of a *window page*,
+/// across all layers with a sliding window. The caller allocates each kind's ids densely from zero.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct PageId(pub usize);
 
@@ -19,6 +19,33 @@ pub struct RecurrentSlot(pub usize);
 pub enum StateId {
     Page(PageId),
     Slot(RecurrentSlot),
+    WindowPage(PageId),
+}
+
+/// The kinds of state, as indexes into arrays that have an entry for each.
+pub const PAGES: usize = 0;
+pub const SLOTS: usize = 1;
+pub const WINDOW_PAGES: usize = 2;
+pub const STATE_KINDS: [usize; 3] = [PAGES, SLOTS, WINDOW_PAGES];
+
+impl StateId {
+    pub fn new(kind: usize, index: usize) -> Self {
+        [Self::Page(PageId(index)), Self::Slot(RecurrentSlot(index)), Self::WindowPage(PageId(index))][kind]
+    }
+
+    /// Its kind, and its number among that kind.
+    pub fn locate(self) -> (usize, usize) {
+        match self {
+            Self::Page(PageId(index)) => (PAGES, index),
+            Self::Slot(RecurrentSlot(index)) => (SLOTS, index),
+            Self::WindowPage(PageId(index)) => (WINDOW_PAGES, index),
+        }
+    }
+}
+
+/// The first page that a segment from `start` on may read through a sliding window of this many tokens.
+pub fn first_window_page(start: usize, window: usize) -> usize {
+    (start / PAGE_TOKENS).saturating_sub(window.div_ceil(PAGE_TOKENS))
 }
 
 /// One sequence's slice of a batch, with a *row* for each token. A *chain* is a run of consecutive tokens (prefill or
@@ -33,6 +60,8 @@ pub struct Segment<'a> {
     pub start: usize,
     /// The block table: the sequence's KV pages in order, covering every row's position.
     pub pages: &'a [PageId],
+    /// The same for window pages, or empty if the program has none. Those before `first_window_page` are not read.
+    pub window_pages: &'a [PageId],
     pub slot: RecurrentSlot,
     /// How many of the last rows need logits.
     pub outputs: usize,
@@ -49,8 +78,20 @@ pub struct Branch {
 }
 
 impl<'a> Segment<'a> {
+    /// Its window pages have the numbers of its pages.
     pub fn chain(tokens: &'a [u32], start: usize, pages: &'a [PageId], slot: RecurrentSlot, outputs: usize) -> Self {
-        Self { tokens, parents: None, start, pages, slot, outputs, input_embeddings: &[], image_spans: &[] }
+        let window_pages = pages;
+        Self {
+            tokens,
+            parents: None,
+            start,
+            pages,
+            window_pages,
+            slot,
+            outputs,
+            input_embeddings: &[],
+            image_spans: &[],
+        }
     }
 
     /// A tree continues a sequence, so it cannot start at zero. It runs fastest in depth-first order.
@@ -62,16 +103,12 @@ impl<'a> Segment<'a> {
         slot: RecurrentSlot,
     ) -> Self {
         assert!(start > 0 && parents.len() == tokens.len() && (1..parents.len()).all(|row| parents[row] < row));
-        Self {
-            tokens,
-            parents: Some(parents),
-            start,
-            pages,
-            slot,
-            outputs: tokens.len(),
-            input_embeddings: &[],
-            image_spans: &[],
-        }
+        Self { parents: Some(parents), ..Self::chain(tokens, start, pages, slot, tokens.len()) }
+    }
+
+    /// The page or the window page that holds a position.
+    pub fn page_at(&self, kind: usize, position: usize) -> StateId {
+        StateId::new(kind, if kind == WINDOW_PAGES { self.window_pages } else { self.pages }[position / PAGE_TOKENS].0)
     }
 
     /// The rows from the root to this one.
@@ -86,10 +123,19 @@ impl<'a> Segment<'a> {
         self.start + if self.parents.is_some() { self.path(row).len() - 1 } else { row }
     }
 
+    pub fn image_at(&self, position: usize) -> Option<&'a ImageSpan> {
+        self.image_spans.iter().find(|image_span| image_span.positions().contains(&position))
+    }
+
+    /// The position after a token, or after the image that it is part of.
+    pub fn image_end(&self, position: usize) -> usize {
+        self.image_at(position).map_or(position + 1, |image_span| image_span.positions().end)
+    }
+
     /// The image embedding that replaces a row's token embedding, if any. Trees always come after all images.
     pub fn image_embedding(&self, row: usize) -> Option<&'a [f32]> {
         let position = self.start + row;
-        let image_span = self.image_spans.iter().find(|image_span| image_span.positions().contains(&position))?;
+        let image_span = self.image_at(position)?;
         let rows = image_span.rows.as_ref().expect("an image is encoded before its tokens run");
         let width = rows.len() / image_span.positions().len();
         Some(&rows[(position - image_span.start) * width..][..width])
@@ -110,8 +156,14 @@ impl<'a> Segment<'a> {
     /// The pages and the slot that this segment is the first to write. They are cleared, so that nothing of an
     /// earlier sequence is left in them to be exported.
     pub fn fresh_state(&self) -> impl Iterator<Item = StateId> {
-        let pages = &self.pages[self.start.div_ceil(PAGE_TOKENS)..self.end().div_ceil(PAGE_TOKENS)];
-        pages.iter().copied().map(StateId::Page).chain((self.start == 0).then_some(StateId::Slot(self.slot)))
+        self.pages_from(self.start.div_ceil(PAGE_TOKENS)).chain((self.start == 0).then_some(StateId::Slot(self.slot)))
+    }
+
+    /// The pages and window pages from this one on, up to the last that the segment writes.
+    pub fn pages_from(&self, first: usize) -> impl Iterator<Item = StateId> {
+        let written = first..self.end().div_ceil(PAGE_TOKENS);
+        let window_pages = self.window_pages.get(written.clone()).unwrap_or_default().iter().copied();
+        self.pages[written].iter().copied().map(StateId::Page).chain(window_pages.map(StateId::WindowPage))
     }
 }
 
@@ -157,6 +209,12 @@ impl<'a> Step<'a> {
         true
     }
 
+    /// A row's token. `None` if it is part of an image.
+    pub fn text_token(self, row: usize) -> Option<u32> {
+        let (first, segment) = self.segment_of(row);
+        segment.image_at(segment.start + row - first).is_none().then(|| segment.tokens[row - first])
+    }
+
     pub fn trees(self) -> impl Iterator<Item = (usize, &'a Segment<'a>)> {
         self.placed().filter(|(_, segment)| segment.parents.is_some())
     }
@@ -176,10 +234,14 @@ impl<'a> Step<'a> {
         let tokens =
             |((_, tree), &node): ((_, &Segment), _)| tree.path(node).into_iter().map(|row| tree.tokens[row]).collect();
         let accepted: Vec<Vec<u32>> = self.trees().zip(last_accepted).map(tokens).collect();
-        let chains = self.trees().zip(&accepted).map(|((_, tree), tokens)| Segment {
-            image_spans: tree.image_spans,
-            ..Segment::chain(tokens, tree.start, tree.pages, tree.slot, 0)
-        });
+        let chain = |((_, tree), tokens): ((_, &Segment<'a>), _)| Segment {
+            tokens: Vec::as_slice(tokens),
+            parents: None,
+            outputs: 0,
+            input_embeddings: &[],
+            ..*tree
+        };
+        let chains = self.trees().zip(&accepted).map(chain);
         run(Step { segments: &chains.collect::<Vec<_>>() })
     }
 

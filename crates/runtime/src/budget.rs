@@ -50,7 +50,8 @@ impl MemoryBudget {
             self.context.unwrap_or(least_context.map_or(AGENT_CONTEXT, |tokens| tokens as usize).min(longest));
         // Scratch and recurrent state grow more slowly than the weights.
         let scratch = (weights / 8).min(1 << 30);
-        let footprint = Footprint { weights, scratch, page: cache_per_token as usize * PAGE_TOKENS, slot: 0 };
+        let footprint =
+            Footprint { weights, scratch, page: cache_per_token as usize * PAGE_TOKENS, ..Footprint::default() };
         context <= longest && MemoryPlan::new(footprint, (0, context), Some(context), Some(bytes), bytes).is_ok()
     }
 

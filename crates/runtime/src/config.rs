@@ -13,8 +13,6 @@ use dewar_server::Defaults;
 
 /// The tokens that a coding agent needs to be of use.
 pub const AGENT_CONTEXT: usize = 32_768;
-/// A screenshot of 1440 by 900, which is 1,280 tokens at most.
-pub const DEFAULT_IMAGE_PIXELS: usize = 1280 << 10;
 
 /// What holds for every model in a process.
 #[derive(Clone, Copy, Default)]
@@ -55,7 +53,8 @@ pub struct ModelConfig {
     pub quant: Option<Option<Quant>>,
     pub kv_cache: KvCache,
     pub draft: Draft,
-    /// The most pixels in an image. `None` leaves the vision tower out.
+    pub wants_vision: bool,
+    /// The most pixels in an image. `None` leaves it to the model.
     pub image_pixels: Option<usize>,
     pub ffn_split: Option<Share>,
     pub template: Overrides,

@@ -24,7 +24,7 @@ pub fn host_with_card(own_memory: usize) -> (Host, Arc<dewar_gpu::Device>) {
 
 pub fn planned(host: &Host, fixture: &str) -> LocalPlan {
     let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures").join(fixture);
-    let config = ModelConfig { image_pixels: Some(1 << 12), ..ModelConfig::default() };
+    let config = ModelConfig { wants_vision: true, image_pixels: Some(1 << 12), ..ModelConfig::default() };
     LocalPlan(plan(host, &config, &ModelSource::local(&path), None).unwrap())
 }
 

@@ -54,7 +54,7 @@ impl Backend for Fake {
 }
 
 fn fake(name: &'static str, memory: Option<Memory>) -> Fake {
-    Fake { name, memory, footprint: Footprint { weights: 0, scratch: 0, page: 0, slot: 0 } }
+    Fake { name, memory, footprint: Footprint::default() }
 }
 
 fn offer(name: &'static str, vendor: u32, memory: Memory) -> Offered<'static> {
@@ -83,7 +83,7 @@ fn machine(ram_gib: usize, gpu: Memory, speedup: Speedup) -> Host {
 fn placed(host: &Host, alias: &str) -> (String, Option<Warning>) {
     let needs = dewar_hub::Entry::aliased(alias).unwrap().needs.unwrap();
     let (weights, page) = (needs.resident as usize, needs.cache_per_token as usize * PAGE_TOKENS);
-    let footprint = Footprint { weights, scratch: 300 << 20, page, slot: 60 << 20 };
+    let footprint = Footprint { weights, scratch: 300 << 20, page, slot: 60 << 20, ..Footprint::default() };
     let sized = |name, memory| -> Arc<dyn Backend> { Arc::new(Fake { name, memory, footprint }) };
     let mut backends = host.backends(KvDtype::F16).unwrap();
     backends.fallback = backends.fallback.map(|_| sized("cpu", None));

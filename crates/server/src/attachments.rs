@@ -60,7 +60,8 @@ impl<'a> Attachments<'a> {
     }
 
     fn show(&self, image: Arc<Image>) -> Taken {
-        let (prompt, context) = (add(&self.tokens, image.tokens()), self.service.context());
+        let (prompt, context) =
+            (add(&self.tokens, image.parts().map(|part| part.tokens()).sum()), self.service.context());
         if prompt > context {
             return Err(ValidationError::TooLong { prompt, context }.into());
         }

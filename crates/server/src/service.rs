@@ -131,7 +131,7 @@ impl Service {
             request.cache_salt = Some(conversation_salt(conversation));
         }
         let prompt = self.chat.prompt(conversation, request.cache_salt.as_deref(), self.context())?;
-        if self.engine.limits().recurrent {
+        if self.engine.limits().needs_checkpoints {
             let state_checkpoints = prompt.state_checkpoints();
             (request.state_checkpoints, request.last_message) =
                 (state_checkpoints.lasting, state_checkpoints.last_message);

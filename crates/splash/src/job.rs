@@ -10,7 +10,7 @@ use crate::wire::{Image, Job, MOST_SCORES, MOST_TOKENS, salt_digest};
 /// The protocol has no way to say "never", and the server keeps its own time.
 const DEADLINE: Duration = Duration::from_secs(30 * 24 * 60 * 60);
 
-pub const IMAGE_CONFIG: ImageConfig = ImageConfig { side: 32, least_pixels: 1 << 16, most_pixels: 1 << 22 };
+pub const IMAGE_CONFIG: ImageConfig = ImageConfig::nearest(32, 1 << 16, 1 << 22);
 const MOST_IMAGES: usize = 64;
 
 fn span(offset: usize, image: &dewar_engine::Image) -> Image {

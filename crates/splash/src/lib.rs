@@ -55,7 +55,7 @@ impl Splash {
         let most_sampled = ready.vocab_size.unwrap_or(vocabulary.size.next_multiple_of(1024));
         let stop_tokens = if ready.stop_tokens.is_empty() { vocabulary.stop_tokens } else { ready.stop_tokens.clone() };
         // Splash keeps recurrent state, and so wants to know where a prompt's last message ends.
-        let limits = ModelLimits { vocab_size, context: ready.context.min(wire::MOST_TOKENS), recurrent: true };
+        let limits = ModelLimits { vocab_size, context: ready.context.min(wire::MOST_TOKENS), needs_checkpoints: true };
         let image_config = ready.has_vision.then_some(job::IMAGE_CONFIG);
         let stops = stop_tokens.clone();
         let thread = std::thread::Builder::new()

@@ -61,7 +61,7 @@ impl Upstream {
         let servers = urls.iter().map(|url| check(url).map_err(|why| format!("--upstream {url}: {why}")));
         let servers = servers.collect::<Result<Vec<_>, _>>()?;
         let context = servers.iter().map(|server| server.context).chain(context).min().ok_or("there is no upstream")?;
-        let limits = ModelLimits { vocab_size: vocabulary.len(), context, recurrent: false };
+        let limits = ModelLimits { vocab_size: vocabulary.len(), context, needs_checkpoints: false };
         let (router, fragments) = (Mutex::new(Router::new(servers.len())), Fragments::new(vocabulary));
         Ok(Self { shared: Arc::new(Shared { servers, router, fragments }), limits, outlets: Mutex::default() })
     }

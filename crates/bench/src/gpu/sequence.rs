@@ -31,7 +31,9 @@ impl<'a> Sequence<'a> {
         let pages: Vec<_> = (0..(depth + MOST_TOKENS).div_ceil(PAGE_TOKENS)).map(PageId).collect();
         executor.run(Step { segments: &[Segment::chain(&tokens(PAGE_TOKENS), 0, &pages, KEPT, 0)] })?;
         for &page in pages.iter().take(depth.div_ceil(PAGE_TOKENS)).skip(1) {
-            executor.copy(StateId::Page(pages[0]), StateId::Page(page))?;
+            [StateId::Page, StateId::WindowPage]
+                .into_iter()
+                .try_for_each(|id| executor.copy(id(pages[0]), id(page)))?;
         }
         let mut sequence = Self { executor, pages, depth };
         sequence.rewind().map(|()| sequence)

@@ -15,6 +15,7 @@ pub(crate) use token_cache::TokenCache;
 
 use crate::images::Placed;
 use crate::markup::ReplyStart;
+use crate::template::Template;
 use crate::tokenizer::{ESCAPE_MARK, pieces};
 use crate::{Chat, Conversation, Error, Images, Message, Role, Tokenizer, coaching};
 
@@ -113,7 +114,7 @@ impl<'a> Prompt<'a> {
     }
 
     pub fn text(&self) -> String {
-        Tokenizer::unescape(&self.renderer.images.spell(&self.escaped).0)
+        Tokenizer::unescape(&self.renderer.chat.spell(&self.renderer.images, &self.escaped).0)
     }
 
     /// With any reasoning that the template leaves open ended at once.
@@ -201,9 +202,9 @@ impl Renderer<'_> {
     }
 
     fn encode(&self, text: &str) -> Result<(Vec<u32>, Placed), Error> {
-        let (Chat { tokenizer, token_cache, .. }, (text, shown)) = (self.chat, self.images.spell(text));
+        let (Chat { tokenizer, token_cache, .. }, (text, shown)) = (self.chat, self.chat.spell(&self.images, text));
         let mut tokens = token_cache.encode(tokenizer, &text, self.salt, self.most_tokens)?;
-        tokenizer.expand_placeholders(&mut tokens, &shown, self.most_tokens).map(|placed| (tokens, placed))
+        self.chat.expand_placeholders(&mut tokens, &shown, self.most_tokens).map(|placed| (tokens, placed))
     }
 
     fn render(&self, messages: &[Message], add_generation_prompt: bool) -> Result<String, Error> {
@@ -211,7 +212,25 @@ impl Renderer<'_> {
         let mut variables = self.variables.clone();
         variables.insert("messages".into(), messages.iter().map(|message| self.as_json(message)).collect());
         variables.insert("add_generation_prompt".into(), json!(add_generation_prompt));
-        template.render(&variables.into())
+        let variables = Value::from(variables);
+        self.render_with_parts(template, messages, &variables).map_or_else(|| template.render(&variables), Ok)
+    }
+
+    /// Some templates set a user's image and its texts apart in their own way, if those come as parts. `None` if there
+    /// are none, or the template does not write each image once.
+    fn render_with_parts(&self, template: &Template, messages: &[Message], variables: &Value) -> Option<String> {
+        let token = self.chat.image_markup.in_template.filter(|_| self.images.iter().next().is_some())?;
+        let (mut variables, mut marks) = (variables.clone(), Vec::new());
+        for (index, message) in messages.iter().enumerate().filter(|(_, message)| message.role == Role::User) {
+            let (parts, own) = self.images.as_parts(&message.content);
+            if !own.is_empty() {
+                variables["messages"][index]["content"] = parts.into();
+                marks.extend(own);
+            }
+        }
+        let text = template.render(&variables).ok().filter(|text| text.matches(token).count() == marks.len())?;
+        let marks = marks.iter().map(String::as_str).chain([""]);
+        Some(text.split(token).zip(marks).flat_map(|(before, mark)| [before, mark]).collect())
     }
 
     /// Up to the end of the last message's text.

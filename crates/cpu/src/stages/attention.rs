@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use dewar_kernels::{
     AttentionJob, KV_PARTITIONS, MAX_QUERIES, MatrixView, MatrixViewMut, attention_scratch_len, partial_len,
-    partitions_for,
+    partitions_for, result_len,
 };
 use dewar_program::{Attention, Branch, Indexer, PAGE_TOKENS, Segment};
 
@@ -44,16 +44,24 @@ impl Attend {
         keys.div_ceil(PAGE_TOKENS) * self.store.head_len() * size_of::<u16>()
     }
 
-    /// The most bytes of partial results that a step holds for each thread.
+    /// The most bytes that a step holds for each thread: partial results, and the kernel's scratch.
     pub fn partials_size(&self) -> usize {
-        FEW_QUERIES * KV_PARTITIONS * partial_len(self.store.shape.head_dim) * size_of::<f32>()
+        let Attention { head_dim, latent_start, .. } = self.store.shape;
+        let scratch = attention_scratch_len(head_dim, latent_start.is_some());
+        (self.few_queries() * KV_PARTITIONS * partial_len(head_dim) + scratch) * size_of::<f32>()
+    }
+
+    /// Each task that reads a latent cache must transpose it, so threads rather share out its keys than its queries.
+    fn few_queries(&self) -> usize {
+        if self.store.shape.latent_start.is_some() { 4 * FEW_QUERIES } else { FEW_QUERIES }
     }
 
     /// The most tasks that may share one query's keys, and the queries in a batch. Large batches read keys once for
     /// many queries, but each thread must have a task.
     fn division(&self, rows: usize, keys: usize, threads: usize) -> [usize; 2] {
         let (Attention { heads, mask, .. }, is_dense) = (self.store.shape, self.top_blocks.is_none());
-        let shares_keys = threads > 1 && is_dense && mask.window.is_none() && rows * heads <= FEW_QUERIES * threads;
+        let shares_keys =
+            threads > 1 && is_dense && mask.window.is_none() && rows * heads <= self.few_queries() * threads;
         let most_shares = if shares_keys { partitions_for(keys) } else { 1 };
         [most_shares, (rows * heads * most_shares).div_ceil(threads).clamp(1, MAX_QUERIES)]
     }
@@ -118,21 +126,22 @@ impl Attend {
 
     /// # Safety
     ///
-    /// Nothing else uses this query's result meanwhile.
-    unsafe fn result<'a>(&self, context: &Context<'a>, batch: &Batch, query: usize) -> MatrixViewMut<'a, f32> {
+    /// Nothing else uses this query's output meanwhile.
+    unsafe fn finish(&self, context: &Context, batch: &Batch, query: usize, result: &mut [f32]) {
         let (row, head) = self.locate(batch, query);
         // SAFETY: passed on to the caller.
-        unsafe { context.buffers.write(self.out, row..row + 1, self.store.columns(head)) }
+        let mut out = unsafe { context.buffers.write(self.out, row..row + 1, self.store.columns(head)) };
+        context.kernels.finish_attention(self.store.shape.latent_start, result, out.row(0));
     }
 
     fn attend(&self, context: &Context, batch: &Batch, scratch: &mut Scratch) {
-        let (dim, mut sinks) = (self.store.shape.head_dim, [0.0; MAX_QUERIES]);
+        let (len, mut sinks) = (result_len(self.store.shape.head_dim), [0.0; MAX_QUERIES]);
         sinks.iter_mut().zip(batch.queries.clone()).for_each(|(sink, query)| *sink = self.sink(batch, query));
         self.with_job(context, batch, scratch, |job, scratch, results| {
-            context.kernels.attend(job, &sinks[..batch.queries.len()], scratch, MatrixViewMut::new(results, dim));
-            for (query, result) in batch.queries.clone().zip(results.chunks(dim)) {
+            context.kernels.attend(job, &sinks[..batch.queries.len()], scratch, MatrixViewMut::new(results, len));
+            for (query, result) in batch.queries.clone().zip(results.chunks_mut(len)) {
                 // SAFETY: each query belongs to one task.
-                unsafe { self.result(context, batch, query) }.row(0).copy_from_slice(result);
+                unsafe { self.finish(context, batch, query, result) };
             }
         });
     }
@@ -160,15 +169,16 @@ impl Attend {
             .enumerate()
             .flat_map(|(at, batch)| batch.queries.clone().map(move |query| (at, query)))
             .collect();
-        pool.run(queries.len(), |task, _| {
+        pool.run(queries.len(), |task, scratch| {
             let ((at, query), batch) = (queries[task], &batches[queries[task].0]);
             let own = partials[at * shares..][..shares].iter().flat_map(|results| {
                 let len_of_query = results.len() / batch.queries.len();
                 results[(query - batch.queries.start) * len_of_query..][..len_of_query].chunks(len)
             });
+            let [result] = scratch.rows.take([result_len(self.store.shape.head_dim)]);
+            context.kernels.merge_partitions(self.sink(batch, query), own, result);
             // SAFETY: each query belongs to one task.
-            let mut out = unsafe { self.result(context, batch, query) };
-            context.kernels.merge_partitions(self.sink(batch, query), own, out.row(0));
+            unsafe { self.finish(context, batch, query, result) };
         });
     }
 
@@ -184,11 +194,15 @@ impl Attend {
         let (store, shape) = (&self.store, self.store.shape);
         let (dim, group, count) = (shape.head_dim, shape.heads / shape.kv_heads, batch.queries.len());
         // SAFETY: all stores to the pages finished before these tasks began.
-        let stored = |page: usize| unsafe { context.state.page(segment.pages[page]).read(store.in_page(kv_head)) };
+        let stored = |page: usize| unsafe {
+            context.state.get(segment.page_at(store.kind, page * PAGE_TOKENS)).read(store.in_page(kv_head))
+        };
 
         let (head_len, first_copy) = (store.head_len(), segment.start / PAGE_TOKENS);
-        let visible_range =
-            |query: usize| shape.mask.visible(segment.start + query / group, segment.start + branch.rows.len());
+        let visible_range = |query: usize| {
+            let position = segment.start + query / group;
+            shape.mask.visible(position, segment.start..segment.start + branch.rows.len(), segment.image_end(position))
+        };
         let copied_rows =
             if segment.parents.is_some() { visible_range(batch.queries.end - 1).end - segment.start } else { 0 };
         let copies = if copied_rows > 0 { (segment.start + copied_rows).div_ceil(PAGE_TOKENS) - first_copy } else { 0 };
@@ -200,8 +214,8 @@ impl Attend {
         let picked_keys: usize = runs.iter().flatten().map(Range::len).sum();
         let [gathered, results, scratch, copied, picked] = scratch.rows.take([
             count * dim,
-            count * dim,
-            attention_scratch_len(dim),
+            count * result_len(dim),
+            attention_scratch_len(dim, shape.latent_start.is_some()),
             copies * head_len / 2,
             picked_keys.div_ceil(PAGE_TOKENS) * head_len / 2,
         ]);
@@ -234,7 +248,12 @@ impl Attend {
             visible[index] = if runs.is_some() { 0..picked_keys } else { visible_range(query) };
         }
         let queries = MatrixView::new(gathered, dim);
-        attend(AttentionJob { queries, dim, visible: &visible[..count], pages: &pages }, scratch, results);
+        let latent_start = shape.latent_start;
+        attend(
+            AttentionJob { queries, dim, latent_start, visible: &visible[..count], pages: &pages },
+            scratch,
+            results,
+        );
     }
 }
 

@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use dewar_program::{Indexer, PAGE_TOKENS, Segment};
+use dewar_program::{Indexer, PAGE_TOKENS, Segment, StateId};
 
 use super::{Context, Scratch};
 use crate::buffers::Var;
@@ -46,7 +46,7 @@ impl SelectBlocks {
                 unsafe {
                     context
                         .state
-                        .page(segment.pages[page])
+                        .get(StateId::Page(segment.pages[page]))
                         .write::<f32>(place)
                         .copy_from_slice(context.buffers.read_row(self.keys, row))
                 };
@@ -81,7 +81,8 @@ impl SelectBlocks {
             let page = self.place(block, 1).0;
             let end = stored.min(self.blocks_before((page + 1) * PAGE_TOKENS));
             // SAFETY: all stores to the pages finished before these tasks began.
-            let keys = unsafe { context.state.page(segment.pages[page]).read(self.place(block, end - block).1) };
+            let keys =
+                unsafe { context.state.get(StateId::Page(segment.pages[page])).read(self.place(block, end - block).1) };
             kernels.score_keys(query, keys, &mut scores[block..end]);
             block = end;
         }

@@ -2,7 +2,7 @@
 //! cache.
 
 use dewar_kernels::InputFormat;
-use dewar_program::{Activation, DynamicConv, Function, Norm, Rope, Step};
+use dewar_program::{Activation, DynamicConv, Function, Lookup, Norm, Rope, Step};
 
 use super::{Context, Scratch};
 use crate::buffers::Var;
@@ -11,6 +11,7 @@ use crate::weights::Packed;
 
 pub enum RowOp {
     Embed(Packed),
+    Lookup(Lookup),
     InputEmbeddings,
     Norm(Var, Norm),
     Rope {
@@ -50,7 +51,7 @@ pub fn run(ops: &[(Var, RowOp)], context: &Context, pool: &mut Pool<Scratch>) {
 impl RowOp {
     pub fn inputs(&self) -> Vec<Var> {
         match *self {
-            Self::Embed(_) | Self::InputEmbeddings => vec![],
+            Self::Embed(_) | Self::Lookup(_) | Self::InputEmbeddings => vec![],
             Self::Join(ref parts) | Self::Apply(ref parts, _) => parts.clone(),
             Self::Norm(input, _) | Self::Rope { input, .. } | Self::Select(input) | Self::Quantize(input, _) => {
                 vec![input]
@@ -75,6 +76,7 @@ impl RowOp {
             Self::Embed(table) => {
                 table.decode_row(context.kernels, context.weights, context.tokens[row] as usize, out())
             }
+            Self::Lookup(lookup) => lookup.apply(context.step.text_token(row), out()),
             Self::Norm(input, norm) => {
                 kernels.rms_norm(read(input, row), norm.group, &norm.weight, norm.epsilon, out())
             }

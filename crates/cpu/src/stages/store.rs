@@ -15,7 +15,8 @@ pub struct Store {
     pub values: Var,
     pub shape: Attention,
     pub kv_dtype: KvDtype,
-    /// Where this layer starts in a page.
+    /// The kind of page, and where this layer starts in one.
+    pub kind: usize,
     pub start: usize,
     /// An earlier layer has stored the same keys and values there.
     pub is_shared: bool,
@@ -23,7 +24,8 @@ pub struct Store {
 
 impl Store {
     pub fn head_len(&self) -> usize {
-        self.kv_dtype.head_len(self.shape.head_dim)
+        let len = if self.shape.latent_start.is_some() { KvDtype::keys_len } else { KvDtype::head_len };
+        len(self.kv_dtype, self.shape.head_dim)
     }
 
     pub fn in_page(&self, kv_head: usize) -> Range<usize> {
@@ -45,14 +47,14 @@ impl Store {
             let mut start = segment.start;
             while start < segment.end() {
                 let end = segment.end().min((start + 1).next_multiple_of(PAGE_TOKENS));
-                runs.push((segment.pages[start / PAGE_TOKENS], first_row + start - segment.start, start..end));
+                runs.push((segment.page_at(self.kind, start), first_row + start - segment.start, start..end));
                 start = end;
             }
         }
         pool.run(self.shape.kv_heads * runs.len(), |task, _| {
             let (kv_head, (page, first_row, positions)) = (task / runs.len(), runs[task % runs.len()].clone());
             // SAFETY: a page is written by one sequence, so this task alone has this head of it.
-            let head = unsafe { context.state.page(page).write(self.in_page(kv_head)) };
+            let head = unsafe { context.state.get(page).write(self.in_page(kv_head)) };
             (first_row..)
                 .zip(positions)
                 .for_each(|(row, position)| self.store_row(context, kv_head, row, position, head));
@@ -62,11 +64,10 @@ impl Store {
     pub fn store_row(&self, context: &Context, kv_head: usize, row: usize, position: usize, head: &mut [u16]) {
         // SAFETY: earlier stages finished both.
         let [key, value] = [self.keys, self.values].map(|var| unsafe { context.buffers.read_row::<f32>(var, row) });
-        context.kernels.store_kv(
-            &key[self.columns(kv_head)],
-            &value[self.columns(kv_head)],
-            position % PAGE_TOKENS,
-            head,
-        );
+        let (columns, token) = (self.columns(kv_head), position % PAGE_TOKENS);
+        match self.shape.latent_start {
+            Some(start) => context.kernels.store_latent(&key[columns], start, token, head),
+            None => context.kernels.store_kv(&key[columns.clone()], &value[columns], token, head),
+        }
     }
 }

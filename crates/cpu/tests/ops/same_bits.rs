@@ -53,7 +53,7 @@ fn threads_that_share_a_long_context_change_no_bit() {
         ((0..TOKENS as u32).cycle().take(KEYS).collect(), (0..KEYS.div_ceil(PAGE_TOKENS)).map(PageId).collect());
     for window in [None, Some(700)] {
         let rng = &mut Rng::with_seed(9);
-        let shape = Attention { heads: 2, kv_heads: 1, head_dim: 8, mask: Mask { window, ..Mask::default() } };
+        let shape = Attention::new(2, 1, 8).masked(Mask { window, ..Mask::default() });
         let mut program = Program::default();
         let [queries, keys, values] = [16, 8, 8].map(|width| input(&mut program, rng, width, 2.0));
         // Attending with the first rows would take most of the time, so a first program only stores them.
@@ -69,7 +69,7 @@ fn threads_that_share_a_long_context_change_no_bit() {
             };
             let (mut first, mut second) = (start(&storing), start(&program));
             first.run(Step { segments: &chain(0..KEYS - 3, 0) }).unwrap();
-            for id in pages.iter().map(|&page| StateId::Page(page)) {
+            for id in pages.iter().flat_map(|&page| [StateId::Page(page), StateId::WindowPage(page)]) {
                 let page = first.export(id);
                 second.import(&[id], &|_, bytes| bytes.copy_from_slice((*page).as_ref())).unwrap();
             }

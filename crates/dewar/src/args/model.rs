@@ -54,7 +54,7 @@ pub struct ModelArgs {
     #[arg(long, visible_aliases = ["language-model-only", "no-mmproj"], env = "DEWAR_LANGUAGE_ONLY",
           value_parser = BoolishValueParser::new())]
     pub language_only: bool,
-    /// Larger images are scaled down to this many pixels; 1,024 make a token [default: 1310720]
+    /// Larger images are scaled down to this many pixels [default: the model's own limit, or 1310720 for Qwen]
     #[arg(long, env = "DEWAR_MAX_IMAGE_PIXELS", value_name = "N", value_parser = from_one_to(1 << 23))]
     pub max_image_pixels: Option<usize>,
     #[command(flatten)]
@@ -92,7 +92,8 @@ impl ModelArgs {
             quant: self.quant,
             kv_cache: self.kv_cache,
             draft: self.draft.clone(),
-            image_pixels: (!self.language_only).then(|| self.max_image_pixels.unwrap_or(DEFAULT_IMAGE_PIXELS)),
+            wants_vision: !self.language_only,
+            image_pixels: self.max_image_pixels,
             ffn_split: self.ffn_split,
             template: self.template.overrides(),
             cache_disk: self.disk.cache_disk,

@@ -28,11 +28,15 @@ fn is_as_stored(name: &str, changed: &Path) -> bool {
 
 fn configured(name: &str, change: Value) -> TempDir {
     let folder = copy_of(name);
-    edit_json(&folder.path().join("config.json"), |config| {
+    configure(folder.path(), change);
+    folder
+}
+
+fn configure(folder: &Path, change: Value) {
+    edit_json(&folder.join("config.json"), |config| {
         let text = if config.get("text_config").is_some() { &mut config["text_config"] } else { config };
         *text = with(text, change);
     });
-    folder
 }
 
 fn with_tensors(name: &str, edit: impl FnOnce(&mut Vec<Tensor>)) -> TempDir {
@@ -172,7 +176,7 @@ fn a_tensor_that_nothing_reads_is_refused_by_name() {
         assert!(is_as_stored("llama", with_scalar("llama", tensor).path()), "{tensor}");
     }
     let folder = with_scalar("qwen3_5", "model.visual.deepstack.weight");
-    let tower = dewar_models::vision::load(&Checkpoint::open(folder.path()).unwrap(), None, 1 << 20);
+    let tower = dewar_models::vision::load(&Checkpoint::open(folder.path()).unwrap(), &[], None, None);
     assert!(is_as_stored("qwen3_5", folder.path()) && tower.err().unwrap().to_string().contains("deepstack.weight"));
 }
 
@@ -199,7 +203,7 @@ fn the_further_keys_of_published_configs_change_nothing() {
         ("qwen2", json!({"max_window_layers": 21, "use_mrope": false})),
         ("qwen3_moe", json!({"shared_expert_intermediate_size": 0, "use_qk_norm": true, "qkv_bias": false})),
         ("gemma3", json!({"cache_implementation": "hybrid", "attn_logit_softcapping": null})),
-        ("gemma4", json!({"use_bidirectional_attention": "vision", "enable_moe_block": false, "num_experts": null})),
+        ("gemma4", json!({"use_bidirectional_attention": null, "enable_moe_block": false, "num_experts": null})),
         ("gpt_oss", json!({"experts_per_token": 2, "initial_context_length": 64})),
         ("phi3", json!({"full_attn_mod": 1, "interpolate_factor": 1, "lm_head_bias": false, "resid_pdrop": 0.1})),
         (
@@ -217,11 +221,12 @@ fn the_further_keys_of_published_configs_change_nothing() {
         ),
         ("granitemoehybrid", json!({"normalization_function": "rmsnorm", "init_method": "mup"})),
     ] {
-        let folder = configured(name, published);
-        assert!(
-            is_as_stored(name, folder.path()) && open(folder.path()).unwrap().unknown_settings.is_empty(),
-            "{name}"
-        );
+        // In one copy, since a table that stays in its file is known by the file's date.
+        let folder = copy_of(name);
+        let before = open(folder.path()).unwrap().program.fingerprint();
+        configure(folder.path(), published);
+        let after = open(folder.path()).unwrap();
+        assert!(after.program.fingerprint() == before && after.unknown_settings.is_empty(), "{name}");
     }
 }
 

@@ -16,6 +16,7 @@ use crate::tensors::*;
 
 const TARGET: &str = "qwen3_5-mtp";
 const HEADED: [&str; 4] = [TARGET, "qwen3_5_moe", "qwen4_exp", "nemotron_h_moe"];
+const ASSISTANT: &str = "gemma4_assistant";
 const PACK: &str = "qwen3_5-mtp-mlx";
 const PAGES: [PageId; 8] = [PageId(3), PageId(0), PageId(7), PageId(1), PageId(2), PageId(4), PageId(5), PageId(6)];
 const SLOT: RecurrentSlot = RecurrentSlot(1);
@@ -142,12 +143,13 @@ fn drafters_propose_what_the_outside_references_do() {
 }
 
 pub fn check_drafts(executors: impl Fn(&Model) -> Vec<(Box<dyn Executor>, Tolerance)>) {
-    for (target, name) in HEADED.map(|name| (name, name)).into_iter().chain([(TARGET, "dflash"), (TARGET, "dflash2")]) {
+    let apart = [(TARGET, "dflash"), (TARGET, "dflash2"), ("gemma4", ASSISTANT), ("gemma4", "gemma4_assistant.gguf")];
+    for (target, name) in HEADED.map(|name| (name, name)).into_iter().chain(apart) {
         let tokens = list::<u32>(&expected(target)["prompt_ids"]);
         let (model, style) = attached(&fixture(target), (name != target).then(|| fixture(name)).as_deref());
         for (mut executor, tolerance) in executors(&model) {
             let (mut done, mut errors, mut agreements) = (0, vec![], vec![]);
-            for want in list::<Value>(&read_json(&fixture(name).join("drafts.json"))) {
+            for want in list::<Value>(&read_json(&fixture(name.trim_end_matches(".gguf")).join("drafts.json"))) {
                 let (start, wanted) = (want["start"].as_u64().unwrap() as usize, list::<u32>(&want["tokens"]));
                 advance(&mut *executor, &tokens, std::mem::replace(&mut done, start), start);
                 let reply = Reply {
@@ -163,7 +165,14 @@ pub fn check_drafts(executors: impl Fn(&Model) -> Vec<(Box<dyn Executor>, Tolera
                 while drafter.forecast(reply, depth).is_some() {
                     drafter
                         .draft_round(
-                            &[DraftRequest { reply, depth, pages: &PAGES, slot: SLOT, image_spans: &[] }],
+                            &[DraftRequest {
+                                reply,
+                                depth,
+                                pages: &PAGES,
+                                window_pages: &PAGES,
+                                slot: SLOT,
+                                image_spans: &[],
+                            }],
                             &mut *executor,
                         )
                         .unwrap();
@@ -172,6 +181,11 @@ pub fn check_drafts(executors: impl Fn(&Model) -> Vec<(Box<dyn Executor>, Tolera
                 assert_eq!(proposed.len(), depth, "{name} after {start}");
                 agreements.extend(proposed.iter().zip(&wanted).map(|(found, wanted)| found == wanted));
 
+                if name.starts_with(ASSISTANT) {
+                    let segment = Segment::tree(&tokens[start..=start], &[0], start, &PAGES, SLOT);
+                    let row = executor.run_pass(0, Step { segments: &[segment] }).unwrap().rows().next().unwrap();
+                    errors.push((logprob(row, wanted[0]) - list::<f32>(&want["top1_logprobs"])[0]).abs());
+                }
                 let DraftStyle::Block { mask_token, .. } = style else { continue };
                 let block = [vec![tokens[start]], vec![mask_token; depth]].concat();
                 let parents: Vec<_> = (0..=depth).map(|row| row.saturating_sub(1)).collect();
@@ -194,7 +208,7 @@ fn first_draft(model: &Model, executor: &mut dyn Executor, style: DraftStyle, to
     let mut drafter =
         Neural::new(style, Box::new(|| panic!("damaged"))).with_short_head(model.program.short_head().cloned());
     drafter.propose(reply, 1);
-    let ask = DraftRequest { reply, depth: 1, pages: &PAGES, slot: SLOT, image_spans: &[] };
+    let ask = DraftRequest { reply, depth: 1, pages: &PAGES, window_pages: &PAGES, slot: SLOT, image_spans: &[] };
     drafter.draft_round(&[ask], executor).unwrap();
     drafter.propose(reply, 1)[0][0].token
 }
@@ -386,4 +400,22 @@ fn under_auto_a_head_is_left_out_if_only_the_model_fits() {
     let least = hint.split_whitespace().last().unwrap();
     let (succeeded, message) = run("auto", least);
     assert!(succeeded && message.contains("no memory for it") && !run("mtp", least).0, "{message}");
+}
+
+#[test]
+fn gemmas_drafter_changes_no_answer_and_fits_only_its_model() {
+    let body = json!({"prompt": tokens(&mut fastrand::Rng::with_seed(4), 90), "max_tokens": 60, "seed": 1, "logprobs": 1,
+        "ignore_eos": true});
+    let (model, drafter) = (fixture("gemma4"), fixture(ASSISTANT));
+    let flags = ["--draft", drafter.to_str().unwrap()];
+    let [plain, drafted] =
+        [["--draft", "off"], flags].map(|flags| Server::start(&model, &flags).post("/v1/completions", &body));
+    assert!(plain["choices"] == drafted["choices"] && counts(&drafted)[0] > 0);
+    for (other, cause) in
+        [("gemma4_moe", "`backbone_hidden_size` is 32, and the model's is 64"), ("llama", "only models of")]
+    {
+        let mut run = dewar(&tempfile::tempdir().unwrap());
+        let message = failure(run.args(["run", "hi", "--model"]).arg(fixture(other)).args(flags), 1);
+        assert!(message.contains(cause), "{message}");
+    }
 }

@@ -106,7 +106,7 @@ fn conversations(rng: &mut Rng, tower: Option<&Tower>, fresh: impl Fn() -> Nativ
                 ..Sampling::default()
             },
             logprobs: Some(2),
-            score_prompt: rng.u8(..8) == 0,
+            score_prompt: rng.u8(..8) == 0 && tower.is_none_or(|tower| tower.indivisible_rows() == 1),
             ..Request::default()
         };
         let answer = ask(&fresh(), request.clone());
@@ -121,12 +121,12 @@ fn neighbours_arrival_order_caches_eviction_and_restarts_change_no_bit() {
     for (seed, name) in (0..).zip(each_kind()) {
         let kernels = as_served(Kernels::best(), name);
         check_everything(seed, name, 8, |program, threads| {
-            (Box::new(Cpu::new(program, kernels, threads).unwrap()), Cpu::footprint(program, kernels, 1, 1, 1))
+            (Box::new(Cpu::new(program, kernels, threads).unwrap()), Cpu::footprint(program, kernels, 1, 64, 1))
         });
     }
-    for (seed, name) in (10..).zip(["qwen3_5", "qwen4_exp"]) {
+    for (seed, name) in (10..).zip(["qwen3_5", "qwen4_exp", "gemma3"]) {
         check_everything(seed, name, 3, |program, _| {
-            (Box::new(Reference::new(program.clone())), Reference::footprint(program, 1, 1))
+            (Box::new(Reference::new(program.clone())), Reference::footprint(program, 64, 1))
         });
     }
 }

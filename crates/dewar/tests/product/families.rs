@@ -1,11 +1,11 @@
 //! Each family and container against transformers or mlx-lm.
 
 use dewar_chat::Chat;
-use dewar_cpu::{Kernels, KvDtype};
+use dewar_cpu::Kernels;
 use dewar_engine::{Native, Request};
 use dewar_formats::{Checkpoint, Quant};
 use dewar_models::drafters;
-use dewar_program::Op;
+use dewar_program::{Op, PAGE_TOKENS};
 
 use crate::support::*;
 use crate::tensors::*;
@@ -139,10 +139,10 @@ fn folders_and_gguf_files_tokenize_as_transformers_does() {
 /// Half of this Gemma's layers read the others' keys, and GLM keeps 48 numbers for a token, not each of its heads' own.
 #[test]
 fn shared_and_latent_keys_are_cached_once() {
-    for (name, widths) in [("gemma4", [32, 64]), ("glm4_moe_lite", [48, 48])] {
-        let bytes = |dim| 2 * KvDtype::F16.head_len(dim);
-        assert_eq!(cpu_footprint(&load(name)).page, widths.map(bytes).iter().sum::<usize>(), "{name}");
-    }
+    let [gemma, glm] = ["gemma4", "glm4_moe_lite"].map(|name| cpu_footprint(&load(name)));
+    let page_of = |numbers: usize| PAGE_TOKENS * numbers * size_of::<u16>();
+    assert_eq!([gemma.window_page, gemma.page], [32, 64].map(|dim| page_of(2 * dim)));
+    assert_eq!([glm.window_page, glm.page], [0, 2 * page_of(48)]);
 }
 
 /// In this layout gains have their one, two projections are merged, and the hash constants are left to the config.

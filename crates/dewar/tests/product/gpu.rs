@@ -79,7 +79,15 @@ fn a_row_of_a_tree_equals_a_chain_to_it() {
 #[test]
 #[ignore = "needs a GPU"]
 fn neighbours_drafting_caches_eviction_and_restarts_change_no_bit() {
-    let names = ["qwen4_exp-mlx-4bit", "qwen3_5-mlx-4bit", "nemotron_h_moe-modelopt", "flint-mlx-4bit", "gemma4"];
+    let names = [
+        "qwen4_exp-mlx-4bit",
+        "qwen3_5-mlx-4bit",
+        "nemotron_h_moe-modelopt",
+        "flint-mlx-4bit",
+        "gemma4",
+        "gemma3",
+        "glm4_moe_lite",
+    ];
     for (seed, (name, device)) in (0..).zip(names.into_iter().zip(DEVICES.iter().cycle())) {
         exactness::check_everything(seed, name, 5, |program, _| start(program, device));
     }
@@ -123,7 +131,7 @@ fn without_a_driver_the_gpu_is_refused_and_a_split_says_that_it_is_off() {
 #[test]
 #[ignore = "needs a GPU"]
 fn images_are_seen_as_transformers_sees_them() {
-    for name in ["qwen3_5", "qwen4_exp"] {
+    for name in ["qwen3_5", "qwen4_exp", "gemma3"] {
         let mut command = dewar(&tempfile::tempdir().unwrap());
         command.envs(std::env::vars()).env("DEWAR_CACHE_DISK", "off");
         let server = Server::start_with(command, &fixture(name), &["--device", "gpu"]);

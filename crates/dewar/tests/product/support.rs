@@ -91,7 +91,11 @@ pub fn load(name: &str) -> Model {
 
 /// With ample memory and no disk.
 pub fn options(model: &Model, footprint: Footprint) -> Options {
-    let limits = ModelLimits { vocab_size: model.vocab_size, context: model.context, recurrent: footprint.slot > 0 };
+    let limits = ModelLimits {
+        vocab_size: model.vocab_size,
+        context: model.context,
+        needs_checkpoints: footprint.needs_checkpoints(),
+    };
     Options::new(limits, footprint, 1 << 30)
 }
 

@@ -13,7 +13,7 @@ use crate::support::*;
 const CHAT: &str = "/v1/chat/completions";
 
 pub fn tower(name: &str) -> Option<Tower> {
-    dewar_models::vision::load(&Checkpoint::open(&fixture(name)).unwrap(), None, usize::MAX).unwrap()
+    dewar_models::vision::load(&Checkpoint::open(&fixture(name)).unwrap(), &[], None, None).unwrap()
 }
 
 pub fn vision(tower: &Tower, start: impl FnOnce(&Program) -> Box<dyn Executor>) -> Vision {
@@ -21,6 +21,7 @@ pub fn vision(tower: &Tower, start: impl FnOnce(&Program) -> Box<dyn Executor>) 
     Vision {
         load: Box::new(move || encoder.take().ok_or("it has been loaded".into())),
         largest_rows: tower.output_size(),
+        style: tower.style,
     }
 }
 
@@ -58,7 +59,7 @@ pub fn error(name: &str, server: &Server) -> (f64, usize) {
 
 #[test]
 fn from_image_bytes_to_log_probabilities_both_executors_agree_with_transformers() {
-    for name in ["qwen3_5", "qwen3_5_moe", "qwen4_exp"] {
+    for name in ["qwen3_5", "qwen3_5_moe", "qwen4_exp", "gemma3"] {
         for (device, bound) in [("reference", 2e-3), ("cpu", 0.05)] {
             let (error, agreed) = error(name, &Server::start(&fixture(name), &["--device", device]));
             assert!(error < bound && agreed == 12, "{name} on {device}: {error} over {agreed} tokens");

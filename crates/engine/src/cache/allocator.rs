@@ -1,7 +1,6 @@
-//! The block allocator of the paged KV cache. It hands out ids of pages and recurrent-state slots from one budget of
-//! bytes.
+//! The block allocator of the paged KV cache. It hands out the ids of every kind of state from one budget of bytes.
 
-use dewar_program::{Executor, Footprint, PageId, RecurrentSlot, StateId};
+use dewar_program::{Executor, Footprint, PAGES, PageId, RecurrentSlot, SLOTS, STATE_KINDS, StateId, WINDOW_PAGES};
 
 #[derive(Default)]
 struct FreeList {
@@ -13,11 +12,8 @@ struct FreeList {
     vacant: Vec<usize>,
 }
 
-const PAGES: usize = 0;
-const SLOTS: usize = 1;
-
 pub struct Allocator {
-    lists: [FreeList; 2],
+    lists: [FreeList; 3],
     pub budget: usize,
     /// The bytes of the budget that no id occupies.
     unallocated: usize,
@@ -26,7 +22,7 @@ pub struct Allocator {
 impl Allocator {
     pub fn new(footprint: Footprint, budget: usize) -> Self {
         Self {
-            lists: [footprint.page, footprint.slot].map(|size| FreeList { size, ..FreeList::default() }),
+            lists: footprint.sizes().map(|size| FreeList { size, ..FreeList::default() }),
             budget,
             unallocated: budget,
         }
@@ -45,14 +41,17 @@ impl Allocator {
         self.take(SLOTS, executor).map(RecurrentSlot)
     }
 
-    pub fn give_back(&mut self, pages: impl IntoIterator<Item = PageId>, slot: Option<RecurrentSlot>) {
-        self.lists[PAGES].spare.extend(pages.into_iter().map(|page| page.0));
-        self.lists[SLOTS].spare.extend(slot.map(|slot| slot.0));
+    pub fn window_page(&mut self, executor: &mut dyn Executor) -> Option<PageId> {
+        self.take(WINDOW_PAGES, executor).map(PageId)
+    }
+
+    pub fn give_back(&mut self, ids: impl IntoIterator<Item = StateId>) {
+        ids.into_iter().map(StateId::locate).for_each(|(kind, index)| self.lists[kind].spare.push(index));
     }
 
     /// Returns the spare ids' memory to the system.
     pub fn shrink(&mut self, executor: &mut dyn Executor) {
-        while self.discard_spare(PAGES, executor) || self.discard_spare(SLOTS, executor) {}
+        while self.discard_spare(executor) {}
     }
 
     /// Takes every id back, with its memory.
@@ -64,14 +63,14 @@ impl Allocator {
         self.unallocated = self.budget;
     }
 
-    fn take(&mut self, which: usize, executor: &mut dyn Executor) -> Option<usize> {
-        if let Some(index) = self.lists[which].spare.pop() {
+    fn take(&mut self, kind: usize, executor: &mut dyn Executor) -> Option<usize> {
+        if let Some(index) = self.lists[kind].spare.pop() {
             return Some(index);
         }
-        while self.unallocated < self.lists[which].size {
-            self.discard_spare(1 - which, executor).then_some(())?;
+        while self.unallocated < self.lists[kind].size {
+            self.discard_spare(executor).then_some(())?;
         }
-        let list = &mut self.lists[which];
+        let list = &mut self.lists[kind];
         self.unallocated -= list.size;
         Some(list.vacant.pop().unwrap_or_else(|| {
             list.issued += 1;
@@ -79,14 +78,12 @@ impl Allocator {
         }))
     }
 
-    fn discard_spare(&mut self, which: usize, executor: &mut dyn Executor) -> bool {
-        let list = &mut self.lists[which];
-        let Some(index) = list.spare.pop() else { return false };
-        executor.discard(if which == PAGES {
-            StateId::Page(PageId(index))
-        } else {
-            StateId::Slot(RecurrentSlot(index))
-        });
+    /// Frees the memory of one spare id, if there is any.
+    fn discard_spare(&mut self, executor: &mut dyn Executor) -> bool {
+        let spare = STATE_KINDS.into_iter().find_map(|kind| Some((kind, self.lists[kind].spare.pop()?)));
+        let Some((kind, index)) = spare else { return false };
+        executor.discard(StateId::new(kind, index));
+        let list = &mut self.lists[kind];
         list.vacant.push(index);
         self.unallocated += list.size;
         true

@@ -15,8 +15,7 @@ use crate::key::Key;
 const RESTORE_BYTES: usize = 128 << 20;
 
 fn parts(key: Key, contents: Contents) -> impl Iterator<Item = (Key, Part, StateId)> {
-    let page = contents.page.map(|page| (key, Part::Page, StateId::Page(page)));
-    page.into_iter().chain(contents.slot.map(|slot| (key, Part::Slot, StateId::Slot(slot))))
+    contents.ids().map(move |id| (key, if matches!(id, StateId::Slot(_)) { Part::Slot } else { Part::Page }, id))
 }
 
 impl KvCache {
@@ -33,6 +32,9 @@ impl KvCache {
         }
         if let (true, Tail::Disk(key)) = (end == wanted, tail) {
             files.extend(parts(key, self.own_tail(table, position)));
+        }
+        if end == wanted {
+            files.extend(table.window.take_to_restore().map(|(key, id)| (key, Part::Page, id)));
         }
         let (ids, missed): (Vec<_>, _) = (files.iter().map(|&(_, _, id)| id).collect(), AtomicBool::new(false));
         self.executor.import(&ids, &|index, bytes| {

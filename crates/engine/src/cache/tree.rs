@@ -3,11 +3,13 @@
 //!
 //! Under each salt's root, an inner node is a whole page. A leaf is a place to resume from: the tokens after the last
 //! whole page, a page that holds them, and for a recurrent model the state after them.
+//!
+//! The window page for a node's tokens is a node of its own, without a parent, since most pages outlive theirs.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::Bound::{Excluded, Included, Unbounded};
 
-use dewar_program::{Footprint, PAGE_TOKENS, PageId, RecurrentSlot};
+use dewar_program::{Footprint, PAGE_TOKENS, PageId, RecurrentSlot, StateId};
 
 use crate::key::Key;
 
@@ -15,6 +17,18 @@ use crate::key::Key;
 pub struct Contents {
     pub page: Option<PageId>,
     pub slot: Option<RecurrentSlot>,
+    pub window_page: Option<PageId>,
+}
+
+impl Contents {
+    /// For each kind of state.
+    pub fn each(self) -> [Option<StateId>; 3] {
+        [self.page.map(StateId::Page), self.slot.map(StateId::Slot), self.window_page.map(StateId::WindowPage)]
+    }
+
+    pub fn ids(self) -> impl Iterator<Item = StateId> {
+        self.each().into_iter().flatten()
+    }
 }
 
 /// The eviction order: superseded leaves go first, then the least recently used.
@@ -36,6 +50,8 @@ struct Node {
     rank: EvictionRank,
     /// A leaf that other conversations may start from, so later turns do not supersede it.
     shared: bool,
+    /// A window page that some sequence has meant to resume from.
+    kept: bool,
 }
 
 pub struct RadixTree {
@@ -89,6 +105,25 @@ impl RadixTree {
         key
     }
 
+    /// Adds a window page that is not there yet.
+    pub fn insert_window_page(&mut self, key: Key, id: PageId) {
+        self.attach(
+            key,
+            Node { contents: Contents { window_page: Some(id), ..Contents::default() }, ..Node::default() },
+        );
+    }
+
+    /// Notes a use of a window page, and that it should outlive the windows that hold it.
+    pub fn keep(&mut self, key: Key, shared: bool) {
+        self.edit(key, |node| node.kept = true);
+        self.touch(key, shared);
+    }
+
+    /// Whether a sequence is using the node, and whether it was kept.
+    pub fn is_pinned_and_kept(&self, key: Key) -> Option<[bool; 2]> {
+        self.nodes.get(&key).map(|node| [node.pins > 0, node.kept])
+    }
+
     /// Notes a use, and whether other conversations may want the node.
     pub fn touch(&mut self, key: Key, shared: bool) {
         self.uses += 1;
@@ -136,7 +171,7 @@ impl RadixTree {
     fn edit<T>(&mut self, key: Key, change: impl FnOnce(&mut Node) -> T) {
         let mut node = self.detach(key);
         change(&mut node);
-        if node.parent.is_some() || node.pins > 0 || !node.children.is_empty() {
+        if node.parent.is_some() || node.pins > 0 || !node.children.is_empty() || node.contents.window_page.is_some() {
             self.attach(key, node);
         }
     }
@@ -161,7 +196,7 @@ impl RadixTree {
     }
 
     fn bytes(&self, contents: Contents) -> usize {
-        contents.page.map_or(0, |_| self.footprint.page) + contents.slot.map_or(0, |_| self.footprint.slot)
+        contents.ids().map(|id| self.footprint.sizes()[id.locate().0]).sum()
     }
 }
 
@@ -176,13 +211,13 @@ mod tests {
 
     fn rooted() -> (RadixTree, Key) {
         let (mut tree, root) =
-            (RadixTree::new(Footprint { weights: 0, scratch: 0, page: 10, slot: 100 }), Key::salt_hash(None));
+            (RadixTree::new(Footprint { page: 10, slot: 100, ..Footprint::default() }), Key::salt_hash(None));
         tree.pin(root);
         (tree, root)
     }
 
     fn page(index: usize) -> Contents {
-        Contents { page: Some(PageId(index)), slot: None }
+        Contents { page: Some(PageId(index)), ..Contents::default() }
     }
 
     fn eviction_order(tree: &mut RadixTree) -> Vec<usize> {

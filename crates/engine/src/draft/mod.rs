@@ -46,6 +46,7 @@ pub struct DraftRequest<'a> {
     pub reply: Reply<'a>,
     pub depth: usize,
     pub pages: &'a [PageId],
+    pub window_pages: &'a [PageId],
     pub slot: RecurrentSlot,
     pub image_spans: &'a [ImageSpan],
 }

@@ -93,6 +93,7 @@ impl Neural {
             outputs,
             input_embeddings: &state(ask).input_embeddings,
             image_spans: ask.image_spans,
+            window_pages: ask.window_pages,
             ..Segment::tree(tokens, &LINE[..tokens.len()], start(ask), ask.pages, ask.slot)
         });
         let step = Step { segments: &segments.collect::<Vec<_>>() };
@@ -162,6 +163,7 @@ impl Neural {
                 let tokens: Vec<_> = [before].into_iter().chain(ranked.iter().map(|&(token, _)| token)).collect();
                 let parents = vec![0; tokens.len()];
                 let segment = Segment::tree(&tokens, &parents, ask.reply.tokens.len() - 1, ask.pages, ask.slot);
+                let segment = Segment { window_pages: ask.window_pages, ..segment };
                 let codes: Vec<_> = executor.run_pass(1, Step { segments: &[segment] })?.rows().collect();
                 for ((_, score), code) in ranked.iter_mut().zip(&codes[1..]) {
                     *score +=

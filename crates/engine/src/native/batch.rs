@@ -31,6 +31,8 @@ pub struct TokenDemand {
     /// The tokens that it has yet to run, and how many of them come before its next checkpoint or unencoded image.
     pub remaining: usize,
     pub unbroken: usize,
+    /// It can take no fewer than these.
+    pub indivisible: usize,
     pub scoring: bool,
     pub priority: Priority,
     pub arrival: u64,
@@ -80,16 +82,21 @@ impl Batcher {
         };
         let (mut left, mut scored_left) =
             (self.most_rows.min(self.timely_rows.max(self.least_rows)).min(beside), SCORED_ROWS);
+        let (first, mut is_first) = (if demands[prompts[0]].indivisible > 1 { prompts[0] } else { oldest }, true);
         for (index, most) in
-            [(oldest, left.div_ceil(4))].into_iter().chain(prompts.into_iter().map(|index| (index, usize::MAX)))
+            [(first, left.div_ceil(4))].into_iter().chain(prompts.into_iter().map(|index| (index, usize::MAX)))
         {
             let mut more = most.min(left).min(demands[index].unbroken - rows[index]);
             if demands[index].scoring {
                 more = more.min(scored_left);
                 scored_left -= more;
             }
+            // An image goes whole, beyond the usual budget, but only ahead of all other prompts.
+            if demands[index].indivisible > 1 {
+                more = if is_first { demands[index].indivisible } else { 0 };
+            }
             rows[index] += more;
-            left -= more;
+            (left, is_first) = (left.saturating_sub(more), is_first && more == 0);
         }
         rows
     }
@@ -101,12 +108,35 @@ mod tests {
 
     #[test]
     fn slow_steps_shrink_a_prompts_rows_only_to_the_least() {
-        let demand =
-            TokenDemand { remaining: 1000, unbroken: 1000, scoring: false, priority: Priority::Normal, arrival: 0 };
+        let demand = TokenDemand {
+            remaining: 1000,
+            unbroken: 1000,
+            indivisible: 1,
+            scoring: false,
+            priority: Priority::Normal,
+            arrival: 0,
+        };
         for (least, expected) in [(0, 25), (128, 128), (400, 256)] {
             let mut batcher = Batcher::new([least, 256]);
             batcher.observe(100, 4 * STEP_TIME);
             assert_eq!(batcher.allot(&[demand]), [expected]);
         }
+    }
+
+    #[test]
+    fn an_image_goes_whole_or_not_at_all() {
+        let text = TokenDemand {
+            remaining: 1000,
+            unbroken: 1000,
+            indivisible: 1,
+            scoring: false,
+            priority: Priority::Normal,
+            arrival: 1,
+        };
+        let image = |remaining, arrival| TokenDemand { remaining, unbroken: 280, indivisible: 280, arrival, ..text };
+        let (batcher, reply) = (Batcher::new([0, 280]), TokenDemand { remaining: 1, unbroken: 1, ..text });
+        assert_eq!(batcher.allot(&[reply, text, image(300, 2), image(400, 3)]), [1, 0, 280, 0]);
+        assert_eq!(batcher.allot(&[text, image(2000, 2)]), [UNTIMED_ROWS, 0]);
+        assert_eq!(batcher.allot(&[text, image(2000, 0)]), [0, 280]);
     }
 }

@@ -1,8 +1,9 @@
 //! A request's images: their tokens in prefix cache keys, and the encoding of each just before its prefill.
 
+use std::ops::Range;
 use std::sync::Arc;
 
-use dewar_program::{Image, ImageSpan};
+use dewar_program::{Image, ImageSpan, ImageStyle};
 
 use super::vision::{Pending, VisionWorker};
 use crate::Failure;
@@ -21,8 +22,9 @@ pub struct Images {
 
 impl Images {
     pub fn new(placed: Vec<(usize, Arc<Image>)>) -> Self {
-        let image_span =
-            |(start, image): (usize, Arc<Image>)| (ImageSpan { start, grid: image.grid, rows: None }, image);
+        let image_span = |(start, image): (usize, Arc<Image>)| {
+            (ImageSpan { start, grid: image.grid, style: ImageStyle::default(), rows: None }, image)
+        };
         let (image_spans, images) = placed.into_iter().map(image_span).unzip();
         Self { images, image_spans, identity: None, pending_encode: None }
     }
@@ -30,14 +32,15 @@ impl Images {
     /// The tokens for cache keys: each image's placeholders are replaced by a hash of its pixels and the tower. Returns
     /// `None` until the vision worker has identified the tower.
     ///
-    /// The token that opens an image is replaced too. It is the same before every image, so this safely adds bits of
+    /// The token that opens an image is replaced too. It follows from the image's digest, so this safely adds bits of
     /// hash.
     pub fn key_tokens(&mut self, tokens: &[u32], vision_worker: &VisionWorker) -> Result<Option<Vec<u32>>, Failure> {
         let Some(identity) = self.identity.get_or_insert_with(|| vision_worker.identity()).get() else {
             return Ok(None);
         };
         let (identity, mut key_tokens) = (identity.clone()?, tokens.to_vec());
-        for (image_span, image) in self.image_spans.iter().zip(&self.images) {
+        for (image_span, image) in self.image_spans.iter_mut().zip(&self.images) {
+            image_span.style = vision_worker.style;
             let mut hash = blake3::Hasher::new_keyed(&identity).update(&image.digest).finalize_xof();
             for token in &mut key_tokens[image_span.start - 1..image_span.positions().end] {
                 let mut bytes = [0; 4];
@@ -46,6 +49,12 @@ impl Images {
             }
         }
         Ok(Some(key_tokens))
+    }
+
+    /// The positions of the first image that ends after `position`, if its tokens must all be in one step.
+    pub fn indivisible_from(&self, position: usize) -> Option<Range<usize>> {
+        let next = self.image_spans.iter().find(|image_span| position < image_span.positions().end)?;
+        (next.style == ImageStyle::Bidirectional).then(|| next.positions())
     }
 
     /// The position up to which prefill can run. Only the next image's embeddings are held.

@@ -14,7 +14,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use dewar_program::{Executor, Footprint, Program};
+use dewar_program::{Executor, Footprint, ImageStyle, Program};
 
 pub use batch::{PREFILL_ROWS, REPLY_ROWS, STEP_OUTPUTS, STEP_ROWS};
 pub use vision::{ENCODER_CACHE_IMAGES, Vision};
@@ -79,7 +79,9 @@ enum Message {
 
 pub struct Native {
     limits: ModelLimits,
-    has_vision: bool,
+    footprint: Footprint,
+    /// `None` without vision.
+    image_style: Option<ImageStyle>,
     inbox: mpsc::Sender<Message>,
     /// The statistics as of the scheduler's last tick.
     stats: Arc<Mutex<EngineStats>>,
@@ -108,12 +110,12 @@ impl Native {
             idle_release,
             Box::new(move || time.now()),
         );
-        let has_vision = vision.is_some();
+        let image_style = vision.as_ref().map(|vision| vision.style);
         scheduler.vision_worker = vision.map(VisionWorker::start).transpose()?;
         let stats = Arc::new(Mutex::new(scheduler.stats()));
         let monitor = Monitor { clock, stats: stats.clone() };
         std::thread::Builder::new().name("dewar-engine".into()).spawn(move || run(scheduler, &messages, &monitor))?;
-        Ok(Self { limits, has_vision, inbox, stats })
+        Ok(Self { limits, footprint, image_style, inbox, stats })
     }
 }
 
@@ -162,14 +164,19 @@ impl Engine for Native {
 
     fn submit(&self, request: Request, sink: Box<dyn Sink>) -> Result<(), ValidationError> {
         self.limits.check(&request)?;
-        if !self.has_vision && !request.images.is_empty() {
-            return Err(ValidationError::Unsupported {
-                field: "messages",
-                why: "the device in use has no room for images",
-            });
+        let refusal = match self.image_style {
+            None => Some("the device in use has no room for images"),
+            // An image takes one step, and that has logits for only a few rows.
+            Some(ImageStyle::Bidirectional) if request.score_prompt => {
+                Some("this model cannot score a prompt with images")
+            }
+            Some(_) => None,
+        };
+        if let Some(why) = refusal.filter(|_| !request.images.is_empty()) {
+            return Err(ValidationError::Unsupported { field: "messages", why });
         }
         // If the thread is gone, the sequence is dropped and reports that itself.
-        let _ = self.inbox.send(Message::Submit(Box::new(Sequence::new(request, sink, self.limits))));
+        let _ = self.inbox.send(Message::Submit(Box::new(Sequence::new(request, sink, self.limits, self.footprint))));
         Ok(())
     }
 

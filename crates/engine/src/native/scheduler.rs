@@ -215,7 +215,9 @@ impl Scheduler {
         self.running.sort_by_key(|running| running.job.rank());
         let mut index = 0;
         while let Some(Running { job, table, .. }) = self.running.get_mut(index) {
-            match self.cache.grow(table, job.sequence.key_tokens().len()) {
+            match self.cache.grow(table, job.sequence.key_tokens().len())
+                && self.cache.grow_window(table, job.sequence.least_end())
+            {
                 true => index += 1,
                 false => self.preempt(self.running.len() - 1),
             }
@@ -350,7 +352,7 @@ impl Scheduler {
             sequence
                 .skipped_checkpoints()
                 .for_each(|position| self.cache.refresh(&mut table, &sequence.key_tokens()[..position]));
-            self.cache.release(table, sequence.key_tokens(), sequence.computed());
+            self.cache.release(table, sequence.key_tokens(), sequence.computed(), &sequence.resume_points);
         }
         job
     }

@@ -3,11 +3,12 @@
 use std::collections::BTreeMap;
 use std::time::Instant;
 
-use dewar_program::ImageSpan;
+use dewar_program::{Footprint, ImageSpan};
 
 use super::batch::TokenDemand;
 use super::images::Images;
 use super::vision::VisionWorker;
+use crate::cache::ResumePoint;
 use crate::draft::{DraftTree, Reply};
 use crate::key::Key;
 use crate::logprobs::are_finite;
@@ -17,6 +18,11 @@ use crate::{DraftCounts, Event, Failure, Finish, ModelLimits, Priority, Request,
 
 /// A long prompt's recurrent state is checkpointed at this interval of tokens.
 pub const CHECKPOINT_EVERY: usize = 2048;
+/// A long prompt keeps one sliding window in this many.
+const WINDOWS_APART: usize = 16;
+/// Prompts that share a document part from each other in their question, so the window is kept for that many tokens
+/// before a prompt's end.
+const QUESTION_TOKENS: usize = 256;
 
 /// One sequence's tokens in a step: a prefill chunk, or one token to decode. The last `outputs` need logits.
 #[derive(Clone, Copy)]
@@ -45,6 +51,8 @@ pub struct Sequence {
     cached: Option<usize>,
     /// The positions at which to checkpoint recurrent state, and whether other conversations may share each.
     checkpoints: BTreeMap<usize, bool>,
+    /// Where to keep the sliding window.
+    pub resume_points: Vec<ResumePoint>,
     end_tokens: Vec<u32>,
     logprobs: Option<usize>,
     /// The prompt's logprobs so far, while they are being gathered.
@@ -61,15 +69,22 @@ pub struct Sequence {
 }
 
 impl Sequence {
-    pub fn new(request: Request, sink: Box<dyn Sink>, limits: ModelLimits) -> Self {
+    pub fn new(request: Request, sink: Box<dyn Sink>, limits: ModelLimits, footprint: Footprint) -> Self {
         let prompt_len = request.prompt.len();
-        let mut checkpoints = BTreeMap::new();
-        if limits.recurrent {
-            // A repeat of this prompt must run its last token again, to get the logits.
-            checkpoints.insert(request.last_message.unwrap_or(prompt_len).min(prompt_len - 1), false);
-            let intervals = (CHECKPOINT_EVERY..prompt_len).step_by(CHECKPOINT_EVERY);
-            checkpoints
-                .extend(intervals.chain(request.state_checkpoints.iter().copied()).map(|position| (position, true)));
+        // A repeat of this prompt must run its last token again, to get the logits.
+        let last = request.last_message.unwrap_or(prompt_len).min(prompt_len - 1);
+        let shared = |every: usize| (every..prompt_len).step_by(every).chain(request.state_checkpoints.iter().copied());
+        let (mut checkpoints, mut resume_points) = (BTreeMap::new(), Vec::new());
+        if footprint.slot > 0 {
+            checkpoints.insert(last, false);
+            checkpoints.extend(shared(CHECKPOINT_EVERY).map(|position| (position, true)));
+        }
+        if footprint.window_page > 0 {
+            let positions = shared(CHECKPOINT_EVERY.max(WINDOWS_APART * footprint.window));
+            resume_points
+                .extend(positions.map(|position| ResumePoint { positions: position..position + 1, shared: true }));
+            resume_points
+                .push(ResumePoint { positions: last.saturating_sub(QUESTION_TOKENS)..prompt_len, shared: false });
         }
         Self {
             salt_hash: Key::salt_hash(request.cache_salt.as_deref()),
@@ -88,6 +103,7 @@ impl Sequence {
             limit: prompt_len.saturating_add(request.max_tokens).min(limits.context),
             cached: None,
             checkpoints,
+            resume_points,
             end_tokens: request.end_tokens,
             logprobs: request.logprobs,
             prompt_scores: (request.score_prompt && request.logprobs.is_some()).then(Vec::new),
@@ -157,6 +173,9 @@ impl Sequence {
     /// Adds a checkpoint at the end of a prefix that another conversation shares.
     pub fn request_shared_checkpoint(&mut self, position: usize) {
         self.checkpoints.insert(position, true);
+        if !self.resume_points.iter().any(|point| point.shared && point.positions.start == position) {
+            self.resume_points.push(ResumePoint { positions: position..position + 1, shared: true });
+        }
     }
 
     /// Whether a checkpoint is due here, and if so whether it is shared.
@@ -169,11 +188,19 @@ impl Sequence {
         self.checkpoints.range(..=self.computed).filter(|(_, shared)| **shared).map(|(&position, _)| position)
     }
 
+    /// The end of its least step: of the next token, or of an image whose tokens attend to each other.
+    pub fn least_end(&self) -> usize {
+        let next = self.images.indivisible_from(self.computed).filter(|image| image.start <= self.computed);
+        next.map_or(self.computed + 1, |image| image.end)
+    }
+
     pub fn demand(&self, arrival: u64) -> TokenDemand {
-        let remaining = self.tokens.len() - self.computed;
-        let unbroken =
-            remaining.min(self.next_checkpoint().unwrap_or(usize::MAX).min(self.ready_until) - self.computed);
-        TokenDemand { remaining, unbroken, scoring: self.prompt_scores.is_some(), priority: self.priority, arrival }
+        let (remaining, indivisible) = (self.tokens.len() - self.computed, self.least_end() - self.computed);
+        let image = self.images.indivisible_from(self.computed).map(|image| image.start);
+        let stop = [self.next_checkpoint(), image].into_iter().flatten().fold(self.ready_until, usize::min);
+        let unbroken = remaining.min(stop.saturating_sub(self.computed)).max(indivisible);
+        let (scoring, priority) = (self.prompt_scores.is_some(), self.priority);
+        TokenDemand { remaining, unbroken, indivisible, scoring, priority, arrival }
     }
 
     pub fn chunk(&self, rows: usize) -> Chunk {

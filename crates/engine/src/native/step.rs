@@ -1,7 +1,7 @@
 //! One step of continuous batching: builds a batch of prefill chunks, decode tokens and draft trees, runs it, and gives
 //! each sequence its logits.
 
-use dewar_program::{Executor, PAGE_TOKENS, Segment, Step, StepError};
+use dewar_program::{Executor, Segment, Step, StepError};
 
 use super::batch::{Batcher, TokenDemand};
 use super::scheduler::Clock;
@@ -31,14 +31,18 @@ pub struct Stepper {
 }
 
 impl Stepper {
-    pub fn step(&mut self, cache: &mut KvCache, batch: Vec<RunningSequence>, clock: &Clock) {
+    pub fn step<'a>(&mut self, cache: &mut KvCache, batch: Vec<RunningSequence<'a>>, clock: &Clock) {
         let demands: Vec<_> = batch
             .iter()
             .map(|running| TokenDemand { priority: running.urgency, ..running.sequence.demand(running.arrival) })
             .collect();
         let chosen = batch.into_iter().zip(self.batcher.allot(&demands)).filter(|&(_, rows)| rows > 0);
-        let (chunks, mut batch): (Vec<_>, Vec<_>) =
-            chosen.map(|(running, rows)| (running.sequence.chunk(rows), running)).unzip();
+        // Window pages are sure only for a sequence's least step.
+        let chunk = |(running, rows): (RunningSequence<'a>, usize)| {
+            let start = running.sequence.computed();
+            (running.sequence.chunk(cache.reach(running.table, start + rows) - start), running)
+        };
+        let (chunks, mut batch): (Vec<_>, Vec<_>) = chosen.map(chunk).unzip();
         if batch.is_empty() {
             return;
         }
@@ -66,6 +70,7 @@ impl Stepper {
             let checkpoint = sequence.take_checkpoint();
             let computed = &sequence.key_tokens()[..sequence.computed()];
             cache.publish(table, computed);
+            cache.slide(table, &sequence.resume_points);
             if let Some(shared) = checkpoint {
                 cache.checkpoint(table, computed, shared);
             }
@@ -100,12 +105,12 @@ impl Stepper {
                 let reply = Reply { forced_tokens, ..sequence.reply(*arrival).filter(|_| best == Some(*urgency))? };
                 let (len, wanted) = (reply.tokens.len(), sequence.room_for_draft_tokens().min(MAX_DEPTH));
                 // If no further page can be allocated, the draft ends with the current one.
-                cache.grow(table, len + wanted);
-                let depth = wanted.min(table.pages.len() * PAGE_TOKENS - len);
+                let depth = cache.reach(table, len + wanted).saturating_sub(len);
                 Some(DraftRequest {
                     reply,
                     depth,
                     pages: &table.pages,
+                    window_pages: table.window_pages(),
                     slot: table.slot,
                     image_spans: sequence.image_spans(),
                 })
@@ -132,7 +137,7 @@ fn run(
             Some(tree) => Segment::tree(tokens, &tree.parents, chunk.start, &table.pages, table.slot),
             None => Segment::chain(tokens, chunk.start, &table.pages, table.slot, chunk.outputs),
         };
-        segments.push(Segment { image_spans, ..segment });
+        segments.push(Segment { image_spans, window_pages: table.window_pages(), ..segment });
         sequences.push(sequence);
     }
     let (step, mut last_accepted) = (Step { segments: &segments }, Vec::new());

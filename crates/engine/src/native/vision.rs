@@ -6,7 +6,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock, Weak, mpsc};
 
-use dewar_program::{Encoder, Image};
+use dewar_program::{Encoder, Image, ImageStyle};
 
 use super::batch::MAX_NUM_SEQS;
 use crate::Failure;
@@ -20,6 +20,7 @@ pub struct Vision {
     pub load: Box<dyn FnMut() -> Result<Encoder, String> + Send>,
     /// The bytes of the largest image's embeddings.
     pub largest_rows: usize,
+    pub style: ImageStyle,
 }
 
 /// A result that the worker will fill in. Dropping it cancels the task.
@@ -39,6 +40,7 @@ struct Shared {
 }
 
 pub struct VisionWorker {
+    pub style: ImageStyle,
     tasks: mpsc::Sender<Task>,
     shared: Arc<Shared>,
 }
@@ -46,11 +48,12 @@ pub struct VisionWorker {
 impl VisionWorker {
     pub fn start(vision: Vision) -> std::io::Result<Self> {
         let ((tasks, inbox), shared) = (mpsc::channel(), Arc::<Shared>::default());
+        let style = vision.style;
         let mut worker =
             EncoderThread { vision, encoder: None, encoder_cache: VecDeque::new(), shared: shared.clone() };
         let work = move || inbox.into_iter().for_each(|task| worker.run(task));
         std::thread::Builder::new().name("dewar-vision".into()).spawn(work)?;
-        Ok(Self { tasks, shared })
+        Ok(Self { style, tasks, shared })
     }
 
     fn ask<T>(&self, task: impl FnOnce(Requester<T>) -> Task) -> Pending<T> {

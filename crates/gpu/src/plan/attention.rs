@@ -1,10 +1,10 @@
 //! Plans paged flash attention, KV cache writes and the sparse-attention indexer.
 
-use dewar_program::{Attention, Indexer, Mask, PAGE_TOKENS};
+use dewar_program::{Attention, Indexer, Mask, PAGE_TOKENS, PAGES};
 
 use super::launch::PER_FLOAT;
 use super::rows::{Fused, Instruction, Opcode, numbers};
-use super::{Compiler, Dispatch, Launch, PAGES, Params, Part, Rows, Var, Work};
+use super::{Compiler, Dispatch, Launch, Params, Part, Rows, Var, Work};
 use crate::shader::{Shader, files};
 use crate::tables::{Counts, KEYS_IN_A_RUN, MOST_SPLITS, RowSpan};
 
@@ -14,6 +14,15 @@ pub const LOWEST: f32 = -1e30;
 /// The KV splits' partial results may take this many bytes, or else what this many rows need.
 const SPLIT_BYTES: usize = 64 << 20;
 pub const SPLIT_ROWS: usize = 64;
+
+pub struct AttentionOp<'a> {
+    pub queries: Var,
+    /// Where its keys and values are cached.
+    pub part: Part,
+    pub shape: Attention,
+    pub sinks: Option<&'a [f32]>,
+    pub top_blocks: Option<(Var, Indexer)>,
+}
 
 /// How a layer's queries and keys are shared among workgroups. None of it changes a bit.
 #[derive(Clone, Copy)]
@@ -46,8 +55,9 @@ impl Tiling {
 
 /// The rows of the tile that starts at a row, and the keys that any of them attends to.
 pub fn keys_read(mask: Mask, indexer: Option<Indexer>, height: usize, span: RowSpan) -> (usize, usize) {
-    let RowSpan { left, position, .. } = span;
-    let (rows, visible) = (left.min(height), |position: usize| mask.visible(position, span.position + left));
+    let RowSpan { before, left, position } = span;
+    // An image's tokens are counted as if they were causal.
+    let (rows, visible) = (left.min(height), |at: usize| mask.visible(at, position - before..position + left, at + 1));
     let most = indexer.map_or(usize::MAX, |indexer| rows * indexer.block * (indexer.budget + 1));
     (rows, visible(position + rows - 1).end.saturating_sub(visible(position).start).min(most))
 }
@@ -81,18 +91,18 @@ fn key_shader(heads: usize, kv_heads: usize, dim: usize, indexer: Option<Indexer
 
 impl Compiler<'_> {
     /// Layers with the same keys and values share their part of a page.
-    pub(super) fn store_once(&mut self, pair @ [keys, values]: [Var; 2], heads: usize) -> Part {
+    pub(super) fn store_once(&mut self, pair @ [keys, values]: [Var; 2], shape: Attention, kind: usize) {
         let part = match self.stored.get(&pair) {
-            Some(&part) => part,
-            None if self.is_cuda() => self.store_in_8_bits(keys, values, heads),
-            None => self.store(keys, Some(values), heads),
+            Some(_) => return,
+            None if self.is_cuda() => self.store_in_8_bits(pair, shape, kind),
+            None => self.store(keys, shape.latent_start.is_none().then_some(values), shape.kv_heads, kind),
         };
-        *self.stored.entry(pair).or_insert(part)
+        self.stored.insert(pair, part);
     }
 
-    pub(super) fn store(&mut self, keys: Var, values: Option<Var>, heads: usize) -> Part {
+    fn store(&mut self, keys: Var, values: Option<Var>, heads: usize, kind: usize) -> Part {
         let (dim, kinds) = (keys.width / heads, 1 + usize::from(values.is_some()));
-        let part = self.part(PAGES, PAGE_TOKENS * heads * kinds * dim.next_multiple_of(8) / 2);
+        let part = self.part(kind, PAGE_TOKENS * heads * kinds * dim.next_multiple_of(8) / 2);
         let instruction = |code, vars| Instruction {
             code,
             rows: Rows::ALL,
@@ -115,21 +125,20 @@ impl Compiler<'_> {
         }
     }
 
-    /// `inputs` are the queries, keys and values, and then the top-k blocks if there is an indexer.
-    pub(super) fn attention(
-        &mut self,
-        inputs: &[Var],
-        shape: Attention,
-        sinks: Option<&[f32]>,
-        indexer: Option<Indexer>,
-    ) -> Var {
-        let Attention { heads, kv_heads, head_dim, mask } = shape;
-        let state = Some(self.store_once([inputs[1], inputs[2]], kv_heads));
-        let shader = (key_shader(heads, kv_heads, head_dim, indexer).and(files!("attend")).with("HAS_VALUES", true))
+    pub(super) fn attention(&mut self, op: AttentionOp) -> Var {
+        if self.is_cuda() {
+            return self.attention_in_8_bits(op);
+        }
+        let AttentionOp { queries, part, shape, sinks, top_blocks } = op;
+        let Attention { heads, kv_heads, head_dim, mask, latent_start } = shape;
+        let (state, indexer) = (Some(part), top_blocks.map(|(_, indexer)| indexer));
+        let shader = (key_shader(heads, kv_heads, head_dim, indexer).and(files!("attend")))
+            .with("HAS_VALUES", latent_start.is_none())
+            .with("LATENT_START", latent_start.unwrap_or(0))
             .with("SCALE", 1.0 / (head_dim as f32).sqrt())
             .with("SKIPPED", mask.skipped)
             .with("WINDOW", mask.window.unwrap_or(usize::MAX).min(1 << 30))
-            .with("NON_CAUSAL", mask.non_causal)
+            .with("REACH", mask.reach as usize)
             .with("IS_SPARSE", indexer.is_some());
 
         // A tile's sums lie in its threads' registers.
@@ -155,7 +164,8 @@ impl Compiler<'_> {
         };
         let launches = heights.chunk_by(usize::eq).map(|same| launch(same[0])).collect();
         let parts = self.scratch((self.limits.rows * row_words).max(most_split_rows * split_row_bytes / 4));
-        let params = Params::of(&[inputs[0], parts, *inputs.get(3).unwrap_or(&inputs[0])]).numbers([most_split_rows]);
+        let params =
+            Params::of(&[queries, parts, top_blocks.map_or(queries, |(var, _)| var)]).numbers([most_split_rows]);
         self.dispatch(Dispatch { launches, params, state, ..Dispatch::default() });
 
         let (out, sinks) = (self.var(Rows::ALL, heads * head_dim), sinks.map_or(vec![LOWEST; heads], <[f32]>::to_vec));
@@ -164,7 +174,7 @@ impl Compiler<'_> {
     }
 
     pub(super) fn select_blocks(&mut self, queries: Var, keys: Var, indexer: Indexer) -> Var {
-        let state = Some(self.store(keys, None, 1));
+        let state = Some(self.store(keys, None, 1, PAGES));
         let shader = key_shader(queries.width / indexer.dim, 1, indexer.dim, Some(indexer)).with("HAS_VALUES", false);
         let [out, scores] =
             [indexer.budget, self.limits.context / indexer.block].map(|width| self.var(Rows::ALL, width));

@@ -14,9 +14,9 @@ mod vars;
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use dewar_program::{Ngrams, Op, Program, Rope, SplitShape, Value};
+use dewar_program::{Lookup, Ngrams, Op, PAGES, Program, Rope, SLOTS, SplitShape, Value};
 
-pub use cuda::MOST_HEAD_DIM;
+pub use cuda::cuda_runs;
 pub use launch::{Launch, Work};
 pub use recurrent::MOST_STATE_DIM;
 pub use rows::{MOST_EXPERTS, MOST_ROUTES};
@@ -27,14 +27,12 @@ pub use vars::{Params, Var};
 use crate::layout::BLOCK;
 use crate::weights::Banks;
 use crate::{Limits, Method, Traits};
+use attention::AttentionOp;
 use matmul::Projection;
 use rows::{Fused, InputFormat};
 use vars::{Block, Rows};
 
-pub const PAGES: usize = 0;
-pub const SLOTS: usize = 1;
-
-/// One op's part of each KV page, or of each recurrent-state slot.
+/// One op's part of each KV page, of each recurrent-state slot, or of each window page.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Part {
     pub kind: usize,
@@ -57,6 +55,7 @@ pub enum Feed {
     InputEmbeddings,
     /// The image embeddings that replace placeholder tokens' rows.
     Images,
+    Lookup(Lookup),
     /// N-gram embeddings, and the offset of their token history in the part of a slot that the host keeps.
     Ngrams(Arc<Ngrams>, usize),
 }
@@ -82,15 +81,17 @@ impl Plan {
     }
 }
 
-/// The bytes of each part of a page and of a slot, and the floats of a slot that the host keeps.
+/// The bytes of each part of each kind of state, and the floats of a slot that the host keeps.
 #[derive(Clone, Default)]
 pub struct StateSizes {
-    pub parts: [Vec<usize>; 2],
+    pub parts: [Vec<usize>; 3],
     pub history: usize,
+    /// The part that each attention op reads.
+    layers: Vec<Part>,
 }
 
 impl StateSizes {
-    /// Of a whole page, or a whole slot.
+    /// Of one whole page or slot.
     pub fn size(&self, kind: usize) -> usize {
         self.parts[kind].iter().sum::<usize>() + if kind == SLOTS { 4 * self.history } else { 0 }
     }
@@ -159,6 +160,7 @@ impl<'a> Compiler<'a> {
         if self.limits.split_channels > 0 && !self.is_pass {
             self.prepare_split(SplitShape::of(program).expect("room is left only for a model that can be split"));
         }
+        let page_kinds = if self.is_pass { HashMap::new() } else { program.page_kinds() };
         for (index, op) in program.ops().iter().enumerate() {
             if let (Op::Linear(input, _), false) = (op, vars.contains_key(&Value(index))) {
                 let later = (index..).zip(&program.ops()[index..]).filter_map(|(index, op)| match op {
@@ -169,6 +171,10 @@ impl<'a> Compiler<'a> {
                 vars.extend(values.into_iter().zip(self.matmuls(vars[input], &projections, None)));
             } else if !matches!(op, Op::Linear(..)) {
                 let inputs: Vec<Var> = op.inputs().iter().map(|input| vars[input]).collect();
+                if let Op::Attention { keys, values, shape, .. } | Op::Store { keys, values, shape } = *op {
+                    let kind = page_kinds.get(&[keys, values]).copied().unwrap_or(PAGES);
+                    self.store_once([vars[&keys], vars[&values]], shape, kind);
+                }
                 vars.insert(Value(index), self.op(op, &inputs, program.shape(Value(index)).width));
             }
             if Value(index) == program.output() {
@@ -203,6 +209,7 @@ impl<'a> Compiler<'a> {
         match op {
             Op::Linear(..) => unreachable!("those with one input are compiled together"),
             Op::Embed(table) => self.embed(table),
+            Op::Lookup(lookup) => self.feed(Feed::Lookup(lookup.clone()), width),
             Op::InputEmbeddings(_) => self.feed(Feed::InputEmbeddings, width),
             Op::Ngrams(ngrams) => {
                 self.state.history += ngrams.history_len();
@@ -210,18 +217,25 @@ impl<'a> Compiler<'a> {
             }
             Op::GatedMlp { gate, up, down, glu, .. } => self.gated_mlp(inputs[0], [gate, up, down], *glu),
             Op::Experts { experts, .. } => self.experts(inputs[0], inputs[1], experts),
-            Op::Attention { shape, sinks, top_blocks, .. } if self.is_cuda() => {
-                self.attention_in_8_bits(inputs, *shape, sinks.as_deref(), top_blocks.map(|(_, indexer)| indexer))
-            }
             Op::Attention { shape, sinks, top_blocks, .. } => {
-                self.attention(inputs, *shape, sinks.as_deref(), top_blocks.map(|(_, indexer)| indexer))
+                let (part, top_blocks) =
+                    (self.stored[&inputs[1..3]], top_blocks.map(|(_, indexer)| (inputs[3], indexer)));
+                self.state.layers.push(part);
+                self.attention(AttentionOp {
+                    queries: inputs[0],
+                    part,
+                    shape: *shape,
+                    sinks: sinks.as_deref(),
+                    top_blocks,
+                })
+            }
+            &Op::CrossAttention { layer, shape, .. } => {
+                let part = self.state.layers[layer];
+                self.attention(AttentionOp { queries: inputs[0], part, shape, sinks: None, top_blocks: None })
             }
             Op::Indexer { indexer, .. } if self.is_cuda() => self.select_blocks_on_cuda(inputs[0], inputs[1], *indexer),
             Op::Indexer { indexer, .. } => self.select_blocks(inputs[0], inputs[1], *indexer),
-            Op::Store { shape, .. } => {
-                self.store_once([inputs[0], inputs[1]], shape.kv_heads);
-                inputs[0].columns(0..0)
-            }
+            Op::Store { .. } => inputs[0].columns(0..0),
             Op::Conv(_, conv) => self.convolve(inputs[0], conv),
             Op::TokenShift(_) => self.token_shift(inputs[0]),
             Op::DeltaRule { rule, .. } => self.delta_rule(inputs, rule),

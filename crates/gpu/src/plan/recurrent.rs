@@ -1,11 +1,11 @@
 //! Plans the recurrent ops: conv1d, Gated DeltaNet and the Mamba-2 scan. A draft tree's inputs are kept, and a commit
 //! replays the accepted ones.
 
-use dewar_program::{Conv, DeltaRule, MambaScan};
+use dewar_program::{Conv, DeltaRule, MambaScan, SLOTS};
 
 use super::launch::PER_FLOAT;
 use super::rows::{Instruction, Opcode, numbers};
-use super::{Compiler, Dispatch, Launch, Params, Rows, SLOTS, Var, Work};
+use super::{Compiler, Dispatch, Launch, Params, Rows, Var, Work};
 use crate::kernel::{CUDA_THREADS, CudaKernel, Kernel};
 use crate::shader::{Shader, files};
 use crate::tables::Counts;

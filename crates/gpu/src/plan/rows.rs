@@ -46,7 +46,7 @@ macro_rules! opcodes {
 
 opcodes! {
     by column: Activate = "activate", Add = "add", Bias = "add_bias", BroadcastMul = "broadcast_mul",
-        ClampedGate = "clamped_gate", Copy = "copy", DynamicConv = "dynamic_conv", ExpertBias = "add_expert_bias",
+        Clamp = "clamped", ClampedGate = "clamped_gate", Copy = "copy", DynamicConv = "dynamic_conv", ExpertBias = "add_expert_bias",
         Gate = "gate", Gelu = "gelu", GeluGate = "gelu_gate", Mean = "mean", Merge = "merged_splits", Mix = "mixed",
         Multiply = "multiply", Rope = "apply_rope", Scale = "scaled", Select = "select_row", SoftCap = "soft_cap",
         Softplus = "apply_softplus", SquaredRelu = "squared_relu", TanhGelu = "tanh_gelu", Trim = "trim";
@@ -278,6 +278,7 @@ impl Compiler<'_> {
             Function::TanhGelu => (Opcode::TanhGelu, Params::default()),
             Function::Softplus => (Opcode::Softplus, Params::default()),
             Function::SoftCap(cap) => (Opcode::SoftCap, Params::default().floats([cap])),
+            Function::Clamp(limits) => (Opcode::Clamp, Params::default().floats(limits)),
             Function::Multiply => (Opcode::Multiply, numbers([width / inputs[1].width])),
             Function::SubtractMean => (Opcode::SubtractMean, Params::default()),
             Function::Scale(factor) => (Opcode::Scale, Params::default().floats([factor])),

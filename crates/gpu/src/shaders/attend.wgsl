@@ -19,6 +19,10 @@ const STAGED_EIGHTS = min(EIGHTS, 384u / QUERIES);
 const SCORES_STRIDE = KEYS + 1u;
 // After the views of the queries, the output and the top-k blocks.
 const MOST_SPLIT_ROWS_AT = 6u;
+// The numbers of `Reach`.
+const SEGMENT = 1u;
+const IMAGE = 2u;
+const BEFORE_SEGMENT = 3u;
 
 var<workgroup> queries: array<vec4<f32>, QUERIES * 2u * STAGED_EIGHTS>;
 var<workgroup> scores: array<f32, QUERIES * SCORES_STRIDE>;
@@ -37,13 +41,21 @@ struct Tile {
     keys: vec2<u32>,
 }
 
-// The range of keys that a query attends to. With sparse attention it counts only the selected keys.
-fn visible(branch: Branch, position: u32) -> vec2<u32> {
+// The range of keys that a row's queries attend to, as `Mask::visible`. With sparse attention it counts only the
+// selected keys.
+fn visible(branch: Branch, row: u32, position: u32) -> vec2<u32> {
     if IS_SPARSE && candidates(position) > 0u {
         return vec2(0u, position + 1u - INDEXER_SKIPPED - (candidates(position) - BUDGET) * BLOCK);
     }
-    let end = select(position + 1u, min(branch.start + branch.len, position + WINDOW), NON_CAUSAL);
-    return vec2(max(max(position + 1u, WINDOW) - WINDOW, SKIPPED), end);
+    var window_end = position + 1u;
+    var end = position + 1u;
+    if REACH == SEGMENT { end = min(branch.start + branch.len, position + WINDOW); }
+    if REACH == IMAGE { end = min(branch.start + branch.len, row_at(row).image_end); }
+    if REACH == BEFORE_SEGMENT {
+        window_end = branch.start;
+        end = branch.start;
+    }
+    return vec2(max(max(window_end, WINDOW) - WINDOW, SKIPPED), end);
 }
 
 fn key_position(row: u32, position: u32, key: u32) -> u32 {
@@ -69,7 +81,8 @@ fn score_run(tile: Tile, run: u32, thread: u32) {
     // A key that none of them sees borrows the address of one that is.
     let seen = clamp(key, tile.keys.x, tile.keys.y - 1u);
     let kv_index = kv_index_of(tile.branch, key_position(tile.row, tile.position, seen));
-    if thread < KEYS { value_starts[thread] = head_start(kv_index, head) + (PAGE + kv_index % PAGE) * EIGHTS; }
+    let value_start = select(kv_index % PAGE, (PAGE + kv_index % PAGE) * EIGHTS, HAS_VALUES);
+    if thread < KEYS { value_starts[thread] = head_start(kv_index, head) + value_start; }
 
     var sums = array<vec4<f32>, SCORED>();
     for (var first = 0u; first < EIGHTS; first += STAGED_EIGHTS) {
@@ -90,11 +103,19 @@ fn score_run(tile: Tile, run: u32, thread: u32) {
     }
     for (var own = 0u; own < SCORED; own++) {
         let query = first_query + own;
-        let range = visible(tile.branch, tile.position + query / TILE_HEADS);
+        let row = tile.row + min(query / TILE_HEADS, tile.rows - 1u);
+        let range = visible(tile.branch, row, tile.position + query / TILE_HEADS);
         let is_visible = key >= range.x && key < min(range.y, tile.keys.y);
         let score = select(LOWEST, sum_of(sums[own]), is_visible);
         if query < QUERIES { scores[query * SCORES_STRIDE + key % KEYS] = score; }
     }
+}
+
+// A latent cache has its keys for values. Earlier tokens multiply a value by zero, so a NaN stays in the key alone.
+fn value_eight(start: u32, eight: u32) -> Eight {
+    if HAS_VALUES { return unpacked(state[start + eight]); }
+    let four = state[start + eight * PAGE];
+    return unpacked(select(four, vec4(0u), four == vec4(0x7e007e00u)));
 }
 
 // One step of the online softmax: the scores become weights. The first `QUERIES` threads each keep one query's
@@ -129,7 +150,8 @@ fn main(@builtin(workgroup_id) in_piece: vec3<u32>, @builtin(local_invocation_in
     let left = branch.start + branch.len - row.position;
     if (branch.fresh - left) % TILE_ROWS != 0u { return; }
     let rows = min(left, TILE_ROWS);
-    let keys = vec2(visible(branch, row.position).x, visible(branch, row.position + rows - 1u).y);
+    let last = visible(branch, group.y + rows - 1u, row.position + rows - 1u);
+    let keys = vec2(visible(branch, group.y, row.position).x, last.y);
     let tile = Tile(branch, group.y, row.position, rows, group.x * TILE_HEADS, keys);
     let runs = select(vec2(0u), vec2(keys.x / KEYS, ceil_div(keys.y, KEYS)), keys.x < keys.y);
     if STAGED_EIGHTS == EIGHTS { stage_queries(tile, 0u, thread); }
@@ -153,7 +175,7 @@ fn main(@builtin(workgroup_id) in_piece: vec3<u32>, @builtin(local_invocation_in
                     part[at] *= shares[min(first_query + at / 2u, QUERIES - 1u)].x;
                 }
                 for (var key = 0u; key < min(KEYS, keys.y - run * KEYS); key++) {
-                    let value = unpacked(state[value_starts[key] + eight]);
+                    let value = value_eight(value_starts[key], eight);
                     for (var own = 0u; own < HELD; own++) {
                         let weight = vec4(scores[min(first_query + own, QUERIES - 1u) * SCORES_STRIDE + key]);
                         part[2u * own] = fma(weight, value.low, part[2u * own]);
@@ -181,7 +203,8 @@ fn main(@builtin(workgroup_id) in_piece: vec3<u32>, @builtin(local_invocation_in
         for (var i = 0u; i < 4u; i++) {
             let column = 8u * eight + at % 2u * 4u + i;
             if query < rows * TILE_HEADS && column < DIM {
-                set_float(parts, query_number(tile, query) * splits + group.z, column, whole[at][i]);
+                let sum = select(0.0, whole[at][i], column >= LATENT_START);
+                set_float(parts, query_number(tile, query) * splits + group.z, column, sum);
             }
         }
     }

@@ -41,11 +41,16 @@ struct Row {
     parent: u32,
     // Its number among the rows of trees.
     kept: u32,
+    // The position after it, or after the image that it is part of.
+    image_end: u32,
 }
 
 fn row_at(index: u32) -> Row {
-    let at = HEADER + 6u * index;
-    return Row(tables[at], tables[at + 1u], tables[at + 2u], tables[at + 3u], tables[at + 4u], tables[at + 5u]);
+    let at = HEADER + 7u * index;
+    return Row(
+        tables[at], tables[at + 1u], tables[at + 2u], tables[at + 3u],
+        tables[at + 4u], tables[at + 5u], tables[at + 6u],
+    );
 }
 
 // A path of `len` rows from a segment's root. The last `fresh` are consecutive, and on no earlier branch.

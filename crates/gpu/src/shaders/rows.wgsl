@@ -81,6 +81,10 @@ fn clamped_gate(it: Instruction, column: u32) -> f32 {
     return (clamp(float_at(it.a, it.row, column), -limit, limit) + 1.0) * capped * sigmoid(constant(it.more) * capped);
 }
 
+fn clamped(it: Instruction, column: u32) -> f32 {
+    return clamp(float_at(it.a, it.row, column), constant(it.more), constant(it.more + 1u));
+}
+
 fn soft_cap(it: Instruction, column: u32) -> f32 {
     let cap = constant(it.more);
     return cap * (2.0 * sigmoid(2.0 * float_at(it.a, it.row, column) / cap) - 1.0);

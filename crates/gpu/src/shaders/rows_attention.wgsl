@@ -6,7 +6,7 @@
 struct Paging {
     heads: u32,
     dim: u32,
-    // The words in a key, and in a key with its value. The sparse-attention indexer has no values.
+    // The words in a key, and in a key with its value. The sparse-attention indexer and a latent have no values.
     key_words: u32,
     words: u32,
 }

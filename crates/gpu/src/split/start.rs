@@ -41,7 +41,7 @@ impl Calibrator<'_> {
         mut work: impl FnMut(&mut Handoff, usize, &mut Worker) -> Result<T, StartError>,
     ) -> Result<Vec<T>, StartError> {
         let counts = Counts::of_rows(rows);
-        self.loaded.begin(self.state, &tables::for_rows_alone(&counts))?;
+        self.loaded.begin(self.state, &tables::for_rows_alone(&counts), None)?;
         let mut handoff = Handoff::new(self.loaded, counts);
         let (split_plan, mut rng) = (handoff.split_plan, fastrand::Rng::with_seed(0));
         let input: Vec<f32> = (0..rows * split_plan.shape.hidden).map(|_| rng.f32() * 2.0 - 1.0).collect();

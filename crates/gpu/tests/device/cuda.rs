@@ -28,7 +28,7 @@ fn layers() -> Program {
         let mut project = |rows| program.push(Op::Linear(embedded, Linear { weight: matrix(rows, WIDTH), bias: None }));
         let [queries, keys, values, qkv, dt, write] = [768, 256, 256, 384, 2, 2].map(&mut project);
         let queries = program.push(norm(queries, 256));
-        let shape = Attention { heads: 3, kv_heads: 1, head_dim: 256, mask: Mask::default() };
+        let shape = Attention::new(3, 1, 256);
         let attended = program.push(Op::attention([queries, keys, values], shape));
         let qkv = program.push(Op::Conv(qkv, Conv::new([0.3, 0.7].repeat(384), 2)));
         let (rate, dt_bias, sharing) = (vec![-0.5; 2], vec![0.0; 2], KeySharing::Grouped);

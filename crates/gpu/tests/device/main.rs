@@ -62,7 +62,7 @@ fn executors(program: &Program) -> Vec<(String, Box<dyn Executor>)> {
     devices().iter().map(start).collect()
 }
 
-/// CUDA leaves trellises and wide heads to Vulkan.
+/// CUDA leaves trellises to Vulkan.
 fn runs_everything() -> bool {
     devices()[0].traits.method != Method::Cuda
 }

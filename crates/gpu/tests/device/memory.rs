@@ -50,7 +50,7 @@ fn with_state() -> Program {
     let rng = &mut Rng::with_seed(2);
     program(|program| {
         let [queries, keys, values] = [0, 1, 2].map(|_| input(program, rng, 32, 1.0));
-        let shape = Attention { heads: 1, kv_heads: 1, head_dim: 32, mask: Mask::default() };
+        let shape = Attention::new(1, 1, 32);
         let attended = program.push(Op::attention([queries, keys, values], shape));
         let twice = program.push(Op::Join(vec![attended; 40]));
         Op::TokenShift(twice)
@@ -98,7 +98,7 @@ fn reserved_room_changes_no_bit_and_outlasts_an_idle_release() {
     let program = with_state();
     let expected = run(&mut Gpu::new(&program, devices()[0].clone(), FEW, 1 << 30).unwrap(), &[5, 5]);
     let mut gpu = Gpu::new(&program, devices()[0].clone(), FEW, 1 << 30).unwrap();
-    gpu.reserve(100, 2).unwrap();
+    gpu.reserve([100, 2, 0]).unwrap();
     assert!(run(&mut gpu, &[5]) == expected[..expected.len() / 2]);
     gpu.release_weights();
     gpu.load_weights(&program).unwrap();

@@ -25,7 +25,7 @@ fn layer() -> Program {
         let mut project = |rows| program.push(Op::Linear(embedded, Linear { weight: matrix(rows, 96), bias: None }));
         let [queries, keys, values, logits] = [640, 160, 160, 6].map(&mut project);
         let queries = program.push(Op::Norm(queries, Norm { group: 160, weight: vec![1.0; 160], epsilon: 1e-6 }));
-        let shape = Attention { heads: 4, kv_heads: 1, head_dim: 160, mask: Mask::default() };
+        let shape = Attention::new(4, 1, 160);
         let attended = program.push(Op::attention([queries, keys, values], shape));
         let input = program.push(Op::Norm(attended, Norm { group: 640, weight: vec![1.0; 640], epsilon: 1e-6 }));
         let input = program.push(Op::Conv(input, Conv::new([0.3, 0.7].repeat(640), 2)));

@@ -9,10 +9,11 @@ use serde::{Deserialize, Serialize};
 
 use crate::download::has_size;
 use crate::repo::{is_plain, is_plain_path};
-use crate::selection::{is_gguf, is_mmproj};
+use crate::selection::first_model;
 use crate::{Error, Result};
 
-/// Version 2 adds subfolders and the parts of a split GGUF. In version 3, the first GGUF file may be an mmproj.
+/// Version 2 adds subfolders and the parts of a split GGUF. In version 3, the first GGUF file may be the model's
+/// mmproj or draft head.
 const NEWEST: u64 = 3;
 
 #[derive(Serialize, Deserialize)]
@@ -28,7 +29,7 @@ impl Manifest {
     pub fn new(commit: String, files: BTreeMap<String, u64>) -> Self {
         let ggufs: Vec<_> = files.keys().filter(|name| name.ends_with(".gguf")).collect();
         let version = match ggufs[..] {
-            [first, ..] if is_mmproj(first) => 3,
+            [first, ..] if Some(first) != first_model(files.keys()) => 3,
             _ if ggufs.len() > 1 || files.keys().any(|name| name.contains('/')) => 2,
             _ => 1,
         };
@@ -60,6 +61,6 @@ impl Manifest {
     }
 
     pub fn model_in(&self, folder: &Path) -> PathBuf {
-        self.files.keys().find(|name| is_gguf(name)).map_or(folder.to_owned(), |name| folder.join(name))
+        first_model(self.files.keys()).map_or(folder.to_owned(), |name| folder.join(name))
     }
 }

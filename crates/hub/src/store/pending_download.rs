@@ -10,7 +10,7 @@ use tempfile::TempDir;
 use super::{Manifest, Store, lock};
 use crate::client::RemoteFile;
 use crate::download::{adopt, can_link, download, has_size};
-use crate::selection::{INDEX, Selection, further_shards, is_mmproj, select};
+use crate::selection::{INDEX, Selection, further_shards, select};
 use crate::{Client, Error, FileHeader, Progress, Repo, Result, Silent, shared_cache};
 
 /// For one companion file, and for all of a model's headers together. Both are read into memory.
@@ -25,8 +25,8 @@ pub struct PendingDownload {
     commit: String,
     companions: Vec<RemoteFile>,
     weights: Vec<RemoteFile>,
-    /// The vision towers that are on offer for a GGUF model.
-    mmprojs: Vec<RemoteFile>,
+    /// The other files of a GGUF model's repository, such as vision towers.
+    others: Vec<RemoteFile>,
     /// Holds the companions until the download starts.
     scratch: TempDir,
     folder: PathBuf,
@@ -38,11 +38,9 @@ impl Store {
     /// Asks the hub for a model's list of files, and fetches all but the weights.
     pub fn prepare_download(&self, repo: &Repo, client: &Client) -> Result<PendingDownload> {
         let (commit, listed) = client.list(repo)?;
-        let (companions, weights, mmprojs) = match select(repo, &listed)? {
+        let (companions, weights, others) = match select(repo, &listed)? {
             Selection::Folder { companions, weights } => (companions, weights, Vec::new()),
-            Selection::Gguf(parts) => {
-                (Vec::new(), parts, listed.iter().filter(|file| is_mmproj(&file.path)).cloned().collect())
-            }
+            Selection::Gguf(parts) => (Vec::new(), parts, listed.clone()),
         };
         let (folder, manifest_path) = self.places(repo);
         let mut pending = PendingDownload {
@@ -53,7 +51,7 @@ impl Store {
             commit,
             companions,
             weights,
-            mmprojs,
+            others,
             folder,
             manifest_path,
         };
@@ -95,23 +93,22 @@ impl PendingDownload {
         self.manifest().model_in(self.scratch())
     }
 
-    /// Puts after the weights the mmproj that `choose` picks, given the model's path and those on offer.
-    pub fn add_mmproj(&mut self, choose: fn(&Path, &[PathBuf]) -> Option<PathBuf>) {
-        let paths: Vec<_> = self.mmprojs.iter().map(|file| self.scratch().join(&file.path)).collect();
+    /// Puts after the weights the file that `choose` picks, given the model's path and those on offer.
+    pub fn add_sidecar(&mut self, choose: impl Fn(&Path, &[PathBuf]) -> Option<PathBuf>) {
+        let paths: Vec<_> = self.others.iter().map(|file| self.scratch().join(&file.path)).collect();
         let chosen = choose(&self.path(), &paths).and_then(|chosen| paths.iter().position(|path| *path == chosen));
-        self.weights.extend(chosen.map(|index| self.mmprojs[index].clone()));
+        self.weights.extend(chosen.map(|index| self.others[index].clone()));
     }
 
-    /// As much of each weights file's start as `is_enough` wants, but for the first `skipped` files.
-    pub fn headers(&self, skipped: usize, is_enough: fn(&FileHeader) -> bool) -> Result<Vec<FileHeader>> {
-        let mut left = MOST_BYTES;
-        let fetch = |file: &RemoteFile| {
+    /// Adds the headers that are not yet `known`: as much of each weights file's start as `is_enough` wants.
+    pub fn add_headers(&self, known: &mut Vec<FileHeader>, is_enough: fn(&FileHeader) -> bool) -> Result<()> {
+        for file in self.weights.iter().skip(known.len()) {
+            let left = MOST_BYTES - known.iter().map(|header| header.bytes.len() as u64).sum::<u64>();
             let mut header = FileHeader { path: self.scratch().join(&file.path), size: file.size, bytes: Vec::new() };
             header.fill(&self.client, &self.url(file), left, is_enough)?;
-            left -= header.bytes.len() as u64;
-            Ok(header)
-        };
-        self.weights.iter().skip(skipped).map(fetch).collect()
+            known.push(header);
+        }
+        Ok(())
     }
 
     /// What the weights will add to the store.

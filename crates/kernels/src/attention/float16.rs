@@ -14,10 +14,14 @@ const F16_MAX: f32 = 65504.0;
 type Line = [[u16; LANES]; 2];
 const WIDE: usize = 2 * LANES;
 
-/// The f16 values that one head takes in a page: keys as `[dimension, token]`, then values as
-/// `[group of 32 dimensions, token, dimension]`. Both products then run without a sum across lanes.
-pub const fn head_len(dim: usize) -> usize {
-    (dim + dim.next_multiple_of(WIDE)) * KEYS_PER_PAGE
+/// In a page, a head has its keys as `[dimension, token]`, and its values as `[group of 32 dimensions, token,
+/// dimension]`. Both products then run without a sum across lanes.
+pub const fn keys_len(dim: usize) -> usize {
+    dim * KEYS_PER_PAGE
+}
+
+pub const fn values_len(groups: usize) -> usize {
+    groups * WIDE * KEYS_PER_PAGE
 }
 
 /// What f16 cannot hold is clamped.
@@ -37,7 +41,7 @@ pub fn store<I: Isa>(isa: I, key: &[f32], value: &[f32], token: usize, head: &mu
 }
 
 #[inline(always)]
-fn narrow<I: Isa>(isa: I, values: I::Floats) -> [u16; LANES] {
+pub fn narrow<I: Isa>(isa: I, values: I::Floats) -> [u16; LANES] {
     let mut bits = [0; LANES];
     isa.store_f16(isa.min(isa.splat(F16_MAX), isa.max(isa.splat(-F16_MAX), values)), &mut bits);
     bits
@@ -69,11 +73,12 @@ pub fn attend_split<I: Isa, const V: usize, const R: usize>(
     let (dim, padded, &KvSplit { first, keys, ref visible, .. }) = (job.dim, job.dim.next_multiple_of(WIDE), split);
     let page_count = keys.div_ceil(KEYS_PER_PAGE);
     let lines = |page: usize| -> &[Line] { bytemuck::cast_slice(split.pages[page]) };
+    let values = |page: usize| -> &[Line] { bytemuck::cast_slice(split.values[page]) };
 
     let queries: [&[f32]; R] = core::array::from_fn(|r| job.queries.row(first + r));
     let scale = isa.splat(1.0 / libm::sqrtf(dim as f32));
     for page in 0..page_count {
-        let next = if page + 1 < page_count { lines(page + 1) } else { &lines(0)[dim..] };
+        let next = if page + 1 < page_count { lines(page + 1) } else { values(0) };
         for first_vector in (0..2).step_by(V) {
             let next = (split.prefetches && first_vector == 0).then_some(next.as_ptr());
             let sums = accumulate(isa, [[isa.splat(0.0); V]; R], queries, (&lines(page)[..dim], first_vector), next);
@@ -97,10 +102,10 @@ pub fn attend_split<I: Isa, const V: usize, const R: usize>(
     weighted.fill(0.0);
     let weighted = weighted.as_chunks_mut::<LANES>().0;
     for page in 0..page_count {
-        let next = if page + 1 < page_count { &lines(page + 1)[dim..] } else { lines(SPLIT_PAGES) };
+        let next = if page + 1 < page_count { values(page + 1) } else { lines(SPLIT_PAGES) };
         let weights: [&[f32]; R] = core::array::from_fn(|r| &scores[r * SPLIT_KEYS + page * WIDE..]);
         let tokens = KEYS_PER_PAGE.min(keys - page * KEYS_PER_PAGE);
-        for (group, values) in lines(page)[dim..].chunks_exact(KEYS_PER_PAGE).enumerate() {
+        for (group, values) in (job.first_value_group()..).zip(values(page).chunks_exact(KEYS_PER_PAGE)) {
             for first_vector in (0..2).step_by(V) {
                 let at = |r: usize, v: usize| r * padded / LANES + 2 * group + first_vector + v;
                 let mut sums = [[isa.splat(0.0); V]; R];

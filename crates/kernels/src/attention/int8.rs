@@ -20,18 +20,24 @@ use crate::{BLOCK, Block, InputFormat, LANES};
 /// 32 by 32 codes, as `[step, vector, lane, byte]`. A key's lanes are tokens, and its codes are raised by 128. A value's
 /// lanes are dimensions, and its codes are signed.
 type Slab = [[Line; 2]; 8];
-type Line = [u8; LINE];
-const SLAB_LINES: usize = 16;
+pub type Line = [u8; LINE];
+pub const SLAB_LINES: usize = 16;
 /// A line of bf16 scales, and a slab.
-const KEY_LINES: usize = 1 + SLAB_LINES;
+pub const KEY_LINES: usize = 1 + SLAB_LINES;
 
-pub const fn head_len(dim: usize) -> usize {
-    (dim.div_ceil(BLOCK) * (KEY_LINES + SLAB_LINES) + 1) * LINE / size_of::<u16>()
+pub const NAN: u16 = 0x7FC0;
+
+pub const fn keys_len(dim: usize) -> usize {
+    dim.div_ceil(BLOCK) * KEY_LINES * LINE / size_of::<u16>()
+}
+
+pub const fn values_len(groups: usize) -> usize {
+    (1 + groups * SLAB_LINES) * LINE / size_of::<u16>()
 }
 
 /// The least bf16 that is no less than a positive number, as its bits and its value.
 #[inline(always)]
-fn round_up(scale: f32) -> (u16, f32) {
+pub fn round_up(scale: f32) -> (u16, f32) {
     // A NaN takes the floor too.
     let bits = (if scale >= 1e-30 { scale.min(1e38) } else { 1e-30 }.to_bits() + 0xFFFF) >> 16;
     (bits as u16, f32::from_bits(bits << 16))
@@ -39,7 +45,7 @@ fn round_up(scale: f32) -> (u16, f32) {
 
 /// The Hadamard transform of a block. It multiplies the product of two blocks by `BLOCK`.
 #[inline(always)]
-fn hadamard<I: Isa>(isa: I, values: &[f32], start: usize) -> [f32; BLOCK] {
+pub fn hadamard<I: Isa>(isa: I, values: &[f32], start: usize) -> [f32; BLOCK] {
     let mut halves = [[0.0; LANES]; 2];
     for half in 0..2 {
         isa.store(load_at(isa, values, start + half * LANES), &mut halves[half]);
@@ -54,7 +60,7 @@ fn hadamard<I: Isa>(isa: I, values: &[f32], start: usize) -> [f32; BLOCK] {
 }
 
 #[inline(always)]
-fn largest<I: Isa>(isa: I, values: &[f32]) -> f32 {
+pub fn largest<I: Isa>(isa: I, values: &[f32]) -> f32 {
     let mut max_scores = isa.splat(0.0);
     for start in (0..values.len()).step_by(LANES) {
         let vector = load_at(isa, values, start);
@@ -75,7 +81,6 @@ fn codes<I: Isa>(isa: I, values: &[f32], start: usize, scale: f32) -> [u8; BLOCK
 
 #[inline(always)]
 pub fn store<I: Isa>(isa: I, key: &[f32], value: &[f32], token: usize, head: &mut [u16]) {
-    const NAN: u16 = 0x7FC0;
     let lines: &mut [Line] = bytemuck::cast_slice_mut(head);
     let (keys, values) = lines.split_at_mut(key.len().div_ceil(BLOCK) * KEY_LINES);
     let (value_bits, value_scale) = round_up(largest(isa, value) / 127.0);
@@ -89,15 +94,21 @@ pub fn store<I: Isa>(isa: I, key: &[f32], value: &[f32], token: usize, head: &mu
         for (key, value) in key.iter().zip(&value[columns.clone()]) {
             is_finite &= key.is_finite() & value.is_finite();
         }
-        keys[0].as_chunks_mut().0[token] = (if is_finite { bits } else { NAN }).to_le_bytes();
-        let fours = keys[1..].as_flattened_mut().as_chunks_mut::<4>().0;
-        for (step, four) in codes(isa, key, 0, scale).as_chunks().0.iter().enumerate() {
-            fours[step * KEYS_PER_PAGE + token] = (u32::from_ne_bytes(*four) ^ 0x8080_8080).to_ne_bytes();
-        }
+        store_key(isa, key, (if is_finite { bits } else { NAN }, scale), token, keys);
         let fours = &mut values.as_flattened_mut().as_chunks_mut::<4>().0[token / 4 * BLOCK..][..BLOCK];
         for (four, code) in fours.iter_mut().zip(codes(isa, value, columns.start, value_scale)) {
             four[token % 4] = code;
         }
+    }
+}
+
+/// Writes 32 rotated dimensions of a key, with the bits and the value of their scale.
+#[inline(always)]
+pub fn store_key<I: Isa>(isa: I, key: &[f32; BLOCK], (bits, scale): (u16, f32), token: usize, lines: &mut [Line]) {
+    lines[0].as_chunks_mut().0[token] = bits.to_le_bytes();
+    let fours = lines[1..].as_flattened_mut().as_chunks_mut::<4>().0;
+    for (step, four) in codes(isa, key, 0, scale).as_chunks().0.iter().enumerate() {
+        fours[step * KEYS_PER_PAGE + token] = (u32::from_ne_bytes(*four) ^ 0x8080_8080).to_ne_bytes();
     }
 }
 
@@ -204,16 +215,16 @@ pub fn attend_split<I: Isa, const V: usize, const R: usize>(
     let scores: &mut [Scores; R] =
         bytemuck::cast_slice_mut(&mut scores[..R * SPLIT_KEYS]).first_chunk_mut().expect("there is room");
     score::<I, V, R>(isa, split, groups, queries, scores);
-    let softmaxes = weigh(isa, split, groups, scores, &mut weights);
-    add_values::<I, V, R>(isa, split, groups, &weights, weighted);
+    let softmaxes = weigh(isa, split, scores, &mut weights);
+    add_values::<I, V, R>(isa, split, job.first_value_group()..groups, &weights, weighted);
     softmaxes
 }
 
 /// The keys and the values of each page that some query sees.
 #[inline(always)]
-fn pages<'a, const R: usize>(split: &KvSplit<'a, R>, groups: usize) -> impl Iterator<Item = (&'a [Line], &'a [Line])> {
-    let pages = split.pages[..SPLIT_PAGES].iter().take(split.keys.div_ceil(KEYS_PER_PAGE));
-    pages.map(move |page| bytemuck::cast_slice(page).split_at(groups * KEY_LINES))
+fn pages<'a, const R: usize>(split: &KvSplit<'a, R>) -> impl Iterator<Item = (&'a [Line], &'a [Line])> {
+    let pages = split.pages.iter().zip(split.values).take(split.keys.div_ceil(KEYS_PER_PAGE));
+    pages.map(|(keys, values)| (bytemuck::cast_slice(keys), bytemuck::cast_slice(values)))
 }
 
 #[inline(always)]
@@ -225,7 +236,7 @@ fn score<I: Isa, const V: usize, const R: usize>(
     scores: &mut [Scores; R],
 ) {
     let queries: [&[Block]; R] = core::array::from_fn(|r| &queries[(split.first + r) * groups..][..groups]);
-    for (page, (keys, values)) in (0..SPLIT_PAGES).zip(pages(split, groups)) {
+    for (page, (keys, values)) in (0..SPLIT_PAGES).zip(pages(split)) {
         for r in 0..R {
             scores[r][page] = [[0.0; LANES]; 2];
         }
@@ -255,7 +266,6 @@ fn score<I: Isa, const V: usize, const R: usize>(
 fn weigh<I: Isa, const R: usize>(
     isa: I,
     split: &KvSplit<R>,
-    groups: usize,
     scores: &mut [Scores; R],
     weights: &mut [[Block; R]; SPLIT_PAGES],
 ) -> [Softmax; R] {
@@ -266,7 +276,7 @@ fn weigh<I: Isa, const R: usize>(
         softmaxes[r].max_score = if split.visible[r].is_empty() { 0.0 } else { largest };
     }
     let mut totals = [isa.splat(0.0); R];
-    for (page, (_, values)) in (0..SPLIT_PAGES).zip(pages(split, groups)) {
+    for (page, (_, values)) in (0..SPLIT_PAGES).zip(pages(split)) {
         let scales = [load_scales(isa, &values[0], 0), load_scales(isa, &values[0], 1)];
         for r in 0..R {
             for v in 0..2 {
@@ -304,15 +314,15 @@ fn weigh<I: Isa, const R: usize>(
 fn add_values<I: Isa, const V: usize, const R: usize>(
     isa: I,
     split: &KvSplit<R>,
-    groups: usize,
+    Range { start: first_group, end: groups }: Range<usize>,
     weights: &[[Block; R]; SPLIT_PAGES],
     weighted: &mut [f32],
 ) {
     let weighted: &mut [[[f32; LANES]; 2]] = bytemuck::cast_slice_mut(&mut weighted[..R * groups * BLOCK]);
     weighted.fill([[0.0; LANES]; 2]);
-    for (page, (weights, (_, values))) in weights.iter().zip(pages(split, groups)).enumerate() {
+    for (page, (weights, (_, values))) in weights.iter().zip(pages(split)).enumerate() {
         let next = split.pages.get(SPLIT_PAGES + page).filter(|next| split.prefetches && !next.is_empty());
-        for (group, values) in (0..groups).zip(values[1..].chunks_exact(SLAB_LINES)) {
+        for (group, values) in (first_group..groups).zip(values[1..].chunks_exact(SLAB_LINES)) {
             if let Some(next) = next {
                 prefetch_slab(isa, next.as_ptr().cast::<Line>().wrapping_add(group * KEY_LINES));
             }

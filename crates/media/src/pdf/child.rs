@@ -24,7 +24,7 @@ pub fn serve_reader() -> io::Result<()> {
     }
     let (mut input, mut out, mut bytes) = (io::stdin().lock(), io::stdout().lock(), Vec::new());
     let [side, least_pixels, most_pixels] = read_numbers(&mut input)?;
-    let image_config = (side > 0).then_some(ImageConfig { side, least_pixels, most_pixels });
+    let image_config = (side > 0).then_some(ImageConfig::nearest(side, least_pixels, most_pixels));
     input.read_to_end(&mut bytes)?;
     let mut send = |kind, [rows, columns]: [usize; 2], bytes: &[u8]| {
         write_numbers(&mut out, &[kind, rows, columns, bytes.len()])?;

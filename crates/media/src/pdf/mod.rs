@@ -13,10 +13,11 @@ use std::process::{Child, Command, Stdio};
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
-use dewar_program::{Image, ImageConfig};
+use dewar_program::{Image, ImageConfig, Sizing};
 
 pub use child::serve_reader;
 
+use crate::prepare::prepare;
 use crate::{Error, Page};
 
 /// `docs/images.md` lists these for users.
@@ -57,6 +58,20 @@ fn read_record(input: &mut impl Read) -> Option<Record> {
     input.read_exact(&mut bytes).ok().map(|()| (head, bytes))
 }
 
+/// The side of a token, and the least and the most pixels. Pages are drawn just as Qwen takes them, and are resized
+/// afterwards for other models.
+fn drawing_sizes(ImageConfig { side, most_pixels, sizing, .. }: ImageConfig) -> [usize; 3] {
+    if let Sizing::Nearest { least_pixels } = sizing { [side, least_pixels, most_pixels] } else { [1, 0, PAGE_PIXELS] }
+}
+
+fn drawn_page(rgb: Vec<u8>, grid: [usize; 2], image_config: ImageConfig) -> Image {
+    if let Sizing::Nearest { .. } = image_config.sizing {
+        Image::new(grid, rgb)
+    } else {
+        prepare(rgb, grid, image_config)
+    }
+}
+
 impl PdfReader {
     pub(crate) fn read(&self, bytes: &[u8], image_config: Option<ImageConfig>) -> Result<Vec<Page>, Error> {
         let mut command = Command::new(&self.command[0]);
@@ -66,7 +81,8 @@ impl PdfReader {
         std::os::unix::process::CommandExt::process_group(&mut command, 0);
         let mut child = command.spawn().map_err(|cause| Error::NoReader(cause.to_string()))?;
         let (mut input, mut output) = child.stdin.take().zip(child.stdout.take()).expect("both are piped");
-        let sizes = image_config.map_or([0; 3], |it| [it.side, it.least_pixels, it.most_pixels.min(PAGE_PIXELS)]);
+        let image_config = image_config.map(|own| own.within(PAGE_PIXELS));
+        let sizes = image_config.map_or([0; 3], drawing_sizes);
         std::thread::scope(|scope| {
             let (sender, records) = mpsc::sync_channel(0);
             scope.spawn(move || write_numbers(&mut input, &sizes).and_then(|()| input.write_all(bytes)));
@@ -100,8 +116,9 @@ impl PdfReader {
             };
             last_news = Instant::now();
             let fits = |image_config: ImageConfig| {
-                (1..=image_config.most_tokens()).contains(&(rows * columns))
-                    && len == 3 * rows * columns * image_config.side.pow(2)
+                let [side, least, most] = drawing_sizes(image_config);
+                (1..=ImageConfig::nearest(side, least, most).most_tokens()).contains(&(rows * columns))
+                    && len == 3 * rows * columns * side.pow(2)
             };
             let count = pages.len();
             match (kind, pages.last_mut()) {
@@ -111,7 +128,7 @@ impl PdfReader {
                     pages.push(Page { text: String::from_utf8_lossy(&bytes).into(), image: None });
                 }
                 (IMAGE, Some(page)) if count <= MOST_DRAWN_PAGES && image_config.is_some_and(fits) => {
-                    page.image = Some(Arc::new(Image::new([rows, columns], bytes)));
+                    page.image = image_config.map(|own| Arc::new(drawn_page(bytes, [rows, columns], own)));
                 }
                 (REFUSAL, _) => return Err(format!("{:.200}", String::from_utf8_lossy(&bytes))),
                 (END, _) => return Ok(pages),

@@ -2,7 +2,7 @@
 //! to the block, and to keys and values projected from the target model's hidden states.
 
 use dewar_formats::{Checkpoint, ModelMetadata, Quant, Result};
-use dewar_program::{DraftStyle, DynamicConv, Mask, Op, Program, Value};
+use dewar_program::{DraftStyle, DynamicConv, Mask, Op, Program, Reach, Value};
 
 use crate::audit::{self, same_size};
 use crate::decoder::Decoder;
@@ -96,7 +96,7 @@ fn masks(config: &Config) -> Result<Vec<Mask>> {
     let mask = |index: usize| {
         let slides = types.get(index) == Some(&"sliding_attention");
         let window = slides.then(|| config.size("sliding_window")).transpose()?;
-        Ok(Mask { skipped: 0, window, non_causal: !causal.unwrap_or(slides) })
+        Ok(Mask { skipped: 0, window, reach: if causal.unwrap_or(slides) { Reach::Causal } else { Reach::Segment } })
     };
     (0..config.size("num_hidden_layers")?).map(mask).collect()
 }

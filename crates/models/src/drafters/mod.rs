@@ -14,10 +14,11 @@ pub use vocabulary::{TokenMap, attach_short_head, likely_tokens};
 
 use crate::Model;
 use crate::audit::same_size;
+use crate::families::gemma4::assistant::is_assistant;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Kind {
-    /// An MTP head that is stored without its model.
+    /// An MTP head that is stored without its model, or Gemma 4's drafter.
     Head,
     Dflash,
     /// A whole model. If its tokenizer differs, the caller must use `attach_model`.
@@ -30,7 +31,7 @@ pub fn kind(drafter: &Checkpoint) -> Kind {
     });
     match drafter.shape("hidden_norm.weight").is_some() || drafter.settings().get("dflash_config").is_some() {
         true => Kind::Dflash,
-        false if has_head(drafter) && !has_layers => Kind::Head,
+        false if has_head(drafter) && !has_layers || is_assistant(drafter) => Kind::Head,
         false => Kind::Model,
     }
 }

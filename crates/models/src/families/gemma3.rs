@@ -1,13 +1,14 @@
 //! Gemma 3: sandwich norms, GeGLU and scaled embeddings, with a sliding window in five layers of six.
 
 use dewar_formats::Result;
-use dewar_program::{Attention, Glu};
+use dewar_program::{Attention, Glu, Reach};
 
 use super::qwen3;
 use crate::attention::SelfAttention;
 use crate::audit::ENCODER_TENSORS;
 use crate::decoder::Decoder;
 use crate::layer::Layer;
+use crate::towers::siglip;
 use crate::{Config, Family, Model, Weights};
 
 pub const GELU: &str = "gelu_pytorch_tanh";
@@ -15,6 +16,7 @@ pub const GELU: &str = "gelu_pytorch_tanh";
 const LAYERS_OF_27B: usize = 62;
 
 pub const FAMILY: Family = Family {
+    tower: Some(&siglip::GEMMA3),
     // The published files with vision leave all of these out.
     defaults: &[
         ("vocab_size", "262208"),
@@ -49,6 +51,7 @@ fn build(config: &Config, root: &Weights) -> Result<Model> {
     let (windows, shape) =
         (config.windows(|index| (index + 1) % period != 0)?, Decoder::without_positions(config)?.attention);
     let mut decoder = decoder(config, shape)?.with_two_ropes(root, [shape.head_dim; 2])?;
+    decoder.attention.mask.reach = Reach::Image;
     decoder.norm_weight_offset = f32::from(!root.is_gguf());
     let unstated = if windows.len() == LAYERS_OF_27B { decoder.hidden / shape.heads } else { shape.head_dim };
     let scale = Some(config.factor("query_pre_attn_scalar")?.unwrap_or(unstated as f32).sqrt().recip());

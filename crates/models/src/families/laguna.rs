@@ -2,7 +2,7 @@
 //! and a number of heads of their own.
 
 use dewar_formats::Result;
-use dewar_program::{Attention, Mask};
+use dewar_program::Attention;
 
 use super::qwen3;
 use crate::attention::{OutputGate, SelfAttention};
@@ -38,7 +38,7 @@ fn build(config: &Config, root: &Weights) -> Result<Model> {
     let (head_dim, keys) = (config.size("head_dim")?, ["num_attention_heads", "num_key_value_heads"]);
     let shape = |index| -> Result<_> {
         let (heads, kv_heads) = config.check_sharing(keys, config.size_at(keys[0], index)?, config.size(keys[1])?)?;
-        Ok(Attention { heads, kv_heads, head_dim, mask: Mask::default() })
+        Ok(Attention::new(heads, kv_heads, head_dim))
     };
     let logit_cap =
         config.settings.number("moe_router_logit_softcapping")?.map(|cap| cap as f32).filter(|&cap| cap > 0.0);

@@ -3,7 +3,7 @@
 mod deepseek;
 mod flint;
 mod gemma3;
-mod gemma4;
+pub mod gemma4;
 mod gpt_oss;
 mod granite;
 mod heads;
@@ -23,6 +23,7 @@ mod qwen3_moe;
 mod qwen3_next;
 mod qwen4_exp;
 mod smollm3;
+mod smolvlm;
 
 use dewar_formats::{Checkpoint, Container, ModelMetadata, Result};
 
@@ -31,6 +32,7 @@ use crate::{Config, Family};
 const FAMILIES: &[Family] = &[
     llama::FAMILY,
     smollm3::FAMILY,
+    smolvlm::FAMILY,
     granite::VERSION_3,
     granite::VERSION_4,
     qwen2::FAMILY,

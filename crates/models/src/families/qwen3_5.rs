@@ -7,10 +7,11 @@ use super::{heads, qwen3};
 use crate::attention::{OutputGate, SelfAttention};
 use crate::decoder::Decoder;
 use crate::layer::{FeedForward, Layer, Mixer};
-use crate::{Config, Family, Model, Weights};
+use crate::{Config, Family, Model, Weights, towers};
 
 pub const FAMILY: Family = Family {
     head: Some(heads::qwen3_5::dense),
+    tower: Some(&towers::qwen::TOWER),
     defaults: &[("partial_rotary_factor", "0.25")],
     assumes: &[("attn_output_gate", "true"), ("output_gate_type", "swish|silu"), ("num_experts", "0")],
     // `layer_types` overrides the interval.

@@ -6,6 +6,7 @@ use crate::Family;
 pub const FAMILY: Family = Family {
     model_types: &["qwen3_next"],
     gguf_architectures: &["qwen3next"],
+    tower: None,
     ignored_tensors: &[],
     ..qwen3_5_moe::FAMILY
 };

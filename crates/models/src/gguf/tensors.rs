@@ -22,6 +22,19 @@ const OUTER: Names = &[
     ("visual.merger.norm", "v.post_ln"),
     ("visual.merger.linear_fc1", "mm.0"),
     ("visual.merger.linear_fc2", "mm.2"),
+    ("visual.embeddings.patch_embedding", "v.patch_embd"),
+    ("visual.embeddings.position_embedding", "v.position_embd"),
+    ("visual.post_layernorm", "v.post_ln"),
+    ("visual.patch_embedder.input_proj", "v.patch_embd"),
+    ("visual.patch_embedder.position_embedding_table", "v.position_embd.weight"),
+    ("visual.std_bias", "v.std_bias"),
+    ("visual.std_scale", "v.std_scale"),
+    ("multi_modal_projector.mm_soft_emb_norm", "mm.soft_emb_norm"),
+    ("multi_modal_projector.mm_input_projection_weight", "mm.input_projection"),
+    ("embed_vision.embedding_projection", "mm.input_projection"),
+    ("connector.modality_projection.proj", "mm.model.fc"),
+    ("pre_projection", "nextn.pre_projection"),
+    ("post_projection", "nextn.post_projection"),
 ];
 
 /// Under `model.layers.N`
@@ -147,6 +160,28 @@ const VISION_BLOCK: Names = &[
     ("mlp.linear_fc2", "ffn_down"),
 ];
 
+/// Under `visual.encoder.layers.N`
+const VISION_LAYER: Names = &[
+    ("layer_norm1", "ln1"),
+    ("layer_norm2", "ln2"),
+    ("input_layernorm", "ln1"),
+    ("post_attention_layernorm", "attn_post_norm"),
+    ("pre_feedforward_layernorm", "ln2"),
+    ("post_feedforward_layernorm", "ffn_post_norm"),
+    ("self_attn.q_proj", "attn_q"),
+    ("self_attn.k_proj", "attn_k"),
+    ("self_attn.v_proj", "attn_v"),
+    ("self_attn.o_proj", "attn_out"),
+    ("self_attn.out_proj", "attn_out"),
+    ("self_attn.q_norm", "attn_q_norm"),
+    ("self_attn.k_norm", "attn_k_norm"),
+    ("mlp.fc1", "ffn_up"),
+    ("mlp.fc2", "ffn_down"),
+    ("mlp.gate_proj", "ffn_gate"),
+    ("mlp.up_proj", "ffn_up"),
+    ("mlp.down_proj", "ffn_down"),
+];
+
 /// Translates a tensor's or a module's name. Within a layer, the family's `own` names come first.
 pub fn tensor_name(checkpoint: &Checkpoint, published: &str, own: Names) -> String {
     let within = |(scope, stored, table): (&str, &str, Names)| {
@@ -157,6 +192,7 @@ pub fn tensor_name(checkpoint: &Checkpoint, published: &str, own: Names) -> Stri
         ("model.layers.", "blk", LAYER),
         ("backbone.layers.", "blk", BLOCK),
         ("visual.blocks.", "v.blk", VISION_BLOCK),
+        ("visual.encoder.layers.", "v.blk", VISION_LAYER),
     ];
     let layer = scopes.into_iter().find_map(within);
     let (prefix, local, tables) = layer.unwrap_or((String::new(), published, [&[], OUTER]));

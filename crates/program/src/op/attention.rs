@@ -15,6 +15,8 @@ pub struct Rope {
     pub frequencies: Vec<f32>,
     /// This is subtracted from each row's position.
     pub lag: usize,
+    /// Every row has the position of its segment's first.
+    pub is_pinned: bool,
     /// Each pair's M-RoPE axis: 0 for time (the default), 1 for height, 2 for width. They differ only within an image.
     pub axes: Vec<usize>,
     /// What the sines and cosines are multiplied by, as in YaRN and LongRoPE.
@@ -31,12 +33,13 @@ pub struct Temperature {
 
 impl Rope {
     pub fn new(head_dim: usize, frequencies: Vec<f32>) -> Self {
-        Self { head_dim, frequencies, lag: 0, axes: Vec::new(), amplitude: 1.0, temperature: None }
+        Self { head_dim, frequencies, lag: 0, is_pinned: false, axes: Vec::new(), amplitude: 1.0, temperature: None }
     }
 
     /// The sine and cosine of each pair's angle. The angle is an f32 product, as it is in training.
     pub fn sin_cos(&self, segment: &Segment, row: usize) -> impl Iterator<Item = (f32, f32)> + use<'_> {
-        let place = mrope_position(segment.image_spans, segment.position(row).saturating_sub(self.lag));
+        let position = if self.is_pinned { segment.start } else { segment.position(row) };
+        let place = mrope_position(segment.image_spans, position.saturating_sub(self.lag));
         let axes = self.axes.iter().chain(std::iter::repeat(&0));
         let growth = |Temperature { beta, period }| 1.0 + beta * libm::log1pf((place[0] / period) as f32);
         let amplitude = self.amplitude * self.temperature.map_or(1.0, growth);
@@ -59,6 +62,25 @@ pub struct Attention {
     pub kv_heads: usize,
     pub head_dim: usize,
     pub mask: Mask,
+    /// For latent attention (MLA): the column at which a key's latent starts, after its rotary part. The latent is the
+    /// value too, so only keys are cached. A result has zeros before that column.
+    pub latent_start: Option<usize>,
+}
+
+impl Attention {
+    /// Causal.
+    pub fn new(heads: usize, kv_heads: usize, head_dim: usize) -> Self {
+        Self { heads, kv_heads, head_dim, mask: Mask::default(), latent_start: None }
+    }
+
+    pub fn masked(self, mask: Mask) -> Self {
+        Self { mask, ..self }
+    }
+
+    /// The numbers that are cached for a token.
+    pub fn cached_width(self) -> usize {
+        self.kv_heads * self.head_dim * if self.latent_start.is_some() { 1 } else { 2 }
+    }
 }
 
 /// The attention mask. The default is causal.
@@ -68,16 +90,34 @@ pub struct Mask {
     pub skipped: usize,
     /// The sliding window: a query attends only to keys at a smaller distance than this.
     pub window: Option<usize>,
-    /// A query also attends to the later rows of its segment, which must then have only one branch.
-    pub non_causal: bool,
+    pub reach: Reach,
+}
+
+/// The last key that a query attends to. Fingerprints and GPU kernels know these by their numbers.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Reach {
+    /// Its own.
+    #[default]
+    Causal = 0,
+    /// That of its segment's last row. The segment must have only one branch.
+    Segment = 1,
+    /// Its own, or for a token of an image, the image's last. No segment may end inside an image.
+    Image = 2,
+    /// The last before its segment. The window ends there too.
+    BeforeSegment = 3,
 }
 
 impl Mask {
-    /// For a query at `position`, in a segment whose rows end before `end`.
-    pub fn visible(self, position: usize, end: usize) -> Range<usize> {
+    /// For a query at `position`, on a branch whose rows lie at `rows`. `image_end` is as `Segment::image_end`.
+    pub fn visible(self, position: usize, rows: Range<usize>, image_end: usize) -> Range<usize> {
         let window = self.window.unwrap_or(usize::MAX);
-        let end = if self.non_causal { end.min(position.saturating_add(window)) } else { position + 1 };
-        (position + 1).saturating_sub(window).max(self.skipped)..end
+        let (window_end, end) = match self.reach {
+            Reach::Causal => (position + 1, position + 1),
+            Reach::Segment => (position + 1, rows.end.min(position.saturating_add(window))),
+            Reach::Image => (position + 1, rows.end.min(image_end)),
+            Reach::BeforeSegment => (rows.start, rows.start),
+        };
+        window_end.saturating_sub(window).max(self.skipped)..end
     }
 }
 

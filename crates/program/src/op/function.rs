@@ -22,6 +22,8 @@ pub enum Function {
     Softplus,
     /// `cap * tanh(x / cap)`
     SoftCap(f32),
+    /// To the least and the most. A NaN stays.
+    Clamp([f32; 2]),
     /// Followed by an RMSNorm and `AddBias`, this makes a LayerNorm.
     SubtractMean,
     /// A row times a constant.
@@ -56,7 +58,7 @@ impl Function {
                 Self::Activate { .. } | Self::SquaredRelu | Self::Gelu | Self::TanhGelu | Self::SubtractMean,
                 &[width],
             ) => width,
-            (Self::Scale(_) | Self::Softplus | Self::SoftCap(_), &[width]) => width,
+            (Self::Scale(_) | Self::Softplus | Self::SoftCap(_) | Self::Clamp(_), &[width]) => width,
             (Self::Multiply, &[width, parts]) if width.is_multiple_of(parts) => width,
             (Self::AddBias(values), &[width]) if values.len() == width => width,
             (Self::Columns(columns), &[width]) if columns.end <= width => columns.len(),
@@ -85,6 +87,7 @@ impl Function {
             }
             Self::Softplus => out.iter_mut().zip(first).for_each(|(out, &x)| *out = softplus(x)),
             Self::SoftCap(cap) => out.iter_mut().zip(first).for_each(|(out, x)| *out = cap * libm::tanhf(x / cap)),
+            Self::Clamp([least, most]) => out.iter_mut().zip(first).for_each(|(out, x)| *out = x.clamp(least, most)),
             Self::Multiply if first.len() == second.len() => {
                 out.iter_mut().zip(first).zip(second).for_each(|((out, x), factor)| *out = x * factor);
             }

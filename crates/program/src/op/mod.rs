@@ -13,7 +13,7 @@ use std::sync::Arc;
 
 use dewar_formats::Matrix;
 
-pub use attention::{Attention, Indexer, Mask, Rope, Temperature};
+pub use attention::{Attention, Indexer, Mask, Reach, Rope, Temperature};
 pub use experts::{ExpertBiases, Experts, Routing, Scoring};
 pub use function::Function;
 pub use glu::Glu;
@@ -28,6 +28,21 @@ pub struct Value(pub usize);
 pub struct Linear {
     pub weight: Matrix,
     pub bias: Option<Vec<f32>>,
+}
+
+/// A token embedding that is too large to copy, and so is read from its file at each step.
+#[derive(Clone)]
+pub struct Lookup {
+    pub table: Matrix,
+    /// The tokens of an image have this one's row.
+    pub image_token: u32,
+}
+
+impl Lookup {
+    /// `token` is as `Step::text_token`.
+    pub fn apply(&self, token: Option<u32>, out: &mut [f32]) {
+        self.table.decode_row(token.unwrap_or(self.image_token) as usize, out);
+    }
 }
 
 /// RMSNorm over each run of `group` columns. The weight repeats if it is shorter than the row.
@@ -84,6 +99,7 @@ impl Activation {
 pub enum Op {
     /// The token embedding. An image's placeholder tokens take their rows from its `ImageSpan`.
     Embed(Matrix),
+    Lookup(Lookup),
     /// Rows of this width that the caller supplies with each segment, such as hidden states or image patches.
     InputEmbeddings(usize),
     Norm(Value, Norm),
@@ -113,6 +129,13 @@ pub enum Op {
         sinks: Option<Vec<f32>>,
         /// The result of an `Op::Indexer`. Where attention is sparse, these blocks replace the mask.
         top_blocks: Option<(Value, Indexer)>,
+    },
+    /// In a drafter's pass: attends to what the model's attention op of this number has cached, with
+    /// `Reach::BeforeSegment`. It writes nothing.
+    CrossAttention {
+        queries: Value,
+        layer: usize,
+        shape: Attention,
     },
     /// The indices of each row's top-k blocks, or zeros where attention is dense.
     Indexer {
@@ -166,11 +189,12 @@ pub enum Op {
 macro_rules! inputs {
     ($op:expr) => {
         match $op {
-            Op::Embed(_) | Op::InputEmbeddings(_) | Op::Ngrams(_) => vec![],
+            Op::Embed(_) | Op::Lookup(_) | Op::InputEmbeddings(_) | Op::Ngrams(_) => vec![],
             Op::Norm(input, _)
             | Op::Linear(input, _)
             | Op::GatedMlp { input, .. }
             | Op::Rope(input, _)
+            | Op::CrossAttention { queries: input, .. }
             | Op::Conv(input, _)
             | Op::TokenShift(input)
             | Op::SelectRows(input) => vec![input],

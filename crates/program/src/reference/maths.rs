@@ -57,8 +57,10 @@ pub fn apply_rope(row: &[f32], rope: &Rope, (segment, index): (&Segment, usize))
     out
 }
 
-pub fn attend(queries: &[f32], visible: &[(&[f32], &[f32])], shape: &Attention, sinks: Option<&[f32]>) -> Vec<f32> {
-    let dim = shape.head_dim;
+/// `entries` are the cache's, for the keys that the queries see.
+pub fn attend(queries: &[f32], entries: &[&[f32]], shape: &Attention, sinks: Option<&[f32]>) -> Vec<f32> {
+    let (dim, values_start) = (shape.head_dim, shape.cached_width() - shape.kv_heads * shape.head_dim);
+    let visible = Vec::from_iter(entries.iter().map(|&entry| (entry, &entry[values_start..])));
     let mut out = vec![0.0; queries.len()];
     for (head, (query, out)) in queries.chunks(dim).zip(out.chunks_mut(dim)).enumerate() {
         let first = head / (shape.heads / shape.kv_heads) * dim;
@@ -68,9 +70,10 @@ pub fn attend(queries: &[f32], visible: &[(&[f32], &[f32])], shape: &Attention, 
         let top = scores.iter().copied().fold(sink, f32::max);
         let weights: Vec<f32> = scores.iter().map(|score| libm::expf(score - top)).collect();
         let total = weights.iter().sum::<f32>() + libm::expf(sink - top);
-        for (weight, (_, values)) in weights.iter().zip(visible) {
+        for (weight, (_, values)) in weights.iter().zip(&visible) {
             out.iter_mut().zip(&values[first..]).for_each(|(out, value)| *out += weight / total * value);
         }
+        out[..shape.latent_start.unwrap_or(0)].fill(0.0);
     }
     out
 }

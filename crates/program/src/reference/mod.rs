@@ -2,16 +2,17 @@
 //! written for clarity.
 
 mod maths;
+mod states;
 
 use std::collections::HashMap;
-use std::ops::Range;
 
 use rayon::prelude::*;
 
 use crate::{
-    Executor, Fill, Footprint, Logits, Op, PAGE_TOKENS, Program, Segment, Snapshot, StateId, Step, StepError, Value,
+    Attention, Executor, Fill, Footprint, Logits, Op, Program, Segment, Snapshot, StateId, Step, StepError, Value,
 };
 use maths::{apply_rope, attend, combine, convolve, delta_rule, mamba, moe, normed, project, select_blocks};
+use states::States;
 
 /// Raise this with any change that moves a bit of the cached state, so that old disk caches miss.
 pub const NUMERICS_VERSION: &str = "reference, f32 cache, arithmetic 1";
@@ -24,105 +25,13 @@ pub struct Reference {
     logits: Vec<f32>,
 }
 
-/// A KV page holds an entry for each token of each attention or indexer op. A recurrent-state slot holds the state of
-/// each recurrent op.
-struct States {
-    /// Each op's part of a page or a slot: for the program, and then for each of its passes.
-    parts: Vec<Vec<Range<usize>>>,
-    /// The floats in a page, and in a slot.
-    lens: [usize; 2],
-    values: HashMap<StateId, Vec<f32>>,
-}
-
-/// Gives each op its range in a page or a slot, after the `lens` floats already in use. Also returns the new totals.
-fn lay_out(program: &Program, ops: &[Op], mut lens: [usize; 2]) -> (Vec<Range<usize>>, [usize; 2]) {
-    let mut stored = HashMap::new();
-    let part = |op: &Op| {
-        let (total, len) = match op {
-            Op::Attention { keys, values, shape, .. } | Op::Store { keys, values, shape } => {
-                let new = || {
-                    let start = lens[0];
-                    lens[0] += PAGE_TOKENS * 2 * shape.kv_heads * shape.head_dim;
-                    start..lens[0]
-                };
-                return stored.entry([*keys, *values]).or_insert_with(new).clone();
-            }
-            Op::Indexer { indexer, .. } => (&mut lens[0], PAGE_TOKENS * indexer.dim),
-            Op::MambaScan { scan, .. } => (&mut lens[1], scan.heads * scan.head_dim * scan.state_dim),
-            Op::Ngrams(ngrams) => (&mut lens[1], ngrams.history_len()),
-            Op::Conv(_, conv) => (&mut lens[1], conv.taps.len()),
-            Op::DeltaRule { rule, .. } => (&mut lens[1], rule.value_heads * rule.value_dim * rule.key_dim),
-            Op::TokenShift(input) => (&mut lens[1], program.shape(*input).width),
-            _ => return 0..0,
-        };
-        *total += len;
-        *total - len..*total
-    };
-    (ops.iter().map(part).collect(), lens)
-}
-
-impl States {
-    fn new(program: &Program) -> Self {
-        let (own, lens) = lay_out(program, program.ops(), [0; 2]);
-        let shared = lay_out(program, &program.ops()[..=program.output().0], [0; 2]).1;
-        let passes = program.passes().iter().map(|pass| lay_out(pass, pass.ops(), shared).0);
-        Self { parts: [own].into_iter().chain(passes).collect(), lens, values: HashMap::new() }
-    }
-
-    fn whole(&mut self, id: StateId) -> &mut Vec<f32> {
-        self.values.entry(id).or_insert_with(|| vec![0.0; self.lens[usize::from(matches!(id, StateId::Slot(_)))]])
-    }
-
-    /// Runs a recurrent op. A chain's rows update its slot in order. A tree's row replays its ancestors on a copy.
-    fn scan(
-        &mut self,
-        part: Range<usize>,
-        rows: &[(&Segment, Vec<usize>)],
-        update: impl Fn(usize, &mut [f32]) -> Vec<f32>,
-    ) -> Rows {
-        let output = |(row, (segment, path)): (usize, &(&Segment, Vec<usize>))| {
-            let state = &mut self.whole(StateId::Slot(segment.slot))[part.clone()];
-            if segment.parents.is_none() {
-                return update(row, state);
-            }
-            let mut copy = state.to_vec();
-            path.iter().fold(Vec::new(), |_, &row| update(row, &mut copy))
-        };
-        rows.iter().enumerate().map(output).collect()
-    }
-
-    /// Writes the chains' entries to their pages.
-    fn store(&mut self, part: &Range<usize>, step: Step, entries: &Rows) {
-        for (first, segment) in step.placed() {
-            for (row, at) in (first..).zip(segment.start..segment.end()) {
-                let (page, place) = place(part, segment, at);
-                self.whole(page)[place].copy_from_slice(&entries[row]);
-            }
-        }
-    }
-
-    /// The cache entries in order of position: those in the pages, the row's ancestors, the row, and the rows after it.
-    fn recall<'a>(
-        &'a self,
-        part: &Range<usize>,
-        (segment, path): &(&Segment, Vec<usize>),
-        entries: &'a Rows,
-    ) -> Vec<&'a [f32]> {
-        let places = (0..segment.start).map(|earlier| place(part, segment, earlier));
-        let own = path.iter().copied().chain(path[path.len() - 1] + 1..path[0] + segment.tokens.len());
-        places.map(|(page, place)| &self.values[&page][place]).chain(own.map(|row| &entries[row][..])).collect()
-    }
-}
-
 fn joined(parts: &[&Rows]) -> Rows {
     (0..parts[0].len()).map(|row| parts.iter().flat_map(|part| &part[row]).copied().collect()).collect()
 }
 
-/// Where a token's keys and values are.
-fn place(part: &Range<usize>, segment: &Segment, position: usize) -> (StateId, Range<usize>) {
-    let len = part.len() / PAGE_TOKENS;
-    let start = part.start + position % PAGE_TOKENS * len;
-    (StateId::Page(segment.pages[position / PAGE_TOKENS]), start..start + len)
+/// What the cache holds for each row.
+fn entries(keys: &Rows, values: &Rows, shape: &Attention) -> Rows {
+    if shape.latent_start.is_some() { keys.clone() } else { joined(&[keys, values]) }
 }
 
 impl Reference {
@@ -132,11 +41,11 @@ impl Reference {
 
     /// For steps of at most `rows` rows and `outputs` outputs. The scratch is an estimate.
     pub fn footprint(program: &Program, rows: usize, outputs: usize) -> Footprint {
-        let [page, slot] = States::new(program).lens.map(|len| len * size_of::<f32>());
+        let state = Footprint::of_state(program, States::new(program).lens.map(|len| len * size_of::<f32>()), rows);
         let matrices = program.matrices();
         let widest = matrices.iter().map(|matrix| matrix.cols()).max().unwrap_or(0);
         let floats = 8 * rows * widest + 4 * outputs * program.shape(program.output()).width;
-        Footprint { weights: matrices.iter().map(|matrix| matrix.size()).sum(), scratch: 4 * floats, page, slot }
+        Footprint { weights: matrices.iter().map(|matrix| matrix.size()).sum(), scratch: 4 * floats, ..state }
     }
 
     fn evaluate(&mut self, pass: Option<usize>, step: Step) -> Logits<'_> {
@@ -150,6 +59,14 @@ impl Reference {
             .map(|(segment, first, path)| (segment, path.into_iter().map(|row| first + row).collect()))
             .collect();
         let (tokens, positions): (Vec<_>, Vec<_>) = step.tokens().zip(step.positions()).unzip();
+        let visible = |shape: &Attention, row: usize| {
+            let (segment, position) = (rows[row].0, positions[row]);
+            shape.mask.visible(
+                position,
+                segment.start..segment.start + segment.tokens.len(),
+                segment.image_end(position),
+            )
+        };
         let last_reader: HashMap<Value, usize> = (program.ops().iter().enumerate())
             .flat_map(|(index, op)| op.inputs().into_iter().map(move |input| (input, index)))
             .chain([(program.output(), usize::MAX)])
@@ -170,6 +87,9 @@ impl Reference {
                         table.decode_row(tokens[row] as usize, out);
                     }
                 }),
+                Op::Lookup(lookup) => {
+                    each_row(lookup.table.cols(), &|row, out| lookup.apply(step.text_token(row), out))
+                }
                 Op::Norm(input, norm) => of(input).iter().map(|row| normed(row, norm)).collect(),
                 Op::Linear(input, linear) => project(of(input), linear),
                 Op::GatedMlp { input, gate, up, down, glu } => {
@@ -181,29 +101,30 @@ impl Reference {
                 }
                 Op::Experts { input, logits, experts } => moe(of(input), of(logits), experts),
                 Op::Attention { queries, keys, values, shape, sinks, top_blocks } => {
-                    let entries = joined(&[of(keys), of(values)]);
+                    let entries = entries(of(keys), of(values), shape);
                     states.store(&part, step, &entries);
                     let attend_row = |(row, query): (usize, &Vec<f32>)| {
-                        let (all, position) = (states.recall(&part, &rows[row], &entries), positions[row]);
                         let sparse = top_blocks
-                            .and_then(|(top_blocks, indexer)| indexer.visible(position, &of(&top_blocks)[row]));
-                        let runs =
-                            sparse.map_or_else(|| vec![shape.mask.visible(position, all.len())], Iterator::collect);
-                        let visible: Vec<_> =
-                            runs.into_iter().flatten().map(|at| all[at].split_at(all[at].len() / 2)).collect();
-                        attend(query, &visible, shape, sinks.as_deref())
+                            .and_then(|(top_blocks, indexer)| indexer.visible(positions[row], &of(&top_blocks)[row]));
+                        let runs = sparse.map_or_else(|| vec![visible(shape, row)], Iterator::collect);
+                        let recalled = states.recall(&part, &rows[row], &entries, runs.into_iter().flatten());
+                        attend(query, &recalled, shape, sinks.as_deref())
                     };
                     of(queries).par_iter().enumerate().map(attend_row).collect()
                 }
+                Op::CrossAttention { queries, shape, .. } => each_row(shape.heads * shape.head_dim, &|row, out| {
+                    let recalled = states.recall(&part, &rows[row], &[], visible(shape, row));
+                    out.copy_from_slice(&attend(&of(queries)[row], &recalled, shape, None));
+                }),
                 Op::Indexer { queries, keys, indexer } => {
                     states.store(&part, step, of(keys));
                     each_row(indexer.budget, &|row, out| {
-                        let keys = &states.recall(&part, &rows[row], of(keys))[..=positions[row]];
+                        let keys = &states.recall(&part, &rows[row], of(keys), 0..=positions[row]);
                         out.copy_from_slice(&select_blocks(&of(queries)[row], keys, *indexer));
                     })
                 }
-                Op::Store { keys, values, .. } => {
-                    states.store(&part, step, &joined(&[of(keys), of(values)]));
+                Op::Store { keys, values, shape } => {
+                    states.store(&part, step, &entries(of(keys), of(values), shape));
                     Vec::new()
                 }
                 Op::Conv(input, conv) => {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use dewar_cpu::{Kernels, KvDtype};
 use dewar_gpu::{Adapter, Counter, Device, Gpu, Method, Needs, SplitWatch, Traits, Tuning};
-use dewar_program::{Executor, Footprint, PAGE_TOKENS, Program, StepError};
+use dewar_program::{Executor, Footprint, PAGE_TOKENS, Program, STATE_KINDS, StepError};
 use rayon::ThreadPool;
 
 use super::pooled::Pooled;
@@ -85,9 +85,15 @@ fn with_stored(traits: Traits, stored: &BTreeMap<String, usize>) -> Tuning {
 
 fn padded_needs(Needs { footprint, largest_parts, most_cache, values_fit }: Needs) -> MemoryNeeds {
     // While a pool moves, its largest part is there twice.
-    let [page, slot] = [(footprint.page, largest_parts[0]), (footprint.slot, largest_parts[1])]
-        .map(|(size, part)| size + size.div_ceil(POOL_SLACK) + part);
-    MemoryNeeds { footprint, padded: Footprint { page, slot, ..footprint }, most_cache, step_fits: values_fit }
+    let sizes = footprint.sizes();
+    let [page, slot, window_page] =
+        STATE_KINDS.map(|kind| sizes[kind] + sizes[kind].div_ceil(POOL_SLACK) + largest_parts[kind]);
+    MemoryNeeds {
+        footprint,
+        padded: Footprint { page, slot, window_page, ..footprint },
+        most_cache,
+        step_fits: values_fit,
+    }
 }
 
 impl Backend for GpuBackend {
@@ -134,7 +140,8 @@ impl Backend for GpuBackend {
             dewar_gpu::check_row_counts(&mut gpu, program, vocab_size, limits.rows.min(memory.context))
         })?;
         if let Memory::Own { .. } = self.memory {
-            gpu.reserve(memory.context.div_ceil(PAGE_TOKENS) + 1, 2)?;
+            let window_pages = Needs::of(program, self.device.traits, limits).footprint.window_pages(memory.context);
+            gpu.reserve([memory.context.div_ceil(PAGE_TOKENS) + 1, 2, window_pages + 1])?;
         }
         let threads = self.pool.current_num_threads();
         let split = split

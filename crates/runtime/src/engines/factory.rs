@@ -61,15 +61,20 @@ impl EngineFactory {
         ffn_split.inspect(|_| log_split(&report));
 
         let prefill_rows = limits.rows - REPLY_ROWS;
-        let limits =
-            ModelLimits { vocab_size: self.vocab_size, context: memory.context, recurrent: footprint.slot > 0 };
+        let limits = ModelLimits {
+            vocab_size: self.vocab_size,
+            context: memory.context,
+            needs_checkpoints: footprint.needs_checkpoints(),
+        };
         let mut options = Options::new(limits, footprint, memory.cache);
         (options.prefill_rows, options.drafting) = (prefill_rows, self.drafters.drafting());
         options.least_prefill_rows = program.rows_for_all_experts().max(report.minimum_rows);
         if let Some((quota, fingerprint)) = cache_disk.zip(fingerprint) {
             let (folder, model) = (self.home.disk_cache()?, self.name.clone());
             let suffix = if report.state == SplitState::Split { ", with --ffn-split" } else { "" };
-            let numerics_version = backend.numerics_version() + suffix;
+            // An earlier release kept a sliding window's keys in ordinary pages.
+            let layout = if footprint.window_page > 0 { ", window pages" } else { "" };
+            let numerics_version = backend.numerics_version() + layout + suffix;
             options.disk = Some(DiskOptions { folder, quota, model, fingerprint, numerics_version });
         }
         if let Some((after, fingerprint)) = idle_release.zip(fingerprint) {

@@ -113,7 +113,7 @@ mod tests {
 
     impl Engine for Named {
         fn limits(&self) -> ModelLimits {
-            ModelLimits { vocab_size: 10, context: self.1, recurrent: false }
+            ModelLimits { vocab_size: 10, context: self.1, needs_checkpoints: false }
         }
 
         fn stats(&self) -> EngineStats {

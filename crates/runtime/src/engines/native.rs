@@ -52,11 +52,21 @@ impl LocalPlan {
             });
             (chat.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), running)
         });
-        let (chat, running) = (chat?, running.with_context(|| factory.path.display().to_string())?);
+        let (mut chat, running) = (chat?, running.with_context(|| factory.path.display().to_string())?);
 
         let place = format!("{} with {} threads", running.placement.backend.info().name(), host.threads());
-        let has_vision = running.placement.vision_bytes > 0 && chat.tokenizer.has_image_markup();
-        let images = factory.tower.as_ref().filter(|_| has_vision).map(|tower| tower.image_config);
+        let images =
+            factory.tower.as_ref().filter(|_| running.placement.vision_bytes > 0).map(|tower| tower.image_config);
+        let images = images.filter(|images| {
+            let is_known = chat.accept_images(images.markup);
+            if !is_known {
+                tracing::warn!(
+                    "the vision tower is left out: the tokenizer lacks `{}`",
+                    images.markup.opening.concat()
+                );
+            }
+            is_known
+        });
         let (engine, current) = with_failover(&factory, running, fallback);
         let mut service = Service::new(factory.name.clone(), chat, engine).with(media(images));
         (service.checks_arguments, service.agent_defaults) = (true, agent_defaults);

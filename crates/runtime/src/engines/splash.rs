@@ -59,7 +59,7 @@ impl SplashPlan {
     pub(super) fn load(self) -> Result<LoadedModel> {
         let release = self.release().map_or(String::new(), |version| format!(" {version}"));
         let Self { launch, model, config, mut chat, salts_conversations } = self;
-        let ModelConfig { max_memory: memory_limit, image_pixels, .. } = config;
+        let ModelConfig { max_memory: memory_limit, wants_vision, image_pixels, .. } = config;
         let named = ["<|endoftext|>", "<|im_end|>"].into_iter().filter_map(|text| chat.tokenizer.id(text));
         let vocabulary = Vocabulary {
             size: chat.tokenizer.id_limit() as usize,
@@ -82,10 +82,8 @@ impl SplashPlan {
             ane_ffn: status().get("ane_ffn").cloned(),
             ..DeviceInfo::default()
         };
-        let image_config =
-            child.image_config.filter(|_| chat.tokenizer.has_image_markup()).zip(image_pixels).map(|(own, most)| {
-                ImageConfig { least_pixels: own.least_pixels.min(most), most_pixels: own.most_pixels.min(most), ..own }
-            });
+        let image_config = child.image_config.filter(|own| wants_vision && chat.accept_images(own.markup));
+        let image_config = image_config.map(|own| own.within(image_pixels.unwrap_or(ImageConfig::USUAL_PIXELS)));
         let mut service = Service::new(model.name, chat, Box::new(child)).with(media(image_config));
         service.salts_conversations = salts_conversations;
         let info = ModelInfo { device: Box::new(device), ..ModelInfo::default() };

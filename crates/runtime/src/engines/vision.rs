@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use dewar_engine::Vision;
 use dewar_formats::{Checkpoint, Quant};
-use dewar_program::{Encoder, ImageConfig, Tower};
+use dewar_program::{Encoder, ImageConfig, ImageStyle, Tower};
 use rayon::ThreadPool;
 
 use super::watch;
@@ -17,6 +17,7 @@ use crate::plan::vision::VisionPlacement;
 #[derive(Clone)]
 pub struct LazyTower {
     pub image_config: ImageConfig,
+    style: ImageStyle,
     path: PathBuf,
     quant: Option<Quant>,
     stamp: [u8; 32],
@@ -26,20 +27,25 @@ pub struct LazyTower {
 impl LazyTower {
     pub fn new(tower: &Tower, path: &Path, quant: Option<Quant>) -> Self {
         let (image_config, stamp, output_size) = (tower.image_config, tower.stamp(), tower.output_size());
-        Self { image_config, path: path.into(), quant, stamp, output_size }
+        Self { image_config, style: tower.style, path: path.into(), quant, stamp, output_size }
     }
 
     pub fn on(self, models_backend: Arc<dyn Backend>, pool: Arc<ThreadPool>) -> Vision {
-        let largest_rows = self.output_size;
+        let (largest_rows, style) = (self.output_size, self.style);
         Vision {
             load: Box::new(move || pool.install(|| self.load(&*models_backend)).map_err(|cause| format!("{cause:#}"))),
             largest_rows,
+            style,
         }
     }
 
     fn load(&self, models_backend: &dyn Backend) -> Result<Encoder> {
-        let tower =
-            dewar_models::vision::load(&Checkpoint::open(&self.path)?, self.quant, self.image_config.most_pixels)?;
+        let tower = dewar_models::vision::load(
+            &Checkpoint::open(&self.path)?,
+            &[],
+            self.quant,
+            Some(self.image_config.most_pixels),
+        )?;
         let has_changed = || format!("{} has changed; restart the server to use it", self.path.display());
         let tower = &tower.filter(|tower| tower.stamp() == self.stamp).with_context(has_changed)?;
         let VisionPlacement { backend, limits, cache_bytes, .. } = VisionPlacement::new(tower, models_backend);

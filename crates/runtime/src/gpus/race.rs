@@ -52,7 +52,7 @@ fn model(width: usize) -> Program {
     };
     let norm = |input| Op::Norm(input, Norm { group: width, weight: vec![1.0; width], epsilon: 1e-6 });
     let (heads, inner) = (width / HEAD_DIM, width / 4 * 11);
-    let shape = Attention { heads, kv_heads: heads / 4, head_dim: HEAD_DIM, mask: Mask::default() };
+    let shape = Attention::new(heads, heads / 4, HEAD_DIM);
     let mut hidden = program.push(Op::Embed(linear(PROMPT_ROWS, width).weight));
     for _ in 0..LAYERS {
         let input = program.push(norm(hidden));

@@ -45,7 +45,7 @@ pub fn candidates(
 ) -> Result<Vec<Candidate>, PlanError> {
     let named =
         named.map(|named| Candidate { name: named.name.clone(), source: Some(named.clone()), is_mtp_head: false });
-    let head = if drafters::has_usable_head(own) { Some(None) } else { model.mtp_head().map(Some) };
+    let head = if drafters::has_usable_head(own) { Some(None) } else { model.mtp_head(own).map(Some) };
     let head = head.filter(|_| matches!(draft, Draft::Auto | Draft::Mtp));
     if *draft == Draft::Mtp && head.is_none() {
         return Err(PlanError::NoMtpHead { model: model.name.clone() });

@@ -138,8 +138,8 @@ impl<'a> Inputs<'a> {
     }
 
     fn load_tower(self, checkpoint: &Checkpoint, warnings: &mut Vec<Warning>) -> Option<Tower> {
-        let (quant, most_pixels) = (self.config.quant.flatten(), self.config.image_pixels?);
-        let tower = dewar_models::vision::load_from_headers(checkpoint, self.source.headers(), quant, most_pixels);
+        let ModelConfig { quant, wants_vision: true, image_pixels, .. } = *self.config else { return None };
+        let tower = dewar_models::vision::load(checkpoint, self.source.headers(), quant.flatten(), image_pixels);
         tower.map_err(|cause| warnings.push(Warning::BadVisionTower { cause: self.describe(cause) })).ok()?
     }
 

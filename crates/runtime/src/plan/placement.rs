@@ -5,7 +5,7 @@ use std::sync::Arc;
 use dewar_engine::{MemoryPlan, REPLY_ROWS, STEP_OUTPUTS, STEP_ROWS, Shortfall};
 use dewar_gpu::Share;
 use dewar_models::Model;
-use dewar_program::{Footprint, SplitShape};
+use dewar_program::{Footprint, PAGES, SLOTS, SplitShape, Tower, WINDOW_PAGES};
 
 use super::vision::VisionPlacement;
 use crate::backend::{Backend, DeviceMemory, MemoryNeeds, StepLimits};
@@ -105,15 +105,16 @@ fn place_on(
         let (backend, footprint) = (backend.clone(), needs.footprint);
         Ok((Placement { backend, limits, footprint, memory, vision_bytes, no_split }, needs.step_fits))
     };
-    let (plain, _) = with(STEP_ROWS, 0).map_err(Misfit::Memory)?;
+    let usual_rows = STEP_ROWS.max(model.tower.as_ref().map_or(0, Tower::indivisible_rows) + REPLY_ROWS);
+    let (plain, _) = with(usual_rows, 0).map_err(Misfit::Memory)?;
     let losing_nothing = |(rows, units)| {
         let (larger, step_fits) = with(rows, units).ok()?;
         let keeps_context = config.is_enough_context(larger.memory.context, model.context);
         (step_fits && keeps_context && larger.vision_bytes >= plain.vision_bytes).then_some(larger)
     };
     // A split is calibrated for the usual chunk size.
-    let splits = (1..=most_units).rev().map(|units| (STEP_ROWS, units));
-    let large_steps = backend.info().large_prefill_rows.map(|rows| (rows + REPLY_ROWS, 0));
+    let splits = (1..=most_units).rev().map(|units| (usual_rows, units));
+    let large_steps = backend.info().large_prefill_rows.map(|rows| (usual_rows.max(rows + REPLY_ROWS), 0));
     Ok(splits.chain(large_steps).find_map(losing_nothing).unwrap_or(plain))
 }
 
@@ -128,8 +129,8 @@ fn plan_memory(
 ) -> Result<MemoryPlan, Shortfall> {
     let padded = Footprint { scratch: padded.scratch + reserved, ..padded };
     // Pages set the ratio, since there are far more of them than slots.
-    let [with, without] =
-        if footprint.page > 0 { [padded.page, footprint.page] } else { [padded.slot, footprint.slot] };
+    let kind = [PAGES, WINDOW_PAGES].into_iter().find(|&kind| footprint.sizes()[kind] > 0).unwrap_or(SLOTS);
+    let [with, without] = [padded, footprint].map(|it| it.sizes()[kind]);
     let scale = |bytes: usize, by: usize, over: usize| {
         usize::try_from(bytes as u128 * by.max(1) as u128 / over.max(1) as u128).unwrap_or(usize::MAX)
     };
@@ -187,7 +188,7 @@ mod tests {
         let input = model.program.push(Op::InputEmbeddings(256));
         let (gate, up, down) = (linear(4096, 256), linear(4096, 256), linear(256, 4096));
         let output = model.program.push(Op::swiglu(input, [gate, up, down]));
-        let shape = dewar_program::Attention { heads: 1, kv_heads: 1, head_dim: 256, mask: Default::default() };
+        let shape = dewar_program::Attention::new(1, 1, 256);
         model.program.push(Op::attention([output; 3], shape));
         let plan = |splits: bool, context| {
             let config = ModelConfig { ffn_split: splits.then_some(Share::Auto), context, ..ModelConfig::default() };

@@ -8,8 +8,8 @@ use std::sync::Arc;
 use anyhow::Result;
 use dewar_formats::{Checkpoint, HEAD_FILES, HeaderOnlyFile};
 use dewar_hub::{FileHeader, PendingDownload, Repo, Source, Store};
+use dewar_models::Sidecar;
 use dewar_models::drafters::{self, Kind};
-use dewar_models::mmproj;
 
 use crate::config::NoDownloads;
 use crate::error::PlanError;
@@ -40,13 +40,16 @@ fn header_only(FileHeader { path, size, bytes }: FileHeader) -> HeaderOnlyFile {
     HeaderOnlyFile { path, size, head: bytes }
 }
 
-fn fetch_headers(download: &PendingDownload, skipped: usize) -> Result<Vec<HeaderOnlyFile>> {
-    let headers = download.headers(skipped, |header| header_only(header.clone()).holds_header())?;
-    Ok(headers.into_iter().map(header_only).collect())
+/// Returns all, with those that were `known`.
+fn fetch_headers(download: &PendingDownload, known: &mut Vec<FileHeader>) -> Result<Vec<HeaderOnlyFile>> {
+    download.add_headers(known, |header| header_only(header.clone()).holds_header())?;
+    Ok(known.iter().cloned().map(header_only).collect())
 }
 
-fn add_mmproj(download: &mut PendingDownload) {
-    download.add_mmproj(|model, files| Some(mmproj::choose(model, files)?.0));
+fn add_sidecars(download: &mut PendingDownload, is_wanted: impl Fn(&Sidecar) -> bool) {
+    for sidecar in Sidecar::ALL.into_iter().filter(is_wanted) {
+        download.add_sidecar(|model, files| Some(sidecar.choose(model, files)?.0));
+    }
 }
 
 fn cannot_download<E: Into<anyhow::Error>>(repo: &Repo) -> impl Fn(E) -> PlanError {
@@ -98,13 +101,12 @@ impl ModelSource {
             return Ok(Self::stored(repo, path));
         }
         let remote = || -> Result<_> {
-            let mut download = store.prepare_download(repo, &hub_settings::client()?)?;
-            let mut headers = fetch_headers(&download, 0)?;
+            let (mut download, mut known) = (store.prepare_download(repo, &hub_settings::client()?)?, Vec::new());
             // What is wrong with the model is for its plan to say.
-            if Checkpoint::from_headers(&download.path(), &headers).is_ok_and(|model| mmproj::is_usable(&model)) {
-                add_mmproj(&mut download);
-                headers.extend(fetch_headers(&download, headers.len())?);
+            if let Ok(model) = Checkpoint::from_headers(&download.path(), &fetch_headers(&download, &mut known)?) {
+                add_sidecars(&mut download, |sidecar| sidecar.suits(&model));
             }
+            let headers = fetch_headers(&download, &mut known)?;
             Ok(Remote { repo: repo.clone(), download, headers })
         };
         let _checking = observer.checking(repo);
@@ -118,7 +120,7 @@ impl ModelSource {
         let store = store(home)?;
         let download = || -> Result<_> {
             let mut pending = store.prepare_download(repo, &hub_settings::client()?)?;
-            add_mmproj(&mut pending);
+            add_sidecars(&mut pending, |_| true);
             Ok(pending.download(&mut *observer.download_progress(repo))?)
         };
         Ok(Self::stored(repo, store.find(repo)?.map_or_else(download, Ok).map_err(cannot_download(repo))?))
@@ -150,8 +152,13 @@ impl ModelSource {
         message.replace(&download.scratch().display().to_string(), &repo.id)
     }
 
-    /// The MTP head that has a file of its own in this folder.
-    pub(crate) fn mtp_head(&self) -> Option<Self> {
+    /// The model's MTP head, if that has a file of its own. `own` is the model's checkpoint.
+    pub(crate) fn mtp_head(&self, own: &Checkpoint) -> Option<Self> {
+        let beside = Sidecar::DraftHead.find(&self.path, self.headers()).filter(|_| Sidecar::DraftHead.suits(own));
+        beside.map(|(path, _)| Self { path, ..self.clone() }).or_else(|| self.head_in_folder())
+    }
+
+    fn head_in_folder(&self) -> Option<Self> {
         let is_there = |path: &PathBuf| path.is_file() || self.headers().iter().any(|file| file.path == *path);
         let path = HEAD_FILES.iter().map(|file| self.path.join(file)).find(is_there)?;
         Some(Self { path, ..self.clone() })
@@ -171,7 +178,7 @@ impl ModelSource {
 
     /// A drafter may also be an MTP head's file, or a folder with nothing else in it.
     pub(crate) fn open_drafter(&self) -> dewar_formats::Result<Checkpoint> {
-        if let Some(head) = self.mtp_head().filter(|_| !self.path.join("config.json").exists()) {
+        if let Some(head) = self.head_in_folder().filter(|_| !self.path.join("config.json").exists()) {
             return head.open_drafter();
         }
         if self.is_lone_tensors() { Checkpoint::tensors_from_headers(&self.path, self.headers()) } else { self.open() }

@@ -78,7 +78,7 @@ fn say(request: &Request, tokens: Vec<u32>, pace: Duration, sink: &mut dyn Sink)
 /// With the tokenizer and template in `folder`.
 pub fn service(folder: &Path, context: usize, script: Script) -> Service {
     let chat = Chat::load(&Checkpoint::open(folder).unwrap()).unwrap();
-    let limits = ModelLimits { vocab_size: chat.tokenizer.id_limit() as usize, context, recurrent: true };
+    let limits = ModelLimits { vocab_size: chat.tokenizer.id_limit() as usize, context, needs_checkpoints: true };
     let engine = Scripted { tokenizer: chat.tokenizer.clone(), limits, script };
     Service::new("scripted".into(), chat, Box::new(engine))
 }

@@ -3,7 +3,7 @@ use fastrand::Rng;
 use super::rig::*;
 use crate::draft::Drafting;
 use crate::native::sequence::CHECKPOINT_EVERY;
-use crate::{Priority, Request};
+use crate::{MemoryPlan, Priority, Request};
 
 #[test]
 fn a_plain_model_reuses_every_shared_token() {
@@ -124,15 +124,17 @@ fn a_thousand_turns_leave_memory_flat() {
 fn no_history_changes_a_reply_or_passes_the_budget() {
     const CONTEXT: usize = 768;
     let mut reused = 0;
-    for seed in 0..40 {
+    for seed in 0..80 {
         let (mut rng, folder) = (Rng::with_seed(seed), tempfile::tempdir().unwrap());
         let (recurrent, mut known) = (rng.bool(), vec![text(seed, 600)]);
+        let window = if seed < 40 { 0 } else { rng.usize(1..200) };
         for _restart in 0..3 {
-            let budget = 25 * PAGE + usize::from(recurrent) * 2 * SLOT + rng.usize(..3) * rng.usize(..40 * PAGE);
+            let setup = Setup { window, rows: rng.usize(5..300), ..Setup::new(recurrent) };
+            let budget = MemoryPlan::cache_for(setup.footprint(), CONTEXT) + rng.usize(..3) * rng.usize(..40 * PAGE);
             let disk = (rng.u8(..4) > 0).then(|| disk_options(folder.path()));
             let drafter = Scripted { recurrent, accuracy: 0.8, claimed: None, rng: rng.fork() };
             let drafting = if rng.u8(..3) == 0 { Drafting::new(vec![Box::new(drafter)]) } else { Drafting::default() };
-            let mut rig = Setup { budget, rows: rng.usize(5..300), drafting, disk, ..Setup::new(recurrent) }.start();
+            let mut rig = Setup { budget, drafting, disk, ..setup }.start();
             let mut clients = Vec::new();
             for _ in 0..25 {
                 let base = &known[rng.usize(..known.len())];
@@ -167,5 +169,5 @@ fn no_history_changes_a_reply_or_passes_the_budget() {
             rig.stop();
         }
     }
-    assert!(reused > 100_000, "{reused}");
+    assert!(reused > 200_000, "{reused}");
 }

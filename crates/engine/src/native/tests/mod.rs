@@ -5,3 +5,4 @@ mod disk;
 mod drafting;
 mod rig;
 mod scheduling;
+mod windows;

@@ -18,6 +18,7 @@ pub const VOCAB: usize = 64;
 pub const POISON: u32 = VOCAB as u32;
 pub const PAGE: usize = 8 * PAGE_TOKENS;
 pub const SLOT: usize = 3 * PAGE;
+pub const WINDOW_PAGE: usize = 2 * PAGE;
 /// A slot's first word is its state.
 const WORD: usize = 8;
 
@@ -65,13 +66,15 @@ pub struct World {
     pub time_per_pass: Duration,
     pub passes: usize,
     pub released: bool,
+    /// Window pages repeat the keys of this many tokens, and a step checks them.
+    window: usize,
     /// The next step panics, once it has written its state.
     pub has_fault: bool,
 }
 
 impl World {
     fn bytes(&mut self, id: StateId, slot: usize) -> &mut Vec<u8> {
-        self.memory.entry(id).or_insert_with(|| vec![0; if matches!(id, StateId::Page(_)) { PAGE } else { slot }]);
+        self.memory.entry(id).or_insert_with(|| vec![0; [PAGE, slot, WINDOW_PAGE][id.locate().0]]);
         self.peak_bytes = self.peak_bytes.max(self.memory.values().map(Vec::len).sum());
         self.memory.get_mut(&id).unwrap()
     }
@@ -82,6 +85,8 @@ impl World {
         let pages = &segment.pages[..segment.start.div_ceil(PAGE_TOKENS)];
         let mut keys: Vec<u64> =
             pages.iter().flat_map(|&page| words(StateId::Page(page))).take(segment.start).collect();
+        let in_window = |at: usize| words(segment.page_at(WINDOW_PAGES, at)).nth(at % PAGE_TOKENS).unwrap();
+        assert!((segment.start.saturating_sub(self.window)..segment.start).all(|at| in_window(at) == keys[at]));
         let mut state =
             if recurrent && segment.start > 0 { words(StateId::Slot(segment.slot)).next().unwrap() } else { 0 };
         for &row in rows {
@@ -94,11 +99,13 @@ impl World {
     fn write(&mut self, chain: &Segment, slot: usize) {
         let (keys, state) = self.read(chain, &chain.path(chain.tokens.len() - 1), slot > 0);
         chain.fresh_state().for_each(|id| self.bytes(id, slot).fill(0));
+        let kinds = if self.window > 0 { &[PAGES, WINDOW_PAGES][..] } else { &[PAGES] };
         let mut put = |id, index: usize, word: u64| {
             self.memory.get_mut(&id).unwrap()[index * WORD..][..WORD].copy_from_slice(&word.to_le_bytes())
         };
-        (chain.start..chain.end())
-            .for_each(|at| put(StateId::Page(chain.pages[at / PAGE_TOKENS]), at % PAGE_TOKENS, keys[at]));
+        for &kind in kinds {
+            (chain.start..chain.end()).for_each(|at| put(chain.page_at(kind, at), at % PAGE_TOKENS, keys[at]));
+        }
         if slot > 0 {
             put(StateId::Slot(chain.slot), 0, state);
         }
@@ -259,6 +266,8 @@ impl Client {
 
 pub struct Setup {
     pub recurrent: bool,
+    /// Zero for no sliding window.
+    pub window: usize,
     pub budget: usize,
     pub rows: usize,
     pub drafting: Drafting,
@@ -270,6 +279,7 @@ impl Setup {
     pub fn new(recurrent: bool) -> Self {
         Self {
             recurrent,
+            window: 0,
             budget: usize::MAX / 2,
             rows: 256,
             drafting: Drafting::default(),
@@ -278,11 +288,17 @@ impl Setup {
         }
     }
 
+    pub fn footprint(&self) -> Footprint {
+        let &Self { recurrent, window, rows, .. } = self;
+        let [slot, window_page] = [usize::from(recurrent) * SLOT, window.min(1) * WINDOW_PAGE];
+        Footprint { weights: 0, scratch: 0, page: PAGE, slot, window_page, window, rows }
+    }
+
     pub fn start(self) -> Rig {
-        let Self { recurrent, budget, rows, drafting, disk, idle_release } = self;
-        let (world, slot, began) = (Arc::<Mutex<World>>::default(), if recurrent { SLOT } else { 0 }, Instant::now());
+        let footprint @ Footprint { slot, .. } = self.footprint();
+        let Self { recurrent, window, budget, rows, drafting, disk, idle_release } = self;
+        let (world, began) = (Arc::new(Mutex::new(World { window, ..World::default() })), Instant::now());
         let executor = Box::new(Hasher { world: world.clone(), slot, logits: Vec::new() });
-        let footprint = Footprint { weights: 0, scratch: 0, page: PAGE, slot };
         let cache = KvCache::new(executor, footprint, budget, disk.map(|options| Disk::start(options).unwrap()));
         let time = world.clone();
         let scheduler = Scheduler::new(
@@ -292,7 +308,7 @@ impl Setup {
             idle_release,
             Box::new(move || began + time.lock().unwrap().elapsed),
         );
-        Rig { scheduler, world, recurrent }
+        Rig { scheduler, world, footprint, recurrent }
     }
 }
 
@@ -304,6 +320,7 @@ pub fn disk_options(folder: &Path) -> DiskOptions {
 pub struct Rig {
     pub scheduler: Scheduler,
     world: Arc<Mutex<World>>,
+    footprint: Footprint,
     pub recurrent: bool,
 }
 
@@ -318,8 +335,8 @@ impl Rig {
 
     pub fn submit(&mut self, request: Request) -> Client {
         let (events, limits) =
-            (Arc::default(), ModelLimits { vocab_size: VOCAB, context: 1 << 20, recurrent: self.recurrent });
-        self.scheduler.submit(Sequence::new(request.clone(), Box::new(Arc::clone(&events)), limits));
+            (Arc::default(), ModelLimits { vocab_size: VOCAB, context: 1 << 20, needs_checkpoints: true });
+        self.scheduler.submit(Sequence::new(request.clone(), Box::new(Arc::clone(&events)), limits, self.footprint));
         Client { request, events }
     }
 

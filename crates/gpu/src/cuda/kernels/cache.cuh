@@ -1,32 +1,49 @@
 // The 8-bit paged KV cache. Queries, keys and values get a Hadamard rotation, which spreads their few large dimensions,
-// and then one scale each. Their dimensions are padded to 64, 128 or 256.
+// and then one scale each. Their dimensions are padded to 64, 128, 256 or 512.
 //
 // In a page, each head has its keys as `[token, dimension]`, its values as `[dimension, token]`, and then the scales of
 // both as floats. The sparse-attention indexer has keys alone, in f16, as `[token, dimension]` padded to eight.
+//
+// A latent cache (MLA) has no values. Its latent stands as the key, and its rotary part, as `[token, dimension]` and
+// with a scale of its own, in the place of the value.
 
-constexpr u32 MOST_DIM = 256;
+constexpr u32 MOST_DIM = 512;
+constexpr u32 ROTARY_DIM = 64;
 constexpr u32 KEYS_IN_A_RUN = 64;
 constexpr u32 MOST_SPLITS = 128;
 // A quantized query is followed by a quad that starts with its scale. So is a KV split's result, by one that starts
 // with its largest score and its sum of weights.
 constexpr u32 TRAILER = 4;
 
+struct Paging {
+    // Padded.
+    u32 dim;
+    bool is_latent;
+};
+
+DEVICE u32 value_bytes(Paging paging) { return paging.is_latent ? ROTARY_DIM : paging.dim; }
+
+// In words. A latent's query has its rotary part last, and that part's scale second in its trailer.
+DEVICE u32 query_words(Paging paging) { return paging.dim / 4 + TRAILER + (paging.is_latent ? ROTARY_DIM / 4 : 0); }
+
 // In quads.
-DEVICE u32 head_start(u32 kv_index, u32 heads, u32 head, u32 dim) {
-    return (kv_index / PAGE * heads + head) * (4 * dim + PAGE / 2);
+DEVICE u32 head_start(u32 kv_index, u32 heads, u32 head, Paging paging) {
+    return (kv_index / PAGE * heads + head) * (2 * (paging.dim + value_bytes(paging)) + PAGE / 2);
 }
 
 struct Entry {
     u8* key;
-    // Its bytes are `PAGE` apart.
     u8* value;
+    // Between the value's bytes.
+    u32 value_stride;
     // The value's scale is `PAGE` further on.
     float* key_scale;
 };
 
-DEVICE Entry entry_at(const Launch& launch, u32 start, u32 token, u32 dim) {
-    u8* head = launch.state + 16 * u64(start);
-    return {head + token * dim, head + PAGE * dim + token, (float*)(head + 2 * PAGE * dim) + token};
+DEVICE Entry entry_at(const Launch& launch, u32 start, u32 token, Paging paging) {
+    u8 *keys = launch.state + 16 * u64(start), *values = keys + PAGE * paging.dim;
+    return {keys + token * paging.dim, values + token * (paging.is_latent ? ROTARY_DIM : 1),
+            paging.is_latent ? 1 : PAGE, (float*)(values + PAGE * value_bytes(paging)) + token};
 }
 
 DEVICE u16* index_key_at(const Launch& launch, u32 kv_index, u32 dim) {

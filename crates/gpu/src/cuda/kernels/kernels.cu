@@ -47,6 +47,8 @@ KERNEL(sort, THREADS, 1, SortParams, sort_routes)
 KERNEL(attend_64, 128, 3, AttendParams, attend<64>)
 KERNEL(attend_128, 128, 2, AttendParams, attend<128>)
 KERNEL(attend_256, 128, 2, AttendParams, attend<256>)
+KERNEL(attend_512, 128, 2, AttendParams, attend<512>)
+KERNEL(attend_latent, 128, 2, AttendParams, attend<512, true>)
 KERNEL(indexer, THREADS, 1, IndexerParams, select_blocks)
 
 KERNEL(convolve, THREADS, 1, ConvolveParams, convolve_rows)

@@ -6,6 +6,7 @@ enum class Opcode : u32 {
     Add,
     Bias,
     BroadcastMul,
+    Clamp,
     ClampedGate,
     Copy,
     DynamicConv,
@@ -68,9 +69,11 @@ DEVICE float gelu(float x) {
 DEVICE float tanh_gelu(float x) { return x * sigmoid(1.595769f * (x + 0.044715f * x * x * x)); }
 
 // The comparisons keep a NaN.
+DEVICE float clamped(float x, float low, float high) { return x > high ? high : x < low ? low : x; }
+
 DEVICE float clamped_gate(float up, float gate, float alpha, float limit) {
     gate = gate > limit ? limit : gate;
-    return ((up > limit ? limit : up < -limit ? -limit : up) + 1.0f) * gate * sigmoid(alpha * gate);
+    return (clamped(up, -limit, limit) + 1.0f) * gate * sigmoid(alpha * gate);
 }
 
 DEVICE float soft_cap(float x, float cap) { return cap * (2.0f * sigmoid(2.0f * x / cap) - 1.0f); }
@@ -181,6 +184,8 @@ DEVICE void run_instruction(const Instruction& it, Opcode code) {
         case Opcode::Bias: return by_column(it, [&](u32 at) { return a[at] + constant(it, at); });
         case Opcode::BroadcastMul:
             return by_column<4>(it, [&](u32 at) { return a[at % it.more[0]] * b[at / it.more[0]]; });
+        case Opcode::Clamp:
+            return by_column(it, [&](u32 at) { return clamped(a[at], constant(it, 0), constant(it, 1)); });
         case Opcode::ClampedGate:
             return by_column(it, [&](u32 at) { return clamped_gate(a[at], b[at], constant(it, 0), constant(it, 1)); });
         case Opcode::Copy: return by_column<4>(it, [&](u32 at) { return at < it.more[0] ? a[at] : 0.0f; });

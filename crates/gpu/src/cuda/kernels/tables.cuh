@@ -19,6 +19,8 @@ struct Row {
     u32 parent;
     // Its number among the rows of trees.
     u32 kept;
+    // The position after it, or after the image that it is part of.
+    u32 image_end;
 };
 
 // A path of `len` rows from a segment's root. The last `fresh` are consecutive, and on no earlier branch.

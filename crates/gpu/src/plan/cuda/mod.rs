@@ -4,5 +4,5 @@ mod attention;
 mod matmul;
 mod tail;
 
-pub use attention::MOST_HEAD_DIM;
+pub use attention::cuda_runs;
 pub use matmul::{kernel_for, tile_shapes};

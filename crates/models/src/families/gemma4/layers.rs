@@ -1,9 +1,9 @@
 //! The sizes of Gemma 4's layers. Folders give those of full layers apart, and GGUF those of sliding ones.
 
 use dewar_formats::Result;
-use dewar_program::{Attention, Mask};
+use dewar_program::{Attention, Mask, Reach};
 
-use crate::{Config, Weights};
+use crate::{Config, Weights, towers};
 
 #[derive(Clone, Copy)]
 pub struct LayerSizes {
@@ -25,6 +25,7 @@ pub fn read(config: &Config, root: &Weights) -> Result<(Vec<LayerSizes>, [usize;
     let (owners, sliding_dim) = (windows.len().saturating_sub(shared), config.size("sliding_head_dim")?);
     let keys_are_values = settings.flag("attention_k_eq_v")?.unwrap_or(false);
     let is_double_wide = settings.flag("use_double_wide_mlp")?.unwrap_or(false);
+    let is_bidirectional = towers::gemma4::is_bidirectional(config)?;
     let (full_dim, full_kv_heads) = full_heads(config, keys_are_values, &windows)?;
     let layer = |(index, &window): (usize, &Option<usize>)| {
         let keys = ["num_attention_heads", "num_key_value_heads"];
@@ -43,7 +44,8 @@ pub fn read(config: &Config, root: &Weights) -> Result<(Vec<LayerSizes>, [usize;
         let head_dim = if window.is_some() { sliding_dim } else { full_dim };
         let mlp_width =
             config.size_at("intermediate_size", index)? * if is_double_wide && index >= owners { 2 } else { 1 };
-        let attention = Attention { heads, kv_heads, head_dim, mask: Mask::default() };
+        let reach = if is_bidirectional && window.is_some() { Reach::Image } else { Reach::Causal };
+        let attention = Attention::new(heads, kv_heads, head_dim).masked(Mask { reach, ..Mask::default() });
         Ok(LayerSizes { attention, window, mlp_width, has_values, shares_with })
     };
     let layers: Vec<_> = windows.iter().enumerate().map(layer).collect::<Result<_>>()?;

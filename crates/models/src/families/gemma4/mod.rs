@@ -1,22 +1,25 @@
 //! Gemma 4: Gemma 3 with larger heads in its full layers. The MoE runs experts beside each MLP. The E-series shares the
 //! cache among its last layers, and gives each layer an embedding of its own.
 
+pub mod assistant;
 mod layers;
 
 use dewar_formats::Result;
-use dewar_program::{Function, Norm, Op, Scoring, Value};
+use dewar_program::{Function, Lookup, Norm, Op, Scoring, Value};
 
 use super::{gemma3, qwen3};
 use crate::attention::{KvSource, SelfAttention};
 use crate::decoder::Decoder;
 use crate::expert_weights::ExpertWeights;
-use crate::{Config, Family, Model, Weights, experts};
+use crate::{Config, Family, Model, Weights, experts, towers};
 use layers::LayerSizes;
 
 pub const FAMILY: Family = Family {
     model_types: &["gemma4", "gemma4_text"],
     gguf_architectures: &["gemma4"],
     build,
+    head: Some(assistant::build),
+    tower: Some(&towers::gemma4::TOWER),
     aliases: &[
         ("num_experts_per_tok", "top_k_experts"),
         ("moe_intermediate_size", "expert_intermediate_size"),
@@ -136,8 +139,12 @@ fn per_layer_inputs(decoder: &mut Decoder, body: &Weights, embedded: Value, laye
         return Ok(None);
     }
     let width = config.size(key)?;
-    let table = body.precise().table("embed_tokens_per_layer", config.size("vocab_size")?, layers * width)?;
-    let looked_up = decoder.program.push(Op::Embed(table));
+    let table = body.exact().table("embed_tokens_per_layer", config.size("vocab_size")?, layers * width)?;
+    table.expect_lookups();
+    let padding = config.settings.integer("pad_token_id")?.or(body.padding_token()?).unwrap_or(0);
+    let image_token = u32::try_from(padding).ok().filter(|&token| (token as usize) < table.rows());
+    let image_token = image_token.ok_or_else(|| config.settings.error("`pad_token_id` is outside the vocabulary"))?;
+    let looked_up = decoder.program.push(Op::Lookup(Lookup { table, image_token }));
     let looked_up = decoder.scaled(looked_up, (width as f32).sqrt());
     let projected = decoder.linear(embedded, &body.precise(), "per_layer_model_projection", layers * width)?;
     let projected = decoder.scaled(projected, (decoder.hidden as f32).sqrt().recip());

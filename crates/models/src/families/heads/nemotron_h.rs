@@ -1,13 +1,12 @@
 //! Nemotron-H's MTP head: an attention block and then a MoE block.
 
 use dewar_formats::Result;
-use dewar_program::{Op, Value};
+use dewar_program::Op;
 
-use crate::decoder::Decoder;
 use crate::families::nemotron_h::{self, Block, block};
-use crate::mtp::Head;
+use crate::mtp::{Head, HeadPass};
 
-pub fn build<'a>(head: &Head<'a>) -> Result<(Decoder<'a>, [Value; 2])> {
+pub fn build(head: &Head) -> Result<HeadPass> {
     let mut decoder = nemotron_h::decoder(head.config)?;
     let ([first, second], hidden) = ([0, 1].map(|index| head.layer("backbone", index)), decoder.hidden);
     let [embedded, before] = head.inputs(&mut decoder);
@@ -22,5 +21,5 @@ pub fn build<'a>(head: &Head<'a>) -> Result<(Decoder<'a>, [Value; 2])> {
     };
     let stream = block(&mut decoder, Block::Experts, &second, [stream, normed], false)?;
     let state = decoder.norm(stream, &second, "final_layernorm", hidden)?;
-    Ok((decoder, [state; 2]))
+    Ok(HeadPass::new(decoder, [state; 2]))
 }

@@ -1,13 +1,13 @@
 //! Qwen3.5's MTP head: one layer of gated attention, with a dense or MoE feed-forward block like its model's.
 
 use dewar_formats::Result;
-use dewar_program::{Op, Value};
+use dewar_program::Op;
 
 use crate::audit::same_size;
 use crate::decoder::{Decoder, mean};
 use crate::families::{qwen3_5, qwen3_5_moe};
 use crate::layer::{FeedForward, Layer};
-use crate::mtp::{Head, prefix};
+use crate::mtp::{Head, HeadPass, prefix};
 use crate::{Config, Weights};
 
 const INPUT_NORMS: [&str; 2] = ["pre_fc_norm_embedding", "pre_fc_norm_hidden"];
@@ -19,15 +19,15 @@ const LEAST_SHIFTED_MEAN: f32 = 0.15;
 /// norms.
 const REPAIR_MARGIN: f32 = 0.4;
 
-pub fn dense<'a>(head: &Head<'a>) -> Result<(Decoder<'a>, [Value; 2])> {
+pub fn dense(head: &Head) -> Result<HeadPass> {
     build(head, FeedForward::Mlp)
 }
 
-pub fn with_experts<'a>(head: &Head<'a>) -> Result<(Decoder<'a>, [Value; 2])> {
+pub fn with_experts(head: &Head) -> Result<HeadPass> {
     build(head, FeedForward::Experts(qwen3_5_moe::MOE))
 }
 
-fn build<'a>(head: &Head<'a>, feed_forward: FeedForward) -> Result<(Decoder<'a>, [Value; 2])> {
+fn build(head: &Head, feed_forward: FeedForward) -> Result<HeadPass> {
     let (Head { config, root, source, .. }, outer, layer) = (head, head.outer(), head.layer("model", 0));
     let mut decoder = Decoder::new(config, root)?;
     let hidden = decoder.hidden;
@@ -49,7 +49,7 @@ fn build<'a>(head: &Head<'a>, feed_forward: FeedForward) -> Result<(Decoder<'a>,
     let stream =
         Layer { feed_forward, ..Layer::attending(qwen3_5::ATTENTION) }.build(&mut decoder, &layer, stream, true)?;
     let state = decoder.norm(stream, &outer, "norm", hidden)?;
-    Ok((decoder, [state; 2]))
+    Ok(HeadPass::new(decoder, [state; 2]))
 }
 
 /// Each norm of the head, with the mean weight below which it must still be zero-centred.

@@ -2,13 +2,13 @@
 //! normalized separately, as in transformers, exllamav3 and llama.cpp; mlx-vlm normalizes them together.
 
 use dewar_formats::Result;
-use dewar_program::{Function, Op, Value};
+use dewar_program::{Function, Op};
 
 use crate::decoder::Decoder;
 use crate::families::qwen4_exp::{layer, mix, norm_weight_offset};
-use crate::mtp::Head;
+use crate::mtp::{Head, HeadPass};
 
-pub fn build<'a>(head: &Head<'a>) -> Result<(Decoder<'a>, [Value; 2])> {
+pub fn build(head: &Head) -> Result<HeadPass> {
     let (mut decoder, outer) = (Decoder::new(head.config, &head.root)?, head.outer().precise());
     decoder.norm_weight_offset = if head.is_own { norm_weight_offset(&head.root) } else { f32::from(!outer.is_gguf()) };
     let (hidden, count) = (decoder.hidden, head.config.size("hc_count")?);
@@ -30,5 +30,5 @@ pub fn build<'a>(head: &Head<'a>) -> Result<(Decoder<'a>, [Value; 2])> {
     let streams = decoder.program.push(Op::Join(streams));
     let streams = layer(&mut decoder, &head.layer("model", 0), streams, true, true)?;
     let mixed = mix(&mut decoder, &outer.at("hyper_connection_mixer"), streams, false)?.0;
-    Ok((decoder, [mixed, streams]))
+    Ok(HeadPass::new(decoder, [mixed, streams]))
 }

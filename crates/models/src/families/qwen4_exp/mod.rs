@@ -14,6 +14,7 @@ use crate::{Config, Family, Model, Weights};
 
 pub const FAMILY: Family = Family {
     head: Some(heads::qwen4_exp::build),
+    tower: qwen3_5::FAMILY.tower,
     assumes: &[
         ("attn_output_gate", "true"),
         ("output_gate_type", "sigmoid|swish|silu"),

@@ -1,0 +1,10 @@
+//! Each kind of vision encoder (tower).
+
+mod blocks;
+pub mod gemma4;
+mod processor;
+pub mod qwen;
+pub mod siglip;
+mod source;
+
+pub use source::{TowerKind, TowerSource};
