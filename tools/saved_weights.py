@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 import vision_configs
 from files import Json, write_json
+from safetensors.torch import load_file, save_file
 from tiny_text import write_tokenizer
 from tiny_weights import draw, model_class
 
@@ -52,6 +53,11 @@ def write_checkpoint(folder: Path, config: Json, seed: int) -> None:
         if tensor.is_floating_point():
             tensor.copy_(draw_for_family(name, tensor.shape, config["model_type"], rng))
     model.save_pretrained(folder)
+    if config["model_type"] == "gemma3" and "vision_config" in config:
+        # The published files have one more scope, which llama.cpp's converter expects.
+        saved = load_file(folder / "model.safetensors")
+        published = {name.replace("vision_tower.", "vision_tower.vision_model."): saved[name] for name in saved}
+        save_file(published, folder / "model.safetensors", metadata={"format": "pt"})
     # As its publisher would write it, which is often an older form than transformers saves.
     write_json(folder / "config.json", config)
     write_tokenizer(folder)
