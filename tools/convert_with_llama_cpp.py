@@ -27,6 +27,10 @@ def main(out_dir: Path, folders: list[Path]) -> None:
         prepare_metadata(model, vocab_only)
 
     text_model.prepare_metadata = with_tiny_vocabulary
+    # Published Gemma 4 models tie their head, so the converter of their mmproj does not expect one.
+    vision = importlib.import_module("conversion.base").MmprojModel
+    get_tensors = vision.get_tensors
+    vision.get_tensors = lambda model: (tensor for tensor in get_tensors(model) if tensor[0] != "lm_head.weight")
     convert = runpy.run_path(str(source / "convert_hf_to_gguf.py"))["main"]
     for folder in folders:
         start = [str(folder), "--outtype", "f32", "--outfile"]

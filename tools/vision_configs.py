@@ -34,7 +34,7 @@ SEEING: dict[str, Json] = {
     "smolvlm": with_vision(
         "idefics3",
         "Idefics3",
-        fixture_configs.LLAMA | {"tie_word_embeddings": False, "pad_token_id": 499},
+        fixture_configs.LLAMA | {"tie_word_embeddings": False, "pad_token_id": 499, "architectures": ["VLlama3ForCausalLM"]},
         SIGLIP | {"image_size": 32, "num_hidden_layers": 2, "layer_norm_eps": 1e-3},
         scale_factor=2,
         image_token_id=504,
