@@ -3,6 +3,7 @@
     convert_with_llama_cpp.py OUT_DIR FOLDER ...
 
 It knows a vocabulary by a hash, so it is told that theirs is a byte-level BPE that splits as Qwen3.5's does.
+Encoders keep their own.
 A folder with a `preprocessor_config.json` gets an mmproj too.
 """
 
@@ -23,7 +24,8 @@ def main(out_dir: Path, folders: list[Path]) -> None:
     prepare_metadata = text_model.prepare_metadata
 
     def with_tiny_vocabulary(model: Any, vocab_only: bool) -> None:
-        model.set_vocab, model.get_vocab_base_pre = model._set_vocab_gpt2, lambda _tokenizer: "qwen35"
+        if "BERT" not in model.model_arch.name:
+            model.set_vocab, model.get_vocab_base_pre = model._set_vocab_gpt2, lambda _tokenizer: "qwen35"
         prepare_metadata(model, vocab_only)
 
     text_model.prepare_metadata = with_tiny_vocabulary

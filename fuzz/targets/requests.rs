@@ -12,7 +12,7 @@ use dewar_server::{App, Config, ModelInfo, Service};
 use tokio::runtime::{Builder, Runtime};
 use tower::ServiceExt;
 
-const ROUTES: [&str; 9] = [
+const ROUTES: [&str; 11] = [
     "/v1/chat/completions",
     "/v1/responses",
     "/v1/messages",
@@ -22,6 +22,8 @@ const ROUTES: [&str; 9] = [
     "/v1/messages/count_tokens",
     "/apply-template",
     "/tokenize",
+    "/api/chat",
+    "/api/generate",
 ];
 
 /// It says the last few tokens that it may.
@@ -60,7 +62,7 @@ static ROUTERS: LazyLock<[Router; 6]> = LazyLock::new(|| {
         let mut service = Service::new("curt".into(), chat, Box::new(Curt));
         service.checks_arguments = true;
         service.defaults.coaching = Some(service.chat.tool_format().closer.is_some());
-        app.load(service, ModelInfo::default());
+        app.load(service, ModelInfo::default(), Default::default());
         dewar_server::router(app)
     })
 });

@@ -125,7 +125,8 @@ def serve(model, *flags):
 @pytest.fixture(scope="session", autouse=True)
 def home(tmp_path_factory):
     path = tmp_path_factory.mktemp("home")
-    os.environ["DEWAR_HOME"] = str(path)
+    # Models in other programs' stores would be run in place.
+    os.environ.update(DEWAR_HOME=str(path), OLLAMA_MODELS=str(path / "ollama"), HF_HUB_CACHE=str(path / "hub"))
     return path
 
 
@@ -142,6 +143,11 @@ def smol(home):
 
     folder = generated("smol", convert, weights.relative_to(home))
     return {"folder": weights.parent} | {kind: folder / f"smol-{kind}.gguf" for kind in GGUF_TYPES}
+
+
+def pulled(name, home):
+    """A model's folder, in a store apart from the one that `smol` searches."""
+    return Path(run(DEWAR, "pull", name, env=os.environ | {"DEWAR_HOME": str(home)}).stdout.strip())
 
 
 @pytest.fixture(scope="session")

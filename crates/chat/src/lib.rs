@@ -8,6 +8,7 @@ mod conversation;
 mod defaults;
 mod grammar;
 mod images;
+mod infill;
 mod markup;
 mod option_labels;
 mod output;
@@ -35,6 +36,7 @@ pub use conversation::{Call, Conversation, Effort, Format, Message, Role, Tool, 
 pub use defaults::SamplingDefaults;
 pub use grammar::Guide;
 pub use images::Images;
+pub use infill::{Gap, Infill};
 pub use markup::{ReplyStart, ToolFormat};
 pub use option_labels::OptionLabel;
 pub use output::{Part, Parts};
@@ -43,7 +45,7 @@ pub use python::dumps;
 pub use surrogates::replace_lone_surrogates;
 pub use template::Date;
 pub use text_stream::TextStream;
-pub use tokenizer::Tokenizer;
+pub use tokenizer::{Framed, Tokenizer};
 
 use output::Parser;
 use prompt::{TemplateCapabilities, TokenCache};
@@ -75,6 +77,8 @@ pub struct Chat {
     pub tokenizer: Arc<Tokenizer>,
     pub end_tokens: Vec<u32>,
     pub defaults: SamplingDefaults,
+    /// `None` for a model without the tokens to fill in the middle.
+    pub infill: Option<Infill>,
     template: Option<Template>,
     caps: TemplateCapabilities,
     image_markup: &'static ImageMarkup,
@@ -127,6 +131,7 @@ impl Chat {
         let of_message = caps.markup.reasoning.envelope.and_then(|_| tokenizer.id(caps.markup.reasoning.end));
         end_tokens.retain(|&token| Some(token) != of_message);
         Self {
+            infill: Infill::find(&tokenizer, None),
             tokenizer,
             end_tokens,
             defaults,
@@ -188,7 +193,9 @@ impl Chat {
         let compile = |source| Template::new(metadata.file(), source, specials);
         let template =
             overrides.template(specials, || metadata.text("tokenizer.chat_template")?.map(compile).transpose())?;
-        Ok(Self::new(tokenizer, template, overrides.tool_format, end_tokens, SamplingDefaults::from_gguf(metadata)?))
+        let chat =
+            Self::new(tokenizer, template, overrides.tool_format, end_tokens, SamplingDefaults::from_gguf(metadata)?);
+        Ok(Self { infill: Infill::find(&chat.tokenizer, Some(metadata)), ..chat })
     }
 
     /// The prompt for the assistant's next turn. Conversations with different salts share no work. One that has far
@@ -227,13 +234,17 @@ impl Chat {
         self.template.is_some()
     }
 
+    pub fn template_source(&self) -> &str {
+        self.template.as_ref().map_or("", Template::source)
+    }
+
     /// A hash of the vocabulary, the end tokens and the template. Bundles keep it, so its recipe must stay as it is.
     pub fn digest(&self) -> blake3::Hash {
         let mut hasher = blake3::Hasher::new();
         for id in 0..self.tokenizer.id_limit() {
             hasher.update(&self.tokenizer.bytes(id)).update(&[0xFF, self.end_tokens.contains(&id).into()]);
         }
-        hasher.update(self.template.as_ref().map_or("", Template::source).as_bytes()).finalize()
+        hasher.update(self.template_source().as_bytes()).finalize()
     }
 
     pub fn tool_format(&self) -> &'static ToolFormat {

@@ -8,6 +8,8 @@ pub struct Stops {
     pub met: Option<String>,
     /// The text ends after the stop string, and not before.
     pub is_shown: bool,
+    /// No stop string counts for now.
+    pub is_paused: bool,
 }
 
 impl Stops {
@@ -18,6 +20,9 @@ impl Stops {
 
     /// The text that is now safe to show.
     pub fn push(&mut self, text: &str) -> String {
+        if self.is_paused {
+            return text.into();
+        }
         self.held += text;
         // The stop string that ends first wins, so the result does not depend on where tokens end.
         let found = self.stops.iter().filter_map(|stop| self.held.find(stop).map(|at| (at + stop.len(), at))).min();

@@ -16,6 +16,8 @@ pub struct TextStream {
     final_answer: Option<FinalAnswer>,
     stops: Stops,
     shows_controls: bool,
+    /// The tokens still to come before a stop string counts.
+    least_tokens: usize,
 }
 
 impl TextStream {
@@ -39,8 +41,14 @@ impl TextStream {
         self
     }
 
+    /// With stop strings ignored in its first tokens.
+    pub fn at_least(self, least_tokens: usize) -> Self {
+        Self { least_tokens, ..self }
+    }
+
     /// Adds what is now safe to show. Control tokens have no text, but for the tags that a parser reads.
     pub fn push(&mut self, tokenizer: &Tokenizer, token: u32, parts: &mut Parts) {
+        (self.stops.is_paused, self.least_tokens) = (self.least_tokens > 0, self.least_tokens.saturating_sub(1));
         let is_control = if self.parser.is_some() { tokenizer.is_hidden(token) } else { tokenizer.is_control(token) };
         if is_control && !self.shows_controls {
             return;

@@ -165,17 +165,13 @@ impl Cluster {
     /// name.
     pub fn holders(&self, name: &str) -> Vec<Member> {
         let members = self.members();
-        let called =
-            members.iter().filter_map(|(_, hello)| hello.model.as_ref()).filter(|served| served.is_called(name));
+        let called = members.iter().flat_map(|(_, hello)| hello.models()).filter(|served| served.is_called(name));
         let Some(model) =
             called.min_by_key(|served| (!served.is_exactly(name), &served.name)).map(|served| served.name.clone())
         else {
             return Vec::new();
         };
-        members
-            .into_iter()
-            .filter(|(_, hello)| hello.model.as_ref().is_some_and(|served| served.name == model))
-            .collect()
+        members.into_iter().filter(|(_, hello)| hello.models().any(|served| served.name == model)).collect()
     }
 
     /// Cache-aware routing: sorts by the longest prefix seen, and then by load. A member that does not answer in time
@@ -198,9 +194,9 @@ impl Cluster {
     }
 
     /// This machine's answer to one that asks with `hashes`.
-    pub fn hello(&self, model: Option<ServedModel>, load: usize, hashes: &PrefixHashes) -> Hello {
-        let depth = lock(&self.seen).depth(hashes);
-        Hello { instance: self.instance.clone(), machine: self.machine.clone(), model, load, depth }
+    pub fn hello(&self, mut others: Vec<ServedModel>, load: usize, hashes: &PrefixHashes) -> Hello {
+        let (depth, model) = (lock(&self.seen).depth(hashes), (!others.is_empty()).then(|| others.remove(0)));
+        Hello { instance: self.instance.clone(), machine: self.machine.clone(), model, others, load, depth }
     }
 
     pub fn remember(&self, hashes: &PrefixHashes) {
@@ -209,5 +205,5 @@ impl Cluster {
 }
 
 fn holds(hello: &Hello, model: &str) -> bool {
-    hello.model.as_ref().is_some_and(|served| served.is_called(model))
+    hello.models().any(|served| served.is_called(model))
 }

@@ -27,10 +27,19 @@ pub struct Hello {
     pub instance: String,
     pub machine: String,
     pub model: Option<ServedModel>,
+    /// Those that it serves beside its first.
+    #[serde(default)]
+    pub others: Vec<ServedModel>,
     /// The requests that run or wait there.
     pub load: usize,
     /// How many of the asker's prefix hashes its longest known prefix covers.
     pub depth: usize,
+}
+
+impl Hello {
+    pub fn models(&self) -> impl Iterator<Item = &ServedModel> {
+        self.model.iter().chain(&self.others)
+    }
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
@@ -40,6 +49,9 @@ pub struct ServedModel {
     pub context: usize,
     pub engine: String,
     pub vision: bool,
+    /// Empty from a release whose models all generate text.
+    #[serde(default)]
+    pub capabilities: Vec<String>,
 }
 
 impl ServedModel {

@@ -12,7 +12,10 @@ mod pool;
 mod second;
 mod stages;
 mod state;
+mod threads;
 mod weights;
+
+use std::sync::Arc;
 
 use dewar_program::{
     Executor, Fill, Footprint, Logits, PASS_OUTPUTS, Program, Segment, Snapshot, StateId, Step, StepError,
@@ -23,6 +26,7 @@ pub use dewar_kernels::{Kernels, KvDtype, Tier};
 pub use limits::Limits;
 pub use parallelism::Parallelism;
 pub use second::SecondCpu;
+pub use threads::Threads;
 
 use buffers::ActivationBuffers;
 use memory::Memory;
@@ -32,7 +36,7 @@ use stages::{Context, RopeTable, Scratch, Stage};
 use state::State;
 
 /// Raise this with any change that moves a bit of the cached state, or its layout, so that old disk caches miss.
-const NUMERICS_VERSION: u32 = 3;
+const NUMERICS_VERSION: u32 = 4;
 
 pub struct Cpu {
     kernels: Kernels,
@@ -42,7 +46,9 @@ pub struct Cpu {
     /// `None` while they are released.
     weights: Option<Memory>,
     state: State,
-    pool: Pool<Scratch>,
+    threads: Arc<Threads>,
+    /// The multiply-adds of one row.
+    row_work: usize,
     /// The state inputs of the last step's draft trees, stage after stage. `commit` replays the accepted rows.
     kept: Vec<f32>,
 }
@@ -50,6 +56,11 @@ pub struct Cpu {
 impl Cpu {
     /// Packs the weights. Nothing refers to the model's files afterwards.
     pub fn new(program: &Program, kernels: Kernels, threads: usize) -> Result<Self, StepError> {
+        Self::sharing(program, kernels, Arc::new(Threads::new(threads)))
+    }
+
+    /// The same, on threads that other models use too.
+    pub fn sharing(program: &Program, kernels: Kernels, threads: Arc<Threads>) -> Result<Self, StepError> {
         let (plans, weights) = plan::compile(program, kernels);
         Ok(Self {
             kernels,
@@ -57,7 +68,8 @@ impl Cpu {
             buffers: ActivationBuffers::default(),
             state: State::new(plans[0].state),
             plans,
-            pool: Pool::new(threads),
+            threads,
+            row_work: program.active_weights(),
             kept: Vec::new(),
         })
     }
@@ -68,7 +80,7 @@ impl Cpu {
         step: Step,
         mut visit: impl FnMut(&Stage, &Context, &mut Pool<Scratch>, &mut Vec<f32>),
     ) -> Result<(), StepError> {
-        let Self { kernels, plans, weights, buffers, state, pool, kept } = self;
+        let Self { kernels, plans, weights, buffers, state, threads, row_work, kept } = self;
         let plan = &plans[which];
         buffers.prepare(&plan.places, step)?;
         state.prepare(step)?;
@@ -76,11 +88,12 @@ impl Cpu {
         let (tokens, selected) = (&Vec::from_iter(step.tokens()), &Vec::from_iter(step.selected_rows()));
         let branches = &Vec::from_iter(step.segments.iter().map(Segment::branches));
         let rope_tables = &Vec::from_iter(plan.ropes.iter().map(|rope| RopeTable::new(rope, step)));
+        let mut turn = threads.take(row_work.saturating_mul(tokens.len()));
         for (index, stage) in plan.stages.iter().enumerate() {
             buffers.stage = index;
             let context =
                 Context { kernels: *kernels, weights, buffers, state, step, tokens, selected, branches, rope_tables };
-            visit(stage, &context, pool, kept);
+            visit(stage, &context, turn.pool(), kept);
         }
         Ok(())
     }
@@ -164,7 +177,7 @@ impl Executor for Cpu {
     }
 
     fn import(&mut self, ids: &[StateId], fill: &Fill) -> Result<(), StepError> {
-        self.state.import(ids, fill, &mut self.pool)
+        self.state.import(ids, fill, self.threads.take(0).pool())
     }
 
     fn release_weights(&mut self) {

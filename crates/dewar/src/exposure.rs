@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 use anyhow::{Context, Result, bail, ensure};
 use dewar_engine::disk::{MAX_AGE, MIN_TOKENS};
 use dewar_runtime::{EngineConfig, Home, LoadedModel};
-use dewar_server::{Access, App, ModelInfo, Summary, host_name};
+use dewar_server::{Access, App, Summary, host_name};
 use indicatif::HumanBytes;
 use ureq::http::Uri;
 
@@ -140,6 +140,6 @@ impl Exposure {
 
     /// Hands a model to the server that this describes.
     pub fn serve(&self, model: LoadedModel, app: &App) {
-        app.load(model.service, ModelInfo { summary: self.summary(None), ..model.info });
+        app.load(model.service, model.info, self.summary(None));
     }
 }

@@ -1,13 +1,15 @@
 //! Tokens in, tokens out: the `Engine` trait, and the native engine behind it.
 //!
 //! `native` has the scheduler, with continuous batching, chunked prefill and preemption. `cache` has the paged KV cache
-//! and the radix prefix cache, `disk` their disk tier, and `draft` speculative decoding.
+//! and the radix prefix cache, `disk` their disk tier, and `draft` speculative decoding. `encoding` is the engine of
+//! models that only read.
 //!
 //! Internal to Dewar: this API may change in any release.
 
 mod cache;
 pub mod disk;
 pub mod draft;
+mod encoding;
 mod guide;
 mod key;
 mod logprobs;
@@ -19,12 +21,14 @@ mod sampling;
 
 use std::sync::mpsc;
 
-pub use dewar_program::{Image, ImageConfig};
+pub use dewar_program::{Image, ImageConfig, Task};
+pub use encoding::EncoderEngine;
 pub use guide::{Guidance, Guide};
 pub use logprobs::TokenLogprobs;
 pub use memory_plan::{MemoryPlan, Shortfall};
 pub use native::{
-    ENCODER_CACHE_IMAGES, IdleRelease, Native, Options, PREFILL_ROWS, REPLY_ROWS, STEP_OUTPUTS, STEP_ROWS, Vision,
+    ENCODER_CACHE_IMAGES, IdleRelease, MAX_NUM_SEQS, Native, Options, PREFILL_ROWS, REPLY_ROWS, STEP_OUTPUTS,
+    STEP_ROWS, Vision,
 };
 pub use request::{
     DraftCounts, EngineStats, Event, Failure, FailureKind, Finish, ModelLimits, Priority, Request, ValidationError,
@@ -39,6 +43,10 @@ pub trait Engine: Send + Sync {
 
     /// Queues a request. Unless the sink closes first, its last event is `Finished` or `Failed`.
     fn submit(&self, request: Request, sink: Box<dyn Sink>) -> Result<(), ValidationError>;
+
+    /// Gives the KV cache another budget, which holds at least one whole context and at most what it started with.
+    /// Returns once it is within that.
+    fn limit_cache(&self, _bytes: usize) {}
 
     /// Ends all requests, and returns once what they leave is on disk.
     fn stop(&self);

@@ -15,6 +15,8 @@ pub struct Request {
     pub images: Vec<(usize, Arc<Image>)>,
     /// Generation also stops when the context is full.
     pub max_tokens: usize,
+    /// No end token is sampled among the first this many, unless a grammar allows nothing else.
+    pub min_tokens: usize,
     pub sampling: Sampling,
     /// Penalties count only this many of the latest tokens, like llama.cpp's `repeat_last_n`.
     pub penalty_window: Option<usize>,
@@ -27,8 +29,10 @@ pub struct Request {
     pub logprobs: Option<usize>,
     /// Asks for the prompt's logprobs too, if `logprobs` is set.
     pub score_prompt: bool,
-    /// Asks for these tokens' logits after the prompt.
+    /// Asks for these tokens' logits after the prompt. A model that embeds has its vector in their place.
     pub selected_logits: Vec<u32>,
+    /// For a text encoder: where the second text of a pair starts.
+    pub second_start: Option<usize>,
     /// Requests with different salts share nothing that is cached.
     pub cache_salt: Option<String>,
     pub priority: Priority,

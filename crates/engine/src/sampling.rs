@@ -44,6 +44,8 @@ impl Default for Sampling {
 
 /// Tokens this many nats behind the best are dropped unweighed. A million of them hold under 1e-7 of the mass.
 const NEGLIGIBLE: f32 = 30.0;
+/// The logit of a token that may not come yet. It is finite, so that a grammar can still force it.
+const POSTPONED: f32 = -1e9;
 /// XORed into the seed for the draw that follows a token that the grammar rejected.
 const SECOND_DRAW: u64 = 0x5EC0_D5EE_D5EC_0D5E;
 
@@ -60,13 +62,16 @@ pub(crate) struct Sampler {
     /// With a penalty window: its length, and the tokens in it, each marked `IN_PROMPT` or `IN_REPLY`.
     window: Option<(usize, VecDeque<(u32, usize)>)>,
     bias: Vec<(u32, f32)>,
+    /// Tokens that may not come before a position.
+    postponed: (Vec<u32>, usize),
     guide: Option<Box<dyn Guide>>,
 }
 
 impl Sampler {
     pub fn new(settings: Sampling, prompt: &[u32], window: Option<usize>) -> Self {
         let window = window.map(|len| (len, VecDeque::new()));
-        let mut sampler = Self { settings, seen: HashMap::new(), window, bias: Vec::new(), guide: None };
+        let mut sampler =
+            Self { settings, seen: HashMap::new(), window, bias: Vec::new(), postponed: (Vec::new(), 0), guide: None };
         prompt.iter().filter(|_| settings.repetition_penalty != 1.0).for_each(|&token| sampler.count(token, IN_PROMPT));
         sampler
     }
@@ -84,13 +89,20 @@ impl Sampler {
         Self { bias, guide, ..self }
     }
 
+    pub fn postponing(self, tokens: Vec<u32>, until: usize) -> Self {
+        Self { postponed: (tokens, until), ..self }
+    }
+
     pub fn forced_tokens(&mut self) -> Vec<u32> {
         self.guide.as_mut().map_or(Vec::new(), |guide| guide.forced_tokens())
     }
 
     /// Picks the token for `position` from finite logits, and counts it as part of the reply.
     pub fn pick(&mut self, logits: &[f32], position: usize) -> u32 {
-        let logits = self.adjust(logits);
+        let mut logits = self.adjust(logits);
+        for &token in self.postponed.0.iter().filter(|_| position < self.postponed.1) {
+            logits.to_mut().get_mut(token as usize).into_iter().for_each(|logit| *logit = POSTPONED);
+        }
         let mut token = self.settings.choose(&logits, position);
         if let Some(guide) = &mut self.guide {
             // Constrained decoding by rejection: most tokens pass the grammar, and a whole mask is slow to compute. So
@@ -115,8 +127,11 @@ impl Sampler {
     pub fn deciding_tokens(&self) -> Option<usize> {
         let Sampling { temperature, top_k, repetition_penalty, presence_penalty, frequency_penalty, .. } =
             self.settings;
-        let only_lowers =
-            self.bias.is_empty() && repetition_penalty >= 1.0 && presence_penalty >= 0.0 && frequency_penalty >= 0.0;
+        let only_lowers = self.bias.is_empty()
+            && self.postponed.0.is_empty()
+            && repetition_penalty >= 1.0
+            && presence_penalty >= 0.0
+            && frequency_penalty >= 0.0;
         let count = if temperature == 0.0 { 1 } else { top_k };
         (only_lowers && (1..=MOST_SHORTLISTED).contains(&count)).then_some(count)
     }

@@ -20,6 +20,18 @@ pub enum Dtype {
     Unsupported(String),
 }
 
+impl Dtype {
+    pub fn name(&self) -> String {
+        match self {
+            Self::Unsupported(name) => name.clone(),
+            Self::Blocks(kind) => kind.name(),
+            Self::Float(float) => float.name().into(),
+            Self::Fp8 => "F8_E4M3".into(),
+            integer => format!("{integer:?}"),
+        }
+    }
+}
+
 /// Unless the type is unsupported, `data` has exactly the size that `shape` and `dtype` call for.
 pub struct Tensor {
     pub name: String,
@@ -36,14 +48,7 @@ impl Tensor {
     }
 
     fn wrong_type(&self) -> Error {
-        let name = match &self.dtype {
-            Dtype::Unsupported(name) => name.clone(),
-            Dtype::Blocks(kind) => kind.name(),
-            Dtype::Float(float) => float.name().into(),
-            Dtype::Fp8 => "F8_E4M3".into(),
-            integer => format!("{integer:?}"),
-        };
-        self.error(format!("has the type {name}, which Dewar cannot run here"))
+        self.error(format!("has the type {}, which Dewar cannot run here", self.dtype.name()))
     }
 
     pub fn expect_type(&self, types: &[Dtype]) -> Result<()> {

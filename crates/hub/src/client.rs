@@ -61,8 +61,8 @@ impl Client {
         Ok(Self { agent: config.build().into(), endpoint: endpoint.trim_end_matches('/').into(), token, backoff })
     }
 
-    /// The commit that the revision names now, and all of its files.
-    pub(crate) fn list(&self, repo: &Repo) -> Result<(String, Vec<RemoteFile>)> {
+    /// The commit that a revision names.
+    pub(crate) fn commit(&self, repo: &Repo) -> Result<String> {
         #[derive(Deserialize)]
         struct Revision {
             sha: String,
@@ -74,7 +74,13 @@ impl Client {
         if !is_plain(&sha) {
             return Err(Error::Hub { url, cause: "the reply names no commit".into() });
         }
-        let tree = format!("{api}/tree/{sha}");
+        Ok(sha)
+    }
+
+    /// The commit that the revision names now, and all of its files.
+    pub(crate) fn list(&self, repo: &Repo) -> Result<(String, Vec<RemoteFile>)> {
+        let sha = self.commit(repo)?;
+        let tree = format!("{}/api/models/{}/tree/{sha}", self.endpoint, repo.id);
         let (mut files, mut url) = (Vec::new(), format!("{tree}?recursive=true"));
         for _ in 0..MOST_PAGES {
             let (page, next): (Vec<RemoteFile>, _) = self.json(&url, true)?;

@@ -5,10 +5,15 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::Deserialize;
 
 use crate::client::RemoteFile;
+use crate::repo::is_plain;
 use crate::{Error, Repo, Result};
 
 pub const INDEX: &str = "model.safetensors.index.json";
-const COMPANION_FILES: [&str; 10] = [
+const COMPANION_FILES: [&str; 14] = [
+    "1_Pooling/config.json",
+    "config_sentence_transformers.json",
+    "modules.json",
+    "sentence_bert_config.json",
     "config.json",
     "generation_config.json",
     "hf_quant_config.json",
@@ -38,9 +43,24 @@ pub fn select(repo: &Repo, files: &[RemoteFile]) -> Result<Selection> {
     let weights = at_top(&|path| is_model(path) || path == "mtp.safetensors");
     // A head beside GGUF files does not make a folder.
     if repo.variant.is_none() && (has(&is_model) || (is_indexed || !weights.is_empty()) && !has(&is_gguf)) {
-        return Ok(Selection::Folder { companions: at_top(&|path| COMPANION_FILES.contains(&path)), weights });
+        let companions = files.iter().filter(|file| COMPANION_FILES.contains(&&*file.path)).cloned().collect();
+        return Ok(Selection::Folder { companions, weights });
     }
     select_gguf(repo, files).map(Selection::Gguf)
+}
+
+/// For each GGUF model among `files`, the shortest variant that picks it.
+pub fn variants(id: &str, files: &[RemoteFile]) -> Vec<String> {
+    let models = files.iter().map(|file| file.path.as_str()).filter(|path| is_gguf(path) && !is_accessory(path));
+    let variant = |model: Stem| {
+        let name = file_name(model.0);
+        let picks_it = |variant: &&str| {
+            let repo = Repo { id: id.into(), variant: Some((*variant).into()), revision: None };
+            is_plain(variant) && select_gguf(&repo, files).is_ok_and(|parts| stem(&parts[0].path) == model)
+        };
+        name.rmatch_indices(['-', '.']).map(|(at, _)| &name[at + 1..]).chain([name]).find(picks_it).map(Into::into)
+    };
+    BTreeSet::from_iter(models.map(stem)).into_iter().filter_map(variant).collect()
 }
 
 /// The shards that `index` names beyond the `weights`. What is wrong with an index is for the loader to say.

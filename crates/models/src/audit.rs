@@ -54,6 +54,8 @@ pub fn check_assumptions(family: &Family, config: &Config) -> Result<()> {
         |class: &&str| ["CausalLM", "ConditionalGeneration", "LMHead"].iter().any(|end| class.contains(end));
     if let Some(classes @ [first, ..]) = config.outer.texts("architectures")?.as_deref()
         && !classes.iter().any(makes_text)
+        && !family.is_encoder
+        && config.purpose.pooling.is_none()
     {
         return Err(config.outer.error(format!("`architectures` says `{first}`, which does not generate text")));
     }

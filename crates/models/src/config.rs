@@ -5,6 +5,7 @@ use serde_json::Value;
 
 use crate::gguf;
 use crate::names::Names;
+use crate::purpose::Purpose;
 
 pub struct Config {
     pub settings: ModelMetadata,
@@ -18,6 +19,7 @@ pub struct Config {
     pub interleaved_rope: bool,
     /// The user's `--context`.
     pub asked_context: Option<usize>,
+    pub purpose: Purpose,
 }
 
 impl Config {
@@ -31,6 +33,7 @@ impl Config {
             full_rotary: false,
             interleaved_rope: false,
             asked_context: None,
+            purpose: Purpose::default(),
         }
     }
 

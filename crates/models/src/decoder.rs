@@ -1,7 +1,7 @@
 //! The builder of a decoder's graph, with the parts that families share: embedding, RMSNorm, MLP and LM head.
 
 use dewar_formats::{Matrix, Result};
-use dewar_program::{Attention, Function, Glu, Linear, Norm, Op, Program, Rope, Value};
+use dewar_program::{Attention, Function, Glu, Linear, Norm, Op, Pooling, Program, Rope, Task, Value};
 
 use crate::model::DrafterInputs;
 use crate::{Config, Model, Weights, rope};
@@ -90,24 +90,36 @@ impl<'a> Decoder<'a> {
         [normed, mtp_state]: [Value; 2],
     ) -> Result<Model> {
         let (vocab_size, context) = (embedding.rows(), self.config.size("max_position_embeddings")?);
-        let head = match self.config.tied_head && !outer.has_own_head(&embedding)? {
-            true => Linear { weight: embedding.clone(), bias: None },
-            false => outer.precise().linear("lm_head", vocab_size, self.hidden)?,
+        let (mut task, tied) = (self.config.purpose.task.clone(), Linear { weight: embedding.clone(), bias: None });
+        let head = match &mut task {
+            Task::Embed { .. } if self.config.purpose.pooling != Some(Pooling::Last) => {
+                let source = self.config.stored_name("pooling_type");
+                return Err(self.config.settings.error(format!("a causal model's `{source}` must be its last token")));
+            }
+            Task::Embed { width, .. } => {
+                *width = self.hidden;
+                outer.skip("lm_head");
+                None
+            }
+            Task::YesOrNo { is_cut: true, .. } => {
+                outer.skip("lm_head");
+                Some(outer.exact().linear("cls.output", 2, self.hidden)?)
+            }
+            _ if self.config.tied_head && !outer.has_own_head(&embedding)? => Some(tied.clone()),
+            _ => Some(outer.precise().linear("lm_head", vocab_size, self.hidden)?),
         };
-        let logits = self.program.push(Op::Linear(normed, head.clone()));
-        let logits = self.scaled(logits, self.logit_scale);
-        if let Some(cap) = self.logit_cap {
-            self.apply(&[logits], Function::SoftCap(cap));
+        if let Some(head) = &head {
+            let logits = self.program.push(Op::Linear(normed, head.clone()));
+            let logits = self.scaled(logits, self.logit_scale);
+            if let Some(cap) = self.logit_cap {
+                self.apply(&[logits], Function::SoftCap(cap));
+            }
+        } else {
+            // A program's output is its last value.
+            self.apply(&[normed], Function::Scale(1.0));
         }
-        Ok(Model {
-            program: self.program,
-            vocab_size,
-            context,
-            tower: None,
-            unknown_settings: Vec::new(),
-            prefers_f16_kv: false,
-            for_drafters: DrafterInputs { embedding, head, hidden_states, mtp_state },
-        })
+        let for_drafters = DrafterInputs { embedding, head: head.unwrap_or(tied), hidden_states, mtp_state };
+        Ok(Model::new(self.program, context, task, for_drafters))
     }
 
     pub fn norm(&mut self, input: Value, weights: &Weights, module: &str, width: usize) -> Result<Value> {

@@ -30,6 +30,8 @@ pub struct Family {
     pub gguf_interleaved_rope: bool,
     /// Whether an 8-bit KV cache costs it so much accuracy that it has one only on request.
     pub prefers_f16_kv: bool,
+    /// Whether it reads a text both ways, and so generates none.
+    pub is_encoder: bool,
 }
 
 impl Family {
@@ -53,6 +55,7 @@ impl Family {
             gguf_names: &[],
             gguf_interleaved_rope: false,
             prefers_f16_kv: false,
+            is_encoder: false,
         }
     }
 }

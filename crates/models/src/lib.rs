@@ -20,6 +20,7 @@ mod mamba;
 mod model;
 mod mtp;
 mod names;
+mod purpose;
 mod rope;
 mod short_conv;
 mod sidecar;
@@ -27,7 +28,7 @@ mod towers;
 pub mod vision;
 mod weights;
 
-pub use load::{load, load_for};
+pub use load::{is_known_family, load, load_for};
 pub use model::Model;
 pub use sidecar::Sidecar;
 

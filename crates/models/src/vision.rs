@@ -1,5 +1,7 @@
 //! Loads a model's vision encoder, from its own folder or from its mmproj.
 
+use std::path::Path;
+
 use dewar_formats::{Checkpoint, Container, HeaderOnlyFile, ModelMetadata, Quant, Result};
 use dewar_program::Tower;
 
@@ -15,11 +17,22 @@ pub fn load(
     quant: Option<Quant>,
     most_pixels: Option<usize>,
 ) -> Result<Option<Tower>> {
+    load_with(model, None, header_only, quant, most_pixels)
+}
+
+/// The same for a model whose store names its `mmproj`.
+pub fn load_with(
+    model: &Checkpoint,
+    mmproj: Option<&Path>,
+    header_only: &[HeaderOnlyFile],
+    quant: Option<Quant>,
+    most_pixels: Option<usize>,
+) -> Result<Option<Tower>> {
     let (family, config) = families::detect(model)?;
     let (Some(kind), config) = (family.tower, &config) else { return Ok(None) };
     if model.container() == Container::Gguf {
-        let found = Sidecar::Mmproj.find(model.path(), header_only).filter(|_| Sidecar::Mmproj.suits(model));
-        let Some(found) = found else { return Ok(None) };
+        let found = mmproj.map(|path| (path.into(), true)).or_else(|| Sidecar::Mmproj.find(model.path(), header_only));
+        let Some(found) = found.filter(|_| Sidecar::Mmproj.suits(model)) else { return Ok(None) };
         let file = mmproj::open(model, found, header_only)?;
         let (root, settings) = (Weights::new(&file, quant).precise(), mmproj::translate(&file, kind.projector)?);
         let (tower, processor) = (root.at("visual"), settings.clone());

@@ -35,6 +35,8 @@ impl<'a> Weights<'a> {
             (self.at("language_model.model"), self.at("language_model"))
         } else if self.has_scope("language_model.layers") {
             (self.at("language_model"), self.at("language_model"))
+        } else if self.has_scope("layers") && self.has_scope("embed_tokens") {
+            (self.clone(), self.clone())
         } else if self.has_scope("model.text_model") {
             (self.at("model.text_model"), self.clone())
         } else {

@@ -12,6 +12,7 @@ mod program;
 pub mod reference;
 mod split;
 mod step;
+mod task;
 mod tower;
 
 pub use attach::DraftStyle;
@@ -28,4 +29,5 @@ pub use step::{
     Branch, Logits, PAGE_TOKENS, PAGES, PageId, RecurrentSlot, SLOTS, STATE_KINDS, Segment, StateId, Step,
     WINDOW_PAGES, first_window_page,
 };
+pub use task::{Pooling, Task, TextEncoder};
 pub use tower::{Encoder, Positions, Tower, TowerParts};

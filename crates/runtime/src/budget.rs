@@ -29,6 +29,12 @@ impl MemoryBudget {
         Self { on_cpu, on_gpu, is_cuda: host.gpu().is_some_and(|gpu| gpu.info().is_cuda()), context: config.context }
     }
 
+    /// For several models together: in the machine's memory, and in a card's own.
+    pub(crate) fn shared(host: &Host, config: &ModelConfig) -> [usize; 2] {
+        let on_card = host.gpu().and_then(|gpu| DeviceMemory::of(&**gpu, host.memory).own).unwrap_or(0);
+        [host.memory / 4 * 3, on_card].map(|own| config.max_memory.unwrap_or(own))
+    }
+
     /// The hub is not asked. `None` if the catalog has no figures for the entry.
     pub fn fits(self, entry: &Entry) -> Option<bool> {
         let needs = entry.needs?;

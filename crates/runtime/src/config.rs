@@ -48,6 +48,8 @@ pub struct ModelConfig {
     /// An alias, a repository or a path. `None` asks for the best model that fits.
     pub model: Option<PathBuf>,
     pub context: Option<usize>,
+    /// Among several models: the longest that its context may be. A `context` beyond its own is then no error.
+    pub context_cap: Option<usize>,
     pub max_memory: Option<usize>,
     /// `None` leaves it to the catalog, and `Some(None)` runs the weights as they are stored.
     pub quant: Option<Option<Quant>>,
@@ -69,6 +71,13 @@ impl ModelConfig {
     /// The name of the file that replaces the model's template. Its folder is nobody else's business.
     pub fn template_name(&self) -> Option<String> {
         Some(self.template.template.as_ref()?.file_name()?.to_string_lossy().into())
+    }
+
+    /// For a server's other models: without what was meant for its first alone.
+    pub fn for_any_model(&self) -> Self {
+        let draft = if matches!(self.draft, Draft::Mtp | Draft::Model(_)) { Draft::Auto } else { self.draft.clone() };
+        let template = Overrides { date: self.template.date, ..Overrides::default() };
+        Self { draft, template, ffn_split: None, context_cap: Some(AGENT_CONTEXT), ..self.clone() }
     }
 
     /// Takes the quantization that a catalog entry has, unless one was given.

@@ -16,6 +16,10 @@ pub enum PlanError {
     },
     /// The files are damaged, or hold a model that Dewar does not run.
     BadModel(String),
+    /// It embeds or reranks, and text was asked of it.
+    GeneratesNothing {
+        model: String,
+    },
     NoMtpHead {
         model: String,
     },
@@ -74,13 +78,18 @@ pub enum MemoryLimit {
 
 #[derive(Debug)]
 pub enum Warning {
-    /// Hugging Face's cache has these files and the store has not, so their checksums are unknown.
+    /// Another program has these files and the store has not, so their checksums are unknown.
     Unverified {
         path: PathBuf,
     },
     UnknownSettings {
         model: String,
         keys: Vec<String>,
+    },
+    /// Of a model of Ollama's: its Go template, or a parameter.
+    ModelfileUnused {
+        model: String,
+        parts: Vec<String>,
     },
     AlreadyQuantized {
         model: String,

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result};
-use dewar_cpu::{Kernels, KvDtype};
+use dewar_cpu::{Kernels, KvDtype, Threads};
 use dewar_gpu::{Adapter, Method};
 use rayon::ThreadPool;
 
@@ -21,6 +21,8 @@ pub struct Host {
     pub(crate) config: HostConfig,
     /// Loading, hashing and the reference executor run here, and never on rayon's global pool.
     pub(crate) pool: Arc<ThreadPool>,
+    /// The steps of every model on the CPU run here.
+    pub(crate) step_threads: Arc<Threads>,
     pub(crate) kernels: Kernels,
     /// The machine's memory.
     pub(crate) memory: usize,
@@ -54,6 +56,7 @@ impl Host {
             home,
             config,
             pool,
+            step_threads: Arc::new(Threads::new(threads)),
             kernels,
             memory: machine::memory(),
             gpu: OnceLock::new(),
@@ -77,7 +80,17 @@ impl Host {
     /// Opens a GPU with its remembered tuning, and checks it.
     pub fn open_gpu(&self, adapter: &Adapter) -> Result<GpuBackend> {
         let calibrations = self.home.calibrations().ok();
-        Ok(GpuBackend::open(adapter, self.config.gpu_method, self.kernels, &self.pool, calibrations.as_deref())?)
+        Ok(GpuBackend::open(
+            adapter,
+            self.config.gpu_method,
+            self.kernels,
+            (&self.pool, &self.step_threads),
+            calibrations.as_deref(),
+        )?)
+    }
+
+    fn cpu(&self, kv_dtype: KvDtype) -> CpuBackend {
+        CpuBackend::new(self.kernels, kv_dtype, self.pool.clone(), self.step_threads.clone())
     }
 
     fn race_file(&self, gpu: &dyn Backend) -> Option<CalibrationFile> {
@@ -88,7 +101,7 @@ impl Host {
 
     /// Races a GPU against the CPU on a model of `width`, and remembers the result.
     pub fn race(&self, gpu: &dyn Backend, width: usize) -> Result<Speedup> {
-        let speedup = gpus::race(gpu, &CpuBackend::new(self.kernels, KvDtype::Int8, self.pool.clone()), width)?;
+        let speedup = gpus::race(gpu, &self.cpu(KvDtype::Int8), width)?;
         self.race_file(gpu).inspect(|file| file.remember(Some(speedup)));
         Ok(speedup)
     }
@@ -149,7 +162,7 @@ impl Host {
     }
 
     pub(crate) fn backends(&self, kv_dtype: KvDtype) -> Result<Backends, PlanError> {
-        let cpu: Arc<dyn Backend> = Arc::new(CpuBackend::new(self.kernels, kv_dtype, self.pool.clone()));
+        let cpu: Arc<dyn Backend> = Arc::new(self.cpu(kv_dtype));
         let (preferred, fallback) = match (self.config.device, self.gpu().cloned()) {
             (Device::Reference, _) => (Arc::new(ReferenceBackend(self.pool.clone())) as _, None),
             (Device::Gpu, Some(gpu)) => (gpu, None),

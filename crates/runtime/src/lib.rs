@@ -18,6 +18,7 @@ mod error;
 mod gpus;
 mod home;
 mod host;
+mod library;
 pub mod machine;
 mod observer;
 mod plan;
@@ -39,7 +40,8 @@ pub use error::{CardKind, MemoryLimit, PlanError, TooLarge, UnusedGpu, Warning, 
 pub use gpus::{RACE_WIDTH, Speedup, fill_random_q4_0};
 pub use home::Home;
 pub use host::Host;
+pub use library::{Holdings, ModelLibrary};
 pub use observer::{DefaultModel, Notice, Observer};
 pub use plan::{LoadPlan, Placement, plan};
 pub use planner::{LocalPlan, Planner};
-pub use source::{ModelSource, store};
+pub use source::{ModelSource, other_models, store};

@@ -48,7 +48,7 @@ impl Backend for Fake {
         bail!("a fake runs nothing")
     }
 
-    fn for_vision(&self, _: &Program, _: StepLimits) -> Arc<dyn Backend> {
+    fn for_encoder(&self, _: &Program, _: StepLimits) -> Arc<dyn Backend> {
         Arc::new(self.clone())
     }
 }

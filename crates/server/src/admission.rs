@@ -1,24 +1,45 @@
-//! Admission control: receives a request's body, takes a place in the bounded queue, and parses the body off the
-//! connection thread.
+//! Admission control: receives a request's body, takes a place in the bounded queue, parses the body off the
+//! connection thread, and leases the model that it asks for.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use axum::extract::{FromRequest, Request};
+use serde_json::{Map, Value};
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::Instant;
 
 use crate::body::Body;
 use crate::error::{ApiError, Result};
 use crate::fields::Fields;
+use crate::models::Lease;
 use crate::request_log::RequestLog;
-use crate::{App, Service};
+use crate::{App, Service, paths};
 
 pub struct ApiRequest {
     app: Arc<App>,
     body: Body,
     log: Arc<RequestLog>,
+    route: &'static str,
+}
+
+/// A request whose body has been parsed.
+pub struct Parsed {
+    pub app: Arc<App>,
+    pub values: Map<String, Value>,
+    log: Arc<RequestLog>,
+    route: &'static str,
+    size_class: usize,
+    deadline: Option<Instant>,
+    queue_permit: Option<OwnedSemaphorePermit>,
+    _charge: OwnedSemaphorePermit,
+}
+
+/// What a request holds while an engine works for it.
+pub struct Place {
+    _queue_permit: Option<OwnedSemaphorePermit>,
+    _lease: Lease,
 }
 
 /// A request's right to use the engine. Its place in the queue is free again once every copy is dropped.
@@ -27,7 +48,7 @@ pub struct AdmissionPermit {
     pub service: Arc<Service>,
     pub log: Arc<RequestLog>,
     pub deadline: Option<Instant>,
-    pub queue_permit: Arc<OwnedSemaphorePermit>,
+    pub place: Arc<Place>,
     /// A unique id, under which the scheduler groups this request's sequences.
     pub group: u64,
 }
@@ -52,36 +73,58 @@ impl FromRequest<Arc<App>> for ApiRequest {
     type Rejection = ApiError;
 
     async fn from_request(request: Request, app: &Arc<App>) -> Result<Self> {
-        app.ready()?;
+        app.takes_work()?;
+        let route = paths::pattern(request.uri().path());
         // A request from within the process has passed no middleware.
         let log = request.extensions().get().cloned();
         let log = log.unwrap_or_else(|| RequestLog::new(&app.metrics, request.method(), "internal"));
-        Ok(Self { body: Body::receive(request, &app.body_budget).await?, app: app.clone(), log })
+        Ok(Self { body: Body::receive(request, &app.body_budget).await?, app: app.clone(), log, route })
     }
 }
 
 impl ApiRequest {
-    /// Admits a request that needs the engine. The body is whole by now, so a slow upload holds no place in the queue.
+    /// Admits a request that needs the engine.
     pub async fn start<T: Send + 'static>(self, read: fn(&AdmissionPermit, &Fields) -> Result<T>) -> Result<T> {
-        let app = &self.app;
-        let (service, queue_permit) = (app.ready()?, Arc::new(app.join_queue()?));
-        let group = app.next_group.fetch_add(1, Ordering::Relaxed);
-        let permit = AdmissionPermit { service, log: self.log.clone(), deadline: None, queue_permit, group }
-            .within(app.config.request_timeout);
-        in_time(permit.deadline, self.prepare(move |fields| read(&permit, fields))).await?
+        self.admit().await?.start(read).await
     }
 
     /// Answers a request that needs no engine, and so no place in the queue.
     pub async fn answer<T: Send + 'static>(self, read: fn(&Service, &Fields) -> Result<T>) -> Result<T> {
-        let service = self.app.ready()?;
-        self.prepare(move |fields| read(&service, fields)).await
+        self.parse().await?.start(move |permit, fields| read(&permit.service, fields)).await
     }
 
-    async fn prepare<T: Send + 'static>(self, read: impl FnOnce(&Fields) -> Result<T> + Send + 'static) -> Result<T> {
-        let work = move |body: Body| {
-            let (values, _charge) = body.parse()?;
-            read(&Fields::root(&values))
+    /// The body is whole by now, so a slow upload holds no place in the queue.
+    pub async fn admit(self) -> Result<Parsed> {
+        self.app.takes_work()?;
+        let (queue_permit, limit) = (Some(self.app.join_queue()?), self.app.config.request_timeout);
+        let deadline = limit.and_then(|limit| Instant::now().checked_add(limit));
+        Ok(Parsed { queue_permit, deadline, ..in_time(deadline, self.parse()).await?? })
+    }
+
+    pub async fn parse(self) -> Result<Parsed> {
+        let Self { app, body, log, route } = self;
+        let size_class = body.size_class();
+        let (values, _charge) = app.prepare(size_class, move || body.parse()).await?;
+        Ok(Parsed { app, values, log, route, size_class, deadline: None, queue_permit: None, _charge })
+    }
+}
+
+impl Parsed {
+    /// Runs `read` once the model is in memory.
+    pub async fn start<T: Send + 'static>(
+        self,
+        read: impl FnOnce(&AdmissionPermit, &Fields) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let Self { app, values, log, route, size_class, deadline, queue_permit, _charge: charge } = self;
+        let wanted = paths::wanted(route, &Fields::root(&values))?;
+        let work = async {
+            let lease = app.models.lease(app.models.choose(&wanted).await?).await?;
+            let (service, group) = (lease.service.clone(), app.next_group.fetch_add(1, Ordering::Relaxed));
+            service.ready()?;
+            let place = Arc::new(Place { _queue_permit: queue_permit, _lease: lease });
+            let permit = AdmissionPermit { service, log, deadline, place, group };
+            app.prepare(size_class, move || (read(&permit, &Fields::root(&values)), charge).0).await
         };
-        self.app.prepare(self.body, work).await
+        in_time(deadline, work).await?
     }
 }

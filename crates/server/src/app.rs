@@ -1,4 +1,4 @@
-//! The server's shared state: its configuration, the loaded model, and the semaphores of admission control.
+//! The server's shared state: its configuration, its models, and the semaphores of admission control.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
@@ -9,11 +9,11 @@ use dewar_cluster::ServedModel;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::access::Access;
-use crate::body::Body;
 use crate::error::{ApiError, Result};
 use crate::limits::{DRAIN_TIME, PREPARATIONS, SHARED_BODY_BYTES};
 use crate::metrics::Metrics;
-use crate::{ModelInfo, Peering, Service};
+use crate::models::Models;
+use crate::{ModelInfo, Peering, Service, Summary};
 
 pub struct Config {
     pub access: Access,
@@ -21,6 +21,10 @@ pub struct Config {
     pub queue_size: usize,
     pub request_timeout: Option<Duration>,
     pub peering: Option<Arc<Peering>>,
+    /// Whether other machines may download and remove models.
+    pub allows_remote_store: bool,
+    /// The process's memory.
+    pub resident_bytes: fn() -> Option<usize>,
 }
 
 impl Config {
@@ -30,14 +34,23 @@ impl Config {
 /// For a server on loopback, with no key.
 impl Default for Config {
     fn default() -> Self {
-        Self { access: Access::default(), queue_size: Self::DEFAULT_QUEUE_SIZE, request_timeout: None, peering: None }
+        Self {
+            access: Access::default(),
+            queue_size: Self::DEFAULT_QUEUE_SIZE,
+            request_timeout: None,
+            peering: None,
+            allows_remote_store: false,
+            resident_bytes: || None,
+        }
     }
 }
 
-/// A server. It listens while its model loads.
+/// A server. It listens while its first models load.
 pub struct App {
     pub(crate) config: Config,
-    pub(crate) model: OnceLock<(Arc<Service>, ModelInfo)>,
+    pub models: Arc<Models>,
+    /// Set once requests are taken.
+    summary: OnceLock<Summary>,
     pub(crate) queue: Arc<Semaphore>,
     /// One semaphore for each `Body::size_class`, which limits the bodies being parsed at once.
     preparations: [Arc<Semaphore>; 4],
@@ -57,7 +70,8 @@ impl App {
             [config.queue_size, SHARED_BODY_BYTES].map(|permits| Arc::new(Semaphore::new(permits)));
         Arc::new(Self {
             config,
-            model: OnceLock::new(),
+            models: Arc::default(),
+            summary: OnceLock::new(),
             queue,
             preparations: std::array::from_fn(|_| Arc::new(Semaphore::new(PREPARATIONS))),
             body_budget,
@@ -70,40 +84,47 @@ impl App {
         })
     }
 
-    pub fn load(&self, service: Service, info: ModelInfo) {
-        self.model.get_or_init(|| (Arc::new(service), info));
+    /// Begins to take requests, for the models that have been added.
+    pub fn open(&self, summary: Summary) {
+        self.summary.get_or_init(|| summary);
+    }
+
+    /// The same for one model alone.
+    pub fn load(&self, service: Service, info: ModelInfo, summary: Summary) {
+        self.models.add_loaded(service, info);
+        self.open(summary);
     }
 
     pub(crate) fn is_draining(&self) -> bool {
         self.is_draining.load(Ordering::Relaxed)
     }
 
-    pub(crate) fn loaded(&self) -> Result<Arc<Service>> {
-        self.model.get().map(|(service, _)| service.clone()).ok_or_else(|| ApiError::busy("the model is still loading"))
+    pub(crate) fn opened(&self) -> Result<&Summary> {
+        self.summary.get().ok_or_else(|| ApiError::busy("the model is still loading"))
     }
 
-    pub(crate) fn served_model(&self) -> Option<ServedModel> {
-        let (service, info) = self.model.get()?;
-        let (name, engine, vision) =
-            (service.name.clone(), (info.device)().engine.into(), service.media.image_config.is_some());
-        Some(ServedModel { name, alias: info.alias.clone(), context: service.context(), engine, vision })
+    /// What peers are told of.
+    pub(crate) fn served_models(&self) -> Vec<ServedModel> {
+        self.models.at_hand().iter().filter(|_| self.opened().is_ok()).map(|card| card.served()).collect()
     }
 
-    /// The service, or a 503 if the server takes no new work.
-    pub(crate) fn ready(&self) -> Result<Arc<Service>> {
-        match self.loaded()? {
-            _ if self.is_draining() => Err(ApiError::busy("the server is stopping")),
-            service if service.engine.stats().has_stopped => Err(ApiError::busy("the engine has stopped")),
-            service if service.engine.stats().is_restarting => Err(ApiError::busy("the engine is starting again")),
-            service => Ok(service),
-        }
+    /// A 503 if the server takes no new work.
+    pub(crate) fn takes_work(&self) -> Result<()> {
+        self.opened()?;
+        if self.is_draining() { Err(ApiError::busy("the server is stopping")) } else { Ok(()) }
+    }
+
+    /// The same, also if a loaded model's engine takes none.
+    pub(crate) fn ready(&self) -> Result<()> {
+        self.takes_work()?;
+        self.models.entries().iter().filter_map(|entry| entry.loaded.as_ref()).try_for_each(|it| it.service.ready())
     }
 
     /// Why requests would fail at present. They are still admitted, since the cause may pass before they run.
-    pub(crate) async fn health_error(self: &Arc<Self>) -> Option<String> {
-        let app = self.clone();
-        let look = tokio::task::spawn_blocking(move || (app.model.get()?.1.health_error)());
-        look.await.unwrap_or_else(|_| Some(ApiError::fault().message))
+    pub(crate) async fn health_error(&self) -> Option<String> {
+        let entries = self.models.entries();
+        let look = move || entries.iter().find_map(|entry| (entry.loaded.as_ref()?.info.health_error)());
+        tokio::task::spawn_blocking(look).await.unwrap_or_else(|_| Some(ApiError::fault().message))
     }
 
     pub(crate) fn join_queue(&self) -> Result<OwnedSemaphorePermit> {
@@ -118,14 +139,12 @@ impl App {
     /// future cuts the work short.
     pub(crate) async fn prepare<T: Send + 'static>(
         &self,
-        body: Body,
-        work: impl FnOnce(Body) -> Result<T> + Send + 'static,
+        size_class: usize,
+        work: impl FnOnce() -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let permit = self.preparations[body.size_class()].clone().acquire_owned().await;
+        let permit = self.preparations[size_class].clone().acquire_owned().await;
         let waiter = Waiter::default();
-        tokio::task::spawn_blocking(waiter.watch(move || (work(body), permit).0))
-            .await
-            .map_err(|_| ApiError::fault())?
+        tokio::task::spawn_blocking(waiter.watch(move || (work(), permit).0)).await.map_err(|_| ApiError::fault())?
     }
 
     pub(crate) fn queued(&self) -> usize {
@@ -149,7 +168,7 @@ impl App {
 
     /// Ends all requests, and returns once what they leave is on disk.
     pub fn stop_engine(&self) {
-        self.model.get().into_iter().for_each(|(service, _)| service.engine.stop());
+        self.models.stop();
     }
 }
 

@@ -41,7 +41,7 @@ pub async fn serve(listener: TcpListener, app: Arc<App>) -> Infallible {
     loop {
         let has_room = app.connections.load(Ordering::Relaxed) < OPEN_CONNECTIONS;
         // An error mostly means that the process has no descriptor left.
-        let Some((stream, _)) = (if has_room { listener.accept().await.ok() } else { None }) else {
+        let Some((stream, remote)) = (if has_room { listener.accept().await.ok() } else { None }) else {
             crowded.notify_waiters();
             tokio::time::sleep(MAKE_ROOM).await;
             continue;
@@ -49,7 +49,9 @@ pub async fn serve(listener: TcpListener, app: Arc<App>) -> Infallible {
         let Ok(local) = stream.local_addr().map(|address| address.ip().to_canonical()) else { continue };
         // A token's event is small, and should not wait for the next.
         let _ = stream.set_nodelay(true);
-        let connection = Connection { app: app.clone(), router: router.clone(), crowded: crowded.clone(), local };
+        let is_local = remote.ip().to_canonical().is_loopback() || remote.ip().to_canonical() == local;
+        let connection =
+            Connection { app: app.clone(), router: router.clone(), crowded: crowded.clone(), local, is_local };
         let clients_address = app.config.peering.as_ref().and_then(|peering| peering.clients_address);
         if clients_address.is_none_or(|address| address.is_unspecified() || address == local) {
             let counted = Counted::new(&app, |app| &app.connections);
@@ -128,6 +130,7 @@ struct Connection {
     crowded: Arc<Notify>,
     /// The address that the other end reached.
     local: IpAddr,
+    is_local: bool,
 }
 
 impl Connection {
@@ -165,6 +168,7 @@ impl Connection {
             let answering = Answering { idle: idle.clone(), _counted: Counted::new(&self.app, |app| &app.answering) };
             let connection = middleware::ConnectionInfo {
                 local: self.local,
+                is_local: self.is_local,
                 is_peer,
                 is_surplus: is_surplus && self.is_over_limit(),
             };

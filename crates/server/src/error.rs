@@ -13,6 +13,7 @@ pub enum ApiProtocol {
     OpenAi,
     Anthropic,
     SystemOne,
+    Ollama,
     /// `/v1/models`, which all protocols share.
     Models,
 }
@@ -23,6 +24,7 @@ impl ApiProtocol {
             "/v1/systemone" => Self::SystemOne,
             "/v1/models" => Self::Models,
             _ if path.starts_with("/v1/messages") => Self::Anthropic,
+            _ if path.starts_with("/api/") => Self::Ollama,
             _ => Self::OpenAi,
         }
     }
@@ -124,6 +126,7 @@ impl ApiError {
         };
         let error = json!({"message": self.message, "type": kind, "param": self.param, "code": self.code});
         match (self.code, is_anthropic) {
+            _ if protocol == ApiProtocol::Ollama => json!({"error": self.message}),
             _ if !self.detail.is_empty() => json!({"detail": self.detail}),
             (Some(OVERFLOW), _) => json!({"type": "error", "error": error}),
             (_, true) => json!({"type": "error", "error": {"type": kind, "message": self.message}}),

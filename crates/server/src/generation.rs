@@ -6,10 +6,10 @@ use std::time::Duration;
 use dewar_chat::{Conversation, Format, Parts, ReplyStart, Role, TextStream};
 use dewar_engine::{Event, Failure, Finish, Request, Sink, TokenLogprobs, ValidationError};
 use serde_json::{Value, json};
-use tokio::sync::{OwnedSemaphorePermit, mpsc};
+use tokio::sync::mpsc;
 use tokio::time::Instant;
 
-use crate::admission::{AdmissionPermit, in_time};
+use crate::admission::{AdmissionPermit, Place, in_time};
 use crate::cache_misses::Comparison;
 use crate::error::{ApiError, Result};
 use crate::metrics::Meter;
@@ -126,13 +126,25 @@ impl<'a> Turn<'a> {
             prepared.map_err(|cause| ApiError::unreadable(field, cause, service.context()))?;
         let reader =
             stop_conditions.apply(service.chat.reader(conversation, reply_start, stop_conditions.stops.clone()));
-        let repetition = (service.stops_loops && !stop_conditions.ignore_eos).then(|| {
+        let repetition = stop_conditions.stops_loops(service).then(|| {
             let given = conversation.messages.iter().filter(|message| message.role != Role::Assistant);
             Repetition::new(given.map(|message| &*message.content).collect(), conversation.format != Format::Text)
         });
         let knows_cache = service.engine.stats().cache_limit > 0;
         let comparison = service.cache_misses.compare(&service.chat, conversation, &request, knows_cache);
         Ok(Self { permit, field, request, reader, repetition, comparison, relaxed, reply_start })
+    }
+
+    /// Puts tokens of earlier turns before the prompt.
+    pub fn after(mut self, earlier: &[u32]) -> Self {
+        let Request { prompt, images, state_checkpoints, last_message, .. } = &mut self.request;
+        // The template begins every prompt with the start token, if the model has one.
+        let added = self.permit.service.chat.tokenizer.encode("", true).unwrap_or_default();
+        let kept = if prompt.starts_with(&added) && earlier.starts_with(&added) { added.len() } else { 0 };
+        prompt.splice(kept..kept, earlier[kept..].iter().copied());
+        let positions = images.iter_mut().map(|(start, _)| start).chain(state_checkpoints).chain(last_message);
+        positions.for_each(|position| *position += earlier.len() - kept);
+        self
     }
 
     pub fn start(&self, choice: usize) -> Result<Generation> {
@@ -168,7 +180,7 @@ struct Channel {
     /// It is weak so that the line is written when the client leaves, and not when the engine notices.
     log: Weak<RequestLog>,
     /// Held for as long as the engine works, so a client that reads slowly holds no place in the queue.
-    _queue_permit: Arc<OwnedSemaphorePermit>,
+    _place: Arc<Place>,
 }
 
 impl Sink for Channel {
@@ -197,11 +209,11 @@ impl Generation {
         request: Request,
         text: TextStream,
     ) -> std::result::Result<Self, ValidationError> {
-        let (AdmissionPermit { service, log, deadline, queue_permit, group }, (sender, events)) =
+        let (AdmissionPermit { service, log, deadline, place, group }, (sender, events)) =
             (permit.clone(), mpsc::unbounded_channel());
         let (prompt, end_tokens) = (request.prompt.clone(), request.end_tokens.clone());
         let meter = Meter::new(prompt.len(), log.arrived);
-        let channel = Channel { events: sender, meter, log: Arc::downgrade(&log), _queue_permit: queue_permit };
+        let channel = Channel { events: sender, meter, log: Arc::downgrade(&log), _place: place };
         service.engine.submit(Request { group: Some(group), ..request }, Box::new(channel))?;
         log.metrics.replies.inc();
         let counts = Counts { prompt: prompt.len(), ..Counts::default() };

@@ -17,6 +17,8 @@ pub const TOKENIZED_BYTES: usize = 32 << 20;
 pub const PREPARATIONS: usize = 2;
 pub const ATTACHED_FILES: usize = 1024;
 pub const ATTACHED_TEXT_BYTES: usize = 64 << 20;
+/// To embed or to rerank.
+pub const TEXTS: usize = 2048;
 pub const STOPS: usize = 64;
 pub const STOP_BYTES: usize = 4096;
 pub const STOP_TOKENS: usize = 4096;

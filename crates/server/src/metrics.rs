@@ -11,6 +11,7 @@ use prometheus_client::registry::{Metric, Registry};
 
 type Counter = counter::Counter<f64, AtomicU64>;
 type Gauge = gauge::Gauge<f64, AtomicU64>;
+type ByModel<M> = Family<[(&'static str, String); 1], M>;
 
 /// What the server is doing at the time of a scrape.
 pub struct Snapshot {
@@ -52,6 +53,8 @@ pub struct Metrics {
     pub totals: Vec<(&'static str, Counter)>,
     engine_restarts: Counter,
     requests: Family<[(&'static str, String); 2], Counter>,
+    model_gauges: [ByModel<Gauge>; 2],
+    model_counters: [ByModel<Counter>; 2],
     time_to_first_token: Histogram,
     time_between_tokens: Histogram,
     gauges: [Gauge; GAUGES.len()],
@@ -92,6 +95,16 @@ impl Default for Metrics {
                 Counter::default(),
             ),
             requests: registered(registry, "requests", "HTTP requests, by route and status", Family::default()),
+            model_gauges: [
+                ("model_loaded", "Whether a model is in memory"),
+                ("model_memory_bytes", "A model's weights and cache"),
+            ]
+            .map(|(name, help)| registered(registry, name, help, Family::default())),
+            model_counters: [
+                ("model_requests", "Requests for a model"),
+                ("model_loads", "Times that a model was loaded"),
+            ]
+            .map(|(name, help)| registered(registry, name, help, Family::default())),
             time_to_first_token: registered(
                 registry,
                 "time_to_first_token_seconds",
@@ -113,6 +126,19 @@ impl Default for Metrics {
 impl Metrics {
     pub fn count_request(&self, route: &str, status: u16) {
         self.requests.get_or_create(&[("route", route.into()), ("status", status.to_string())]).inc();
+    }
+
+    /// `counts` are its requests and its loads so far.
+    pub fn show_model(&self, name: &str, is_loaded: bool, bytes: usize, counts: [u64; 2]) {
+        // A name is a file's, and the encoder writes a label as it is.
+        let label = [("model", name.replace(['"', '\\', '\n'], "_"))];
+        for (gauge, value) in self.model_gauges.iter().zip([is_loaded.into(), bytes]) {
+            gauge.get_or_create(&label).set(value as f64);
+        }
+        for (counter, count) in self.model_counters.iter().zip(counts) {
+            let counter = counter.get_or_create(&label);
+            counter.inc_by((count as f64 - counter.get()).max(0.0));
+        }
     }
 
     /// The share of prompt tokens that came from a cache. Like the rates below, it is `None` until there are any.

@@ -17,7 +17,7 @@ use crate::error::{ApiError, ApiProtocol, Result};
 use crate::limits::CONNECTIONS;
 use crate::proxy::{self, MACHINE_HEADER, Outcome};
 use crate::request_log::RequestLog;
-use crate::{App, body, opaque, page, routes};
+use crate::{App, body, opaque, page, paths};
 
 /// In the `Server` header of every answer, so that a launcher knows a Dewar that is still loading.
 pub const SERVER_NAME: &str = "dewar";
@@ -25,6 +25,8 @@ pub const SERVER_NAME: &str = "dewar";
 pub struct ConnectionInfo {
     /// The address that the client reached.
     pub local: IpAddr,
+    /// The client is on this machine.
+    pub is_local: bool,
     /// The connection is over the limit, so its request gets a 503.
     pub is_surplus: bool,
     /// The other end has proved that it knows the cluster's secret.
@@ -33,11 +35,11 @@ pub struct ConnectionInfo {
 
 /// An answer's extensions hold its log line and its charge to the bodies' budget, so they must live until it is sent.
 pub async fn answer(app: &App, router: Router, mut request: Request, connection: ConnectionInfo) -> Response {
-    if let Some(normalized_uri) = routes::normalized_uri(request.uri()) {
+    if let Some(normalized_uri) = paths::normalized_uri(request.uri()) {
         *request.uri_mut() = normalized_uri;
     }
     let (protocol, mut origin) = (ApiProtocol::of(request.uri().path()), None);
-    let log = RequestLog::new(&app.metrics, request.method(), routes::pattern(request.uri().path()));
+    let log = RequestLog::new(&app.metrics, request.method(), paths::pattern(request.uri().path()));
     request.extensions_mut().insert(log.clone());
     let is_work = request.method() == Method::POST;
     let outcome = pass(app, router, request, &connection, &mut origin).await;
@@ -60,7 +62,7 @@ pub async fn answer(app: &App, router: Router, mut request: Request, connection:
             "access-control-expose-headers",
             "retry-after, www-authenticate, x-dewar-machine, x-dewar-relaxed-schema, x-request-id, x-typesafe-request-id",
         );
-        set("vary", "origin");
+        headers.append(header::VARY, HeaderValue::from_static("origin"));
         headers.insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, origin);
     }
     if let Some(machine) = app.config.peering.as_ref().and_then(|peering| peering.cluster.machine.parse().ok()) {
@@ -97,6 +99,11 @@ async fn pass(
     }
     if !connection.is_peer && !["/health", "/ready"].contains(&path) && !page::has(path) {
         access.check_key(headers)?;
+    }
+    if paths::STORE_ROUTES.contains(&path) && !connection.is_local && !app.config.allows_remote_store {
+        let message =
+            "only this machine may change its models; the server's owner can allow others with --allow-remote-store";
+        return Err(ApiError::new(StatusCode::FORBIDDEN, message));
     }
     let routed = async {
         let outcome = match &app.config.peering {

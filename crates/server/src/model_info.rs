@@ -3,6 +3,8 @@
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use crate::card::Details;
+
 /// What an owner most needs to know, in plain words.
 #[derive(Clone, Default, Deserialize, Serialize)]
 pub struct Summary {
@@ -42,9 +44,28 @@ pub struct FfnSplit {
     pub reruns: usize,
 }
 
+/// A model's share of the memory plan.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ModelMemory {
+    /// Whether it lies in a card's own memory, which has a budget apart from the machine's.
+    pub is_on_card: bool,
+    /// All but its cache.
+    pub fixed: usize,
+    /// A cache for one whole context, and the most that it would take alone.
+    pub least_cache: usize,
+    pub most_cache: usize,
+}
+
+impl ModelMemory {
+    pub fn least(self) -> usize {
+        self.fixed + self.least_cache
+    }
+}
+
 /// The facts about a model that only the code which loaded it knows.
 pub struct ModelInfo {
-    pub summary: Summary,
+    pub details: Details,
+    pub memory: ModelMemory,
     /// The hub's commit, for a model that came from there.
     pub revision: Option<String>,
     /// Its short name in the catalog.
@@ -60,14 +81,14 @@ pub struct ModelInfo {
     pub device: Box<dyn Fn() -> DeviceInfo + Send + Sync>,
     /// A health check for faults that the engine would find only by running. It may read files.
     pub health_error: Box<dyn Fn() -> Option<String> + Send + Sync>,
-    pub resident_bytes: fn() -> Option<usize>,
 }
 
 /// For an engine of which nothing is known.
 impl Default for ModelInfo {
     fn default() -> Self {
         Self {
-            summary: Summary::default(),
+            details: Details::default(),
+            memory: ModelMemory::default(),
             revision: None,
             alias: None,
             drafters: Vec::new(),
@@ -77,7 +98,6 @@ impl Default for ModelInfo {
             date: dewar_chat::Date::default().to_string(),
             device: Box::new(|| DeviceInfo { engine: "unknown", device: "unknown", ..DeviceInfo::default() }),
             health_error: Box::new(|| None),
-            resident_bytes: || None,
         }
     }
 }

@@ -23,13 +23,24 @@ pub struct StopConditions {
     pub stops: Vec<String>,
     /// If set, neither a repetition loop nor text after a tool call stops the reply.
     pub ignore_eos: bool,
+    pub min_tokens: usize,
     shows_stop: bool,
     shows_controls: bool,
 }
 
 impl StopConditions {
+    /// What ends a filled gap, beside the model's usual end tokens.
+    pub fn infill_end_tokens(&self, service: &Service) -> impl Iterator<Item = u32> + use<> {
+        service.chat.infill.filter(|_| !self.ignore_eos).into_iter().flat_map(|infill| infill.end_tokens())
+    }
+
+    /// Whether a reply may be ended for repeating itself.
+    pub fn stops_loops(&self, service: &Service) -> bool {
+        service.stops_loops && !self.ignore_eos && self.min_tokens == 0
+    }
+
     pub fn apply(&self, text: TextStream) -> TextStream {
-        let text = text.showing(self.shows_stop, self.shows_controls);
+        let text = text.showing(self.shows_stop, self.shows_controls).at_least(self.min_tokens);
         if self.ignore_eos { text.unending() } else { text }
     }
 }
@@ -40,8 +51,6 @@ const BAN: f32 = -100.0;
 impl Options {
     /// `limit_key` is the route's own name for the most tokens.
     pub fn read(service: &Service, fields: &Fields, limit_key: &str) -> Result<Self> {
-        // Any name is served by the loaded model.
-        fields.text("model")?;
         let few_ids = |value| token_ids(value).filter(|ids| ids.len() <= STOP_TOKENS);
         let mut end_tokens = fields
             .optional("stop_token_ids", &format!("a list of at most {STOP_TOKENS} token ids"), few_ids)?
@@ -58,8 +67,14 @@ impl Options {
         penalty_window.take_if(|window| *window >= service.context() || !sampling.has_penalties());
         unsupported_fields::check_reply(fields, &sampling)?;
         let limit = token_limit(fields, limit_key)?;
+        let min_tokens = no_more_than(fields, "min_tokens")?.filter(|&least| least < usize::MAX).unwrap_or(0);
+        if limit.is_some_and(|limit| limit < min_tokens) {
+            return Err(fields.invalid("min_tokens", "must not be more than the limit on tokens"));
+        }
+        let given_stops = [stops(fields, "stop")?, stops(fields, "stop_sequences")?].concat();
         let request = Request {
             max_tokens: limit.unwrap_or(usize::MAX),
+            min_tokens,
             sampling,
             penalty_window,
             logit_bias: logit_bias(service, fields)?,
@@ -70,7 +85,8 @@ impl Options {
             ..Request::default()
         };
         let stop_conditions = StopConditions {
-            stops: [stops(fields, "stop")?, stops(fields, "stop_sequences")?].concat(),
+            stops: if given_stops.is_empty() { service.stops.clone() } else { given_stops },
+            min_tokens,
             ignore_eos,
             shows_stop: fields.flag("include_stop_str_in_output")? || fields.flag("no_stop_trim")?,
             shows_controls: fields.flag_or("skip_special_tokens", true).map(|skips| !skips)?,

@@ -33,7 +33,8 @@ impl Peering {
 
     /// The peers' models, each once. The one that this machine leaves to its peers comes first.
     pub(crate) fn models(&self) -> Vec<ServedModel> {
-        let mut models: Vec<_> = self.cluster.members().into_iter().filter_map(|(_, hello)| hello.model).collect();
+        let mut models: Vec<_> =
+            self.cluster.members().into_iter().flat_map(|(_, hello)| Vec::from_iter(hello.models().cloned())).collect();
         let is_other = |served: &ServedModel| self.absent.get().is_none_or(|(name, _)| *name != served.name);
         // A request may go to any holder, so the shortest context counts.
         models.sort_by_key(|served| (is_other(served), served.name.clone(), served.context));

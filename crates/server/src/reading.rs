@@ -1,6 +1,6 @@
 //! Parses the parts of a conversation that all API protocols write alike.
 
-use dewar_chat::{Call, Conversation, Format, Images, Role, Tool, ToolChoice};
+use dewar_chat::{Call, Conversation, Format, Images, Message, Role, Tool, ToolChoice};
 use serde_json::{Value, json};
 
 use crate::attachments::Attachments;
@@ -148,6 +148,9 @@ pub fn complete(
     conversation.variables =
         fields.optional("chat_template_kwargs", "an object", Value::as_object)?.cloned().unwrap_or_default();
     unsupported_fields::check_prompt(fields)?;
+    if conversation.messages.first().is_some_and(|first| first.role != Role::System) {
+        conversation.messages.splice(..0, service.system.as_ref().map(|text| Message::new(Role::System, text)));
+    }
     thinking::read(fields, &mut conversation)?;
     conversation.thinking = conversation.thinking.or(service.defaults_for(fields).thinking);
     conversation.format = format::read(service, fields, conversation.format)?;

@@ -3,23 +3,28 @@
 use std::sync::Arc;
 
 use dewar_chat::{Chat, Conversation, Prompt, ReplyStart, Role};
-use dewar_engine::{Engine, Guidance, Guide, Request, Sampling};
+use dewar_engine::{Engine, Guidance, Guide, Request, Sampling, Task};
 use dewar_media::Media;
 
-use crate::Defaults;
 use crate::cache_misses::CacheMisses;
+use crate::card::ModelCard;
 use crate::error::ApiError;
 use crate::fields::Fields;
 use crate::relaxed::Relaxed;
 use crate::response_store::Store;
 use crate::warn;
+use crate::{Defaults, ModelInfo};
 
 /// A model that is ready to answer.
 pub struct Service {
     pub name: String,
     pub chat: Chat,
     pub engine: Box<dyn Engine>,
+    pub task: Task,
     pub media: Media,
+    /// The system text and the stop strings of a request that has none.
+    pub system: Option<String>,
+    pub stops: Vec<String>,
     /// Whether a conversation without a salt gets one of its own.
     pub salts_conversations: bool,
     /// The defaults for any request, and the fallbacks below them for a request with tools.
@@ -30,7 +35,7 @@ pub struct Service {
     pub checks_arguments: bool,
     /// Whether a reply that only repeats itself is ended.
     pub stops_loops: bool,
-    pub(crate) responses: Store,
+    pub(crate) responses: Arc<Store>,
     pub(crate) cache_misses: CacheMisses,
 }
 
@@ -89,13 +94,16 @@ impl Service {
             name,
             chat,
             engine,
+            task: Task::Generate,
             media: Media::default(),
+            system: None,
+            stops: Vec::new(),
             salts_conversations: false,
             defaults: Defaults::default(),
             agent_defaults: Defaults::default(),
             checks_arguments: false,
             stops_loops: false,
-            responses: Store::default(),
+            responses: Arc::default(),
             cache_misses: CacheMisses::default(),
         }
     }
@@ -106,6 +114,26 @@ impl Service {
 
     pub fn context(&self) -> usize {
         self.engine.limits().context
+    }
+
+    pub(crate) fn card(&self, info: &ModelInfo) -> ModelCard {
+        let sees = self.media.image_config.is_some();
+        ModelCard {
+            alias: info.alias.clone(),
+            engine: (info.device)().engine,
+            system: self.system.clone(),
+            details: info.details.clone(),
+            ..ModelCard::new(self.name.clone(), &self.chat, &self.task, self.context(), sees)
+        }
+    }
+
+    /// A 503 if its engine takes no work.
+    pub(crate) fn ready(&self) -> Result<(), ApiError> {
+        match self.engine.stats() {
+            stats if stats.has_stopped => Err(ApiError::busy("the engine has stopped")),
+            stats if stats.is_restarting => Err(ApiError::busy("the engine is starting again")),
+            _ => Ok(()),
+        }
     }
 
     /// Builds a prompt to count or show, not to run. It may exceed the context, since clients count tokens to find that

@@ -1,13 +1,15 @@
-//! Server-sent events (SSE) for the protocols with named events: Anthropic's Messages and OpenAI's Responses. A reply
-//! that is not streamed comes from the same serializer.
+//! Server-sent events (SSE) for the protocols with named events: Anthropic's Messages and OpenAI's Responses. Ollama's
+//! are bare lines of JSON. A reply that is not streamed comes from the same serializer.
 
 use std::convert::Infallible;
 use std::time::Duration;
 
 use axum::Json;
+use axum::body::Body;
+use axum::http::header;
 use axum::response::sse::{Event, Sse};
 use axum::response::{IntoResponse, Response};
-use futures_util::{StreamExt, stream};
+use futures_util::{Stream, StreamExt, stream};
 use serde_json::Value;
 use tokio::time::Instant;
 
@@ -20,6 +22,9 @@ pub const KEEP_ALIVE: Duration = Duration::from_secs(10);
 
 /// Turns a generation's deltas into one protocol's events. Each method adds its events to `out`.
 pub trait StreamSerializer: Send + 'static {
+    /// Each event is a line of JSON, with no SSE around it.
+    const IS_NDJSON: bool = false;
+
     fn begin(&mut self, counts: Counts, out: &mut Vec<Value>);
     fn serialize(&mut self, delta: Delta, counts: Counts, out: &mut Vec<Value>);
     /// Sends a real event with no content, since agents do not count SSE comments or pings as activity.
@@ -54,6 +59,9 @@ impl<P: StreamSerializer> Reply<P> {
             let events = reply.next_events(&mut last_news).await?;
             Some((stream::iter(events), (reply, last_news)))
         });
+        if P::IS_NDJSON {
+            return Ok(ndjson(stream::iter(first).chain(rest.flatten())));
+        }
         let named =
             |event: Value| Event::default().event(event["type"].as_str().unwrap_or_default()).data(event.to_string());
         Ok(Sse::new(stream::iter(first).chain(rest.flatten()).map(named).map(Ok::<_, Infallible>)).into_response())
@@ -77,4 +85,9 @@ impl<P: StreamSerializer> Reply<P> {
         }
         Some(out)
     }
+}
+
+pub fn ndjson(events: impl Stream<Item = Value> + Send + 'static) -> Response {
+    let lines = events.map(|event| Ok::<_, Infallible>(format!("{event}\n")));
+    ([(header::CONTENT_TYPE, "application/x-ndjson")], Body::from_stream(lines)).into_response()
 }

@@ -59,7 +59,6 @@ const OF_THE_REPLY: &[(&str, Harmless)] = &[
     ("lora", all_scales_are_zero),
     ("lora_path", is_nothing),
     ("min_keep", |least| is_off(least) || is_one(least)),
-    ("min_tokens", is_off),
     ("mirostat", is_off),
     ("modalities", |kinds| *kinds == json!(["text"]) || is_nothing(kinds)),
     ("n_indent", is_off),

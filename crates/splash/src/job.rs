@@ -35,6 +35,7 @@ pub fn translate(request: &Request, context: usize, stop_tokens: &[u32]) -> Resu
         (request.cache_salt.as_deref() == Some(""), "cache_salt", "Splash takes no empty one"),
         (ignores_end && request.guidance.is_some(), "ignore_eos", "Splash cannot combine it with a grammar"),
         (request.images.len() > MOST_IMAGES, "messages", "Splash takes at most 64 images and pages"),
+        (request.min_tokens > 0, "min_tokens", "Splash has no such setting"),
         (selected_logits.len() > MOST_SCORES, "options", "Splash scores at most 255"),
     ];
     if let Some((_, field, why)) = faults.into_iter().find(|fault| fault.0) {

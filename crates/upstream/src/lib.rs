@@ -89,6 +89,7 @@ impl Upstream {
             (has_llama_cpp && request.cache_salt.is_some(), "cache_salt", "llama.cpp shares its cache among all"),
             (has_others && sampling.temperature > 2.0, "temperature", "the upstream takes at most 2"),
             (has_others && sampling.repetition_penalty > 2.0, "repetition_penalty", "the upstream takes at most 2"),
+            (request.min_tokens > 0, "min_tokens", "it is not passed to an upstream"),
             (has_others && sampling.top_p <= 0.0, "top_p", "the upstream needs it above 0"),
             (has_others && request.logit_bias.len() > MOST_BIASES, "logit_bias", "the upstream takes at most 1,024"),
         ];

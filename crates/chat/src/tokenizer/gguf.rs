@@ -9,8 +9,8 @@ use tokenizers::{AddedToken, DecoderWrapper, NormalizerWrapper, PreTokenizerWrap
 use super::Tokenizer;
 
 /// Token types.
-const UNKNOWN: f64 = 2.0;
-const CONTROL: f64 = 3.0;
+pub(super) const UNKNOWN: f64 = 2.0;
+pub(super) const CONTROL: f64 = 3.0;
 const USER_DEFINED: f64 = 4.0;
 
 /// What the metadata only names. The parts are in `tokenizer.json`'s form.
@@ -149,6 +149,7 @@ pub fn build(metadata: &ModelMetadata) -> Result<Tokenizer> {
             sentencepiece_recipe(metadata.flag("tokenizer.ggml.add_space_prefix")?.unwrap_or(true)),
             merges_by_score(&tokens, &metadata.required("tokenizer.ggml.scores", ModelMetadata::numbers)?, &vocab),
         ),
+        "bert" | "t5" => return super::gguf_encoders::build(metadata, &tokens, model == "bert"),
         "gemma4" => (sentencepiece_recipe(false), listed_merges(metadata, &vocab)?),
         _ => return Err(metadata.error(format!("unknown tokenizer model `{model}`"))),
     };
@@ -161,6 +162,11 @@ pub fn build(metadata: &ModelMetadata) -> Result<Tokenizer> {
         .map(|(&token, kind)| AddedToken::from(token, kind != USER_DEFINED).normalized(false).rstrip(strips(token)));
     let adds_start_token = metadata.flag("tokenizer.ggml.add_bos_token")?.unwrap_or(recipe.adds_start_token);
     let start_token = special_id(metadata, "bos")?.filter(|_| adds_start_token);
+    // An embedding is read at this token. After a prompt, it would only end the text.
+    let pooling = format!("{}.pooling_type", metadata.text("general.architecture")?.unwrap_or_default());
+    let adds_end_token =
+        metadata.integer(&pooling)? == Some(3) && metadata.flag("tokenizer.ggml.add_eos_token")? == Some(true);
+    let end_token = special_id(metadata, "eos")?.filter(|_| adds_end_token);
 
     let assemble = || -> tokenizers::Result<Tokenizer> {
         let bpe = BPE::builder().vocab_and_merges(vocab, merges).ignore_merges(recipe.ignore_merges);
@@ -169,11 +175,13 @@ pub fn build(metadata: &ModelMetadata) -> Result<Tokenizer> {
         inner.with_pre_tokenizer(from_value::<Option<PreTokenizerWrapper>>(recipe.pre_tokenizer)?);
         inner.with_decoder(from_value::<Option<DecoderWrapper>>(recipe.decoder)?);
         inner.add_tokens(added)?;
-        if let Some(id) = start_token {
-            let start = vec![SpecialToken::from(("start", id))];
-            inner.with_post_processor(Some(
-                TemplateProcessing::builder().try_single("start $A")?.special_tokens(start).build()?,
-            ));
+        if start_token.or(end_token).is_some() {
+            let pieces = [start_token.map(|_| "start"), Some("$A"), end_token.map(|_| "end")];
+            let special = [("start", start_token), ("end", end_token)];
+            let special = special.into_iter().filter_map(|(name, id)| Some(SpecialToken::from((name, id?))));
+            let mut frame = TemplateProcessing::builder();
+            frame.try_single(Vec::from_iter(pieces.into_iter().flatten()))?.special_tokens(Vec::from_iter(special));
+            inner.with_post_processor(Some(frame.build()?));
         }
         Tokenizer::new(inner)
     };

@@ -1,6 +1,8 @@
 //! Text to tokens, and a token to its bytes.
 
+mod frame;
 pub(crate) mod gguf;
+mod gguf_encoders;
 pub(crate) mod pieces;
 
 use std::path::Path;
@@ -8,6 +10,8 @@ use std::path::Path;
 use aho_corasick::{AhoCorasick, MatchKind};
 use dewar_formats::read_text;
 use tokenizers::normalizers::{Replace, Sequence};
+
+pub use frame::Framed;
 
 use crate::Error;
 

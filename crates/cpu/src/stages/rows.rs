@@ -1,7 +1,7 @@
 //! Fused row-wise ops, such as RMSNorm, RoPE and quantization. A row passes through all of a stage's ops while it is in
 //! cache.
 
-use dewar_kernels::InputFormat;
+use dewar_kernels::{InputFormat, Kernels};
 use dewar_program::{Activation, DynamicConv, Function, Lookup, Norm, Rope, Step};
 
 use super::{Context, Scratch};
@@ -93,12 +93,10 @@ impl RowOp {
             Self::Apply(inputs, Function::SquaredRelu) => kernels.squared_relu(read(&inputs[0], row), out()),
             Self::Apply(inputs, Function::SoftCap(cap)) => kernels.soft_cap(read(&inputs[0], row), *cap, out()),
             Self::Apply(inputs, Function::TanhGelu) => {
-                let mut gates = [0.0; 256];
-                for (input, out) in read(&inputs[0], row).chunks(gates.len()).zip(out().chunks_mut(gates.len())) {
-                    gates.iter_mut().zip(input).for_each(|(gate, &x)| *gate = Function::gelu_gate(x));
-                    kernels.sigmoid_gate(input, &gates, out);
-                }
+                gated(kernels, read(&inputs[0], row), Function::gelu_gate, out())
             }
+            Self::Apply(inputs, Function::Gelu) => gated(kernels, read(&inputs[0], row), erf_gate, out()),
+            Self::Apply(inputs, Function::SubtractMean) => subtract_mean(read(&inputs[0], row), out()),
             Self::Apply(inputs, function) => {
                 function.apply(read(&inputs[0], row), inputs.get(1).map_or(&[], |second| read(second, row)), out());
             }
@@ -129,5 +127,46 @@ impl RowOp {
                 }
             }
         }
+    }
+}
+
+/// `x * sigmoid(gate(x))`
+fn gated(kernels: Kernels, input: &[f32], gate: impl Fn(f32) -> f32, out: &mut [f32]) {
+    let mut gates = [0.0; 256];
+    for (input, out) in input.chunks(gates.len()).zip(out.chunks_mut(gates.len())) {
+        gates.iter_mut().zip(input).for_each(|(out, &x)| *out = gate(x));
+        kernels.sigmoid_gate(input, &gates, out);
+    }
+}
+
+/// The logit of the normal distribution's CDF, as a fitted odd polynomial. `erf` itself would take as long as BERT's
+/// matmuls.
+fn erf_gate(x: f32) -> f32 {
+    const COEFFICIENTS: [f32; 6] =
+        [-1.142_161_3e-7, 5.624_902e-6, -9.479_567e-5, -1.147_132_7e-4, 7.272_984e-2, 1.595_745_8];
+    let squared = (x * x).min(36.0);
+    x * COEFFICIENTS.iter().fold(0.0, |sum, coefficient| sum * squared + coefficient)
+}
+
+/// With sums side by side, since one alone waits for each addition.
+fn subtract_mean(input: &[f32], out: &mut [f32]) {
+    let (mut sums, (chunks, rest)) = ([0.0; 16], input.as_chunks::<16>());
+    chunks.iter().for_each(|chunk| sums.iter_mut().zip(chunk).for_each(|(sum, x)| *sum += x));
+    let mean = sums.iter().chain(rest).sum::<f32>() / input.len() as f32;
+    out.iter_mut().zip(input).for_each(|(out, x)| *out = x - mean);
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn gelu_follows_its_definition() {
+        let input = Vec::from_iter((-4096..4096).map(|step| step as f32 / 256.0));
+        let [mut found, mut expected] = [(); 2].map(|()| vec![0.0; input.len()]);
+        gated(Kernels::best(), &input, erf_gate, &mut found);
+        Function::Gelu.apply(&input, &[], &mut expected);
+        let errors = found.iter().zip(&expected).map(|(found, expected)| (found - expected).abs());
+        assert!(errors.fold(0.0, f32::max) < 2e-5);
     }
 }

@@ -49,12 +49,15 @@ pub fn parse() -> Cli {
     {
         args.model.model = Some(args.prompt.remove(0).into());
     }
+    if let (Command::Serve(args), Some(given)) = (&mut cli.command, matches.subcommand_matches("serve")) {
+        args.other_models = given.get_many("model").into_iter().flatten().skip(1).cloned().collect();
+    }
     cli
 }
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Serve a model over HTTP
+    /// Serve models over HTTP
     Serve(ServeArgs),
     /// Answer one prompt, or chat in the terminal
     Run(RunArgs),
@@ -72,9 +75,9 @@ pub enum Command {
     Aider(LaunchArgs),
     /// Run goose on a model on this machine
     Goose(LaunchArgs),
-    /// Check a model, download it, and print where it is
+    /// Check a model, download or update it, and print where it is
     Pull(PullArgs),
-    /// List the models that have been downloaded, or the catalog
+    /// List the models on this machine, or the catalog
     List(ListArgs),
     /// Remove a model that has been downloaded
     Rm(RmArgs),
@@ -101,15 +104,26 @@ pub enum Command {
 }
 
 #[derive(Args)]
+#[command(mut_arg("model", repeatable))]
 pub struct ServeArgs {
     #[command(flatten)]
     pub model: ModelArgs,
+    /// Each --model after the first.
+    #[arg(skip)]
+    pub other_models: Vec<PathBuf>,
+    /// Load any model on the disk that a request names, also from Ollama's, LM Studio's and Hugging Face's stores
+    #[arg(long, env = "DEWAR_ON_DEMAND", value_parser = BoolishValueParser::new())]
+    pub on_demand: bool,
     /// The address to listen on; any but a loopback one needs --api-key or --no-auth
     #[arg(long, env = "DEWAR_HOST", default_value = "127.0.0.1")]
     pub host: String,
     /// The port to listen on; 0 picks a free one
     #[arg(long, env = "DEWAR_PORT", default_value_t = DEFAULT_PORT)]
     pub port: u16,
+    /// Further ports to listen on, such as 11434 for Ollama's clients and 8012 for llama.vim
+    #[arg(long, env = "DEWAR_ALSO_PORT", value_name = "PORT", value_delimiter = ',',
+          value_parser = clap::value_parser!(u16).range(1..))]
+    pub also_port: Vec<u16>,
     /// Free the weights after this long without a request; the next one loads them again
     #[arg(long, env = "DEWAR_IDLE_RELEASE", value_name = "DURATION|off", default_value = "off",
           value_parser = duration_or_off)]
@@ -119,6 +133,9 @@ pub struct ServeArgs {
     /// Let anyone who can reach --host use the server
     #[arg(long, env = "DEWAR_NO_AUTH", value_parser = BoolishValueParser::new())]
     pub no_auth: bool,
+    /// Let other machines download and remove models through Ollama's API
+    #[arg(long, env = "DEWAR_ALLOW_REMOTE_STORE", value_parser = BoolishValueParser::new())]
+    pub allow_remote_store: bool,
     /// Further names that clients may call this server by
     #[arg(long, env = "DEWAR_ALLOWED_HOST", value_name = "NAME", value_delimiter = ',', value_parser = host)]
     pub allowed_host: Vec<String>,
@@ -145,6 +162,11 @@ pub struct ServeArgs {
     pub replies: ReplyArgs,
     #[command(flatten)]
     pub engine: EngineArgs,
+}
+
+fn repeatable(model: clap::Arg) -> clap::Arg {
+    let help = model.get_help().map(|help| format!("{help}. Repeat it to serve several"));
+    model.action(clap::ArgAction::Append).help(help.unwrap_or_default())
 }
 
 impl ServeArgs {

@@ -13,7 +13,7 @@ use super::values::*;
 
 #[derive(Args)]
 pub struct ModelArgs {
-    /// An alias from `dewar list --catalog`, owner/repo[:variant][@revision], a folder or a .gguf file [default: the
+    /// An alias from `dewar list --catalog`, a name from `dewar list`, owner/repo[:variant][@revision], a folder or a .gguf file [default: the
     /// best alias that fits]
     #[arg(long, short, env = "DEWAR_MODEL")]
     pub model: Option<PathBuf>,
@@ -88,6 +88,7 @@ impl ModelArgs {
         ModelConfig {
             model: self.model.clone(),
             context: self.context,
+            context_cap: None,
             max_memory: self.memory.limit(),
             quant: self.quant,
             kv_cache: self.kv_cache,

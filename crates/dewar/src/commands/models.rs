@@ -4,14 +4,15 @@ use std::io::{self, Write};
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail};
-use dewar_hub::{CATALOG, Entry, Source, Stored};
-use dewar_runtime::{Home, Observer, store};
+use dewar_hub::{CATALOG, Entry, OtherModel, Source, Stored};
+use dewar_runtime::{Home, Observer, other_models, store};
 use indicatif::HumanBytes;
 use serde_json::json;
 
 use super::catalog;
 use crate::args::{ListArgs, NameArgs, RmArgs};
 use crate::ui::progress::Terminal;
+use crate::ui::terminal::harmless;
 
 fn alias(model: &Stored) -> Option<&'static str> {
     Entry::named(&model.name).map(|entry| entry.alias)
@@ -25,6 +26,7 @@ fn drafter_remark(model: &Stored) -> Option<String> {
 pub fn list(args: &ListArgs) -> Result<()> {
     let (models, mut out) = (store(&Home::from_environment())?.list(), io::stdout().lock());
     let catalog = args.catalog.then(|| catalog::rows(args)).transpose()?;
+    let others = if args.catalog { Vec::new() } else { other_models() };
     if args.json {
         let describe = |model: &Stored| {
             json!({
@@ -32,7 +34,14 @@ pub fn list(args: &ListArgs) -> Result<()> {
                 "path": model.path.as_deref().ok().map(Path::to_string_lossy), "problem": model.path.as_ref().err(),
             })
         };
+        let other = |OtherModel { name, owner, bytes, path, .. }: &OtherModel| {
+            let (problem, path) = (path.as_ref().err(), path.as_deref().ok().map(Path::to_string_lossy));
+            json!({"name": name, "store": owner, "bytes": bytes, "path": path, "problem": problem})
+        };
         let mut report = json!({"models": models.iter().map(describe).collect::<Vec<_>>()});
+        if !others.is_empty() {
+            report["other_stores"] = others.iter().map(other).collect();
+        }
         if let Some(rows) = catalog {
             report["catalog"] = json!(rows);
         }
@@ -41,17 +50,27 @@ pub fn list(args: &ListArgs) -> Result<()> {
     if let Some(rows) = catalog {
         return Ok(catalog::print(&rows, &mut out)?);
     }
-    if models.is_empty() {
+    if models.is_empty() && others.is_empty() {
         writeln!(out, "No model has been downloaded. `dewar pull smol` fetches one.")?;
         writeln!(out, "`dewar list --catalog` shows others.")?;
     }
-    let width = models.iter().map(|model| model.name.len()).max().unwrap_or(0);
+    let width = models
+        .iter()
+        .map(|model| model.name.len())
+        .chain(others.iter().map(|model| model.name.len()))
+        .max()
+        .unwrap_or(0);
     for model in &models {
         let (size, commit) = (HumanBytes(model.bytes).to_string(), model.commit.as_deref().unwrap_or(""));
         let remark = model.path.as_ref().err().cloned().or(alias(model).map(Into::into));
         let remark = remark.or_else(|| drafter_remark(model)).unwrap_or_default();
         let line = format!("{:width$}  {size:>10}  {commit:10.10}  {remark}", model.name);
         writeln!(out, "{}", line.trim_end())?;
+    }
+    for OtherModel { name, owner, bytes, path, .. } in others {
+        let (size, problem) =
+            (HumanBytes(bytes).to_string(), path.err().map_or(String::new(), |cause| format!("; {cause}")));
+        writeln!(out, "{}", harmless(&format!("{name:width$}  {size:>10}  {:10}  in {owner}'s store{problem}", "")))?;
     }
     Ok(())
 }

@@ -28,10 +28,19 @@ pub fn pull(args: &PullArgs) -> Result<()> {
 }
 
 fn fetch(args: &PullArgs, planner: Planner, repo: &Repo) -> Result<ModelSource, PlanError> {
-    if args.force {
-        return ModelSource::download_unchecked(repo, &planner.host.home, planner.observer);
+    let Planner { host: Host { home, .. }, observer } = planner;
+    let is_outdated = ModelSource::is_outdated(repo, home).unwrap_or_else(|cause| {
+        tracing::warn!("{repo} stays as it is stored, since the hub did not say whether it has changed: {cause}");
+        false
+    });
+    if is_outdated {
+        tracing::info!("{repo} has changed on the hub. The stored version stays until the new one is whole.");
     }
-    let source = planner.resolve_repo(repo, None)?;
+    if args.force {
+        return ModelSource::download_unchecked(repo, is_outdated, home, observer);
+    }
+    let source =
+        if is_outdated { ModelSource::on_hub(repo, home, observer) } else { planner.resolve_repo(repo, None) }?;
     // A drafter can be judged only beside its model.
     if source.is_remote() && !source.is_drafter() {
         check_fit(args, planner.host, &source)?;

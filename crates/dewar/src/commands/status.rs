@@ -52,8 +52,10 @@ fn in_words(status: &Value) -> Result<String> {
     });
     let formats = banner::formats(&text("/model/tool_format"), at("/model/reasoning_format").as_str());
     let defaults = banner::defaults(at("/defaults/with_tools"));
-    let lines = [
-        format!("{}\nFormats   {formats}\n{defaults}{peers}", banner::summary(&summary)),
+    let (models, is_loaded) = (at("/models").as_array().map_or(&[][..], Vec::as_slice), !at("/device").is_null());
+    let formats = if is_loaded { format!("Formats   {formats}\n") } else { String::new() };
+    let mut lines = vec![
+        format!("{}\n{formats}{defaults}{peers}", banner::summary(&summary)),
         format!(
             "Server    Dewar {}{}, {}{}, up for {uptime}, engine restarts {}",
             text("/version"),
@@ -100,5 +102,18 @@ fn in_words(status: &Value) -> Result<String> {
             figure("/speeds/draft_acceptance", 100.0, "%")
         ),
     ];
+    lines.retain(|line| is_loaded || !line.starts_with("Model") && !line.starts_with("Device"));
+    if models.len() > 1 || !is_loaded {
+        let each = Vec::from_iter(models.iter().map(model_line)).join("\n          ");
+        lines.push(format!("Models    {}", if each.is_empty() { "none loaded yet" } else { &each }));
+    }
     Ok(lines.join("\n"))
+}
+
+fn model_line(model: &Value) -> String {
+    let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
+    let [name, state, purpose] = [&model["name"], &model["state"], &model["capabilities"][0]].map(text);
+    let memory = model["memory_bytes"].as_u64().filter(|&bytes| bytes > 0);
+    let memory = memory.map_or(String::new(), |bytes| format!(" in {}", HumanBytes(bytes)));
+    format!("{name}, for {purpose}: {state}{memory}, context {}, requests {}", model["context"], model["requests"])
 }

@@ -12,6 +12,9 @@ pub fn summary(Summary { reach, runs, keeps, .. }: &Summary) -> String {
 
 pub fn model(LoadedModel { service, place, .. }: &LoadedModel, address: SocketAddr) -> String {
     let (name, context) = (&service.name, service.context());
+    if service.task != dewar_engine::Task::Generate {
+        return format!("Serving {name} at http://{address} on {place}, for texts of up to {context} tokens");
+    }
     let formats = formats(service.chat.tool_format().name, service.chat.reasoning_format());
     let defaults = defaults(&json!(service.defaults.or(service.agent_defaults)));
     format!(

@@ -28,6 +28,11 @@ pub fn describe(error: &PlanError) -> String {
             format!("--context {asked} is more than the {own} tokens of {model}")
         }
         PlanError::BadModel(cause) => cause.clone(),
+        PlanError::GeneratesNothing { model } => {
+            format!(
+                "{model} embeds or reranks, and generates no text; `dewar serve` offers it at /v1/embeddings or /v1/rerank"
+            )
+        }
         PlanError::NoMtpHead { model } => {
             format!("--draft mtp needs an MTP head, and {model} has none; try --draft auto")
         }
@@ -111,6 +116,10 @@ fn log_warning(warning: &Warning) {
         Warning::UnknownSettings { model, keys } => {
             let keys = terminal::harmless(&keys.join("`, `"));
             warn!("{model} has settings that Dewar does not know, and runs without: `{keys}`");
+        }
+        Warning::ModelfileUnused { model, parts } => {
+            let parts = terminal::harmless(&parts.join(", "));
+            warn!("{model} runs with the chat template of its GGUF file, and without these of Ollama's: {parts}");
         }
         Warning::AlreadyQuantized { model } => {
             info!("{model} is already quantized, and --quant changes only weights that are stored as floats.");

@@ -99,7 +99,7 @@ fn a_setting_that_changes_the_arithmetic_is_refused_by_name() {
         check_refusal(configured(name, json!({key: value})).path(), named);
     }
     for (name, key, kind, value) in [
-        ("qwen3.gguf", "qwen3.pooling_type", 4, &3u32.to_le_bytes()[..]),
+        ("qwen3.gguf", "qwen3.pooling_type", 4, &1u32.to_le_bytes()[..]),
         ("qwen3.gguf", "qwen3.attention.causal", 7, &[0]),
         ("llama.gguf", "llama.expert_count", 4, &8u32.to_le_bytes()),
         ("llama.gguf", "llama.attention.sliding_window", 4, &64u32.to_le_bytes()),

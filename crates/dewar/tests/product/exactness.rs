@@ -216,7 +216,7 @@ fn cached_bits_change_only_with_the_numerics_version() {
     let found = state(&|model| Box::new(Reference::new(model.program.clone())));
     assert_eq!((reference::NUMERICS_VERSION, &*found), ("reference, f32 cache, arithmetic 1", "992ae7c0257b"));
     let on = |kernels: Kernels| {
-        assert!(Cpu::numerics_version(kernels).ends_with("arithmetic 3"));
+        assert!(Cpu::numerics_version(kernels).ends_with("arithmetic 4"));
         let start =
             |kv_dtype| state(&|model| Box::new(Cpu::new(&model.program, kernels.with_kv_dtype(kv_dtype), 1).unwrap()));
         [KvDtype::F16, KvDtype::Int8].map(start)

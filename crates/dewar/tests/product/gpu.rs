@@ -136,6 +136,10 @@ fn images_are_seen_as_transformers_sees_them() {
         command.envs(std::env::vars()).env("DEWAR_CACHE_DISK", "off");
         let server = Server::start_with(command, &fixture(name), &["--device", "gpu"]);
         let (error, agreed) = vision::error(name, &server);
-        assert!(error < 0.05 && agreed == 12, "{name}: {error} over {agreed} tokens");
+        // CUDA's cache always has 8 bits, so it is allowed what those cost the CPU.
+        let on_cpu =
+            || vision::error(name, &Server::start(&fixture(name), &["--device", "cpu", "--kv-cache", "8bit"])).0;
+        let of_cache = if DEVICES[0].traits.method == Method::Cuda { on_cpu() } else { 0.0 };
+        assert!(error < 0.05 + of_cache && agreed == 12, "{name}: {error} over {agreed} tokens");
     }
 }

@@ -127,7 +127,8 @@ fn answer(mut stream: TcpStream, state: &Mutex<State>) -> io::Result<()> {
         return send(404, 0, &mut io::empty());
     };
     if parts[3] != "resolve" {
-        let reply = if parts[3] == "tree" { json!(tree(&folder, "")) } else { json!({"sha": "c0ffee"}) }.to_string();
+        let commit = std::fs::read_to_string(folder.join("COMMIT")).unwrap_or("c0ffee".into());
+        let reply = if parts[3] == "tree" { json!(tree(&folder, "")) } else { json!({"sha": commit}) }.to_string();
         return send(200, reply.len() as u64, &mut reply.as_bytes());
     }
     let mut file = File::open(folder.join(parts[5]))?;

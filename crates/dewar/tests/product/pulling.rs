@@ -261,3 +261,21 @@ fn an_index_may_name_a_shard_in_a_subfolder() {
     let answer = |model: &str| hub.run(&[&RUN[..], &[model]].concat()).0;
     assert_eq!(answer("owner/repo"), answer(fixture("llama").to_str().unwrap()));
 }
+
+#[test]
+fn pulling_again_updates_a_model_and_keeps_the_old_one_until_the_new_one_is_whole() {
+    let (hub, newer) = (hub_with(&fixture("llama")), copy_of("qwen3"));
+    let (answer, pull) = (|| hub.run(&[&RUN[..], &["owner/repo"]].concat()).0, ["pull", "owner/repo"]);
+    let (old_path, old) = (hub.run(&pull).0, answer());
+    assert_eq!((hub.run(&pull).0, hub.downloads().len()), (old_path.clone(), 1));
+
+    hub.serve("owner/repo", newer.path());
+    fs::write(newer.path().join("COMMIT"), "decade").unwrap();
+    // A folder in the place of the new weights fails their download.
+    let obstacle = hub.home.path().join("models/owner/repo/decade/model.safetensors.part");
+    fs::create_dir_all(&obstacle).unwrap();
+    assert!(!hub.dewar(&pull).output().unwrap().status.success() && answer() == old);
+    fs::remove_dir(obstacle).unwrap();
+    assert!(hub.run(&pull).0.contains("decade") && answer() != old && !Path::new(old_path.trim()).exists());
+    assert_eq!(hub.stored(), ["owner/repo"]);
+}

@@ -145,6 +145,7 @@ pub fn gather(events: impl Iterator<Item = Event>) -> (Answer, usize) {
 pub fn dewar(home: &TempDir) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_dewar"));
     command.env_clear().env("DEWAR_HOME", home.path()).env("HF_HOME", home.path().join("hf")).stdin(Stdio::null());
+    command.env("HOME", home.path()).env("OLLAMA_MODELS", home.path().join("ollama"));
     // So that a machine's GPU changes no result.
     command.env("DEWAR_DEVICE", "cpu");
     command
@@ -219,6 +220,20 @@ impl Server {
     }
 
     #[track_caller]
+    pub fn get(&self, route: &str) -> Value {
+        let (status, text) = self.send(route, None);
+        assert_eq!(status, 200, "{text}");
+        serde_json::from_str(&text).unwrap()
+    }
+
+    /// The status and the body of a request that fails.
+    #[track_caller]
+    pub fn refusal(&self, route: &str, body: &Value) -> String {
+        let (status, text) = self.send(route, Some(&body.to_string()));
+        format!("{status} {text}")
+    }
+
+    #[track_caller]
     pub fn post(&self, route: &str, body: &Value) -> Value {
         let (status, text) = self.send(route, Some(&body.to_string()));
         assert_eq!(status, 200, "{text}");
@@ -245,6 +260,11 @@ pub fn with(base: &Value, more: Value) -> Value {
     let mut merged = base.clone();
     merged.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
     merged
+}
+
+/// One field of each object in a list.
+pub fn each<'a>(objects: &'a Value, pointer: &str) -> Vec<&'a str> {
+    objects.as_array().unwrap().iter().map(|object| object.pointer(pointer).unwrap().as_str().unwrap()).collect()
 }
 
 pub fn tokens(rng: &mut fastrand::Rng, len: usize) -> Vec<u32> {

@@ -54,6 +54,17 @@ impl Allocator {
         while self.discard_spare(executor) {}
     }
 
+    /// Fails if the ids that are in use take more.
+    pub fn set_budget(&mut self, budget: usize, executor: &mut dyn Executor) -> bool {
+        while self.budget - self.unallocated > budget {
+            if !self.discard_spare(executor) {
+                return false;
+            }
+        }
+        (self.budget, self.unallocated) = (budget, budget - (self.budget - self.unallocated));
+        true
+    }
+
     /// Takes every id back, with its memory.
     pub fn reset(&mut self, executor: &mut dyn Executor) {
         for list in &mut self.lists {

@@ -99,6 +99,15 @@ impl KvCache {
         (self.allocator.budget - self.allocator.free(), self.allocator.budget)
     }
 
+    /// Evicts what a smaller budget has no room for. Fails if running sequences hold more.
+    pub fn set_budget(&mut self, bytes: usize) -> bool {
+        while !self.allocator.set_budget(bytes, &mut *self.executor) {
+            let Some(evicted) = self.tree.evict() else { return false };
+            self.allocator.give_back(evicted.ids());
+        }
+        true
+    }
+
     pub fn is_recurrent(&self) -> bool {
         self.footprint.slot > 0
     }

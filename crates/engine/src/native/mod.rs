@@ -16,7 +16,7 @@ use std::time::{Duration, Instant};
 
 use dewar_program::{Executor, Footprint, ImageStyle, Program};
 
-pub use batch::{PREFILL_ROWS, REPLY_ROWS, STEP_OUTPUTS, STEP_ROWS};
+pub use batch::{MAX_NUM_SEQS, PREFILL_ROWS, REPLY_ROWS, STEP_OUTPUTS, STEP_ROWS};
 pub use vision::{ENCODER_CACHE_IMAGES, Vision};
 
 use crate::cache::KvCache;
@@ -73,6 +73,8 @@ impl Options {
 
 enum Message {
     Submit(Box<Sequence>),
+    /// The sender is dropped when the cache is within this budget.
+    LimitCache(usize, mpsc::Sender<()>),
     /// The sender is dropped when the engine has stopped.
     Stop(mpsc::Sender<()>),
 }
@@ -138,6 +140,7 @@ fn run(mut scheduler: Scheduler, messages: &mpsc::Receiver<Message>, monitor: &M
         monitor.clock.set_busy(pause.is_zero());
         match messages.recv_timeout(std::mem::take(&mut pause)) {
             Ok(Message::Submit(sequence)) => scheduler.submit(*sequence),
+            Ok(Message::LimitCache(bytes, _done)) => scheduler.limit_cache(bytes),
             Ok(Message::Stop(stopped)) => break Some(stopped),
             Err(RecvTimeoutError::Disconnected) => break None,
             Err(RecvTimeoutError::Timeout) => {
@@ -151,6 +154,8 @@ fn run(mut scheduler: Scheduler, messages: &mpsc::Receiver<Message>, monitor: &M
     while !scheduler.cache.is_flushed() && Instant::now() < deadline {
         std::thread::sleep(FEED_EVERY);
     }
+    // Whoever waits may need the memory for another model.
+    drop(scheduler);
 }
 
 impl Engine for Native {
@@ -178,6 +183,12 @@ impl Engine for Native {
         // If the thread is gone, the sequence is dropped and reports that itself.
         let _ = self.inbox.send(Message::Submit(Box::new(Sequence::new(request, sink, self.limits, self.footprint))));
         Ok(())
+    }
+
+    fn limit_cache(&self, bytes: usize) {
+        let (done, waiter) = mpsc::channel();
+        drop(self.inbox.send(Message::LimitCache(bytes, done)));
+        let _ = waiter.recv();
     }
 
     fn stop(&self) {

@@ -174,6 +174,15 @@ impl Scheduler {
         self.waiting.clear();
     }
 
+    /// Preempts the last requests in rank, if evicting is not enough.
+    pub fn limit_cache(&mut self, bytes: usize) {
+        self.retire();
+        self.running.sort_by_key(|running| running.job.rank());
+        while !self.cache.set_budget(bytes) && !self.running.is_empty() {
+            self.preempt(self.running.len() - 1);
+        }
+    }
+
     fn release_if_idle(&mut self) -> Duration {
         let Some((release, since)) = self.idle_release.as_ref().zip(self.last_work) else { return Duration::MAX };
         let left = release.after.saturating_sub((self.clock)() - since);

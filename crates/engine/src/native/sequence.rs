@@ -86,11 +86,13 @@ impl Sequence {
             resume_points
                 .push(ResumePoint { positions: last.saturating_sub(QUESTION_TOKENS)..prompt_len, shared: false });
         }
+        let postponed = if request.min_tokens > 0 { request.end_tokens.clone() } else { Vec::new() };
         Self {
             salt_hash: Key::salt_hash(request.cache_salt.as_deref()),
             priority: request.priority,
             group: request.group,
             sampler: Sampler::new(request.sampling, &request.prompt, request.penalty_window)
+                .postponing(postponed, prompt_len.saturating_add(request.min_tokens))
                 .steered(request.logit_bias, request.guidance.map(|guidance| guidance.0())),
             reports_progress: request.reports_progress,
             selected_logits: request.selected_logits,

@@ -2,7 +2,7 @@
 
 mod module;
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -103,6 +103,15 @@ impl Checkpoint {
         self.tensors
             .values()
             .any(|(tensor, _)| !matches!(tensor.dtype, Dtype::Float(_) | Dtype::I64 | Dtype::Unsupported(_)))
+    }
+
+    /// The name of the type that holds the most bytes, such as `Q4_K` or `BF16`.
+    pub fn main_type(&self) -> String {
+        let mut bytes = BTreeMap::new();
+        for (tensor, _) in self.tensors.values() {
+            *bytes.entry(tensor.dtype.name()).or_insert(0) += tensor.data.len();
+        }
+        bytes.into_iter().max_by_key(|(_, bytes)| *bytes).unwrap_or_default().0
     }
 
     pub fn names(&self) -> impl Iterator<Item = &str> {

@@ -4,16 +4,8 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use super::{Manifest, Store, lock};
+use crate::repo_folder::entries;
 use crate::{Error, Progress, Repo, Result};
-
-/// A folder's visible entries, by name.
-fn entries(folder: &Path, are_folders: bool) -> Vec<(String, PathBuf)> {
-    let named = |entry: fs::DirEntry| (entry.file_name().to_string_lossy().into_owned(), entry.path());
-    let mut found: Vec<_> = folder.read_dir().into_iter().flatten().flatten().map(named).collect();
-    found.retain(|(name, path)| !name.starts_with('.') && path.is_dir() == are_folders);
-    found.sort();
-    found
-}
 
 /// Each of a repository's names, with its manifest. That says which files are needed, so it must be understood.
 fn manifests(folder: &Path, id: &str) -> Vec<(Repo, Result<Manifest>)> {
@@ -70,6 +62,15 @@ fn delete(repo_folder: &Path, files: &[PathBuf]) -> Result<u64> {
     Ok(bytes)
 }
 
+/// Deletes the files of a manifest that is gone, but for those that a name needs. Returns the bytes freed.
+pub(super) fn delete_unless_needed(folder: &Path, id: &str, Manifest { commit, files, .. }: &Manifest) -> Result<u64> {
+    let others = understood(folder, id)?;
+    let is_needed =
+        |name: &String| others.iter().any(|other| other.commit == *commit && other.files.contains_key(name));
+    let own = files.keys().filter(|name| !is_needed(name)).map(|name| folder.join(commit).join(name));
+    delete(folder, &own.collect::<Vec<_>>())
+}
+
 /// A name in the store, or what unfinished downloads have left of a repository.
 pub struct Stored {
     pub name: String,
@@ -112,14 +113,10 @@ impl Store {
         }
         let _lock = lock(&folder.join("lock"), progress)?;
         understood(&folder, &repo.id)?;
-        let Some(Manifest { commit, files, .. }) = Manifest::read(&path)? else { return Ok(None) };
+        let Some(manifest) = Manifest::read(&path)? else { return Ok(None) };
         // The manifest goes first, so that a name never seems whole when it is not.
         fs::remove_file(&path).map_err(|cause| Error::file(&path, cause))?;
-        let others = understood(&folder, &repo.id)?;
-        let is_needed =
-            |name: &String| others.iter().any(|other| other.commit == commit && other.files.contains_key(name));
-        let own = files.keys().filter(|name| !is_needed(name)).map(|name| folder.join(&commit).join(name));
-        delete(&folder, &own.collect::<Vec<_>>()).map(Some)
+        delete_unless_needed(&folder, &repo.id, &manifest).map(Some)
     }
 
     /// For all of the repository's names. Returns the bytes freed.

@@ -7,7 +7,7 @@ mod pending_download;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
-use crate::{Error, Progress, Repo, Result, shared_cache};
+use crate::{Client, Error, Progress, Repo, Result, shared_cache};
 pub use inventory::Stored;
 use manifest::Manifest;
 pub use pending_download::PendingDownload;
@@ -36,6 +36,14 @@ impl Store {
         let revision = repo.revision.as_deref().unwrap_or("main").replace('/', "%2F");
         let manifest = folder.join(format!("{revision}{variant}.json"));
         (folder, manifest)
+    }
+
+    /// Whether a name that the store has means another commit on the hub by now.
+    pub fn is_outdated(&self, repo: &Repo, client: &Client) -> Result<bool> {
+        let Some(Manifest { commit, .. }) = Manifest::read(&self.places(repo).1)? else { return Ok(false) };
+        let is_pinned =
+            repo.revision.as_ref().is_some_and(|revision| revision.len() >= 7 && commit.starts_with(revision));
+        Ok(!is_pinned && client.commit(repo)? != commit)
     }
 
     /// The model's folder or file, if the store has all of it.

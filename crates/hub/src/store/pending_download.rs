@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use tempfile::TempDir;
 
+use super::inventory::delete_unless_needed;
 use super::{Manifest, Store, lock};
 use crate::client::RemoteFile;
 use crate::download::{adopt, can_link, download, has_size};
@@ -60,6 +61,7 @@ impl Store {
                 return Err(Error::Hub { url: pending.url(file), cause: "it is too large to be a model's".into() });
             }
             let target = pending.scratch().join(&file.path);
+            fs::create_dir_all(target.parent().unwrap_or(&target)).map_err(|cause| Error::file(&target, cause))?;
             if !adopt(&pending.snapshot().join(&file.path), file, &target, &mut Silent) {
                 pending.obtain(file, &target, &mut Silent)?;
             }
@@ -150,13 +152,23 @@ impl PendingDownload {
         }
         // Now, since a long download often ends with Ctrl-C.
         let _ = fs::remove_dir_all(self.scratch());
+        // The name's earlier version stays whole until the new one is.
+        let earlier = Manifest::read(&self.manifest_path)?.filter(|earlier| earlier.commit != self.commit);
         for file in self.companions.iter().chain(&self.weights) {
             let target = snapshot.join(&file.path);
             create(target.parent().unwrap_or(&snapshot))?;
-            self.obtain(file, &target, progress)?;
+            // Only a hash tells that a file is unchanged.
+            let old = earlier.as_ref().filter(|_| file.lfs.is_some() && !has_size(&target, file.size));
+            if !old
+                .is_some_and(|old| adopt(&self.folder.join(&old.commit).join(&file.path), file, &target, &mut Silent))
+            {
+                self.obtain(file, &target, progress)?;
+            }
         }
         let manifest = self.manifest();
         manifest.write(&self.manifest_path).map_err(|cause| Error::file(&self.manifest_path, cause))?;
+        // What cannot be deleted now is listed as unfinished.
+        earlier.inspect(|earlier| _ = delete_unless_needed(&self.folder, &self.repo.id, earlier));
         manifest.model(&self.folder).ok_or_else(|| Error::file(&snapshot, "the files changed during the download"))
     }
 

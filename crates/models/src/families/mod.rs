@@ -1,5 +1,6 @@
 //! The model families (architectures) and their registry.
 
+mod bert;
 mod deepseek;
 mod flint;
 mod gemma3;
@@ -57,6 +58,8 @@ const FAMILIES: &[Family] = &[
     lfm2::WITH_EXPERTS,
     nemotron_h::FAMILY,
     flint::FAMILY,
+    bert::BERT,
+    bert::NOMIC,
 ];
 
 /// Families that are close to one of those by name alone, with the names that files have for them.
@@ -69,6 +72,16 @@ const NOT_YET: [(&str, &[&str]); 2] = [
 pub fn detect(checkpoint: &Checkpoint) -> Result<(&'static Family, Config)> {
     let (settings, is_gguf) = (checkpoint.settings(), checkpoint.container() == Container::Gguf);
     let name = settings.required(if is_gguf { "general.architecture" } else { "model_type" }, ModelMetadata::text)?;
+    // Ollama's library has its own names for two families, and puts vision towers into the model's file, as llama.cpp does not.
+    if is_gguf
+        && (["gptoss", "glm4moelite"].contains(&name)
+            || checkpoint.names().any(|it| it.starts_with("v.blk.")) && name != "clip")
+    {
+        return Err(settings.error(format!(
+            "this is Ollama's own layout of `{name}`, whose keys and tensors differ from GGUF's usual ones; \
+             use the model's GGUF from Hugging Face, as in `dewar list --catalog`"
+        )));
+    }
     let names = |family: &'static Family| if is_gguf { family.gguf_architectures } else { family.model_types };
     let Some(family) = FAMILIES.iter().find(|family| names(family).contains(&name)) else {
         if let Some((family, _)) = NOT_YET.iter().find(|(_, names)| names.contains(&name)) {

@@ -56,6 +56,7 @@ const COPIED: &[(&str, &str)] = &[
     ("topk_group", "expert_group_used_count"),
     ("expert_gating_func", "expert_gating_func"),
     ("is_causal", "attention.causal"),
+    ("pooling_type", "pooling_type"),
     ("attention_multiplier", "attention.scale"),
     ("embedding_multiplier", "embedding_scale"),
     ("residual_multiplier", "residual_scale"),
@@ -79,6 +80,7 @@ const COPIED: &[(&str, &str)] = &[
 const IGNORED: &[&str] = &[
     "attention.value_length",
     "attention.value_length_swa",
+    "classifier.output_labels",
     "expert_shared_count",
     "ple.image_token_id",
     "rope.scaling.finetuned",

@@ -1,6 +1,6 @@
 //! Each kind of vision encoder (tower).
 
-mod blocks;
+pub mod blocks;
 pub mod gemma4;
 mod processor;
 pub mod qwen;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use dewar_cpu::{Cpu, Kernels, KvDtype};
+use dewar_cpu::{Cpu, Kernels, KvDtype, Threads};
 use dewar_program::{Executor, Program};
 use rayon::ThreadPool;
 
@@ -13,11 +13,12 @@ use super::{Backend, BackendInfo, MemoryNeeds, StepLimits};
 pub struct CpuBackend {
     kernels: Kernels,
     pool: Arc<ThreadPool>,
+    threads: Arc<Threads>,
 }
 
 impl CpuBackend {
-    pub fn new(kernels: Kernels, kv_dtype: KvDtype, pool: Arc<ThreadPool>) -> Self {
-        Self { kernels: kernels.with_kv_dtype(kv_dtype), pool }
+    pub fn new(kernels: Kernels, kv_dtype: KvDtype, pool: Arc<ThreadPool>, threads: Arc<Threads>) -> Self {
+        Self { kernels: kernels.with_kv_dtype(kv_dtype), pool, threads }
     }
 }
 
@@ -41,12 +42,12 @@ impl Backend for CpuBackend {
     }
 
     fn executor(&self, program: &Program, _: StepLimits, _: usize) -> Result<Box<dyn Executor>> {
-        let cpu = self.pool.install(|| Cpu::new(program, self.kernels, self.pool.current_num_threads()))?;
+        let cpu = self.pool.install(|| Cpu::sharing(program, self.kernels, self.threads.clone()))?;
         Ok(Pooled::for_loading(cpu, &self.pool))
     }
 
     /// A tower's keys and values are never quantized.
-    fn for_vision(&self, _: &Program, _: StepLimits) -> Arc<dyn Backend> {
-        Arc::new(Self::new(self.kernels, KvDtype::F16, self.pool.clone()))
+    fn for_encoder(&self, _: &Program, _: StepLimits) -> Arc<dyn Backend> {
+        Arc::new(Self::new(self.kernels, KvDtype::F16, self.pool.clone(), self.threads.clone()))
     }
 }

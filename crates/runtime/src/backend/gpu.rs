@@ -28,6 +28,7 @@ pub struct GpuBackend {
     /// For the work that it leaves to the CPU.
     kernels: Kernels,
     pool: Arc<ThreadPool>,
+    threads: Arc<dewar_cpu::Threads>,
     tuning_file: Option<CalibrationFile>,
 }
 
@@ -37,7 +38,7 @@ impl GpuBackend {
         adapter: &Adapter,
         method: GpuMethod,
         kernels: Kernels,
-        pool: &Arc<ThreadPool>,
+        (pool, threads): (&Arc<ThreadPool>, &Arc<dewar_cpu::Threads>),
         calibrations: Option<&Path>,
     ) -> Result<Self, StepError> {
         // This is asked before the check has taken any of it.
@@ -50,7 +51,7 @@ impl GpuBackend {
             device.traits.tuning = with_stored(device.traits, &stored);
             let device = Arc::new(device);
             dewar_gpu::check_against_reference(&device)?;
-            Ok(Self { device, memory, kernels, pool: pool.clone(), tuning_file })
+            Ok(Self { device, memory, kernels, pool: pool.clone(), threads: threads.clone(), tuning_file })
         };
         pool.install(|| match method {
             GpuMethod::Integer => open(Method::Integer),
@@ -151,11 +152,11 @@ impl Backend for GpuBackend {
     }
 
     /// The tower goes to the CPU if the GPU cannot run it, or an image's activations do not fit one of its buffers.
-    fn for_vision(&self, tower: &Program, limits: StepLimits) -> Arc<dyn Backend> {
+    fn for_encoder(&self, tower: &Program, limits: StepLimits) -> Arc<dyn Backend> {
         if self.check_support(tower).is_ok() && Needs::of(tower, self.device.traits, limits).values_fit {
             Arc::new(self.clone())
         } else {
-            Arc::new(CpuBackend::new(self.kernels, KvDtype::F16, self.pool.clone()))
+            Arc::new(CpuBackend::new(self.kernels, KvDtype::F16, self.pool.clone(), self.threads.clone()))
         }
     }
 

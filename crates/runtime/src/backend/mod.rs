@@ -47,8 +47,8 @@ pub trait Backend: Send + Sync {
         Ok((self.executor(program, options.limits, options.memory.cache)?, None))
     }
 
-    /// Where a model on this backend runs its vision tower.
-    fn for_vision(&self, tower: &Program, limits: StepLimits) -> Arc<dyn Backend>;
+    /// Where an encoder runs that is meant for this backend: a model's vision tower, or BERT.
+    fn for_encoder(&self, tower: &Program, limits: StepLimits) -> Arc<dyn Backend>;
 
     fn health(&self) -> Health {
         Health::Good

@@ -30,7 +30,7 @@ impl Backend for ReferenceBackend {
         Ok(Pooled::for_everything(Reference::new(program.clone()), &self.0))
     }
 
-    fn for_vision(&self, _: &Program, _: StepLimits) -> Arc<dyn Backend> {
+    fn for_encoder(&self, _: &Program, _: StepLimits) -> Arc<dyn Backend> {
         Arc::new(self.clone())
     }
 }

@@ -5,10 +5,10 @@ use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result, ensure};
 use dewar_engine::disk::DiskOptions;
-use dewar_engine::{IdleRelease, ModelLimits, Native, Options, REPLY_ROWS};
+use dewar_engine::{EncoderEngine, Engine, IdleRelease, ModelLimits, Native, Options, REPLY_ROWS};
 use dewar_formats::Checkpoint;
 use dewar_gpu::{SplitReport, SplitState, SplitWatch};
-use dewar_program::Program;
+use dewar_program::{Program, TextEncoder};
 use rayon::ThreadPool;
 
 use super::vision::LazyTower;
@@ -25,6 +25,7 @@ pub struct EngineFactory {
     pub path: PathBuf,
     pub drafters: Drafters,
     pub tower: Option<LazyTower>,
+    pub text_encoder: Option<Arc<TextEncoder>>,
     pub vocab_size: usize,
     pub home: Home,
     pub pool: Arc<ThreadPool>,
@@ -34,13 +35,16 @@ pub struct EngineFactory {
 }
 
 pub struct Running {
-    pub engine: Native,
+    pub engine: Box<dyn Engine>,
     pub placement: Placement,
     pub split: SplitWatch,
 }
 
 impl EngineFactory {
     pub fn start(self: &Arc<Self>, program: &Program, placement: Placement) -> Result<Running> {
+        if let Some(encoder) = &self.text_encoder {
+            return self.start_encoder(program, encoder, placement);
+        }
         let ModelConfig { cache_disk, idle_release, ffn_split, .. } = self.config;
         let Placement { ref backend, limits, footprint, memory, .. } = placement;
         let needs_fingerprint = cache_disk.is_some() || idle_release.is_some() || ffn_split.is_some();
@@ -94,7 +98,18 @@ impl EngineFactory {
             context = memory.context,
             "the engine has started"
         );
-        Ok(Running { engine, placement, split })
+        Ok(Running { engine: Box::new(engine), placement, split })
+    }
+
+    fn start_encoder(&self, program: &Program, encoder: &Arc<TextEncoder>, placement: Placement) -> Result<Running> {
+        let Placement { ref backend, limits, memory, .. } = placement;
+        let executor = backend.executor(program, limits, memory.cache)?;
+        let executor = Box::new(Watched::new(executor, program, backend.info().maps_weights, self.watch.clone())?);
+        self.watch.start(program, &self.path);
+        let limits = ModelLimits { vocab_size: self.vocab_size, context: memory.context, needs_checkpoints: false };
+        let engine =
+            EncoderEngine::start(executor, encoder.clone(), limits).context("cannot start the engine's thread")?;
+        Ok(Running { engine: Box::new(engine), split: SplitWatch::off(placement.no_split), placement })
     }
 
     /// Reads the model's files again, as its plan did.

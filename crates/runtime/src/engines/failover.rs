@@ -89,6 +89,14 @@ impl Engine for Failover {
         Ok(())
     }
 
+    fn limit_cache(&self, bytes: usize) {
+        // The budget is of the first device's memory.
+        let inner = lock(&self.0);
+        let engine = inner.engine.clone().filter(|_| inner.watched.is_some());
+        drop(inner);
+        engine.into_iter().for_each(|engine| engine.limit_cache(bytes));
+    }
+
     fn stop(&self) {
         let mut inner = lock(&self.0);
         let (engine, waiting) = (inner.engine.clone(), inner.waiting.take());

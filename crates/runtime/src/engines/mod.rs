@@ -31,10 +31,14 @@ pub enum EnginePlan {
 }
 
 impl EnginePlan {
-    /// Downloads what the engine needs.
+    /// Downloads what the engine needs to generate text.
     pub fn new(planner: Planner, engine: &EngineConfig, config: &ModelConfig) -> Result<Self, PlanError> {
         Ok(match engine {
-            EngineConfig::Native => Self::Native(planner.fetch(config)?.into()),
+            EngineConfig::Native => {
+                let plan = planner.fetch(config)?;
+                plan.check_generates()?;
+                Self::Native(plan.into())
+            }
             EngineConfig::Splash(splash) => Self::Splash(SplashPlan::new(splash, config, &planner.host.home)?.into()),
             EngineConfig::Upstream(upstream) => Self::Upstream(UpstreamPlan::new(planner, upstream, config)?.into()),
         })
@@ -52,7 +56,6 @@ impl EnginePlan {
 /// A model that answers. Dropping it stops its engine.
 pub struct LoadedModel {
     pub service: Service,
-    /// Its summary is empty, since that describes the server.
     pub info: ModelInfo,
     /// Where it runs, as words that can follow "on".
     pub place: String,

@@ -15,8 +15,7 @@ use super::vision::LazyTower;
 use super::{LoadedModel, media};
 use crate::backend::Health;
 use crate::host::Host;
-use crate::machine;
-use crate::plan::{LoadPlan, Placement};
+use crate::plan::{LoadPlan, Placement, modelfile};
 use crate::planner::LocalPlan;
 
 /// Where the model runs just now. It changes if the CPU takes over.
@@ -24,10 +23,11 @@ type Current = Arc<Mutex<(Placement, SplitWatch)>>;
 
 impl LocalPlan {
     pub fn load(self, host: &Host) -> Result<LoadedModel> {
+        let (details, memory) = (self.details(), self.memory());
         let LoadPlan { config, source, model, placement, mut fallback, drafters, agent_defaults, checkpoint, .. } =
             self.0;
-        let tower = model.tower.as_ref().map(|tower| LazyTower::new(tower, &source.path, config.quant.flatten()));
-        let Model { program, vocab_size, .. } = { model };
+        let tower = model.tower.as_ref().map(|tower| LazyTower::new(tower, &source, config.quant.flatten()));
+        let Model { program, vocab_size, task, text_encoder, .. } = { model };
         checkpoint.check_sources()?;
         let factory = Arc::new(EngineFactory {
             config,
@@ -35,6 +35,7 @@ impl LocalPlan {
             path: source.path,
             drafters,
             tower,
+            text_encoder,
             vocab_size,
             home: host.home.clone(),
             pool: host.pool.clone(),
@@ -69,8 +70,10 @@ impl LocalPlan {
         });
         let (engine, current) = with_failover(&factory, running, fallback);
         let mut service = Service::new(factory.name.clone(), chat, engine).with(media(images));
-        (service.checks_arguments, service.agent_defaults) = (true, agent_defaults);
-        let info = ModelInfo { attention_parity: program.attention_parity(), ..info(&factory, current) };
+        (service.checks_arguments, service.agent_defaults, service.task) = (true, agent_defaults, task);
+        source.modelfile.inspect(|own| modelfile::apply(own, &mut service));
+        let info =
+            ModelInfo { details, memory, attention_parity: program.attention_parity(), ..info(&factory, current) };
         Ok(LoadedModel::new(service, info, place, &factory.config))
     }
 }
@@ -83,7 +86,7 @@ fn with_failover(factory: &Arc<EngineFactory>, running: Running, cpu: Option<Pla
     let Running { engine, placement, split } = running;
     let (backend, current) = (placement.backend.clone(), Arc::new(Mutex::new((placement, split))));
     if !backend.info().can_fail {
-        return (Box::new(engine), current);
+        return (engine, current);
     }
     let replace = cpu.map(|cpu| replacement(factory.clone(), cpu, current.clone()));
     let can_move = replace.is_some();
@@ -93,7 +96,7 @@ fn with_failover(factory: &Arc<EngineFactory>, running: Running, cpu: Option<Pla
         Health::Degraded(why) => can_move.then_some(why),
         Health::Lost(why) => Some(why),
     };
-    (Box::new(Failover::new(Box::new(engine), Box::new(fault), replace)), current)
+    (Box::new(Failover::new(engine, Box::new(fault), replace)), current)
 }
 
 fn replacement(factory: Arc<EngineFactory>, cpu: Placement, current: Current) -> Replace {
@@ -102,7 +105,7 @@ fn replacement(factory: Arc<EngineFactory>, cpu: Placement, current: Current) ->
         let running = factory.reload().and_then(|program| factory.start(&program, cpu));
         let Running { engine, placement, split } = running.inspect_err(|cause| tracing::error!("{cause:#}")).ok()?;
         *current.lock().expect("no holder panics") = (placement, split);
-        Some(Box::new(engine))
+        Some(engine)
     })
 }
 
@@ -128,7 +131,6 @@ fn info(factory: &Arc<EngineFactory>, current: Current) -> ModelInfo {
         drafters: factory.drafters.names(),
         threads: factory.pool.current_num_threads(),
         device: Box::new(device),
-        resident_bytes: || machine::resident_memory(std::process::id()).map(|bytes| bytes as usize),
         ..ModelInfo::default()
     }
 }

@@ -1,6 +1,6 @@
 //! Loads a model's vision tower when the first image comes.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
@@ -12,6 +12,7 @@ use rayon::ThreadPool;
 use super::watch;
 use crate::backend::Backend;
 use crate::plan::vision::VisionPlacement;
+use crate::source::ModelSource;
 
 /// A tower that has been planned. It holds nothing of its file.
 #[derive(Clone)]
@@ -19,15 +20,24 @@ pub struct LazyTower {
     pub image_config: ImageConfig,
     style: ImageStyle,
     path: PathBuf,
+    mmproj: Option<PathBuf>,
     quant: Option<Quant>,
     stamp: [u8; 32],
     output_size: usize,
 }
 
 impl LazyTower {
-    pub fn new(tower: &Tower, path: &Path, quant: Option<Quant>) -> Self {
+    pub fn new(tower: &Tower, source: &ModelSource, quant: Option<Quant>) -> Self {
         let (image_config, stamp, output_size) = (tower.image_config, tower.stamp(), tower.output_size());
-        Self { image_config, style: tower.style, path: path.into(), quant, stamp, output_size }
+        Self {
+            image_config,
+            style: tower.style,
+            path: source.path.clone(),
+            mmproj: source.mmproj().map(Into::into),
+            quant,
+            stamp,
+            output_size,
+        }
     }
 
     pub fn on(self, models_backend: Arc<dyn Backend>, pool: Arc<ThreadPool>) -> Vision {
@@ -40,8 +50,9 @@ impl LazyTower {
     }
 
     fn load(&self, models_backend: &dyn Backend) -> Result<Encoder> {
-        let tower = dewar_models::vision::load(
+        let tower = dewar_models::vision::load_with(
             &Checkpoint::open(&self.path)?,
+            self.mmproj.as_deref(),
             &[],
             self.quant,
             Some(self.image_config.most_pixels),

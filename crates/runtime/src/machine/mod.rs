@@ -30,6 +30,10 @@ pub fn resident_memory(process: u32) -> Option<u64> {
     system.process(pid).map(|process| process.memory())
 }
 
+pub fn own_memory() -> Option<usize> {
+    resident_memory(std::process::id()).map(|bytes| bytes as usize)
+}
+
 /// The most bytes that were ever resident, loading included.
 #[cfg(unix)]
 pub fn peak_memory() -> Option<usize> {

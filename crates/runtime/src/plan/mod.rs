@@ -1,21 +1,24 @@
 //! Decides where a model runs, with which drafter, and in how much memory. Only headers are read, never weights.
 
 mod draft;
+pub mod modelfile;
 mod placement;
 pub mod vision;
 
 use anyhow::Result;
 use dewar_chat::Chat;
 use dewar_cpu::KvDtype;
-use dewar_formats::{Checkpoint, Quant};
+use dewar_engine::MemoryPlan;
+use dewar_formats::{Checkpoint, Container, Quant};
 use dewar_hub::ForAgents;
 use dewar_models::Model;
-use dewar_program::{Program, Tower};
-use dewar_server::Defaults;
+use dewar_program::{Program, Task, Tower};
+use dewar_server::{Defaults, Details, ModelMemory};
 
 pub use draft::Drafters;
 pub use placement::Placement;
 
+use crate::backend::DeviceMemory;
 use crate::budget::MemoryBudget;
 use crate::config::{Device, Draft, KvCache, ModelConfig};
 use crate::error::{MemoryLimit, PlanError, TooLarge, Warning};
@@ -54,6 +57,40 @@ impl LoadPlan {
         self.checkpoint.stored_bytes()
     }
 
+    /// Its share among several models.
+    pub fn memory(&self) -> ModelMemory {
+        let Placement { backend, footprint, memory, .. } = &self.placement;
+        let is_caching = self.model.text_encoder.is_none();
+        let least_cache =
+            if is_caching { MemoryPlan::cache_for(*footprint, memory.context).min(memory.cache) } else { memory.cache };
+        // A GPU's pools pad the cache in proportion to its size.
+        let padding = self.placement.cache_padding;
+        let fixed = memory.limit.saturating_sub(memory.cache + padding)
+            + (padding as f64 * least_cache as f64 / memory.cache.max(1) as f64) as usize;
+        let is_on_card = DeviceMemory::of(&**backend, 0).own.is_some();
+        ModelMemory { is_on_card, fixed, least_cache, most_cache: memory.cache }
+    }
+
+    pub(crate) fn details(&self) -> Details {
+        let (checkpoint, is_gguf) = (&self.checkpoint, self.checkpoint.container() == Container::Gguf);
+        let family = checkpoint.settings().text(if is_gguf { "general.architecture" } else { "model_type" });
+        Details {
+            format: if is_gguf { "gguf" } else { "safetensors" },
+            family: family.unwrap_or(None).unwrap_or_default().into(),
+            parameters: self.model.parameters(),
+            quantization: checkpoint.main_type(),
+            width: self.model.width(),
+            bytes: self.stored_bytes(),
+            modified: self.source.path.metadata().and_then(|found| found.modified()).ok(),
+        }
+    }
+
+    /// An error for a model that embeds or reranks.
+    pub fn check_generates(&self) -> Result<(), PlanError> {
+        let refusal = || PlanError::GeneratesNothing { model: self.source.name.clone() };
+        (self.model.task == Task::Generate).then_some(()).ok_or_else(refusal)
+    }
+
     /// The bytes of weights, keys and values that must be read to decode a token after `context` others.
     pub fn decode_bytes(&self, context: usize) -> usize {
         self.model.program.decode_bytes(context, self.placement.backend.info().kv_element_bytes)
@@ -75,6 +112,8 @@ pub fn plan(
     let (inputs, mut warnings) = (Inputs { config, source, drafter }, Vec::new());
     let checkpoint = source.open().map_err(|cause| inputs.bad_model(cause))?;
     let mut model = inputs.load(&checkpoint)?;
+    let config = &fitted(config, &mut model);
+    let inputs = Inputs { config, ..inputs };
     inputs.check(&model, &checkpoint, &mut warnings)?;
     let agent_defaults = agent_defaults(&model.program);
     let tower = inputs.load_tower(&checkpoint, &mut warnings);
@@ -112,6 +151,27 @@ pub fn plan(
     })
 }
 
+/// A configuration without what has no meaning for this model, since one server's options are for all of its models.
+fn fitted(config: &ModelConfig, model: &mut Model) -> ModelConfig {
+    // Their own is up to 40,960, whose cache would be several times their weights.
+    const USUAL_POOLED_CONTEXT: usize = 8192;
+    let within = config.context.map(|asked| asked.min(model.context));
+    if model.task == Task::Generate {
+        return ModelConfig { context: config.context_cap.map_or(config.context, |_| within), ..config.clone() };
+    }
+    model.context = within.unwrap_or(model.context.min(USUAL_POOLED_CONTEXT));
+    let idle_release = config.idle_release.filter(|_| model.text_encoder.is_none());
+    ModelConfig {
+        context: within,
+        draft: Draft::Off,
+        cache_disk: None,
+        ffn_split: None,
+        idle_release,
+        wants_vision: false,
+        ..config.clone()
+    }
+}
+
 #[derive(Clone, Copy)]
 struct Inputs<'a> {
     config: &'a ModelConfig,
@@ -133,13 +193,22 @@ impl<'a> Inputs<'a> {
     }
 
     fn load(self, checkpoint: &Checkpoint) -> Result<Model, PlanError> {
-        dewar_models::load_for(checkpoint, self.config.quant.flatten(), self.config.context)
-            .map_err(|cause| self.bad_model(cause))
+        let model = dewar_models::load_for(checkpoint, self.config.quant.flatten(), self.config.context);
+        let mut model = model.map_err(|cause| self.bad_model(cause))?;
+        let cap = self.config.context_cap.map(|cap| self.config.context.unwrap_or(cap));
+        model.context = model.context.min(cap.unwrap_or(usize::MAX));
+        Ok(model)
     }
 
     fn load_tower(self, checkpoint: &Checkpoint, warnings: &mut Vec<Warning>) -> Option<Tower> {
         let ModelConfig { quant, wants_vision: true, image_pixels, .. } = *self.config else { return None };
-        let tower = dewar_models::vision::load(checkpoint, self.source.headers(), quant.flatten(), image_pixels);
+        let tower = dewar_models::vision::load_with(
+            checkpoint,
+            self.source.mmproj(),
+            self.source.headers(),
+            quant.flatten(),
+            image_pixels,
+        );
         tower.map_err(|cause| warnings.push(Warning::BadVisionTower { cause: self.describe(cause) })).ok()?
     }
 
@@ -147,6 +216,8 @@ impl<'a> Inputs<'a> {
         let name = || self.source.name.clone();
         let unverified = self.sources().filter(|source| source.is_unverified);
         warnings.extend(unverified.map(|source| Warning::Unverified { path: source.path.clone() }));
+        let unused = self.source.modelfile.as_ref().map(modelfile::unused).filter(|parts| !parts.is_empty());
+        warnings.extend(unused.map(|parts| Warning::ModelfileUnused { model: name(), parts }));
         if !model.unknown_settings.is_empty() {
             warnings.push(Warning::UnknownSettings { model: name(), keys: model.unknown_settings.clone() });
         }
@@ -162,6 +233,7 @@ impl<'a> Inputs<'a> {
     fn kv_dtype(self, model: &Model, checkpoint: &Checkpoint) -> KvDtype {
         let is_quantized = self.config.quant.flatten().is_some() || checkpoint.is_quantized();
         match self.config.kv_cache {
+            _ if model.text_encoder.is_some() => KvDtype::F16,
             KvCache::Auto if is_quantized && !model.prefers_f16_kv => KvDtype::Int8,
             KvCache::Bits8 => KvDtype::Int8,
             KvCache::Auto | KvCache::F16 => KvDtype::F16,
@@ -180,7 +252,12 @@ impl<'a> Inputs<'a> {
         let has_vision =
             |placed: &Result<Placed, _>| placed.as_ref().is_ok_and(|placed| placed.chosen.vision_bytes > 0);
         let alone = place(backends, config, model);
-        for candidate in draft::candidates(&config.draft, self.source, checkpoint, self.drafter)? {
+        for candidate in draft::candidates(
+            &config.draft,
+            self.source,
+            checkpoint,
+            self.drafter.filter(|_| model.task == Task::Generate),
+        )? {
             let (drafter, is_mtp_head) = (candidate.name.clone(), candidate.is_mtp_head);
             let cause = match Drafters::attach(config, candidate, model, checkpoint, warnings) {
                 Ok(drafters) => {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use dewar_engine::{MemoryPlan, REPLY_ROWS, STEP_OUTPUTS, STEP_ROWS, Shortfall};
+use dewar_engine::{EncoderEngine, MemoryPlan, REPLY_ROWS, STEP_OUTPUTS, STEP_ROWS, Shortfall};
 use dewar_gpu::Share;
 use dewar_models::Model;
 use dewar_program::{Footprint, PAGES, SLOTS, SplitShape, Tower, WINDOW_PAGES};
@@ -19,6 +19,8 @@ pub struct Placement {
     pub limits: StepLimits,
     pub footprint: Footprint,
     pub memory: MemoryPlan,
+    /// What a GPU's pools take beside the largest cache.
+    pub(crate) cache_padding: usize,
     /// What the plan leaves for a vision tower. Zero if it has none.
     pub vision_bytes: usize,
     /// Why an FFN split that was asked for is not planned.
@@ -78,6 +80,9 @@ fn place_on(
     config: &ModelConfig,
     model: &Model,
 ) -> Result<Placement, Misfit> {
+    if let Some(encoder) = &model.text_encoder {
+        return place_encoder(backend, device, config, model, encoder.host_size()).map_err(Misfit::Memory);
+    }
     check_support(&**backend, config, model).map_err(Misfit::Unsupported)?;
     let shape = match backend.info() {
         info if info.can_split => SplitShape::of(&model.program),
@@ -103,7 +108,9 @@ fn place_on(
         let (memory, vision_bytes) = with.unwrap_or((without, 0));
         let no_split = shape.err().unwrap_or("the context needs its memory");
         let (backend, footprint) = (backend.clone(), needs.footprint);
-        Ok((Placement { backend, limits, footprint, memory, vision_bytes, no_split }, needs.step_fits))
+        let [padded, exact] = [needs.padded, footprint].map(|it| MemoryPlan::cache_for(it, memory.context) as f64);
+        let cache_padding = (memory.cache as f64 * (padded / exact.max(1.0) - 1.0)) as usize;
+        Ok((Placement { backend, limits, footprint, memory, cache_padding, vision_bytes, no_split }, needs.step_fits))
     };
     let usual_rows = STEP_ROWS.max(model.tower.as_ref().map_or(0, Tower::indivisible_rows) + REPLY_ROWS);
     let (plain, _) = with(usual_rows, 0).map_err(Misfit::Memory)?;
@@ -116,6 +123,42 @@ fn place_on(
     let splits = (1..=most_units).rev().map(|units| (usual_rows, units));
     let large_steps = backend.info().large_prefill_rows.map(|rows| (usual_rows.max(rows + REPLY_ROWS), 0));
     Ok(splits.chain(large_steps).find_map(losing_nothing).unwrap_or(plain))
+}
+
+/// An encoder reads a text in one step, and keeps nothing, so it takes no more than its longest text needs.
+fn place_encoder(
+    backend: &Arc<dyn Backend>,
+    device: DeviceMemory,
+    config: &ModelConfig,
+    model: &Model,
+    host_bytes: usize,
+) -> Result<Placement, Shortfall> {
+    let (context, [rows, paged]) = (model.context, EncoderEngine::step_size(model.context));
+    let limits = StepLimits { rows, outputs: rows, context, split_channels: 0 };
+    let backend = backend.for_encoder(&model.program, limits);
+    let MemoryNeeds { footprint, padded, .. } = backend.needs(&model.program, limits);
+    // The rows that the host adds, and the results.
+    let padded =
+        Footprint { scratch: padded.scratch + host_bytes + 2 * rows * model.width() * size_of::<f32>(), ..padded };
+    let plan = MemoryPlan::new(
+        padded,
+        (model.vocab_size, paged),
+        Some(paged),
+        config.max_memory.or(device.own),
+        device.shared,
+    );
+    let (plan, cache) =
+        (plan.map_err(|shortfall| Shortfall { context, fits: 0, ..shortfall })?, MemoryPlan::cache_for(padded, paged));
+    let memory = MemoryPlan { limit: plan.limit - plan.cache + cache, cache, context };
+    Ok(Placement {
+        backend,
+        limits,
+        footprint,
+        memory,
+        cache_padding: 0,
+        vision_bytes: 0,
+        no_split: "it is an encoder",
+    })
 }
 
 /// Plans in the device's padded sizes, with `reserved` bytes left free. The plan's cache is without that padding.

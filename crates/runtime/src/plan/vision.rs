@@ -20,7 +20,7 @@ impl VisionPlacement {
     pub fn new(tower: &Tower, models_backend: &dyn Backend) -> Self {
         let patches = tower.most_patches();
         let limits = StepLimits { rows: patches, outputs: 0, context: patches, split_channels: 0 };
-        let backend = models_backend.for_vision(&tower.program, limits);
+        let backend = models_backend.for_encoder(&tower.program, limits);
         let Footprint { weights, scratch, page, .. } = backend.needs(&tower.program, limits).footprint;
         let cache_bytes = patches.div_ceil(PAGE_TOKENS) * page;
         let total_bytes =

@@ -58,11 +58,15 @@ impl Planner<'_> {
         self.prepare(config, Weights::Download).map(LocalPlan)
     }
 
-    /// Finds an alias, a repository or a path. No weights are downloaded.
+    /// Finds an alias, a repository, a path or a model of another program's. No weights are downloaded.
     pub fn resolve(self, model: &Path, no_downloads: Option<NoDownloads>) -> Result<ModelSource, PlanError> {
+        if let Some(found) = ModelSource::of_ollama(model, &self.host.home) {
+            return ModelSource::from_other(found);
+        }
         match Source::parse(model)? {
             Source::Local(path) => Ok(ModelSource::local(&path)),
-            Source::Hub(repo) => self.resolve_repo(&repo, no_downloads),
+            Source::Hub(repo) => ModelSource::in_place(&repo, &self.host.home)?
+                .map_or_else(|| self.resolve_repo(&repo, no_downloads), Ok),
         }
     }
 

@@ -14,7 +14,7 @@ fn is_on(name: &str) -> bool {
 }
 
 /// Service files and `.env` files leave a `~` as it is.
-fn path(name: &str) -> Option<PathBuf> {
+pub fn path(name: &str) -> Option<PathBuf> {
     let given = PathBuf::from(variable(name)?);
     Some(given.strip_prefix("~").ok().zip(dirs::home_dir()).map(|(rest, home)| home.join(rest)).unwrap_or(given))
 }

@@ -1,15 +1,18 @@
 //! A model's files: on this machine, or still on the hub and known by their headers.
 
 mod hub_settings;
+mod other_stores;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::Result;
 use dewar_formats::{Checkpoint, HEAD_FILES, HeaderOnlyFile};
-use dewar_hub::{FileHeader, PendingDownload, Repo, Source, Store};
+use dewar_hub::{Entry, FileHeader, Modelfile, OtherModel, PendingDownload, Repo, Source, Store};
 use dewar_models::Sidecar;
 use dewar_models::drafters::{self, Kind};
+
+pub use other_stores::{other_models, other_stores};
 
 use crate::config::NoDownloads;
 use crate::error::PlanError;
@@ -21,8 +24,10 @@ pub struct ModelSource {
     /// The name that replies carry.
     pub name: String,
     pub path: PathBuf,
-    /// Whether it was found in Hugging Face's cache, and not in the store.
+    /// Whether it was found in another program's store.
     pub(crate) is_unverified: bool,
+    /// For one of Ollama's.
+    pub(crate) modelfile: Option<Modelfile>,
     remote: Option<Arc<Remote>>,
 }
 
@@ -65,19 +70,47 @@ fn local_name(path: &Path) -> String {
 
 impl ModelSource {
     /// The name that replies would carry. The hub is not asked.
-    pub fn name_of(model: &Path) -> Result<String> {
-        Ok(match Source::parse(model)? {
-            Source::Local(path) => local_name(&path),
-            Source::Hub(repo) => repo.to_string(),
+    pub fn name_of(model: &Path, home: &Home) -> Result<String> {
+        Ok(match Self::of_ollama(model, home) {
+            Some(found) => found.name,
+            None => match Source::parse(model)? {
+                Source::Local(path) => local_name(&path),
+                Source::Hub(repo) => repo.to_string(),
+            },
         })
     }
 
+    /// Ollama's model of this name, unless that is a path, an alias or a model in Dewar's store.
+    pub(crate) fn of_ollama(model: &Path, home: &Home) -> Option<OtherModel> {
+        let name = model.to_str().filter(|name| !model.exists() && Entry::aliased(name).is_none())?;
+        let is_stored = |repo| store(home).is_ok_and(|store| matches!(store.find(&repo), Ok(Some(_))));
+        other_stores()
+            .find_ollamas(name)
+            .filter(|_| !matches!(Source::parse(model), Ok(Source::Hub(repo)) if is_stored(repo.clone())))
+    }
+
+    pub(crate) fn from_other(OtherModel { name, path, modelfile, .. }: OtherModel) -> Result<Self, PlanError> {
+        let path = path.map_err(|cause| PlanError::BadModel(format!("{name}: {cause}")))?;
+        Ok(Self { name, modelfile, ..Self::local(&path) })
+    }
+
+    /// A copy that another program has, if it is whole and Dewar's store has none.
+    pub(crate) fn in_place(repo: &Repo, home: &Home) -> Result<Option<Self>> {
+        let is_whole = |path: &PathBuf| {
+            let loads = || Checkpoint::open(path).and_then(|checkpoint| dewar_models::load(&checkpoint, None)).is_ok();
+            (!path.is_dir() || ["tokenizer.json", "tokenizer_config.json"].iter().all(|name| path.join(name).exists()))
+                && loads()
+        };
+        let copies = if store(home)?.find(repo)?.is_some() { Vec::new() } else { other_stores().find(repo) };
+        Ok(copies.into_iter().find(is_whole).map(|path| Self { is_unverified: true, ..Self::stored(repo, path) }))
+    }
+
     pub(crate) fn local(path: &Path) -> Self {
-        Self { name: local_name(path), path: path.to_owned(), is_unverified: false, remote: None }
+        Self { name: local_name(path), path: path.to_owned(), is_unverified: false, modelfile: None, remote: None }
     }
 
     fn stored(repo: &Repo, path: PathBuf) -> Self {
-        Self { name: repo.to_string(), path, is_unverified: false, remote: None }
+        Self { name: repo.to_string(), path, is_unverified: false, modelfile: None, remote: None }
     }
 
     /// Looks in the store, and then in Hugging Face's cache.
@@ -96,10 +129,23 @@ impl ModelSource {
         if let Some(by) = no_downloads.or(hub_settings::is_offline().then_some(NoDownloads::HubVariable)) {
             return Self::cached(repo, home)?.ok_or(PlanError::DownloadForbidden { repo: repo.to_string(), by });
         }
-        let store = store(home)?;
-        if let Some(path) = store.find(repo)? {
-            return Ok(Self::stored(repo, path));
+        match store(home)?.find(repo)? {
+            Some(path) => Ok(Self::stored(repo, path)),
+            None => Self::on_hub(repo, home, observer),
         }
+    }
+
+    /// Whether the store has the model, and the hub a newer version that may be downloaded.
+    pub fn is_outdated(repo: &Repo, home: &Home) -> Result<bool> {
+        let store = store(home)?;
+        Ok(!hub_settings::is_offline()
+            && store.find(repo)?.is_some()
+            && store.is_outdated(repo, &hub_settings::client()?)?)
+    }
+
+    /// As the hub has it now, whatever is stored.
+    pub fn on_hub(repo: &Repo, home: &Home, observer: &dyn Observer) -> Result<Self, PlanError> {
+        let store = store(home)?;
         let remote = || -> Result<_> {
             let (mut download, mut known) = (store.prepare_download(repo, &hub_settings::client()?)?, Vec::new());
             // What is wrong with the model is for its plan to say.
@@ -116,14 +162,22 @@ impl ModelSource {
     }
 
     /// Downloads a repository without reading its headers, or checking that the disk has room.
-    pub fn download_unchecked(repo: &Repo, home: &Home, observer: &dyn Observer) -> Result<Self, PlanError> {
+    pub fn download_unchecked(
+        repo: &Repo,
+        is_outdated: bool,
+        home: &Home,
+        observer: &dyn Observer,
+    ) -> Result<Self, PlanError> {
         let store = store(home)?;
         let download = || -> Result<_> {
             let mut pending = store.prepare_download(repo, &hub_settings::client()?)?;
             add_sidecars(&mut pending, |_| true);
             Ok(pending.download(&mut *observer.download_progress(repo))?)
         };
-        Ok(Self::stored(repo, store.find(repo)?.map_or_else(download, Ok).map_err(cannot_download(repo))?))
+        Ok(Self::stored(
+            repo,
+            store.find(repo)?.filter(|_| !is_outdated).map_or_else(download, Ok).map_err(cannot_download(repo))?,
+        ))
     }
 
     /// The same model, with its weights on this machine.
@@ -131,6 +185,10 @@ impl ModelSource {
         let Some(Remote { repo, download, .. }) = self.remote.as_deref() else { return Ok(self.clone()) };
         let path = download.check_space().and_then(|()| download.download(&mut *observer.download_progress(repo)));
         Ok(Self::stored(repo, path.map_err(cannot_download(repo))?))
+    }
+
+    pub(crate) fn mmproj(&self) -> Option<&Path> {
+        self.modelfile.as_ref()?.projector.as_deref()
     }
 
     pub fn is_remote(&self) -> bool {

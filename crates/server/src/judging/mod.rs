@@ -56,7 +56,6 @@ impl<'a> OptionScorer<'a> {
         let seconds =
             |value: &Value| Duration::try_from_secs_f64(value.as_f64().filter(|&seconds| seconds > 0.0)?).ok();
         let permit = permit.within(fields.optional("timeout", "a number of seconds above 0", seconds)?);
-        fields.text("model")?;
         let cache_salt = fields.text("cache_salt")?.map(Into::into);
         let request = Request { cache_salt, priority: read_priority(fields)?, ..Request::default() };
         let mut scorer = Self { permit, state, key, request, option_labels: Vec::new(), bare: Vec::new() };

@@ -1,6 +1,6 @@
 //! `/v1/completions`
 
-use dewar_chat::{Format, TextStream, Tokenizer};
+use dewar_chat::{Format, Gap, TextStream, Tokenizer};
 use dewar_engine::Request;
 use serde_json::{Map, Value, json};
 
@@ -18,48 +18,59 @@ use crate::{format, unsupported_fields};
 
 const DEFAULT_MAX_TOKENS: usize = 16;
 
-enum Prompt<'a> {
+pub enum Prompt<'a> {
     Text(&'a str),
     Tokens(Vec<u32>),
 }
 
-fn prompts<'a>(fields: &Fields<'a>, key: &str) -> Result<Option<Vec<Prompt<'a>>>> {
+/// `most` is how many there may be.
+pub fn prompts<'a>(fields: &Fields<'a>, key: &str, most: usize) -> Result<Option<Vec<Prompt<'a>>>> {
     let one = |value: &'a Value| match value {
         Value::String(text) => Some(Prompt::Text(text)),
         _ => token_ids(value).map(Prompt::Tokens),
     };
-    let expected = format!("a string, a list of token ids, or a list of at most {MAX_CHOICES} of either");
+    let expected = format!("a string, a list of token ids, or a list of at most {most} of either");
     fields.optional(key, &expected, |value| match one(value) {
         Some(prompt) => Some(vec![prompt]),
-        None => value.as_array().filter(|list| list.len() <= MAX_CHOICES)?.iter().map(one).collect(),
+        None => value.as_array().filter(|list| list.len() <= most)?.iter().map(one).collect(),
     })
 }
 
 pub fn start(permit: &AdmissionPermit, fields: &Fields) -> Result<Reply<TextChoice>> {
     let service = &permit.service;
-    let (options, own) = (Options::read(service, fields, "max_tokens")?, OpenAiOptions::read(fields)?);
+    let (mut options, own) = (Options::read(service, fields, "max_tokens")?, OpenAiOptions::read(fields)?);
     unsupported_fields::check_prompt(fields)?;
-    fields.unsupported("suffix", &[json!("")])?;
+    let infill = fields.text("suffix")?.filter(|suffix| !suffix.is_empty()).zip(service.chat.infill);
+    if infill.is_some() {
+        fields.unsupported("echo", &[json!(false)])?;
+        options.request.end_tokens.extend(options.stop_conditions.infill_end_tokens(service));
+    }
     // Only a template knows where reasoning is.
     for key in ["reasoning_budget_tokens", "thinking_token_budget"] {
         fields.unsupported(key, &[json!(-1)])?;
     }
     let guide = service.chat.guide_to(format::read(service, fields, Format::Text)?);
     let (guidance, relaxed) = guidance(guide.map_err(|cause| fields.invalid("response_format", cause))?);
-    let max_tokens = if options.has_limit { options.request.max_tokens } else { DEFAULT_MAX_TOKENS };
+    let max_tokens =
+        if options.has_limit { options.request.max_tokens } else { DEFAULT_MAX_TOKENS.max(options.request.min_tokens) };
     let adds_special = fields.flag_or("add_special_tokens", true)?;
     let (logprobs, echo) = (fields.count("logprobs", MAX_ALTERNATIVES)?, fields.flag("echo")?);
     let (tokenizer, context) = (&service.chat.tokenizer, service.context());
     let mut echoed = 0;
     let start_choices = |prompt| {
-        let (prompt, text) = match prompt {
-            Prompt::Text(text) => (
+        let (prompt, text) = match (prompt, infill) {
+            (Prompt::Text(prefix), Some((suffix, infill))) => {
+                let prompt = infill.prompt(tokenizer, &Gap { prefix, suffix, files: None }, context, None);
+                (prompt.map_err(|cause| ApiError::unreadable("prompt", cause, context))?.0, None)
+            }
+            (Prompt::Tokens(_), Some(_)) => return Err(fields.invalid("prompt", "must be text, beside a `suffix`")),
+            (Prompt::Text(text), None) => (
                 tokenizer
                     .encode_within(text, adds_special, context)
                     .map_err(|cause| ApiError::unreadable("prompt", cause, context))?,
                 Some(text),
             ),
-            Prompt::Tokens(ids) => (ids, None),
+            (Prompt::Tokens(ids), None) => (ids, None),
         };
         echoed += logprobs.filter(|_| echo).map_or(0, |top| (top + 1) * prompt.len() * own.choices);
         if echoed > ECHOED_LOGPROBS {
@@ -69,8 +80,7 @@ pub fn start(permit: &AdmissionPermit, fields: &Fields) -> Result<Reply<TextChoi
             String::from_utf8_lossy(&prompt.iter().flat_map(|&id| tokenizer.bytes(id)).collect::<Vec<_>>()).into_owned()
         };
         let echo_text = echo.then(|| text.map_or_else(decoded, str::to_owned));
-        let repetition =
-            (service.stops_loops && !options.stop_conditions.ignore_eos).then(|| Repetition::new(decoded(), true));
+        let repetition = options.stop_conditions.stops_loops(service).then(|| Repetition::new(decoded(), true));
         let added = tokenizer.encode("", adds_special).unwrap_or_default();
         let is_unwritten = |&&id: &&u32| text.is_some_and(|text| !text.as_bytes().starts_with(&tokenizer.bytes(id)));
         let (unwritten, guidance) = (added.iter().take_while(is_unwritten).count(), guidance.clone());
@@ -85,7 +95,7 @@ pub fn start(permit: &AdmissionPermit, fields: &Fields) -> Result<Reply<TextChoi
         };
         (0..own.choices).map(start).collect::<Result<Vec<_>>>()
     };
-    let prompts = fields.required("prompt", prompts)?;
+    let prompts = fields.required("prompt", |fields, key| prompts(fields, key, MAX_CHOICES))?;
     if prompts.len() * own.choices > MAX_CHOICES {
         return Err(fields.invalid("n", format!("must give at most {MAX_CHOICES} choices for all prompts together")));
     }

@@ -7,13 +7,14 @@ mod reply;
 use axum::response::Response;
 
 pub use chat::{conversation, logprob_entry};
+pub use completions::{Prompt, prompts};
 
 use crate::admission::ApiRequest;
 use crate::error::Result;
 use crate::fields::{Fields, whole};
 
 pub const MAX_ALTERNATIVES: usize = 20;
-const MAX_CHOICES: usize = 128;
+pub const MAX_CHOICES: usize = 128;
 
 pub async fn chat(request: ApiRequest) -> Result<Response> {
     request.start(chat::start).await?.respond().await

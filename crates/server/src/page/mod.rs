@@ -1,7 +1,8 @@
 //! The chat page's files.
 
 use axum::Router;
-use axum::http::header;
+use axum::http::{HeaderMap, header};
+use axum::response::IntoResponse;
 use axum::routing::get;
 
 const SCRIPT: &str = "text/javascript; charset=utf-8";
@@ -32,6 +33,17 @@ pub fn routes<S: Clone + Send + Sync + 'static>() -> Router<S> {
             (header::REFERRER_POLICY, "no-referrer"),
             (header::CACHE_CONTROL, "no-cache"),
         ];
-        router.route(path, get(async move || (headers, text)))
+        let answer = async move |request: HeaderMap| {
+            let accepts_html =
+                request.get(header::ACCEPT).is_some_and(|kinds| kinds.to_str().is_ok_and(|it| it.contains("html")));
+            // Ollama's clients look for these words.
+            let body = if path == "/" && !accepts_html {
+                "Ollama is running".into_response()
+            } else {
+                (headers, text).into_response()
+            };
+            ([(header::VARY, "accept")], body)
+        };
+        router.route(path, get(answer))
     })
 }

@@ -32,14 +32,17 @@ function plot(title, format, ratio) {
   };
 }
 
-function showFacts({ summary, device, memory, queue, model }) {
+function showFacts({ summary, device, memory, queue, model, models = [] }) {
+  const held = (one) => (one.memory_bytes ? `${one.state}, ${size(one.memory_bytes)}` : one.state);
   const facts = [
     ["Who can reach it", summary.reach],
     ["Where requests run", summary.runs],
     ["What is kept", ...summary.keeps],
-    ["Device", [device.name, device.kernels, `${device.threads} threads`].filter(Boolean).join(", ")],
-    ["Memory", `${size(memory.resident_bytes)} of at most ${size(memory.limit_bytes)}, for a context of ${model.context}`],
+    ["Device", device ? [device.name, device.kernels, `${device.threads} threads`].filter(Boolean).join(", ") : "none in use"],
+    ["Memory", `${size(memory.resident_bytes)} of at most ${size(memory.limit_bytes)}${model ? `, for a context of ${model.context}` : ""}`],
     ["Replies", `${queue.running} running, ${queue.waiting} waiting`],
+    // Last, since its lines grow in number.
+    ...(models.length > 1 ? [["Models", ...models.map((one) => `${one.name}: ${held(one)}`)]] : []),
   ];
   const list = document.getElementById("facts");
   facts.flatMap(([title, ...lines]) => [["dt", title], ...lines.map((line) => ["dd", line])]).forEach(([tag, text], at) => {
@@ -67,7 +70,8 @@ export async function watchServer() {
         plots.forEach((add) => add((name) => status.totals[name] - (last[name] ?? 0)));
         last = status.totals;
         showFacts(status);
-        text = status.state === "ready" ? status.model.name : `The server's state is: ${status.state}`;
+        const writer = status.models?.find((one) => one.capabilities.includes("completion")) ?? status.model;
+        text = status.state === "ready" ? (writer?.name ?? "No model is loaded") : `The server's state is: ${status.state}`;
       }
     } catch (error) {
       text = `Not ready: ${describe(error)}`;

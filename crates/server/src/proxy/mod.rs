@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 
 use crate::body::Body;
 use crate::error::{ApiError, Result};
-use crate::{App, Peering, routes};
+use crate::{App, Peering, listing, paths};
 use relay::ProxiedRequest;
 
 /// In each answer of a server that has peers.
@@ -31,7 +31,7 @@ pub fn from_peer(peering: &Peering, app: &App, request: Request) -> Result<Outco
     let hashes = PrefixHashes::from_header(text(PREFIX_HASHES_HEADER));
     if request.uri().path() == HELLO_PATH {
         return Ok(Outcome::Answered(
-            Json(peering.cluster.hello(app.served_model(), app.queued(), &hashes)).into_response(),
+            Json(peering.cluster.hello(app.served_models(), app.queued(), &hashes)).into_response(),
         ));
     }
     if text(INSTANCE_HEADER) != peering.cluster.instance {
@@ -43,15 +43,15 @@ pub fn from_peer(peering: &Peering, app: &App, request: Request) -> Result<Outco
 
 pub async fn from_client(peering: &Peering, app: &App, request: Request) -> Result<Outcome> {
     let (method, path) = (request.method().clone(), request.uri().path().to_owned());
-    if app.is_draining() || app.loaded().is_err() && peering.absent.get().is_none() {
+    if app.is_draining() || app.opened().is_err() && peering.absent.get().is_none() {
         return Ok(Outcome::Ours(request));
     }
-    if method == Method::POST && routes::MODEL_ROUTES.contains(&path.as_str()) {
+    if method == Method::POST && paths::MODEL_ROUTES.contains(&path.as_str()) {
         return dispatch(peering, app, request).await;
     }
     let stored = path.strip_prefix(STORED_PATH).map(|rest| rest.trim_end_matches("/input_items"));
     if let Some(id) = stored.filter(|_| [Method::GET, Method::DELETE].contains(&method))
-        && app.loaded().ok().is_none_or(|service| service.responses.find(id).is_none())
+        && crate::responses::find(app, id).is_err()
     {
         let owner = response_owner(peering.cluster.members(), id).await.ok_or_else(crate::responses::not_stored)?;
         let address = request.uri().path_and_query().map_or(path.clone(), ToString::to_string);
@@ -72,7 +72,7 @@ pub async fn from_client(peering: &Peering, app: &App, request: Request) -> Resu
         }
         _ if path.starts_with("/v1/models") => match peering.models() {
             models if models.is_empty() => return Err(none_holds(model)),
-            models => routes::describe_models(&path, &models),
+            models => listing::describe(&path, &models, &[]),
         },
         _ => return Ok(Outcome::Ours(request)),
     };
@@ -86,10 +86,10 @@ fn holders_of_absent(peering: &Peering, model: &str) -> Result<Vec<Member>> {
 async fn dispatch(peering: &Peering, app: &App, request: Request) -> Result<Outcome> {
     let (head, body) = request.into_parts();
     let body = Body::receive(Request::from_parts(head.clone(), body), &app.body_budget).await?;
-    let (bytes, (model, earlier, hashes)) = app.prepare(body, |body| body.inspect(routing_hints)).await?;
+    let (bytes, (model, earlier, hashes)) = app.prepare(body.size_class(), || body.inspect(routing_hints)).await?;
     let is_a_peers = |name: &str| peering.models().iter().any(|served| served.is_exactly(name));
     let is_ours = |name: &String| {
-        app.served_model().is_some_and(|served| served.is_exactly(name) || served.is_called(name) && !is_a_peers(name))
+        app.served_models().iter().any(|served| served.is_exactly(name) || served.is_called(name) && !is_a_peers(name))
     };
     let mut wanted = model.filter(|name| !is_ours(name)).map(|name| (peering.cluster.holders(&name), name));
     if let Some((holders, name)) = wanted.as_mut().filter(|(holders, _)| holders.is_empty()) {

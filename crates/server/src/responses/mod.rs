@@ -24,7 +24,7 @@ use crate::fields::Fields;
 use crate::generation::Turn;
 use crate::openai::MAX_ALTERNATIVES;
 use crate::options::Options;
-use crate::response_store::{History, NOT_STORED};
+use crate::response_store::{History, NOT_STORED, Stored};
 use crate::sse::Reply;
 use crate::{App, Service, format, reading};
 use input::Input;
@@ -36,11 +36,11 @@ pub async fn create(request: ApiRequest) -> Result<Response> {
 }
 
 pub async fn retrieve(State(app): State<Arc<App>>, Path(id): Path<String>) -> Result<Json<Value>> {
-    app.loaded()?.responses.find(&id).map(|stored| Json(stored.response.clone())).ok_or_else(not_stored)
+    Ok(Json(find(&app, &id)?.response.clone()))
 }
 
 pub async fn input_items(State(app): State<Arc<App>>, Path(id): Path<String>, uri: Uri) -> Result<Json<Value>> {
-    input_items::page(&app.loaded()?.responses.find(&id).ok_or_else(not_stored)?.history.items, &uri).map(Json)
+    input_items::page(&find(&app, &id)?.history.items, &uri).map(Json)
 }
 
 pub async fn input_tokens(request: ApiRequest) -> Result<Json<Value>> {
@@ -53,8 +53,15 @@ pub async fn input_tokens(request: ApiRequest) -> Result<Json<Value>> {
 }
 
 pub async fn delete(State(app): State<Arc<App>>, Path(id): Path<String>) -> Result<Json<Value>> {
-    let was_stored = app.loaded()?.responses.remove(&id);
+    app.opened()?;
+    let was_stored = app.models.entries().iter().any(|entry| entry.responses.remove(&id));
     was_stored.then(|| Json(json!({"id": id, "object": "response", "deleted": true}))).ok_or_else(not_stored)
+}
+
+/// Among the responses of every model.
+pub fn find(app: &App, id: &str) -> Result<Arc<Stored>> {
+    app.opened()?;
+    app.models.entries().iter().find_map(|entry| entry.responses.find(id)).ok_or_else(not_stored)
 }
 
 pub fn not_stored() -> ApiError {

@@ -4,6 +4,7 @@ mod agents;
 mod all;
 mod foreign;
 mod messages;
+mod ollama;
 mod responses;
 mod scripted;
 mod support;

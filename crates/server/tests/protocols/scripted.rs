@@ -85,7 +85,7 @@ pub fn service(folder: &Path, context: usize, script: Script) -> Service {
 
 pub fn app(config: Config, service: Service) -> Arc<App> {
     let app = App::new(config);
-    app.load(service, ModelInfo::default());
+    app.load(service, ModelInfo::default(), Default::default());
     app
 }
 

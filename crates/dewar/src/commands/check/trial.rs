@@ -68,7 +68,7 @@ pub fn run(args: &ModelArgs, mut prompts: Prompts) -> Result<Bundle> {
     }
     let (app, runtime) =
         (App::new(Config::default()), tokio::runtime::Builder::new_current_thread().enable_all().build()?);
-    app.load(service, info);
+    app.load(service, info, Default::default());
     let count = prompts.len();
     let run = |(number, (name, request)): (usize, (String, Map<String, Value>))| {
         spinner.set_message(format!("Running prompt {number} of {count}"));

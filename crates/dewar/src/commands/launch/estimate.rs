@@ -15,7 +15,8 @@ const ATTENTION_COST: f64 = 1.5;
 pub fn first_prompt(link: &Link, tokens: usize) -> Option<Duration> {
     let status = Some(link.status()).filter(|status| status["engine"]["name"] == "native")?;
     let prompt = Vec::from_iter(1..=TRIAL_TOKENS.min(status["model"]["context"].as_u64()? as usize - 1));
-    let trial = json!({"prompt": prompt, "max_tokens": 1, "cache_salt": fastrand::u128(..).to_string()});
+    let trial =
+        json!({"model": link.model, "prompt": prompt, "max_tokens": 1, "cache_salt": fastrand::u128(..).to_string()});
     let seconds = link.ask("/v1/completions", Some(&trial))["timings"]["prompt_ms"].as_f64()? / 1e3;
     Some(Duration::from_secs_f64(seconds / prompt.len() as f64 * work(&status, tokens as u64)))
 }

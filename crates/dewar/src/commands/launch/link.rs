@@ -8,6 +8,7 @@ use crate::client::{self, Probe};
 pub struct Link {
     pub port: u16,
     pub key: Option<String>,
+    pub model: String,
 }
 
 impl Link {
@@ -20,6 +21,9 @@ impl Link {
     }
 
     pub fn status(&self) -> Value {
-        self.ask("/status", None)
+        self.ask(
+            &format!("/status?model={}", String::from_iter(form_urlencoded::byte_serialize(self.model.as_bytes()))),
+            None,
+        )
     }
 }

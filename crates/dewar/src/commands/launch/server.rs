@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use dewar_runtime::{EnginePlan, ModelSource};
+use dewar_runtime::{EnginePlan, Home, ModelSource, machine};
 use dewar_server::{Access, App, Config};
 use serde_json::{Value, json};
 
@@ -40,7 +40,7 @@ impl Server {
         let (address, access) =
             (listener.local_addr()?, Access::new(args.key.api_key.as_deref(), Vec::new(), Vec::new()));
         let exposure = Exposure::new(address, &access, &args.model, &args.engine)?;
-        let app = App::new(Config { access, ..Config::default() });
+        let app = App::new(Config { access, resident_bytes: machine::own_memory, ..Config::default() });
         let server = dewar_server::serve(listener, app.clone());
         std::thread::Builder::new().name("dewar-server".into()).spawn(move || runtime.block_on(server))?;
 
@@ -79,14 +79,24 @@ pub fn find(args: &LaunchArgs) -> Result<Option<Target>> {
             Probe::Busy(_) => std::thread::sleep(ASK_EVERY),
         }
     };
-    let wanted = args.model.model.as_deref().map(ModelSource::name_of).transpose()?;
+    let wanted =
+        args.model.model.as_deref().map(|model| ModelSource::name_of(model, &Home::from_environment())).transpose()?;
     let is_wanted = |model: &&Value| wanted.as_ref().is_some_and(|wanted| model["id"] == **wanted);
-    let model = models["data"].as_array().into_iter().flatten().find(is_wanted).unwrap_or(&models["data"][0]);
+    let generates = |model: &&Value| model["abilities"][0].as_str().is_none_or(|first| first == "completion");
+    let listed = || models["data"].as_array().into_iter().flatten().filter(generates);
+    let none =
+        || format!("the Dewar on port {port} has no model that generates text; try --port 0 for a server of its own");
+    let model = listed().find(is_wanted).or_else(|| listed().next());
+    let model = model.with_context(|| if models["data"].is_array() { none() } else { foreign() })?;
     let (name, context) = model["id"].as_str().zip(model["max_model_len"].as_u64()).with_context(foreign)?;
     if let Some(wanted) = wanted.as_ref().filter(|wanted| *wanted != name) {
         bail!("the Dewar on port {port} serves {name}, not {wanted}; drop --model, or try another --port");
     }
     let mut target = Target::new(args, port, name, context as usize, model["vision"] == true);
+    // This loads a model that is only on the disk, so that its status is whole.
+    if model["status"]["value"] == "unloaded" && !args.print {
+        target.link.ask("/tokenize", Some(&json!({"model": name, "content": ""})));
+    }
     let status = target.link.status();
     ensure!(
         !args.model.private || !status.is_null() && status["summary"]["may_leave"] != true,

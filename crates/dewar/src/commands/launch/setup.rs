@@ -42,7 +42,7 @@ impl Target {
         let key = args.key.api_key.as_deref().map_or(NO_KEY, |key| if args.print { SHOWN_KEY } else { key }).into();
         Self {
             key,
-            link: Link { port, key: args.key.api_key.clone() },
+            link: Link { port, key: args.key.api_key.clone(), model: name.into() },
             skips_thinking: false,
             url: format!("http://127.0.0.1:{port}"),
             model,

@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 
 use anyhow::Result;
-use dewar_runtime::{EngineConfig, EnginePlan, SplashPlan, machine};
+use dewar_runtime::{EngineConfig, EnginePlan, ModelConfig, SplashPlan, machine};
 use indicatif::HumanBytes;
 
 use super::membership::Membership;
@@ -19,7 +19,15 @@ pub fn check(args: &ServeArgs) -> Result<()> {
     let (engine, host, config) =
         (exposure::engine(&args.model, &args.engine)?, args.model.host()?, args.model_config());
     if let EngineConfig::Native = engine {
-        return doctor::report(&host, Some(planner(&host).preview(&config).map_err(wording::error)?), false);
+        let preview = |config| planner(&host).preview(&config).map_err(wording::error);
+        let first = (config.model.is_some() || !args.on_demand).then(|| preview(config.clone())).transpose()?;
+        doctor::report(&host, first, false)?;
+        for model in &args.other_models {
+            let plan = preview(ModelConfig { model: Some(model.clone()), ..config.for_any_model() })?;
+            let (name, least) = (&plan.source.name, HumanBytes(plan.memory().least() as u64));
+            writeln!(io::stdout(), "Also      {name}, in {least} with a context of {} tokens", plan.context())?;
+        }
+        return Ok(());
     }
     match EnginePlan::new(planner(&host), &engine, &config).map_err(wording::error)? {
         EnginePlan::Splash(plan) => Ok(report_splash(&plan, &mut io::stdout())?),

@@ -1,6 +1,7 @@
 //! `dewar serve`
 
 mod check;
+mod holdings;
 mod membership;
 mod signals;
 
@@ -8,13 +9,13 @@ use std::io::ErrorKind;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use anyhow::{Result, anyhow, bail};
-use dewar_runtime::{EngineConfig, EnginePlan, PlanError, TooLarge};
+use anyhow::{Result, anyhow, bail, ensure};
+use dewar_runtime::{EngineConfig, EnginePlan, PlanError, TooLarge, machine};
 use dewar_server::limits::DRAIN_TIME;
 use dewar_server::{App, Config, Peering};
 use tokio::net::TcpListener;
 
-use crate::args::ServeArgs;
+use crate::args::{EngineKind, ServeArgs};
 use crate::exposure::{self, Exposure};
 use crate::log;
 use crate::ui::progress::planner;
@@ -23,6 +24,11 @@ use membership::Membership;
 use signals::StopSignals;
 
 pub fn serve(args: ServeArgs) -> Result<()> {
+    let is_native = args.engine.engine == EngineKind::Native;
+    ensure!(
+        is_native || args.other_models.is_empty() && !args.on_demand,
+        "several models and --on-demand need --engine native"
+    );
     if args.check {
         return check::check(&args);
     }
@@ -41,6 +47,9 @@ async fn run(args: ServeArgs) -> Result<()> {
     let (listener, server) = Server::bind(&args)?;
     let app = server.app.clone();
     let listening = tokio::spawn(dewar_server::serve(listener, app.clone()));
+    for &port in &args.also_port {
+        tokio::spawn(dewar_server::serve(listen(SocketAddr::new(server.address.ip(), port), None)?, app.clone()));
+    }
     let loading = tokio::task::spawn_blocking(move || server.load(&args, &engine));
     tokio::select! {
         Err(cause) = async { loading.await? } => return Err(cause),
@@ -65,25 +74,42 @@ impl Server {
         let listener = listen(address, membership.as_ref())?;
         let address = SocketAddr::new(address.ip(), listener.local_addr()?.port());
         let mut exposure = Exposure::new(address, &access, &args.model, &args.engine)?;
+        if !args.also_port.is_empty() {
+            let ports = Vec::from_iter(args.also_port.iter().map(u16::to_string));
+            exposure.reach += &format!(" The same holds for port {}.", ports.join(" and "));
+        }
         let peering = membership.map(|member| member.join(address, &mut exposure));
         let (queue_size, request_timeout) = (args.queue_size, args.request_timeout);
-        let app = App::new(Config { access, queue_size, request_timeout, peering: peering.clone() });
+        let app = App::new(Config {
+            access,
+            queue_size,
+            request_timeout,
+            peering: peering.clone(),
+            allows_remote_store: args.allow_remote_store,
+            resident_bytes: machine::own_memory,
+        });
         Ok((listener, Self { app, address, exposure, peering }))
     }
 
     fn load(&self, args: &ServeArgs, engine: &EngineConfig) -> Result<()> {
-        let host = args.model.host()?;
-        let plan = match (EnginePlan::new(planner(&host), engine, &args.model_config()), &self.peering) {
-            (Err(PlanError::TooLarge(large)), Some(peering)) => {
-                self.leave_to_peers(&large, peering);
-                return Ok(());
-            }
-            (plan, _) => plan.map_err(wording::error)?,
+        let host = Arc::new(args.model.host()?);
+        let loaded = match engine {
+            EngineConfig::Native => holdings::load(args, host, &self.app.models, self.address),
+            _ => EnginePlan::new(planner(&host), engine, &args.model_config()).and_then(|plan| {
+                let model = plan.load(&host)?;
+                let line = banner::model(&model, self.address);
+                self.app.models.add_loaded(model.service, model.info);
+                Ok(line)
+            }),
         };
-        let model = plan.load(&host)?;
-        let lines = [banner::summary(&self.exposure.summary(None)), banner::model(&model, self.address)];
-        self.exposure.serve(model, &self.app);
-        tracing::info!("{}", lines.join("\n"));
+        match (loaded, self.peering.as_ref().filter(|_| args.other_models.is_empty() && !args.on_demand)) {
+            (Err(PlanError::TooLarge(large)), Some(peering)) => self.leave_to_peers(&large, peering),
+            (lines, _) => {
+                let (lines, summary) = (lines.map_err(wording::error)?, self.exposure.summary(None));
+                self.app.open(summary.clone());
+                tracing::info!("{}\n{lines}", banner::summary(&summary));
+            }
+        }
         Ok(())
     }
 

@@ -184,3 +184,19 @@ fn a_panic_fails_the_running_requests_and_the_others_are_answered() {
         assert_eq!(rig.ask(request(&[&text(0, 40)], 30)).cached(), 0);
     }
 }
+
+#[test]
+fn a_smaller_cache_budget_preempts_and_changes_no_reply() {
+    for recurrent in [false, true] {
+        let setup = Setup::new(recurrent);
+        let least = crate::MemoryPlan::cache_for(setup.footprint(), 400);
+        let mut rig = setup.start();
+        let clients = [1, 2, 3].map(|seed| rig.submit(job(seed, 300, 60, Priority::Normal)));
+        rig.ticks(30);
+        assert!(rig.scheduler.stats().cache_bytes > least);
+        rig.scheduler.limit_cache(least);
+        let stats = rig.scheduler.stats();
+        assert!(stats.cache_bytes <= least && (stats.cache_limit, stats.running) == (least, 1), "{stats:?}");
+        clients.iter().for_each(|client| rig.finish(client));
+    }
+}

@@ -1,0 +1,40 @@
+//! Loads the models that a server starts with.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use dewar_runtime::{Holdings, Host, ModelLibrary, PlanError};
+use dewar_server::{Library, Models};
+
+use crate::args::ServeArgs;
+use crate::ui::progress::Terminal;
+use crate::ui::{banner, wording};
+
+/// Those that do not fit beside the earlier ones wait for their first request. Returns the lines that announce them.
+pub fn load(args: &ServeArgs, host: Arc<Host>, models: &Models, address: SocketAddr) -> Result<String, PlanError> {
+    let holdings = Holdings { config: &args.model_config(), others: &args.other_models, is_on_demand: args.on_demand };
+    let (library, plans) = ModelLibrary::new(host.clone(), holdings, &Terminal, wording::describe)?;
+    let (mut lines, mut first, mut used) = (Vec::new(), None, [0; 2]);
+    for plan in plans {
+        let (memory, name, context) = (plan.memory(), plan.source.name.clone(), plan.context());
+        let used = &mut used[usize::from(memory.is_on_card)];
+        if first.is_some() && *used + memory.least() > library.budget(memory.is_on_card) {
+            models.add(library.describe(&name).map_err(anyhow::Error::msg)?);
+            lines.push(format!("Also      {name}, which takes the place of others when it is asked for"));
+            continue;
+        }
+        let model = plan.load(&host)?;
+        match first {
+            None => first = Some(banner::model(&model, address)),
+            Some(_) => lines.push(format!("Also      {name} on {}, with a context of {context} tokens", model.place)),
+        }
+        *used += memory.least();
+        models.add_loaded(model.service, model.info);
+    }
+    models.attach(Box::new(library));
+    lines.extend(
+        args.on_demand.then(|| "On demand Any model that `dewar list` shows. Nothing is downloaded unasked.".into()),
+    );
+    lines.push(first.unwrap_or(format!("Serving at http://{address}, with no model loaded yet")));
+    Ok(lines.join("\n"))
+}
