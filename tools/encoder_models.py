@@ -60,7 +60,9 @@ def write_qwen(folder: Path) -> None:
     tokenizer.add_eos_token, tokenizer.chat_template = True, None
     (embedder / "chat_template.jinja").unlink()
     tokenizer.save_pretrained(embedder)
-    write_json(embedder / "tokenizer_config.json", read_json(embedder / "tokenizer_config.json") | {"add_eos_token": True})
+    write_json(
+        embedder / "tokenizer_config.json", read_json(embedder / "tokenizer_config.json") | {"add_eos_token": True}
+    )
     config = transformers.Qwen3Config(**QWEN | {"vocab_size": 514, "tie_word_embeddings": True})
     save(reranker, transformers.Qwen3ForCausalLM(config), None)
     write_tokenizer(reranker)
@@ -78,6 +80,8 @@ def write_all(folder: Path, word_pieces: Path, unigram: Path) -> None:
     save(folder / "nomic", transformers.NomicBertModel(transformers.NomicBertConfig(**SIZES)), "mean_tokens")
     shutil.copytree(folder / "nomic", folder / "nomic-as-published")
     write_json(folder / "nomic-as-published/config.json", NOMIC)
+    # llama.cpp's converter needs both sets.
+    write_json(folder / "nomic/config.json", read_json(folder / "nomic/config.json") | NOMIC)
     for name in ["xlm-r", "xlm-r-reranker", "nomic", "nomic-as-published"]:
         copy_tokenizer(word_pieces if name.startswith("nomic") else unigram, folder / name)
     write_qwen(folder)

@@ -34,12 +34,14 @@ SEEING: dict[str, Json] = {
     "smolvlm": with_vision(
         "idefics3",
         "Idefics3",
-        fixture_configs.LLAMA | {"tie_word_embeddings": False, "pad_token_id": 499, "architectures": ["VLlama3ForCausalLM"]},
+        fixture_configs.LLAMA | {"tie_word_embeddings": False, "pad_token_id": 499},
         SIGLIP | {"image_size": 32, "num_hidden_layers": 2, "layer_norm_eps": 1e-3},
         scale_factor=2,
         image_token_id=504,
     ),
 }
+# llama.cpp's converter knows its text model by this.
+SEEING["smolvlm"]["text_config"]["architectures"] = ["VLlama3ForCausalLM"]
 COLOURS: Json = {"image_mean": [0.4, 0.5, 0.6], "image_std": [0.3, 0.5, 0.7]}
 PROCESSORS: dict[str, Json] = {
     "gemma3": COLOURS | {"size": {"height": 48, "width": 48}, "image_seq_length": 36},

@@ -30,7 +30,7 @@ TEXTS = [
     "The keeper climbed the tower, and counted the ships. " * 70,
 ]
 FILES = ["minilm", "e5", "xlm-r", "nomic", "nomic-as-published", "qwen3", "ms-marco", "xlm-r-reranker"]
-FILES += [f"{name}.gguf" for name in ["minilm", "xlm-r", "nomic-as-published", "qwen3", "xlm-r-reranker"]]
+FILES += [f"{name}.gguf" for name in ["minilm", "xlm-r", "nomic", "qwen3", "xlm-r-reranker"]]
 YES_OR_NO = ["Qwen3-Reranker-tiny", "Qwen3-Reranker-tiny.gguf"]
 
 
@@ -64,7 +64,9 @@ def server_of(folder):
 
 
 def vectors(server, model, texts, **more):
-    return np.array([item["embedding"] for item in server.post("/v1/embeddings", model=model, input=texts, **more)["data"]])
+    return np.array(
+        [item["embedding"] for item in server.post("/v1/embeddings", model=model, input=texts, **more)["data"]]
+    )
 
 
 def scores(server, model, documents, **more):
@@ -90,7 +92,9 @@ def test_vectors_are_those_of_sentence_transformers_in_any_batch(folder, server_
 def test_scores_are_those_of_sentence_transformers(folder, server_of, name):
     server, model = server_of(name)
     oracle = CrossEncoder(str(folder / model), device="cpu", max_length=128 if "xlm" in name else None)
-    error = np.abs(scores(server, model, TEXTS, truncate=True) - oracle.predict([(QUERY, text) for text in TEXTS])).max()
+    error = np.abs(
+        scores(server, model, TEXTS, truncate=True) - oracle.predict([(QUERY, text) for text in TEXTS])
+    ).max()
     print(f"{name}: a score is off by at most {error:.5f}")
     assert error < (0.02 if name == "ms-marco" else 1e-3)
     status, error = refusal(server, "/v1/rerank", model=model, query=QUERY, documents=TEXTS)
@@ -101,7 +105,9 @@ def test_scores_are_those_of_sentence_transformers(folder, server_of, name):
 def test_a_language_models_score_is_its_chance_of_yes(folder, server_of, name):
     server, model = server_of(name)
     template = gguf.GGUFReader(folder / f"{model}.gguf").fields["tokenizer.chat_template.rerank"].contents()
-    tokenizer, oracle = (kind.from_pretrained(folder / model) for kind in [transformers.AutoTokenizer, transformers.AutoModelForCausalLM])
+    tokenizer, oracle = (
+        kind.from_pretrained(folder / model) for kind in [transformers.AutoTokenizer, transformers.AutoModelForCausalLM]
+    )
     answers, expected = tokenizer.convert_tokens_to_ids(["yes", "no"]), []
     for text in TEXTS[:-1]:
         ids = torch.tensor([tokenizer.encode(template.replace("{query}", QUERY).replace("{document}", text))])
@@ -121,14 +127,20 @@ def test_other_devices_and_8_bits_are_close_and_as_exact(folder, server_of, flag
 
 def test_the_clients_forms(server_of):
     server, model = server_of("minilm")
-    reply = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none").embeddings.create(model="text-embedding-3-small", input=TEXTS[:2])
+    reply = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none").embeddings.create(
+        model="text-embedding-3-small", input=TEXTS[:2]
+    )
     assert (np.float32([item.embedding for item in reply.data]) == np.float32(vectors(server, model, TEXTS[:2]))).all()
     assert (reply.model, reply.usage.prompt_tokens > 20) == (model, True)
-    (best,) = server.post("/v2/rerank", query=QUERY, documents=[{"text": text} for text in TEXTS[2::-1]], top_n=1, return_documents=True)["results"]
+    (best,) = server.post(
+        "/v2/rerank", query=QUERY, documents=[{"text": text} for text in TEXTS[2::-1]], top_n=1, return_documents=True
+    )["results"]
     assert (best["index"], best["document"]) == (2, {"text": TEXTS[0]})
     assert server.post("/rerank", query=QUERY, texts=TEXTS[:1]) == [{"index": 0, "score": best["relevance_score"]}]
 
 
 def test_a_reranker_that_lost_its_pooler_in_conversion_is_refused(folder):
-    done = subprocess.run([DEWAR, "serve", "--check", "--model", folder / "ms-marco.gguf"], capture_output=True, text=True)
+    done = subprocess.run(
+        [DEWAR, "serve", "--check", "--model", folder / "ms-marco.gguf"], capture_output=True, text=True
+    )
     assert done.returncode == 1 and "`pooler`" in done.stderr

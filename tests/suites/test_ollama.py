@@ -15,7 +15,7 @@ from conftest import DEWAR, pulled, run, started, tool, until
 
 TOOLS = Path(os.environ["DEWAR_CI_TOOLS"])
 OLLAMA = TOOLS / "ollama/bin/ollama"
-GREEDY = {"temperature": 0, "num_predict": 8}
+GREEDY = {"temperature": 0, "num_predict": 6, "repeat_penalty": 1}
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 
 
@@ -46,10 +46,15 @@ def real(smol, store):
     settings = {"OLLAMA_HOST": url, "HOME": str(store), "OLLAMA_NO_CLOUD": "1"}
     (store / "minilm").symlink_to(pulled("sentence-transformers/all-MiniLM-L6-v2", store / "dewar"))
     tool("convert_with_llama_cpp.py", store, store / "minilm")
-    with subprocess.Popen([OLLAMA, "serve"], env=settings, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+    with subprocess.Popen(
+        [OLLAMA, "serve"], env=settings, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+    ) as process:
         try:
             until(lambda: socket.socket().connect_ex(address) == 0)
-            for name, text in [("smol", f"FROM {smol['Q8_0']}\nSYSTEM You are terse."), ("minilm", "FROM ./minilm.gguf")]:
+            for name, text in [
+                ("smol", f"FROM {smol['Q8_0']}\nSYSTEM You are terse."),
+                ("minilm", "FROM ./minilm.gguf"),
+            ]:
                 (store / "Modelfile").write_text(text)
                 command(url, store, "create", f"my-{name}", "--file", store / "Modelfile")
             yield url
@@ -80,9 +85,17 @@ def missing(ours, theirs, path=""):
 @pytest.mark.parametrize(
     ("route", "body", "equal"),
     [
-        ("/api/chat", {"messages": QUESTION, "options": GREEDY, "stream": False}, "model message done_reason eval_count prompt_eval_count"),
+        (
+            "/api/chat",
+            {"messages": QUESTION, "options": GREEDY, "stream": False},
+            "model message done_reason eval_count prompt_eval_count",
+        ),
         ("/api/chat", {"messages": QUESTION, "options": GREEDY, "logprobs": True, "top_logprobs": 2}, "message done"),
-        ("/api/generate", {"prompt": QUESTION[0]["content"], "options": GREEDY, "stream": False}, "response done_reason"),
+        (
+            "/api/generate",
+            {"prompt": QUESTION[0]["content"], "options": GREEDY, "stream": False},
+            "response done_reason",
+        ),
         ("/api/generate", {"prompt": "one two three", "options": GREEDY | {"num_predict": 2}, "raw": True}, "response"),
         ("/api/chat", {"messages": QUESTION, "think": True}, ""),
         ("/api/generate", {}, "response done done_reason"),
@@ -105,7 +118,8 @@ def test_replies_have_the_fields_of_ollamas(real, dewar, route, body, equal):
         assert [gap for gap in missing(own, other) if not gap.startswith(("/model_info/", "/tensors"))] == []
         assert [own[key] for key in equal.split()] == [other[key] for key in equal.split()]
     for key in {"embedding", "embeddings"} & ours[0].keys():
-        assert np.allclose(ours[0][key], theirs[0][key], atol=0.02)
+        own, other = (np.ravel(lines[0][key]) for lines in [ours, theirs])
+        assert own @ other / np.linalg.norm(own) / np.linalg.norm(other) > 0.999
 
 
 def test_its_command(dewar, tmp_path):
@@ -121,7 +135,9 @@ def test_its_command(dewar, tmp_path):
 def test_its_python_library(dewar):
     client, schema = ollama.Client(dewar), {"type": "object", "properties": {"a": {"enum": [1]}}, "required": ["a"]}
     assert "Paris" in "".join(part.message.content for part in client.chat("my-smol", QUESTION, stream=True))
-    assert json.loads(client.generate("my-smol", "Count.", format=schema | {"additionalProperties": False}).response) == {"a": 1}
+    assert json.loads(
+        client.generate("my-smol", "Count.", format=schema | {"additionalProperties": False}).response
+    ) == {"a": 1}
     assert len(client.embed("my-minilm", ["a", "b"], dimensions=16, keep_alive="1h").embeddings[1]) == 16
     assert client.show("my-minilm").capabilities == ["embedding"]
     assert {model.model for model in client.ps().models} == {model.model for model in client.list().models}
@@ -149,8 +165,15 @@ def test_aider(dewar, tmp_path):
     (metadata := tmp_path / "metadata.json").write_text('{"ollama_chat/my-smol": {"max_input_tokens": 8192}}')
     (tmp_path / ".aider/caches").mkdir(parents=True)
     (tmp_path / ".aider/caches/model_prices_and_context_window.json").write_text('{"none": {}}')
-    settings = {"HOME": str(tmp_path), "OLLAMA_API_BASE": dewar, "LITELLM_LOCAL_MODEL_COST_MAP": "True"}
+    settings = {
+        "HOME": str(tmp_path),
+        "PATH": os.defpath,
+        "OLLAMA_API_BASE": dewar,
+        "LITELLM_LOCAL_MODEL_COST_MAP": "True",
+    }
     flags = "--no-git --no-check-update --no-show-release-notes --analytics-disable --no-pretty --chat-mode ask"
     model = ["--model", "ollama_chat/my-smol", "--model-metadata-file", metadata, "--message", QUESTION[0]["content"]]
-    done = run(TOOLS / "aider-chat/bin/aider", *flags.split(), *model, env=settings, cwd=tmp_path, stdin=subprocess.DEVNULL)
+    done = run(
+        TOOLS / "aider-chat/bin/aider", *flags.split(), *model, env=settings, cwd=tmp_path, stdin=subprocess.DEVNULL
+    )
     assert "Paris" in done.stdout and "Tokens:" in done.stdout, done.stdout

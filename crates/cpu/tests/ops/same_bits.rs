@@ -33,7 +33,7 @@ fn every_format_gives_the_same_bits_for_any_rows_on_every_vector_tier() {
                 .iter()
                 .fold(hash, |hash, value| (hash ^ u64::from(value.to_bits())).wrapping_mul(0x100_0000_01B3));
         }
-        assert!(Cpu::numerics_version(kernels).ends_with("arithmetic 3"));
+        assert!(Cpu::numerics_version(kernels).ends_with("arithmetic 4"));
         let expected = match kernels.tier() {
             // It has no fused multiply-add.
             Tier::Portable => continue,

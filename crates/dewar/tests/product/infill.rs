@@ -50,8 +50,9 @@ fn each_route_gives_what_the_prompt_written_out_does() {
     let chunks = events.split_terminator("\n\n").map(|event| serde_json::from_str(&event["data: ".len()..]).unwrap());
     assert_eq!(each(&chunks.collect::<Vec<Value>>().into(), "/content").concat(), written["text"]);
 
+    // Seven eighths of the context, of which the first token is cached.
     let long = with(&body, json!({"input_prefix": "one two ".repeat(300), "n_predict": 0}));
-    assert_eq!(server.post("/infill", &long), json!({"content": "", "timings/prompt_n": 224, "truncated": true}));
+    assert_eq!(server.post("/infill", &long), json!({"content": "", "timings/prompt_n": 223, "truncated": true}));
     assert_eq!(server.post("/infill", &with(&long, json!({"n_predict": 4, "n_cmpl": 2})))[1]["timings/prompt_n"], 1);
     let plain = Server::start(&fixture("llama"), &[]);
     assert!(

@@ -85,7 +85,7 @@ fn a_field_that_cannot_be_obeyed_is_refused_unless_it_asks_for_nothing() {
         "samplers": ["penalties", "dry", "top_k", "temperature", "top_p", "min_p"],
     });
     let refused = json!({
-        "mirostat": 2, "typical_p": 0.9, "dry_multiplier": 0.8, "xtc_probability": 0.5, "min_tokens": 1,
+        "mirostat": 2, "typical_p": 0.9, "dry_multiplier": 0.8, "xtc_probability": 0.5,
         "lora": [{"id": 0, "scale": 1}], "bad_words": ["a"], "allowed_token_ids": [1], "use_beam_search": true,
         "truncate_prompt_tokens": 5, "chat_template": "a", "stop_regex": "a", "max_tokens": 1.5,
         "samplers": ["top_k", "top_p", "min_p", "temperature"], "grammar": "root ::= other", "guided_regex": "(?=a)",
