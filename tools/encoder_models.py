@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 import shutil
 from pathlib import Path
@@ -39,7 +40,7 @@ def save(folder: Path, model: transformers.PreTrainedModel, pooling: str | None)
             {"idx": index, "name": str(index), "path": path, "type": f"sentence_transformers.models.{kind}"}
             for index, (path, kind) in enumerate(steps)
         ]
-        write_json(folder / "modules.json", modules)
+        (folder / "modules.json").write_text(json.dumps(modules))
         (folder / "1_Pooling").mkdir()
         flags = {f"pooling_mode_{mode}": mode == pooling for mode in ["cls_token", "mean_tokens", "lasttoken"]}
         write_json(folder / "1_Pooling/config.json", {"word_embedding_dimension": 64} | flags)

@@ -1,4 +1,4 @@
-"""Embeddings and reranking against sentence-transformers: on real weights, and on random ones for the other families."""
+"""Embeddings and reranking against sentence-transformers, on real weights and on random ones."""
 
 import contextlib
 import shutil

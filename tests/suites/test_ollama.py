@@ -13,7 +13,7 @@ import ollama
 import pytest
 from conftest import DEWAR, pulled, run, started, tool, until
 
-TOOLS = Path(os.environ["DEWAR_CI_TOOLS"])
+TOOLS = Path(os.environ.get("DEWAR_CI_TOOLS", Path.home() / ".cache/dewar-ci"))
 OLLAMA = TOOLS / "ollama/bin/ollama"
 GREEDY = {"temperature": 0, "num_predict": 6, "repeat_penalty": 1}
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
@@ -151,7 +151,8 @@ def test_its_javascript_library(dewar):
         import {{ Ollama }} from "ollama";
         const client = new Ollama({{ host: "{dewar}" }});
         let text = "";
-        for await (const part of await client.chat({{ model: "my-smol", messages: {json.dumps(QUESTION)}, stream: true }}))
+        const messages = {json.dumps(QUESTION)};
+        for await (const part of await client.chat({{ model: "my-smol", messages, stream: true }}))
             text += part.message.content;
         const [vector] = (await client.embed({{ model: "my-minilm", input: "a" }})).embeddings;
         console.log(JSON.stringify([text.includes("Paris"), vector.length, (await client.list()).models.length]));

@@ -15,7 +15,7 @@ pub const BERT: Family = Family {
     ignored_settings: &["output_past", "problem_type", "sentence_transformers*", "sbert_*", "type_vocab_size"],
     ignored_tensors: &["*position_ids", "*token_type_ids", "*pooler.dense.*", "cls.predictions.*", "lm_head.*"],
     is_encoder: true,
-    ..Family::new(&["bert", "xlm-roberta", "roberta"], &["bert"], build)
+    ..Family::new(&["bert", "xlm-roberta"], &["bert"], build)
 };
 
 #[rustfmt::skip]
