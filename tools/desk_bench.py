@@ -1,9 +1,9 @@
 """Benchmarks of a server with several models. Each engine runs in turn, round by round.
 
-    desk_bench.py embedding FOLDER GGUF --peer DIR [--quant 8bit]
-        Texts a second, against sentence-transformers on the folder and llama-server on the same model's GGUF.
-    desk_bench.py waiting LONG_MODEL SHORT_MODEL [--quant 4bit]
-        The time to a short completion's first token, alone and while the other model reads 8,000 tokens.
+desk_bench.py embedding FOLDER GGUF --peer DIR [--quant 8bit]
+    Texts a second, against sentence-transformers on the folder and llama-server on the same model's GGUF.
+desk_bench.py waiting LONG_MODEL SHORT_MODEL [--quant 4bit]
+    The time to a short completion's first token, alone and while the other model reads 8,000 tokens.
 """
 
 from __future__ import annotations

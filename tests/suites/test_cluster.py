@@ -228,3 +228,20 @@ def test_a_secret_is_kept_from_others_and_never_replaced_unasked(machines):
     assert apart.run("cluster", "init") == secret != apart.run("cluster", "init", "--replace")
     apart.run("cluster", "leave")
     assert "dewar cluster init" in apart.failure("serve", "--model", TINY, "--cluster")
+
+
+def test_a_peer_offers_each_of_its_models(machines):
+    laptop, desk = machines(2)
+    laptop.serve(TINY, "--cluster")
+    desk.serve(TINY.with_name("qwen3"), "--model", TINY.with_name("qwen2"), "--cluster")
+    laptop.waits_for(desk)
+    _, machine, reply = laptop.chat("Hi", model="qwen2")
+    assert (machine, reply["model"]) == (desk.name, "qwen2")
+
+
+@pytest.mark.parametrize(("flags", "from_afar"), [([], 403), (["--allow-remote-store"], 404)])
+def test_only_this_machine_changes_the_store_unless_others_are_allowed(machines, flags, from_afar):
+    laptop, desk = machines(2)
+    desk.serve(TINY, "--host", "0.0.0.0", "--api-key", KEY, "--port", 8001, "--also-port", 8000, *flags)
+    statuses = [one.open("/api/delete", "DELETE", desk.address, model="owner/repo").status for one in [desk, laptop]]
+    assert statuses == [404, from_afar] and laptop.open("/api/tags", host=desk.address).status == 200

@@ -181,3 +181,23 @@ def test_a_model_from_the_hub_comes_with_its_draft_head(folder, repository, head
                 > 0
             )
     assert stored(repository) == ["mmproj-F32.gguf", "mtp-z-Q8_0.gguf", "z-Q8_0.gguf"]
+
+
+def test_a_model_of_ollamas_sees_with_its_projector(folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path))
+    (tmp_path / "blobs").mkdir()
+    (manifest := tmp_path / "manifests/registry.ollama.ai/library/seer/latest").parent.mkdir(parents=True)
+    layers = []
+    for index, (kind, name) in enumerate([("model", "qwen3_5.gguf"), ("projector", "mmproj-qwen3_5-F32.gguf")]):
+        shutil.copy(folder / name, tmp_path / f"blobs/sha256-{index}")
+        layers.append({"mediaType": f"application/vnd.ollama.image.{kind}", "digest": f"sha256:{index}", "size": 1})
+    manifest.write_text(json.dumps({"layers": layers}))
+    url, options = images.data_url(images.noise(1, 40, 50)), {"temperature": 0, "num_predict": 8}
+    with serve("seer") as server:
+        message = {"role": "user", "content": "What?", "images": [url.partition(",")[2]]}
+        found = server.post("/api/chat", model="seer", messages=[message], options=options, stream=False)
+    with serve(folder / "qwen3_5.gguf") as server:
+        content = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "What?"}]
+        expected = server.post(CHAT, messages=[{"role": "user", "content": content}], temperature=0, max_tokens=8)
+    assert found["prompt_eval_count"] == expected["usage"]["prompt_tokens"] > 64
+    assert found["message"]["content"] == expected["choices"][0]["message"]["content"]

@@ -163,3 +163,11 @@ def test_an_image_and_a_pdf_can_be_attached_removed_and_sent(browser, tmp_path):
         assert question.get_by_alt_text("<b>.png").evaluate("image => image.naturalWidth") == 60
         expect(question).to_contain_text("scan.pdf")
         assert server.status()["cache"]["encoded_images"] == 2 and page.locator("#tray button").count() == 0
+
+
+def test_the_panel_shows_each_model(browser):
+    fixtures = ROOT / "tests/fixtures"
+    with serve(fixtures / "llama", "--model", fixtures / "qwen3") as server, opened(browser, server.url) as page:
+        expect(page.locator("#facts")).to_contain_text("qwen3: loaded")
+        server.post("/api/generate", model="llama", keep_alive=0)
+        expect(page.locator("#facts")).to_contain_text("llama: unloaded")

@@ -15,6 +15,7 @@ use crate::config::{AGENT_CONTEXT, ModelConfig, NoDownloads};
 use crate::engines::LoadedModel;
 use crate::error::PlanError;
 use crate::host::Host;
+use crate::machine;
 use crate::observer::{Notice, Observer};
 use crate::plan::LoadPlan;
 use crate::planner::{LocalPlan, Planner};
@@ -158,6 +159,7 @@ impl Library for ModelLibrary {
         if cards.get(name).is_none_or(|known| (known.0, &known.1) != (modified, &path)) {
             let made = planner.preview(&config).and_then(|plan| card(name, &plan)).map(Arc::new);
             cards.insert(name.into(), (modified, path, made.map_err(|cause| (self.describe_error)(&cause))));
+            machine::return_freed_memory();
         }
         cards[name].2.clone()
     }
@@ -171,10 +173,15 @@ impl Library for ModelLibrary {
             let LoadedModel { service, mut info, place } =
                 plan.load(&self.host).map_err(|cause| format!("{cause:#}"))?;
             tracing::info!("Loaded {name} on {place}, with a context of {} tokens", service.context());
+            machine::return_freed_memory();
             info.alias = if is_named { info.alias } else { alias(&name) };
             Ok((service, info))
         };
         Ok((memory, Box::new(load)))
+    }
+
+    fn has_unloaded(&self) {
+        machine::return_freed_memory();
     }
 
     fn pull(&self, name: &str, progress: PullProgress) -> Result<(), String> {

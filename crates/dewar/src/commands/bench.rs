@@ -24,6 +24,7 @@ pub fn bench(args: &BenchArgs) -> Result<()> {
     let draft = if matches!(suite, Suite::Drafting | Suite::Agent) { args.model.draft.clone() } else { Draft::Off };
     let host = args.model.host()?;
     let plan = planner(&host).fetch(&ModelConfig { draft, ..args.model.config() }).map_err(wording::error)?;
+    plan.check_generates().map_err(wording::error)?;
     let has_short_rounds = suite == Suite::Speed && prompt_tokens.is_none_or(|tokens| tokens < 4096);
     let config = BenchConfig {
         suite,

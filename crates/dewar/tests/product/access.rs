@@ -42,7 +42,9 @@ fn only_the_probes_and_the_page_go_without_the_key() {
         refusal.contains("www-authenticate: bearer")
             && refusal.contains(r#"{"type":"error","error":{"type":"authentication_error""#)
     );
-    assert!(exchange(&server, "GET /", &["accept: text/html"]).1.contains("content-security-policy: default-src 'none'"));
+    assert!(
+        exchange(&server, "GET /", &["accept: text/html"]).1.contains("content-security-policy: default-src 'none'")
+    );
     assert!(exchange(&server, "GET /", &[]).1.ends_with("llama is running"));
 }
 

@@ -49,7 +49,10 @@ fn a_text_is_cut_only_on_request_and_a_model_does_only_its_own_job() {
         assert!(found.starts_with("400") && found.contains(expected), "{found}");
     }
     let home = tempfile::tempdir().unwrap();
-    assert!(failure(dewar(&home).args(["run", "Hi", "--model"]).arg(folder.path()), 1).contains("generates no text"));
+    for command in [&["run", "Hi", "--model"][..], &["run", "Hi", "--model", &llama, "--draft"], &["bench", "--model"]]
+    {
+        assert!(failure(dewar(&home).args(command).arg(folder.path()), 1).contains("generates no text"));
+    }
 }
 
 #[test]

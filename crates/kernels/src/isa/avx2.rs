@@ -125,6 +125,7 @@ impl<const VNNI: bool> Isa for Avx2<VNNI> {
 
     const TILE_SUMS: usize = 4;
     const TILE_ROWS: usize = 4;
+    const FLOAT_ROWS: usize = 6;
     /// On Zen 3, this decodes a seventh faster than the usual distance.
     const STREAM_LEAD: usize = 2048;
     const CENTRES_BYTES: bool = !VNNI;

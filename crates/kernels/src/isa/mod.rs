@@ -123,6 +123,8 @@ pub trait Isa: Copy {
     const TILE_ROWS: usize;
     /// The rows in a tile of bf16 products, whose latency needs more sums.
     const BF16_ROWS: usize = Self::TILE_ROWS;
+    /// Those of a tile of f32 or f16 weights, which has no integer sums beside its products.
+    const FLOAT_ROWS: usize = Self::TILE_ROWS;
     /// Expanding weights pays from this many whole tiles on.
     const EXPANDED_TILES: usize = 4;
     /// The prefetch distance in bytes, when a single tile reads a panel.

@@ -47,6 +47,7 @@ impl<const FLOAT: u8> FloatTile<FLOAT> {
 impl<const FLOAT: u8> Tile for FloatTile<FLOAT> {
     type Input = f32;
     const INPUT_COLS: usize = 1;
+    const IS_PLAIN_FLOAT: bool = FLOAT != Float::Bf16 as u8;
 
     #[inline(always)]
     fn run<I: Isa, S: Source, const V: usize, const R: usize>(

@@ -122,9 +122,13 @@ fn sweep_expanded<I: Isa, T: Tile, const V: usize, const R: usize>(
     })
 }
 
+const fn tallest<I: Isa, T: Tile>() -> usize {
+    if T::IS_PLAIN_FLOAT { I::FLOAT_ROWS } else { I::TILE_ROWS }
+}
+
 fn sweep_packed<I: Isa, T: Tile>(isa: I, weights: Weights, input: MatrixView<T::Input>, mut out: MatrixViewMut<f32>) {
     let rows = input.rows();
-    let tiles = rows.div_ceil(I::TILE_ROWS);
+    let tiles = rows.div_ceil(tallest::<I, T>());
     // A tile too tall for both vectors goes over the panel twice.
     let passes = tiles * if 2 * rows.div_ceil(tiles.max(1)) <= I::TILE_SUMS { 1 } else { 2 };
     let mut ahead = Ahead::new(weights, passes);
@@ -134,7 +138,7 @@ fn sweep_packed<I: Isa, T: Tile>(isa: I, weights: Weights, input: MatrixView<T::
         let rows = first..first + (rows - first).div_ceil(left);
         macro_rules! tiles {
             ($($height:literal)*) => {$(
-                if const { $height <= I::TILE_ROWS } && rows.len() == $height {
+                if const { $height <= tallest::<I, T>() } && rows.len() == $height {
                     if const { 2 * $height <= I::TILE_SUMS } {
                         packed_tile::<I, T, 2, $height>(isa, weights, input, rows.clone(), &mut out, prefetch());
                     } else {

@@ -20,6 +20,8 @@ pub trait Tile: Copy {
     const SLICE_COLS: Option<usize> = None;
     /// Whether it takes `BF16_ROWS` of a slice at a time.
     const IS_BF16: bool = false;
+    /// Whether it takes `FLOAT_ROWS` at a time.
+    const IS_PLAIN_FLOAT: bool = false;
 
     /// Appends the weights in the form that is multiplied, as `[step, vector]`. Scales stay where they are.
     fn expand<I: Isa>(_isa: I, _weights: Weights, _slice: &mut Slice) {

@@ -53,6 +53,9 @@ pub fn attach_model(
     map: impl FnOnce(usize) -> Option<TokenMap>,
 ) -> Result<DraftStyle> {
     let small = crate::load(drafter, quant)?;
+    if small.task != dewar_program::Task::Generate {
+        return Err(drafter.settings().error("it embeds or reranks, and generates no text"));
+    }
     let program = match map(small.vocab_size) {
         Some(map) => map.translate(&small, drafter)?,
         None => same_size(drafter, "vocabulary", small.vocab_size, model.vocab_size).map(|()| small.program)?,

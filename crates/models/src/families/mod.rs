@@ -68,15 +68,17 @@ const NOT_YET: [(&str, &[&str]); 2] = [
     ("GLM 5", &["glm_moe_dsa", "glm5_next", "glm-dsa", "glm5-next"]),
 ];
 
+/// Ollama's library has its own names for two families and for one bias, and puts vision towers into the model's file.
+fn is_ollamas_layout(checkpoint: &Checkpoint, architecture: &str) -> bool {
+    let is_its_own = |name: &str| name.starts_with("v.blk.") && architecture != "clip" || name.ends_with(".ssm_dt");
+    ["gptoss", "glm4moelite"].contains(&architecture) || checkpoint.names().any(is_its_own)
+}
+
 /// Finds a checkpoint's family by its `model_type` or GGUF architecture, and reads its config.
 pub fn detect(checkpoint: &Checkpoint) -> Result<(&'static Family, Config)> {
     let (settings, is_gguf) = (checkpoint.settings(), checkpoint.container() == Container::Gguf);
     let name = settings.required(if is_gguf { "general.architecture" } else { "model_type" }, ModelMetadata::text)?;
-    // Ollama's library has its own names for two families, and puts vision towers into the model's file, as llama.cpp does not.
-    if is_gguf
-        && (["gptoss", "glm4moelite"].contains(&name)
-            || checkpoint.names().any(|it| it.starts_with("v.blk.")) && name != "clip")
-    {
+    if is_gguf && is_ollamas_layout(checkpoint, name) {
         return Err(settings.error(format!(
             "this is Ollama's own layout of `{name}`, whose keys and tensors differ from GGUF's usual ones; \
              use the model's GGUF from Hugging Face, as in `dewar list --catalog`"

@@ -34,6 +34,15 @@ pub fn own_memory() -> Option<usize> {
     resident_memory(std::process::id()).map(|bytes| bytes as usize)
 }
 
+/// glibc keeps what each thread has freed, which after some models' tokenizers comes to more than the plan allows.
+pub fn return_freed_memory() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    // SAFETY: it touches only memory that is free.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}
+
 /// The most bytes that were ever resident, loading included.
 #[cfg(unix)]
 pub fn peak_memory() -> Option<usize> {

@@ -23,6 +23,9 @@ pub trait Library: Send + Sync {
     /// The memory that a model needs, and what loads it once there is room.
     fn plan(&self, name: &str) -> Result<(ModelMemory, Load<'_>), String>;
 
+    /// A model has just been dropped.
+    fn has_unloaded(&self);
+
     fn pull(&self, name: &str, progress: PullProgress) -> Result<(), String>;
 
     /// Returns whether the store had it.

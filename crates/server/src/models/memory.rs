@@ -60,6 +60,7 @@ impl Models {
             (entry.loaded.take(), entry.card.name.clone())
         };
         loaded.into_iter().for_each(|loaded| loaded.service.engine.stop());
+        self.library.get().inspect(|library| library.has_unloaded());
         tracing::info!("Unloaded {name} {why}");
     }
 

@@ -25,6 +25,7 @@ pub fn run(args: &ModelArgs, mut prompts: Prompts) -> Result<Bundle> {
     // What the disk has kept would hide how prompts are read today.
     let (host, config) = (args.host()?, ModelConfig { cache_disk: None, ..args.config() });
     let plan = planner(&host).fetch(&config).map_err(wording::error)?;
+    plan.check_generates().map_err(wording::error)?;
     let (name, program, backend) = (plan.source.name.clone(), plan.own_program()?, plan.placement.backend.info());
     let spinner = terminal::spinner(format!("Loading {name}"));
     let weights = host.install(|| program.fingerprint());
