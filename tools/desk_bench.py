@@ -70,7 +70,8 @@ def embedding(args: argparse.Namespace, flags: list[object]) -> None:
     torch.set_num_threads(args.threads)
     oracle = SentenceTransformer(str(args.first), device="cpu")
     paragraphs = sorted({" ".join(part.split()) for text in topics.values() for part in text.split("\n\n")})
-    fitting = [text for text in paragraphs if 8 <= len(oracle.tokenizer.tokenize(text)) <= oracle.max_seq_length - 2]
+    most = (oracle.max_seq_length or 512) - 2
+    fitting = [text for text in paragraphs if 8 <= len(oracle.tokenizer.tokenize(text)) <= most]
     texts = random.Random(0).sample(fitting, 512)
     batches = [texts[start : start + BATCH] for start in range(0, len(texts), BATCH)]
     peer = [args.peer / "llama-server", "--embeddings", "-m", args.second, "-t", args.threads, "-np", 8, "-c", 4096]
