@@ -267,5 +267,5 @@ fn every_vocabulary_passes_its_test_vectors_or_is_refused() {
     }
     refused.sort();
     // Dewar runs none of these families.
-    assert_eq!(refused, ["bert-bge", "command-r", "falcon", "mpt"]);
+    assert_eq!(refused, ["command-r", "falcon", "mpt"]);
 }
