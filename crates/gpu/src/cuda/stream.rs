@@ -15,9 +15,6 @@ use crate::health::Health;
 use crate::kernel::Kernel;
 use crate::stream::{Bindings, Buffer, Call, Handle, PendingRead, Span, Stream};
 
-/// A block gets more shared memory than this only if it is asked for.
-const USUAL_SHARED_BYTES: usize = 48 << 10;
-
 pub struct CudaStream {
     queue: Arc<Queue>,
     uploader: Mutex<Uploader>,
@@ -71,8 +68,9 @@ impl Stream for CudaStream {
         // After a failure nothing is launched, so the handle is not needed.
         let handle = self.queue.module.function(kernel.name).map_err(|error| self.queue.fail(error));
         let handle = handle.unwrap_or(null_mut());
-        // A kernel that has this much always has the same, so no other plan lowers it again.
-        if kernel.shared_bytes > USUAL_SHARED_BYTES {
+        // Beyond 48 KiB, static memory included, it must be asked for. A kernel that has any dynamic memory always has
+        // the same, so no other plan lowers it again.
+        if kernel.shared_bytes > 0 {
             let attribute = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
             // SAFETY: the function is of the queue's module.
             self.queue.enqueue(|_| unsafe { sys::cuFuncSetAttribute(handle, attribute, kernel.shared_bytes as i32) });
