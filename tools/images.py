@@ -15,6 +15,7 @@ from files import Json, read_json
 from PIL import Image
 
 TEXTS = ["Here is one: ", " and the keeper drew another, ", " so what differs between the two of them? " * 3]
+QWEN_MARKUP = "<|vision_start|>{}<|vision_end|>"
 
 
 def noise(seed: int, height: int, width: int) -> Image.Image:
@@ -32,7 +33,7 @@ def for_qwen(folder: Path, images: list[Image.Image]) -> tuple[Any, list[str]]:
     """The model's inputs, and each image's text as its processor writes it."""
     seen = transformers.Qwen2VLImageProcessorPil.from_pretrained(folder)(images, return_tensors="pt")
     pads = ("<|image_pad|>" * (int(grid.prod()) // 4) for grid in seen["image_grid_thw"])
-    return seen, [f"<|vision_start|>{pad}<|vision_end|>" for pad in pads]
+    return seen, [QWEN_MARKUP.format(pad) for pad in pads]
 
 
 def for_gemma3(folder: Path, images: list[Image.Image]) -> tuple[Any, list[str]]:

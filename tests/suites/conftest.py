@@ -111,7 +111,8 @@ def started(command, announcement):
             for line in process.stderr:
                 lines.append(line)
                 if announcement in line:
-                    yield Server(re.search(r"http://127\.0\.0\.1:\d+", line)[0], process)
+                    port = re.search(r"http://(?:127\.0\.0\.1|0\.0\.0\.0):(\d+)", line)[1]
+                    yield Server(f"http://127.0.0.1:{port}", process)
                     return
             pytest.fail("".join(lines[-20:]))
         finally:

@@ -91,7 +91,7 @@ def test_a_splash_child_gets_the_pixels_that_transformers_makes_of_every_kind_of
             server.post(CHAT, messages=showing(url), max_tokens=1)
             job = splash.log("spans")[-1]
             (span,) = job["spans"]
-            markup = TOKENIZER.encode(images.MARKUP.format("<|image_pad|>" * span["tokens"])).ids
+            markup = TOKENIZER.encode(images.QWEN_MARKUP.format("<|image_pad|>" * span["tokens"])).ids
             assert job["prompt"][span["offset"] - 1 :][: len(markup)] == markup
             seen = processor([as_seen(url)], do_rescale=False, do_normalize=False, return_tensors="np")
             _, rows, columns = seen["image_grid_thw"][0]
@@ -162,7 +162,7 @@ def test_every_protocol_and_the_command_line_show_the_same_image(server, tmp_pat
 
 
 def test_the_text_of_an_images_markup_stays_text(server):
-    text = images.MARKUP.format("<|image_pad|>") + "\ufdd4abc\ufdd5"
+    text = images.QWEN_MARKUP.format("<|image_pad|>") + "\ufdd4abc\ufdd5"
     messages = showing(data_url(noise(1, 32, 32)))
     messages[0]["content"].insert(0, {"type": "text", "text": text})
     count = [
