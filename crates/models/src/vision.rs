@@ -10,18 +10,8 @@ use crate::towers::TowerSource;
 use crate::{Sidecar, Weights, audit, families};
 
 /// Returns `None` if the model has no vision encoder. An mmproj may be among the `header_only` files. Images are limited
-/// to `most_pixels`. The layers' weights are not read yet.
+/// to `most_pixels`. The layers' weights are not read yet. `mmproj` is the file that the model's store names, if any.
 pub fn load(
-    model: &Checkpoint,
-    header_only: &[HeaderOnlyFile],
-    quant: Option<Quant>,
-    most_pixels: Option<usize>,
-) -> Result<Option<Tower>> {
-    load_with(model, None, header_only, quant, most_pixels)
-}
-
-/// The same for a model whose store names its `mmproj`.
-pub fn load_with(
     model: &Checkpoint,
     mmproj: Option<&Path>,
     header_only: &[HeaderOnlyFile],

@@ -176,7 +176,7 @@ fn a_tensor_that_nothing_reads_is_refused_by_name() {
         assert!(is_as_stored("llama", with_scalar("llama", tensor).path()), "{tensor}");
     }
     let folder = with_scalar("qwen3_5", "model.visual.deepstack.weight");
-    let tower = dewar_models::vision::load(&Checkpoint::open(folder.path()).unwrap(), &[], None, None);
+    let tower = dewar_models::vision::load(&Checkpoint::open(folder.path()).unwrap(), None, &[], None, None);
     assert!(is_as_stored("qwen3_5", folder.path()) && tower.err().unwrap().to_string().contains("deepstack.weight"));
 }
 

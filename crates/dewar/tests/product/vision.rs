@@ -13,7 +13,7 @@ use crate::support::*;
 const CHAT: &str = "/v1/chat/completions";
 
 pub fn tower(name: &str) -> Option<Tower> {
-    dewar_models::vision::load(&Checkpoint::open(&fixture(name)).unwrap(), &[], None, None).unwrap()
+    dewar_models::vision::load(&Checkpoint::open(&fixture(name)).unwrap(), None, &[], None, None).unwrap()
 }
 
 pub fn vision(tower: &Tower, start: impl FnOnce(&Program) -> Box<dyn Executor>) -> Vision {

@@ -52,14 +52,12 @@ impl Siglip {
         let (settings, width) = (&source.settings, source.size_or("hidden_size", defaults[0])?);
         let (heads, patch) =
             (source.size_or("num_attention_heads", defaults[1])?, source.size_or("patch_size", defaults[2])?);
-        let side = source.size_or("image_size", 224)? / patch;
+        let pixels = source.size_or("image_size", 224)?;
+        let side = pixels / patch;
         source.check([
             (settings.dimension("num_channels")?.is_some_and(|channels| channels != 3), "num_channels"),
             (!width.is_multiple_of(heads), "num_attention_heads"),
-            (
-                !(1..=MOST_PATCHES.isqrt()).contains(&side) || side * patch != source.size_or("image_size", 224)?,
-                "image_size",
-            ),
+            (!(1..=MOST_PATCHES.isqrt()).contains(&side) || side * patch != pixels, "image_size"),
             (settings.text("hidden_act")?.is_some_and(|name| name != "gelu_pytorch_tanh"), "hidden_act"),
         ])?;
         let epsilon = settings.positive("layer_norm_eps")?.unwrap_or(1e-6) as f32;

@@ -50,7 +50,7 @@ impl LazyTower {
     }
 
     fn load(&self, models_backend: &dyn Backend) -> Result<Encoder> {
-        let tower = dewar_models::vision::load_with(
+        let tower = dewar_models::vision::load(
             &Checkpoint::open(&self.path)?,
             self.mmproj.as_deref(),
             &[],

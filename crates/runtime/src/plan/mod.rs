@@ -202,7 +202,7 @@ impl<'a> Inputs<'a> {
 
     fn load_tower(self, checkpoint: &Checkpoint, warnings: &mut Vec<Warning>) -> Option<Tower> {
         let ModelConfig { quant, wants_vision: true, image_pixels, .. } = *self.config else { return None };
-        let tower = dewar_models::vision::load_with(
+        let tower = dewar_models::vision::load(
             checkpoint,
             self.source.mmproj(),
             self.source.headers(),
