@@ -111,6 +111,7 @@ def test_three_servers_find_each_other_and_route_by_prefix_and_then_by_load(mach
         assert busy.headers["x-dewar-machine"] == first
         assert laptop.chat("Name a zebra", "Zed", "And a horse")[1] == first
         _, second, _ = laptop.chat("Name a fish")
+        until(lambda: sum(desk.ask("/status")[2]["queue"]["requests"] for desk in desks) == 1)
         _, keeper, stored = laptop.ask("/v1/responses", model=LARGE, input="Hi", max_output_tokens=2)
     assert {first, second} == {desk.name for desk in desks} and keeper == second
     until(lambda: all(desk.ask("/status")[2]["queue"]["requests"] == 0 for desk in desks))

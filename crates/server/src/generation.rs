@@ -180,11 +180,13 @@ struct Channel {
     /// It is weak so that the line is written when the client leaves, and not when the engine notices.
     log: Weak<RequestLog>,
     /// Held for as long as the engine works, so a client that reads slowly holds no place in the queue.
-    _place: Arc<Place>,
+    place: Option<Arc<Place>>,
 }
 
 impl Sink for Channel {
     fn send(&mut self, event: Event) {
+        // A client that has its whole reply may ask again at once, and must not be counted twice.
+        self.place.take_if(|_| matches!(event, Event::Finished(_) | Event::Failed(_)));
         if let Some(log) = self.log.upgrade().filter(|_| !self.is_closed()) {
             log.count(&event, self.meter.prompt);
             self.meter.count(&log.metrics, &event);
@@ -213,7 +215,7 @@ impl Generation {
             (permit.clone(), mpsc::unbounded_channel());
         let (prompt, end_tokens) = (request.prompt.clone(), request.end_tokens.clone());
         let meter = Meter::new(prompt.len(), log.arrived);
-        let channel = Channel { events: sender, meter, log: Arc::downgrade(&log), _place: place };
+        let channel = Channel { events: sender, meter, log: Arc::downgrade(&log), place: Some(place) };
         service.engine.submit(Request { group: Some(group), ..request }, Box::new(channel))?;
         log.metrics.replies.inc();
         let counts = Counts { prompt: prompt.len(), ..Counts::default() };
