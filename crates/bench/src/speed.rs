@@ -44,7 +44,7 @@ pub fn run(config: &BenchConfig, host: &Host, plan: LocalPlan) -> Result<Report>
     // The warm-up does all that a round does, and comes before the limits' own memory is allocated.
     measure(&*service.engine, &work, 0)?;
     let peak_memory = machine::peak_memory();
-    let mut limits = Limits::new(host.kernels(), threads)?;
+    let mut limits = Limits::new(host.kernels(), threads, usize::MAX)?;
     let (mut rounds, mut bandwidths) = (Vec::new(), Vec::new());
     for round in 1..=config.rounds {
         tracing::info!("Round {round} of {}", config.rounds);

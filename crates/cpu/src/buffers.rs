@@ -49,6 +49,7 @@ pub struct ActivationBuffers {
     pub stage: usize,
     /// The step's rows: all, and the selected ones.
     rows: [usize; 2],
+    most_rows: usize,
     /// For each of the two, the rows of attention-sink tokens, in runs of at most `SINK_TOKENS`.
     sink_rows: [Vec<Range<usize>>; 2],
 }
@@ -69,6 +70,7 @@ impl ActivationBuffers {
                 self.rows[kind] += len;
             }
         }
+        self.most_rows = self.most_rows.max(self.rows[0]);
         for (index, bytes) in buffer_sizes(&self.places, self.rows).into_iter().enumerate() {
             match self.buffers.get_mut(index) {
                 Some(buffer) if buffer.size() >= bytes => {}
@@ -77,6 +79,18 @@ impl ActivationBuffers {
             }
         }
         Ok(())
+    }
+
+    pub fn size(&self) -> usize {
+        self.buffers.iter().map(Memory::size).sum()
+    }
+
+    /// Frees the buffers if they have grown for steps far larger than one of so many rows.
+    pub fn trim(&mut self, rows: usize) {
+        const SMALL_STEP: usize = 32;
+        if self.most_rows > 4 * rows.max(SMALL_STEP) {
+            *self = Self::default();
+        }
     }
 
     pub fn rows(&self, var: Var) -> usize {

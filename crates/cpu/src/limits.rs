@@ -12,8 +12,6 @@ use crate::pool::Pool;
 
 /// No power of two, so that a task's streams do not compete for the same cache sets.
 const TASK_FLOATS: usize = 1021 << 10;
-/// About 1 GiB, which is far more than any cache holds.
-const READ_BYTES: usize = 256 * TASK_FLOATS * size_of::<f32>();
 /// How far ahead to prefetch, in bytes. Whether it helps differs from CPU to CPU.
 const LEADS: [usize; 3] = [0, 4096, 8192];
 
@@ -24,8 +22,10 @@ pub struct Limits {
 }
 
 impl Limits {
-    pub fn new(kernels: Kernels, threads: usize) -> Result<Self, StepError> {
-        let mut memory = Memory::new(READ_BYTES)?;
+    /// It takes `most_bytes` of memory, but no more than 1 GiB, which is far more than any cache holds.
+    pub fn new(kernels: Kernels, threads: usize, most_bytes: usize) -> Result<Self, StepError> {
+        let task_bytes = TASK_FLOATS * size_of::<f32>();
+        let mut memory = Memory::new((most_bytes / task_bytes).clamp(1, 256) * task_bytes)?;
         // Pages that were never written all read from one page of zeros.
         memory.all::<f32>().fill(1.0);
         Ok(Self { kernels, pool: Pool::new(threads), memory })
@@ -39,7 +39,7 @@ impl Limits {
             self.pool.run(values.len() / TASK_FLOATS, |task, ()| {
                 black_box(kernels.read_loop(&values[task * TASK_FLOATS..][..TASK_FLOATS], streams, lead));
             });
-            READ_BYTES as f64 / start.elapsed().as_secs_f64()
+            size_of_val(values) as f64 / start.elapsed().as_secs_f64()
         };
         READ_STREAMS.into_iter().flat_map(|streams| LEADS.map(|lead| (streams, lead))).map(measure).collect()
     }

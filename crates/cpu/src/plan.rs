@@ -5,17 +5,16 @@
 
 use std::collections::HashMap;
 
-use dewar_formats::Matrix;
 use dewar_kernels::{BLOCK, Block, InputFormat, Kernels, LANES, PANEL};
 use dewar_program::{Attention, Experts, Function, Glu, Linear, Op, PAGES, Program, Rope, SLOTS, Value};
 
 use crate::buffers::{Place, Var};
 use crate::stages::{
-    Attend, Convolve, Delta, GateUp, Mamba, Matmul, Moe, NgramLookup, Operand, RowOp, SelectBlocks, Stage, Store,
-    TokenShift,
+    Attend, Convolve, Delta, GateUp, Mamba, Matmul, Moe, NgramLookup, Operand, Prefetch, RowOp, SelectBlocks, Stage,
+    Store, TokenShift,
 };
 use crate::state::StateLens;
-use crate::weights::{Packed, Packer};
+use crate::weights::{Packed, PackedExpert, Packer};
 
 pub struct Plan {
     pub stages: Vec<Stage>,
@@ -28,6 +27,9 @@ pub struct Plan {
 /// The program's plan, and then that of each of its passes.
 pub fn compile(program: &Program, kernels: Kernels) -> (Vec<Plan>, Packer) {
     let mut packer = Packer::default();
+    // Lookahead meets these earlier, and the same file must serve with it and without.
+    program.routers().for_each(|router| _ = packer.place(router));
+    program.experts().for_each(|experts| _ = packer.place_experts(experts));
     let (own, before) = compile_one(program, kernels, &mut packer, None);
     let passes = program.passes().iter().map(|pass| compile_one(pass, kernels, &mut packer, Some(&before)).0);
     ([own].into_iter().chain(passes).collect(), packer)
@@ -125,6 +127,13 @@ impl Compiler<'_> {
                 return self.gated_mlp(var(input), [gate, up, down], *glu, out);
             }
             Op::Experts { input, logits, experts } => return self.moe(var(input), var(logits), experts, out),
+            Op::Prefetch { logits, experts } => {
+                let slabs = self.packer.place_experts(experts).iter().map(|expert| expert.slab).collect();
+                let prefetch = Prefetch { logits: var(logits), routing: experts.routing.clone(), slabs };
+                return self.plan.stages.push(Stage::Prefetch(prefetch));
+            }
+            Op::Send(values) => return self.plan.stages.push(Stage::Transfer(values.iter().map(var).collect())),
+            Op::Receive(_) => return self.plan.stages.push(Stage::Transfer(vec![out])),
             Op::Attention { queries, keys, values, shape, sinks, top_blocks } => {
                 let (store, top_blocks) = (
                     self.store(keys, values, shape),
@@ -224,21 +233,25 @@ impl Compiler<'_> {
 
     fn gated_mlp(&mut self, input: Var, linears: [&Linear; 3], glu: Glu, out: Var) {
         let ([gate, up, down], biases) = (linears.map(|it| &it.weight), linears.map(|it| it.bias.clone()));
-        let (inner, down) = self.mlp(input, (Some(gate), glu), [up, down], biases, (1, &mut HashMap::new()));
+        let ([gate, up], inner) = (self.packer.interleave([gate, up]), down.cols());
+        let down = self.packer.place(down);
+        let (inner, down) = self.mlp(input, (Some(gate), glu), ([up, down], inner), biases, (1, &mut HashMap::new()));
         self.plan.stages.push(Stage::GateUp(inner));
         self.plan.stages.push(Stage::Matmuls(vec![(out, down)]));
     }
 
     fn moe(&mut self, input: Var, logits: Var, all: &Experts, out: Var) {
-        let (Experts { routing, glu, gates, ups, downs, .. }, mut inners) = (all, HashMap::new());
-        let expert = |index: usize| {
-            let (gate, biases) = (gates.as_ref().map(|gates| &gates[index]), all.biases_of(index));
-            self.mlp(input, (gate, *glu), [&ups[index], &downs[index]], biases, (routing.top_k, &mut inners))
+        let (Experts { routing, glu, downs, .. }, mut inners) = (all, HashMap::new());
+        let packed = self.packer.place_experts(all);
+        let expert = |(index, &PackedExpert { gate, up, down, .. })| {
+            let weights = ([up, down], downs[0].cols());
+            self.mlp(input, (gate, *glu), weights, all.biases_of(index), (routing.top_k, &mut inners))
         };
-        let experts = (0..ups.len()).map(expert).collect();
+        let (experts, slabs) =
+            (packed.iter().enumerate().map(expert).collect(), packed.iter().map(|it| it.slab).collect());
         let Place { width, selected, .. } = self.plan.places[out.0];
         let results = self.new_var(width, None, (selected, routing.top_k));
-        self.plan.stages.push(Stage::Moe(Moe { logits, routing: routing.clone(), experts, results, out }));
+        self.plan.stages.push(Stage::Moe(Moe { logits, routing: routing.clone(), experts, slabs, results, out }));
     }
 
     /// An MLP's gate and up stage, and its down projection. Experts share the intermediate buffers in `inners`, which
@@ -246,26 +259,22 @@ impl Compiler<'_> {
     fn mlp(
         &mut self,
         input: Var,
-        (gate, glu): (Option<&Matrix>, Glu),
-        [up, down]: [&Matrix; 2],
+        (gate, glu): (Option<Packed>, Glu),
+        ([up, down], inner_width): ([Packed; 2], usize),
         [gate_bias, up_bias, bias]: [Option<Vec<f32>>; 3],
         (fan_out, inners): (usize, &mut HashMap<Option<InputFormat>, Operand>),
     ) -> (GateUp, Matmul) {
-        let (gate, up) = match gate.map(|gate| self.packer.interleave([gate, up])) {
-            Some([gate, up]) => (Some(gate), up),
-            None => (None, self.packer.place(up)),
-        };
         let gate = gate.map(|gate| Matmul { bias: gate_bias, ..self.matmul(input, gate) });
-        let (up, weights) = (Matmul { bias: up_bias, ..self.matmul(input, up) }, self.packer.place(down));
-        let (format, rows) = (self.input_format(&weights), (self.plan.places[input.0].selected, fan_out));
+        let up = Matmul { bias: up_bias, ..self.matmul(input, up) };
+        let (format, rows) = (self.input_format(&down), (self.plan.places[input.0].selected, fan_out));
         let out = *inners.entry(format).or_insert_with(|| {
-            let mut var = || self.new_var(down.cols(), format, rows);
+            let mut var = || self.new_var(inner_width, format, rows);
             match format {
                 None => Operand::Floats(var()),
                 Some(format) => Operand::Blocks { blocks: var(), remainder: var(), format },
             }
         });
-        (GateUp { glu, gate, up, out }, Matmul { input: out, weights, bias })
+        (GateUp { glu, gate, up, out }, Matmul { input: out, weights: down, bias })
     }
 
     fn input_format(&self, weights: &Packed) -> Option<InputFormat> {

@@ -38,6 +38,14 @@ impl State {
         self.sizes
     }
 
+    /// The bytes that it holds, with any of `more` that are new.
+    pub fn bytes_with(&self, more: &[StateId]) -> usize {
+        let held =
+            self.memories.iter().zip(self.sizes).map(|(memories, size)| memories.iter().flatten().count() * size);
+        let is_new = |&(kind, index): &(usize, usize)| self.memories[kind].get(index).is_none_or(Option::is_none);
+        held.chain(more.iter().map(|id| id.locate()).filter(is_new).map(|(kind, _)| self.sizes[kind])).sum()
+    }
+
     /// Makes all that the step will write exist, and be shared with no snapshot.
     pub fn prepare(&mut self, step: Step) -> Result<(), StepError> {
         for segment in step.segments {

@@ -104,6 +104,13 @@ impl Exposure {
             ),
             _ => "no conversation".into(),
         };
+        let packed = args
+            .disk
+            .packed_quota()
+            .filter(|_| engine.engine == EngineKind::Native)
+            .and_then(|it| home.packed(it).ok());
+        let on_disk = on_disk
+            + &packed.map_or(String::new(), |store| format!("; and packed weights, in {}", store.folder.display()));
         Ok(Self {
             reach: format!("{who} can reach http://{address} and use it. {pages}"),
             upstream: upstream(args, engine)?,

@@ -31,7 +31,7 @@ impl MemoryPlan {
     }
 
     /// The most tokens, in whole pages, whose `cache_for` is within `cache`.
-    fn longest(footprint: Footprint, cache: usize) -> usize {
+    pub fn longest(footprint: Footprint, cache: usize) -> usize {
         // Window pages are added only until the window is full.
         let (spare, held) = (cache.saturating_sub(Self::cache_for(footprint, 0)), footprint.window_pages(usize::MAX));
         let pages = match spare.checked_sub(held * (footprint.page + footprint.window_page)) {
@@ -41,6 +41,14 @@ impl MemoryPlan {
             None => spare / (footprint.page + footprint.window_page),
         };
         pages.saturating_mul(PAGE_TOKENS)
+    }
+
+    /// What a process holds beside a model's weights, its scratch and its cache.
+    pub fn overhead(Footprint { page, slot, window_page, .. }: Footprint, vocab_size: usize) -> usize {
+        // The process's own code and data, and the tokenizer's tables.
+        let process = (24 << 20) + 400 * vocab_size;
+        // Snapshots that are being written to disk may outlive their eviction from the cache.
+        process + PAGES_IN_FLIGHT * page.max(window_page) + slot
     }
 
     /// A context that the user has `chosen` must fit whole, while the model's default context is cut to fit. Without a
@@ -53,11 +61,7 @@ impl MemoryPlan {
         machine: usize,
     ) -> Result<Self, Shortfall> {
         const SHORTEST_CONTEXT: usize = 8 * PAGE_TOKENS;
-        let Footprint { weights, scratch, page, slot, window_page, .. } = footprint;
-        // The process's own code and data, and the tokenizer's tables.
-        let process = (24 << 20) + 400 * vocab_size;
-        // Snapshots that are being written to disk may outlive their eviction from the cache.
-        let fixed = weights + scratch + process + PAGES_IN_FLIGHT * page.max(window_page) + slot;
+        let fixed = footprint.weights + footprint.scratch + Self::overhead(footprint, vocab_size);
         let least = chosen.unwrap_or(SHORTEST_CONTEXT.min(model_context));
         let needed = fixed + Self::cache_for(footprint, least);
         let limit = limit.unwrap_or((fixed + machine.saturating_sub(fixed) / 2).max(needed).min(machine));

@@ -87,6 +87,25 @@ impl Bytes {
         }
     }
 
+    /// Asks for huge pages, which only some kernels and file systems give to a file.
+    pub fn prefer_huge_pages(&self) {
+        #[cfg(target_os = "linux")]
+        if let Backing::Mapped(Mapped { map, .. }) = &*self.backing {
+            let _ = map.advise(memmap2::Advice::HugePage);
+        }
+    }
+
+    /// Hashes where `range` lies in which version of which file. Bytes that are in no file are hashed themselves.
+    pub(crate) fn identify(&self, range: Range<usize>, hasher: &mut blake3::Hasher) {
+        hasher.update(&(range.len() as u64).to_le_bytes());
+        match self.source() {
+            Some(source) => {
+                hasher.update(&source.version()).update(&((self.range.start + range.start) as u64).to_le_bytes())
+            }
+            None => hasher.update(&self[range]),
+        };
+    }
+
     /// `len` bytes from `start`, if they are all there.
     pub fn slice(&self, start: usize, len: usize) -> Option<Self> {
         let end = start.checked_add(len).filter(|&end| end <= self.len())?;

@@ -23,6 +23,7 @@ mod trellis;
 use std::path::{Path, PathBuf};
 
 pub use blocks::{BlockType, IqBlock, IqType};
+pub use bytes::Bytes;
 pub use checkpoint::{Checkpoint, Container};
 pub use files::HeaderOnlyFile;
 pub use float::Float;

@@ -241,6 +241,16 @@ impl Matrix {
         hasher.finalize().into()
     }
 
+    /// As `digest`, but of where the weights lie, so it reads none. It changes whenever their file is touched.
+    pub fn identity(&self) -> [u8; 32] {
+        let (mut hasher, tables) = (self.hash_form(), self.storage.tables(self.part.clone(), self.cols));
+        hasher.update(&(self.part.start as u64).to_le_bytes());
+        for (bytes, part) in [(&self.data, 0..self.data.len())].into_iter().chain(tables) {
+            bytes.identify(part, &mut hasher);
+        }
+        hasher.finalize().into()
+    }
+
     /// A cheap substitute for `digest`, for a table too large to read: it hashes a few rows and the file's modification
     /// time.
     pub fn stamp(&self) -> [u8; 32] {

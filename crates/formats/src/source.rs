@@ -26,6 +26,13 @@ impl Stamp {
         path.metadata().ok().map(|found| Self::of(&found))
     }
 
+    /// Names one version of one file, from run to run.
+    pub fn digest(&self) -> [u8; 32] {
+        let written = self.written.and_then(|time| time.duration_since(SystemTime::UNIX_EPOCH).ok());
+        let fields = (self.len, written.unwrap_or_default().as_nanos(), self.touched, self.inode);
+        blake3::hash(format!("{fields:?}").as_bytes()).into()
+    }
+
     fn of(found: &Metadata) -> Self {
         #[cfg(unix)]
         let (touched, inode, link_and_mode) = {
@@ -42,6 +49,8 @@ impl Stamp {
 struct Inner {
     path: PathBuf,
     file: File,
+    /// The digest of its stamp when it was opened.
+    version: [u8; 32],
     /// `None` once it has changed.
     stamp: Mutex<Option<Stamp>>,
     is_unreadable: AtomicBool,
@@ -55,7 +64,8 @@ impl Source {
     pub(crate) fn open(path: &Path) -> std::io::Result<(Self, Stamp)> {
         let file = File::open(path)?;
         let stamp = Stamp::of(&file.metadata()?);
-        let inner = Inner { path: path.into(), file, stamp: Some(stamp.clone()).into(), is_unreadable: false.into() };
+        let (path, version) = (path.into(), stamp.digest());
+        let inner = Inner { path, file, version, stamp: Some(stamp.clone()).into(), is_unreadable: false.into() };
         Ok((Self(Arc::new(inner)), stamp))
     }
 
@@ -72,9 +82,14 @@ impl Source {
         &self.0.path
     }
 
+    /// `Stamp::digest` of the file as it was opened.
+    pub fn version(&self) -> [u8; 32] {
+        self.0.version
+    }
+
     /// Succeeds if all that has been read from the map so far is what the file held when it was opened.
     pub fn check(&self) -> Result<()> {
-        let Inner { path, file, stamp, is_unreadable } = &*self.0;
+        let Inner { path, file, stamp, is_unreadable, .. } = &*self.0;
         let mut stamp = stamp.lock().unwrap_or_else(PoisonError::into_inner);
         let now = Stamp::of(&file.metadata().map_err(|cause| Error::new(path, cause))?);
         *stamp = stamp.take().and_then(|known| {

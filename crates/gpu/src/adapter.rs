@@ -31,6 +31,14 @@ impl Adapter {
         }
     }
 
+    /// Such as `CUDA` or `Vulkan`.
+    pub fn api(&self) -> String {
+        match &self.0 {
+            Api::Cuda(_) => "CUDA".into(),
+            Api::Wgpu(adapter) => adapter.api(),
+        }
+    }
+
     /// The driver's name and version, where it tells them.
     pub fn driver(&self) -> String {
         match &self.0 {

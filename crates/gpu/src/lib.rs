@@ -12,6 +12,7 @@ mod kernel;
 mod layout;
 mod loaded;
 mod needs;
+mod part;
 mod plan;
 mod pool;
 mod profile;
@@ -29,11 +30,10 @@ mod webgpu;
 mod weights;
 
 use std::sync::Arc;
-use std::time::Instant;
 
 use dewar_program::{
-    Executor, Fill, Logits, PAGE_TOKENS, PAGES, Program, Segment, Shortlist, Shortlister, Snapshot, StateId, Step,
-    StepError, WINDOW_PAGES, first_window_page,
+    Executor, Fill, Footprint, Logits, PAGE_TOKENS, PAGES, Program, Segment, Shortlist, Shortlister, Snapshot, StateId,
+    Step, StepError, WINDOW_PAGES, first_window_page,
 };
 
 pub use adapter::Adapter;
@@ -48,6 +48,7 @@ pub use traits::{Memory, Method, Traits};
 pub use tuning::{Knob, Tuning};
 
 use loaded::Loaded;
+use part::Underway;
 use plan::{Feed, Plan, Var};
 use split::Split;
 use state::State;
@@ -80,6 +81,8 @@ pub struct Gpu {
     latest: usize,
     /// The pages and slots whose memory is held while the weights are.
     reserved: Option<[usize; 3]>,
+    /// The step that a pipeline has begun.
+    underway: Option<Underway>,
 }
 
 impl Gpu {
@@ -117,6 +120,7 @@ impl Gpu {
             logits,
             latest: 0,
             reserved: None,
+            underway: None,
         })
     }
 
@@ -131,12 +135,24 @@ impl Gpu {
         self.state.reserve(*self.reserved.insert(entries))
     }
 
+    /// As `Footprint::window_pages`.
+    pub fn window_pages(&self, context: usize) -> usize {
+        let (window_page, window, rows) = (self.state.size(WINDOW_PAGES), self.window, self.limits.rows);
+        Footprint { window_page, window, rows, ..Footprint::default() }.window_pages(context)
+    }
+
     fn loaded(&self) -> &Loaded {
         self.loaded.as_ref().expect("the weights are loaded before a step")
     }
 
     /// Uploads a step's tables and rows. `accepted` is empty unless it is a commit.
-    fn begin(&mut self, which: usize, step: Step, accepted: &[usize], shortlisted: usize) -> Result<Counts, StepError> {
+    fn upload(
+        &mut self,
+        which: usize,
+        step: Step,
+        accepted: &[usize],
+        shortlisted: usize,
+    ) -> Result<Counts, StepError> {
         let counts = Counts { shortlisted, ..Counts::of(step) };
         self.check_extents(which, &counts);
         self.device.check()?;
@@ -183,16 +199,18 @@ impl Gpu {
         runs: &[(usize, usize)],
         take: impl FnMut(&[u8]) -> T,
     ) -> Result<T, StepError> {
-        let began = Instant::now();
-        let counts = self.begin(which, step, &[], shortlisted)?;
+        let mut underway = match self.underway.take().filter(|_| which == 0) {
+            Some(underway) => underway,
+            None => Underway::new(self.upload(which, step, &[], shortlisted)?),
+        };
         let Self { device, loaded, split, latest, .. } = self;
-        let (loaded, mut work) = (loaded.as_ref().expect("the step has begun"), 0);
-        match split.as_mut().filter(|split| which == 0 && split.takes(&counts)) {
-            Some(split) => split.run(loaded, &counts)?,
-            None => work = loaded.launch(loaded.list(which, false), &counts),
+        let loaded = loaded.as_ref().expect("the step has begun");
+        match split.as_mut().filter(|split| which == 0 && split.takes(&underway.counts)) {
+            Some(split) => split.run(loaded, &underway.counts)?,
+            None => underway.launch(loaded, which),
         }
         *latest = which;
-        loaded.read(runs, take).inspect(|_| device.pace.observe(work, began.elapsed()))
+        loaded.read(runs, take).inspect(|_| underway.has_waited(device))
     }
 
     fn whole_output(&mut self, which: usize, step: Step) -> Result<Logits<'_>, StepError> {
@@ -282,7 +300,7 @@ impl Executor for Gpu {
     fn commit(&mut self, step: Step, last_accepted: &[usize]) -> Result<(), StepError> {
         let accepted = step.accepted_rows(last_accepted);
         step.with_accepted(last_accepted, |chains| {
-            let counts = self.begin(0, chains, &accepted, 0)?;
+            let counts = self.upload(0, chains, &accepted, 0)?;
             self.loaded().launch(self.loaded().list(0, true), &counts);
             self.stream.submit()
         })

@@ -22,7 +22,9 @@ fn output_size(compiled: &Compiled, limits: Limits) -> usize {
     let words = |plan: &Plan| plan.output.stride + plan.shortlist.stride;
     let sizes =
         compiled.plans.iter().map(|plan| 4 * words(plan) * plan.output.rows.count([limits.rows, limits.outputs]));
-    sizes.max().unwrap_or(0).max(handoff_size(compiled, limits))
+    let transfers = compiled.plans[0].transfers.iter();
+    let transfers = transfers.map(|it| it.vars.iter().map(|var| 4 * var.extent([limits.rows, limits.outputs])).sum());
+    sizes.chain(transfers).max().unwrap_or(0).max(handoff_size(compiled, limits))
 }
 
 /// A layer's rows and staged weights.

@@ -15,7 +15,7 @@ pub struct LaunchTime {
 impl Gpu {
     /// Runs a step, one launch at a time. `None` if the device has no timestamps.
     pub fn profile(&mut self, step: Step) -> Result<Option<Vec<LaunchTime>>, StepError> {
-        let counts = self.begin(0, step, &[], 0)?;
+        let counts = self.upload(0, step, &[], 0)?;
         let (loaded, list) = (self.loaded(), self.loaded().list(0, false));
         let pieces: Vec<_> = loaded.cut(list, &counts).into_iter().flatten().collect();
         let calls: Vec<_> = pieces.iter().map(|piece| list[piece.dispatch].call(&*loaded.stream, piece)).collect();

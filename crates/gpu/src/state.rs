@@ -69,6 +69,10 @@ impl State {
         &self.pools[kind].buffers[index]
     }
 
+    pub fn size(&self, kind: usize) -> usize {
+        self.sizes.size(kind)
+    }
+
     pub fn place(&self, id: StateId) -> usize {
         let (kind, index) = id.locate();
         // Without any parts, the engine gives every sequence the same id and never writes it.

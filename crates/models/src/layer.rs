@@ -113,9 +113,11 @@ impl Decoder<'_> {
     ) -> Result<Model> {
         let ((body, outer), mut outputs) = (&root.text_model(), Vec::new());
         for index in 0..self.config.size("num_hidden_layers")? {
+            self.program.mark_layer_edge();
             stream = layer(&mut self, index, &body.at(&format!("layers.{index}")), stream)?;
             outputs.push(stream);
         }
+        self.program.mark_layer_edge();
         let (norm, offset) = self.final_norm;
         self.norm_weight_offset = offset.unwrap_or(self.norm_weight_offset);
         let normed = self.norm(stream, body, norm, self.hidden)?;

@@ -69,16 +69,15 @@ impl Program {
         else {
             return values.to_vec();
         };
-        let mut renamed: Vec<Value> = Vec::new();
         let mut unselected = Vec::new();
-        for (index, op) in std::mem::take(self).ops.into_iter().enumerate() {
-            let value = match op {
+        *self = self.rewritten(|new, Value(index), renamed| {
+            let value = match &self.ops[index] {
                 Op::SelectRows(input) => renamed[input.0],
-                op => self.push(op.with_inputs(|input| renamed[input.0])),
+                op => new.push(op.clone().with_inputs(|input| renamed[input.0])),
             };
             unselected.push(value);
-            renamed.push(if index == last { self.push(Op::SelectRows(value)) } else { value });
-        }
+            if index == last { new.push(Op::SelectRows(value)) } else { value }
+        });
         values.iter().map(|value| unselected[value.0]).collect()
     }
 }

@@ -62,6 +62,10 @@ pub enum StepError {
     Device(String),
     #[error("{0}; start Dewar again once it is whole")]
     File(String),
+    #[error("{0}; these packed weights will be made again for the next request")]
+    Packed(String),
+    #[error("this model's experts must be read from the disk, but {0}")]
+    CannotStream(String),
 }
 
 /// The likeliest tokens of one row of logits.
@@ -107,6 +111,11 @@ pub trait Executor: Send {
     fn export(&self, id: StateId) -> Snapshot;
     /// Lets `fill` write each id's bytes, perhaps several at once.
     fn import(&mut self, ids: &[StateId], fill: &Fill) -> Result<(), StepError>;
+
+    /// Succeeds if all that steps have read of the weights was sound. Otherwise they must be released and loaded again.
+    fn check_weights(&self) -> Result<(), StepError> {
+        Ok(())
+    }
 
     /// Frees the weights and keeps the state. No step may run until `load_weights` is given the same program.
     fn release_weights(&mut self);

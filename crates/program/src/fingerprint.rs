@@ -14,7 +14,16 @@ use crate::{
 impl Program {
     /// Reads every weight that is held in memory.
     pub fn fingerprint(&self) -> [u8; 32] {
-        let digests = self.matrices().into_par_iter().map(|matrix| (matrix.id(), matrix.digest())).collect();
+        self.hash_with(Matrix::digest)
+    }
+
+    /// Reads no weights. Programs with the same identity have the same fingerprint.
+    pub fn identity(&self) -> [u8; 32] {
+        self.hash_with(Matrix::identity)
+    }
+
+    fn hash_with(&self, digest: fn(&Matrix) -> [u8; 32]) -> [u8; 32] {
+        let digests = self.matrices().into_par_iter().map(|matrix| (matrix.id(), digest(matrix))).collect();
         let mut fingerprinter = Fingerprinter { hasher: blake3::Hasher::new(), digests };
         let passes = &self.passes()[..self.short_head().map_or(self.passes().len(), |short| short.pass)];
         for op in self.ops().iter().chain(passes.iter().flat_map(Self::ops)) {
@@ -95,6 +104,9 @@ impl Fingerprinter {
             Op::Gate { activation: Activation::Silu, .. } => self.name("silu gate"),
             Op::Add(..) => self.name("add"),
             Op::SelectRows(_) => self.name("select rows"),
+            Op::Prefetch { .. } => self.name("prefetch"),
+            Op::Send(_) => self.name("send"),
+            Op::Receive(_) => self.name("receive"),
         }
     }
 

@@ -7,7 +7,9 @@ mod executor;
 mod fingerprint;
 mod image;
 mod image_config;
+mod lookahead;
 mod op;
+mod pipeline;
 mod program;
 pub mod reference;
 mod split;
@@ -23,6 +25,7 @@ pub use op::{
     Activation, Attention, Conv, DeltaRule, DynamicConv, ExpertBiases, Experts, Function, Glu, Indexer, KeySharing,
     Linear, Lookup, MambaScan, Mask, Ngrams, Norm, Op, Reach, Rope, Routing, Scoring, Temperature, Value,
 };
+pub use pipeline::{Offload, Part, Pipeline, Pipelined};
 pub use program::{PASS_OUTPUTS, Program, Shape, ShortHead};
 pub use split::{ByteMatrix, SIGN_HASH, SecondDevice, SplitShape, StagedBlock, hadamard_rotate};
 pub use step::{

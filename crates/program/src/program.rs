@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use dewar_formats::{Encoding, Matrix, Source};
 
-use crate::{Attention, Indexer, Linear, Op, PAGE_TOKENS, PAGES, Reach, Value, WINDOW_PAGES};
+use crate::{Attention, Experts, Indexer, Linear, Op, PAGE_TOKENS, PAGES, Reach, Value, WINDOW_PAGES};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Shape {
@@ -32,6 +32,8 @@ pub struct ShortHead {
 pub struct Program {
     pub(crate) ops: Vec<Op>,
     shapes: Vec<Shape>,
+    /// Where each layer's ops begin, and where those of the last end.
+    layer_edges: Vec<usize>,
     /// Where a drafter's ops begin.
     pub(crate) drafter_start: Option<usize>,
     pub(crate) passes: Vec<Program>,
@@ -50,9 +52,44 @@ impl Program {
         assert!(!(selected && needs_all_rows), "ops that look at positions come before rows are selected");
         let widths: Vec<usize> = inputs.iter().map(|shape| shape.width).collect();
         let width = output_width(&op, &widths);
-        self.shapes.push(Shape { width, selected: selected || matches!(op, Op::SelectRows(_)) });
+        self.shapes.push(Shape {
+            width,
+            selected: selected || matches!(op, Op::SelectRows(_) | Op::Receive(Shape { selected: true, .. })),
+        });
         self.ops.push(op);
         Value(self.ops.len() - 1)
+    }
+
+    /// Notes that a layer begins here, or that the last has ended.
+    pub fn mark_layer_edge(&mut self) {
+        self.layer_edges.push(self.ops.len());
+    }
+
+    pub fn layers(&self) -> usize {
+        self.layer_edges.len().saturating_sub(1)
+    }
+
+    /// The embedding counts as the first layer's. What comes after the last layer gives `layers()`.
+    pub fn layer_of(&self, value: Value) -> usize {
+        self.layer_edges.partition_point(|&edge| edge <= value.0).saturating_sub(1)
+    }
+
+    /// A copy in which `rewrite` pushes whatever takes each op's place, and returns its value. It is given the op's old
+    /// value, and the new values of all ops before it.
+    pub(crate) fn rewritten(&self, mut rewrite: impl FnMut(&mut Self, Value, &[Value]) -> Value) -> Self {
+        let mut new = Self { passes: self.passes.clone(), short_head: self.short_head.clone(), ..Self::default() };
+        let (mut renamed, mut starts) = (Vec::new(), vec![0]);
+        for index in 0..self.ops.len() {
+            renamed.push(rewrite(&mut new, Value(index), &renamed));
+            starts.push(new.ops.len());
+        }
+        new.layer_edges = self.layer_edges.iter().map(|&edge| starts[edge]).collect();
+        Self { drafter_start: self.drafter_start.map(|start| starts[start]), ..new }
+    }
+
+    /// The routed experts of each layer that has any.
+    pub fn experts(&self) -> impl Iterator<Item = &Experts> {
+        self.ops.iter().filter_map(|op| if let Op::Experts { experts, .. } = op { Some(&**experts) } else { None })
     }
 
     pub fn ops(&self) -> &[Op] {
@@ -135,6 +172,11 @@ impl Program {
         self.ops.iter().map(|op| op.for_one_row(|matrix| matrix.rows() * matrix.cols())).sum()
     }
 
+    /// The bytes of routed experts that one token reads.
+    pub fn routed_bytes(&self) -> usize {
+        self.ops.iter().filter(|op| matches!(op, Op::Experts { .. })).map(|op| op.for_one_row(Matrix::size)).sum()
+    }
+
     /// The multiply-adds of the linear layers and of attention, to read a prompt and predict one token.
     pub fn prefill_macs(&self, tokens: usize) -> usize {
         let macs = |(op, shape): (&Op, &Shape)| match op {
@@ -188,7 +230,11 @@ fn output_width(op: &Op, inputs: &[usize]) -> usize {
         Op::CrossAttention { shape, .. } => {
             assert!(inputs[0] == shape.heads * shape.head_dim && shape.mask.reach == Reach::BeforeSegment);
         }
-        Op::InputEmbeddings(width) => return *width,
+        Op::InputEmbeddings(width) | Op::Receive(Shape { width, .. }) => return *width,
+        Op::Prefetch { experts, .. } => {
+            assert_eq!(inputs[0], experts.ups.len());
+            return 0;
+        }
         Op::Ngrams(ngrams) => return ngrams.width(),
         Op::Apply(_, function) => return function.width(inputs),
         Op::Indexer { indexer, .. } => {
@@ -257,7 +303,7 @@ fn output_width(op: &Op, inputs: &[usize]) -> usize {
         }
         Op::Conv(_, conv) => assert_eq!(conv.taps.len(), inputs[0] * conv.length),
         Op::Gate { .. } | Op::Add(..) => assert_eq!(inputs[0], inputs[1]),
-        Op::TokenShift(_) | Op::SelectRows(_) => {}
+        Op::TokenShift(_) | Op::SelectRows(_) | Op::Send(_) => {}
     }
     inputs[0]
 }

@@ -1,5 +1,6 @@
-//! Which of the catalog's entries fit a machine, by their rough sizes.
+//! Which of the catalog's entries fit a machine, and how fast they would run there, by their rough sizes.
 
+use dewar_cpu::Quota;
 use dewar_engine::MemoryPlan;
 use dewar_hub::{CATALOG, Entry, Needs};
 use dewar_program::{Footprint, PAGE_TOKENS};
@@ -7,13 +8,23 @@ use dewar_program::{Footprint, PAGE_TOKENS};
 use crate::backend::DeviceMemory;
 use crate::config::{AGENT_CONTEXT, Device, ModelConfig};
 use crate::host::Host;
+use crate::speed::{self, TokenBytes, USABLE_SPEED};
+
+/// An entry that no one memory holds is the default only at this many tokens a second, or if it is no slower than the
+/// best that one does. Its prompts are read at the CPU's speed, so it must be well ahead of the merely usable.
+const BRISK_SPEED: f64 = 15.0;
 
 /// The memory that an entry may take on each device, and the context that it must hold.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct MemoryBudget {
     on_cpu: Option<usize>,
     on_gpu: Option<usize>,
     is_cuda: bool,
+    /// Whether the GPU's memory is apart from the machine's.
+    is_card: bool,
+    /// For a download and its packed weights together.
+    on_disk: u64,
+    quota: u64,
     context: Option<usize>,
 }
 
@@ -26,7 +37,11 @@ impl MemoryBudget {
             config.max_memory.map_or(own.unwrap_or(shared), |limit| limit.min(own.unwrap_or(host.memory)))
         });
         let on_cpu = (host.config.device != Device::Gpu || on_gpu.is_none()).then_some(on_cpu);
-        Self { on_cpu, on_gpu, is_cuda: host.gpu().is_some_and(|gpu| gpu.info().is_cuda()), context: config.context }
+        let is_card = host.gpu().is_some_and(|gpu| DeviceMemory::of(&**gpu, host.memory).own.is_some());
+        let room = |quota| Some(host.home.packed(quota).ok()?.room(true, 0));
+        let [on_disk, quota] = [Some(Quota::Auto), config.packed_disk].map(|quota| quota.and_then(room).unwrap_or(0));
+        let is_cuda = host.gpu().is_some_and(|gpu| gpu.info().is_cuda());
+        Self { on_cpu, on_gpu, is_cuda, is_card, on_disk, quota, context: config.context }
     }
 
     /// For several models together: in the machine's memory, and in a card's own.
@@ -37,8 +52,38 @@ impl MemoryBudget {
 
     /// The hub is not asked. `None` if the catalog has no figures for the entry.
     pub fn fits(self, entry: &Entry) -> Option<bool> {
-        let needs = entry.needs?;
-        Some(self.on_cpu.is_some_and(|bytes| self.holds(bytes, needs)) || self.fits_gpu(entry))
+        entry.needs.map(|_| self.fits_whole(entry) || self.spread(entry).is_some())
+    }
+
+    fn fits_whole(self, entry: &Entry) -> bool {
+        self.on_cpu.zip(entry.needs).is_some_and(|(bytes, needs)| self.holds(bytes, needs)) || self.fits_gpu(entry)
+    }
+
+    /// What a token would read from where, with the entry spread over a card, the machine's memory and the disk.
+    fn spread(self, entry: &Entry) -> Option<TokenBytes> {
+        let (needs, on_cpu) = (entry.needs.filter(|&needs| suits_agents(needs))?, self.on_cpu?);
+        let [resident, experts, active, active_experts] =
+            [needs.resident, needs.experts, needs.active, needs.active_experts].map(|bytes| bytes as usize);
+        let cache = needs.cache_per_token as usize * self.context.unwrap_or(AGENT_CONTEXT);
+        let (shared, card) = (resident - experts + cache + scratch(resident), self.on_gpu.filter(|_| self.is_card));
+        let on_cpu_of = |bytes: usize, before: usize| (bytes + before).saturating_sub(card.unwrap_or(0)).min(bytes);
+        let (cpu_shared, cpu_experts) = (on_cpu_of(shared, 0), on_cpu_of(experts, shared));
+        let cached = on_cpu.checked_sub(cpu_shared + scratch(resident))?.min(cpu_experts);
+        let has_room = needs.resident <= self.quota && needs.download + needs.resident <= self.on_disk;
+        // With fewer experts in memory than a token reads, nearly every one would come from the disk.
+        if cached < cpu_experts && (!has_room || cached < active_experts) {
+            return None;
+        }
+        let part = |bytes: usize, some: usize, all: usize| (bytes as f64 * some as f64 / all.max(1) as f64) as usize;
+        let routed = part(active_experts, cpu_experts, experts);
+        let cpu = part(active - active_experts, cpu_shared, shared) + routed;
+        Some(TokenBytes { gpu: active.saturating_sub(cpu), cpu, disk: speed::missed(routed, cached, cpu_experts) })
+    }
+
+    /// In the one memory that holds it.
+    fn token_bytes(self, entry: &Entry) -> TokenBytes {
+        let (active, none) = (entry.needs.map_or(0, |needs| needs.active as usize), TokenBytes::default());
+        if self.fits_gpu(entry) { TokenBytes { gpu: active, ..none } } else { TokenBytes { cpu: active, ..none } }
     }
 
     pub(crate) fn fits_gpu(self, entry: &Entry) -> bool {
@@ -54,36 +99,55 @@ impl MemoryBudget {
         let (weights, longest) = (resident as usize, short_context.map_or(usize::MAX, |tokens| tokens as usize));
         let context =
             self.context.unwrap_or(least_context.map_or(AGENT_CONTEXT, |tokens| tokens as usize).min(longest));
-        // Scratch and recurrent state grow more slowly than the weights.
-        let scratch = (weights / 8).min(1 << 30);
+        let scratch = scratch(weights);
         let footprint =
             Footprint { weights, scratch, page: cache_per_token as usize * PAGE_TOKENS, ..Footprint::default() };
         context <= longest && MemoryPlan::new(footprint, (0, context), Some(context), Some(bytes), bytes).is_ok()
     }
 
-    /// The GPU decides, unless it is too small for any model that an agent can work with.
-    pub fn best(self) -> Option<&'static Entry> {
-        let suits_agents =
-            |entry: &Entry| entry.needs.is_some_and(|needs| needs.short_context.or(needs.least_context).is_none());
-        let on_gpu = CATALOG.iter().find(|entry| suits_agents(entry) && self.fits_gpu(entry));
-        on_gpu.or_else(|| CATALOG.iter().find(|entry| self.fits(entry) == Some(true)))
+    /// Those that one memory holds, best first. The GPU's lead, unless it is too small for any that suits an agent.
+    fn whole(self) -> impl Iterator<Item = &'static Entry> {
+        let on_gpu = CATALOG.iter().filter(move |entry| entry.needs.is_some_and(suits_agents) && self.fits_gpu(entry));
+        on_gpu.chain(CATALOG.iter().filter(move |entry| self.fits_whole(entry)))
     }
 
-    /// If nothing seems to fit, the real plan of the smallest has the last word.
-    pub fn default_entry(self) -> &'static Entry {
-        self.best().unwrap_or(smallest())
+    pub fn best(self) -> Option<&'static Entry> {
+        self.whole().next()
+    }
+
+    /// The best that runs at a usable speed. If nothing seems to fit, the real plan of the smallest has the last word.
+    pub fn default_entry(self, host: &Host) -> &'static Entry {
+        let is_usable = |entry: &&Entry| {
+            let bytes = self.token_bytes(entry);
+            bytes.is_surely_usable() || bytes.speed(host).is_none_or(|speed| speed >= USABLE_SPEED)
+        };
+        let whole = self.whole().find(is_usable).unwrap_or(smallest());
+        let is_fast = |bytes: TokenBytes| {
+            let floor = self.token_bytes(whole).speed(host).unwrap_or(BRISK_SPEED).clamp(USABLE_SPEED, BRISK_SPEED);
+            bytes.speed(host).is_some_and(|speed| speed >= floor)
+        };
+        let mut better = CATALOG.iter().take_while(|entry| entry.alias != whole.alias);
+        better.find(|entry| self.spread(entry).is_some_and(is_fast)).unwrap_or(whole)
     }
 
     /// The entries that are known to run and that fit, with other weights than `failed`.
     pub(crate) fn last_resorts(self, failed: &Entry) -> Vec<&'static Entry> {
-        let mut entries: Vec<_> =
-            CATALOG.iter().filter(|entry| entry.was_run && self.fits(entry) == Some(true)).collect();
+        let mut entries: Vec<_> = CATALOG.iter().filter(|entry| entry.was_run && self.fits_whole(entry)).collect();
         entries.dedup_by_key(|entry| entry.name);
         entries.retain(|entry| entry.name != failed.name);
         // The best of each of two families is enough to tell that the hub is of no use.
         entries.truncate(if failed.was_run { 0 } else { 2 });
         entries
     }
+}
+
+fn suits_agents(needs: Needs) -> bool {
+    needs.short_context.or(needs.least_context).is_none()
+}
+
+/// Scratch and recurrent state grow more slowly than the weights.
+fn scratch(weights: usize) -> usize {
+    (weights / 8).min(1 << 30)
 }
 
 fn smallest() -> &'static Entry {
@@ -97,7 +161,7 @@ mod tests {
     #[test]
     fn more_memory_gets_a_better_entry_and_a_longer_context_a_smaller_one() {
         let best = |gib: usize, context| {
-            MemoryBudget { on_cpu: Some(gib << 30), on_gpu: None, is_cuda: false, context }
+            MemoryBudget { on_cpu: Some(gib << 30), context, ..MemoryBudget::default() }
                 .best()
                 .map_or("none", |entry| entry.alias)
         };

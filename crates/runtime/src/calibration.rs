@@ -40,14 +40,15 @@ impl CalibrationFile {
         (version == VERSION).then_some(contents)
     }
 
+    pub fn write(&self, contents: impl Serialize) -> std::io::Result<()> {
+        fs::create_dir_all(self.0.parent().expect("it is in a folder"))?;
+        fs::write(&self.0, serde_json::to_vec(&Stored { version: VERSION, contents })?)
+    }
+
     /// `None` deletes the file. A failure is only a warning.
     pub fn remember(&self, contents: Option<impl Serialize>) {
-        let write = |contents| {
-            fs::create_dir_all(self.0.parent().expect("it is in a folder"))?;
-            fs::write(&self.0, serde_json::to_vec(&Stored { version: VERSION, contents })?)
-        };
         let delete = || if self.0.exists() { fs::remove_file(&self.0) } else { Ok(()) };
-        if let Err(cause) = contents.map_or_else(delete, write) {
+        if let Err(cause) = contents.map_or_else(delete, |contents| self.write(contents)) {
             tracing::warn!("{}: {cause}", self.0.display());
         }
     }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use dewar_chat::Overrides;
-use dewar_cpu::Tier;
+use dewar_cpu::{Quota, Tier};
 use dewar_formats::Quant;
 use dewar_gpu::Share;
 use dewar_hub::Entry;
@@ -62,6 +62,12 @@ pub struct ModelConfig {
     pub template: Overrides,
     /// The disk cache's quota in bytes.
     pub cache_disk: Option<u64>,
+    /// That of the store of packed weights, without which nothing is streamed.
+    pub packed_disk: Option<Quota>,
+    /// The last so many layers are on the GPU, and the first `cpu_moe` have their experts on the CPU. `None` leaves
+    /// either to the plan.
+    pub gpu_layers: Option<usize>,
+    pub cpu_moe: Option<usize>,
     pub idle_release: Option<Duration>,
     pub no_downloads: Option<NoDownloads>,
     pub replies: ReplyConfig,
@@ -77,7 +83,15 @@ impl ModelConfig {
     pub fn for_any_model(&self) -> Self {
         let draft = if matches!(self.draft, Draft::Mtp | Draft::Model(_)) { Draft::Auto } else { self.draft.clone() };
         let template = Overrides { date: self.template.date, ..Overrides::default() };
-        Self { draft, template, ffn_split: None, context_cap: Some(AGENT_CONTEXT), ..self.clone() }
+        Self {
+            draft,
+            template,
+            ffn_split: None,
+            gpu_layers: None,
+            cpu_moe: None,
+            context_cap: Some(AGENT_CONTEXT),
+            ..self.clone()
+        }
     }
 
     /// Takes the quantization that a catalog entry has, unless one was given.

@@ -8,7 +8,7 @@ use crate::config::NoDownloads;
 
 #[derive(Debug)]
 pub enum PlanError {
-    TooLarge(TooLarge),
+    TooLarge(Box<TooLarge>),
     ContextTooLong {
         model: String,
         asked: usize,
@@ -64,8 +64,16 @@ pub struct TooLarge {
     pub model: String,
     pub shortfall: Shortfall,
     pub limit: MemoryLimit,
+    /// Why its experts cannot be read from the disk, if it would run then.
+    pub no_streaming: Option<NoStreaming>,
     /// The alias of the catalog's best entry that would fit.
     pub smaller: Option<&'static str>,
+}
+
+#[derive(Debug)]
+pub enum NoStreaming {
+    Off,
+    NoRoom { needed: u64, room: u64, folder: PathBuf },
 }
 
 /// What sets the most memory that a model may have.
@@ -113,6 +121,17 @@ pub enum Warning {
         drafter: String,
     },
     GpuNotUsed(UnusedGpu),
+    /// Layers were asked for on a GPU, or experts on the CPU, and there are none.
+    NoGpuForLayers,
+    NoExperts {
+        model: String,
+    },
+    /// Its replies are expected at this many tokens a second.
+    Slow {
+        model: String,
+        speed: f64,
+        is_streamed: bool,
+    },
     /// Another of the GPU's back ends takes the model.
     NotOnCuda {
         gpu: String,

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use dewar_cpu::{Quota, Store};
 
 /// A system without a cache folder is an error only once something must be stored.
 #[derive(Clone)]
@@ -28,6 +29,15 @@ impl Home {
 
     pub fn disk_cache(&self) -> Result<PathBuf> {
         Ok(self.folder()?.join("cache"))
+    }
+
+    pub fn packed(&self, quota: Quota) -> Result<Store> {
+        Ok(Store { folder: self.folder()?.join("packed"), quota })
+    }
+
+    /// Remembered hashes of models' weights.
+    pub fn fingerprints(&self) -> Result<PathBuf> {
+        Ok(self.packed(Quota::Auto)?.folder.join("fingerprints"))
     }
 
     /// Each of Splash's models has a folder in this one.

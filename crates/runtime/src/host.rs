@@ -4,9 +4,10 @@ use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result};
-use dewar_cpu::{Kernels, KvDtype, Threads};
-use dewar_gpu::{Adapter, Method};
+use dewar_cpu::{Kernels, KvDtype, Limits, Quota, Threads};
+use dewar_gpu::{Adapter, Memory, Method};
 use rayon::ThreadPool;
+use serde::{Deserialize, Serialize};
 
 use crate::backend::{Backend, CpuBackend, GpuBackend, ReferenceBackend};
 use crate::calibration::CalibrationFile;
@@ -30,14 +31,24 @@ pub struct Host {
     pub(crate) gpu: OnceLock<Choice>,
     /// The choice among wgpu's, for a model that CUDA does not run.
     pub(crate) without_cuda: OnceLock<Choice>,
+    /// The further cards that can share a model with `gpu`.
+    pub(crate) other_cards: OnceLock<Vec<Arc<dyn Backend>>>,
+    /// Bytes a second, from memory and from the disk.
+    pub(crate) bandwidths: [OnceLock<Option<f64>>; 2],
 }
 
 /// The backends that a model may run on.
-pub(crate) struct Backends {
+pub(crate) struct Backends<'a> {
+    pub host: &'a Host,
+    pub cpu: Arc<dyn Backend>,
     pub preferred: Arc<dyn Backend>,
     /// Under `Device::Auto`, the CPU takes a model that the GPU cannot.
     pub fallback: Option<Arc<dyn Backend>>,
-    pub machine_memory: usize,
+}
+
+#[derive(Deserialize, Serialize)]
+struct Bandwidth {
+    bytes_per_second: f64,
 }
 
 impl Host {
@@ -61,6 +72,8 @@ impl Host {
             memory: machine::memory(),
             gpu: OnceLock::new(),
             without_cuda: OnceLock::new(),
+            other_cards: OnceLock::new(),
+            bandwidths: Default::default(),
         })
     }
 
@@ -115,6 +128,30 @@ impl Host {
         self.race_file(gpu).and_then(|file| file.recall()).map_or_else(measure, Ok)
     }
 
+    /// A result is kept, so that the default model stays the same from start to start.
+    fn bandwidth(&self, prefix: &str, measure: impl FnOnce() -> Option<f64>) -> Option<f64> {
+        let setting = (machine::cpu_name(), self.threads(), self.home.folder().ok());
+        let file = self.home.calibrations().ok().map(|folder| CalibrationFile::new(&folder, prefix, setting));
+        let known = file.as_ref().and_then(CalibrationFile::recall).map(|known: Bandwidth| known.bytes_per_second);
+        let remember =
+            |&bytes_per_second: &f64| file.iter().for_each(|it| it.remember(Some(Bandwidth { bytes_per_second })));
+        known.filter(|&rate| rate > 0.0).or_else(|| measure().inspect(remember))
+    }
+
+    pub fn memory_bandwidth(&self) -> Option<f64> {
+        let measure = || {
+            let mut limits = Limits::new(self.kernels, self.threads(), (self.memory / 4).min(256 << 20)).ok()?;
+            limits.read_bandwidths().into_iter().reduce(f64::max)
+        };
+        *self.bandwidths[0].get_or_init(|| self.bandwidth("memory-", measure))
+    }
+
+    /// Of the disk that has the packed weights. `None` if nothing can be written there.
+    pub fn disk_bandwidth(&self) -> Option<f64> {
+        let measure = || self.home.packed(Quota::Auto).ok()?.read_bandwidth().ok();
+        *self.bandwidths[1].get_or_init(|| self.bandwidth("disk-", measure))
+    }
+
     /// The GPUs that have the method that was asked for, best first.
     pub fn adapters(&self) -> Vec<Adapter> {
         match self.config.gpu_method {
@@ -154,6 +191,22 @@ impl Host {
         self.without_cuda.get_or_init(|| self.choose_gpu(adapters(), Vec::new())).gpu.as_ref()
     }
 
+    /// The cards that can take layers from `first`. They are of its kind, since another API would offer it again.
+    pub(crate) fn cards_beside(&self, first: &Arc<dyn Backend>) -> &[Arc<dyn Backend>] {
+        let is_chosen = |choice: &&Choice| choice.gpu.as_ref().is_some_and(|gpu| Arc::ptr_eq(gpu, first));
+        let Some(&Choice { index, .. }) = self.gpu.get().filter(is_chosen) else { return &[] };
+        self.other_cards.get_or_init(|| {
+            let adapters = self.adapters();
+            let is_card = |adapter: &&Adapter| matches!(adapter.memory(), Memory::Own { .. });
+            let is_alike = |adapter: &&Adapter| adapter.api() == adapters[index].api();
+            let open = |adapter: &Adapter| {
+                let failed = |cause: &_| tracing::warn!("{} is not used, since {cause}", adapter.name());
+                self.open_gpu(adapter).inspect_err(failed).ok().map(|gpu| Arc::new(gpu) as _)
+            };
+            adapters.iter().skip(index + 1).filter(is_alike).filter(is_card).filter_map(open).collect()
+        })
+    }
+
     /// The GPUs that were passed over, if any has been looked for. One that was asked for and failed is an error instead.
     pub fn unused_gpus(&self) -> impl Iterator<Item = &UnusedGpu> {
         let has_none = self.config.device == Device::Gpu && self.gpu.get().is_some_and(|choice| choice.gpu.is_none());
@@ -161,7 +214,7 @@ impl Host {
         self.gpu.get().into_iter().flat_map(|choice| &choice.unused).filter(move |unused| !is_error(unused))
     }
 
-    pub(crate) fn backends(&self, kv_dtype: KvDtype) -> Result<Backends, PlanError> {
+    pub(crate) fn backends(&self, kv_dtype: KvDtype) -> Result<Backends<'_>, PlanError> {
         let cpu: Arc<dyn Backend> = Arc::new(self.cpu(kv_dtype));
         let (preferred, fallback) = match (self.config.device, self.gpu().cloned()) {
             (Device::Reference, _) => (Arc::new(ReferenceBackend(self.pool.clone())) as _, None),
@@ -172,9 +225,9 @@ impl Host {
                     _ => PlanError::NoGpu,
                 });
             }
-            (_, Some(gpu)) => (gpu, Some(cpu)),
-            (_, None) => (cpu, None),
+            (_, Some(gpu)) => (gpu, Some(cpu.clone())),
+            (_, None) => (cpu.clone(), None),
         };
-        Ok(Backends { preferred, fallback, machine_memory: self.memory })
+        Ok(Backends { host: self, cpu, preferred, fallback })
     }
 }

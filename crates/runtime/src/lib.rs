@@ -24,24 +24,26 @@ mod observer;
 mod plan;
 mod planner;
 mod source;
+mod speed;
 #[cfg(test)]
 mod testing;
 #[cfg(test)]
 mod tests;
 
-pub use backend::{Backend, BackendInfo, DeviceMemory, DispatchCounts, GpuBackend};
+pub use backend::{Backend, BackendInfo, DeviceMemory, DispatchCounts, GpuBackend, Member, PipelineBackend};
 pub use budget::MemoryBudget;
 pub use config::*;
-pub use dewar_cpu::Tier;
+pub use dewar_cpu::{Quota, Tier};
 pub use dewar_formats::Quant;
 pub use dewar_gpu::Share;
 pub use engines::{EnginePlan, LoadedModel, SplashPlan};
-pub use error::{CardKind, MemoryLimit, PlanError, TooLarge, UnusedGpu, Warning, WhyUnused};
+pub use error::{CardKind, MemoryLimit, NoStreaming, PlanError, TooLarge, UnusedGpu, Warning, WhyUnused};
 pub use gpus::{RACE_WIDTH, Speedup, fill_random_q4_0};
 pub use home::Home;
 pub use host::Host;
 pub use library::{Holdings, ModelLibrary};
 pub use observer::{DefaultModel, Notice, Observer};
-pub use plan::{LoadPlan, Placement, plan};
+pub use plan::{LoadPlan, Placement, Streamed, plan};
 pub use planner::{LocalPlan, Planner};
 pub use source::{ModelSource, other_models, store};
+pub use speed::{ESTIMATED_TOKENS, TokenBytes, USABLE_SPEED};

@@ -103,10 +103,21 @@ fn lengthen_first(host: &Host, plans: &mut [LocalPlan], budgets: [usize; 2]) {
     let room = budgets[usize::from(own.is_on_card)]
         .saturating_sub(beside.map(ModelMemory::least).sum::<usize>() - own.least());
     let config = ModelConfig { no_downloads: Some(NoDownloads::Offline), ..plans[index].config.clone() };
+    if plans[index].placement.streamed.is_some() && !own.is_on_card {
+        // It would take all of the budget, so it leaves the others theirs if it still has its context then.
+        let smaller = planner.fetch(&ModelConfig { max_memory: Some(room), ..config });
+        if let Some(smaller) = smaller.ok().filter(|plan| plan.context() >= plans[index].context().min(AGENT_CONTEXT)) {
+            plans[index] = smaller;
+        }
+        return;
+    }
     let longest =
         planner.preview(&ModelConfig { context_cap: Some(usize::MAX), max_memory: Some(room), ..config.clone() });
-    let is_longer =
-        |plan: &LoadPlan| plan.context() > plans[index].context() && plan.memory().is_on_card == own.is_on_card;
+    let is_longer = |plan: &LoadPlan| {
+        plan.context() > plans[index].context()
+            && plan.placement.is_whole()
+            && plan.memory().is_on_card == own.is_on_card
+    };
     let context_cap = longest.ok().filter(is_longer).map(|plan| plan.context());
     if let Some(Ok(longer)) = context_cap.map(|_| planner.fetch(&ModelConfig { context_cap, ..config })) {
         plans[index] = longer;
@@ -170,7 +181,7 @@ impl Library for ModelLibrary {
         plan.0.source.name.clone_from(&name);
         let (memory, is_named) = (plan.memory(), self.named.iter().any(|(known, _)| *known == name));
         let load = move || {
-            let LoadedModel { service, mut info, place } =
+            let LoadedModel { service, mut info, place, .. } =
                 plan.load(&self.host).map_err(|cause| format!("{cause:#}"))?;
             tracing::info!("Loaded {name} on {place}, with a context of {} tokens", service.context());
             machine::return_freed_memory();

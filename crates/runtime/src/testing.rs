@@ -18,7 +18,7 @@ pub fn host_with_card(own_memory: usize) -> (Host, Arc<dewar_gpu::Device>) {
     let host = host(Device::Auto);
     let mut gpu = host.open_gpu(&Adapter::all()[0]).unwrap();
     gpu.memory = Memory::Own { size: own_memory, budget: None };
-    host.gpu.get_or_init(|| Choice { gpu: Some(Arc::new(gpu.clone())), unused: Vec::new() });
+    host.gpu.get_or_init(|| Choice { gpu: Some(Arc::new(gpu.clone())), ..Choice::default() });
     (host, gpu.device)
 }
 

@@ -41,7 +41,7 @@ impl Backend for Fake {
     fn needs(&self, _: &Program, _: StepLimits) -> MemoryNeeds {
         let (footprint, page) = (self.footprint, self.footprint.page / 32 * 39);
         let padded = if self.memory.is_some() { Footprint { page, ..footprint } } else { footprint };
-        MemoryNeeds { footprint, padded, most_cache: usize::MAX, step_fits: true }
+        MemoryNeeds { footprint, padded, most_cache: usize::MAX, step_fits: true, streamable: None }
     }
 
     fn executor(&self, _: &Program, _: StepLimits, _: usize) -> Result<Box<dyn Executor>> {
@@ -90,7 +90,8 @@ fn placed(host: &Host, alias: &str) -> (String, Option<Warning>) {
     backends.preferred = sized(if host.gpu().is_some() { "gpu" } else { "cpu" }, backends.preferred.memory());
     let mut model = llama(&self::host(Device::Cpu)).0.model;
     (model.context, model.vocab_size) = (262_144, 248_320);
-    let placed = place(&backends, &ModelConfig::default(), &model).unwrap();
+    let placed =
+        place(&backends, &ModelConfig::default(), &model, &ModelSource::local(std::path::Path::new("unused"))).unwrap();
     assert!(placed.chosen.memory.context >= AGENT_CONTEXT, "{alias} gets {}", placed.chosen.memory.context);
     (placed.chosen.backend.info().device, placed.warning)
 }
@@ -119,7 +120,7 @@ fn the_default_model_follows_the_memory_that_will_hold_it() {
         (128, mac(128), FASTER, ["flash-next", "gpu"]),
     ] {
         let host = machine(ram, gpu, speedup);
-        let alias = MemoryBudget::new(&host, &ModelConfig::default()).default_entry().alias;
+        let alias = MemoryBudget::new(&host, &ModelConfig::default()).default_entry(&host).alias;
         assert_eq!([alias, &placed(&host, alias).0], expected, "{ram} GiB and {gpu:?}");
     }
 }
@@ -142,7 +143,7 @@ fn auto_takes_the_first_gpu_that_works_and_is_faster_and_names_the_others() {
     let slow = Speedup { prefill: 0.3, decode: 2.0 };
     let race = |gpu: &dyn Backend| Ok(if gpu.info().device == "slow" { slow } else { FASTER });
     let cards = || vec![Card { name: "card".into(), kind: CardKind::Nvidia, vendor: NVIDIA }];
-    let summary = |Choice { gpu, unused }| {
+    let summary = |Choice { gpu, unused, .. }| {
         (gpu.map(|gpu| gpu.info().device), Vec::from_iter(unused.into_iter().map(|unused| (unused.gpu, unused.why))))
     };
     let no_driver = ("card".to_owned(), WhyUnused::NoDriver(CardKind::Nvidia));

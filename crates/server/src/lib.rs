@@ -55,7 +55,7 @@ pub use card::{Details, ModelCard};
 pub use connections::{listen, serve};
 pub use defaults::Defaults;
 pub use middleware::SERVER_NAME;
-pub use model_info::{DeviceInfo, FfnSplit, ModelInfo, ModelMemory, Summary};
+pub use model_info::{DeviceInfo, FfnSplit, ModelInfo, ModelMemory, OffloadStatus, StreamingStatus, Summary};
 pub use models::{Library, Load, Models, PullProgress};
 pub use peering::Peering;
 pub use request_log::REQUEST_TARGET;

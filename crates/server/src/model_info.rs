@@ -27,8 +27,30 @@ pub struct DeviceInfo {
     pub weight_bytes: usize,
     pub memory_limit: usize,
     pub ffn_split: Option<FfnSplit>,
+    pub offload: Option<OffloadStatus>,
+    pub streaming: Option<StreamingStatus>,
     /// As a Splash child reports it.
     pub ane_ffn: Option<Value>,
+}
+
+/// How a model is divided among devices.
+#[derive(Clone, Serialize)]
+pub struct OffloadStatus {
+    pub cpu_layers: usize,
+    /// The layers whose routed experts are on the CPU.
+    pub cpu_moe_layers: usize,
+    /// For each card.
+    pub gpu_layers: Vec<usize>,
+}
+
+/// Of a model whose experts are read from the disk. A use is of one expert in one step.
+#[derive(Clone, Serialize)]
+pub struct StreamingStatus {
+    pub expert_bytes: usize,
+    pub cached_bytes: usize,
+    pub uses: u64,
+    pub hits: u64,
+    pub bytes_read: u64,
 }
 
 /// Its fields have the names that Splash gives them under `ane_ffn`.
@@ -51,7 +73,9 @@ pub struct ModelMemory {
     pub is_on_card: bool,
     /// All but its cache.
     pub fixed: usize,
-    /// A cache for one whole context, and the most that it would take alone.
+    /// What a model on a card takes of the machine's memory as well.
+    pub beside: usize,
+    /// A cache for one whole context, and the most that it would take alone. Both are zero if `fixed` includes it.
     pub least_cache: usize,
     pub most_cache: usize,
 }
@@ -59,6 +83,12 @@ pub struct ModelMemory {
 impl ModelMemory {
     pub fn least(self) -> usize {
         self.fixed + self.least_cache
+    }
+
+    /// Its share of a card's memory, or of the machine's.
+    pub fn part(self, is_on_card: bool) -> Option<Self> {
+        let beside = (self.beside > 0 && !is_on_card).then(|| Self { fixed: self.beside, ..Self::default() });
+        if self.is_on_card == is_on_card { Some(self) } else { beside }
     }
 }
 

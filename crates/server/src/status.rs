@@ -66,6 +66,8 @@ fn described(card: Option<&ModelCard>, loaded: Option<&Loaded>) -> Value {
         "defaults": {"all": service.defaults, "with_tools": service.defaults.or(service.agent_defaults),
             "stop_loops": service.stops_loops},
         "device": {"name": device.device, "kernels": device.kernels, "threads": info.threads},
+        "offload": device.offload,
+        "streaming": device.streaming,
         "ffn_split": device.ffn_split,
         "ane_ffn": device.ane_ffn,
     })

@@ -12,6 +12,7 @@ use super::matmul::Rows;
 use super::{Context, GateUp, Matmul, Scratch};
 use crate::buffers::Var;
 use crate::pool::Pool;
+use crate::weights::Slabs;
 
 /// The down projection's panels are short, so a task takes several.
 const DOWN_PANELS: usize = 4;
@@ -20,6 +21,8 @@ pub struct Moe {
     pub logits: Var,
     pub routing: Routing,
     pub experts: Vec<(GateUp, Matmul)>,
+    /// The slab of each.
+    pub slabs: Vec<usize>,
     /// The expert's output for each assignment.
     pub results: Var,
     pub out: Var,
@@ -30,6 +33,28 @@ struct ActiveExpert {
     expert: usize,
     assignments: Range<usize>,
     sink_rows: Vec<Range<usize>>,
+}
+
+/// Tells the expert cache which slabs a later layer is likely to need.
+pub struct Prefetch {
+    pub logits: Var,
+    pub routing: Routing,
+    pub slabs: Vec<usize>,
+}
+
+impl Prefetch {
+    pub fn run(&self, context: &Context, pool: &mut Pool<Scratch>) {
+        let Slabs::Streamed(cache) = context.slabs else { return };
+        // SAFETY: an earlier stage finished the logits.
+        let route = |row, _: &mut _| self.routing.route(unsafe { context.buffers.read_row(self.logits, row) });
+        let mut votes = vec![0.0; self.slabs.len()];
+        for (expert, weight) in pool.map(context.buffers.rows(self.logits), route).concat() {
+            votes[expert] += weight.abs();
+        }
+        let mut likely = Vec::from_iter((0..votes.len()).filter(|&expert| votes[expert] > 0.0));
+        likely.sort_by(|&a, &b| votes[b].total_cmp(&votes[a]));
+        cache.expect(likely.into_iter().map(|expert| self.slabs[expert]).collect());
+    }
 }
 
 impl Moe {
@@ -69,25 +94,22 @@ impl Moe {
         };
         let active: Vec<ActiveExpert> = order.chunk_by(|&a, &b| routes[a].0 == routes[b].0).map(active).collect();
 
-        let count = active.iter().map(|active| self.experts[active.expert].0.task_width()).max().unwrap_or(1);
-        let tasks = self.experts[0].0.up.weights.panels.div_ceil(count);
-        pool.run(active.len() * tasks, |task, scratch| {
-            let ActiveExpert { expert, assignments, sink_rows } = &active[task / tasks];
-            let (inner, rows) = (
-                &self.experts[*expert].0,
-                Rows { range: assignments.clone(), picks: Some(&picks[assignments.clone()]), sink_rows },
-            );
-            // SAFETY: this task alone has these columns of these assignments.
-            unsafe { inner.write(context, &rows, inner.up.task_panels(task % tasks, count), scratch) };
-        });
-        let (count, panels) = (DOWN_PANELS, self.experts[0].1.weights.panels);
-        let tasks = panels.div_ceil(count);
-        pool.run(active.len() * tasks, |task, scratch| {
-            let ActiveExpert { expert, assignments, sink_rows } = &active[task / tasks];
-            let (down, rows) = (&self.experts[*expert].1, Rows { range: assignments.clone(), picks: None, sink_rows });
-            // SAFETY: the same.
-            unsafe { down.write(context, &rows, down.task_panels(task % tasks, count), scratch, self.results) };
-        });
+        let with_slab =
+            |slab: usize| active.iter().find(|active| self.slabs[active.expert] == slab).expect("it was asked for");
+        match context.slabs {
+            Slabs::Resident(ranges) => {
+                let all =
+                    active.iter().map(|active| (active, &context.weights[ranges[self.slabs[active.expert]].clone()]));
+                self.multiply(context, pool, &Vec::from_iter(all), &picks);
+            }
+            Slabs::Streamed(cache) => {
+                let needed = active.iter().map(|active| (self.slabs[active.expert], active.assignments.len()));
+                cache.serve(&Vec::from_iter(needed), buffers.rows(self.out), |wave| {
+                    let wave = wave.iter().map(|&(slab, weights)| (with_slab(slab), weights));
+                    self.multiply(context, pool, &Vec::from_iter(wave), &picks);
+                });
+            }
+        }
         pool.run(buffers.rows(self.out), |row, _| {
             // SAFETY: this task alone has the row.
             let out = unsafe { buffers.write_row(self.out, row) };
@@ -100,6 +122,37 @@ impl Moe {
                     out,
                 );
             }
+        });
+    }
+
+    /// Writes the results of some experts, each given with its slab. `picks` has the row of each assignment.
+    fn multiply(
+        &self,
+        context: &Context,
+        pool: &mut Pool<Scratch>,
+        active: &[(&ActiveExpert, &[u8])],
+        picks: &[usize],
+    ) {
+        let count = active.iter().map(|(active, _)| self.experts[active.expert].0.task_width()).max().unwrap_or(1);
+        let tasks = self.experts[0].0.up.weights.panels.div_ceil(count);
+        pool.run(active.len() * tasks, |task, scratch| {
+            let (ActiveExpert { expert, assignments, sink_rows }, weights) = active[task / tasks];
+            let context = &Context { weights, ..*context };
+            let (inner, rows) = (
+                &self.experts[*expert].0,
+                Rows { range: assignments.clone(), picks: Some(&picks[assignments.clone()]), sink_rows },
+            );
+            // SAFETY: this task alone has these columns of these assignments.
+            unsafe { inner.write(context, &rows, inner.up.task_panels(task % tasks, count), scratch) };
+        });
+        let (count, panels) = (DOWN_PANELS, self.experts[0].1.weights.panels);
+        let tasks = panels.div_ceil(count);
+        pool.run(active.len() * tasks, |task, scratch| {
+            let (ActiveExpert { expert, assignments, sink_rows }, weights) = active[task / tasks];
+            let context = &Context { weights, ..*context };
+            let (down, rows) = (&self.experts[*expert].1, Rows { range: assignments.clone(), picks: None, sink_rows });
+            // SAFETY: the same.
+            unsafe { down.write(context, &rows, down.task_panels(task % tasks, count), scratch, self.results) };
         });
     }
 }

@@ -16,7 +16,7 @@ use dewar_kernels::Kernels;
 use dewar_program::{Branch, Step};
 
 pub use attention::Attend;
-pub use experts::Moe;
+pub use experts::{Moe, Prefetch};
 pub use indexer::SelectBlocks;
 pub use matmul::{GateUp, Matmul, Operand};
 pub use recurrent::{Convolve, Delta, Mamba, NgramLookup, TokenShift};
@@ -26,10 +26,13 @@ pub use store::Store;
 use crate::buffers::{ActivationBuffers, Var};
 use crate::pool::Pool;
 use crate::state::State;
+use crate::weights::Slabs;
 
 pub struct Context<'a> {
     pub kernels: Kernels,
+    /// The arena, or inside a MoE the expert's slab.
     pub weights: &'a [u8],
+    pub slabs: Slabs<'a>,
     pub buffers: &'a ActivationBuffers,
     pub state: &'a State,
     pub step: Step<'a>,
@@ -71,6 +74,7 @@ pub enum Stage {
     Matmuls(Vec<(Var, Matmul)>),
     GateUp(GateUp),
     Moe(Moe),
+    Prefetch(Prefetch),
     SelectBlocks(SelectBlocks),
     Attend(Attend),
     Store(Store),
@@ -79,6 +83,8 @@ pub enum Stage {
     Delta(Delta),
     Mamba(Mamba),
     NgramLookup(NgramLookup),
+    /// In a part of a pipeline, the step stops here for its caller to read or write these.
+    Transfer(Vec<Var>),
 }
 
 impl Stage {
@@ -91,6 +97,8 @@ impl Stage {
             }
             Self::GateUp(stage) => stage.vars(),
             Self::Moe(stage) => stage.vars(),
+            Self::Prefetch(stage) => vec![stage.logits],
+            Self::Transfer(vars) => vars.clone(),
             Self::SelectBlocks(stage) => vec![stage.queries, stage.keys, stage.out],
             Self::Attend(stage) => {
                 let top_blocks = stage.top_blocks.map(|(top_blocks, _)| top_blocks);
@@ -109,6 +117,7 @@ impl Stage {
     pub fn state_inputs(&self) -> Vec<Var> {
         match self {
             Self::Rows(_) | Self::Matmuls(_) | Self::GateUp(_) | Self::Moe(_) | Self::NgramLookup(_) => vec![],
+            Self::Prefetch(_) | Self::Transfer(_) => vec![],
             Self::SelectBlocks(stage) => vec![stage.keys],
             Self::Mamba(stage) => vec![stage.input, stage.dt],
             Self::Attend(Attend { store, .. }) | Self::Store(store) if store.is_shared => vec![],
@@ -146,7 +155,12 @@ impl Stage {
             read += rows * width;
         }
         match self {
-            Self::Rows(_) | Self::Matmuls(_) | Self::GateUp(_) | Self::Moe(_) => {}
+            Self::Rows(_)
+            | Self::Matmuls(_)
+            | Self::GateUp(_)
+            | Self::Moe(_)
+            | Self::Prefetch(_)
+            | Self::Transfer(_) => {}
             Self::SelectBlocks(stage) => stage.store(context),
             Self::Attend(stage) => stage.store.run(context, pool),
             Self::Store(_)
@@ -163,6 +177,7 @@ impl Stage {
     pub fn loops(&self, keys: usize, threads: usize) -> Vec<(&'static str, usize)> {
         vec![match self {
             Self::Moe(stage) => return stage.loops(),
+            Self::Prefetch(_) | Self::Transfer(_) => return Vec::new(),
             Self::Attend(stage) => return stage.loops(keys, threads),
             Self::Rows(_) | Self::NgramLookup(_) | Self::TokenShift(_) => ("row-wise ops", 1),
             Self::SelectBlocks(_) => ("the indexer", 1),
@@ -181,6 +196,8 @@ impl Stage {
             Self::Matmuls(matmuls) => matmul::run(matmuls, context, pool),
             Self::GateUp(stage) => stage.run(context, pool),
             Self::Moe(stage) => stage.run(context, pool),
+            Self::Prefetch(stage) => stage.run(context, pool),
+            Self::Transfer(_) => unreachable!("a step stops before it"),
             Self::SelectBlocks(stage) => stage.run(context, pool),
             Self::Mamba(stage) => stage.run(context, pool),
             Self::NgramLookup(stage) => stage.run(context, pool),

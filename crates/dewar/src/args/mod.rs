@@ -90,7 +90,7 @@ pub enum Command {
     /// Tell whether an upgrade, or anything else, has changed a model's answers
     #[command(subcommand)]
     Check(CheckAction),
-    /// Show or clear the prompts that are kept on disk
+    /// Show or clear the prompts and the packed weights that are kept on disk
     Cache(CacheArgs),
     /// List your other machines and their models, or make and share the secret that joins them
     Cluster(ClusterArgs),
@@ -221,6 +221,8 @@ pub struct ListArgs {
     pub device: dewar_runtime::Device,
     #[command(flatten)]
     pub memory: MemoryArgs,
+    #[command(flatten)]
+    pub disk: DiskArgs,
     /// Print the report as JSON
     #[arg(long, env = "DEWAR_JSON", value_parser = BoolishValueParser::new())]
     pub json: bool,
@@ -318,5 +320,14 @@ pub struct CacheArgs {
 #[derive(Subcommand)]
 pub enum CacheAction {
     /// Remove all that is kept, for every model
-    Clear,
+    Clear {
+        /// Remove only this kind
+        only: Option<Kept>,
+    },
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub enum Kept {
+    Prompts,
+    Weights,
 }

@@ -27,6 +27,13 @@ pub struct ModelArgs {
     /// Where the model runs
     #[arg(long, env = "DEWAR_DEVICE", default_value = "auto", value_parser = DEVICES.parser())]
     pub device: Device,
+    /// How many layers run on the GPU, counted from the last [default: as many as fit]
+    #[arg(long, visible_alias = "n-gpu-layers", env = "DEWAR_GPU_LAYERS", value_name = "N|all", value_parser = count_or_all)]
+    pub gpu_layers: Option<usize>,
+    /// How many layers have their routed experts on the CPU, counted from the first [default: as few as must]
+    #[arg(long, visible_alias = "n-cpu-moe", env = "DEWAR_CPU_MOE", value_name = "N|all", num_args = 0..=1,
+          default_missing_value = "all", value_parser = count_or_all)]
+    pub cpu_moe: Option<usize>,
     /// How a GPU multiplies by weights
     #[arg(long, env = "DEWAR_GPU_METHOD", default_value = "auto", value_parser = GPU_METHODS.parser())]
     pub gpu_method: GpuMethod,
@@ -98,6 +105,9 @@ impl ModelArgs {
             ffn_split: self.ffn_split,
             template: self.template.overrides(),
             cache_disk: self.disk.cache_disk,
+            packed_disk: self.disk.packed_quota(),
+            gpu_layers: self.gpu_layers,
+            cpu_moe: self.cpu_moe,
             idle_release: None,
             no_downloads: self.private.then_some(NoDownloads::Private).or(self.offline.then_some(NoDownloads::Offline)),
             replies: ReplyConfig::default(),
@@ -115,12 +125,21 @@ impl ModelArgs {
     /// The options that make another process run `plan` too, without `--context` and `--draft`.
     pub fn for_plan(&self, plan: &LoadPlan, threads: usize) -> Vec<OsString> {
         let share = |share| if let Share::Fixed(share) = share { share.to_string() } else { "auto".into() };
-        let options: [(_, Option<OsString>); 9] = [
+        let offload = plan.placement.pipeline.as_ref().map(|pipeline| &pipeline.offload);
+        let packed_disk = match self.disk.packed_quota() {
+            Some(Quota::Auto) => "auto".into(),
+            Some(Quota::Bytes(bytes)) => bytes.to_string(),
+            None => "off".into(),
+        };
+        let options: [(_, Option<OsString>); 12] = [
             ("--model", Some(plan.source.path.clone().into())),
             ("--quant", Some(QUANTS.of(plan.quant()).into())),
             ("--kv-cache", Some(KV_CACHES.of(self.kv_cache).into())),
             ("--ffn-split", Some(self.ffn_split.map_or("off".into(), share).into())),
             ("--cache-disk", Some(self.disk.cache_disk.unwrap_or(0).to_string().into())),
+            ("--packed-disk", Some(packed_disk.into())),
+            ("--gpu-layers", offload.map(|it| it.cards.iter().sum::<usize>().to_string().into())),
+            ("--cpu-moe", offload.map(|it| it.cpu_experts.to_string().into())),
             ("--max-memory", self.memory.max_memory.map(|bytes| bytes.to_string().into())),
             ("--chat-template", self.template.chat_template.clone().map(Into::into)),
             ("--tool-format", self.template.tool_format.map(|format| format.name.into())),
@@ -130,6 +149,7 @@ impl ModelArgs {
         let device = match self.device {
             Device::Auto if plan.placement.backend.memory().is_some() => Device::Gpu,
             Device::Auto => Device::Cpu,
+            Device::Gpu if plan.placement.backend.memory().is_none() => Device::Cpu,
             device => device,
         };
         let options = options.into_iter().filter_map(|(flag, value)| Some([flag.into(), value?])).flatten();
@@ -155,10 +175,21 @@ pub struct DiskArgs {
     /// The most disk space for kept prompts; off writes nothing
     #[arg(long, env = "DEWAR_CACHE_DISK", value_name = "SIZE|off", default_value = "10GiB", value_parser = size_or_off)]
     pub cache_disk: OrOff<u64>,
+    /// The most disk space for packed weights, which make later starts fast, and let a mixture of experts run that is
+    /// larger than memory. Auto is half of the free space, or what such a model needs [default: auto, or off with
+    /// --cache-disk off]
+    #[arg(long, env = "DEWAR_PACKED_DISK", value_name = "SIZE|auto|off", value_parser = quota_or_off)]
+    pub packed_disk: Option<OrOff<Quota>>,
+}
+
+impl DiskArgs {
+    pub fn packed_quota(&self) -> Option<Quota> {
+        self.packed_disk.unwrap_or(self.cache_disk.map(|_| Quota::Auto))
+    }
 }
 
 pub(super) const DEVICES: Words<Device> = Words(&[
-    ("auto", Device::Auto, "A GPU that is faster than the CPU and holds the model, or else the CPU"),
+    ("auto", Device::Auto, "A GPU that is faster than the CPU, with the CPU for whatever it cannot hold"),
     ("cpu", Device::Cpu, "Vector kernels for this CPU"),
     ("gpu", Device::Gpu, "A GPU, through CUDA, Metal, Vulkan or DirectX 12"),
     ("reference", Device::Reference, "Plain f32: slow, and the yardstick for the others"),

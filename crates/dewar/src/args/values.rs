@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 use std::time::Duration;
 
 use clap::builder::{PossibleValue, PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
-use dewar_runtime::Share;
+use dewar_runtime::{Quota, Share};
 
 /// `None` is `off`. Under its own name, clap would take it for a flag that was left out.
 pub type OrOff<T> = Option<T>;
@@ -34,6 +34,14 @@ pub fn size(text: &str) -> Result<u64, &'static str> {
 
 pub fn size_or_off(text: &str) -> Result<OrOff<u64>, &'static str> {
     if text == "off" { Ok(None) } else { size(text).map(|size| (size > 0).then_some(size)) }
+}
+
+pub fn quota_or_off(text: &str) -> Result<OrOff<Quota>, &'static str> {
+    if text == "auto" { Ok(Some(Quota::Auto)) } else { size_or_off(text).map(|size| size.map(Quota::Bytes)) }
+}
+
+pub fn count_or_all(text: &str) -> Result<usize, &'static str> {
+    if text == "all" { Ok(usize::MAX) } else { text.parse().map_err(|_| "must be a number of layers, or all") }
 }
 
 pub fn duration_or_off(text: &str) -> Result<OrOff<Duration>, &'static str> {

@@ -25,14 +25,20 @@ pub struct Row {
 pub fn rows(args: &ListArgs) -> Result<Vec<Row>> {
     let host = Host::new(HostConfig { device: args.device, ..HostConfig::default() }, Home::from_environment())?;
     let store = store(&host.home)?;
-    let budget = MemoryBudget::new(&host, &ModelConfig { max_memory: args.memory.limit(), ..ModelConfig::default() });
+    let config = ModelConfig {
+        max_memory: args.memory.limit(),
+        packed_disk: args.disk.packed_quota(),
+        ..ModelConfig::default()
+    };
+    let budget = MemoryBudget::new(&host, &config);
+    let default = budget.default_entry(&host);
     let row = |entry: &Entry| Row {
         alias: entry.alias,
         name: entry.name,
         drafter: entry.drafter,
         download_bytes: entry.needs.map(|needs| needs.download),
         fits: budget.fits(entry),
-        default: entry.alias == budget.default_entry().alias,
+        default: entry.alias == default.alias,
         stored: matches!(store.find(&entry.repo()), Ok(Some(_))),
         real_weights_run: entry.was_run,
     };
@@ -47,6 +53,9 @@ pub fn print(rows: &[Row], out: &mut impl Write) -> io::Result<()> {
         let remarks: Vec<_> = remarks.iter().filter(|(holds, _)| *holds).map(|&(_, remark)| remark).collect();
         writeln!(out, "{}", format!("{alias:12}  {size:>9}  {name:width$}  {}", remarks.join(", ")).trim_end())?;
     }
-    writeln!(out, "\nAn entry is too large if, by its rough size, it leaves no room for an agent's context.")?;
+    writeln!(
+        out,
+        "\nAn entry is too large if, by its rough size, it leaves no room for an agent's context, even with its experts on the disk."
+    )?;
     writeln!(out, "`dewar doctor --model ALIAS` checks an entry without downloading its weights.")
 }

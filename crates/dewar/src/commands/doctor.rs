@@ -5,19 +5,17 @@ use std::io::{self, Write};
 use anyhow::Result;
 use dewar_cpu::{Arithmetic, Limits};
 use dewar_gpu::Adapter;
-use dewar_runtime::{DeviceMemory, Host, LoadPlan, Placement, UnusedGpu, machine};
+use dewar_runtime::{DeviceMemory, ESTIMATED_TOKENS, Host, LoadPlan, Placement, USABLE_SPEED, UnusedGpu, machine};
 use indicatif::HumanBytes;
 use serde::Serialize;
 
 use crate::args::DoctorArgs;
+use crate::ui::layout::{self, Holding};
 use crate::ui::progress::planner;
 use crate::ui::wording;
 
-/// The shares of the machine's limits that `dewar bench` has measured. Prefill's is of the peak for its arithmetic.
-const DECODE_SHARE: f64 = 0.7;
+/// The share of the peak for its arithmetic that `dewar bench` has measured for prefill.
 const PREFILL_SHARE: f64 = 0.5;
-/// The prompt that the estimates are for.
-const PROMPT_TOKENS: usize = 256;
 
 #[derive(Serialize)]
 struct Machine {
@@ -63,7 +61,11 @@ struct Fit {
     cache_bytes: usize,
     other_bytes: usize,
     limit_bytes: usize,
-    /// Tokens a second, without drafting. Only the CPU has an estimate.
+    /// What lies where, unless one memory holds it all.
+    layout: Vec<Holding>,
+    /// Bytes a second, if its experts are read from the disk.
+    disk_bandwidth: Option<f64>,
+    /// Tokens a second, without drafting. A model that is all on a GPU has no estimate.
     estimated_prefill: Option<f64>,
     estimated_decode: Option<f64>,
 }
@@ -75,12 +77,16 @@ struct Report {
 }
 
 impl Fit {
-    fn new(plan: &LoadPlan, machine: &Machine, peak: f64) -> Self {
-        let (program, Placement { backend, footprint, memory, vision_bytes, .. }) =
-            (&plan.model.program, &plan.placement);
-        let is_on_cpu = backend.info().kind == "cpu";
-        let prompts = PREFILL_SHARE * peak / program.prefill_macs(PROMPT_TOKENS) as f64;
-        let tokens = DECODE_SHARE * machine.read_bandwidth / plan.decode_bytes(PROMPT_TOKENS) as f64;
+    fn new(plan: &LoadPlan, host: &Host, limits: &mut Limits) -> Self {
+        let Placement { backend, footprint, memory, vision_bytes, streamed, .. } = &plan.placement;
+        let (on_cpu, disk_bandwidth) = (plan.cpu_part(), streamed.and_then(|_| host.disk_bandwidth()));
+        let prefill = on_cpu.as_ref().map(|part| {
+            let peak = PREFILL_SHARE * limits.peak(Arithmetic::of(part, host.kernels().tier()));
+            let computing = part.prefill_macs(ESTIMATED_TOKENS) as f64 / peak;
+            // The two overlap.
+            let reading = streamed.zip(disk_bandwidth).map_or(0.0, |(it, rate)| (it.bytes - it.cached) as f64 / rate);
+            ESTIMATED_TOKENS as f64 / computing.max(reading)
+        });
         Self {
             name: plan.source.name.clone(),
             device: backend.info().name(),
@@ -94,8 +100,10 @@ impl Fit {
             cache_bytes: memory.cache,
             other_bytes: memory.limit - footprint.weights - footprint.scratch - vision_bytes - memory.cache,
             limit_bytes: memory.limit,
-            estimated_prefill: is_on_cpu.then_some(prompts * PROMPT_TOKENS as f64),
-            estimated_decode: is_on_cpu.then_some(tokens),
+            layout: layout::of(&plan.placement),
+            disk_bandwidth,
+            estimated_prefill: prefill,
+            estimated_decode: on_cpu.as_ref().and_then(|_| plan.token_bytes().speed(host)),
         }
     }
 }
@@ -113,7 +121,7 @@ pub fn report(host: &Host, plan: Option<LoadPlan>, as_json: bool) -> Result<()> 
         ChosenGpu { name: gpu.info().device, usable_bytes: own.unwrap_or(shared) }
     });
     let unused = |UnusedGpu { gpu, why }: &UnusedGpu| Unused { name: gpu.clone(), reason: wording::why_unused(why) };
-    let mut limits = Limits::new(kernels, threads)?;
+    let mut limits = Limits::new(kernels, threads, machine::memory() / 4)?;
     let machine = Machine {
         cpu: machine::cpu_name(),
         kernels: kernels.tier().name(),
@@ -125,8 +133,7 @@ pub fn report(host: &Host, plan: Option<LoadPlan>, as_json: bool) -> Result<()> 
         read_bandwidth: limits.read_bandwidths().into_iter().fold(0.0, f64::max),
         int8_peak: limits.peak(Arithmetic::Int8),
     };
-    let fit =
-        |plan: LoadPlan| Fit::new(&plan, &machine, limits.peak(Arithmetic::of(&plan.model.program, kernels.tier())));
+    let fit = |plan: LoadPlan| Fit::new(&plan, host, &mut limits);
     let (report, mut out) = (Report { model: plan.map(fit), machine }, io::stdout().lock());
     Ok(if as_json { writeln!(out, "{}", serde_json::to_string_pretty(&report)?) } else { report.print(&mut out) }?)
 }
@@ -169,10 +176,13 @@ impl Report {
                 size(fit.vision_bytes)
             )?;
         }
+        write!(out, "{}", layout::lines(&fit.layout))?;
+        fit.disk_bandwidth.iter().try_for_each(|rate| writeln!(out, "Disk      reads {:.2} GB/s", rate / 1e9))?;
         let Some((prefill, decode)) = fit.estimated_prefill.zip(fit.estimated_decode) else { return Ok(()) };
+        let (digits, verdict) = if decode < USABLE_SPEED { (1, ", which is too slow to work with") } else { (0, "") };
         writeln!(
             out,
-            "Estimate  about {prefill:.0} tok/s for a short prompt, and {decode:.0} for a reply before drafting"
+            "Estimate  about {prefill:.0} tok/s for a short prompt, and {decode:.digits$} for a reply before drafting{verdict}"
         )
     }
 }

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail};
 use dewar_hub::{CATALOG, Entry, OtherModel, Source, Stored};
-use dewar_runtime::{Home, Observer, other_models, store};
+use dewar_runtime::{Home, Observer, Quota, other_models, store};
 use indicatif::HumanBytes;
 use serde_json::json;
 
@@ -91,5 +91,9 @@ pub fn remove(RmArgs { name: NameArgs { model }, unfinished }: &RmArgs) -> Resul
         store.remove(&repo, &mut *bars)?
     };
     let freed = freed.with_context(|| format!("{repo} has not been downloaded whole; see `dewar list`"))?;
-    Ok(writeln!(io::stdout(), "Freed {}", HumanBytes(freed))?)
+    let packed = Home::from_environment().packed(Quota::Auto)?;
+    let held = || packed.list().unwrap_or_default().iter().map(|stored| stored.bytes).sum::<u64>();
+    let before = held();
+    packed.prune().with_context(|| packed.folder.display().to_string())?;
+    Ok(writeln!(io::stdout(), "Freed {}", HumanBytes(freed + before.saturating_sub(held())))?)
 }

@@ -6,19 +6,22 @@ use dewar_runtime::LoadedModel;
 use dewar_server::Summary;
 use serde_json::{Value, json};
 
+use super::layout;
+
 pub fn summary(Summary { reach, runs, keeps, .. }: &Summary) -> String {
     format!("Reach     {reach}\nRuns      {runs}\nKeeps     {}", keeps.join("\n          "))
 }
 
-pub fn model(LoadedModel { service, place, .. }: &LoadedModel, address: SocketAddr) -> String {
+pub fn model(LoadedModel { service, place, placement, .. }: &LoadedModel, address: SocketAddr) -> String {
     let (name, context) = (&service.name, service.context());
     if service.task != dewar_engine::Task::Generate {
         return format!("Serving {name} at http://{address} on {place}, for texts of up to {context} tokens");
     }
     let formats = formats(service.chat.tool_format().name, service.chat.reasoning_format());
     let defaults = defaults(&json!(service.defaults.or(service.agent_defaults)));
+    let layout = placement.as_ref().map(layout::of).map_or(String::new(), |holdings| layout::lines(&holdings));
     format!(
-        "Formats   {formats}\n{defaults}Serving {name} at http://{address} on {place}, and a context of {context} tokens"
+        "{layout}Formats   {formats}\n{defaults}Serving {name} at http://{address} on {place}, and a context of {context} tokens"
     )
 }
 

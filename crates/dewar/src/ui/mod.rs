@@ -1,6 +1,7 @@
 //! What a person sees in the terminal.
 
 pub mod banner;
+pub mod layout;
 pub mod progress;
 pub mod stderr;
 pub mod terminal;

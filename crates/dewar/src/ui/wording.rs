@@ -4,7 +4,8 @@ use anyhow::anyhow;
 use dewar_engine::Shortfall;
 use dewar_hub::Entry;
 use dewar_runtime::{
-    CardKind, DefaultModel, MemoryLimit, NoDownloads, Notice, PlanError, TooLarge, UnusedGpu, Warning, WhyUnused,
+    CardKind, DefaultModel, MemoryLimit, NoDownloads, NoStreaming, Notice, PlanError, TooLarge, UnusedGpu, Warning,
+    WhyUnused,
 };
 use indicatif::{DecimalBytes, HumanBytes};
 use tracing::{info, warn};
@@ -61,7 +62,7 @@ pub fn describe(error: &PlanError) -> String {
     }
 }
 
-pub fn too_large(TooLarge { model, shortfall, limit: source, smaller }: &TooLarge) -> String {
+pub fn too_large(TooLarge { model, shortfall, limit: source, no_streaming, smaller }: &TooLarge) -> String {
     let Shortfall { needed, limit, context, fits } = *shortfall;
     let (needed, limit) = (needed.div_ceil(1 << 20), limit >> 20);
     let source = match source {
@@ -75,9 +76,19 @@ pub fn too_large(TooLarge { model, shortfall, limit: source, smaller }: &TooLarg
         (Some(other), _) => format!("--context {fits}, or {other}"),
         (None, _) => format!("--context {fits}"),
     };
+    let streaming = match no_streaming {
+        None => String::new(),
+        Some(NoStreaming::Off) => ". With --packed-disk auto, it would read its experts from the disk".into(),
+        Some(NoStreaming::NoRoom { needed, room, folder }) => format!(
+            ". To read its experts from the disk it needs {} MiB in {}, where the disk and --packed-disk leave {} MiB",
+            needed.div_ceil(1 << 20),
+            folder.display(),
+            room >> 20
+        ),
+    };
     format!(
         "{model} needs {needed} MiB for a context of {context} tokens, and {source} {limit} MiB; \
-         try {remedies}, or --max-memory {needed}MiB"
+         try {remedies}, or --max-memory {needed}MiB{streaming}"
     )
 }
 
@@ -87,7 +98,7 @@ pub fn log(notice: Notice) {
         Notice::Chose(chosen) => {
             let is_for_gpu = matches!(chosen, DefaultModel::FromCatalog { is_for_gpu: true, .. });
             let holder = if is_for_gpu { "the GPU" } else { "this machine" };
-            let model = default_model(chosen, &format!("the best for {holder}'s memory"));
+            let model = default_model(chosen, &format!("the best for {holder}'s memory and speed"));
             info!("No --model was given, so this is {model}. {OTHERS}");
         }
         Notice::FallingBack { failed, cause, next } => {
@@ -139,6 +150,16 @@ fn log_warning(warning: &Warning) {
             warn!("{gpu} is not used, since {}", why_unused(why));
         }
         Warning::GpuNotUsed(UnusedGpu { gpu, why }) => info!("{gpu} is not used, since {}.", why_unused(why)),
+        Warning::NoGpuForLayers => warn!("--gpu-layers has no effect, since no GPU is in use"),
+        Warning::NoExperts { model } => warn!("--cpu-moe has no effect, since {model} has no experts"),
+        Warning::Slow { model, speed, is_streamed } => {
+            let cure = if *is_streamed {
+                "a smaller model, more memory or a faster disk"
+            } else {
+                "a smaller model or --quant"
+            };
+            warn!("{model} will be too slow to work with: expect about {speed:.1} tokens a second; try {cure}");
+        }
         Warning::NotOnCuda { gpu, why } => info!("The GPU is {gpu}, since {why}."),
         Warning::StoredModelUnusable { alias, cause } => {
             warn!("{alias} is stored, but cannot be used: {}", describe(cause))

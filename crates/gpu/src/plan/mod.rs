@@ -60,11 +60,18 @@ pub enum Feed {
     Ngrams(Arc<Ngrams>, usize),
 }
 
+/// In a part of a pipeline: values that the host reads or writes before the dispatch with this index.
+pub struct Transfer {
+    pub before: usize,
+    pub vars: Vec<Var>,
+}
+
 pub struct Plan {
     pub dispatches: Vec<Dispatch>,
     /// These put a tree's accepted rows into the state.
     pub commit: Vec<Dispatch>,
     pub feeds: Vec<(Feed, Var)>,
+    pub transfers: Vec<Transfer>,
     pub ropes: Vec<Rope>,
     pub output: Var,
     pub shortlist: Var,
@@ -123,6 +130,7 @@ struct Compiler<'a> {
     dispatches: Vec<Dispatch>,
     commit: Vec<Dispatch>,
     feeds: Vec<(Feed, Var)>,
+    transfers: Vec<Transfer>,
     ropes: Vec<Rope>,
     split_plan: Option<SplitPlan>,
     /// The row-wise instructions that are not yet a dispatch.
@@ -146,6 +154,7 @@ impl<'a> Compiler<'a> {
             dispatches: Vec::new(),
             commit: Vec::new(),
             feeds: Vec::new(),
+            transfers: Vec::new(),
             ropes: Vec::new(),
             split_plan: None,
             fused: None,
@@ -186,7 +195,7 @@ impl<'a> Compiler<'a> {
         let shortlist = self.shortlist(output);
 
         let counts = [self.limits.rows, self.limits.outputs];
-        let (Self { mut blocks, dispatches, commit, feeds, ropes, state, split_plan, .. }, mut kept) =
+        let (Self { mut blocks, dispatches, commit, feeds, transfers, ropes, state, split_plan, .. }, mut kept) =
             (self, vec![output.id, shortlist.id]);
         for (index, dispatch) in dispatches.iter().enumerate() {
             for view in dispatch.params.views() {
@@ -195,6 +204,9 @@ impl<'a> Compiler<'a> {
             }
         }
         feeds.iter().for_each(|(_, var)| blocks[var.id].use_in(0));
+        for Transfer { before, vars } in &transfers {
+            vars.iter().for_each(|var| blocks[var.id].use_in(*before));
+        }
         for Var { id, .. } in split_plan.iter().flat_map(|split_plan| [split_plan.staged, split_plan.result]) {
             blocks[id].use_in(0);
             kept.push(id);
@@ -202,7 +214,10 @@ impl<'a> Compiler<'a> {
         kept.extend(commit.iter().flat_map(|dispatch| dispatch.params.views()).map(|view| view.id));
         kept.into_iter().for_each(|id| blocks[id].use_in(dispatches.len()));
         let (starts, len) = vars::lay_out(&blocks);
-        (Plan { dispatches, commit, feeds, ropes, output, shortlist, split_plan, starts, len }, [before_drafter, state])
+        (
+            Plan { dispatches, commit, feeds, transfers, ropes, output, shortlist, split_plan, starts, len },
+            [before_drafter, state],
+        )
     }
 
     fn op(&mut self, op: &Op, inputs: &[Var], width: usize) -> Var {
@@ -248,6 +263,12 @@ impl<'a> Compiler<'a> {
             Op::Add(..) => self.add(inputs[0], inputs[1]),
             Op::Join(_) => self.join(inputs),
             Op::SelectRows(_) => self.select(inputs[0]),
+            Op::Prefetch { .. } => inputs[0].columns(0..0),
+            Op::Send(_) => self.transfer(inputs.to_vec()),
+            Op::Receive(shape) => {
+                let var = self.var(Rows { selected: shape.selected, times: 1 }, width);
+                self.transfer(vec![var])
+            }
         }
     }
 
@@ -275,6 +296,16 @@ impl<'a> Compiler<'a> {
         let var = self.var(Rows::ALL, width);
         self.feeds.push((feed, var));
         var
+    }
+
+    /// Returns the first of `vars`.
+    fn transfer(&mut self, vars: Vec<Var>) -> Var {
+        self.end_fusion();
+        // Nothing that comes after it may become the tail of a matmul before it.
+        self.dispatches.last_mut().into_iter().for_each(|last| last.product = None);
+        let first = vars[0];
+        self.transfers.push(Transfer { before: self.dispatches.len(), vars });
+        first
     }
 
     fn part(&mut self, kind: usize, words: usize) -> Part {

@@ -31,8 +31,11 @@ impl Adapter {
     }
 
     pub fn name(&self) -> String {
-        let info = self.0.get_info();
-        format!("{} on {:?}", info.name, info.backend)
+        format!("{} on {}", self.0.get_info().name, self.api())
+    }
+
+    pub fn api(&self) -> String {
+        format!("{:?}", self.0.get_info().backend)
     }
 
     /// The driver's name and version, where it tells them.

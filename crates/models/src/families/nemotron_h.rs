@@ -45,10 +45,12 @@ fn build(config: &Config, root: &Weights) -> Result<Model> {
     let mut outputs = Vec::new();
     for (index, &kind) in blocks.iter().enumerate() {
         let layer = body.at(&format!("layers.{index}"));
+        decoder.program.mark_layer_edge();
         let normed = decoder.norm(stream, &layer, "norm", decoder.hidden)?;
         stream = block(&mut decoder, kind, &layer, [stream, normed], index == last_mixing)?;
         outputs.push(stream);
     }
+    decoder.program.mark_layer_edge();
     let normed = decoder.norm(stream, &body, "norm_f", decoder.hidden)?;
     decoder.finish(root, embedding, outputs, [normed; 2])
 }

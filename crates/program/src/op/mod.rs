@@ -13,6 +13,8 @@ use std::sync::Arc;
 
 use dewar_formats::Matrix;
 
+use crate::Shape;
+
 pub use attention::{Attention, Indexer, Mask, Reach, Rope, Temperature};
 pub use experts::{ExpertBiases, Experts, Routing, Scoring};
 pub use function::Function;
@@ -183,13 +185,22 @@ pub enum Op {
     Join(Vec<Value>),
     /// Keeps the rows whose logits the step asks for.
     SelectRows(Value),
+    /// A guess at the router's logits for later `experts`, whose weights can then be read ahead. It has no columns.
+    Prefetch {
+        logits: Value,
+        experts: Arc<Experts>,
+    },
+    /// In a part of a `Pipeline`: hands these values to another part. Its result is the first of them.
+    Send(Vec<Value>),
+    /// One value that another part has sent.
+    Receive(Shape),
 }
 
 /// An op's inputs, by shared or by mutable reference.
 macro_rules! inputs {
     ($op:expr) => {
         match $op {
-            Op::Embed(_) | Op::Lookup(_) | Op::InputEmbeddings(_) | Op::Ngrams(_) => vec![],
+            Op::Embed(_) | Op::Lookup(_) | Op::InputEmbeddings(_) | Op::Ngrams(_) | Op::Receive(_) => vec![],
             Op::Norm(input, _)
             | Op::Linear(input, _)
             | Op::GatedMlp { input, .. }
@@ -197,6 +208,7 @@ macro_rules! inputs {
             | Op::CrossAttention { queries: input, .. }
             | Op::Conv(input, _)
             | Op::TokenShift(input)
+            | Op::Prefetch { logits: input, .. }
             | Op::SelectRows(input) => vec![input],
             Op::Gate { input: a, gate: b, .. }
             | Op::Add(a, b)
@@ -210,7 +222,7 @@ macro_rules! inputs {
             }
             Op::Attention { queries, keys, values, .. } => vec![queries, keys, values],
             Op::DeltaRule { qkv, dt, write, .. } => vec![qkv, dt, write],
-            Op::Join(parts) | Op::Apply(parts, _) => parts.into_iter().collect(),
+            Op::Join(parts) | Op::Apply(parts, _) | Op::Send(parts) => parts.into_iter().collect(),
         }
     };
 }

@@ -123,6 +123,8 @@ impl Reference {
                         out.copy_from_slice(&select_blocks(&of(queries)[row], keys, *indexer));
                     })
                 }
+                Op::Prefetch { .. } => Vec::new(),
+                Op::Send(_) | Op::Receive(_) => unreachable!("the reference is never a part of a pipeline"),
                 Op::Store { keys, values, shape } => {
                     states.store(&part, step, &entries(of(keys), of(values), shape));
                     Vec::new()

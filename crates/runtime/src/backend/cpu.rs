@@ -3,12 +3,13 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use dewar_cpu::{Cpu, Kernels, KvDtype, Threads};
-use dewar_program::{Executor, Program};
+use dewar_cpu::{Cpu, Kernels, KvDtype, Sizes, Storage, Threads};
+use dewar_gpu::SplitWatch;
+use dewar_program::{Executor, Part, Program};
 use rayon::ThreadPool;
 
 use super::pooled::Pooled;
-use super::{Backend, BackendInfo, MemoryNeeds, StepLimits};
+use super::{Backend, BackendInfo, MemoryNeeds, StartOptions, StepLimits, Streamable};
 
 pub struct CpuBackend {
     kernels: Kernels,
@@ -19,6 +20,10 @@ pub struct CpuBackend {
 impl CpuBackend {
     pub fn new(kernels: Kernels, kv_dtype: KvDtype, pool: Arc<ThreadPool>, threads: Arc<Threads>) -> Self {
         Self { kernels: kernels.with_kv_dtype(kv_dtype), pool, threads }
+    }
+
+    fn load(&self, program: &Program, storage: Option<Storage>) -> Result<Cpu> {
+        Ok(self.pool.install(|| Cpu::sharing(program, self.kernels, self.threads.clone(), storage))?)
     }
 }
 
@@ -38,12 +43,22 @@ impl Backend for CpuBackend {
 
     fn needs(&self, program: &Program, limits: StepLimits) -> MemoryNeeds {
         let threads = self.pool.current_num_threads();
-        MemoryNeeds::exactly(Cpu::footprint(program, self.kernels, threads, limits.rows, limits.outputs))
+        let Sizes { footprint, activations, experts, least_experts } =
+            Sizes::of(program, self.kernels, threads, limits.rows, limits.outputs);
+        let streamable = (experts > least_experts).then_some(Streamable { experts, least_experts, activations });
+        MemoryNeeds { streamable, ..MemoryNeeds::exactly(footprint) }
     }
 
     fn executor(&self, program: &Program, _: StepLimits, _: usize) -> Result<Box<dyn Executor>> {
-        let cpu = self.pool.install(|| Cpu::sharing(program, self.kernels, self.threads.clone()))?;
-        Ok(Pooled::for_loading(cpu, &self.pool))
+        Ok(Pooled::for_loading(self.load(program, None)?, &self.pool))
+    }
+
+    fn start(&self, program: &Program, options: StartOptions) -> Result<(Box<dyn Executor>, Option<SplitWatch>)> {
+        Ok((Pooled::for_loading(self.load(program, options.storage)?, &self.pool), None))
+    }
+
+    fn start_part(&self, program: &Program, options: StartOptions) -> Result<Box<dyn Part>> {
+        Ok(Box::new(self.load(program, options.storage)?))
     }
 
     /// A tower's keys and values are never quantized.

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use dewar_cpu::{Kernels, KvDtype};
 use dewar_gpu::{Adapter, Counter, Device, Gpu, Method, Needs, SplitWatch, Traits, Tuning};
-use dewar_program::{Executor, Footprint, PAGE_TOKENS, Program, STATE_KINDS, StepError};
+use dewar_program::{Executor, Footprint, PAGE_TOKENS, Part, Program, STATE_KINDS, StepError};
 use rayon::ThreadPool;
 
 use super::pooled::Pooled;
@@ -74,6 +74,17 @@ impl GpuBackend {
     fn load(&self, program: &Program, limits: StepLimits, cache_bytes: usize) -> Result<Gpu> {
         Ok(self.pool.install(|| Gpu::new(program, self.device.clone(), limits, cache_bytes))?)
     }
+
+    fn load_warm(&self, program: &Program, limits: StepLimits, memory: MemoryPlan) -> Result<Gpu> {
+        let gpu = self.load(program, limits, memory.cache + memory.cache / POOL_SLACK)?;
+        Ok(self.pool.install(move || gpu.warm_up().map(|()| gpu))?)
+    }
+
+    /// A card keeps the memory for one whole context.
+    fn reserve(&self, gpu: &mut Gpu, context: usize) -> Result<(), StepError> {
+        let Memory::Own { .. } = self.memory else { return Ok(()) };
+        gpu.reserve([context.div_ceil(PAGE_TOKENS) + 1, 2, gpu.window_pages(context) + 1])
+    }
 }
 
 /// A value that no kernel is written for is passed over.
@@ -94,6 +105,7 @@ fn padded_needs(Needs { footprint, largest_parts, most_cache, values_fit }: Need
         padded: Footprint { page, slot, window_page, ..footprint },
         most_cache,
         step_fits: values_fit,
+        streamable: None,
     }
 }
 
@@ -134,21 +146,25 @@ impl Backend for GpuBackend {
     }
 
     fn start(&self, program: &Program, options: StartOptions) -> Result<(Box<dyn Executor>, Option<SplitWatch>)> {
-        let StartOptions { limits, memory, vocab_size, split } = options;
-        let mut gpu = self.load(program, limits, memory.cache + memory.cache / POOL_SLACK)?;
-        self.pool.install(|| {
-            gpu.warm_up()?;
-            dewar_gpu::check_row_counts(&mut gpu, program, vocab_size, limits.rows.min(memory.context))
-        })?;
-        if let Memory::Own { .. } = self.memory {
-            let window_pages = Needs::of(program, self.device.traits, limits).footprint.window_pages(memory.context);
-            gpu.reserve([memory.context.div_ceil(PAGE_TOKENS) + 1, 2, window_pages + 1])?;
-        }
+        let StartOptions { limits, memory, vocab_size, split, .. } = options;
+        let (mut gpu, most_rows) = (self.load_warm(program, limits, memory)?, limits.rows.min(memory.context));
+        self.pool.install(|| dewar_gpu::check_row_counts(&mut gpu, program, vocab_size, most_rows))?;
+        self.reserve(&mut gpu, memory.context)?;
         let threads = self.pool.current_num_threads();
         let split = split
             .map(|split| ffn_split::start(&mut gpu, split, &self.device, limits, self.kernels, threads))
             .transpose()?;
         Ok((Pooled::for_loading(gpu, &self.pool), split))
+    }
+
+    fn start_part(
+        &self,
+        program: &Program,
+        StartOptions { limits, memory, .. }: StartOptions,
+    ) -> Result<Box<dyn Part>> {
+        let mut gpu = self.load_warm(program, limits, memory)?;
+        self.reserve(&mut gpu, memory.context)?;
+        Ok(Box::new(gpu))
     }
 
     /// The tower goes to the CPU if the GPU cannot run it, or an image's activations do not fit one of its buffers.

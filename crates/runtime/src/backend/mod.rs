@@ -3,21 +3,24 @@
 mod cpu;
 mod ffn_split;
 mod gpu;
+mod pipeline;
 mod pooled;
 mod reference;
 
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
+use dewar_cpu::Storage;
 use dewar_engine::MemoryPlan;
 use dewar_gpu::{Memory, Share, SplitWatch};
-use dewar_program::{Executor, Footprint, Program};
+use dewar_program::{Executor, Footprint, Part, Program};
 
 pub use cpu::CpuBackend;
 /// The largest step that an executor is sized for.
 pub use dewar_gpu::Limits as StepLimits;
 pub use gpu::GpuBackend;
+pub use pipeline::{Member, PipelineBackend, joined};
 pub use reference::ReferenceBackend;
 
 pub trait Backend: Send + Sync {
@@ -45,6 +48,11 @@ pub trait Backend: Send + Sync {
     /// The executor for a language model, warmed up and checked, with the FFN split if one was asked for.
     fn start(&self, program: &Program, options: StartOptions) -> Result<(Box<dyn Executor>, Option<SplitWatch>)> {
         Ok((self.executor(program, options.limits, options.memory.cache)?, None))
+    }
+
+    /// The same for one part of a pipeline.
+    fn start_part(&self, _: &Program, _: StartOptions) -> Result<Box<dyn Part>> {
+        bail!("{} cannot share a model with another device", self.info().name())
     }
 
     /// Where an encoder runs that is meant for this backend: a model's vision tower, or BERT.
@@ -99,6 +107,8 @@ pub struct DeviceMemory {
     pub shared: usize,
     /// What the driver keeps back of a card's memory, mostly for other programs.
     pub held_by_others: usize,
+    /// All of a card's own memory.
+    size: usize,
 }
 
 impl DeviceMemory {
@@ -115,7 +125,13 @@ impl DeviceMemory {
             }
             Some(Memory::Shared { budget }) => (None, budget.unwrap_or(machine / 3 * 2).min(machine / 4 * 3), 0),
         };
-        Self { own, shared, held_by_others }
+        let size = if let Some(Memory::Own { size, .. }) = backend.memory() { size } else { usize::MAX };
+        Self { own, shared, held_by_others, size }
+    }
+
+    /// A `configured` limit overrides what a card seems to have free, unless it is beyond the whole card.
+    pub(crate) fn limit(self, configured: Option<usize>) -> Option<usize> {
+        configured.filter(|&limit| limit <= self.size).or(self.own)
     }
 }
 
@@ -128,12 +144,24 @@ pub struct MemoryNeeds {
     pub most_cache: usize,
     /// Whether they can hold a step's activations.
     pub step_fits: bool,
+    /// `None` unless the device can read some of the weights from the disk as it needs them.
+    pub streamable: Option<Streamable>,
+}
+
+/// Parts of a footprint.
+#[derive(Clone, Copy)]
+pub struct Streamable {
+    /// Of its weights: the routed experts, and how much of them must be in memory.
+    pub experts: usize,
+    pub least_experts: usize,
+    /// Of its scratch: what experts can use between large steps.
+    pub activations: usize,
 }
 
 impl MemoryNeeds {
     /// For a device that allocates each page and slot at its exact size.
-    fn exactly(footprint: Footprint) -> Self {
-        Self { footprint, padded: footprint, most_cache: usize::MAX, step_fits: true }
+    pub(crate) fn exactly(footprint: Footprint) -> Self {
+        Self { footprint, padded: footprint, most_cache: usize::MAX, step_fits: true, streamable: None }
     }
 }
 
@@ -142,6 +170,8 @@ pub struct StartOptions {
     pub memory: MemoryPlan,
     pub vocab_size: usize,
     pub split: Option<SplitRequest>,
+    /// For the weights that the CPU has.
+    pub storage: Option<Storage>,
 }
 
 pub struct SplitRequest {

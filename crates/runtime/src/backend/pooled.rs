@@ -62,6 +62,10 @@ impl<E: Executor> Executor for Pooled<E> {
         self.pool.install(|| self.inner.import(ids, fill))
     }
 
+    fn check_weights(&self) -> Result<(), StepError> {
+        self.inner.check_weights()
+    }
+
     fn release_weights(&mut self) {
         self.inner.release_weights();
     }

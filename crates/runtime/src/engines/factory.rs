@@ -4,16 +4,19 @@ use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result, ensure};
+use dewar_cpu::{ExpertCounts, Storage, Streaming};
 use dewar_engine::disk::DiskOptions;
 use dewar_engine::{EncoderEngine, Engine, IdleRelease, ModelLimits, Native, Options, REPLY_ROWS};
 use dewar_formats::Checkpoint;
 use dewar_gpu::{SplitReport, SplitState, SplitWatch};
 use dewar_program::{Program, TextEncoder};
 use rayon::ThreadPool;
+use serde::{Deserialize, Serialize};
 
 use super::vision::LazyTower;
-use super::watch::{Watch, Watched};
+use super::watch::{self, Reload, Watch, Watched};
 use crate::backend::{SplitRequest, StartOptions};
+use crate::calibration::CalibrationFile;
 use crate::config::ModelConfig;
 use crate::home::Home;
 use crate::plan::{Drafters, Placement};
@@ -32,6 +35,12 @@ pub struct EngineFactory {
     pub watch: Arc<Watch>,
     /// The fingerprint of the weights, if they are released when idle.
     pub released: OnceLock<[u8; 32]>,
+    pub expert_counts: Arc<ExpertCounts>,
+}
+
+#[derive(Deserialize, Serialize)]
+struct Remembered {
+    fingerprint: [u8; 32],
 }
 
 pub struct Running {
@@ -45,19 +54,30 @@ impl EngineFactory {
         if let Some(encoder) = &self.text_encoder {
             return self.start_encoder(program, encoder, placement);
         }
-        let ModelConfig { cache_disk, idle_release, ffn_split, .. } = self.config;
+        let ModelConfig { cache_disk, idle_release, ffn_split, packed_disk, .. } = self.config;
         let Placement { ref backend, limits, footprint, memory, .. } = placement;
-        let needs_fingerprint = cache_disk.is_some() || idle_release.is_some() || ffn_split.is_some();
-        let fingerprint = needs_fingerprint.then(|| self.pool.install(|| program.fingerprint()));
+        let needs_fingerprint =
+            cache_disk.is_some() || idle_release.is_some() || ffn_split.is_some() || packed_disk.is_some();
+        let fingerprint = needs_fingerprint.then(|| self.fingerprint(program));
         let split = match ffn_split.zip(fingerprint).filter(|_| limits.split_channels > 0) {
             Some((share, fingerprint)) => {
                 Some(SplitRequest { share, fingerprint, calibrations: self.home.calibrations()? })
             }
             None => None,
         };
+        let storage = packed_disk.and_then(|quota| self.home.packed(quota).ok()).map(|store| {
+            let streaming =
+                placement.streamed.map(|it| Streaming { room: it.room, counts: self.expert_counts.clone() });
+            Storage { store, model: self.name.clone(), streaming }
+        });
         let (executor, split) =
-            backend.start(program, StartOptions { limits, memory, vocab_size: self.vocab_size, split })?;
-        let executor = Box::new(Watched::new(executor, program, backend.info().maps_weights, self.watch.clone())?);
+            backend.start(program, StartOptions { limits, memory, vocab_size: self.vocab_size, split, storage })?;
+        let reload = fingerprint.map(|fingerprint| {
+            let this = self.clone();
+            Box::new(move || this.reload_same(fingerprint)) as Reload
+        });
+        let executor = Watched::new(executor, program, backend.info().maps_weights, self.watch.clone())?;
+        let executor = Box::new(executor.repairing_by(reload));
         self.watch.start(program, &self.path);
         let split =
             split.unwrap_or_else(|| SplitWatch::off(ffn_split.map_or("--ffn-split is off", |_| placement.no_split)));
@@ -72,7 +92,9 @@ impl EngineFactory {
         };
         let mut options = Options::new(limits, footprint, memory.cache);
         (options.prefill_rows, options.drafting) = (prefill_rows, self.drafters.drafting());
-        options.least_prefill_rows = program.rows_for_all_experts().max(report.minimum_rows);
+        // From the disk, a smaller chunk would take nearly as long.
+        let least_rows = if placement.streamed.is_some() { prefill_rows } else { program.rows_for_all_experts() };
+        options.least_prefill_rows = least_rows.max(report.minimum_rows);
         if let Some((quota, fingerprint)) = cache_disk.zip(fingerprint) {
             let (folder, model) = (self.home.disk_cache()?, self.name.clone());
             let suffix = if report.state == SplitState::Split { ", with --ffn-split" } else { "" };
@@ -112,6 +134,22 @@ impl EngineFactory {
         Ok(Running { engine: Box::new(engine), split: SplitWatch::off(placement.no_split), placement })
     }
 
+    /// It takes a reading of all weights, so it is remembered beside the packed ones for as long as the files stay.
+    fn fingerprint(&self, program: &Program) -> [u8; 32] {
+        self.pool.install(|| {
+            let Some(folder) = self.config.packed_disk.and_then(|_| self.home.fingerprints().ok()) else {
+                return program.fingerprint();
+            };
+            let file = CalibrationFile::new(&folder, "", program.identity());
+            file.recall().map(|Remembered { fingerprint }| fingerprint).unwrap_or_else(|| {
+                let fingerprint = program.fingerprint();
+                // Where it cannot be written the weights cannot be either, and that is reported.
+                let _ = watch::check(&program.sources()).map(|()| file.write(Remembered { fingerprint }));
+                fingerprint
+            })
+        })
+    }
+
     /// Reads the model's files again, as its plan did.
     pub fn reload(&self) -> Result<Program> {
         let (checkpoint, quant) = (Checkpoint::open(&self.path)?, self.config.quant.flatten());
@@ -131,7 +169,7 @@ impl EngineFactory {
     fn reload_same(&self, fingerprint: [u8; 32]) -> Result<Program> {
         tracing::debug!(model = self.name, "reading the weights again");
         let program = self.reload()?;
-        ensure!(self.pool.install(|| program.fingerprint()) == fingerprint, "{}", self.has_changed());
+        ensure!(self.fingerprint(&program) == fingerprint, "{}", self.has_changed());
         Ok(program)
     }
 

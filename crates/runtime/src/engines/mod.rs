@@ -20,6 +20,7 @@ use crate::config::{EngineConfig, ModelConfig};
 use crate::error::PlanError;
 use crate::host::Host;
 use crate::machine;
+use crate::plan::Placement;
 use crate::planner::{LocalPlan, Planner};
 use upstream::UpstreamPlan;
 
@@ -59,6 +60,8 @@ pub struct LoadedModel {
     pub info: ModelInfo,
     /// Where it runs, as words that can follow "on".
     pub place: String,
+    /// `None` on another engine than Dewar's own.
+    pub placement: Option<Placement>,
 }
 
 impl LoadedModel {
@@ -74,7 +77,7 @@ impl LoadedModel {
             date: template.date.to_string(),
             ..info
         };
-        Self { service, info, place }
+        Self { service, info, place, placement: None }
     }
 }
 

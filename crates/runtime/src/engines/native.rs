@@ -1,5 +1,6 @@
 //! Loads a model on Dewar's own engine, which goes on with the CPU if a GPU fails.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result};
@@ -7,7 +8,8 @@ use dewar_chat::Chat;
 use dewar_engine::Engine;
 use dewar_gpu::{SplitReport, SplitState, SplitWatch};
 use dewar_models::Model;
-use dewar_server::{DeviceInfo, ModelInfo, Service};
+use dewar_program::Offload;
+use dewar_server::{DeviceInfo, ModelInfo, OffloadStatus, Service, StreamingStatus};
 
 use super::factory::{EngineFactory, Running};
 use super::failover::{Failover, Replace};
@@ -15,7 +17,7 @@ use super::vision::LazyTower;
 use super::{LoadedModel, media};
 use crate::backend::Health;
 use crate::host::Host;
-use crate::plan::{LoadPlan, Placement, modelfile};
+use crate::plan::{LoadPlan, Placement, modelfile, remember_offload};
 use crate::planner::LocalPlan;
 
 /// Where the model runs just now. It changes if the CPU takes over.
@@ -29,6 +31,7 @@ impl LocalPlan {
         let tower = model.tower.as_ref().map(|tower| LazyTower::new(tower, &source, config.quant.flatten()));
         let Model { program, vocab_size, task, text_encoder, .. } = { model };
         checkpoint.check_sources()?;
+        remember_offload(&host.home, &config, &source, &placement);
         let factory = Arc::new(EngineFactory {
             config,
             name: source.name,
@@ -41,6 +44,7 @@ impl LocalPlan {
             pool: host.pool.clone(),
             watch: Arc::default(),
             released: Default::default(),
+            expert_counts: Arc::default(),
         });
         // The tokenizer loads beside the weights.
         let (chat, running) = std::thread::scope(|scope| {
@@ -68,13 +72,14 @@ impl LocalPlan {
             }
             is_known
         });
+        let placement = Some(running.placement.clone());
         let (engine, current) = with_failover(&factory, running, fallback);
         let mut service = Service::new(factory.name.clone(), chat, engine).with(media(images));
         (service.checks_arguments, service.agent_defaults, service.task) = (true, agent_defaults, task);
         source.modelfile.inspect(|own| modelfile::apply(own, &mut service));
         let info =
             ModelInfo { details, memory, attention_parity: program.attention_parity(), ..info(&factory, current) };
-        Ok(LoadedModel::new(service, info, place, &factory.config))
+        Ok(LoadedModel { placement, ..LoadedModel::new(service, info, place, &factory.config) })
     }
 }
 
@@ -110,8 +115,10 @@ fn replacement(factory: Arc<EngineFactory>, cpu: Placement, current: Current) ->
 }
 
 fn info(factory: &Arc<EngineFactory>, current: Current) -> ModelInfo {
+    let counts = factory.expert_counts.clone();
     let device = move || {
-        let (Placement { backend, footprint, memory, .. }, split) = &*current.lock().expect("no holder panics");
+        let (Placement { backend, footprint, memory, streamed, pipeline, .. }, split) =
+            &*current.lock().expect("no holder panics");
         let (backend, split) = (backend.info(), split.get());
         DeviceInfo {
             engine: "native",
@@ -122,6 +129,15 @@ fn info(factory: &Arc<EngineFactory>, current: Current) -> ModelInfo {
             weight_bytes: footprint.weights,
             memory_limit: memory.limit,
             ffn_split: Some(split_status(&split)),
+            offload: pipeline.as_ref().map(|pipeline| {
+                let Offload { cpu_layers, cpu_experts, cards, .. } = pipeline.offload.clone();
+                OffloadStatus { cpu_layers, cpu_moe_layers: cpu_experts, gpu_layers: cards }
+            }),
+            streaming: streamed.map(|streamed| {
+                let [uses, hits, bytes_read] =
+                    [&counts.uses, &counts.hits, &counts.bytes_read].map(|it| it.load(Relaxed));
+                StreamingStatus { expert_bytes: streamed.bytes, cached_bytes: streamed.cached, uses, hits, bytes_read }
+            }),
         }
     };
     let watcher = factory.clone();

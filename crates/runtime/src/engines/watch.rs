@@ -51,13 +51,20 @@ impl Watch {
     }
 }
 
-/// An executor whose loads and steps fail if a file that they read has changed.
+/// Reads the same program again.
+pub type Reload = Box<dyn Fn() -> anyhow::Result<Program> + Send>;
+
+/// An executor whose loads and steps fail if a file that they read has changed. Packed weights that have been damaged are
+/// made again before the next step.
 pub struct Watched {
     inner: Box<dyn Executor>,
     watch: Arc<Watch>,
     /// Whether it reads all weights from their files, and not only the tables that are looked up.
     maps_weights: bool,
     in_use: Vec<Source>,
+    reload: Option<Reload>,
+    /// Set from when the weights are given up until they have been made again.
+    is_broken: bool,
 }
 
 impl Watched {
@@ -68,8 +75,24 @@ impl Watched {
         maps_weights: bool,
         watch: Arc<Watch>,
     ) -> Result<Self, StepError> {
-        let mut watched = Self { inner, watch, maps_weights, in_use: Vec::new() };
+        let mut watched = Self { inner, watch, maps_weights, in_use: Vec::new(), reload: None, is_broken: false };
         watched.accept(program).map(|()| watched)
+    }
+
+    pub fn repairing_by(self, reload: Option<Reload>) -> Self {
+        Self { reload, ..self }
+    }
+
+    fn repair(&mut self) -> Result<(), StepError> {
+        if let Err(StepError::Packed(fault)) = self.inner.check_weights() {
+            tracing::warn!("{fault}; the weights are packed again");
+            self.inner.release_weights();
+            self.is_broken = true;
+        }
+        let Some(reload) = self.reload.as_ref().filter(|_| self.is_broken) else { return Ok(()) };
+        let program =
+            reload().map_err(|cause| StepError::File(format!("the weights cannot be packed again: {cause:#}")))?;
+        self.load_weights(&program)
     }
 
     fn accept(&mut self, program: &Program) -> Result<(), StepError> {
@@ -83,6 +106,7 @@ impl Watched {
 
 impl Executor for Watched {
     fn run(&mut self, step: Step) -> Result<Logits<'_>, StepError> {
+        self.repair()?;
         let logits = self.inner.run(step);
         check(&self.in_use).and(logits)
     }
@@ -93,6 +117,7 @@ impl Executor for Watched {
 
     /// A wrong draft token changes nothing, so a drafter's pass needs no check.
     fn run_pass(&mut self, pass: usize, step: Step) -> Result<Logits<'_>, StepError> {
+        self.repair()?;
         self.inner.run_pass(pass, step)
     }
 
@@ -122,8 +147,8 @@ impl Executor for Watched {
     }
 
     fn load_weights(&mut self, program: &Program) -> Result<(), StepError> {
-        self.inner.load_weights(program)?;
-        self.accept(program).inspect_err(|_| self.inner.release_weights())
+        let loaded = self.inner.load_weights(program).and_then(|()| self.accept(program));
+        loaded.inspect(|()| self.is_broken = false).inspect_err(|_| self.inner.release_weights())
     }
 }
 
@@ -134,6 +159,7 @@ impl Shortlister for Watched {
         step: Step,
         vocab_size: usize,
     ) -> Result<Vec<Shortlist>, StepError> {
+        self.repair()?;
         let rows = self.inner.shortlister().expect("it is offered only then").run_shortlisted(pass, step, vocab_size);
         if pass.is_some() { rows } else { check(&self.in_use).and(rows) }
     }

@@ -24,6 +24,9 @@ pub struct Offered<'a> {
 #[derive(Default)]
 pub struct Choice {
     pub gpu: Option<Arc<dyn Backend>>,
+    /// Its place among those offered, and its speed if it was raced.
+    pub index: usize,
+    pub speedup: Option<Speedup>,
     pub unused: Vec<UnusedGpu>,
 }
 
@@ -31,7 +34,7 @@ impl Choice {
     fn with_driverless(offered: &[Offered], cards: Vec<Card>) -> Self {
         let driverless = cards.into_iter().filter(|card| offered.iter().all(|gpu| gpu.vendor != card.vendor));
         let unused = driverless.map(|card| UnusedGpu { gpu: card.name, why: WhyUnused::NoDriver(card.kind) });
-        Self { gpu: None, unused: unused.collect() }
+        Self { unused: unused.collect(), ..Self::default() }
     }
 
     fn consider(&mut self, offered: &Offered, verdict: Result<Arc<dyn Backend>, WhyUnused>) {
@@ -41,7 +44,8 @@ impl Choice {
     /// The first GPU, whatever its speed. If CUDA fails, Vulkan may still run the card.
     pub fn first(offered: &[Offered], cards: Vec<Card>) -> Self {
         let mut choice = Self::with_driverless(offered, cards);
-        for offered in offered {
+        for (index, offered) in offered.iter().enumerate() {
+            choice.index = index;
             choice.consider(offered, (offered.open)().map_err(WhyUnused::Failed));
             if choice.gpu.is_some() || !offered.is_cuda {
                 break;
@@ -56,10 +60,12 @@ impl Choice {
         let judge = |offered: &Offered| {
             let gpu = (offered.open)().map_err(WhyUnused::Failed)?;
             let speedup @ Speedup { prefill, decode } = race(&*gpu).map_err(WhyUnused::Failed)?;
-            if speedup.is_worth_it() { Ok(gpu) } else { Err(WhyUnused::Slower { prefill, decode }) }
+            if speedup.is_worth_it() { Ok((gpu, speedup)) } else { Err(WhyUnused::Slower { prefill, decode }) }
         };
-        for offered in offered.iter().filter(|offered| !offered.is_software) {
-            choice.consider(offered, judge(offered));
+        for (index, offered) in offered.iter().enumerate().filter(|(_, offered)| !offered.is_software) {
+            let verdict = judge(offered);
+            (choice.index, choice.speedup) = (index, verdict.as_ref().ok().map(|&(_, speedup)| speedup));
+            choice.consider(offered, verdict.map(|(gpu, _)| gpu));
             if choice.gpu.is_some() {
                 break;
             }

@@ -1,5 +1,6 @@
 //! What the system says about the machine and its processes.
 
+mod cgroup;
 mod cores;
 
 use sysinfo::{CpuRefreshKind, MemoryRefreshKind, Pid, ProcessRefreshKind, ProcessesToUpdate, RefreshKind, System};
@@ -11,13 +12,23 @@ pub fn cpu_name() -> String {
     system.cpus().first().map_or("unknown CPU", |cpu| cpu.brand().trim()).to_owned()
 }
 
-/// All the memory that this process may use. What others hold just now does not count, since that passes.
-pub fn memory() -> usize {
+fn installed_memory() -> usize {
     let system =
         System::new_with_specifics(RefreshKind::nothing().with_memory(MemoryRefreshKind::nothing().with_ram()));
-    let total = system.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory).min(system.total_memory());
     // Zero means that the system would not say.
-    if total == 0 { usize::MAX / 2 } else { total as usize }
+    if system.total_memory() == 0 { usize::MAX / 2 } else { system.total_memory() as usize }
+}
+
+/// All the memory that this process may use. What others hold just now does not count, since that passes.
+pub fn memory() -> usize {
+    cgroup::memory_limit(&|path| std::fs::read_to_string(path).ok()).unwrap_or(usize::MAX).min(installed_memory())
+}
+
+/// How much of `memory` a model takes that could use it all. The system and the agent need some too, and that lies
+/// outside a cgroup's limit.
+pub fn memory_to_fill(memory: usize) -> usize {
+    let is_cgroups = cgroup::memory_limit(&|path| std::fs::read_to_string(path).ok()) == Some(memory);
+    if is_cgroups { (installed_memory() / 4 * 3).min(memory / 16 * 15) } else { memory / 4 * 3 }
 }
 
 pub fn resident_memory(process: u32) -> Option<u64> {

@@ -1,8 +1,11 @@
 //! Decides where a model runs, with which drafter, and in how much memory. Only headers are read, never weights.
 
+mod choice;
 mod draft;
 pub mod modelfile;
+mod offload;
 mod placement;
+mod streaming;
 pub mod vision;
 
 use anyhow::Result;
@@ -12,11 +15,11 @@ use dewar_engine::MemoryPlan;
 use dewar_formats::{Checkpoint, Container, Quant};
 use dewar_hub::ForAgents;
 use dewar_models::Model;
-use dewar_program::{Program, Task, Tower};
+use dewar_program::{Pipeline, Program, Task, Tower};
 use dewar_server::{Defaults, Details, ModelMemory};
 
 pub use draft::Drafters;
-pub use placement::Placement;
+pub use placement::{Placement, Streamed};
 
 use crate::backend::DeviceMemory;
 use crate::budget::MemoryBudget;
@@ -24,8 +27,10 @@ use crate::config::{Device, Draft, KvCache, ModelConfig};
 use crate::error::{MemoryLimit, PlanError, TooLarge, Warning};
 use crate::host::{Backends, Host};
 use crate::source::ModelSource;
-pub(crate) use placement::place;
-use placement::{Misfit, Placed};
+use crate::speed::{self, ESTIMATED_TOKENS, TokenBytes};
+use choice::Placed;
+pub(crate) use choice::{place, remember_offload};
+use placement::Misfit;
 
 pub struct LoadPlan {
     pub config: ModelConfig,
@@ -60,6 +65,14 @@ impl LoadPlan {
     /// Its share among several models.
     pub fn memory(&self) -> ModelMemory {
         let Placement { backend, footprint, memory, .. } = &self.placement;
+        let is_on_card = DeviceMemory::of(&**backend, 0).own.is_some();
+        if !self.placement.is_whole() {
+            // Its cache cannot be traded for another model's, since it lies among experts or on several devices.
+            let members = self.placement.pipeline.as_ref().filter(|_| is_on_card).map(|it| (it.head(), &it.members[0]));
+            let (limit, beside) =
+                members.map_or((memory.limit, 0), |(head, cpu)| (head.memory.limit, cpu.memory.limit));
+            return ModelMemory { is_on_card, fixed: limit, beside, least_cache: 0, most_cache: 0 };
+        }
         let is_caching = self.model.text_encoder.is_none();
         let least_cache =
             if is_caching { MemoryPlan::cache_for(*footprint, memory.context).min(memory.cache) } else { memory.cache };
@@ -67,8 +80,7 @@ impl LoadPlan {
         let padding = self.placement.cache_padding;
         let fixed = memory.limit.saturating_sub(memory.cache + padding)
             + (padding as f64 * least_cache as f64 / memory.cache.max(1) as f64) as usize;
-        let is_on_card = DeviceMemory::of(&**backend, 0).own.is_some();
-        ModelMemory { is_on_card, fixed, least_cache, most_cache: memory.cache }
+        ModelMemory { is_on_card, fixed, beside: 0, least_cache, most_cache: memory.cache }
     }
 
     pub(crate) fn details(&self) -> Details {
@@ -94,6 +106,22 @@ impl LoadPlan {
     /// The bytes of weights, keys and values that must be read to decode a token after `context` others.
     pub fn decode_bytes(&self, context: usize) -> usize {
         self.model.program.decode_bytes(context, self.placement.backend.info().kv_element_bytes)
+    }
+
+    /// What the CPU's kernels run of the model, if anything.
+    pub fn cpu_part(&self) -> Option<Program> {
+        let part = match &self.placement.pipeline {
+            Some(pipeline) => Some(Pipeline::new(&self.model.program, &pipeline.offload).parts.swap_remove(0)),
+            None => (self.placement.backend.info().kind == "cpu").then(|| self.model.program.clone()),
+        };
+        part.filter(|part| !part.ops().is_empty())
+    }
+
+    pub fn token_bytes(&self) -> TokenBytes {
+        let (part, Placement { backend, streamed, .. }) = (self.cpu_part().unwrap_or_default(), &self.placement);
+        let cpu = part.decode_bytes(ESTIMATED_TOKENS, backend.info().kv_element_bytes);
+        let disk = streamed.map_or(0, |streamed| speed::missed(part.routed_bytes(), streamed.cached, streamed.bytes));
+        TokenBytes { gpu: self.decode_bytes(ESTIMATED_TOKENS).saturating_sub(cpu), cpu, disk }
     }
 
     /// The model's program without any drafter's ops.
@@ -166,6 +194,8 @@ fn fitted(config: &ModelConfig, model: &mut Model) -> ModelConfig {
         draft: Draft::Off,
         cache_disk: None,
         ffn_split: None,
+        cpu_moe: None,
+        gpu_layers: config.gpu_layers.filter(|&layers| layers == 0),
         idle_release,
         wants_vision: false,
         ..config.clone()
@@ -224,6 +254,9 @@ impl<'a> Inputs<'a> {
         if self.config.quant.flatten().is_some() && checkpoint.is_quantized() {
             warnings.push(Warning::AlreadyQuantized { model: name() });
         }
+        if self.config.cpu_moe.is_some_and(|layers| layers > 0) && model.program.experts().next().is_none() {
+            warnings.push(Warning::NoExperts { model: name() });
+        }
         match self.config.context.filter(|&asked| asked > model.context) {
             Some(asked) => Err(PlanError::ContextTooLong { model: name(), asked, own: model.context }),
             None => Ok(()),
@@ -251,7 +284,8 @@ impl<'a> Inputs<'a> {
         let (config, tower) = (self.config, model.tower.clone());
         let has_vision =
             |placed: &Result<Placed, _>| placed.as_ref().is_ok_and(|placed| placed.chosen.vision_bytes > 0);
-        let alone = place(backends, config, model);
+        let is_whole = |placed: &Result<Placed, _>| placed.as_ref().is_ok_and(|placed| placed.chosen.is_whole());
+        let alone = place(backends, config, model, self.source);
         for candidate in draft::candidates(
             &config.draft,
             self.source,
@@ -262,11 +296,13 @@ impl<'a> Inputs<'a> {
             let cause = match Drafters::attach(config, candidate, model, checkpoint, warnings) {
                 Ok(drafters) => {
                     // A separate drafter may take gigabytes, which a context that has been cut needs more.
-                    let placed = place(backends, config, model);
+                    let placed = place(backends, config, model, self.source);
                     let context = placed.as_ref().map(|placed| placed.chosen.memory.context);
                     let fits =
                         context.is_ok_and(|context| is_mtp_head || config.is_enough_context(context, model.context));
-                    if fits && has_vision(&placed) >= has_vision(&alone) || config.draft != Draft::Auto {
+                    let costs_nothing =
+                        has_vision(&placed) >= has_vision(&alone) && is_whole(&placed) >= is_whole(&alone);
+                    if fits && costs_nothing || config.draft != Draft::Auto {
                         return Ok((drafters, placed));
                     }
                     None
@@ -285,18 +321,24 @@ impl<'a> Inputs<'a> {
     }
 
     fn misfit(self, host: &Host, misfit: Misfit) -> PlanError {
-        let shortfall = match misfit {
-            Misfit::Memory(shortfall) => shortfall,
+        let (shortfall, no_streaming) = match misfit {
+            Misfit::Memory(shortfall) => (shortfall, None),
+            Misfit::Disk(shortfall, why) => (shortfall, Some(why)),
             Misfit::Unsupported(why) => return PlanError::Unsupported(why),
         };
         let limit = match (self.config.max_memory, host.config.device) {
             (Some(_), _) => MemoryLimit::Configured,
             (None, Device::Gpu) => MemoryLimit::Gpu,
+            (None, _) if self.config.gpu_layers.is_some_and(|layers| layers > 0) && host.gpu().is_some() => {
+                MemoryLimit::Gpu
+            }
             (None, _) => MemoryLimit::Machine,
         };
         let model = self.source.name.clone();
         let smaller = MemoryBudget::new(host, self.config).best().filter(|entry| entry.name != model);
-        PlanError::TooLarge(TooLarge { model, shortfall, limit, smaller: smaller.map(|entry| entry.alias) })
+        PlanError::TooLarge(
+            TooLarge { model, shortfall, limit, no_streaming, smaller: smaller.map(|entry| entry.alias) }.into(),
+        )
     }
 }
 

@@ -1,17 +1,16 @@
-//! Which backend a model runs on, and how it fits there.
+//! How a model fits one backend, with all of its weights in memory.
 
 use std::sync::Arc;
 
-use dewar_engine::{EncoderEngine, MemoryPlan, REPLY_ROWS, STEP_OUTPUTS, STEP_ROWS, Shortfall};
+use dewar_engine::{EncoderEngine, MemoryPlan, PREFILL_ROWS, REPLY_ROWS, STEP_OUTPUTS, Shortfall};
 use dewar_gpu::Share;
 use dewar_models::Model;
 use dewar_program::{Footprint, PAGES, SLOTS, SplitShape, Tower, WINDOW_PAGES};
 
 use super::vision::VisionPlacement;
-use crate::backend::{Backend, DeviceMemory, MemoryNeeds, StepLimits};
+use crate::backend::{Backend, DeviceMemory, MemoryNeeds, PipelineBackend, StepLimits};
 use crate::config::{AGENT_CONTEXT, KvCache, ModelConfig};
-use crate::error::{UnusedGpu, Warning, WhyUnused};
-use crate::host::Backends;
+use crate::error::NoStreaming;
 
 #[derive(Clone)]
 pub struct Placement {
@@ -25,23 +24,59 @@ pub struct Placement {
     pub vision_bytes: usize,
     /// Why an FFN split that was asked for is not planned.
     pub(crate) no_split: &'static str,
+    pub streamed: Option<Streamed>,
+    /// `backend` again, if it is several devices.
+    pub pipeline: Option<Arc<PipelineBackend>>,
 }
 
-pub struct Placed {
-    pub chosen: Placement,
-    pub fallback: Option<Placement>,
-    pub warning: Option<Warning>,
+/// The experts that the CPU reads from the disk.
+#[derive(Clone, Copy, Debug)]
+pub struct Streamed {
+    /// All of them, and those that stay in memory even when the cache is full.
+    pub bytes: usize,
+    pub cached: usize,
+    /// As `Streaming::room`.
+    pub(crate) room: usize,
+    /// The file that they are read from.
+    pub file_bytes: usize,
+}
+
+impl Placement {
+    pub(super) fn new(
+        backend: Arc<dyn Backend>,
+        limits: StepLimits,
+        footprint: Footprint,
+        memory: MemoryPlan,
+        no_split: &'static str,
+    ) -> Self {
+        let (streamed, pipeline) = (None, None);
+        Self { backend, limits, footprint, memory, cache_padding: 0, vision_bytes: 0, no_split, streamed, pipeline }
+    }
+
+    /// Whether all of it lies in one device's memory.
+    pub fn is_whole(&self) -> bool {
+        self.streamed.is_none() && self.pipeline.is_none()
+    }
+}
+
+pub fn step_limits(config: &ModelConfig, model: &Model, prefill_rows: usize) -> StepLimits {
+    let rows = prefill_rows.max(model.tower.as_ref().map_or(0, Tower::indivisible_rows)) + REPLY_ROWS;
+    // Draft tokens may reach a little beyond the context.
+    let context = config.context.unwrap_or(model.context) + STEP_OUTPUTS;
+    StepLimits { rows, outputs: STEP_OUTPUTS, context, split_channels: 0 }
 }
 
 #[derive(Debug)]
 pub enum Misfit {
     Memory(Shortfall),
+    /// It would run if its experts could be streamed.
+    Disk(Shortfall, NoStreaming),
     Unsupported(&'static str),
 }
 
 const NO_SPLIT_ON_CUDA: &str = "the split runs on Vulkan, and not on CUDA";
 
-fn check_support(backend: &dyn Backend, config: &ModelConfig, model: &Model) -> Result<(), &'static str> {
+pub fn check_support(backend: &dyn Backend, config: &ModelConfig, model: &Model) -> Result<(), &'static str> {
     if backend.info().is_cuda() && config.kv_cache == KvCache::F16 {
         return Err("an f16 KV cache runs on Vulkan, and not on CUDA");
     }
@@ -53,28 +88,8 @@ pub fn reason_to_leave_cuda(backend: &dyn Backend, config: &ModelConfig, model: 
     check_support(backend, config, model).err().or(split).filter(|_| backend.info().is_cuda())
 }
 
-/// The preferred backend is taken unless the fallback would give an agent a context that it cannot.
-pub fn place(backends: &Backends, config: &ModelConfig, model: &Model) -> Result<Placed, Misfit> {
-    let memory = |backend: &Arc<dyn Backend>| DeviceMemory::of(&**backend, backends.machine_memory);
-    let preferred = place_on(&backends.preferred, memory(&backends.preferred), config, model);
-    let Some(fallback) = backends.fallback.as_ref().map(|backend| place_on(backend, memory(backend), config, model))
-    else {
-        return Ok(Placed { chosen: preferred?, fallback: None, warning: None });
-    };
-    let longest = fallback.as_ref().map_or(0, |fallback| fallback.memory.context).min(model.context);
-    let why = match preferred {
-        Ok(chosen) if config.is_enough_context(chosen.memory.context, longest) => {
-            return Ok(Placed { chosen, fallback: fallback.ok(), warning: None });
-        }
-        Err(Misfit::Unsupported(why)) => WhyUnused::Unsupported(why),
-        _ => WhyUnused::TooSmall { held_by_others: memory(&backends.preferred).held_by_others },
-    };
-    let warning = Warning::GpuNotUsed(UnusedGpu { gpu: backends.preferred.info().device, why });
-    Ok(Placed { chosen: fallback?, fallback: None, warning: Some(warning) })
-}
-
 /// Memory goes first to the context, then to the vision tower, and last to the buffers of an FFN split or larger steps.
-fn place_on(
+pub fn place_on(
     backend: &Arc<dyn Backend>,
     device: DeviceMemory,
     config: &ModelConfig,
@@ -97,9 +112,7 @@ fn place_on(
     };
     let tower_bytes = model.tower.as_ref().map(|tower| VisionPlacement::new(tower, &**backend).total_bytes);
     let with = |rows: usize, units: usize| {
-        // Draft tokens may reach a little beyond the context.
-        let context = config.context.unwrap_or(model.context) + STEP_OUTPUTS;
-        let limits = StepLimits { rows, outputs: STEP_OUTPUTS, context, split_channels: units * unit };
+        let limits = StepLimits { split_channels: units * unit, ..step_limits(config, model, rows) };
         let needs = backend.needs(&model.program, limits);
         let plan = |reserved| plan_memory(config, model, needs, device, reserved, backend.memory().is_some());
         let without = plan(0)?;
@@ -110,18 +123,18 @@ fn place_on(
         let (backend, footprint) = (backend.clone(), needs.footprint);
         let [padded, exact] = [needs.padded, footprint].map(|it| MemoryPlan::cache_for(it, memory.context) as f64);
         let cache_padding = (memory.cache as f64 * (padded / exact.max(1.0) - 1.0)) as usize;
-        Ok((Placement { backend, limits, footprint, memory, cache_padding, vision_bytes, no_split }, needs.step_fits))
+        let placement = Placement::new(backend, limits, footprint, memory, no_split);
+        Ok((Placement { cache_padding, vision_bytes, ..placement }, needs.step_fits))
     };
-    let usual_rows = STEP_ROWS.max(model.tower.as_ref().map_or(0, Tower::indivisible_rows) + REPLY_ROWS);
-    let (plain, _) = with(usual_rows, 0).map_err(Misfit::Memory)?;
+    let (plain, _) = with(PREFILL_ROWS, 0).map_err(Misfit::Memory)?;
     let losing_nothing = |(rows, units)| {
         let (larger, step_fits) = with(rows, units).ok()?;
         let keeps_context = config.is_enough_context(larger.memory.context, model.context);
         (step_fits && keeps_context && larger.vision_bytes >= plain.vision_bytes).then_some(larger)
     };
     // A split is calibrated for the usual chunk size.
-    let splits = (1..=most_units).rev().map(|units| (usual_rows, units));
-    let large_steps = backend.info().large_prefill_rows.map(|rows| (usual_rows.max(rows + REPLY_ROWS), 0));
+    let splits = (1..=most_units).rev().map(|units| (PREFILL_ROWS, units));
+    let large_steps = backend.info().large_prefill_rows.map(|rows| (rows, 0));
     Ok(splits.chain(large_steps).find_map(losing_nothing).unwrap_or(plain))
 }
 
@@ -140,25 +153,12 @@ fn place_encoder(
     // The rows that the host adds, and the results.
     let padded =
         Footprint { scratch: padded.scratch + host_bytes + 2 * rows * model.width() * size_of::<f32>(), ..padded };
-    let plan = MemoryPlan::new(
-        padded,
-        (model.vocab_size, paged),
-        Some(paged),
-        config.max_memory.or(device.own),
-        device.shared,
-    );
+    let plan =
+        MemoryPlan::new(padded, (model.vocab_size, paged), Some(paged), device.limit(config.max_memory), device.shared);
     let (plan, cache) =
         (plan.map_err(|shortfall| Shortfall { context, fits: 0, ..shortfall })?, MemoryPlan::cache_for(padded, paged));
     let memory = MemoryPlan { limit: plan.limit - plan.cache + cache, cache, context };
-    Ok(Placement {
-        backend,
-        limits,
-        footprint,
-        memory,
-        cache_padding: 0,
-        vision_bytes: 0,
-        no_split: "it is an encoder",
-    })
+    Ok(Placement::new(backend, limits, footprint, memory, "it is an encoder"))
 }
 
 /// Plans in the device's padded sizes, with `reserved` bytes left free. The plan's cache is without that padding.
@@ -178,7 +178,7 @@ fn plan_memory(
         usize::try_from(bytes as u128 * by.max(1) as u128 / over.max(1) as u128).unwrap_or(usize::MAX)
     };
     let plan = |limit| MemoryPlan::new(padded, (model.vocab_size, model.context), config.context, limit, device.shared);
-    let (mut found, most) = (plan(config.max_memory.or(device.own))?, scale(most_cache, with, without));
+    let (mut found, most) = (plan(device.limit(config.max_memory))?, scale(most_cache, with, without));
     // The default model is chosen to fill a GPU's share of memory, so an agent's context may need more than half the rest.
     let wanted = AGENT_CONTEXT.min(model.context);
     if is_gpu && found.context < wanted && config.context.or(config.max_memory).or(device.own).is_none() {
@@ -200,6 +200,8 @@ mod tests {
 
     use super::*;
     use crate::config::Device;
+    use crate::error::{UnusedGpu, Warning, WhyUnused};
+    use crate::plan::place;
     use crate::testing::{host_with_card, llama};
 
     #[test]
@@ -233,13 +235,14 @@ mod tests {
         let output = model.program.push(Op::swiglu(input, [gate, up, down]));
         let shape = dewar_program::Attention::new(1, 1, 256);
         model.program.push(Op::attention([output; 3], shape));
+        let source = crate::ModelSource::local(std::path::Path::new("unused"));
         let plan = |splits: bool, context| {
             let config = ModelConfig { ffn_split: splits.then_some(Share::Auto), context, ..ModelConfig::default() };
-            let Placement { limits, memory, .. } = place(&backends, &config, &model).unwrap().chosen;
+            let Placement { limits, memory, .. } = place(&backends, &config, &model, &source).unwrap().chosen;
             (memory.context, limits.split_channels)
         };
         let whole = ModelConfig { context: Some(model.context), ..ModelConfig::default() };
-        let Err(Misfit::Memory(Shortfall { fits: longest, .. })) = place(&backends, &whole, &model) else {
+        let Err(Misfit::Memory(Shortfall { fits: longest, .. })) = place(&backends, &whole, &model, &source) else {
             panic!("the card holds the whole context");
         };
         let ((_, none), (shorter, most)) = (plan(false, None), plan(true, None));

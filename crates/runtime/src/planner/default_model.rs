@@ -19,7 +19,7 @@ impl Planner<'_> {
     ) -> Result<LoadPlan, PlanError> {
         let budget = MemoryBudget::new(self.host, config);
         let fetch = |entry: &Entry| open(entry, self.resolve_repo(&entry.repo(), config.no_downloads)?);
-        let (mut tried, observer) = (budget.default_entry(), self.observer);
+        let (mut tried, observer) = (budget.default_entry(self.host), self.observer);
         if config.no_downloads.is_some() {
             let Some((entry, source)) = self.best_stored(config, None) else { return fetch(tried) };
             observer.notice(Notice::Chose(DefaultModel::BestStored(entry)));

@@ -14,6 +14,7 @@ use crate::host::Host;
 use crate::observer::{Notice, Observer};
 use crate::plan::{LoadPlan, Placement, plan};
 use crate::source::ModelSource;
+use crate::speed::USABLE_SPEED;
 
 #[derive(Clone, Copy)]
 pub struct Planner<'a> {
@@ -76,18 +77,26 @@ impl Planner<'_> {
 
     fn prepare(self, config: &ModelConfig, weights: Weights) -> Result<LoadPlan, PlanError> {
         let open = |entry: Option<&Entry>, source| self.with_source(&config.as_in(entry), &source, weights);
-        let plan = match &config.model {
+        let mut plan = match &config.model {
             Some(model) => {
                 let entry = Entry::aliased(&model.to_string_lossy()).filter(|_| !model.exists());
                 open(entry, self.resolve(model, config.no_downloads)?)
             }
             None => self.open_default(config, |entry, source| open(Some(entry), source)),
         };
+        plan.iter_mut().for_each(|plan| plan.warnings.extend(self.slowness(plan)));
         // A GPU that was passed over may be the very reason why there is no plan.
         let about_gpu: Vec<_> = self.host.unused_gpus().cloned().map(Warning::GpuNotUsed).collect();
         let about_plan = plan.iter().flat_map(|plan| &plan.warnings);
         about_gpu.iter().chain(about_plan).for_each(|warning| self.observer.notice(Notice::Warning(warning)));
         plan
+    }
+
+    fn slowness(self, plan: &LoadPlan) -> Option<Warning> {
+        let bytes =
+            Some(plan.token_bytes()).filter(|bytes| plan.check_generates().is_ok() && !bytes.is_surely_usable())?;
+        let speed = bytes.speed(self.host).filter(|&speed| speed < USABLE_SPEED)?;
+        Some(Warning::Slow { model: plan.source.name.clone(), speed, is_streamed: bytes.disk > 0 })
     }
 
     fn with_source(self, config: &ModelConfig, model: &ModelSource, weights: Weights) -> Result<LoadPlan, PlanError> {

@@ -12,7 +12,7 @@ const LOOK_EVERY: Duration = Duration::from_millis(200);
 /// The loaded models in the machine's memory, or in a card's.
 fn held(entries: &[Entry], is_on_card: bool) -> Vec<(usize, ModelMemory)> {
     let all = entries.iter().enumerate().filter_map(|(index, entry)| Some((index, entry.loaded.as_ref()?.info.memory)));
-    all.filter(|(_, memory)| memory.is_on_card == is_on_card).collect()
+    all.filter_map(|(index, memory)| Some((index, memory.part(is_on_card)?))).collect()
 }
 
 /// Of the sizes in order of preference, the first ones that free `missing` bytes, less any that is not needed for it.
@@ -28,6 +28,11 @@ fn victims(sizes: &[(usize, usize)], missing: usize) -> Vec<usize> {
 impl Models {
     /// Evicts the least recently used, and idle ones first. A busy one finishes its replies. `None` if the waiter left.
     pub(super) fn make_room(&self, needed: ModelMemory, is_wanted: &dyn Fn() -> bool) -> Option<()> {
+        let mut parts = [false, true].into_iter().filter_map(|is_on_card| needed.part(is_on_card));
+        parts.try_for_each(|part| self.make_room_in_one_memory(part, is_wanted))
+    }
+
+    fn make_room_in_one_memory(&self, needed: ModelMemory, is_wanted: &dyn Fn() -> bool) -> Option<()> {
         let (budget, mut entries) = (self.library.get()?.budget(needed.is_on_card), self.lock());
         loop {
             let mut sizes =
@@ -69,13 +74,14 @@ impl Models {
         let (Some(library), entries) = (self.library.get(), self.entries()) else { return };
         for is_on_card in [false, true] {
             let mut all = held(&entries, is_on_card);
-            all.extend(newcomer.filter(|memory| memory.is_on_card == is_on_card).map(|memory| (usize::MAX, memory)));
+            all.extend(newcomer.and_then(|memory| memory.part(is_on_card)).map(|memory| (usize::MAX, memory)));
             let mut spare =
                 library.budget(is_on_card).saturating_sub(all.iter().map(|(_, memory)| memory.least()).sum());
             all.sort_by_key(|(_, memory)| memory.most_cache - memory.least_cache);
             for (left, (index, memory)) in (1..=all.len()).rev().zip(all) {
                 let more = (spare / left).min(memory.most_cache - memory.least_cache);
                 let loaded = entries.get(index).and_then(|entry| entry.loaded.as_ref());
+                let loaded = loaded.filter(|_| memory.most_cache > 0);
                 loaded.inspect(|loaded| loaded.service.engine.limit_cache(memory.least_cache + more));
                 spare -= more;
             }

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use dewar_runtime::{Holdings, Host, ModelLibrary, PlanError};
-use dewar_server::{Library, Models};
+use dewar_server::{Library, ModelMemory, Models};
 
 use crate::args::ServeArgs;
 use crate::ui::progress::Terminal;
@@ -17,8 +17,12 @@ pub fn load(args: &ServeArgs, host: Arc<Host>, models: &Models, address: SocketA
     let (mut lines, mut first, mut used) = (Vec::new(), None, [0; 2]);
     for plan in plans {
         let (memory, name, context) = (plan.memory(), plan.source.name.clone(), plan.context());
-        let used = &mut used[usize::from(memory.is_on_card)];
-        if first.is_some() && *used + memory.least() > library.budget(memory.is_on_card) {
+        let with = [false, true]
+            .map(|is_on_card| used[usize::from(is_on_card)] + memory.part(is_on_card).map_or(0, ModelMemory::least));
+        let overflows = |is_on_card| {
+            memory.part(is_on_card).is_some() && with[usize::from(is_on_card)] > library.budget(is_on_card)
+        };
+        if first.is_some() && [false, true].into_iter().any(overflows) {
             models.add(library.describe(&name).map_err(anyhow::Error::msg)?);
             lines.push(format!("Also      {name}, which takes the place of others when it is asked for"));
             continue;
@@ -28,7 +32,7 @@ pub fn load(args: &ServeArgs, host: Arc<Host>, models: &Models, address: SocketA
             None => first = Some(banner::model(&model, address)),
             Some(_) => lines.push(format!("Also      {name} on {}, with a context of {context} tokens", model.place)),
         }
-        *used += memory.least();
+        used = with;
         models.add_loaded(model.service, model.info);
     }
     models.attach(Box::new(library));

@@ -47,12 +47,14 @@ fn build(config: &Config, root: &Weights) -> Result<Model> {
     let mut outputs = Vec::new();
     for (index, &has_attention) in attends.iter().enumerate() {
         let weights = body.at(&format!("layers.{index}"));
+        decoder.program.mark_layer_edge();
         if let Some(table) = with_ngrams.iter().position(|&id| id == (index + 1) as f64) {
             streams = ngrams::inject(&mut decoder, root, &weights.at("ple"), table, streams)?;
         }
         streams = layer(&mut decoder, &weights, streams, has_attention, index + 1 == attends.len())?;
         outputs.push(streams);
     }
+    decoder.program.mark_layer_edge();
     let mixed = mix(&mut decoder, &body.at("hyper_connection_mixer"), streams, false)?.0;
     decoder.finish(&outer, embedding, outputs, [mixed, streams])
 }

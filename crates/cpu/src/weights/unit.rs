@@ -1,18 +1,13 @@
-//! Repacks weight matrices into panels, in one arena and in the order that a step reads them.
+//! How a matrix is repacked into panels, and where they lie.
 
-use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::LazyLock;
 
-use dewar_formats::{self as formats, Encoding, IqBlock, IqType, Matrix, MatrixId, QuantRow, Scheme};
+use dewar_formats::{self as formats, Encoding, IqBlock, IqType, Matrix, QuantRow, Scheme};
 use dewar_kernels::{
     Codebook, Codes, Float, HADAMARD_SIZE, IqCodebook, IqGroup, Kernels, Layout, Levels, PANEL, Panel, RowParts,
     SubScales, TrellisGroup,
 };
-use dewar_program::StepError;
-use rayon::prelude::*;
-
-use crate::memory::Memory;
 
 const _: () = assert!(HADAMARD_SIZE == formats::HADAMARD_SIZE);
 
@@ -46,7 +41,7 @@ impl Unit {
         }
     }
 
-    fn size(&self) -> usize {
+    pub(super) fn size(&self) -> usize {
         match self {
             Self::Panel(panel) => panel.size(),
             Self::IqCodebook(codebook, panel) => codebook.size(panel),
@@ -57,6 +52,10 @@ impl Unit {
     /// How many panels' worth of outputs it has.
     pub fn panels(&self) -> usize {
         if matches!(self, Self::Trellis(_)) { HADAMARD_SIZE / PANEL } else { 1 }
+    }
+
+    pub(super) fn rows(&self, matrix: &Matrix, units: Range<usize>) -> Range<usize> {
+        units.start * self.panels() * PANEL..matrix.rows().min(units.end * self.panels() * PANEL)
     }
 
     /// `None` if it multiplies floats.
@@ -74,7 +73,9 @@ impl Unit {
         }
     }
 
-    fn pack(&self, matrix: &Matrix, rows: Range<usize>, out: &mut [u8]) {
+    /// Packs the unit of `matrix` with this index. `out` is zeroed.
+    pub(super) fn pack(&self, matrix: &Matrix, index: usize, out: &mut [u8]) {
+        let rows = self.rows(matrix, index..index + 1);
         match (self, matrix.encoding()) {
             (Self::Trellis(shape), _) => {
                 let (trellis, group) = matrix.trellis_group(rows.start);
@@ -144,18 +145,18 @@ fn layout(scheme: Scheme) -> Layout {
     Layout::Codes(Codes { bits: scheme.bits, levels, group_size, float, sub_scales })
 }
 
-/// Where a matrix lies in the arena. Its last panel is padded with zeros.
+/// Where a matrix lies in the arena, or in its expert's slab. Its last panel is padded with zeros.
 #[derive(Clone, Copy)]
 pub struct Packed {
     pub unit: Unit,
     pub panels: usize,
-    start: usize,
+    pub(super) start: usize,
     /// The distance between units.
-    stride: usize,
+    pub(super) stride: usize,
 }
 
 impl Packed {
-    fn range(&self, unit: usize) -> Range<usize> {
+    pub(super) fn range(&self, unit: usize) -> Range<usize> {
         let start = self.start + unit * self.stride;
         start..start + self.unit.size()
     }
@@ -176,71 +177,5 @@ impl Packed {
             }
             Unit::Trellis(_) => unreachable!("`Program::push` takes no such table"),
         }
-    }
-}
-
-/// Assigns all offsets before it packs anything, so that the arena is allocated once.
-#[derive(Default)]
-pub struct Packer {
-    matrices: Vec<(Matrix, Packed)>,
-    known: HashMap<MatrixId, Packed>,
-    size: usize,
-}
-
-impl Packer {
-    pub fn place(&mut self, matrix: &Matrix) -> Packed {
-        self.interleave([matrix])[0]
-    }
-
-    /// Places matrices of one height unit by unit, for a task that reads one of each. Matrices that were placed
-    /// before, as a tied head is, keep their places.
-    pub fn interleave<const N: usize>(&mut self, matrices: [&Matrix; N]) -> [Packed; N] {
-        let (known, units) = (matrices.map(|matrix| self.known.get(&matrix.id())), matrices.map(Unit::of));
-        if known.iter().all(Option::is_some) {
-            return known.map(|known| *known.expect("it was found"));
-        }
-        if units.iter().any(|unit| unit.panels() != units[0].panels()) {
-            return matrices.map(|matrix| self.place(matrix));
-        }
-        let (panels, stride) = (matrices[0].rows().div_ceil(PANEL), units.iter().map(Unit::size).sum());
-        let mut start = self.size;
-        self.size += panels.div_ceil(units[0].panels()) * stride;
-        matrices.map(|matrix| {
-            assert_eq!(matrix.rows(), matrices[0].rows());
-            let packed = Packed { unit: Unit::of(matrix), panels, start, stride };
-            start += packed.unit.size();
-            self.matrices.push((matrix.clone(), packed));
-            self.known.entry(matrix.id()).or_insert(packed);
-            packed
-        })
-    }
-
-    pub fn size(&self) -> usize {
-        self.size
-    }
-
-    /// The most working memory that a thread needs for any of the matrices.
-    pub fn scratch_size(&self, rows: usize) -> usize {
-        self.matrices.iter().map(|(_, packed)| packed.unit.scratch_size(rows)).max().unwrap_or(0)
-    }
-
-    pub fn pack(self) -> Result<Memory, StepError> {
-        // The file's pages are let go a batch at a time, so that loading needs little more memory than serving.
-        const BATCH_BYTES: usize = 4 << 20;
-        let arena = Memory::new(self.size)?;
-        self.matrices.par_iter().for_each(|(matrix, packed)| {
-            let (batch, outputs) = (BATCH_BYTES.div_ceil(packed.stride), packed.unit.panels() * PANEL);
-            let (units, rows) =
-                (matrix.rows().div_ceil(outputs), |from, to| from * outputs..matrix.rows().min(to * outputs));
-            (0..units).into_par_iter().step_by(batch).for_each(|first| {
-                let end = units.min(first + batch);
-                for index in first..end {
-                    // SAFETY: `interleave` gave each unit of each matrix a range of its own.
-                    packed.unit.pack(matrix, rows(index, index + 1), unsafe { arena.write(packed.range(index)) });
-                }
-                matrix.release_rows(rows(first, end));
-            });
-        });
-        Ok(arena)
     }
 }
