@@ -79,9 +79,8 @@ def streaming(args: argparse.Namespace, own: list[object], peer: list[object], h
     with cgroup(limit) as inside:
         doctor = [str(word) for word in [*inside, DEWAR, "doctor", "--json", "--model", args.model]]
         report = json.loads(subprocess.run(doctor, check=True, capture_output=True).stdout)
-    print(
-        f"{report['machine']['cpu']}, in {limit >> 20} MiB. The disk reads {report['model']['disk_bandwidth'] / 1e9:.2f} GB/s."
-    )
+    cpu, disk = report["machine"]["cpu"], report["model"]["disk_bandwidth"] / 1e9
+    print(f"{cpu}, in {limit >> 20} MiB. The disk reads {disk:.2f} GB/s.")
     for phase, name in enumerate(["Prompts", "Replies"]):
         ours, theirs = ([speeds[engine][phase] for speeds in rounds] for engine in [0, 1])
         ratios = [mine / other for mine, other in zip(ours, theirs, strict=True)]

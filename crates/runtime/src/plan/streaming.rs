@@ -14,6 +14,8 @@ use crate::config::{AGENT_CONTEXT, ModelConfig};
 /// Each chunk of a prompt reads nearly all experts, so the largest that fits is taken.
 pub const STREAMED_PREFILL_ROWS: [usize; 4] = [2048, 1024, 512, PREFILL_ROWS];
 
+const MARGIN: usize = 96 << 20;
+
 impl Streamable {
     /// With no more experts in memory than there must be.
     pub fn least(self, whole: Footprint) -> Footprint {
@@ -22,6 +24,8 @@ impl Streamable {
 
     /// With a `cache` of so many bytes, and `spare` ones beyond it and the `least` footprint.
     pub fn with(self, whole: Footprint, cache: usize, spare: usize) -> (Footprint, Streamed) {
+        // Experts fill the plan at once, so a part is kept back for what lies outside it, such as a GPU driver's code.
+        let spare = spare - (spare / 8).min(MARGIN);
         let cached = (self.least_experts + spare).min(self.experts);
         let streamed =
             Streamed { bytes: self.experts, cached, room: self.activations + cache + spare, file_bytes: whole.weights };
