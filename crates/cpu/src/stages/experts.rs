@@ -45,8 +45,14 @@ pub struct Prefetch {
 impl Prefetch {
     pub fn run(&self, context: &Context, pool: &mut Pool<Scratch>) {
         let Slabs::Streamed(cache) = context.slabs else { return };
-        // SAFETY: an earlier stage finished the logits.
-        let route = |row, _: &mut _| self.routing.route(unsafe { context.buffers.read_row(self.logits, row) });
+        let route = |row, _: &mut _| {
+            // SAFETY: an earlier stage finished the logits.
+            let mut routes = self.routing.route(unsafe { context.buffers.read_row(self.logits, row) });
+            // The weakest guesses are wrong too often to be worth the disk's time.
+            routes.sort_by(|a, b| b.1.total_cmp(&a.1));
+            routes.truncate(routes.len() - routes.len() / 4);
+            routes
+        };
         let mut votes = vec![0.0; self.slabs.len()];
         for (expert, weight) in pool.map(context.buffers.rows(self.logits), route).concat() {
             votes[expert] += weight.abs();

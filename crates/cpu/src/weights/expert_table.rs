@@ -10,7 +10,7 @@ use dewar_program::StepError;
 use crate::memory::Memory;
 
 /// What is left of an expert's score after one more token.
-const DECAY: f32 = 0.97;
+const DECAY: f32 = 0.99;
 /// One to compute with, and one to read into.
 const LEAST_CHUNKS: usize = 2;
 
@@ -223,7 +223,7 @@ mod tests {
         assert_eq!(serve(&mut table, &[4], &[]), [4]);
         assert_eq!(serve(&mut table, &[0, 1, 2, 4], &[]), [0; 0]);
         // Old uses fade, so what was read last is then worth more.
-        table.age(200.0);
+        table.age(1000.0);
         assert_eq!([5, 5, 6, 7, 5, 6].map(|expert| serve(&mut table, &[expert], &[]).len()), [1, 0, 1, 1, 0, 0]);
     }
 
