@@ -22,7 +22,7 @@ from typing import Any
 
 from bench_servers import DEWAR, ask, served, spread
 
-PROMPT_CHARACTERS, REPLY_TOKENS, CONTEXT = 4000, 64, 4096
+PROMPT_CHARACTERS, REPLY_TOKENS, CONTEXT = 4000, 32, 4096
 TOPICS = ["exceptions", "objects", "naming", "compound", "calls", "import", "function", "class", "execmodel"]
 
 

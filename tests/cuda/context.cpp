@@ -1,5 +1,6 @@
 // The stand-in's device, its primary context and its streams.
 
+#include <algorithm>
 #include <chrono>
 #include <cstdio>
 #include <cstdlib>
@@ -22,15 +23,19 @@ std::mutex lock;
 CUresult loss;
 
 static bool is_initialized;
-static CUctx_st primary;
+static CUctx_st primary[MOST_CARDS];
 static thread_local CUcontext current;
 
 size_t setting(const char* name, size_t usual) { return getenv(name) ? strtoull(getenv(name), nullptr, 10) : usual; }
 
 void require_context() { REQUIRE(current && current->holders > 0, "the thread has no live context"); }
 
+int current_card() { return current - primary; }
+
+static int cards() { return std::min<int>(setting("STAND_IN_CARDS", 1), MOST_CARDS); }
+
 static void require_device(CUdevice device) {
-    REQUIRE(is_initialized && device == 0, "cuInit has not given this device");
+    REQUIRE(is_initialized && device >= 0 && device < cards(), "cuInit has not given this device");
 }
 
 CUresult cuInit(unsigned flags) {
@@ -48,7 +53,7 @@ CUresult cuDriverGetVersion(int* version) {
 
 CUresult cuDeviceGetCount(int* count) {
     require_device(0);
-    *count = 1;
+    *count = cards();
     return CUDA_SUCCESS;
 }
 
@@ -77,16 +82,17 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
     const std::lock_guard guard(lock);
     require_device(device);
-    (*context = &primary)->holders++;
+    (*context = &primary[device])->holders++;
     return CUDA_SUCCESS;
 }
 
 CUresult cuDevicePrimaryCtxRelease(CUdevice device) {
     const std::lock_guard guard(lock);
     require_device(device);
-    REQUIRE(primary.holders-- > 0, "the primary context was released more often than it was retained");
+    REQUIRE(primary[device].holders-- > 0, "the primary context was released more often than it was retained");
     const bool is_clean = !has_memory() && Live<CUstream_st>::all.empty();
-    REQUIRE(primary.holders > 0 || loss || is_clean, "the context was reset with memory or streams in it");
+    const bool is_held = std::any_of(primary, primary + MOST_CARDS, [](CUctx_st it) { return it.holders > 0; });
+    REQUIRE(is_held || loss || is_clean, "the context was reset with memory or streams in it");
     return CUDA_SUCCESS;
 }
 

@@ -3,7 +3,8 @@
 //
 // Work is put off until its stream is waited for, and new memory is filled with NaNs. These variables set it up:
 //
-//     STAND_IN_MEMORY        The card's bytes. The default is 8 GiB.
+//     STAND_IN_CARDS         How many cards there are, up to 4. The default is 1.
+//     STAND_IN_MEMORY        Each card's bytes. The default is 8 GiB.
 //     STAND_IN_FREE_MEMORY   The bytes that can really be allocated, as if another program had taken the rest unseen.
 //     STAND_IN_LOSS_FILE     Once this file exists, the next kernel is lost, and the device with it.
 //     STAND_IN_DRIVER        The CUDA version of the driver. The default is 12000.
@@ -35,7 +36,11 @@
 extern std::mutex lock;
 extern CUresult loss;
 
+constexpr int MOST_CARDS = 4;
+
 void require_context();
+// That of the calling thread's context.
+int current_card();
 size_t setting(const char* name, size_t usual);
 
 // The handles of one kind that have not been destroyed.

@@ -2,6 +2,7 @@
 
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <cstring>
 #include <map>
 
@@ -11,8 +12,9 @@ namespace {
 
 constexpr size_t PAGE = 4096;
 using Allocations = std::map<CUdeviceptr, size_t>;
-Allocations on_device, pinned;
-size_t used;
+// No card can reach another's memory.
+Allocations on_device[MOST_CARDS], pinned;
+size_t used[MOST_CARDS];
 
 size_t rounded(size_t size, size_t unit) { return (size + unit - 1) / unit * unit; }
 size_t total_memory() { return setting("STAND_IN_MEMORY", 8ul << 30); }
@@ -58,29 +60,32 @@ void unmap_guarded(char* start, size_t size) {
 }
 
 void require_device_memory(CUdeviceptr start, size_t size) {
-    require_within(on_device, start, size, "a range is not within one live allocation of the device's memory");
+    require_within(on_device[current_card()], start, size, "a range is not within one live allocation of the device's memory");
 }
 
-bool has_memory() { return !on_device.empty() || !pinned.empty(); }
+bool has_memory() {
+    return std::any_of(used, used + MOST_CARDS, [](size_t bytes) { return bytes > 0; }) || !pinned.empty();
+}
 
 CUresult cuMemGetInfo(size_t* free, size_t* total) {
     IN_CONTEXT;
-    *total = total_memory(), *free = *total - used;
+    *total = total_memory(), *free = *total - used[current_card()];
     return CUDA_SUCCESS;
 }
 
 CUresult cuMemAlloc(CUdeviceptr* start, size_t size) {
     IN_CONTEXT;
     if (size == 0) return CUDA_ERROR_INVALID_VALUE;
-    if (used + size > setting("STAND_IN_FREE_MEMORY", total_memory())) return CUDA_ERROR_OUT_OF_MEMORY;
-    *start = allocate(on_device, size), used += size;
+    size_t& taken = used[current_card()];
+    if (taken + size > setting("STAND_IN_FREE_MEMORY", total_memory())) return CUDA_ERROR_OUT_OF_MEMORY;
+    *start = allocate(on_device[current_card()], size), taken += size;
     return CUDA_SUCCESS;
 }
 
 // It does not wait for work that uses the memory, since the documents do not promise that it would.
 CUresult cuMemFree(CUdeviceptr start) {
     IN_CONTEXT;
-    used -= release(on_device, start);
+    used[current_card()] -= release(on_device[current_card()], start);
     return CUDA_SUCCESS;
 }
 

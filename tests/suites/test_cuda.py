@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import urllib.error
 import urllib.request
@@ -106,6 +107,34 @@ def test_under_auto_the_cpu_takes_over_after_a_loss_and_when_memory_runs_out(aut
     command = [DEWAR, "run", "--model", FIXTURES / "llama", "--device", "gpu", "Hi"]
     failed = subprocess.run(command, capture_output=True, text=True)
     assert failed.returncode == 1 and "out of memory" in failed.stderr and "Stand-in" not in failed.stderr
+
+
+def test_cards_and_the_cpu_share_a_model_and_each_division_has_a_cache_of_its_own(monkeypatch, tmp_path):
+    def served(*more):
+        with serve(model, *flags, *more) as server:
+            reply = server.post("/v1/completions", **REQUEST | dict(prompt=list(range(1, 300)) * 2, max_tokens=4))
+            status = server.status()
+            server.process.terminate()
+            server.process.wait()
+        return status["offload"], reply["timings"]["cache_n"] > 0, reply["choices"][0]["logprobs"]
+
+    monkeypatch.setenv("DEWAR_HOME", str(tmp_path / "home"))
+    model, flags = FIXTURES / "qwen3_5_moe-mlx-mixed", ["--device", "gpu", "--language-only", "--context", "640"]
+    division = dict(cpu_layers=1, cpu_moe_layers=2, gpu_layers=[1])
+    first, again = (served("--cpu-moe", "--gpu-layers", "1") for _ in range(2))
+    assert (first[:2], again) == ((division, False), (division, True, first[2]))
+
+    # The driver's margin is 256 MiB.
+    monkeypatch.setenv("STAND_IN_MEMORY", str(257 << 20))
+    refused = doctor(model.name, *flags[2:], "--gpu-layers", "all", "--cpu-moe", "0")
+    needed = int(re.search(r"needs (\d+) MiB .* the GPU can hold 1 MiB", refused.stderr)[1])
+    monkeypatch.setenv("STAND_IN_MEMORY", str((256 + needed - 2) << 20))
+    assert re.search(r"Layout    Stand-in on CUDA: \d layers?.*\n +cpu: ", doctor(model.name, *flags[2:]).stdout)
+    monkeypatch.setenv("STAND_IN_CARDS", "2")
+    offload, is_cached, logprobs = served()
+    assert (offload["cpu_layers"], offload["cpu_moe_layers"], len(offload["gpu_layers"]), is_cached) == (0, 0, 2, False)
+    monkeypatch.delenv("STAND_IN_MEMORY")
+    assert served() == (None, False, logprobs)
 
 
 @pytest.mark.slow

@@ -77,7 +77,8 @@ def test_the_report_passes_and_its_tuning_is_used_and_changes_no_bit(tmp_path):
     speed = report("speed", "--peer", os.environ["LLAMA_CPP_BIN"])
     assert speed[0]["tuning"] == turned
     races = [line for line in speed if "phase" in line]
-    assert len(races) == 18 and all(line["speeds"][0] > 0 and line["peer_best_speeds"][0] > 0 for line in races)
+    assert [line["cpu_moe"] for line in races] == [0] * 18 + [4] * 3 + [2] * 3
+    assert all(line["speeds"][0] > 0 and line["peer_best_speeds"][0] > 0 for line in races)
     assert any(kernel["seconds"] > 0 for line in speed for kernel in line.get("profile", []))
     assert [json.loads(line) for line in file.read_text().splitlines()] == parity + tuning + speed
     assert [path.name for path in (tmp_path / "home").glob("bench-*")] == []

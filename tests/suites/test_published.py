@@ -149,3 +149,18 @@ def test_a_publishers_template_has_its_format_and_shows_past_calls(name, kind, w
         on, off = (server.post("/apply-template", **asked, enable_thinking=think)["prompt"] for think in [True, False])
     assert model["tool_format"] == kind and (on != off) == (kind != "llama3")
     assert all(text in prompt for text in [written, "Sleet", "A city's weather"]), prompt
+
+
+def test_granite_streams_its_experts_within_its_memory_and_with_the_same_bits(model, windows):
+    if "granite" not in str(model["folder"]):
+        pytest.skip("it has no experts")
+    found = []
+    for flags in [[], ["--max-memory", "1434MiB"]]:
+        with serve(model["folder"], "--cache-disk", "off", "--packed-disk", "auto", *flags) as server:
+            bodies = [
+                dict(prompt=ids, max_tokens=16, temperature=0, logprobs=2) for ids in [sum(windows * 2, []), *windows]
+            ]
+            found.append([server.post("/v1/completions", **body)["choices"] for body in bodies])
+            streaming, peak = server.status()["streaming"], server.peak_memory()
+    print(f"a peak of {peak >> 20} MiB, and {streaming}")
+    assert found[0] == found[1] and streaming["bytes_read"] > streaming["expert_bytes"] and peak <= 1434 << 20

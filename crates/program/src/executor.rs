@@ -26,6 +26,19 @@ impl Footprint {
         Self { weights: 0, scratch: 0, page, slot, window_page, window: program.window(), rows }
     }
 
+    /// Of a pipeline's parts together.
+    pub fn joined(parts: impl IntoIterator<Item = Self>) -> Self {
+        parts.into_iter().fold(Self::default(), |sum, part| Self {
+            weights: sum.weights + part.weights,
+            scratch: sum.scratch + part.scratch,
+            page: sum.page + part.page,
+            slot: sum.slot + part.slot,
+            window_page: sum.window_page + part.window_page,
+            window: sum.window.max(part.window),
+            rows: sum.rows.max(part.rows),
+        })
+    }
+
     /// For each kind of state.
     pub fn sizes(self) -> [usize; 3] {
         [self.page, self.slot, self.window_page]

@@ -23,10 +23,10 @@ pub use image::{Image, ImageSpan, ImageStyle};
 pub use image_config::{Filter, ImageConfig, ImageMarkup, Sizing};
 pub use op::{
     Activation, Attention, Conv, DeltaRule, DynamicConv, ExpertBiases, Experts, Function, Glu, Indexer, KeySharing,
-    Linear, Lookup, MambaScan, Mask, Ngrams, Norm, Op, Reach, Rope, Routing, Scoring, Temperature, Value,
+    Linear, Lookup, MambaScan, Mask, Ngrams, Norm, Op, Reach, Rope, Routing, Scoring, Shape, Temperature, Value,
 };
 pub use pipeline::{Offload, Part, Pipeline, Pipelined};
-pub use program::{PASS_OUTPUTS, Program, Shape, ShortHead};
+pub use program::{PASS_OUTPUTS, Program, ShortHead};
 pub use split::{ByteMatrix, SIGN_HASH, SecondDevice, SplitShape, StagedBlock, hadamard_rotate};
 pub use step::{
     Branch, Logits, PAGE_TOKENS, PAGES, PageId, RecurrentSlot, SLOTS, STATE_KINDS, Segment, StateId, Step,

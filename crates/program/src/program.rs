@@ -5,14 +5,7 @@ use std::sync::Arc;
 
 use dewar_formats::{Encoding, Matrix, Source};
 
-use crate::{Attention, Experts, Indexer, Linear, Op, PAGE_TOKENS, PAGES, Reach, Value, WINDOW_PAGES};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Shape {
-    pub width: usize,
-    /// Whether the value has only the rows that `SelectRows` kept.
-    pub selected: bool,
-}
+use crate::{Attention, Experts, Indexer, Linear, Op, PAGE_TOKENS, PAGES, Reach, Shape, Value, WINDOW_PAGES};
 
 /// The most outputs in a step of a drafter's pass.
 pub const PASS_OUTPUTS: usize = 32;

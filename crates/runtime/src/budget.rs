@@ -157,6 +157,8 @@ fn smallest() -> &'static Entry {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::gpus::{Choice, Speedup};
+    use crate::testing::host;
 
     #[test]
     fn more_memory_gets_a_better_entry_and_a_longer_context_a_smaller_one() {
@@ -171,5 +173,34 @@ mod tests {
             ["none", "smol:135m", "smol:360m", "smol3:4bit", "smol3", "4b", "9b", "35b", "35b", "flash-next"]
         );
         assert_eq!([best(12, Some(131_072)), best(2, Some(16_384))], ["4b", "none"]);
+    }
+
+    #[test]
+    fn a_model_beyond_one_memory_is_the_default_if_it_is_brisk_or_no_slower() {
+        // In GiB and in GB/s. The card is six times as fast as the CPU.
+        let default = |[ram, card, disk]: [usize; 3], rates: [f64; 2]| {
+            let host = Host { bandwidths: rates.map(|rate| Some(rate * 1e9).into()), ..host(Device::Auto) };
+            host.gpu
+                .get_or_init(|| Choice { speedup: Some(Speedup { prefill: 20.0, decode: 6.0 }), ..Choice::default() });
+            let (on_cpu, on_gpu, on_disk) =
+                (Some((ram << 30) / 4 * 3), (card > 0).then_some(card << 30), (disk as u64) << 30);
+            let budget =
+                MemoryBudget { on_cpu, on_gpu, is_card: card > 0, on_disk, quota: on_disk, ..MemoryBudget::default() };
+            budget.default_entry(&host).alias
+        };
+        for (machine, rates, expected) in [
+            ([32, 7, 0], [60.0, 3.0], "35b"),
+            ([16, 7, 100], [60.0, 5.0], "35b"),
+            ([16, 7, 100], [60.0, 0.5], "9b"),
+            ([16, 7, 100], [12.0, 0.5], "4b"),
+            ([16, 7, 30], [60.0, 5.0], "9b"),
+            ([128, 15, 0], [60.0, 3.0], "flash-next"),
+            ([64, 15, 500], [60.0, 3.0], "35b"),
+            ([16, 0, 100], [60.0, 7.0], "35b"),
+            ([16, 0, 100], [60.0, 0.5], "9b"),
+            ([16, 0, 0], [10.0, 3.0], "4b"),
+        ] {
+            assert_eq!(default(machine, rates), expected, "{machine:?} at {rates:?}");
+        }
     }
 }

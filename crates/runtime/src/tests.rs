@@ -10,7 +10,7 @@ use dewar_program::{Executor, Footprint, PAGE_TOKENS, Program};
 use crate::backend::{Backend, BackendInfo, MemoryNeeds, ReferenceBackend, StepLimits};
 use crate::gpus::{Card, Choice, Offered};
 use crate::plan::place;
-use crate::testing::{host, host_with_card, llama};
+use crate::testing::{host, host_with_card, llama, source};
 use crate::*;
 
 const GIB: usize = 1 << 30;
@@ -91,13 +91,13 @@ fn placed(host: &Host, alias: &str) -> (String, Option<Warning>) {
     let mut model = llama(&self::host(Device::Cpu)).0.model;
     (model.context, model.vocab_size) = (262_144, 248_320);
     let placed =
-        place(&backends, &ModelConfig::default(), &model, &ModelSource::local(std::path::Path::new("unused"))).unwrap();
+        place(&backends, &ModelConfig::default(), &model, &source("llama")).unwrap();
     assert!(placed.chosen.memory.context >= AGENT_CONTEXT, "{alias} gets {}", placed.chosen.memory.context);
     (placed.chosen.backend.info().device, placed.warning)
 }
 
 #[test]
-fn the_default_model_follows_the_memory_that_will_hold_it() {
+fn the_best_model_in_one_memory_follows_the_memory_that_will_hold_it() {
     let (integrated, level) = (Memory::Shared { budget: Some(16 * GIB) }, Speedup { prefill: 3.0, decode: 0.9 });
     let unbudgeted = Memory::Own { size: 16 * GIB, budget: None };
     for (ram, gpu, speedup, expected) in [
@@ -120,7 +120,7 @@ fn the_default_model_follows_the_memory_that_will_hold_it() {
         (128, mac(128), FASTER, ["flash-next", "gpu"]),
     ] {
         let host = machine(ram, gpu, speedup);
-        let alias = MemoryBudget::new(&host, &ModelConfig::default()).default_entry(&host).alias;
+        let alias = MemoryBudget::new(&host, &ModelConfig::default()).best().unwrap().alias;
         assert_eq!([alias, &placed(&host, alias).0], expected, "{ram} GiB and {gpu:?}");
     }
 }

@@ -3,6 +3,7 @@
 mod config;
 mod counts;
 mod item;
+mod offload;
 mod parity;
 mod runner;
 mod sequence;
@@ -40,7 +41,7 @@ impl Stage {
         let own = match self {
             Self::Parity => [("counts", 1)].into_iter().chain(MODELS.map(|name| (name, 4))).collect::<Vec<_>>(),
             Self::Tuning => knobs.iter().map(|knob| (knob.name, 2)).chain([("race", 1)]).collect(),
-            Self::Speed => MODELS.map(|name| (name, 8)).into(),
+            Self::Speed => MODELS.map(|name| (name, 8)).into_iter().chain([("cpu-moe", 6)]).collect(),
         };
         [("device", 1)].into_iter().chain(own).collect()
     }
@@ -116,6 +117,7 @@ fn try_item(config: &Config, host: &Host, name: &str) -> Result<()> {
     match (name, shape, adapter.methods()[0].knobs().iter().find(|knob| knob.name == name)) {
         ("device", ..) => describe(item, &adapter),
         ("counts", ..) => counts::run(item),
+        ("cpu-moe", ..) => offload::run(item, item.shapes()[1]),
         ("race", ..) => {
             let Speedup { prefill, decode } = host.race(&item.gpu, if item.is_toy { 512 } else { RACE_WIDTH })?;
             let summary = format!("{prefill:.2}x the CPU's speed for prompts, and {decode:.2}x for replies");

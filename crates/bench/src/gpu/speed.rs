@@ -21,15 +21,27 @@ const MICRO_BATCHES: [usize; 2] = [512, 2048];
 /// Two prompts' lengths, and the tokens to decode.
 type Work = [usize; 3];
 
+/// llama.cpp's side of a race.
+#[derive(Clone, Copy)]
+pub struct Rival<'a> {
+    pub peer: Option<&'a LlamaBench>,
+    /// The layers whose experts both engines leave to the CPU.
+    pub cpu_moe: usize,
+}
+
 fn ours(sequence: &mut Sequence, [short, long, decoded]: Work) -> Result<[f64; 3]> {
     let mut speed = |count: usize, chunk: usize| sequence.time(count, [chunk, 1]).map(|seconds| count as f64 / seconds);
     Ok([speed(short, PREFILL_ROWS)?, speed(long, PREFILL_ROWS)?, speed(decoded, 1)?])
 }
 
 /// Its speeds by default and at its best, and the name of its GPU.
-fn theirs(peer: &LlamaBench, [short, long, decoded]: Work, depth: usize) -> Result<([[f64; 3]; 2], String)> {
+fn theirs(
+    peer: &LlamaBench,
+    [short, long, decoded]: Work,
+    [depth, cpu_moe]: [usize; 2],
+) -> Result<([[f64; 3]; 2], String)> {
     let [usual, large] = MICRO_BATCHES;
-    let flags = format!("-fa 1 -p {short},{long} -n {decoded} -d {depth} -ub {usual},{large}");
+    let flags = format!("-fa 1 -p {short},{long} -n {decoded} -d {depth} -ub {usual},{large} -ncmoe {cpu_moe}");
     let tests = peer.tests(&flags.split(' ').collect::<Vec<_>>())?;
     let best = |most_batch: usize, prompt: usize| {
         let speeds = tests.iter().filter(|test| test.n_prompt == prompt && test.n_ubatch <= most_batch);
@@ -39,10 +51,10 @@ fn theirs(peer: &LlamaBench, [short, long, decoded]: Work, depth: usize) -> Resu
     Ok(([speeds(usual)?, speeds(large)?], tests[0].gpu_info.clone()))
 }
 
-fn side_by_side(
+pub fn side_by_side(
     item: &mut Item,
     sequence: &mut Sequence,
-    peer: Option<&LlamaBench>,
+    Rival { peer, cpu_moe }: Rival,
     work: Work,
     until: Instant,
 ) -> Result<()> {
@@ -53,7 +65,7 @@ fn side_by_side(
         || rounds.len() < item.config.rounds && Instant::now() + began.elapsed() / (rounds.len() as u32) < until
     {
         let found = ours(sequence, work)?;
-        let (speeds, gpu) = peer.map(|peer| theirs(peer, work, depth)).transpose()?.unzip();
+        let (speeds, gpu) = peer.map(|peer| theirs(peer, work, [depth, cpu_moe])).transpose()?.unzip();
         peers_gpu = gpu;
         rounds.push((found, speeds));
     }
@@ -68,10 +80,11 @@ fn side_by_side(
             format!(", {ratio:.2}x llama.cpp{device} ({:.2} to {:.2})", ratios[0], ratios[ratios.len() - 1])
         });
         let speed = median(speeds.iter().copied()).unwrap_or_default();
+        let offload = if cpu_moe > 0 { format!(" with --cpu-moe {cpu_moe}") } else { String::new() };
         item.record(
-            format!("{phase} of {} after {depth} tokens: {speed:.0} tok/s{beside}", work[index]),
+            format!("{phase} of {} after {depth} tokens{offload}: {speed:.0} tok/s{beside}", work[index]),
             json!({
-                "phase": phase, "tokens": work[index], "depth": depth, "speeds": speeds,
+                "phase": phase, "tokens": work[index], "depth": depth, "cpu_moe": cpu_moe, "speeds": speeds,
                 "peer_speeds": usual, "peer_best_speeds": best, "peer_gpu": peers_gpu,
             }),
         )?;
@@ -128,7 +141,7 @@ pub fn run(item: &mut Item, shape: Shape) -> Result<()> {
         // Deeper rounds take longer, so they get more of the time.
         let share = item.deadline.saturating_duration_since(Instant::now()) / (depths.len() - index + 1) as u32;
         let (until, mut sequence) = (Instant::now() + share, Sequence::new(&mut gpu, depth)?);
-        side_by_side(item, &mut sequence, peer.as_ref(), work, until)?;
+        side_by_side(item, &mut sequence, Rival { peer: peer.as_ref(), cpu_moe: 0 }, work, until)?;
         few_rows(item, &mut sequence)?;
         [1, work[0]].into_iter().try_for_each(|rows| profile(item, &mut gpu, depth, rows))?;
     }

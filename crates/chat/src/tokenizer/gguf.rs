@@ -118,8 +118,10 @@ fn merges_by_score(tokens: &[&str], scores: &[f64], vocab: &Vocab) -> Vec<(Strin
 }
 
 fn listed_merges(metadata: &ModelMetadata, vocab: &Vocab) -> Result<Vec<(String, String)>> {
+    // The library refuses a merge that makes no token, but panics on one that is longer than all of them.
+    let longest = vocab.keys().map(String::len).max().unwrap_or(0);
     let split = |merge: &str| {
-        let halves = merge.split_once(' ').filter(|(left, right)| vocab.contains_key(&format!("{left}{right}")));
+        let halves = merge.split_once(' ').filter(|(left, right)| left.len() + right.len() <= longest);
         let (left, right) = halves.ok_or_else(|| metadata.error(format!("the merge {merge:?} makes no token")))?;
         Ok((left.into(), right.into()))
     };

@@ -119,5 +119,6 @@ fn values_that_are_not_finite_always_fail() {
     weights.iter_mut().rev().take(64).for_each(|byte| *byte = 0xFF);
     std::fs::write(model.path().join("model.safetensors"), weights).unwrap();
     let (status, said) = check(&home, "record", model.path(), &[]);
-    assert!(status == 1 && said.contains("non-finite") && home.path().read_dir().unwrap().count() == 0, "{said}");
+    let written = Vec::from_iter(home.path().read_dir().unwrap().map(|entry| entry.unwrap().file_name()));
+    assert!(status == 1 && said.contains("non-finite") && written == ["packed"], "{said}");
 }

@@ -6,12 +6,12 @@ use dewar_cpu::{Kernels, KvDtype};
 use dewar_engine::{Native, STEP_OUTPUTS, STEP_ROWS};
 use dewar_gpu::{Adapter, Device, Gpu, Limits, Method, Needs};
 use dewar_models::Model;
-use dewar_program::{Executor, Footprint, Program};
+use dewar_program::{Executor, Footprint, Part, Program};
 use fastrand::Rng;
 
 use crate::drafters::Tolerance;
 use crate::support::*;
-use crate::{drafters, drafting, exactness, families, vision};
+use crate::{drafters, drafting, exactness, families, pipelines, vision};
 
 const LIMITS: Limits = Limits { rows: STEP_ROWS, outputs: STEP_OUTPUTS, context: 1024, split_channels: 0 };
 
@@ -25,6 +25,18 @@ fn start(program: &Program, device: &Arc<Device>) -> (Box<dyn Executor>, Footpri
         Box::new(Gpu::new(program, device.clone(), LIMITS, 1 << 30).unwrap()),
         Needs::of(program, device.traits, LIMITS).footprint,
     )
+}
+
+/// The cards are all this one. The CPU's cache is like the card's, so that the same bounds hold.
+fn start_divided(program: &Program, device: &Arc<Device>, kind: usize) -> (Box<dyn Executor>, Footprint) {
+    let kv_dtype = if device.traits.method == Method::Cuda { KvDtype::Int8 } else { KvDtype::F16 };
+    pipelines::divided(program, kind, |index, part| match index {
+        0 => pipelines::on_cpu(part, Kernels::best().with_kv_dtype(kv_dtype)),
+        _ => {
+            let gpu: Box<dyn Part> = Box::new(Gpu::new(part, device.clone(), LIMITS, 1 << 30).unwrap());
+            (gpu, Needs::of(part, device.traits, LIMITS).footprint)
+        }
+    })
 }
 
 /// CUDA's cache always has 8 bits, so its error is held to that of the CPU with such a cache.
@@ -99,6 +111,42 @@ fn drafters_propose_what_the_outside_references_do() {
     let tolerance = if DEVICES[0].traits.method == Method::Cuda { Tolerance::Int8Cache } else { Tolerance::Each(0.03) };
     drafters::check_drafts(|model| vec![(start(&model.program, &DEVICES[0]).0, tolerance)]);
     drafters::check_short_head(|model| start(&model.program, &DEVICES[0]).0);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn divided_models_are_close_to_the_outside_references() {
+    let names = [
+        "qwen3_5_moe-mlx-mixed",
+        "qwen4_exp",
+        "nemotron_h_moe",
+        "gemma4",
+        "gemma4_moe",
+        "gpt_oss",
+        "glm4_moe_lite",
+        "llama",
+    ];
+    for (name, model, device) in names.map(|name| (name, load(name), &DEVICES[0])) {
+        for kind in 0..pipelines::KINDS {
+            let (executor, footprint) = start_divided(&model.program, device, kind);
+            let (errors, _) = families::errors(name, &Native::start(executor, options(&model, footprint)).unwrap());
+            let (median, bound) = (errors[errors.len() / 2], error_bound(name, &model, device));
+            assert!(median < bound, "{name}, kind {kind}: {median}");
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_divided_model_is_exact_with_neighbours_drafting_caches_and_restarts() {
+    let names = ["qwen3_5_moe-mlx-mixed", "gemma4", "qwen3_5-mlx-4bit", "gpt_oss-mxfp4"];
+    for (kind, name) in names.into_iter().enumerate() {
+        let (program, start) = (load(name).program, |program: &Program, _| start_divided(program, &DEVICES[0], kind));
+        drafting::check_trees(&mut Rng::with_seed(1), || start(&program, 1).0, [2, 60], 2);
+        exactness::check_everything(kind as u64, name, 4, start);
+    }
+    let tolerance = if DEVICES[0].traits.method == Method::Cuda { Tolerance::Int8Cache } else { Tolerance::Each(0.03) };
+    drafters::check_drafts(|model| vec![(start_divided(&model.program, &DEVICES[0], 3).0, tolerance)]);
 }
 
 #[cfg(target_os = "linux")]

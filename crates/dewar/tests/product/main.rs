@@ -23,12 +23,16 @@ mod log;
 mod mock_hub;
 mod models;
 mod other_stores;
+#[cfg(unix)]
+mod packed;
+mod pipelines;
 mod pooling;
 mod project;
 mod pulling;
 mod replies;
 mod several_models;
 mod steering;
+mod streaming;
 mod support;
 mod tensors;
 mod terminal;

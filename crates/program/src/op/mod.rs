@@ -13,8 +13,6 @@ use std::sync::Arc;
 
 use dewar_formats::Matrix;
 
-use crate::Shape;
-
 pub use attention::{Attention, Indexer, Mask, Reach, Rope, Temperature};
 pub use experts::{ExpertBiases, Experts, Routing, Scoring};
 pub use function::Function;
@@ -25,6 +23,13 @@ pub use recurrent::{Conv, DeltaRule, KeySharing, MambaScan};
 /// The result of the op with this index.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Value(pub usize);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Shape {
+    pub width: usize,
+    /// Whether the value has only the rows that `SelectRows` kept.
+    pub selected: bool,
+}
 
 #[derive(Clone)]
 pub struct Linear {

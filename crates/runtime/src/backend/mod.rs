@@ -20,7 +20,7 @@ pub use cpu::CpuBackend;
 /// The largest step that an executor is sized for.
 pub use dewar_gpu::Limits as StepLimits;
 pub use gpu::GpuBackend;
-pub use pipeline::{Member, PipelineBackend, joined};
+pub use pipeline::{Member, PipelineBackend};
 pub use reference::ReferenceBackend;
 
 pub trait Backend: Send + Sync {

@@ -40,19 +40,6 @@ impl PipelineBackend {
     }
 }
 
-/// The footprint of all parts together.
-pub fn joined(parts: impl IntoIterator<Item = Footprint>) -> Footprint {
-    parts.into_iter().fold(Footprint::default(), |sum, part| Footprint {
-        weights: sum.weights + part.weights,
-        scratch: sum.scratch + part.scratch,
-        page: sum.page + part.page,
-        slot: sum.slot + part.slot,
-        window_page: sum.window_page + part.window_page,
-        window: sum.window.max(part.window),
-        rows: sum.rows.max(part.rows),
-    })
-}
-
 impl Backend for PipelineBackend {
     fn info(&self) -> BackendInfo {
         let kernels = Vec::from_iter(self.used().rev().filter_map(|backend| backend.info().kernels));
@@ -73,7 +60,9 @@ impl Backend for PipelineBackend {
     fn needs(&self, program: &Program, limits: StepLimits) -> MemoryNeeds {
         let parts = Pipeline::new(program, &self.offload).parts.into_iter().zip(&self.members);
         let used = parts.filter(|(part, _)| !part.ops().is_empty());
-        MemoryNeeds::exactly(joined(used.map(|(part, member)| member.backend.needs(&part, limits).footprint)))
+        MemoryNeeds::exactly(Footprint::joined(
+            used.map(|(part, member)| member.backend.needs(&part, limits).footprint),
+        ))
     }
 
     fn executor(&self, _: &Program, _: StepLimits, _: usize) -> Result<Box<dyn Executor>> {

@@ -10,7 +10,7 @@ use dewar_program::{Footprint, Offload, Pipeline, STATE_KINDS};
 use super::placement::{Placement, step_limits};
 use super::streaming::STREAMED_PREFILL_ROWS;
 use super::vision::VisionPlacement;
-use crate::backend::{Backend, DeviceMemory, Member, MemoryNeeds, PipelineBackend, StepLimits, joined};
+use crate::backend::{Backend, DeviceMemory, Member, MemoryNeeds, PipelineBackend, StepLimits};
 use crate::config::ModelConfig;
 use crate::host::Backends;
 use crate::machine;
@@ -80,7 +80,7 @@ impl Divider<'_> {
         };
         let all =
             Vec::from_iter(Pipeline::new(&self.model.program, offload).parts.into_iter().zip(backends).map(needs));
-        let whole = joined(all.iter().map(|(_, needs)| needs.footprint));
+        let whole = Footprint::joined(all.iter().map(|(_, needs)| needs.footprint));
         let ratio = |part: Footprint| {
             STATE_KINDS
                 .map(|kind| part.sizes()[kind] as f64 / whole.sizes()[kind].max(1) as f64)
@@ -214,11 +214,60 @@ impl Divider<'_> {
             memory.limit = machine;
             streamed
         });
-        let footprint = joined(members.iter().map(|member| member.footprint));
+        let footprint = Footprint::joined(members.iter().map(|member| member.footprint));
         let memory = MemoryPlan { limit: members.iter().map(|member| member.memory.limit).sum(), cache, context };
         let offload = Offload { is_streamed: streamed.is_some(), ..offload };
         let pipeline = Arc::new(PipelineBackend { offload, members, pool: host.pool.clone() });
         let placement = Placement::new(pipeline.clone(), limits, footprint, memory, "the model is on several devices");
         Ok(Placement { vision_bytes: self.vision_bytes(), streamed, pipeline: Some(pipeline), ..placement })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use dewar_gpu::Memory;
+
+    use crate::testing::{host_with_card, source};
+    use crate::*;
+
+    const MARGIN: usize = 512 << 20;
+
+    #[test]
+    #[ignore = "needs a GPU"]
+    fn as_a_card_shrinks_experts_leave_it_and_then_layers_and_a_second_card_takes_them() {
+        let (folder, source) = (tempfile::tempdir().unwrap(), source("qwen3_5_moe"));
+        let mut host = Host { home: Home::at(folder.path()), ..host_with_card(1 << 30).0 };
+        let card = host.open_gpu(&host.adapters()[0]).unwrap();
+        let config = ModelConfig { context: Some(256), draft: Draft::Off, ..ModelConfig::default() };
+        let plan_on = |host: &mut Host, usable: usize, cards: usize| {
+            let sized = || {
+                let mut card = card.clone();
+                card.memory = Memory::Own { size: MARGIN + usable, budget: None };
+                std::sync::Arc::new(card) as _
+            };
+            host.gpu.get_mut().unwrap().gpu = Some(sized());
+            host.other_cards = Vec::from_iter((1..cards).map(|_| sized())).into();
+            let plan = plan(host, &config, &source, None).unwrap();
+            let members = plan.placement.pipeline.iter().flat_map(|pipeline| &pipeline.members[1..]);
+            assert!(plan.context() == 256 && members.clone().all(|card| card.memory.limit <= usable));
+            plan
+        };
+        let division = |plan: &LoadPlan| {
+            let offload = &plan.placement.pipeline.as_ref()?.offload;
+            Some((offload.cpu_layers, offload.cpu_experts, offload.cards.len()))
+        };
+        let (whole, step) = (plan_on(&mut host, 1 << 28, 1).memory().least(), 16 << 10);
+        let sizes = (1..).map(|steps| whole - steps * step).take_while(|&size| size > 24 << 20);
+        let mut found = Vec::from_iter(sizes.filter_map(|size| Some((division(&plan_on(&mut host, size, 1))?, size))));
+        found.dedup_by_key(|(division, _)| *division);
+        let divisions = Vec::from_iter(found.iter().map(|(division, _)| *division));
+        assert_eq!(divisions, [(0, 1, 1), (0, 2, 1), (1, 2, 1)]);
+
+        let size_for = |wanted| found.iter().find(|(division, _)| *division == wanted).unwrap().1;
+        assert_eq!(division(&plan_on(&mut host, size_for((0, 1, 1)), 2)), Some((0, 0, 2)));
+        // Once it has been loaded, a little more free memory does not move it.
+        LocalPlan(plan_on(&mut host, size_for((0, 2, 1)), 1)).load(&host).unwrap();
+        let later = [(0, 1, 1), (1, 2, 1)].map(|wanted| division(&plan_on(&mut host, size_for(wanted), 1)).unwrap());
+        assert_eq!(later, [(0, 2, 1), (1, 2, 1)]);
     }
 }

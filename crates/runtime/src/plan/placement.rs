@@ -235,7 +235,7 @@ mod tests {
         let output = model.program.push(Op::swiglu(input, [gate, up, down]));
         let shape = dewar_program::Attention::new(1, 1, 256);
         model.program.push(Op::attention([output; 3], shape));
-        let source = crate::ModelSource::local(std::path::Path::new("unused"));
+        let source = crate::testing::source("llama");
         let plan = |splits: bool, context| {
             let config = ModelConfig { ffn_split: splits.then_some(Share::Auto), context, ..ModelConfig::default() };
             let Placement { limits, memory, .. } = place(&backends, &config, &model, &source).unwrap().chosen;

@@ -35,6 +35,9 @@ pub fn run(args: &ModelArgs, mut prompts: Prompts) -> Result<Bundle> {
     let LoadedModel { service, info, .. } = plan.load(&host)?;
 
     let device = (info.device)();
+    let offload = device
+        .offload
+        .map_or(String::new(), |it| format!("; --gpu-layers {:?} --cpu-moe {}", it.gpu_layers, it.cpu_moe_layers));
     let mut origin = Origin {
         model: facts([
             ("weights", short(weights)),
@@ -50,7 +53,7 @@ pub fn run(args: &ModelArgs, mut prompts: Prompts) -> Result<Bundle> {
         ]),
         device: facts([
             ("kind", device.device.into()),
-            ("kernels", device.kernels.unwrap_or_default()),
+            ("kernels", device.kernels.unwrap_or_default() + &offload),
             ("driver", backend.driver),
             ("system", format!("{} on {}", std::env::consts::OS, std::env::consts::ARCH)),
         ]),
