@@ -1,6 +1,6 @@
 //! One file of packed weights: the arena, and then a trailer with a checksum for each of its pieces.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::{self, Write};
 use std::ops::Range;
 use std::path::Path;
@@ -14,6 +14,8 @@ use super::packer::{Packer, Piece};
 use crate::memory::Memory;
 
 pub const VERSION: u32 = 1;
+/// The extension of the file that says when all checksums were last found right.
+pub const SEAL: &str = "checked";
 /// Writes are whole huge pages, so that the page cache can keep them as such.
 const HUGE_PAGE: usize = 2 << 20;
 const BATCH_BYTES_A_THREAD: usize = 8 << 20;
@@ -106,15 +108,22 @@ impl<'a> Expected<'a> {
         })
     }
 
-    /// Checks all of it, which also brings it into memory.
+    /// Checks all of it, unless that has been done to this very version since the machine started. Until it stops, even
+    /// writes that have not reached the disk are safe.
     pub fn map(&self, path: &Path) -> io::Result<Bytes> {
         let bytes = Bytes::map(path).map_err(io::Error::other)?;
         if bytes.len() != self.size() {
             return Err(damaged());
         }
         bytes.prefer_huge_pages();
-        let extents = self.extents(&bytes[self.arena_size..])?;
-        extents.par_iter().try_for_each(|extent| extent.check(&bytes[extent.range.clone()]))?;
+        let (extents, seal_path) = (self.extents(&bytes[self.arena_size..])?, path.with_extension(SEAL));
+        let boot = fs::read("/proc/sys/kernel/random/boot_id").ok();
+        let seal = bytes.source().zip(boot).map(|(file, boot)| blake3::keyed_hash(&file.version(), &boot).as_bytes().to_vec());
+        if seal.is_none() || fs::read(&seal_path).ok() != seal {
+            extents.par_iter().try_for_each(|extent| extent.check(&bytes[extent.range.clone()]))?;
+            // Without it, the next start only checks again.
+            let _ = seal.map(|seal| fs::write(seal_path, seal));
+        }
         Ok(bytes)
     }
 

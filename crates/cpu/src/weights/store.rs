@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use super::direct;
 use super::expert_cache::READERS;
-use super::file::{Expected, VERSION};
+use super::file::{Expected, SEAL, VERSION};
 
 const LOCK: &str = "lock";
 /// The file that is being written.
@@ -74,7 +74,7 @@ impl StoredWeights {
 
 /// A process that has the weights open keeps them.
 pub fn remove(weights: &Path) -> io::Result<()> {
-    [weights, &weights.with_extension("json")].into_iter().try_for_each(|path| match fs::remove_file(path) {
+    [weights, &weights.with_extension("json"), &weights.with_extension(SEAL)].into_iter().try_for_each(|path| match fs::remove_file(path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
         removed => removed,
     })

@@ -81,6 +81,8 @@ impl Divider<'_> {
         let all =
             Vec::from_iter(Pipeline::new(&self.model.program, offload).parts.into_iter().zip(backends).map(needs));
         let whole = Footprint::joined(all.iter().map(|(_, needs)| needs.footprint));
+        // A card that holds a whole model is charged this too, which stands for its driver's.
+        let overhead = MemoryPlan::overhead(Footprint::joined(all.iter().map(|(_, needs)| needs.padded)), self.model.vocab_size);
         let ratio = |part: Footprint| {
             STATE_KINDS
                 .map(|kind| part.sizes()[kind] as f64 / whole.sizes()[kind].max(1) as f64)
@@ -89,9 +91,7 @@ impl Divider<'_> {
         };
         let share = |(device, (backend, needs)): (usize, (Arc<dyn Backend>, MemoryNeeds))| {
             let memory = DeviceMemory::of(&*backend, self.backends.host.memory);
-            let (is_head, overhead) =
-                (device == offload.cards.len(), MemoryPlan::overhead(whole, self.model.vocab_size));
-            // A card that holds a whole model is charged the overhead too, which stands for its driver's.
+            let is_head = device == offload.cards.len();
             let fixed = needs.footprint.weights
                 + needs.footprint.scratch
                 + overhead
