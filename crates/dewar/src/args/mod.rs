@@ -209,6 +209,8 @@ pub struct PullArgs {
     pub no_drafter: bool,
     #[command(flatten)]
     pub memory: MemoryArgs,
+    #[command(flatten)]
+    pub disk: DiskArgs,
 }
 
 #[derive(Args)]
