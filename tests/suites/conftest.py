@@ -127,6 +127,7 @@ def serve(model, *flags):
 def home(tmp_path_factory):
     path = tmp_path_factory.mktemp("home")
     # Models in other programs' stores would be run in place.
+    os.environ["DEWAR_CONFIG"] = "off"
     os.environ.update(DEWAR_HOME=str(path), OLLAMA_MODELS=str(path / "ollama"), HF_HUB_CACHE=str(path / "hub"))
     return path
 

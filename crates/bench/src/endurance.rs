@@ -58,12 +58,12 @@ impl Report {
     pub fn print(&self, out: &mut impl Write) -> io::Result<()> {
         writeln!(
             out,
-            "{}, prompts of {} tokens\n\nTurns   ms a turn   ms a token   Resident MB",
+            "{}, prompts of {} tokens\n\nTurns   ms a turn   ms a token  Resident MiB",
             self.setting, self.prompt_tokens
         )?;
         self.tenths.iter().try_for_each(|Tenth { turns, turn_ms, token_ms, resident_bytes }| {
             let [turn_ms, token_ms] = [turn_ms, token_ms].map(|time| time.unwrap_or_default());
-            writeln!(out, "{turns:5} {turn_ms:11.1} {token_ms:12.2} {:13}", resident_bytes.unwrap_or(0) / 1_000_000)
+            writeln!(out, "{turns:5} {turn_ms:11.1} {token_ms:12.2} {:13}", resident_bytes.unwrap_or(0) >> 20)
         })
     }
 }

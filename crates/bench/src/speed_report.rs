@@ -126,7 +126,12 @@ impl Report {
         let (arithmetic, peak) = (self.work.arithmetic, self.peak);
         let rows = [
             ("Prefill", prompt_tokens, &self.prefill, format!("{arithmetic} peak ({:.0} GMAC/s)", peak / 1e9)),
-            ("Decode", decode_tokens, &self.decode, format!("read bandwidth ({:.1} GB/s)", self.read_bandwidth / 1e9)),
+            (
+                "Decode",
+                decode_tokens,
+                &self.decode,
+                format!("read bandwidth ({:.1} GiB/s)", self.read_bandwidth / f64::from(1 << 30)),
+            ),
         ];
         for (name, tokens, phase, limit) in rows {
             let share = phase.share_of_limit.map(|share| format!("   {:3.0}% of the {limit}", 100.0 * share));
@@ -154,17 +159,14 @@ impl Report {
             )?;
         }
         if let Some(GpuWork { dispatches, least_dispatches, bytes_read }) = self.work.gpu {
-            let [read, least] = [bytes_read, self.work.decode_bytes].map(|bytes| bytes as f64 / 1e6);
+            let [read, least] = [bytes_read, self.work.decode_bytes].map(|bytes| bytes as f64 / f64::from(1 << 20));
             writeln!(out, "A token takes {dispatches} dispatches, of at least {least_dispatches}")?;
-            writeln!(out, "A token reads {read:.1} MB of weights and cache, of at least {least:.1} MB")?;
+            writeln!(out, "A token reads {read:.1} MiB of weights and cache, of at least {least:.1} MiB")?;
         }
         match self.peak_memory_bytes {
-            Some(peak) => writeln!(
-                out,
-                "Peak memory {} MB, for {} MB of stored weights",
-                peak / 1_000_000,
-                file_bytes / 1_000_000
-            ),
+            Some(peak) => {
+                writeln!(out, "Peak memory {} MiB, for {} MiB of stored weights", peak >> 20, file_bytes >> 20)
+            }
             None => Ok(()),
         }
     }

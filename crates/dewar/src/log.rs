@@ -1,6 +1,6 @@
 //! The log: which `tracing` events go to the standard error and to `--log-file`, and in what form.
 
-use std::fs::{File, OpenOptions};
+use std::fs::File;
 use std::io::Write;
 use std::path::Path;
 use std::sync::mpsc;
@@ -79,10 +79,7 @@ pub fn keep_text_out_of_panics() {
 }
 
 fn open(path: &Path) -> Result<File> {
-    let mut options = OpenOptions::new();
-    #[cfg(unix)]
-    std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
-    options.create(true).append(true).open(path).with_context(|| format!("--log-file {}", path.display()))
+    crate::files::owner_only().append(true).open(path).with_context(|| format!("--log-file {}", path.display()))
 }
 
 fn targets(verbose: u8, has_requests: bool, quiet_libraries: LevelFilter) -> Targets {

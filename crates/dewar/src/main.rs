@@ -7,7 +7,9 @@ mod args;
 mod client;
 mod commands;
 mod exposure;
+mod files;
 mod log;
+mod servers;
 mod ui;
 
 use std::io::ErrorKind;
@@ -18,9 +20,9 @@ use args::{Cli, Command};
 fn main() -> ExitCode {
     // Beside a server's connections, there are the cache's files, and all of a model's.
     let _ = rlimit::increase_nofile_limit(2 * dewar_server::limits::OPEN_CONNECTIONS as u64);
-    let Cli { command, log } = args::parse();
-    let (_log, opened) = log::start(&log, matches!(command, Command::Serve(_)));
-    opened.and_then(|()| commands::run(command)).unwrap_or_else(|error| {
+    let (Cli { command, log, .. }, settings) = args::parse();
+    let (_log, opened) = log::start(&log, matches!(&command, Command::Serve(args) if !args.detaches()));
+    opened.and_then(|()| commands::run(command, settings)).unwrap_or_else(|error| {
         let advice = match error.downcast_ref::<std::io::Error>().map(std::io::Error::kind) {
             // A reader such as `head` has seen enough.
             Some(ErrorKind::BrokenPipe) => return ExitCode::SUCCESS,

@@ -3,6 +3,7 @@
 use std::ops::{Deref, Range};
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::UNIX_EPOCH;
 
 use memmap2::{Mmap, MmapMut, MmapOptions};
@@ -115,6 +116,7 @@ impl Bytes {
     /// Drops `range` from the resident set (`MADV_DONTNEED`). Reading it again pages it back in.
     pub fn release(&self, range: Range<usize>) {
         assert!(range.end <= self.len());
+        self.source().inspect(|file| _ = file.consumed().fetch_add(range.len(), Ordering::Relaxed));
         #[cfg(unix)]
         if let Backing::Mapped(Mapped { map, .. }) = &*self.backing {
             // A read may map the whole huge page around it, so that goes too.

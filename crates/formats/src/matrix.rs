@@ -109,6 +109,11 @@ impl Matrix {
         self.rows() * ((self.data.len() + tables) / self.part.len())
     }
 
+    /// The bytes that they take in their file.
+    pub fn stored_size(&self) -> usize {
+        if let Storage::QuantizedOnLoad(..) = self.storage { self.rows() * self.row_bytes() } else { self.size() }
+    }
+
     pub fn id(&self) -> MatrixId {
         let start = self.data.as_ptr() as usize;
         MatrixId(start..start + self.data.len(), self.cols, self.encoding(), self.order.clone(), self.is_transposed)

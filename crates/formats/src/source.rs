@@ -2,7 +2,7 @@
 
 use std::fs::{File, Metadata};
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::SystemTime;
 
@@ -54,6 +54,7 @@ struct Inner {
     /// `None` once it has changed.
     stamp: Mutex<Option<Stamp>>,
     is_unreadable: AtomicBool,
+    consumed: AtomicUsize,
 }
 
 /// A handle on a mapped file, for checking that it is unchanged. It does not keep the map alive.
@@ -65,7 +66,14 @@ impl Source {
         let file = File::open(path)?;
         let stamp = Stamp::of(&file.metadata()?);
         let (path, version) = (path.into(), stamp.digest());
-        let inner = Inner { path, file, version, stamp: Some(stamp.clone()).into(), is_unreadable: false.into() };
+        let inner = Inner {
+            path,
+            file,
+            version,
+            stamp: Some(stamp.clone()).into(),
+            is_unreadable: false.into(),
+            consumed: 0.into(),
+        };
         Ok((Self(Arc::new(inner)), stamp))
     }
 
@@ -80,6 +88,11 @@ impl Source {
 
     pub fn path(&self) -> &Path {
         &self.0.path
+    }
+
+    /// The bytes that have been read and let go again, counted each time. It shows how far a load has come.
+    pub fn consumed(&self) -> &AtomicUsize {
+        &self.0.consumed
     }
 
     /// `Stamp::digest` of the file as it was opened.

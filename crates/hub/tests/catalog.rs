@@ -9,7 +9,7 @@ const END: &str = "<!-- End of the generated table -->";
 
 fn row(Entry { alias, name, drafter, needs, was_run, bits, .. }: &Entry) -> String {
     let drafter = drafter.map_or("none".into(), |drafter| format!("`{drafter}`"));
-    let size = needs.map_or("unknown".into(), |needs| format!("{:.1} GB", needs.download as f64 / 1e9));
+    let size = needs.map_or("unknown".into(), |needs| format!("{:.1} GiB", needs.download as f64 / f64::from(1 << 30)));
     let bits = bits.map_or(String::new(), |bits| format!(", with `--quant {bits}bit`"));
     format!("| `{alias}` | `{name}`{bits} | {drafter} | {size} | {} |\n", if *was_run { "yes" } else { "no" })
 }

@@ -1,7 +1,8 @@
 //! What a user asks for, apart from how it was written.
 
+use std::collections::BTreeMap;
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use dewar_chat::Overrides;
@@ -71,27 +72,14 @@ pub struct ModelConfig {
     pub idle_release: Option<Duration>,
     pub no_downloads: Option<NoDownloads>,
     pub replies: ReplyConfig,
+    /// The options that were given, by name. They are only reported, so that a client can tell whether the model suits it.
+    pub given: BTreeMap<String, String>,
 }
 
 impl ModelConfig {
     /// The name of the file that replaces the model's template. Its folder is nobody else's business.
     pub fn template_name(&self) -> Option<String> {
         Some(self.template.template.as_ref()?.file_name()?.to_string_lossy().into())
-    }
-
-    /// For a server's other models: without what was meant for its first alone.
-    pub fn for_any_model(&self) -> Self {
-        let draft = if matches!(self.draft, Draft::Mtp | Draft::Model(_)) { Draft::Auto } else { self.draft.clone() };
-        let template = Overrides { date: self.template.date, ..Overrides::default() };
-        Self {
-            draft,
-            template,
-            ffn_split: None,
-            gpu_layers: None,
-            cpu_moe: None,
-            context_cap: Some(AGENT_CONTEXT),
-            ..self.clone()
-        }
     }
 
     /// Takes the quantization that a catalog entry has, unless one was given.
@@ -172,4 +160,10 @@ pub struct UpstreamConfig {
     pub key: Option<String>,
     /// The model whose tokenizer and template are used.
     pub model: PathBuf,
+}
+
+/// Stands for a file among a model's options. Its path is nobody else's business.
+pub fn path_digest(path: &Path) -> String {
+    let path = path.canonicalize().unwrap_or(path.into());
+    blake3::hash(path.as_os_str().as_encoded_bytes()).to_hex()[..16].into()
 }

@@ -15,10 +15,12 @@ use crate::config::{Device, GpuMethod, HostConfig};
 use crate::error::{PlanError, UnusedGpu, WhyUnused};
 use crate::gpus::{self, Choice, Offered, Speedup};
 use crate::home::Home;
+use crate::loading::Loading;
 use crate::machine;
 
 pub struct Host {
     pub home: Home,
+    pub loading: Arc<Loading>,
     pub(crate) config: HostConfig,
     /// Loading, hashing and the reference executor run here, and never on rayon's global pool.
     pub(crate) pool: Arc<ThreadPool>,
@@ -65,6 +67,7 @@ impl Host {
         let pool = Arc::new(pool.build().with_context(|| format!("cannot start {threads} threads"))?);
         Ok(Self {
             home,
+            loading: Arc::default(),
             config,
             pool,
             step_threads: Arc::new(Threads::new(threads)),

@@ -19,6 +19,7 @@ mod gpus;
 mod home;
 mod host;
 mod library;
+mod loading;
 pub mod machine;
 mod observer;
 mod plan;
@@ -41,7 +42,8 @@ pub use error::{CardKind, MemoryLimit, NoStreaming, PlanError, TooLarge, UnusedG
 pub use gpus::{RACE_WIDTH, Speedup, fill_random_q4_0};
 pub use home::Home;
 pub use host::Host;
-pub use library::{Holdings, ModelLibrary};
+pub use library::{Configure, Holdings, ModelLibrary};
+pub use loading::Loading;
 pub use observer::{DefaultModel, Notice, Observer};
 pub use plan::{LoadPlan, Placement, Streamed, plan};
 pub use planner::{LocalPlan, Planner};

@@ -6,7 +6,6 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::SystemTime;
 
-use dewar_chat::Chat;
 use dewar_hub::{CATALOG, Entry, Progress, Repo, Source};
 use dewar_server::{Library, Load, ModelCard, ModelMemory, PullProgress};
 
@@ -23,10 +22,12 @@ use crate::source::{self, ModelSource};
 
 type Described = (Option<SystemTime>, PathBuf, Result<Arc<ModelCard>, String>);
 
+/// The configuration of a model other than the first, given its name.
+pub type Configure = Box<dyn Fn(&Path) -> ModelConfig + Send + Sync>;
+
 pub struct ModelLibrary {
     host: Arc<Host>,
-    /// For a model that was not named.
-    config: ModelConfig,
+    configure: Configure,
     named: Vec<(String, ModelConfig)>,
     is_on_demand: bool,
     budgets: [usize; 2],
@@ -41,6 +42,7 @@ pub struct Holdings<'a> {
     /// Its `model` is the first.
     pub config: &'a ModelConfig,
     pub others: &'a [PathBuf],
+    pub configure: Configure,
     pub is_on_demand: bool,
 }
 
@@ -48,15 +50,14 @@ impl ModelLibrary {
     /// Downloads the named models, and returns their plans in order.
     pub fn new(
         host: Arc<Host>,
-        Holdings { config, others, is_on_demand }: Holdings,
+        Holdings { config, others, configure, is_on_demand }: Holdings,
         observer: &'static (dyn Observer + Sync),
         describe_error: fn(&PlanError) -> String,
     ) -> Result<(Self, Vec<LocalPlan>), PlanError> {
         let (planner, is_shared) = (Planner { host: &host, observer }, is_on_demand || !others.is_empty());
         let budgets = if is_shared { MemoryBudget::shared(&host, config) } else { [usize::MAX; 2] };
         let first = ModelConfig { context_cap: is_shared.then_some(AGENT_CONTEXT), ..config.clone() };
-        let usual = config.for_any_model();
-        let others = others.iter().map(|model| ModelConfig { model: Some(model.clone()), ..usual.clone() });
+        let others = others.iter().map(|model| configure(model));
         let mut plans = Vec::<LocalPlan>::new();
         for config in (config.model.is_some() || !is_on_demand).then_some(first).into_iter().chain(others) {
             let plan = planner.fetch(&config)?;
@@ -74,13 +75,13 @@ impl ModelLibrary {
             (plan.source.name.clone(), ModelConfig { model, ..plan.config.clone() })
         };
         let (named, cards) = (plans.iter().map(own).collect(), Mutex::default());
-        Ok((Self { host, config: usual, named, is_on_demand, budgets, observer, describe_error, cards }, plans))
+        Ok((Self { host, configure, named, is_on_demand, budgets, observer, describe_error, cards }, plans))
     }
 
     /// Never one that downloads.
     fn config_of(&self, name: &str) -> ModelConfig {
         let named = self.named.iter().find(|(known, _)| known == name).map(|(_, config)| config.clone());
-        let config = named.unwrap_or_else(|| ModelConfig { model: Some(name.into()), ..self.config.clone() });
+        let config = named.unwrap_or_else(|| (self.configure)(Path::new(name)));
         ModelConfig { no_downloads: config.no_downloads.or(Some(NoDownloads::Offline)), ..config }
     }
 
@@ -124,16 +125,6 @@ fn lengthen_first(host: &Host, plans: &mut [LocalPlan], budgets: [usize; 2]) {
     }
 }
 
-fn card(name: &str, plan: &LoadPlan) -> Result<ModelCard, PlanError> {
-    let chat = Chat::load_with(&plan.checkpoint, &plan.config.template)?;
-    Ok(ModelCard {
-        alias: alias(name),
-        system: plan.source.modelfile.as_ref().and_then(|modelfile| modelfile.system.clone()),
-        details: plan.details(),
-        ..ModelCard::new(name.into(), &chat, &plan.model.task, plan.context(), plan.placement.vision_bytes > 0)
-    })
-}
-
 /// An alias that quantizes is a model of its own.
 fn alias(name: &str) -> Option<String> {
     Entry::named(name).filter(|entry| entry.bits.is_none()).map(|entry| entry.alias.into())
@@ -168,7 +159,8 @@ impl Library for ModelLibrary {
         let modified = path.metadata().and_then(|found| found.modified()).ok();
         let mut cards = self.cards.lock().unwrap_or_else(PoisonError::into_inner);
         if cards.get(name).is_none_or(|known| (known.0, &known.1) != (modified, &path)) {
-            let made = planner.preview(&config).and_then(|plan| card(name, &plan)).map(Arc::new);
+            let made = planner.preview(&config).and_then(|plan| plan.card());
+            let made = made.map(|card| Arc::new(ModelCard { name: name.into(), alias: alias(name), ..card }));
             cards.insert(name.into(), (modified, path, made.map_err(|cause| (self.describe_error)(&cause))));
             machine::return_freed_memory();
         }
@@ -197,13 +189,14 @@ impl Library for ModelLibrary {
 
     fn pull(&self, name: &str, progress: PullProgress) -> Result<(), String> {
         let (repo, home, observer) = (Self::hub_repo(name)?, &self.host.home, &Quiet(Some(progress)));
-        let (planner, no_downloads) = (Planner { host: &self.host, observer }, self.config.no_downloads);
+        let config = (self.configure)(Path::new(name));
+        let (planner, no_downloads) = (Planner { host: &self.host, observer }, config.no_downloads);
         let pull = || {
             let source = match no_downloads.is_none() && ModelSource::is_outdated(&repo, home)? {
                 true => ModelSource::on_hub(&repo, home, observer)?,
                 false => planner.resolve_repo(&repo, no_downloads)?,
             };
-            crate::plan::plan(&self.host, &self.config.as_in(Entry::aliased(name)), &source, None)?;
+            crate::plan::plan(&self.host, &config.as_in(Entry::aliased(name)), &source, None)?;
             source.download(observer).map(drop)
         };
         pull().map_err(|cause| (self.describe_error)(&cause))

@@ -90,8 +90,7 @@ fn placed(host: &Host, alias: &str) -> (String, Option<Warning>) {
     backends.preferred = sized(if host.gpu().is_some() { "gpu" } else { "cpu" }, backends.preferred.memory());
     let mut model = llama(&self::host(Device::Cpu)).0.model;
     (model.context, model.vocab_size) = (262_144, 248_320);
-    let placed =
-        place(&backends, &ModelConfig::default(), &model, &source("llama")).unwrap();
+    let placed = place(&backends, &ModelConfig::default(), &model, &source("llama")).unwrap();
     assert!(placed.chosen.memory.context >= AGENT_CONTEXT, "{alias} gets {}", placed.chosen.memory.context);
     (placed.chosen.backend.info().device, placed.warning)
 }

@@ -25,6 +25,10 @@ pub struct Config {
     pub allows_remote_store: bool,
     /// The process's memory.
     pub resident_bytes: fn() -> Option<usize>,
+    /// What is being downloaded or loaded just now, and how far that has come.
+    pub loading: Box<dyn Fn() -> Option<String> + Send + Sync>,
+    /// The page then keeps no conversation.
+    pub is_private: bool,
 }
 
 impl Config {
@@ -41,6 +45,8 @@ impl Default for Config {
             peering: None,
             allows_remote_store: false,
             resident_bytes: || None,
+            loading: Box::new(|| None),
+            is_private: false,
         }
     }
 }
@@ -100,7 +106,8 @@ impl App {
     }
 
     pub(crate) fn opened(&self) -> Result<&Summary> {
-        self.summary.get().ok_or_else(|| ApiError::busy("the model is still loading"))
+        let progress = || (self.config.loading)().map_or(String::new(), |progress| format!(" ({progress})"));
+        self.summary.get().ok_or_else(|| ApiError::busy(format!("the model is still loading{}", progress())))
     }
 
     /// What peers are told of.

@@ -19,6 +19,11 @@ const IMAGE_NOTE: &str = "[An image was here, but this model cannot see images.]
 const FILE_NOTE: &str = "[A file was attached here, but this model cannot read attachments.]";
 const NO_TEXT_NOTE: &str = "[This page has no text, and this model cannot see images.]";
 
+/// Whether a prompt has a note in the place of a file.
+pub fn has_note(prompt: &str) -> bool {
+    [IMAGE_NOTE, FILE_NOTE, NO_TEXT_NOTE].iter().any(|note| prompt.contains(note))
+}
+
 #[derive(Debug, thiserror::Error)]
 pub enum Problem {
     #[error(transparent)]

@@ -1,5 +1,6 @@
 //! What is known of a model without loading it.
 
+use std::collections::BTreeMap;
 use std::time::SystemTime;
 
 use dewar_chat::Chat;
@@ -40,6 +41,8 @@ pub struct Details {
     pub width: usize,
     pub bytes: usize,
     pub modified: Option<SystemTime>,
+    /// Those that it is loaded with. A file is given as a hash of its path.
+    pub options: BTreeMap<String, String>,
 }
 
 #[derive(Clone)]

@@ -17,7 +17,8 @@ use crate::options::StopConditions;
 use crate::relaxed::Relaxed;
 use crate::repetition::{Loop, Repetition};
 use crate::request_log::{Outcome, RequestLog};
-use crate::{Prepared, Service, warn};
+use crate::service::Prepared;
+use crate::{Service, warn};
 
 pub struct Token {
     pub id: u32,

@@ -50,7 +50,6 @@ mod warn;
 
 pub use access::{Access, host_name, origin_name};
 pub use app::{App, Config};
-pub use attachments::Attachments;
 pub use card::{Details, ModelCard};
 pub use connections::{listen, serve};
 pub use defaults::Defaults;
@@ -59,5 +58,5 @@ pub use model_info::{DeviceInfo, FfnSplit, ModelInfo, ModelMemory, OffloadStatus
 pub use models::{Library, Load, Models, PullProgress};
 pub use peering::Peering;
 pub use request_log::REQUEST_TARGET;
-pub use routes::{ask, router};
-pub use service::{Prepared, Service};
+pub use routes::{ask, respond, router};
+pub use service::Service;

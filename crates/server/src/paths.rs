@@ -9,11 +9,12 @@ use crate::models::Wanted;
 use crate::page;
 
 /// The routes whose body may name a model.
-pub const MODEL_ROUTES: [&str; 13] = [
+pub const MODEL_ROUTES: [&str; 14] = [
     "/v1/embeddings",
     "/v1/rerank",
     "/infill",
     "/tokenize",
+    "/detokenize",
     "/apply-template",
     "/v1/completions",
     "/v1/chat/completions",
@@ -36,7 +37,7 @@ pub const STORE_ROUTES: [&str; 2] = ["/api/pull", "/api/delete"];
 pub fn pattern(path: &str) -> &'static str {
     let fixed = MODEL_ROUTES
         .into_iter()
-        .chain(["/health", "/ready", "/status", "/metrics", "/v1/models", "/props"])
+        .chain(["/health", "/ready", "/status", "/metrics", "/v1/models", "/props", "/page/markdown"])
         .chain(OLLAMA_ROUTES);
     fixed.into_iter().find(|route| *route == path).unwrap_or(match path {
         _ if path.starts_with("/v1/models/") => "/v1/models/{name}",
@@ -52,7 +53,7 @@ pub fn pattern(path: &str) -> &'static str {
 pub fn wanted(route: &str, fields: &Fields) -> Result<Wanted> {
     let has_suffix = fields.get("suffix").is_some_and(|suffix| suffix != "");
     let capability = match route {
-        "/tokenize" | "/api/show" => None,
+        "/tokenize" | "/detokenize" | "/api/show" => None,
         "/v1/embeddings" | "/api/embed" | "/api/embeddings" => Some(Capability::Embedding),
         "/v1/rerank" => Some(Capability::Rerank),
         "/infill" => Some(Capability::Insert),
@@ -76,7 +77,7 @@ pub fn normalized_uri(uri: &Uri) -> Option<Uri> {
     let prefix = match *route.first()? {
         "embeddings" | "rerank" | "chat" | "responses" | "messages" | "models" | "systemone" | "judgments" => "/v1",
         "completions" if route.len() < steps.len() => "/v1",
-        "api" | "infill" | "props" | "health" | "ready" | "tokenize" | "apply-template" => "",
+        "api" | "infill" | "props" | "health" | "ready" | "tokenize" | "detokenize" | "apply-template" => "",
         _ => return None,
     };
     format!("{prefix}/{}{}", route.join("/"), uri.query().map_or(String::new(), |query| format!("?{query}")))

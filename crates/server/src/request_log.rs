@@ -125,8 +125,8 @@ impl Drop for RequestLog {
                 )
             };
         }
-        // Monitors, launchers and the page ask for the state several times a second.
-        let is_poll = ["/health", "/ready", "/status", "/metrics", "/peer"].contains(route) && status != 401;
+        // Monitors, launchers and the page ask for these several times a second.
+        let is_poll = ["/health", "/ready", "/status", "/metrics", "/peer", "/page/markdown"].contains(route) && status != 401;
         if is_poll { line!(debug) } else { line!(info) }
     }
 }

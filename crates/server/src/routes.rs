@@ -12,10 +12,11 @@ use serde_json::{Value, json};
 use tower::ServiceExt;
 
 use crate::admission::ApiRequest;
-use crate::error::{ApiError, Result};
+use crate::error::{ApiError, ApiProtocol, Result};
 use crate::fields::Fields;
 use crate::limits::TOKENIZED_BYTES;
-use crate::{App, anthropic, infill, judging, listing, ollama, openai, page, pooling, responses, status};
+use crate::options::token_ids;
+use crate::{App, anthropic, attachments, infill, judging, listing, ollama, openai, page, pooling, responses, status};
 
 pub fn router(app: Arc<App>) -> Router {
     page::routes()
@@ -26,6 +27,7 @@ pub fn router(app: Arc<App>) -> Router {
         .route("/v1/models", get(listing::models))
         .route("/v1/models/{*name}", get(listing::models))
         .route("/tokenize", post(tokenize))
+        .route("/detokenize", post(detokenize))
         .route("/apply-template", post(apply_template))
         .route("/v1/completions", post(openai::completions))
         .route("/v1/chat/completions", post(openai::chat))
@@ -55,6 +57,8 @@ async fn no_route(uri: Uri) -> ApiError {
 }
 
 async fn ready(State(app): State<Arc<App>>) -> Result<Json<Value>> {
+    // This route needs no key, so it does not name what is loading.
+    app.opened().map_err(|_| ApiError::busy("the model is still loading"))?;
     app.ready()?;
     app.health_error().await.map_or(Ok(Json(json!({"status": "ready"}))), |error| Err(ApiError::busy(error)))
 }
@@ -81,22 +85,49 @@ async fn tokenize(request: ApiRequest) -> Result<Response> {
         .await
 }
 
-async fn apply_template(request: ApiRequest) -> Result<Response> {
+async fn detokenize(request: ApiRequest) -> Result<Response> {
     request
         .answer(|service, fields| {
-            let prompt = service.measure(&openai::conversation(service, fields)?, fields, "messages")?;
-            Ok(Json(json!({"prompt": prompt.text()})).into_response())
+            let tokenizer = &service.chat.tokenizer;
+            let limit = tokenizer.id_limit().max(service.engine.limits().vocab_size as u32);
+            let known = |value| token_ids(value).filter(|ids| ids.iter().all(|&id| id < limit));
+            let ids = fields.optional("tokens", &format!("a list of token ids below {limit}"), known)?;
+            let ids = ids.ok_or_else(|| fields.invalid("tokens", "is required"))?;
+            let text = tokenizer.decode(&ids).map_err(|cause| fields.invalid("tokens", cause))?;
+            // The names of llama.cpp and of vLLM.
+            Ok(Json(json!({"content": text, "prompt": text})).into_response())
         })
         .await
 }
 
-/// Answers a request from within the process. An error is its message.
+async fn apply_template(request: ApiRequest) -> Result<Response> {
+    request
+        .answer(|service, fields| {
+            let prompt = service.measure(&openai::conversation(service, fields)?, fields, "messages")?;
+            let text = prompt.text();
+            Ok(Json(json!({"prompt": text, "has_unseen_files": attachments::has_note(&text)})).into_response())
+        })
+        .await
+}
+
+/// Answers a request from within the process, with an error in OpenAI's shape. It is a POST if it has a body.
+pub async fn respond(app: &Arc<App>, path: &str, body: Option<String>) -> Response {
+    let request = Request::builder().method(if body.is_some() { Method::POST } else { Method::GET }).uri(path);
+    let mut response = match request.body(body.unwrap_or_default()) {
+        Ok(request) => router(app.clone()).oneshot(request).await.into_response(),
+        Err(cause) => ApiError::internal(cause).into_response(),
+    };
+    response.extensions_mut().remove::<ApiError>().map_or(response, |error| error.in_protocol(ApiProtocol::OpenAi))
+}
+
+/// The same for a whole answer. An error is its message.
 pub async fn ask(app: &Arc<App>, path: &str, body: &Value) -> std::result::Result<Value, String> {
-    let request = Request::post(path).body(body.to_string()).map_err(|cause| cause.to_string())?;
-    let (head, body) = router(app.clone()).oneshot(request).await.into_response().into_parts();
-    if let Some(error) = head.extensions.get::<ApiError>() {
-        return Err(error.message.clone());
-    }
+    let (head, body) = respond(app, path, Some(body.to_string())).await.into_parts();
     let bytes = axum::body::to_bytes(body, usize::MAX).await.map_err(|cause| cause.to_string())?;
-    serde_json::from_slice(&bytes).map_err(|cause| cause.to_string())
+    let answer: Value = serde_json::from_slice(&bytes).map_err(|cause| cause.to_string())?;
+    if head.status.is_success() {
+        Ok(answer)
+    } else {
+        Err(answer["error"]["message"].as_str().unwrap_or_default().into())
+    }
 }

@@ -10,7 +10,7 @@ use axum::response::{IntoResponse, Response};
 use dewar_engine::EngineStats;
 use serde_json::{Map, Value, json};
 
-use crate::card::{Capability, ModelCard};
+use crate::card::{Capability, Details, ModelCard};
 use crate::error::{ApiError, Result};
 use crate::json::with;
 use crate::metrics::Snapshot;
@@ -47,6 +47,7 @@ fn listed(entry: &Entry) -> Value {
     let (Entry { card, requests, loads, .. }, stats) = (entry, engine_stats(std::slice::from_ref(entry)));
     json!({
         "name": card.name, "state": entry.state(), "capabilities": card.capability_names(), "context": card.context,
+        "quantization": card.details.quantization, "quant": card.details.options.get("quant"),
         "device": entry.loaded.as_ref().map(|loaded| (loaded.info.device)().device), "memory_bytes": memory_bytes(entry),
         "running": stats.running, "waiting": stats.waiting, "requests": requests, "loads": loads,
     })
@@ -54,7 +55,11 @@ fn listed(entry: &Entry) -> Value {
 
 /// The fields that describe one model. Most are known only while it is loaded.
 fn described(card: Option<&ModelCard>, loaded: Option<&Loaded>) -> Value {
-    let model = card.map(|it| json!({"name": it.name, "context": it.context, "vision": it.can(Capability::Vision)}));
+    let model = card.map(|it| {
+        let Details { quantization, options, .. } = &it.details;
+        json!({"name": it.name, "context": it.context, "vision": it.can(Capability::Vision),
+            "capabilities": it.capability_names(), "quantization": quantization, "options": options})
+    });
     let Some(Loaded { service, info }) = loaded else { return json!({"model": model}) };
     let device = (info.device)();
     let more = json!({"revision": info.revision, "drafters": info.drafters,
@@ -97,6 +102,9 @@ pub async fn status(State(app): State<Arc<App>>, uri: Uri) -> Result<Json<Value>
         "version": env!("CARGO_PKG_VERSION"),
         "state": state,
         "trouble": error,
+        "process_id": std::process::id(),
+        "private": app.config.is_private,
+        "loading": (app.config.loading)(),
         "uptime_seconds": app.started.elapsed().as_secs(),
         "engine_restarts": stats.restarts,
         "models": Vec::from_iter(entries.iter().map(listed)),

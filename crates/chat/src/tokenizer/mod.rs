@@ -87,6 +87,14 @@ impl Tokenizer {
         Ok([before, &tokens, if tokens.ends_with(after) { &[] } else { after }].concat())
     }
 
+    /// With the text of special tokens.
+    pub fn decode(&self, ids: &[u32]) -> Result<String, Error> {
+        if self.byte_level {
+            return Ok(String::from_utf8_lossy(&ids.iter().flat_map(|&id| self.bytes(id)).collect::<Vec<_>>()).into());
+        }
+        self.inner.decode(ids, false).map_err(|cause| Error::Tokenizer(cause.to_string()))
+    }
+
     pub(crate) fn encode_piece(&self, text: &str, add_special: bool) -> Result<Vec<u32>, Error> {
         let encoding =
             self.inner.encode_fast(text, add_special).map_err(|cause| Error::Tokenizer(cause.to_string()))?;

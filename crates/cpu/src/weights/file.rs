@@ -118,7 +118,8 @@ impl<'a> Expected<'a> {
         bytes.prefer_huge_pages();
         let (extents, seal_path) = (self.extents(&bytes[self.arena_size..])?, path.with_extension(SEAL));
         let boot = fs::read("/proc/sys/kernel/random/boot_id").ok();
-        let seal = bytes.source().zip(boot).map(|(file, boot)| blake3::keyed_hash(&file.version(), &boot).as_bytes().to_vec());
+        let seal =
+            bytes.source().zip(boot).map(|(file, boot)| blake3::keyed_hash(&file.version(), &boot).as_bytes().to_vec());
         if seal.is_none() || fs::read(&seal_path).ok() != seal {
             extents.par_iter().try_for_each(|extent| extent.check(&bytes[extent.range.clone()]))?;
             // Without it, the next start only checks again.

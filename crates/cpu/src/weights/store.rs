@@ -74,9 +74,11 @@ impl StoredWeights {
 
 /// A process that has the weights open keeps them.
 pub fn remove(weights: &Path) -> io::Result<()> {
-    [weights, &weights.with_extension("json"), &weights.with_extension(SEAL)].into_iter().try_for_each(|path| match fs::remove_file(path) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
-        removed => removed,
+    [weights, &weights.with_extension("json"), &weights.with_extension(SEAL)].into_iter().try_for_each(|path| {
+        match fs::remove_file(path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+            removed => removed,
+        }
     })
 }
 

@@ -1,11 +1,14 @@
 //! Every command and option, each defined once.
 
 mod cluster;
+mod config_file;
 mod engines;
 mod log;
 mod measuring;
 mod model;
 mod replies;
+mod run;
+mod settings;
 mod values;
 
 use std::ffi::OsString;
@@ -13,8 +16,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::builder::BoolishValueParser;
-use clap::parser::ValueSource;
-use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
+use clap::{Args, Parser, Subcommand};
 use dewar_runtime::ModelConfig;
 
 pub use cluster::{ClusterAction, ClusterArgs, PeerArgs};
@@ -23,6 +25,8 @@ pub use log::{LogArgs, LogFormat};
 pub use measuring::*;
 pub use model::*;
 pub use replies::{ReplyArgs, SamplingArgs, TemplateArgs};
+pub use run::{RequestArgs, RunArgs};
+pub use settings::{Given, Settings, parse};
 use values::*;
 
 pub const DEFAULT_PORT: u16 = 8000;
@@ -34,25 +38,10 @@ pub struct Cli {
     pub command: Command,
     #[command(flatten)]
     pub log: LogArgs,
-}
-
-/// Ends the process after bad usage, or help.
-pub fn parse() -> Cli {
-    let matches = Cli::command().get_matches();
-    let mut cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
-    if let (Command::Run(args), Some(given)) = (&mut cli.command, matches.subcommand_matches("run"))
-        && given.value_source("model") != Some(ValueSource::CommandLine)
-        && let [first, rest @ ..] = &args.prompt[..]
-        // A prompt without quotes may well start with a word that is also an alias.
-        && (rest.len() < 2 || !first.chars().all(char::is_alphabetic))
-        && dewar_hub::Source::is_plainly_named(first)
-    {
-        args.model.model = Some(args.prompt.remove(0).into());
-    }
-    if let (Command::Serve(args), Some(given)) = (&mut cli.command, matches.subcommand_matches("serve")) {
-        args.other_models = given.get_many("model").into_iter().flatten().skip(1).cloned().collect();
-    }
-    cli
+    /// A TOML file of options, which flags and variables override [default: config.toml in DEWAR_HOME, or in the
+    /// system's folder for settings under dewar/]
+    #[arg(long, env = "DEWAR_CONFIG", value_name = "FILE|off", global = true, display_order = 99)]
+    pub config: Option<PathBuf>,
 }
 
 #[derive(Subcommand)]
@@ -78,13 +67,22 @@ pub enum Command {
     /// Check a model, download or update it, and print where it is
     Pull(PullArgs),
     /// List the models on this machine, or the catalog
+    #[command(visible_alias = "ls")]
     List(ListArgs),
-    /// Remove a model that has been downloaded
+    /// Describe a model: its family, size, context and abilities
+    Show(ShowArgs),
+    /// Remove models that have been downloaded
     Rm(RmArgs),
     /// Measure this machine, and show how a model would fit it
     Doctor(DoctorArgs),
     /// Show who can reach a running server, what it keeps, and what it is doing
     Status(StatusArgs),
+    /// List the servers that run on this machine, and their models
+    Ps(PsArgs),
+    /// Stop a server, or unload one of its models
+    Stop(StopArgs),
+    /// Show the log of a server that was started with --detach
+    Logs(LogsArgs),
     /// Measure speed and memory, beside the machine's limits
     Bench(BenchArgs),
     /// Tell whether an upgrade, or anything else, has changed a model's answers
@@ -108,6 +106,9 @@ pub enum Command {
 pub struct ServeArgs {
     #[command(flatten)]
     pub model: ModelArgs,
+    /// The same as --model
+    #[arg(value_name = "MODEL")]
+    named: Option<PathBuf>,
     /// Each --model after the first.
     #[arg(skip)]
     pub other_models: Vec<PathBuf>,
@@ -155,6 +156,12 @@ pub struct ServeArgs {
     pub cluster: bool,
     #[command(flatten)]
     pub peers: PeerArgs,
+    /// Leave the server running in the background, once it is ready; see `dewar ps`, `dewar logs` and `dewar stop`
+    #[arg(long, short, env = "DEWAR_DETACH", value_parser = BoolishValueParser::new())]
+    pub detach: bool,
+    /// Internal: this is the process that --detach has started, and the file is its standard error.
+    #[arg(long, hide = true)]
+    pub detached_log: Option<PathBuf>,
     /// Print what would be served and how it fits, and start nothing
     #[arg(long)]
     pub check: bool,
@@ -170,6 +177,11 @@ fn repeatable(model: clap::Arg) -> clap::Arg {
 }
 
 impl ServeArgs {
+    /// Whether this process only starts the server.
+    pub fn detaches(&self) -> bool {
+        self.detach && self.detached_log.is_none() && !self.check
+    }
+
     pub fn model_config(&self) -> ModelConfig {
         ModelConfig { idle_release: self.idle_release, replies: self.replies.config(false), ..self.model.config() }
     }
@@ -232,6 +244,9 @@ pub struct ListArgs {
 
 #[derive(Args)]
 pub struct DoctorArgs {
+    /// The same as --model
+    #[arg(value_name = "MODEL")]
+    named: Option<PathBuf>,
     #[command(flatten)]
     pub model: ModelArgs,
     /// Print the report as JSON
@@ -241,8 +256,9 @@ pub struct DoctorArgs {
 
 #[derive(Args)]
 pub struct RmArgs {
-    #[command(flatten)]
-    pub name: NameArgs,
+    /// Each an alias, or owner/repo[:variant][@revision]
+    #[arg(required = true, value_name = "MODEL")]
+    pub models: Vec<PathBuf>,
     /// Remove only what unfinished downloads from its repository have left
     #[arg(long)]
     pub unfinished: bool,
@@ -283,29 +299,57 @@ impl LaunchArgs {
 }
 
 #[derive(Args)]
-pub struct RunArgs {
+pub struct ShowArgs {
+    /// A model, named as for --model
+    pub name: PathBuf,
+    /// Print only its chat template
+    #[arg(long)]
+    pub template: bool,
+    /// Ask nothing of the hub
+    #[arg(long, env = "DEWAR_OFFLINE", value_parser = BoolishValueParser::new())]
+    pub offline: bool,
+    /// Refuse whatever would send a request off this machine
+    #[arg(long, env = "DEWAR_PRIVATE", value_parser = BoolishValueParser::new())]
+    pub private: bool,
+    /// Print the report as JSON
+    #[arg(long, env = "DEWAR_JSON", value_parser = BoolishValueParser::new())]
+    pub json: bool,
+}
+
+#[derive(Args)]
+pub struct PsArgs {
     #[command(flatten)]
-    pub model: ModelArgs,
-    /// The most tokens in a reply [default: until the context is full]
-    #[arg(long, short = 'n', visible_alias = "n-predict", env = "DEWAR_MAX_TOKENS", value_name = "N",
-          value_parser = from_one_to(u32::MAX.into()))]
-    pub max_tokens: Option<usize>,
+    pub key: KeyArgs,
+    /// Print the report as JSON
+    #[arg(long, env = "DEWAR_JSON", value_parser = BoolishValueParser::new())]
+    pub json: bool,
+}
+
+#[derive(Args)]
+pub struct StopArgs {
+    /// Unload this model, and leave its server running
+    pub name: Option<String>,
+    /// The server's port [default: that of the only one]
+    #[arg(long, env = "DEWAR_PORT")]
+    pub port: Option<u16>,
+    /// Stop every server that `dewar ps` lists
+    #[arg(long, conflicts_with = "name")]
+    pub all: bool,
     #[command(flatten)]
-    pub sampling: SamplingArgs,
-    /// Makes sampling repeatable [default: a fresh one]
-    #[arg(long, env = "DEWAR_SEED", value_name = "N")]
-    pub seed: Option<u64>,
-    /// An image or a PDF to go before the first prompt; repeat it for several
-    #[arg(long, env = "DEWAR_IMAGE", value_name = "FILE")]
-    pub image: Vec<PathBuf>,
-    /// Beside a prompt, wait for piped text however long it takes to begin [default: 5 s]
-    #[arg(long, env = "DEWAR_WAIT_FOR_INPUT", value_parser = BoolishValueParser::new())]
-    pub wait_for_input: bool,
-    /// It follows any text that is piped in; with neither, a chat starts. Without --model, a model's name may come
-    /// first
-    pub prompt: Vec<String>,
-    #[command(flatten)]
-    pub engine: EngineArgs,
+    pub key: KeyArgs,
+}
+
+#[derive(Args)]
+pub struct LogsArgs {
+    /// The server's port [default: that of the one that wrote last]
+    #[arg(long, env = "DEWAR_PORT")]
+    pub port: Option<u16>,
+    /// Go on printing what it writes
+    #[arg(long, short)]
+    pub follow: bool,
+    /// Print only so many of the last lines
+    #[arg(long, short = 'n', value_name = "N")]
+    pub lines: Option<usize>,
 }
 
 #[derive(Args)]
@@ -330,6 +374,8 @@ pub enum CacheAction {
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub enum Kept {
+    /// The state of conversations, and the last chat of `dewar run`
     Prompts,
+    /// Packed weights
     Weights,
 }

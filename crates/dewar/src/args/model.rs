@@ -1,5 +1,6 @@
 //! The options that choose a model, and how it runs.
 
+use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::PathBuf;
 
@@ -17,9 +18,9 @@ pub struct ModelArgs {
     /// best alias that fits]
     #[arg(long, short, env = "DEWAR_MODEL")]
     pub model: Option<PathBuf>,
-    /// The most tokens in a prompt and its reply [default: the model's own limit]
+    /// The most tokens in a prompt and its reply, such as 32k [default: the model's own limit]
     #[arg(long, short, visible_aliases = ["ctx-size", "max-model-len"], env = "DEWAR_CONTEXT",
-          value_name = "N", value_parser = from_one_to(1 << 24))]
+          value_name = "N", value_parser = tokens)]
     pub context: Option<usize>,
     /// Threads to compute with [default: the performance cores that this process may use]
     #[arg(long, short, env = "DEWAR_THREADS", value_name = "N", value_parser = from_one_to(1024))]
@@ -76,7 +77,18 @@ pub struct ModelArgs {
     pub offline: bool,
     #[command(flatten)]
     pub disk: DiskArgs,
+    /// Those of `LOADING_OPTIONS` that were given.
+    #[arg(skip)]
+    pub given: BTreeMap<String, String>,
 }
+
+/// The options that decide how a model is loaded, which a request cannot change afterwards.
+#[rustfmt::skip]
+pub const LOADING_OPTIONS: [&str; 20] = [
+    "context", "threads", "device", "gpu-layers", "cpu-moe", "gpu-method", "cpu-tier", "ffn-split", "quant", "kv-cache",
+    "draft", "language-only", "max-image-pixels", "chat-template", "tool-format", "date", "max-memory", "cache-disk",
+    "packed-disk", "engine",
+];
 
 impl ModelArgs {
     pub fn host(&self) -> Result<Host> {
@@ -111,6 +123,7 @@ impl ModelArgs {
             idle_release: None,
             no_downloads: self.private.then_some(NoDownloads::Private).or(self.offline.then_some(NoDownloads::Offline)),
             replies: ReplyConfig::default(),
+            given: self.given.clone(),
         }
     }
 

@@ -68,6 +68,25 @@ pub fn temperature(text: &str) -> Result<f64, &'static str> {
     text.parse().ok().filter(|value| (0.0..=100.0).contains(value)).ok_or("must be a number from 0 to 100")
 }
 
+pub fn factor(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|value| (0.01..=100.0).contains(value)).ok_or("must be a number from 0.01 to 100")
+}
+
+pub fn penalty(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|value| (-2.0..=2.0).contains(value)).ok_or("must be a number from -2 to 2")
+}
+
+/// A `k` is 1,024 tokens, as in models' own descriptions.
+pub fn tokens(text: &str) -> Result<usize, &'static str> {
+    let (digits, unit) = match text.to_ascii_lowercase() {
+        text if text.ends_with('k') => (text[..text.len() - 1].to_owned(), 1 << 10),
+        text if text.ends_with('m') => (text[..text.len() - 1].to_owned(), 1 << 20),
+        text => (text, 1),
+    };
+    let count = digits.parse::<usize>().ok().and_then(|count| count.checked_mul(unit));
+    count.filter(|count| (1..=1 << 24).contains(count)).ok_or("must be from 1 to 16777216 tokens, such as 8192 or 32k")
+}
+
 pub fn probability(text: &str) -> Result<f64, &'static str> {
     text.parse().ok().filter(|value| (0.0..=1.0).contains(value)).ok_or("must be a number from 0 to 1")
 }

@@ -10,6 +10,7 @@ use dewar_runtime::Home;
 use indicatif::HumanBytes;
 use serde_json::json;
 
+use super::run::Saved;
 use crate::args::{CacheAction, CacheArgs, Kept};
 use crate::exposure::KEPT_DAYS;
 
@@ -22,6 +23,11 @@ pub fn cache(args: &CacheArgs) -> Result<()> {
     let namespaces = namespaces.with_context(|| folder.display().to_string())?;
     let weights = if clears_weights { clear_weights(&home, &store) } else { list_weights(&store) };
     let weights = weights.with_context(|| store.folder.display().to_string())?;
+    let chat = Saved::open(&home)?;
+    let chat_bytes = chat.bytes();
+    if clears_prompts {
+        chat.clear().with_context(|| chat.folder.display().to_string())?;
+    }
     let bytes = namespaces.iter().map(|namespace| namespace.bytes).sum();
     let (weight_bytes, mut out) = (weights.iter().map(|stored| stored.bytes).sum(), io::stdout().lock());
     if args.json {
@@ -34,6 +40,7 @@ pub fn cache(args: &CacheArgs) -> Result<()> {
             "max_age_seconds": MAX_AGE.as_secs(),
             "min_tokens": MIN_TOKENS,
             "models": namespaces.iter().filter(|_| !clears_prompts).map(describe).collect::<Vec<_>>(),
+            "chat": {"folder": chat.folder.to_string_lossy(), "bytes": chat.bytes()},
             "packed": {
                 "folder": store.folder.to_string_lossy(),
                 "bytes": if clears_weights { 0 } else { weight_bytes },
@@ -45,7 +52,11 @@ pub fn cache(args: &CacheArgs) -> Result<()> {
         return Ok(writeln!(out, "{report:#}")?);
     }
     if args.action.is_some() {
-        let cleared = [(clears_prompts, bytes, &folder), (clears_weights, weight_bytes, &store.folder)];
+        let cleared = [
+            (clears_prompts, bytes, &folder),
+            (clears_prompts && chat_bytes > 0, chat_bytes, &chat.folder),
+            (clears_weights, weight_bytes, &store.folder),
+        ];
         for (_, bytes, folder) in cleared.into_iter().filter(|&(is_cleared, ..)| is_cleared) {
             writeln!(out, "Removed {} from {}", HumanBytes(bytes), folder.display())?;
         }
@@ -66,6 +77,14 @@ pub fn cache(args: &CacheArgs) -> Result<()> {
         if let Some((used, gone)) = dates(namespace) {
             writeln!(out, "  last used {used}, and kept until {gone}")?;
         }
+    }
+    if chat_bytes > 0 {
+        writeln!(
+            out,
+            "\n{} holds the last chat of `dewar run` as text, {}.",
+            chat.folder.display(),
+            HumanBytes(chat_bytes)
+        )?;
     }
     let limit = |_| format!("of at most {}", HumanBytes(store.room(false, 0)));
     let limit = args.disk.packed_quota().map_or("with --packed-disk off".into(), limit);

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use anyhow::Result;
 use dewar_hub::{CATALOG, Entry};
 use dewar_runtime::{Home, Host, HostConfig, MemoryBudget, ModelConfig, store};
-use indicatif::DecimalBytes;
+use indicatif::HumanBytes;
 use serde::Serialize;
 
 use crate::args::ListArgs;
@@ -48,10 +48,10 @@ pub fn rows(args: &ListArgs) -> Result<Vec<Row>> {
 pub fn print(rows: &[Row], out: &mut impl Write) -> io::Result<()> {
     let width = rows.iter().map(|row| row.name.len()).max().unwrap_or(0);
     for Row { alias, name, download_bytes, fits, default, stored, .. } in rows {
-        let size = download_bytes.map_or("?".into(), |bytes| DecimalBytes(bytes).to_string());
+        let size = download_bytes.map_or("?".into(), |bytes| HumanBytes(bytes).to_string());
         let remarks = [(*default, "default"), (*stored, "stored"), (*fits == Some(false), "too large")];
         let remarks: Vec<_> = remarks.iter().filter(|(holds, _)| *holds).map(|&(_, remark)| remark).collect();
-        writeln!(out, "{}", format!("{alias:12}  {size:>9}  {name:width$}  {}", remarks.join(", ")).trim_end())?;
+        writeln!(out, "{}", format!("{alias:12}  {size:>10}  {name:width$}  {}", remarks.join(", ")).trim_end())?;
     }
     writeln!(
         out,

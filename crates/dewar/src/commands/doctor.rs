@@ -9,10 +9,10 @@ use dewar_runtime::{DeviceMemory, ESTIMATED_TOKENS, Host, LoadPlan, Placement, U
 use indicatif::HumanBytes;
 use serde::Serialize;
 
-use crate::args::DoctorArgs;
+use crate::args::{DoctorArgs, Given, ModelArgs, Settings};
 use crate::ui::layout::{self, Holding};
 use crate::ui::progress::planner;
-use crate::ui::wording;
+use crate::ui::{terminal, wording};
 
 /// The share of the peak for its arithmetic that `dewar bench` has measured for prefill.
 const PREFILL_SHARE: f64 = 0.5;
@@ -74,6 +74,8 @@ struct Fit {
 struct Report {
     machine: Machine,
     model: Option<Fit>,
+    config_file: Option<String>,
+    options: Vec<Given>,
 }
 
 impl Fit {
@@ -108,13 +110,18 @@ impl Fit {
     }
 }
 
-pub fn doctor(args: &DoctorArgs) -> Result<()> {
+pub fn doctor(args: &DoctorArgs, settings: &Settings) -> Result<()> {
     let host = args.model.host()?;
     let plan = args.model.model.as_ref().map(|_| planner(&host).preview(&args.model.config()));
-    report(&host, plan.transpose().map_err(wording::error)?, args.json)
+    report(&host, plan.transpose().map_err(wording::error)?, (settings, &args.model), args.json)
 }
 
-pub fn report(host: &Host, plan: Option<LoadPlan>, as_json: bool) -> Result<()> {
+pub fn report(
+    host: &Host,
+    plan: Option<LoadPlan>,
+    (settings, args): (&Settings, &ModelArgs),
+    as_json: bool,
+) -> Result<()> {
     let (kernels, threads) = (host.kernels(), host.threads());
     let chosen_gpu = host.gpu().map(|gpu| {
         let DeviceMemory { own, shared, .. } = DeviceMemory::of(&**gpu, machine::memory());
@@ -134,7 +141,13 @@ pub fn report(host: &Host, plan: Option<LoadPlan>, as_json: bool) -> Result<()> 
         int8_peak: limits.peak(Arithmetic::Int8),
     };
     let fit = |plan: LoadPlan| Fit::new(&plan, host, &mut limits);
-    let (report, mut out) = (Report { model: plan.map(fit), machine }, io::stdout().lock());
+    let (config_file, mut options) =
+        (settings.file().map(|path| path.to_string_lossy().into()), settings.given(args.model.as_deref()));
+    // The first argument may have taken its place.
+    options.retain(|given| {
+        given.name != "model" || args.model.iter().all(|model| given.value.starts_with(&*model.to_string_lossy()))
+    });
+    let (report, mut out) = (Report { model: plan.map(fit), machine, config_file, options }, io::stdout().lock());
     Ok(if as_json { writeln!(out, "{}", serde_json::to_string_pretty(&report)?) } else { report.print(&mut out) }?)
 }
 
@@ -152,8 +165,22 @@ impl Report {
         let judged: Vec<_> =
             chosen_gpu.iter().map(|gpu| &gpu.name).chain(unused_gpus.iter().map(|gpu| &gpu.name)).collect();
         gpus.iter().filter(|name| !judged.contains(name)).try_for_each(|name| writeln!(out, "GPU       {name}"))?;
-        let [bandwidth, peak] = [self.machine.read_bandwidth, self.machine.int8_peak].map(|rate| rate / 1e9);
-        writeln!(out, "Measured  reads {bandwidth:.1} GB/s, and does {peak:.0} billion 8-bit multiply-adds a second")?;
+        let (bandwidth, peak) = (size(self.machine.read_bandwidth as usize), self.machine.int8_peak / 1e9);
+        writeln!(out, "Measured  reads {bandwidth}/s, and does {peak:.0} billion 8-bit multiply-adds a second")?;
+        writeln!(out, "Config    {}", self.config_file.as_deref().unwrap_or("no file"))?;
+        for (index, Given { name, value, source }) in self.options.iter().enumerate() {
+            let line = terminal::harmless(&format!("--{name} {value}, from {source}")).replace('\n', " ");
+            writeln!(out, "{:10}{line}", if index == 0 { "Options" } else { "" })?;
+        }
+        writeln!(
+            out,
+            "{}",
+            if self.options.is_empty() {
+                "Options   all have their defaults"
+            } else {
+                "          the others have their defaults"
+            }
+        )?;
         let Some(fit) = &self.model else { return writeln!(out, "With --model, this also shows how a model fits.") };
         writeln!(
             out,
@@ -177,7 +204,7 @@ impl Report {
             )?;
         }
         write!(out, "{}", layout::lines(&fit.layout))?;
-        fit.disk_bandwidth.iter().try_for_each(|rate| writeln!(out, "Disk      reads {:.2} GB/s", rate / 1e9))?;
+        fit.disk_bandwidth.iter().try_for_each(|&rate| writeln!(out, "Disk      reads {}/s", size(rate as usize)))?;
         let Some((prefill, decode)) = fit.estimated_prefill.zip(fit.estimated_decode) else { return Ok(()) };
         let (digits, verdict) = if decode < USABLE_SPEED { (1, ", which is too slow to work with") } else { (0, "") };
         writeln!(

@@ -2,6 +2,7 @@
 
 use std::io::{self, Write};
 use std::path::Path;
+use std::process::ExitCode;
 
 use anyhow::{Context, Result, anyhow, bail};
 use dewar_hub::{CATALOG, Entry, OtherModel, Source, Stored};
@@ -10,7 +11,7 @@ use indicatif::HumanBytes;
 use serde_json::json;
 
 use super::catalog;
-use crate::args::{ListArgs, NameArgs, RmArgs};
+use crate::args::{ListArgs, RmArgs};
 use crate::ui::progress::Terminal;
 use crate::ui::terminal::harmless;
 
@@ -75,7 +76,15 @@ pub fn list(args: &ListArgs) -> Result<()> {
     Ok(())
 }
 
-pub fn remove(RmArgs { name: NameArgs { model }, unfinished }: &RmArgs) -> Result<()> {
+/// One that cannot be removed does not hold up the others.
+pub fn remove(RmArgs { models, unfinished }: &RmArgs) -> Result<ExitCode> {
+    let (last, earlier) = models.split_last().expect("one is required");
+    let failures = earlier.iter().filter_map(|model| remove_one(model, *unfinished).err());
+    let has_failed = failures.inspect(|cause| tracing::error!("{cause:#}")).count() > 0;
+    remove_one(last, *unfinished).map(|()| if has_failed { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+}
+
+fn remove_one(model: &Path, unfinished: bool) -> Result<()> {
     let Source::Hub(repo) =
         Source::parse(model).map_err(|_| anyhow!("no model is called {}; see `dewar list`", model.display()))?
     else {
@@ -85,11 +94,8 @@ pub fn remove(RmArgs { name: NameArgs { model }, unfinished }: &RmArgs) -> Resul
         );
     };
     let (store, mut bars) = (store(&Home::from_environment())?, Terminal.download_progress(&repo));
-    let freed = if *unfinished {
-        Some(store.remove_unfinished(&repo, &mut *bars)?)
-    } else {
-        store.remove(&repo, &mut *bars)?
-    };
+    let freed =
+        if unfinished { Some(store.remove_unfinished(&repo, &mut *bars)?) } else { store.remove(&repo, &mut *bars)? };
     let freed = freed.with_context(|| format!("{repo} has not been downloaded whole; see `dewar list`"))?;
     let packed = Home::from_environment().packed(Quota::Auto)?;
     let held = || packed.list().unwrap_or_default().iter().map(|stored| stored.bytes).sum::<u64>();

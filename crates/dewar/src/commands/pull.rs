@@ -50,7 +50,12 @@ fn fetch(args: &PullArgs, planner: Planner, repo: &Repo) -> Result<ModelSource, 
 
 /// A model that would run only if it were quantized on loading passes, with a warning.
 fn check_fit(args: &PullArgs, host: &Host, source: &ModelSource) -> Result<()> {
-    let config = ModelConfig { draft: Draft::Off, max_memory: args.memory.limit(), packed_disk: args.disk.packed_quota(), ..ModelConfig::default() };
+    let config = ModelConfig {
+        draft: Draft::Off,
+        max_memory: args.memory.limit(),
+        packed_disk: args.disk.packed_quota(),
+        ..ModelConfig::default()
+    };
     let plan = |quant| plan(host, &ModelConfig { quant: Some(quant), ..config.clone() }, source, None);
     let Err(cause) = plan(None) else { return Ok(()) };
     let Some(quant) = [Quant::Bits8, Quant::Bits4].into_iter().find(|&quant| plan(Some(quant)).is_ok()) else {

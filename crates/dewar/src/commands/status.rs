@@ -11,13 +11,7 @@ use crate::client::{self, Probe};
 use crate::ui::{banner, terminal};
 
 pub fn status(args: &StatusArgs) -> Result<()> {
-    let (host, port) = match args.host.trim_matches(['[', ']']) {
-        // A server's `DEWAR_HOST` may well be in force here too.
-        "0.0.0.0" => ("127.0.0.1".into(), args.port),
-        "::" => ("[::1]".into(), args.port),
-        host if host.contains(':') => (format!("[{host}]"), args.port),
-        host => (host.to_owned(), args.port),
-    };
+    let (host, port) = (client::reachable_host(&args.host), args.port);
     let status = match client::ask(&host, port, "/status", args.key.api_key.as_deref())? {
         Probe::Answer(status) => status,
         Probe::Nothing => bail!("no Dewar runs at {host}:{port}; start `dewar serve`, or give its --port"),
@@ -54,20 +48,24 @@ fn in_words(status: &Value) -> Result<String> {
     let defaults = banner::defaults(at("/defaults/with_tools"));
     let (models, is_loaded) = (at("/models").as_array().map_or(&[][..], Vec::as_slice), !at("/device").is_null());
     let formats = if is_loaded { format!("Formats   {formats}\n") } else { String::new() };
+    let is_released = models.iter().any(|model| model["name"] == *at("/model/name") && model["state"] == "sleeping");
+    let released = if is_released { "; released while idle, and the next request loads it" } else { "" };
     let mut lines = vec![
         format!("{}\n{formats}{defaults}{peers}", banner::summary(&summary)),
         format!(
-            "Server    Dewar {}{}, {}{}, up for {uptime}, engine restarts {}",
+            "Server    Dewar {}, process {}{}, {}{}, up for {uptime}, engine restarts {}",
             text("/version"),
+            text("/process_id"),
             aside("/machine", "on "),
             text("/state"),
             aside("/trouble", "since "),
             text("/engine_restarts")
         ),
         format!(
-            "Model     {}{}, context {}, drafting with {drafters}",
+            "Model     {}{}, weights {}, context {}, drafting with {drafters}{released}",
             text("/model/name"),
             aside("/model/revision", "revision "),
+            banner::weights(at("/model")),
             text("/model/context")
         ),
         format!(
@@ -103,6 +101,11 @@ fn in_words(status: &Value) -> Result<String> {
         ),
     ];
     lines.retain(|line| is_loaded || !line.starts_with("Model") && !line.starts_with("Device"));
+    lines.extend(at("/loading").as_str().map(|progress| format!("Busy      {progress}")));
+    let reading = |_| {
+        format!("Busy      reading prompts, {} of {} tokens", text("/queue/prefill/done"), text("/queue/prefill/total"))
+    };
+    lines.extend(at("/queue/prefill").as_object().map(reading));
     if models.len() > 1 || !is_loaded {
         let each = Vec::from_iter(models.iter().map(model_line)).join("\n          ");
         lines.push(format!("Models    {}", if each.is_empty() { "none loaded yet" } else { &each }));
@@ -112,8 +115,13 @@ fn in_words(status: &Value) -> Result<String> {
 
 fn model_line(model: &Value) -> String {
     let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
-    let [name, state, purpose] = [&model["name"], &model["state"], &model["capabilities"][0]].map(text);
+    let ([name, purpose], state) = ([&model["name"], &model["capabilities"][0]].map(text), banner::state(model));
     let memory = model["memory_bytes"].as_u64().filter(|&bytes| bytes > 0);
     let memory = memory.map_or(String::new(), |bytes| format!(" in {}", HumanBytes(bytes)));
-    format!("{name}, for {purpose}: {state}{memory}, context {}, requests {}", model["context"], model["requests"])
+    format!(
+        "{name}, for {purpose}: {state}{memory}, context {}, requests {}, weights {}",
+        model["context"],
+        model["requests"],
+        banner::weights(model)
+    )
 }

@@ -60,3 +60,17 @@ pub fn peers(peers: &Value) -> Vec<String> {
         "None found. Each needs `dewar serve --cluster`; where mDNS is blocked, name them with --peer HOST:PORT.";
     if lines.is_empty() { vec![none.into()] } else { lines }
 }
+
+/// The stored type of a model in `/status`, and what it is quantized to on loading.
+pub fn weights(model: &Value) -> String {
+    let stored = model["quantization"].as_str().filter(|stored| !stored.is_empty()).unwrap_or("unknown");
+    let quant = model["quant"].as_str().or(model["options"]["quant"].as_str()).filter(|&quant| quant != "none");
+    quant.map_or(stored.into(), |quant| format!("{quant} from {stored}"))
+}
+
+pub fn state(model: &Value) -> String {
+    match model["state"].as_str().unwrap_or_default() {
+        "sleeping" => "released while idle".into(),
+        state => state.into(),
+    }
+}

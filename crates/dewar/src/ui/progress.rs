@@ -1,11 +1,14 @@
-//! What the terminal shows while a model is found, planned and downloaded.
+//! What the terminal shows while a model is found, planned, downloaded and loaded.
 
 use std::any::Any;
 use std::io::IsTerminal;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
 
 use dewar_hub::{Progress, Repo};
-use dewar_runtime::{Host, Notice, Observer, Planner};
-use indicatif::{DecimalBytes, HumanBytes, ProgressBar, ProgressFinish, ProgressStyle};
+use dewar_runtime::{EnginePlan, Host, LoadedModel, Notice, Observer, Planner};
+use indicatif::{HumanBytes, ProgressBar, ProgressFinish, ProgressStyle, WeakProgressBar};
 
 use super::{terminal, wording};
 
@@ -14,6 +17,58 @@ const UNASKED_BYTES: u64 = 2_000_000_000;
 
 pub fn planner(host: &Host) -> Planner<'_> {
     Planner { host, observer: &Terminal }
+}
+
+/// The file that is being downloaded, and its bar.
+static DOWNLOAD: Mutex<Option<(String, WeakProgressBar)>> = Mutex::new(None);
+
+/// What the host is downloading or loading, and how far that has come.
+pub fn of(host: &Host) -> impl Fn() -> Option<String> + Send + Sync + use<> {
+    let (loading, download) = (host.loading.clone(), || {
+        let (file, bar) = DOWNLOAD.lock().unwrap_or_else(PoisonError::into_inner).clone()?;
+        bar.upgrade()
+            .map(|bar| format!("downloading {file}, {}%", 100 * bar.position() / bar.length().unwrap_or(0).max(1)))
+    });
+    move || loading.describe().or_else(download)
+}
+
+/// A spinner that shows what `progress` says, until it is dropped.
+pub struct Waiting {
+    _stop: mpsc::Sender<()>,
+    spinner: ProgressBar,
+}
+
+impl Waiting {
+    pub fn start(first: String, progress: impl Fn() -> Option<String> + Send + 'static) -> Self {
+        let (spinner, (_stop, stopped)) = (terminal::spinner(first), mpsc::channel());
+        let shown = spinner.downgrade();
+        std::thread::spawn(move || {
+            while stopped.recv_timeout(Duration::from_millis(200)) == Err(RecvTimeoutError::Timeout) {
+                if let Some(spinner) = shown.upgrade().filter(|spinner| !spinner.is_hidden())
+                    && let Some(text) = progress()
+                {
+                    spinner.set_message(terminal::sentence(&terminal::harmless(&text)));
+                }
+            }
+        });
+        Self { _stop, spinner }
+    }
+
+    pub fn show(&self, text: String) {
+        self.spinner.set_message(text);
+    }
+}
+
+impl Drop for Waiting {
+    fn drop(&mut self) {
+        self.spinner.finish_and_clear();
+    }
+}
+
+pub fn load(plan: EnginePlan, host: &Host) -> anyhow::Result<LoadedModel> {
+    let name = if let EnginePlan::Native(plan) = &plan { &plan.source.name } else { "the model" };
+    let _waiting = Waiting::start(format!("Loading {name}"), of(host));
+    plan.load(host)
 }
 
 pub struct Terminal;
@@ -32,7 +87,7 @@ impl Observer for Terminal {
     }
 
     fn may_download(&self, names: &[&str], bytes: u64) -> std::io::Result<bool> {
-        let question = format!("Download {} ({})?", names.join(" and "), DecimalBytes(bytes));
+        let question = format!("Download {} ({})?", names.join(" and "), HumanBytes(bytes));
         Ok(bytes <= UNASKED_BYTES || terminal::confirm(&question)?.unwrap_or(true))
     }
 }
@@ -52,6 +107,7 @@ impl Progress for Bars {
             tracing::info!("  {file} ({})", HumanBytes(size));
         }
         let bar = ProgressBar::new(size).with_style(ProgressStyle::with_template(TEMPLATE).expect("a valid template"));
+        *DOWNLOAD.lock().unwrap_or_else(PoisonError::into_inner) = Some((file.into(), bar.downgrade()));
         self.bar = Some(bar.with_message(file.to_owned()).with_finish(ProgressFinish::AndClear));
     }
 

@@ -28,7 +28,8 @@ impl Write for Stderr {
             held.extend_from_slice(if held.len() < HELD_BYTES { line } else { &[] });
             return Ok(line.len());
         }
-        let _ = QUEUE.get().map_or_else(|| io::stderr().write_all(line), |queue| queue.clone().write_all(line));
+        let write = || QUEUE.get().map_or_else(|| io::stderr().write_all(line), |queue| queue.clone().write_all(line));
+        let _ = super::terminal::without_spinner(write);
         Ok(line.len())
     }
 

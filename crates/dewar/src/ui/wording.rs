@@ -7,7 +7,7 @@ use dewar_runtime::{
     CardKind, DefaultModel, MemoryLimit, NoDownloads, NoStreaming, Notice, PlanError, TooLarge, UnusedGpu, Warning,
     WhyUnused,
 };
-use indicatif::{DecimalBytes, HumanBytes};
+use indicatif::HumanBytes;
 use tracing::{info, warn};
 
 use super::terminal;
@@ -115,7 +115,7 @@ fn default_model(chosen: DefaultModel, why: &str) -> String {
             format!("{alias} ({name}), the best stored model that fits")
         }
         DefaultModel::FromCatalog { entry: Entry { alias, name, .. }, download, .. } => {
-            let size = download.map_or(String::new(), |bytes| format!(", a download of about {}", DecimalBytes(bytes)));
+            let size = download.map_or(String::new(), |bytes| format!(", a download of about {}", HumanBytes(bytes)));
             format!("{alias} ({name}{size}), {why}")
         }
     }

@@ -63,7 +63,8 @@ fn anything_that_changes_the_bits_misses_and_dewar_cache_shows_and_clears_it_all
         server.terminate();
         reused > 0
     };
-    assert!(!reused(&["--cache-disk", "off"]) && home.path().read_dir().unwrap().count() == 0);
+    assert!(!reused(&["--cache-disk", "off"]));
+    assert_eq!(Vec::from_iter(home.path().read_dir().unwrap().map(|entry| entry.unwrap().file_name())), ["servers"]);
     assert_eq!(
         [&[][..], &["--threads", "1"], &["--quant", "8bit"], &["--device", "reference"], &["--kv-cache", "8bit"]]
             .map(reused),

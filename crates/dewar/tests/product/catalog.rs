@@ -57,7 +57,7 @@ fn an_entrys_drafter_is_used_when_it_can_be_had_and_fits() {
 #[test]
 fn the_default_is_the_best_entry_that_fits_and_a_launcher_agrees() {
     let hub = hub_with(&[("smol:360m", "llama"), ("smol:135m", "qwen3")]);
-    for (memory, alias, size) in [("1.5GiB", "smol:360m", "726.00 MB"), ("700MiB", "smol:135m", "271.00 MB")] {
+    for (memory, alias, size) in [("1.5GiB", "smol:360m", "692.37 MiB"), ("700MiB", "smol:135m", "258.45 MiB")] {
         let rows = hub.report(&["list", "--catalog", "--max-memory", memory])["catalog"].take();
         let defaults: Vec<_> = rows.as_array().unwrap().iter().filter(|row| row["default"] == true).collect();
         assert!(defaults.len() == 1 && defaults[0]["alias"] == alias && defaults[0]["stored"] == false);

@@ -216,7 +216,7 @@ fn in_a_terminal_a_large_download_that_was_not_named_is_asked_for() {
     command.env_clear().envs(hub.dewar(&[]).get_envs().filter_map(|(name, value)| Some((name, value?))));
     let output = command.args(["-qec", &line, "/dev/null"]).stdin(fs::File::open(keys).unwrap()).output().unwrap();
     let said = String::from_utf8_lossy(&output.stdout);
-    assert!(said.contains("Download HuggingFaceTB/SmolLM3-3B (2.07 GB)? [y/N]"), "{said}");
+    assert!(said.contains("Download HuggingFaceTB/SmolLM3-3B (1.93 GiB)? [y/N]"), "{said}");
     assert!(output.status.code() == Some(1) && said.contains("nothing was downloaded") && hub.downloads().is_empty());
 }
 

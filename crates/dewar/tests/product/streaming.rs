@@ -47,7 +47,10 @@ fn streaming_changes_no_bit_of_any_family_in_any_memory() {
             assert!(ask(&engine.unwrap(), request.clone()) == whole, "{name} in {room}");
             counts.bytes_read.load(Relaxed) as usize
         });
-        assert!((read[0] > experts) == (experts > least_experts) && read[2] <= experts, "{name}: {read:?} of {experts}");
+        assert!(
+            (read[0] > experts) == (experts > least_experts) && read[2] <= experts,
+            "{name}: {read:?} of {experts}"
+        );
     }
 }
 

@@ -19,6 +19,7 @@ use crate::backend::{SplitRequest, StartOptions};
 use crate::calibration::CalibrationFile;
 use crate::config::ModelConfig;
 use crate::home::Home;
+use crate::loading::Loading;
 use crate::plan::{Drafters, Placement};
 
 /// What is kept of a plan once its model has been loaded. It holds no file open.
@@ -33,6 +34,7 @@ pub struct EngineFactory {
     pub home: Home,
     pub pool: Arc<ThreadPool>,
     pub watch: Arc<Watch>,
+    pub loading: Arc<Loading>,
     /// The fingerprint of the weights, if they are released when idle.
     pub released: OnceLock<[u8; 32]>,
     pub expert_counts: Arc<ExpertCounts>,
@@ -70,8 +72,9 @@ impl EngineFactory {
                 placement.streamed.map(|it| Streaming { room: it.room, counts: self.expert_counts.clone() });
             Storage { store, model: self.name.clone(), streaming }
         });
+        let options = StartOptions { limits, memory, vocab_size: self.vocab_size, split, storage };
         let (executor, split) =
-            backend.start(program, StartOptions { limits, memory, vocab_size: self.vocab_size, split, storage })?;
+            self.loading.during(format!("loading {}", self.name), program, || backend.start(program, options))?;
         let reload = fingerprint.map(|fingerprint| {
             let this = self.clone();
             Box::new(move || this.reload_same(fingerprint)) as Reload
@@ -136,13 +139,14 @@ impl EngineFactory {
 
     /// It takes a reading of all weights, so it is remembered beside the packed ones for as long as the files stay.
     fn fingerprint(&self, program: &Program) -> [u8; 32] {
+        let hash = || self.loading.during(format!("checking {}", self.name), program, || program.fingerprint());
         self.pool.install(|| {
             let Some(folder) = self.config.packed_disk.and_then(|_| self.home.fingerprints().ok()) else {
-                return program.fingerprint();
+                return hash();
             };
             let file = CalibrationFile::new(&folder, "", program.identity());
             file.recall().map(|Remembered { fingerprint }| fingerprint).unwrap_or_else(|| {
-                let fingerprint = program.fingerprint();
+                let fingerprint = hash();
                 // Where it cannot be written the weights cannot be either, and that is reported.
                 let _ = watch::check(&program.sources()).map(|()| file.write(Remembered { fingerprint }));
                 fingerprint

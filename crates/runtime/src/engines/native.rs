@@ -43,6 +43,7 @@ impl LocalPlan {
             home: host.home.clone(),
             pool: host.pool.clone(),
             watch: Arc::default(),
+            loading: host.loading.clone(),
             released: Default::default(),
             expert_counts: Arc::default(),
         });

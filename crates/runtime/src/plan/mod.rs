@@ -16,14 +16,14 @@ use dewar_formats::{Checkpoint, Container, Quant};
 use dewar_hub::ForAgents;
 use dewar_models::Model;
 use dewar_program::{Pipeline, Program, Task, Tower};
-use dewar_server::{Defaults, Details, ModelMemory};
+use dewar_server::{Defaults, Details, ModelCard, ModelMemory};
 
 pub use draft::Drafters;
 pub use placement::{Placement, Streamed};
 
 use crate::backend::DeviceMemory;
 use crate::budget::MemoryBudget;
-use crate::config::{Device, Draft, KvCache, ModelConfig};
+use crate::config::{Device, Draft, KvCache, ModelConfig, path_digest};
 use crate::error::{MemoryLimit, PlanError, TooLarge, Warning};
 use crate::host::{Backends, Host};
 use crate::source::ModelSource;
@@ -83,7 +83,21 @@ impl LoadPlan {
         ModelMemory { is_on_card, fixed, beside: 0, least_cache, most_cache: memory.cache }
     }
 
+    /// It takes the model's tokenizer to make.
+    pub fn card(&self) -> Result<ModelCard, PlanError> {
+        let (chat, sees) = (Chat::load_with(&self.checkpoint, &self.config.template)?, self.placement.vision_bytes > 0);
+        Ok(ModelCard {
+            system: self.source.modelfile.as_ref().and_then(|modelfile| modelfile.system.clone()),
+            details: self.details(),
+            ..ModelCard::new(self.source.name.clone(), &chat, &self.model.task, self.context(), sees)
+        })
+    }
+
     pub(crate) fn details(&self) -> Details {
+        let mut options = self.config.given.clone();
+        options.insert("model".into(), path_digest(&self.source.path));
+        let quant = self.quant().map_or("none", |quant| if quant == Quant::Bits4 { "4bit" } else { "8bit" });
+        options.insert("quant".into(), quant.into());
         let (checkpoint, is_gguf) = (&self.checkpoint, self.checkpoint.container() == Container::Gguf);
         let family = checkpoint.settings().text(if is_gguf { "general.architecture" } else { "model_type" });
         Details {
@@ -93,6 +107,7 @@ impl LoadPlan {
             quantization: checkpoint.main_type(),
             width: self.model.width(),
             bytes: self.stored_bytes(),
+            options,
             modified: self.source.path.metadata().and_then(|found| found.modified()).ok(),
         }
     }

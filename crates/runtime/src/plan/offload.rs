@@ -82,7 +82,8 @@ impl Divider<'_> {
             Vec::from_iter(Pipeline::new(&self.model.program, offload).parts.into_iter().zip(backends).map(needs));
         let whole = Footprint::joined(all.iter().map(|(_, needs)| needs.footprint));
         // A card that holds a whole model is charged this too, which stands for its driver's.
-        let overhead = MemoryPlan::overhead(Footprint::joined(all.iter().map(|(_, needs)| needs.padded)), self.model.vocab_size);
+        let overhead =
+            MemoryPlan::overhead(Footprint::joined(all.iter().map(|(_, needs)| needs.padded)), self.model.vocab_size);
         let ratio = |part: Footprint| {
             STATE_KINDS
                 .map(|kind| part.sizes()[kind] as f64 / whole.sizes()[kind].max(1) as f64)

@@ -20,22 +20,27 @@ function askForKey() {
   return asking;
 }
 
-export async function request(route, options = {}) {
+/** `patience` is how many milliseconds the server has to answer. */
+export async function request(route, { patience, ...options } = {}) {
   for (;;) {
     const sent = key;
-    const response = await fetch(route, { ...options, headers: sent ? { "x-api-key": sent } : {} });
+    const response = await fetch(route, { signal: patience && AbortSignal.timeout(patience), ...options, headers: sent ? { "x-api-key": sent } : {} });
     if (response.ok) return response;
     if (response.status !== 401) {
       const body = await response.json().catch(() => null);
-      throw new Error(body?.error?.message ?? `the server answered ${response.status}`);
+      throw Object.assign(new Error(body?.error?.message ?? `the server answered ${response.status}`), { code: body?.error?.code, status: response.status });
     }
     if (sent === key) await askForKey();
   }
 }
 
+export async function post(route, fields) {
+  return (await request(route, { method: "POST", body: JSON.stringify(fields) })).json();
+}
+
 /** The chunks of a streamed reply. */
-export async function* reply(messages, signal) {
-  const body = JSON.stringify({ messages, stream: true, return_progress: true });
+export async function* reply(fields, signal) {
+  const body = JSON.stringify({ ...fields, stream: true, return_progress: true });
   const response = await request("v1/chat/completions", { method: "POST", body, signal });
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let unfinished = "";
@@ -47,12 +52,14 @@ export async function* reply(messages, signal) {
     for (const data of events.map((event) => event.slice("data: ".length))) {
       if (data === "[DONE]") return;
       const chunk = JSON.parse(data);
-      if (chunk.error) throw new Error(chunk.error.message);
+      if (chunk.error) throw Object.assign(new Error(chunk.error.message), { code: chunk.error.code });
       yield chunk;
     }
   }
 }
 
 export function describe(error) {
-  return error instanceof TypeError ? "the server cannot be reached" : error.message;
+  if (error.name === "TimeoutError") return "the server does not answer";
+  // The place of a field in the request means nothing to the reader.
+  return error instanceof TypeError ? "the server cannot be reached" : error.message.replace(/^`?messages\S*\s+/, "");
 }

@@ -1,10 +1,25 @@
 // The images and PDFs that wait to go with the next message. They are picked, pasted or dropped.
 
-import { element } from "./markdown.js";
+import { describe, post } from "./api.js";
+import { button, byId, element } from "./dom.js";
+import * as settings from "./settings.js";
 
-const [tray, picker, attach] = ["tray", "picker", "attach"].map((id) => document.getElementById(id));
-/** Each is a part of a message, with what shows it. */
+const [tray, picker, attach, notice] = ["tray", "picker", "attach", "file-notice"].map(byId);
+/** Each has a `name`, a data `url`, and a `warning` if the model will not see all of it. */
 let waiting = [];
+let refusals = [];
+/** Files are read and checked in turn, and a message waits for them. */
+let work = Promise.resolve();
+
+const isImage = (file) => file.url.startsWith("data:image/");
+
+export function part(file) {
+  return isImage(file) ? { type: "image_url", image_url: { url: file.url } } : { type: "file", file: { filename: file.name, file_data: file.url } };
+}
+
+export function view(file) {
+  return isImage(file) ? element("img", { src: file.url, alt: file.name }) : element("span", { className: "file" }, file.name);
+}
 
 function asDataUrl(file) {
   return new Promise((resolve, reject) => {
@@ -13,37 +28,47 @@ function asDataUrl(file) {
   });
 }
 
-async function add(files) {
-  for (const file of [...files]) {
-    const [name, url] = [file.name, await asDataUrl(file).catch(() => null)];
-    if (url === null) continue;
-    const isImage = file.type.startsWith("image/");
-    const part = isImage ? { type: "image_url", image_url: { url } } : { type: "file", file: { filename: name, file_data: url } };
-    const view = () => (isImage ? element("img", { src: url, alt: name }) : element("span", { className: "file" }, name));
-    restore([{ name, part, view }]);
+/** Asks the server what the model would get of a file. It throws if the server refuses the file. */
+export async function check(file) {
+  try {
+    const answer = await post("apply-template", { model: settings.model()?.name, messages: [{ role: "user", content: [part(file)] }] });
+    const unseen = isImage(file) ? "cannot see pictures" : "can read only the text in a PDF";
+    file.warning = answer.has_unseen_files ? `${file.name}: this model ${unseen}, so it will miss ${isImage(file) ? "this one" : "all or part of this file"}.` : "";
+  } catch (error) {
+    if (error.status === 400) throw error;
   }
 }
 
 function draw() {
-  tray.replaceChildren(...waiting.map((item) => {
-    const remove = () => [(waiting = waiting.filter((other) => other !== item)), draw()];
-    return element("button", { type: "button", title: "Remove", ariaLabel: `Remove ${item.name}`, onclick: remove }, item.view());
+  tray.replaceChildren(...waiting.map((file) => {
+    const remove = () => [(waiting = waiting.filter((other) => other !== file)), draw()];
+    return button(view(file), remove, { title: `Remove ${file.name}`, ariaLabel: `Remove ${file.name}` });
   }));
+  notice.textContent = [...refusals, ...waiting.map((file) => file.warning)].filter(Boolean).join("\n");
 }
 
-export function restore(items) {
-  waiting.push(...items);
-  draw();
+function add([...picked]) {
+  if (picked.length) refusals = [];
+  for (const source of picked) {
+    work = work.then(async () => {
+      const file = { name: source.name, url: await asDataUrl(source) };
+      await check(file);
+      waiting.push(file);
+    }).catch((error) => refusals.push(`${source.name} was not attached: ${describe(error)}`)).then(draw);
+  }
 }
 
-export function take() {
-  const items = waiting.splice(0);
+export async function take() {
+  await work;
+  const files = waiting.splice(0);
+  refusals = [];
   draw();
-  return items;
+  return files;
 }
 
 attach.addEventListener("click", () => picker.click());
-picker.addEventListener("change", () => add(picker.files).then(() => (picker.value = "")));
+picker.addEventListener("change", () => [add(picker.files), (picker.value = "")]);
+byId("model").addEventListener("change", () => (work = work.then(() => Promise.allSettled(waiting.map(check))).then(draw)));
 document.addEventListener("paste", (event) => add(event.clipboardData.files));
 document.addEventListener("dragover", (event) => event.dataTransfer.types.includes("Files") && event.preventDefault());
 document.addEventListener("drop", (event) => {

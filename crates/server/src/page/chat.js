@@ -1,126 +1,184 @@
 // The conversation.
 
-import { describe, reply } from "./api.js";
+import { describe, post, reply } from "./api.js";
 import * as attachments from "./attachments.js";
-import { element, render } from "./markdown.js";
+import * as conversations from "./conversations.js";
+import { byId, fit } from "./dom.js";
 import { watchServer } from "./panel.js";
+import { toEnd } from "./scroll.js";
+import * as settings from "./settings.js";
+import { TurnView } from "./turn.js";
 
-const [scroller, log, composer, draft, send, clear, panel, showPanel] =
-  ["scroller", "messages", "composer", "draft", "send", "clear", "panel", "show-panel"].map((id) => document.getElementById(id));
-let history = [];
+const [log, composer, draft, send, panel, showPanel] = ["messages", "composer", "draft", "send", "panel", "show-panel"].map(byId);
+const DOUBLE_CLICK_MS = 500;
+const views = new WeakMap();
+let current = conversations.fresh();
 /** Stops the reply in progress, if there is one. */
 let running = null;
+let lastClick = -Infinity;
 
-/** Follows the end, unless the reader has scrolled away from it. */
-function following(change) {
-  const wasAtEnd = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 60;
-  change();
-  if (wasAtEnd) scroller.scrollTop = scroller.scrollHeight;
+function message({ role, text, reasoning, files }) {
+  if (role === "assistant") return { role, content: text, reasoning_content: reasoning };
+  return { role, content: files.length ? [...files.map(attachments.part), { type: "text", text }] : text };
 }
 
-class ReplyView {
-  message = { role: "assistant", content: "", reasoning_content: "" };
-  thought = element("div");
-  reasoning = element("details", { hidden: true }, element("summary", {}, "Reasoning"), this.thought);
-  answer = element("div", { className: "answer" });
-  progress = element("progress", { ariaLabel: "Reading the prompt" });
-  note = element("p", { className: "note" });
-  article = element("article", { ariaLabel: "Reply", ariaBusy: "true" }, this.reasoning, this.answer, this.progress, this.note);
-  frame = null;
-  remarks = [];
+const isSent = (turn) => !turn.isLeftOut && (turn.role === "user" || turn.text || turn.reasoning);
 
-  add({ choices: [choice], prompt_progress: read, timings }) {
-    if (read) {
-      Object.assign(this.progress, { max: read.total, value: read.processed });
-      this.note.textContent = `Read ${read.processed} of ${read.total} tokens`;
-    }
-    if (choice.delta.role) [this.progress.hidden, this.note.textContent] = [true, ""];
-    this.message.content += choice.delta.content ?? "";
-    this.message.reasoning_content += choice.delta.reasoning_content ?? "";
-    if (choice.finish_reason === "length") this.remarks.push("The context is full");
-    if (timings) {
-      const { predicted_n: tokens, predicted_ms: time, cache_n: reused, prompt_n: fresh } = timings;
-      const speed = time > 0 ? ` at ${((1000 * (tokens - 1)) / time).toFixed(1)} tok/s` : "";
-      this.remarks.push(`${tokens} tokens${speed}`, `${reused} of ${reused + fresh} prompt tokens reused`);
-    }
-    this.frame ??= requestAnimationFrame(() => this.draw());
-  }
-
-  draw() {
-    this.frame = null;
-    following(() => {
-      const { content, reasoning_content: reasoning } = this.message;
-      this.reasoning.hidden = !reasoning;
-      if (this.thought.textContent !== reasoning) this.thought.textContent = reasoning;
-      render(content, this.answer);
-    });
-  }
-
-  end(error) {
-    const isStopped = error?.name === "AbortError";
-    if (error) this.remarks = [isStopped ? "Stopped" : `Failed: ${describe(error)}`];
-    this.draw();
-    following(() => {
-      this.note.classList.toggle("bad", Boolean(error) && !isStopped);
-      [this.progress.hidden, this.article.ariaBusy, this.note.textContent] = [true, "false", this.remarks.join(" · ")];
-    });
-  }
+function open(conversation) {
+  running?.abort();
+  current = conversation;
+  for (const turn of current.turns) if (!views.has(turn)) views.set(turn, new TurnView(turn, chat));
+  log.replaceChildren(...current.turns.map((turn) => views.get(turn).article));
+  history.replaceState(null, "", current.turns.length && !byId("show-chats").hidden ? `#${current.id}` : location.pathname);
 }
 
-async function ask(text, files) {
-  const content = files.length ? [...files.map((file) => file.part), { type: "text", text }] : text;
-  const [view, turns, question] = [new ReplyView(), history, { role: "user", content }];
-  log.append(element("article", { className: "user", ariaLabel: "You" }, ...files.map((file) => file.view()), text), view.article);
-  scroller.scrollTop = scroller.scrollHeight;
-  [running, send.textContent] = [new AbortController(), "Stop"];
-  let failure = null;
+function change(turn, fields) {
+  Object.assign(turn, fields);
+  views.get(turn).draw();
+}
+
+function setRunning(controller) {
+  [running, send.textContent] = [controller, controller ? "Stop" : "Send"];
+  log.classList.toggle("running", Boolean(controller));
+}
+
+function absorb(turn, { choices: [choice], prompt_progress: read, timings }, remarks) {
+  const { progress } = views.get(turn);
+  if (read) {
+    Object.assign(progress, { max: read.total, value: read.processed });
+    turn.note = `Read ${read.processed} of ${read.total} tokens`;
+  }
+  if (choice.delta.role) [progress.hidden, turn.note] = [true, ""];
+  if (choice.finish_reason === "length") remarks.push("Cut short: the context is full, or the reply has its most tokens");
+  if (timings) {
+    const { predicted_n: tokens, predicted_ms: time, cache_n: reused, prompt_n: fresh } = timings;
+    const speed = time > 0 ? ` at ${((1000 * (tokens - 1)) / time).toFixed(1)} tok/s` : "";
+    remarks.push(`${tokens} tokens${speed}`, `${reused} of ${reused + fresh} prompt tokens reused`);
+  }
+  change(turn, { text: turn.text + (choice.delta.content ?? ""), reasoning: turn.reasoning + (choice.delta.reasoning_content ?? "") });
+}
+
+async function fitsAlone(question) {
+  const { model, messages } = settings.fields([message(question)]);
+  const { prompt } = await post("apply-template", { model, messages });
+  return (await post("tokenize", { model, content: prompt })).tokens.length < settings.model().context;
+}
+
+async function explain(error, sent) {
+  if (error.name === "AbortError") return { note: "Stopped" };
+  if (error.code !== "context_length_exceeded") return { problem: `Failed: ${describe(error)}` };
+  if (sent.length > 1 && (await fitsAlone(sent.at(-1)).catch(() => false))) return { problem: "This conversation is full.", isFull: true };
+  // It would fail every later message too.
+  change(sent.at(-1), { isLeftOut: true });
+  return { problem: `This message is too long for the model. Edit it, or send a shorter one. (${describe(error)})` };
+}
+
+/** Asks for a reply to the conversation as it stands. */
+async function answer() {
+  const [conversation, sent, controller] = [current, current.turns.filter(isSent), new AbortController()];
+  const [turn, remarks] = [{ role: "assistant", text: "", reasoning: "" }, []];
+  conversation.turns.push(turn);
+  open(conversation);
+  conversations.save(conversation);
+  const { article, progress } = views.get(turn);
+  [article.ariaBusy, progress.hidden] = ["true", false];
+  setRunning(controller);
+  toEnd();
+  let outcome;
   try {
-    for await (const chunk of reply([...turns, question], running.signal)) view.add(chunk);
+    for await (const chunk of reply(settings.fields(sent.map(message)), controller.signal)) absorb(turn, chunk, remarks);
+    outcome = { note: remarks.join(" · ") };
   } catch (error) {
-    failure = error;
+    outcome = { note: "", ...(await explain(error, sent)) };
   }
-  view.end(failure);
-  [running, send.textContent] = [null, "Send"];
-  if (!failure || view.message.content || view.message.reasoning_content) {
-    turns.push(question, view.message);
-  } else if (turns === history) {
-    // Nothing came of it, so it can be changed and sent again.
-    draft.value ||= text;
-    attachments.restore(files);
-  }
+  [article.ariaBusy, progress.hidden] = ["false", true];
+  change(turn, outcome);
+  if (running === controller) setRunning(null);
+  if (outcome.problem) toEnd();
+  conversations.save(conversation);
 }
 
-composer.addEventListener("submit", (event) => {
+const questionOf = (turn) => current.turns.slice(0, current.turns.indexOf(turn) + 1).findLast((one) => one.role === "user");
+
+const chat = {
+  retry(turn, text) {
+    const question = questionOf(turn);
+    if (running || !question) return;
+    const at = current.turns.indexOf(question);
+    const turns = [...current.turns.slice(0, at), { ...question, text: text ?? question.text, isLeftOut: false }];
+    // Later questions are not lost: they stay in the list, with the conversation as it was.
+    current = current.turns.length > at + 2 ? conversations.fresh(turns) : { ...current, turns };
+    answer();
+  },
+  edit(turn, text) {
+    if (turn.role === "user") return chat.retry(turn, text);
+    change(turn, { text, note: "Edited" });
+    return conversations.save(current);
+  },
+  remove(turn) {
+    open({ ...current, turns: current.turns.filter((other) => other !== turn) });
+    conversations.save(current);
+  },
+  forgetOldest(turn) {
+    if (running) return;
+    const seen = current.turns.slice(0, current.turns.indexOf(questionOf(turn))).filter(isSent);
+    const firstKept = seen.findIndex((one, at) => at >= seen.length / 2 && one.role === "user");
+    for (const old of firstKept < 0 ? seen : seen.slice(0, firstKept)) change(old, { isLeftOut: true });
+    chat.retry(turn);
+  },
+  startOver(turn) {
+    if (running) return;
+    current = conversations.fresh([{ ...questionOf(turn) }]);
+    answer();
+  },
+};
+
+composer.addEventListener("submit", async (event) => {
   event.preventDefault();
-  const [text, files] = [draft.value, running ? [] : attachments.take()];
-  if (running) {
-    running.abort();
-  } else if (text.trim() || files.length) {
-    draft.value = "";
-    ask(text, files);
-  }
   draft.focus();
+  if (running) return running.abort();
+  const [files, text] = [await attachments.take(), draft.value];
+  if (!text.trim() && !files.length) return undefined;
+  draft.value = "";
+  fit(draft);
+  current.turns.push({ role: "user", text, files });
+  return answer();
 });
 
+// The second click of a double one would land on Stop.
+send.addEventListener("click", (event) => {
+  if (event.timeStamp - lastClick < DOUBLE_CLICK_MS) event.preventDefault();
+  else lastClick = event.timeStamp;
+});
+draft.addEventListener("input", () => fit(draft));
 draft.addEventListener("keydown", (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
   event.preventDefault();
   if (!running) composer.requestSubmit();
 });
-
-document.addEventListener("keydown", (event) => event.key === "Escape" && running?.abort());
-
-clear.addEventListener("click", () => {
-  running?.abort();
-  history = [];
-  log.replaceChildren();
-  draft.focus();
-});
+document.addEventListener("keydown", (event) => event.key === "Escape" && !document.querySelector("dialog[open]") && running?.abort());
+byId("clear").addEventListener("click", () => [open(conversations.fresh()), draft.focus()]);
 
 function setPanel(isOpen) {
   [panel.hidden, showPanel.ariaExpanded] = [!isOpen, String(isOpen)];
 }
 
+async function startKeeping() {
+  settings.startKeeping();
+  const deleted = (id) => id === current.id && [(current.isDeleted = true), open(conversations.fresh())];
+  await conversations.startKeeping({ open: (chosen) => [open(chosen), toEnd()], deleted });
+  const linked = await conversations.find(location.hash.slice(1));
+  if (linked && !current.turns.length) open(linked);
+}
+
 showPanel.addEventListener("click", () => setPanel(panel.hidden));
 setPanel(!matchMedia("(max-width: 800px)").matches);
-watchServer();
+let wasPrivate;
+watchServer((status) => {
+  // Another server may have taken this address, so what this one allows is asked afresh.
+  if (wasPrivate === false && status.private) location.reload();
+  if (wasPrivate === undefined && !status.private) startKeeping();
+  wasPrivate ??= status.private;
+  byId("keeps").textContent = wasPrivate ? "This page keeps nothing once you close it." : "This browser keeps your conversations, until you delete them.";
+  settings.offer(status.models);
+});

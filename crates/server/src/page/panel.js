@@ -1,10 +1,11 @@
 // The live panel. Each plot gets a point whenever the server has done that kind of work, for any client.
 
 import { describe, request } from "./api.js";
-import { element } from "./markdown.js";
+import { byId, element, setText } from "./dom.js";
 
 const POINTS = 60;
 const POLL_MS = 1000;
+const PATIENCE_MS = 4000;
 const percent = (share) => `${Math.round(100 * share)}%`;
 const speed = (rate) => `${rate.toFixed(rate < 100 ? 1 : 0)} tok/s`;
 const size = (bytes) => (bytes < 2 ** 30 ? `${Math.round(bytes / 2 ** 20)} MiB` : `${(bytes / 2 ** 30).toFixed(1)} GiB`);
@@ -20,7 +21,7 @@ function plot(title, format, ratio) {
   const [line, latest, values] = [svg("polyline", {}), element("b", {}, "–"), []];
   const chart = svg("svg", { viewBox: "-2 -10 104 120", preserveAspectRatio: "none", "aria-hidden": "true" });
   chart.append(line);
-  document.getElementById("plots").append(element("figure", {}, element("figcaption", {}, title, latest), chart));
+  byId("plots").append(element("figure", {}, element("figcaption", {}, title, latest), chart));
   return (grown) => {
     const value = ratio(grown);
     if (!Number.isFinite(value) || value < 0) return;
@@ -44,39 +45,44 @@ function showFacts({ summary, device, memory, queue, model, models = [] }) {
     // Last, since its lines grow in number.
     ...(models.length > 1 ? [["Models", ...models.map((one) => `${one.name}: ${held(one)}`)]] : []),
   ];
-  const list = document.getElementById("facts");
+  const list = byId("facts");
   facts.flatMap(([title, ...lines]) => [["dt", title], ...lines.map((line) => ["dd", line])]).forEach(([tag, text], at) => {
     const node = list.children[at] ?? list.appendChild(element(tag));
-    if (node.textContent !== text) node.textContent = text;
+    if (node.localName === tag) setText(node, text);
+    else node.replaceWith(element(tag, {}, text));
   });
+  while (list.children.length > facts.flat().length) list.lastChild.remove();
 }
 
-export async function watchServer() {
+export async function watchServer(listener) {
   const plots = [
     plot("Reply speed", speed, (grown) => grown("decoded_tokens") / grown("decode_seconds")),
     plot("Prompt speed", speed, (grown) => (grown("prompt_tokens") - grown("cached_tokens")) / grown("prefill_seconds")),
     plot("Cache reuse", percent, (grown) => grown("cached_tokens") / grown("prompt_tokens")),
     plot("Draft acceptance", percent, (grown) => grown("accepted_tokens") / grown("drafted_tokens")),
   ];
-  const label = document.getElementById("model");
+  const [panel, notice, loading] = ["panel", "server-notice", "loading"].map(byId);
   let last = {};
   for (;;) {
-    let text = label.textContent;
     try {
       if (!document.hidden) {
-        const status = await (await request("status")).json();
+        const status = await (await request("status", { patience: PATIENCE_MS })).json();
         // Totals start again with the server.
         if (status.totals.replies < last.replies) last = {};
         plots.forEach((add) => add((name) => status.totals[name] - (last[name] ?? 0)));
         last = status.totals;
         showFacts(status);
-        const writer = status.models?.find((one) => one.capabilities.includes("completion")) ?? status.model;
-        text = status.state === "ready" ? (writer?.name ?? "No model is loaded") : `The server's state is: ${status.state}`;
+        listener(status);
+        setText(loading, status.loading ?? "");
+        setText(notice, status.trouble ? `The server is in trouble: ${status.trouble}` : "");
+        panel.classList.remove("stale");
       }
     } catch (error) {
-      text = `Not ready: ${describe(error)}`;
+      const isStarting = error.status === 503;
+      setText(loading, isStarting ? `Waiting: ${error.message}` : "");
+      setText(notice, isStarting ? "" : `No connection: ${describe(error)}. This page keeps trying.`);
+      panel.classList.add("stale");
     }
-    if (label.textContent !== text) label.textContent = text;
     await new Promise((resolve) => setTimeout(resolve, POLL_MS));
   }
 }

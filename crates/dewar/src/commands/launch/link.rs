@@ -21,9 +21,6 @@ impl Link {
     }
 
     pub fn status(&self) -> Value {
-        self.ask(
-            &format!("/status?model={}", String::from_iter(form_urlencoded::byte_serialize(self.model.as_bytes()))),
-            None,
-        )
+        self.ask(&client::status_route(&self.model), None)
     }
 }

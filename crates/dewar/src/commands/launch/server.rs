@@ -2,7 +2,6 @@
 
 use std::net::Ipv4Addr;
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use dewar_runtime::{EnginePlan, Home, ModelSource, machine};
@@ -14,11 +13,9 @@ use crate::args::{DEFAULT_PORT, LaunchArgs};
 use crate::client::{self, Probe};
 use crate::exposure::{self, Exposure};
 use crate::log;
-use crate::ui::progress::planner;
+use crate::ui::progress::{self, Waiting, planner};
 use crate::ui::stderr::say;
 use crate::ui::{banner, wording};
-
-const ASK_EVERY: Duration = Duration::from_millis(250);
 
 pub struct Server {
     pub target: Target,
@@ -40,13 +37,20 @@ impl Server {
         let (address, access) =
             (listener.local_addr()?, Access::new(args.key.api_key.as_deref(), Vec::new(), Vec::new()));
         let exposure = Exposure::new(address, &access, &args.model, &args.engine)?;
-        let app = App::new(Config { access, resident_bytes: machine::own_memory, ..Config::default() });
+        let app = App::new(Config {
+            access,
+            resident_bytes: machine::own_memory,
+            is_private: args.model.private,
+            ..Config::default()
+        });
         let server = dewar_server::serve(listener, app.clone());
         std::thread::Builder::new().name("dewar-server".into()).spawn(move || runtime.block_on(server))?;
 
         let host = args.model.host()?;
-        let model =
-            EnginePlan::new(planner(&host), &engine, &args.model_config()).map_err(wording::error)?.load(&host)?;
+        let model = progress::load(
+            EnginePlan::new(planner(&host), &engine, &args.model_config()).map_err(wording::error)?,
+            &host,
+        )?;
         let (service, has_vision) = (&model.service, model.service.media.image_config.is_some());
         let mut target = Target::new(args, address.port(), &service.name, service.context(), has_vision);
         tracing::info!("{}, until the agent ends", banner::model(&model, address));
@@ -62,21 +66,15 @@ impl Server {
 
 /// The Dewar on `--port`, once it is ready. `None` if there is none.
 pub fn find(args: &LaunchArgs) -> Result<Option<Target>> {
-    let (port, mut has_waited) = (args.port.unwrap_or(DEFAULT_PORT), false);
+    let port = args.port.unwrap_or(DEFAULT_PORT);
     let foreign = || format!("port {port} is held by another program, or an older Dewar; try another --port");
-    let models = loop {
-        match client::ask("127.0.0.1", port, "/v1/models", args.key.api_key.as_deref())? {
-            Probe::Answer(models) => break models,
-            Probe::Nothing => return Ok(None),
-            Probe::AnotherProgram if args.port.is_some() || args.print => bail!(foreign()),
-            Probe::AnotherProgram => {
-                say!("Port {port} is held by another program; --port names a Dewar that runs elsewhere.");
-                return Ok(None);
-            }
-            Probe::Busy(reason) if !std::mem::replace(&mut has_waited, true) => {
-                say!("Waiting for the Dewar on port {port}: {reason}");
-            }
-            Probe::Busy(_) => std::thread::sleep(ASK_EVERY),
+    let models = match client::ask_when_ready(port, "/v1/models", args.key.api_key.as_deref())? {
+        Probe::Answer(models) => models,
+        Probe::Nothing => return Ok(None),
+        _ if args.port.is_some() || args.print => bail!(foreign()),
+        _ => {
+            say!("Port {port} is held by another program; --port names a Dewar that runs elsewhere.");
+            return Ok(None);
         }
     };
     let wanted =
@@ -95,6 +93,9 @@ pub fn find(args: &LaunchArgs) -> Result<Option<Target>> {
     let mut target = Target::new(args, port, name, context as usize, model["vision"] == true);
     // This loads a model that is only on the disk, so that its status is whole.
     if model["status"]["value"] == "unloaded" && !args.print {
+        let link = target.link.clone();
+        let _waiting =
+            Waiting::start(format!("Loading {name}"), move || link.status()["loading"].as_str().map(Into::into));
         target.link.ask("/tokenize", Some(&json!({"model": name, "content": ""})));
     }
     let status = target.link.status();

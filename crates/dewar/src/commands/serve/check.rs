@@ -3,17 +3,17 @@
 use std::io::{self, Write};
 
 use anyhow::Result;
-use dewar_runtime::{EngineConfig, EnginePlan, ModelConfig, SplashPlan, machine};
+use dewar_runtime::{EngineConfig, EnginePlan, SplashPlan, machine};
 use indicatif::HumanBytes;
 
 use super::membership::Membership;
-use crate::args::ServeArgs;
+use crate::args::{ServeArgs, Settings};
 use crate::commands::doctor;
 use crate::exposure;
 use crate::ui::progress::planner;
 use crate::ui::wording;
 
-pub fn check(args: &ServeArgs) -> Result<()> {
+pub fn check(args: &ServeArgs, settings: &Settings) -> Result<()> {
     exposure::check(args)?;
     Membership::new(args)?;
     let (engine, host, config) =
@@ -21,9 +21,9 @@ pub fn check(args: &ServeArgs) -> Result<()> {
     if let EngineConfig::Native = engine {
         let preview = |config| planner(&host).preview(&config).map_err(wording::error);
         let first = (config.model.is_some() || !args.on_demand).then(|| preview(config.clone())).transpose()?;
-        doctor::report(&host, first, false)?;
+        doctor::report(&host, first, (settings, &args.model), false)?;
         for model in &args.other_models {
-            let plan = preview(ModelConfig { model: Some(model.clone()), ..config.for_any_model() })?;
+            let plan = preview(settings.other_model(model))?;
             let (name, least) = (&plan.source.name, HumanBytes(plan.memory().least() as u64));
             writeln!(io::stdout(), "Also      {name}, in {least} with a context of {} tokens", plan.context())?;
         }

@@ -1,18 +1,27 @@
 //! Loads the models that a server starts with.
 
 use std::net::SocketAddr;
+use std::path::Path;
 use std::sync::Arc;
 
 use dewar_runtime::{Holdings, Host, ModelLibrary, PlanError};
 use dewar_server::{Library, ModelMemory, Models};
 
-use crate::args::ServeArgs;
-use crate::ui::progress::Terminal;
+use crate::args::{ServeArgs, Settings};
+use crate::ui::progress::{self, Terminal, Waiting};
 use crate::ui::{banner, wording};
 
 /// Those that do not fit beside the earlier ones wait for their first request. Returns the lines that announce them.
-pub fn load(args: &ServeArgs, host: Arc<Host>, models: &Models, address: SocketAddr) -> Result<String, PlanError> {
-    let holdings = Holdings { config: &args.model_config(), others: &args.other_models, is_on_demand: args.on_demand };
+pub fn load(
+    args: &ServeArgs,
+    settings: Settings,
+    host: Arc<Host>,
+    models: &Models,
+    address: SocketAddr,
+) -> Result<String, PlanError> {
+    let configure = Box::new(move |model: &Path| settings.other_model(model));
+    let holdings =
+        Holdings { config: &args.model_config(), others: &args.other_models, configure, is_on_demand: args.on_demand };
     let (library, plans) = ModelLibrary::new(host.clone(), holdings, &Terminal, wording::describe)?;
     let (mut lines, mut first, mut used) = (Vec::new(), None, [0; 2]);
     for plan in plans {
@@ -27,7 +36,9 @@ pub fn load(args: &ServeArgs, host: Arc<Host>, models: &Models, address: SocketA
             lines.push(format!("Also      {name}, which takes the place of others when it is asked for"));
             continue;
         }
+        let waiting = Waiting::start(format!("Loading {name}"), progress::of(&host));
         let model = plan.load(&host)?;
+        drop(waiting);
         match first {
             None => first = Some(banner::model(&model, address)),
             Some(_) => lines.push(format!("Also      {name} on {}, with a context of {context} tokens", model.place)),

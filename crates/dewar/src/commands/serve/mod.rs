@@ -1,56 +1,65 @@
 //! `dewar serve`
 
 mod check;
+mod detach;
 mod holdings;
 mod membership;
 mod signals;
 
 use std::io::ErrorKind;
 use std::net::SocketAddr;
+use std::process::ExitCode;
 use std::sync::Arc;
 
 use anyhow::{Result, anyhow, bail, ensure};
-use dewar_runtime::{EngineConfig, EnginePlan, PlanError, TooLarge, machine};
+use dewar_runtime::{EngineConfig, EnginePlan, Host, PlanError, TooLarge, machine};
 use dewar_server::limits::DRAIN_TIME;
 use dewar_server::{App, Config, Peering};
 use tokio::net::TcpListener;
 
-use crate::args::{EngineKind, ServeArgs};
+use crate::args::{EngineKind, ServeArgs, Settings};
 use crate::exposure::{self, Exposure};
 use crate::log;
-use crate::ui::progress::planner;
+use crate::servers::Listing;
+use crate::ui::progress::{self, planner};
 use crate::ui::{banner, wording};
 use membership::Membership;
 use signals::StopSignals;
 
-pub fn serve(args: ServeArgs) -> Result<()> {
+pub fn serve(args: ServeArgs, settings: Settings) -> Result<ExitCode> {
     let is_native = args.engine.engine == EngineKind::Native;
     ensure!(
         is_native || args.other_models.is_empty() && !args.on_demand,
         "several models and --on-demand need --engine native"
     );
     if args.check {
-        return check::check(&args);
+        return check::check(&args, &settings).map(|()| ExitCode::SUCCESS);
+    }
+    if args.detaches() {
+        return detach::detach(&args);
     }
     log::keep_text_out_of_panics();
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let result = runtime.block_on(run(args));
+    let result = runtime.block_on(run(args, settings));
     // A download or a load in progress is not waited for.
     runtime.shutdown_background();
-    result
+    result.map(|()| ExitCode::SUCCESS)
 }
 
 /// The server listens while its model loads, so that clients hear why they must wait.
-async fn run(args: ServeArgs) -> Result<()> {
+async fn run(args: ServeArgs, settings: Settings) -> Result<()> {
     let mut stop = StopSignals::new()?;
     let engine = exposure::engine(&args.model, &args.engine)?;
     let (listener, server) = Server::bind(&args)?;
     let app = server.app.clone();
+    // A home that cannot be written to is no reason not to serve.
+    let listing = Listing::new(server.address, args.detached_log.as_deref());
+    let _listing = listing.inspect_err(|cause| tracing::debug!("`dewar ps` will not list this server: {cause:#}"));
     let listening = tokio::spawn(dewar_server::serve(listener, app.clone()));
     for &port in &args.also_port {
         tokio::spawn(dewar_server::serve(listen(SocketAddr::new(server.address.ip(), port), None)?, app.clone()));
     }
-    let loading = tokio::task::spawn_blocking(move || server.load(&args, &engine));
+    let loading = tokio::task::spawn_blocking(move || server.load(&args, settings, &engine));
     tokio::select! {
         Err(cause) = async { loading.await? } => return Err(cause),
         Err(_) = listening => bail!("the server no longer takes connections"),
@@ -62,6 +71,7 @@ async fn run(args: ServeArgs) -> Result<()> {
 
 struct Server {
     app: Arc<App>,
+    host: Arc<Host>,
     address: SocketAddr,
     exposure: Exposure,
     peering: Option<Arc<Peering>>,
@@ -79,7 +89,7 @@ impl Server {
             exposure.reach += &format!(" The same holds for port {}.", ports.join(" and "));
         }
         let peering = membership.map(|member| member.join(address, &mut exposure));
-        let (queue_size, request_timeout) = (args.queue_size, args.request_timeout);
+        let (queue_size, request_timeout, host) = (args.queue_size, args.request_timeout, Arc::new(args.model.host()?));
         let app = App::new(Config {
             access,
             queue_size,
@@ -87,14 +97,16 @@ impl Server {
             peering: peering.clone(),
             allows_remote_store: args.allow_remote_store,
             resident_bytes: machine::own_memory,
+            loading: Box::new(progress::of(&host)),
+            is_private: args.model.private,
         });
-        Ok((listener, Self { app, address, exposure, peering }))
+        Ok((listener, Self { app, host, address, exposure, peering }))
     }
 
-    fn load(&self, args: &ServeArgs, engine: &EngineConfig) -> Result<()> {
-        let host = Arc::new(args.model.host()?);
+    fn load(&self, args: &ServeArgs, settings: Settings, engine: &EngineConfig) -> Result<()> {
+        let host = self.host.clone();
         let loaded = match engine {
-            EngineConfig::Native => holdings::load(args, host, &self.app.models, self.address),
+            EngineConfig::Native => holdings::load(args, settings, host, &self.app.models, self.address),
             _ => EnginePlan::new(planner(&host), engine, &args.model_config()).and_then(|plan| {
                 let model = plan.load(&host)?;
                 let line = banner::model(&model, self.address);
