@@ -97,9 +97,9 @@ def start(args: argparse.Namespace, own: list[object], peer: list[object], _: Pa
             ask(f"{url}/v1/completions", {"prompt": "The capital of France is", "max_tokens": 1})
             return time.perf_counter() - began
 
-    (packing, _), *rounds = [(first_token(own, "/ready"), first_token(peer, "/health")) for _ in range(args.rounds + 1)]
+    first, *rounds = [(first_token(own, "/ready"), first_token(peer, "/health")) for _ in range(args.rounds + 1)]
     ours, theirs = ([times[engine] for times in rounds] for engine in [0, 1])
-    print(f"The first start takes {packing:.2f} s, a later one {spread(ours)} s, and llama-server {spread(theirs)} s.")
+    print(f"The first start takes {first[0]:.2f} s, a later one {spread(ours)} s, and llama-server {spread(theirs)} s.")
     print(f"That is {spread([mine / other for mine, other in rounds])} of its time.")
 
 

@@ -320,19 +320,21 @@ def test_messages_are_edited_and_retried_and_conversations_are_kept(browser, vie
 
 
 def test_a_private_server_leaves_nothing_and_its_silence_is_plain(browser, viewport):
-    with serve(FIXTURES / "llama", "--private", "--context", 64) as server:
-        with opened(browser, server.url, viewport=viewport) as page:
-            press(page, "Settings")
-            page.get_by_label("System prompt").fill("Secret")
-            press(page, "Done")
-            expect(say(page, "Hi")).to_contain_text(DONE)
-            expect(page.get_by_role("button", name="Chats")).to_be_hidden()
-            assert page.evaluate("async () => localStorage.length + (await indexedDB.databases()).length") == 0
+    with (
+        serve(FIXTURES / "llama", "--private", "--context", 64) as server,
+        opened(browser, server.url, viewport=viewport) as page,
+    ):
+        press(page, "Settings")
+        page.get_by_label("System prompt").fill("Secret")
+        press(page, "Done")
+        expect(say(page, "Hi")).to_contain_text(DONE)
+        expect(page.get_by_role("button", name="Chats")).to_be_hidden()
+        assert page.evaluate("async () => localStorage.length + (await indexedDB.databases()).length") == 0
 
-            server.process.send_signal(signal.SIGSTOP)
-            seen(page.get_by_text("the server does not answer"))
-            expect(page.locator("#facts")).to_be_hidden()
-            server.process.send_signal(signal.SIGCONT)
-            expect(page.locator("#server-notice")).to_be_hidden()
-            server.process.kill()
-            seen(page.get_by_text("the server cannot be reached"))
+        server.process.send_signal(signal.SIGSTOP)
+        seen(page.get_by_text("the server does not answer"))
+        expect(page.locator("#facts")).to_be_hidden()
+        server.process.send_signal(signal.SIGCONT)
+        expect(page.locator("#server-notice")).to_be_hidden()
+        server.process.kill()
+        seen(page.get_by_text("the server cannot be reached"))
