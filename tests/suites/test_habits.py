@@ -89,3 +89,26 @@ def test_a_model_is_shown_and_a_context_takes_a_unit():
     assert json.loads(dewar("show", LLAMA, "--json"))["context"] == stated
     assert "32768" in dewar("doctor", LLAMA, "--context", "32k", fails=True)
     assert dewar("ls") == dewar("list")
+
+
+def store(home, name):
+    repo = home / "models" / name
+    (repo / "abc").mkdir(parents=True)
+    size = (repo / "abc/m.gguf").write_bytes(LLAMA.with_suffix(".gguf").read_bytes())
+    (repo / "main.json").write_text(json.dumps({"version": 1, "commit": "abc", "files": {"m.gguf": size}}))
+
+
+def test_several_models_are_removed_and_a_missing_one_holds_up_none(tmp_path):
+    for name in ["owner/a", "owner/b", "owner/c"]:
+        store(tmp_path, name)
+    assert "owner/none" in dewar("rm", "owner/a", "owner/none", "owner/b", fails=True)
+    assert [model["name"] for model in json.loads(dewar("ls", "--json"))["models"]] == ["owner/c"]
+
+
+def test_run_has_a_server_load_the_model_and_stop_unloads_it(tmp_path):
+    store(tmp_path, "owner/a")
+    server, port = detached("--on-demand", "--offline")
+    dewar("run", "--model", "owner/a", "--port", port, "--max-tokens", 2, "Hi")
+    assert server.status()["totals"]["replies"] == 1
+    assert "Unloading owner/a" in dewar("stop", "owner/a")
+    until(lambda: all(model["state"] == "unloaded" for model in server.status()["models"]))

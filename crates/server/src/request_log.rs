@@ -126,7 +126,8 @@ impl Drop for RequestLog {
             };
         }
         // Monitors, launchers and the page ask for these several times a second.
-        let is_poll = ["/health", "/ready", "/status", "/metrics", "/peer", "/page/markdown"].contains(route) && status != 401;
+        let is_poll =
+            ["/health", "/ready", "/status", "/metrics", "/peer", "/page/markdown"].contains(route) && status != 401;
         if is_poll { line!(debug) } else { line!(info) }
     }
 }

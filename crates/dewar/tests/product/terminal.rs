@@ -95,5 +95,8 @@ fn ctrl_c_stops_a_reply_or_a_line_and_not_the_chat_and_no_key_is_logged() {
     assert!(chat.child.wait().unwrap().success());
     let log = std::fs::read_to_string(home.path().join("log")).unwrap();
     let requests = log.matches("outcome=cancelled").count();
-    assert!(log.lines().count() == 1 + requests && log.contains("the engine has started") && !log.contains("Who"), "{log}");
+    assert!(
+        log.lines().count() == 1 + requests && log.contains("the engine has started") && !log.contains("Who"),
+        "{log}"
+    );
 }

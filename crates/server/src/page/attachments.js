@@ -60,6 +60,8 @@ function add([...picked]) {
 
 export async function take() {
   await work;
+  // The server may have been loading when a file was attached.
+  await Promise.allSettled(waiting.filter((file) => file.warning === undefined).map(check));
   const files = waiting.splice(0);
   refusals = [];
   draw();
