@@ -259,7 +259,7 @@ def test_a_reply_loses_no_character_and_its_code_is_copied_while_it_streams(brow
     url, replies, _ = scripted
     prose = r"2*3*4 in C:\Users\me\.config"
     text = f"{prose} [Rust](https://example.org/Rust_(language))\n\n    if a:\n        *b*"
-    replies += [*answers(text), {"text": "</think>```sh\n" + "echo go\n" * 300, "pace": 0.02}]
+    replies += [*answers(text), {"text": "</think>```sh\n" + "echo go\n" * 300, "pace": 0.05}]
     with opened(browser, url) as page:
         reply = say(page, "Show")
         expect(reply).to_contain_text(DONE)
@@ -267,14 +267,14 @@ def test_a_reply_loses_no_character_and_its_code_is_copied_while_it_streams(brow
         expect(reply.get_by_role("link")).to_have_attribute("href", "https://example.org/Rust_(language)")
         until(lambda: reply.locator("pre").text_content() == "if a:\n    *b*")
         press(reply.locator(".actions"), "Copy")
-        assert pasted(page) == text
+        until(lambda: pasted(page) == text)
 
         page.get_by_label("Message").fill("More")
         page.locator("#send").dblclick()
         code = page.locator(".code").nth(1)
         expect(code).to_contain_text("echo go\necho go")
         code.get_by_role("button").click(delay=200)
-        assert pasted(page).startswith("echo go\necho go")
+        until(lambda: pasted(page).startswith("echo go\necho go"))
         expect(page.locator("#send")).to_have_text("Stop")
         expect(page.get_by_role("article")).to_have_count(4)
 

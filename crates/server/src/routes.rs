@@ -104,8 +104,11 @@ async fn apply_template(request: ApiRequest) -> Result<Response> {
     request
         .answer(|service, fields| {
             let prompt = service.measure(&openai::conversation(service, fields)?, fields, "messages")?;
-            let text = prompt.text();
-            Ok(Json(json!({"prompt": text, "has_unseen_files": attachments::has_note(&text)})).into_response())
+            let mut answer = json!({"prompt": prompt.text()});
+            if attachments::has_note(&prompt.text()) {
+                answer["has_unseen_files"] = true.into();
+            }
+            Ok(Json(answer).into_response())
         })
         .await
 }

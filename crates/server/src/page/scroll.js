@@ -4,6 +4,8 @@ import { byId } from "./dom.js";
 
 const scroller = byId("scroller");
 let isFollowing = true;
+/** The text stands still under a press, so that a button is still there when the press ends. */
+let isHeld = false;
 let lastTop = 0;
 
 export function toEnd() {
@@ -18,6 +20,11 @@ scroller.addEventListener("scroll", () => {
   lastTop = scroller.scrollTop;
 });
 
+const follow = () => isFollowing && !isHeld && toEnd();
+
+scroller.addEventListener("pointerdown", (event) => (isHeld = event.button === 0));
+for (const end of ["pointerup", "pointercancel"]) addEventListener(end, () => isHeld && setTimeout(() => [(isHeld = false), follow()]));
+
 // The end also moves when the room for the text does.
-const sizes = new ResizeObserver(() => isFollowing && toEnd());
+const sizes = new ResizeObserver(follow);
 [scroller, byId("messages")].forEach((node) => sizes.observe(node));
