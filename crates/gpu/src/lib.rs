@@ -153,7 +153,8 @@ impl Gpu {
         accepted: &[usize],
         shortlisted: usize,
     ) -> Result<Counts, StepError> {
-        let counts = Counts { shortlisted, ..Counts::of(step) };
+        // The kernel reads so many values of each row, and CUDA has no bounds checks.
+        let counts = Counts { shortlisted: shortlisted.min(self.plan(which).output.width), ..Counts::of(step) };
         self.check_extents(which, &counts);
         self.device.check()?;
         let Self { state, loaded, window, .. } = self;

@@ -33,3 +33,26 @@ fn a_shortlist_has_just_the_tokens_above_its_floor_and_none_if_a_logit_is_not_fi
     }
     assert!(gpu.whole_row(1).unwrap() == &table[WIDTH..2 * WIDTH]);
 }
+
+#[test]
+fn a_vocabulary_that_is_wider_than_the_head_stops_at_the_end_of_each_row() {
+    const WIDTH: usize = 320;
+    // The first row would take the second's larger logits if it read on.
+    let table = Vec::from_iter((0..2 * WIDTH).map(|index| index as f32));
+    let mut program = Program::default();
+    let logits = program.push(Op::Embed(Matrix::from_floats(Float::F32, WIDTH, Float::F32.encode(&table))));
+    program.push(Op::SelectRows(logits));
+    let limits = dewar_gpu::Limits { rows: 2, outputs: 2, ..crate::LIMITS };
+    let mut gpu = dewar_gpu::Gpu::new(&program, crate::devices()[0].clone(), limits, 0).unwrap();
+
+    let segments = [Segment::chain(&[0, 1], 0, &[PageId(0)], RecurrentSlot(0), 2)];
+    let step = Step { segments: &segments };
+    for is_in_a_pipeline in [false, true] {
+        if is_in_a_pipeline {
+            gpu.begin(step, 2 * WIDTH).unwrap();
+        }
+        let found = gpu.run_shortlisted(None, step, 2 * WIDTH).unwrap();
+        let best = found.iter().map(|row| *row.tokens.iter().max_by(|a, b| a.1.total_cmp(&b.1)).unwrap());
+        assert_eq!(Vec::from_iter(best), [(319, 319.0), (319, 639.0)]);
+    }
+}
