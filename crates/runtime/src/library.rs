@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::SystemTime;
 
+use dewar_cpu::Quota;
 use dewar_hub::{CATALOG, Entry, Progress, Repo, Source};
 use dewar_server::{Library, Load, ModelCard, ModelMemory, PullProgress};
 
@@ -208,7 +209,9 @@ impl Library for ModelLibrary {
             return Err(format!("{repo} is one of the models that this server was started with"));
         }
         let store = source::store(&self.host.home).map_err(|cause| cause.to_string())?;
-        Ok(store.remove(&repo, &mut dewar_hub::Silent).map_err(|cause| cause.to_string())?.is_some())
+        let freed = store.remove(&repo, &mut dewar_hub::Silent).map_err(|cause| cause.to_string())?;
+        let packed = self.host.home.packed(Quota::Auto).map_err(|cause| cause.to_string())?;
+        packed.prune().map(|_| freed.is_some()).map_err(|cause| format!("{}: {cause}", packed.folder.display()))
     }
 }
 

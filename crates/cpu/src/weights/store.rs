@@ -113,14 +113,15 @@ impl Store {
     }
 
     /// Removes the entries whose models have changed or gone, and what a killed process left. It does nothing while
-    /// another process is packing.
-    pub fn prune(&self) -> io::Result<()> {
-        if self.folder.exists() && self.lock(false)?.is_some() { self.remove_useless() } else { Ok(()) }
+    /// another process is packing. Returns the bytes that it has freed.
+    pub fn prune(&self) -> io::Result<u64> {
+        let lock = if self.folder.exists() { self.lock(false)? } else { None };
+        lock.map_or(Ok(0), |_lock| self.remove_useless())
     }
 
-    fn remove_useless(&self) -> io::Result<()> {
+    fn remove_useless(&self) -> io::Result<u64> {
         let is_useless = |stored: &StoredWeights| Label::of(&stored.path).is_none_or(|label| label.is_outdated());
-        self.list()?.into_iter().filter(is_useless).try_for_each(|stored| remove(&stored.path))
+        self.list()?.into_iter().filter(is_useless).map(|stored| remove(&stored.path).map(|()| stored.bytes)).sum()
     }
 
     /// `None` if another process has it, unless this one `waits`.

@@ -98,8 +98,6 @@ fn remove_one(model: &Path, unfinished: bool) -> Result<()> {
         if unfinished { Some(store.remove_unfinished(&repo, &mut *bars)?) } else { store.remove(&repo, &mut *bars)? };
     let freed = freed.with_context(|| format!("{repo} has not been downloaded whole; see `dewar list`"))?;
     let packed = Home::from_environment().packed(Quota::Auto)?;
-    let held = || packed.list().unwrap_or_default().iter().map(|stored| stored.bytes).sum::<u64>();
-    let before = held();
-    packed.prune().with_context(|| packed.folder.display().to_string())?;
-    Ok(writeln!(io::stdout(), "Freed {}", HumanBytes(freed + before.saturating_sub(held())))?)
+    let unpacked = packed.prune().with_context(|| packed.folder.display().to_string())?;
+    Ok(writeln!(io::stdout(), "Freed {}", HumanBytes(freed + unpacked))?)
 }

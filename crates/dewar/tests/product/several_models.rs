@@ -121,4 +121,13 @@ fn on_demand_a_stored_model_loads_and_nothing_is_downloaded_unasked() {
     assert!(
         private.refusal("/api/pull", &json!({"model": "owner/other", "stream": false})).contains("--private forbids")
     );
+
+    let packed = || {
+        let files = hub.home.path().join("packed").read_dir().unwrap().flatten();
+        files.filter(|file| file.path().extension().is_some_and(|end| end == "weights")).count()
+    };
+    assert_eq!(packed(), 2);
+    let request = agent().delete(format!("{}/api/delete", server.url)).force_send_body();
+    assert_eq!(request.send(r#"{"model": "owner/repo"}"#).unwrap().status(), 200);
+    assert_eq!((packed(), hub.stored().len()), (1, 0));
 }

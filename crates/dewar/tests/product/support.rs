@@ -161,6 +161,11 @@ pub fn failure(command: &mut Command, status: i32) -> String {
     message
 }
 
+/// It takes any status as an answer.
+pub fn agent() -> ureq::Agent {
+    ureq::Agent::config_builder().http_status_as_error(false).proxy(None).build().into()
+}
+
 pub struct Server {
     pub child: Child,
     pub url: String,
@@ -208,8 +213,7 @@ impl Server {
 
     /// A POST if there is a body, and otherwise a GET.
     pub fn send(&self, route: &str, body: Option<&str>) -> (u16, String) {
-        let agent: ureq::Agent = ureq::Agent::config_builder().http_status_as_error(false).proxy(None).build().into();
-        let (url, key) = (format!("{}{route}", self.url), self.key.unwrap_or("none"));
+        let (agent, url, key) = (agent(), format!("{}{route}", self.url), self.key.unwrap_or("none"));
         let mut response = body
             .map_or_else(
                 || agent.get(&url).header("x-api-key", key).call(),

@@ -19,15 +19,19 @@ fn installed_memory() -> usize {
     if system.total_memory() == 0 { usize::MAX / 2 } else { system.total_memory() as usize }
 }
 
+fn cgroup_limit() -> Option<usize> {
+    cgroup::memory_limit(&|path| std::fs::read_to_string(path).ok())
+}
+
 /// All the memory that this process may use. What others hold just now does not count, since that passes.
 pub fn memory() -> usize {
-    cgroup::memory_limit(&|path| std::fs::read_to_string(path).ok()).unwrap_or(usize::MAX).min(installed_memory())
+    cgroup_limit().unwrap_or(usize::MAX).min(installed_memory())
 }
 
 /// How much of `memory` a model takes that could use it all. The system and the agent need some too, and that lies
 /// outside a cgroup's limit.
 pub fn memory_to_fill(memory: usize) -> usize {
-    let is_cgroups = cgroup::memory_limit(&|path| std::fs::read_to_string(path).ok()) == Some(memory);
+    let is_cgroups = cgroup_limit() == Some(memory);
     if is_cgroups { (installed_memory() / 4 * 3).min(memory / 16 * 15) } else { memory / 4 * 3 }
 }
 
