@@ -146,5 +146,6 @@ def test_pictures_and_pdfs_reach_a_model_that_sees_and_others_warn(tmp_path):
         assert terminal.type(f"/attach {tmp_path / 'damaged.pdf'}").startswith("error: damaged.pdf: ")
         terminal.type("What is this?")
         assert server.status()["cache"]["encoded_images"] == 2
-        terminal.type(f"/model {FIXTURES / 'llama'}")
+        changed = terminal.type(f"/model {FIXTURES / 'llama'}")
+        assert changed.count("cannot see images") == 2 and "cat.png" in changed and "scan.pdf" in changed
         assert "cannot see images" in terminal.type(f"/attach {tmp_path / 'cat.png'}")

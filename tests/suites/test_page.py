@@ -220,6 +220,22 @@ def test_a_model_is_picked_and_settings_are_obeyed(browser):
         expect(reply).to_contain_text(f"of {bare['usage']['prompt_tokens']} prompt tokens")
 
 
+def test_an_earlier_picture_is_named_when_the_next_model_cannot_see_it(browser, tmp_path):
+    noise(1, 40, 60).save(tmp_path / "cat.png")
+    flags = ["--model", FIXTURES / "llama", "--context", 400]
+    with serve(FIXTURES / "qwen3_5", *flags) as server, opened(browser, server.url, viewport=DESKTOP) as page:
+        press(page, "Settings")
+        page.get_by_label("Most tokens").fill("4")
+        press(page, "Done")
+        attach(page, tmp_path / "cat.png")
+        expect(say(page, "What is this?")).to_contain_text(DONE, timeout=60_000)
+        question = page.get_by_role("article", name="You").first
+        expect(question).not_to_contain_text("cannot see")
+        page.get_by_label("Model", exact=True).select_option("llama")
+        say(page, "And now?")
+        expect(question).to_contain_text("cat.png: this model cannot see pictures")
+
+
 def test_a_long_message_and_a_full_conversation_each_have_a_way_on(browser, viewport, tmp_path):
     with scripted_server(tmp_path, 512) as (url, replies, prompts), opened(browser, url, viewport=viewport) as page:
         replies += answers("One.", "Two.", "and on " * 300, "Room again.")

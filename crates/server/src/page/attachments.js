@@ -5,7 +5,7 @@ import { button, byId, element } from "./dom.js";
 import * as settings from "./settings.js";
 
 const [tray, picker, attach, notice] = ["tray", "picker", "attach", "file-notice"].map(byId);
-/** Each has a `name`, a data `url`, and a `warning` if the model will not see all of it. */
+/** Each has a `name`, a data `url`, the `model` that it was checked for, and a `warning` if that will not see all of it. */
 let waiting = [];
 let refusals = [];
 /** Files are read and checked in turn, and a message waits for them. */
@@ -30,8 +30,11 @@ function asDataUrl(file) {
 
 /** Asks the server what the model would get of a file. It throws if the server refuses the file. */
 export async function check(file) {
+  const model = settings.model()?.name;
+  if (model && file.model === model) return;
   try {
-    const answer = await post("apply-template", { model: settings.model()?.name, messages: [{ role: "user", content: [part(file)] }] });
+    const answer = await post("apply-template", { model, messages: [{ role: "user", content: [part(file)] }] });
+    file.model = model;
     const unseen = isImage(file) ? "cannot see pictures" : "can read only the text in a PDF";
     file.warning = answer.has_unseen_files ? `${file.name}: this model ${unseen}, so it will miss ${isImage(file) ? "this one" : "all or part of this file"}.` : "";
   } catch (error) {
@@ -60,8 +63,6 @@ function add([...picked]) {
 
 export async function take() {
   await work;
-  // The server may have been loading when a file was attached.
-  await Promise.allSettled(waiting.filter((file) => file.warning === undefined).map(check));
   const files = waiting.splice(0);
   refusals = [];
   draw();

@@ -84,6 +84,8 @@ async function answer() {
   [article.ariaBusy, progress.hidden] = ["true", false];
   setRunning(controller);
   toEnd();
+  // The model may have been changed since a file was attached, or the server may have been loading.
+  for (const asked of sent) for (const file of asked.files ?? []) attachments.check(file).then(() => change(asked, {}), () => {});
   let outcome;
   try {
     for await (const chunk of reply(settings.fields(sent.map(message)), controller.signal)) absorb(turn, chunk, remarks);

@@ -40,6 +40,12 @@ impl Attachment {
         Ok(Self { name, part })
     }
 
+    /// The images and PDFs in earlier messages.
+    pub fn sent(messages: &[Value]) -> impl Iterator<Item = Self> {
+        let parts = messages.iter().filter_map(|message| message["content"].as_array()).flatten();
+        parts.filter_map(|part| Some(Self { name: part["file"]["filename"].as_str()?.into(), part: part.clone() }))
+    }
+
     /// Fails if the file cannot be read, and warns if the model will not see all of it.
     pub fn check(&self, speaker: &Speaker, interrupted: &AtomicBool) -> Result<()> {
         if self.part["type"] == "text" {

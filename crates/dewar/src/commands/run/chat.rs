@@ -218,6 +218,6 @@ impl Chat<'_> {
         self.session.fields.extend(args.request.fields());
         self.session.transcript.model = Some(super::lasting_name(model));
         self.announce();
-        Ok(())
+        self.session.check_files(Self::speaker(&self.speaker)?)
     }
 }

@@ -47,7 +47,7 @@ pub fn run(mut args: RunArgs, settings: &Settings) -> Result<ExitCode> {
     let is_empty = prompt.as_ref().is_some_and(|prompt| prompt.trim().is_empty());
     let found = Found::new(&args, is_empty)?.filter(|_| !is_empty);
     let speaker = found.context("the prompt is empty; give one as an argument, or pipe it in")?.load()?;
-    session.attached.iter().try_for_each(|file| file.check(&speaker, &session.interrupted))?;
+    session.check_files(&speaker)?;
     // Only now, so that a slow command has had the time of the load as well.
     if let Some(text) = piped.map(|piped| piped.text(args.wait_for_input)).transpose()?.filter(|text| !text.is_empty())
     {

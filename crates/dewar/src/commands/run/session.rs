@@ -35,6 +35,13 @@ struct Reply {
 }
 
 impl Session {
+    /// Both those that wait and those that were sent, perhaps to another model.
+    pub fn check_files(&self, speaker: &Speaker) -> Result<()> {
+        let check = |file: &Attachment| file.check(speaker, &self.interrupted);
+        Attachment::sent(&self.transcript.messages).try_for_each(|file| check(&file))?;
+        self.attached.iter().try_for_each(check)
+    }
+
     pub fn question(&self, text: String) -> Value {
         let parts = self.attached.iter().map(|file| file.part.clone()).chain([json!({"type": "text", "text": text})]);
         json!({"role": "user", "content": if self.attached.is_empty() { text.into() } else { parts.collect::<Value>() }})
