@@ -8,6 +8,7 @@ mod client;
 mod commands;
 mod exposure;
 mod files;
+mod loaded_as;
 mod log;
 mod servers;
 mod ui;

@@ -103,9 +103,9 @@ async fn detokenize(request: ApiRequest) -> Result<Response> {
 async fn apply_template(request: ApiRequest) -> Result<Response> {
     request
         .answer(|service, fields| {
-            let prompt = service.measure(&openai::conversation(service, fields)?, fields, "messages")?;
-            let mut answer = json!({"prompt": prompt.text()});
-            if attachments::has_note(&prompt.text()) {
+            let prompt = service.measure(&openai::conversation(service, fields)?, fields, "messages")?.text();
+            let mut answer = json!({"prompt": prompt});
+            if attachments::has_note(&prompt) {
                 answer["has_unseen_files"] = true.into();
             }
             Ok(Json(answer).into_response())
@@ -113,10 +113,9 @@ async fn apply_template(request: ApiRequest) -> Result<Response> {
         .await
 }
 
-/// Answers a request from within the process, with an error in OpenAI's shape. It is a POST if it has a body.
-pub async fn respond(app: &Arc<App>, path: &str, body: Option<String>) -> Response {
-    let request = Request::builder().method(if body.is_some() { Method::POST } else { Method::GET }).uri(path);
-    let mut response = match request.body(body.unwrap_or_default()) {
+/// Answers a POST from within the process, with an error in OpenAI's shape.
+pub async fn respond(app: &Arc<App>, path: &str, body: String) -> Response {
+    let mut response = match Request::post(path).body(body) {
         Ok(request) => router(app.clone()).oneshot(request).await.into_response(),
         Err(cause) => ApiError::internal(cause).into_response(),
     };
@@ -125,7 +124,7 @@ pub async fn respond(app: &Arc<App>, path: &str, body: Option<String>) -> Respon
 
 /// The same for a whole answer. An error is its message.
 pub async fn ask(app: &Arc<App>, path: &str, body: &Value) -> std::result::Result<Value, String> {
-    let (head, body) = respond(app, path, Some(body.to_string())).await.into_parts();
+    let (head, body) = respond(app, path, body.to_string()).await.into_parts();
     let bytes = axum::body::to_bytes(body, usize::MAX).await.map_err(|cause| cause.to_string())?;
     let answer: Value = serde_json::from_slice(&bytes).map_err(|cause| cause.to_string())?;
     if head.status.is_success() {

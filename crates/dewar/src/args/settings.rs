@@ -39,7 +39,9 @@ pub fn parse() -> (Cli, Settings) {
         .unwrap_or_else(|fault| clap::Error::raw(clap::error::ErrorKind::InvalidValue, fault + "\n").exit());
     let settings = Settings { words, file: file.unwrap_or_default() };
     let mut cli = settings.read(None);
-    if let Some(model) = cli.command.model_args().and_then(|args| args.model.clone()) {
+    if let Some(model) = cli.command.model_args().and_then(|args| args.model.clone())
+        && !settings.file.models.is_empty()
+    {
         cli = settings.read(Some(&model));
     }
     (cli, settings)

@@ -161,6 +161,19 @@ fn a_flag_that_the_running_server_lacks_is_refused() {
 }
 
 #[test]
+fn an_option_for_loading_that_the_running_server_lacks_is_a_warning() {
+    let (home, server) = (tempfile::tempdir().unwrap(), Server::start(&fixture("llama"), &["--context", "777"]));
+    let said = |flags: &[&str]| {
+        let ran = launcher(&home, "pi", "").args(["--port", port(&server.url)]).args(flags).output().unwrap();
+        assert!(ran.status.success());
+        String::from_utf8(ran.stderr).unwrap()
+    };
+    assert!(!said(&["--context=777", "--model", fixture("llama").to_str().unwrap()]).contains("all the same"));
+    assert!(said(&["--context=778"]).contains("not started with this --context, and is used all the same"));
+    assert!(said(&["--kv-cache=f16"]).contains("not started with this --kv-cache"));
+}
+
+#[test]
 fn a_version_that_is_unknown_is_a_warning_and_opencode_2_stands_alone_or_not_at_all() {
     let (home, server) = (tempfile::tempdir().unwrap(), Server::start(&fixture("llama"), &[]));
     let launch = |agent, version: &str, models: &str, arguments: &[&str]| {

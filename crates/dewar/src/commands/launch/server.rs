@@ -12,10 +12,10 @@ use super::setup::Target;
 use crate::args::{DEFAULT_PORT, LaunchArgs};
 use crate::client::{self, Probe};
 use crate::exposure::{self, Exposure};
-use crate::log;
 use crate::ui::progress::{self, Waiting, planner};
 use crate::ui::stderr::say;
 use crate::ui::{banner, wording};
+use crate::{loaded_as, log};
 
 pub struct Server {
     pub target: Target,
@@ -107,6 +107,13 @@ pub fn find(args: &LaunchArgs) -> Result<Option<Target>> {
         bail!(
             "the Dewar on port {port} was not started with this {flag}; drop it, or try --port 0 for a server of its own"
         );
+    }
+    // Scripts that pass such options to a running server have always worked, so this is no error. A server that reports
+    // no options is a peer's proxy, or an older one.
+    if let Some(difference) =
+        loaded_as::difference(&args.model, &status).filter(|_| status["model"]["options"].is_object())
+    {
+        tracing::warn!("the Dewar on port {port} {difference}, and is used all the same; --port 0 starts another");
     }
     target.skips_thinking = status["defaults"]["with_tools"]["thinking"] == false;
     let names = models["data"].as_array().into_iter().flatten().filter_map(|model| model["id"].as_str());

@@ -38,6 +38,7 @@ impl Failure {
     fn of(error: &Value) -> Self {
         let (message, field) =
             (error["message"].as_str().unwrap_or("the server gave no reason"), error["param"].as_str());
+        // The wording of this error is fixed, since agents read it too.
         let numbers = Vec::from_iter(message.split(' ').filter_map(|word| word.parse().ok()));
         match numbers[..] {
             [prompt, context] if error["code"] == "context_length_exceeded" => Self::TooLong { prompt, context },
@@ -112,7 +113,7 @@ impl Link {
             }
             Self::Own(app, runtime) => {
                 let relay = async move {
-                    let mut answer = dewar_server::respond(&app, route, Some(body)).await.into_body();
+                    let mut answer = dewar_server::respond(&app, route, body).await.into_body();
                     while let Some(Ok(frame)) = answer.frame().await {
                         frame.into_data().into_iter().for_each(|bytes| _ = sender.send(Ok(bytes.into())));
                     }

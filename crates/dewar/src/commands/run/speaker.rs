@@ -1,20 +1,18 @@
 //! Finds the model that answers: on a running server if that has it as it was asked for, and otherwise in this process.
 
-use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Result;
-use dewar_hub::{Entry, Source};
-use dewar_runtime::{EngineConfig, EnginePlan, Home, Host, ModelSource, path_digest};
+use dewar_runtime::{EngineConfig, EnginePlan, Home, Host, ModelSource};
 use dewar_server::{App, Config, Summary};
 use serde_json::Value;
 
 use super::link::Link;
 use crate::args::{EngineKind, RunArgs};
 use crate::client::{self, Probe};
-use crate::exposure;
 use crate::ui::progress::{self, planner};
 use crate::ui::wording;
+use crate::{exposure, loaded_as};
 
 pub struct Speaker {
     pub link: Link,
@@ -102,7 +100,7 @@ fn running(args: &RunArgs) -> Result<Option<Speaker>, String> {
         else {
             continue;
         };
-        if let Err(unmet) = check_options(args, typed, &status) {
+        if let Err(unmet) = check_options(args, &status) {
             why = format!("the Dewar on port {port} {unmet}");
             continue;
         }
@@ -121,26 +119,9 @@ fn running(args: &RunArgs) -> Result<Option<Speaker>, String> {
     Err(why)
 }
 
-fn check_options(args: &RunArgs, typed: Option<&Path>, status: &Value) -> Result<(), String> {
-    let (model, mut wanted) = (&status["model"], args.model.given.clone());
+fn check_options(args: &RunArgs, status: &Value) -> Result<(), String> {
     if args.model.private && status["summary"]["may_leave"] != false {
         return Err("may send requests elsewhere".into());
     }
-    if let Some(Ok(Source::Local(path))) = typed.map(Source::parse)
-        && model["options"]["model"] != path_digest(&path)
-    {
-        return Err("has another model of that name".into());
-    }
-    let bits = typed.filter(|typed| !typed.exists()).and_then(|typed| Entry::aliased(&typed.to_string_lossy())?.bits);
-    bits.into_iter().for_each(|bits| _ = wanted.entry("quant".into()).or_insert(format!("{bits}bit")));
-    let is_met = |name: &str, value: &String| match name {
-        "context" => model["context"].as_u64() == args.model.context.map(|tokens| tokens as u64),
-        _ if model["options"][name] == **value => true,
-        "threads" => status["device"]["threads"].as_u64() == args.model.threads.map(|count| count as u64),
-        "device" => value == "auto" || status["device"]["name"] == **value,
-        "engine" => status["engine"]["name"] == **value,
-        _ => false,
-    };
-    let unmet = wanted.iter().find(|(name, value)| !is_met(name, value));
-    unmet.map_or(Ok(()), |(name, _)| Err(format!("was not started with this --{name}")))
+    loaded_as::difference(&args.model, status).map_or(Ok(()), Err)
 }

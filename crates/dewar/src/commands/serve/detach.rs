@@ -67,6 +67,7 @@ pub fn detach(args: &ServeArgs) -> Result<ExitCode> {
         if exit.is_some() {
             return Ok(ExitCode::FAILURE);
         }
+        // The server is ready a moment before its start-up lines are written, and this is their last.
         if lines.contains("\nServing ") || lines.contains("\\nServing ") || lines.starts_with("Serving ") {
             drop(spinner);
             say!("It goes on as process {}. `dewar logs` shows its log, and `dewar stop` ends it.", child.id());
