@@ -1,11 +1,11 @@
 use std::sync::Arc;
 
-use dewar_formats::Checkpoint;
+use dewar_formats::{Checkpoint, Encoding, Float, Matrix};
 use dewar_program::*;
 use fastrand::Rng;
 
-use crate::executors;
 use crate::support::*;
+use crate::{executors, rounds_weights};
 
 /// These tests have many cases of few tokens, so making a row for every token would take most of their time.
 fn input(program: &mut Program, rng: &mut Rng, width: usize, size: f32) -> Value {
@@ -68,6 +68,26 @@ fn small_floats() {
     }
 }
 
+/// With each weight rounded to f16. A trellis is rotated around its matmul, so it stays as it is.
+fn in_f16(experts: &Experts) -> Arc<Experts> {
+    let round = |matrix: &Matrix| match matrix.encoding() {
+        Encoding::Trellis { .. } => matrix.clone(),
+        _ => {
+            let weights = matrix.decode_rows(0..matrix.rows()).concat();
+            Matrix::from_floats(Float::F16, matrix.cols(), Float::F16.encode(&weights))
+        }
+    };
+    let all = |matrices: &[Matrix]| Vec::from_iter(matrices.iter().map(round));
+    Arc::new(Experts {
+        routing: experts.routing.clone(),
+        glu: experts.glu,
+        biases: experts.biases.clone(),
+        gates: experts.gates.as_deref().map(all),
+        ups: all(&experts.ups),
+        downs: all(&experts.downs),
+    })
+}
+
 /// Inner values that are rounded differ from the reference's, so quantized and bf16 experts are held to one MLP each.
 #[test]
 fn experts() {
@@ -95,11 +115,17 @@ fn experts() {
             ups: nine(150, 256, false),
             downs: nine(256, 150, true),
         });
-        check(&[1, 2, 5, 32], |program| Op::Experts {
-            input: input(program, rng, 256, 1.0),
-            logits: input(program, rng, 9, 4.0),
-            experts,
-        });
+        let with = |experts, rng: &mut Rng| {
+            program(|program| Op::Experts {
+                input: input(program, rng, 256, 1.0),
+                logits: input(program, rng, 9, 4.0),
+                experts,
+            })
+        };
+        // Squared ReLU doubles the error of a rounded weight, which alone would take most of the tolerance.
+        let same_inputs = rng.clone();
+        let model = |name: &str| rounds_weights(name).then(|| with(in_f16(&experts), &mut same_inputs.clone()));
+        check_against(&[1, 2, 5, 32], &with(experts.clone(), rng), model);
     }
     for down in matrices(rng, 256, 256) {
         let [gate, up] = [0, 1].map(|_| matrices(rng, 256, 256).remove(3));

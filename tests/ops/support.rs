@@ -150,13 +150,21 @@ pub fn reference_results(program: &Program, chunks: &[usize]) -> Vec<f32> {
 /// Close to the reference, and the same to the bit in one step as in chunks.
 #[track_caller]
 pub fn check(chunks: &[usize], build: impl FnOnce(&mut Program) -> Op) {
-    let (program, whole) = (program(build), [chunks.iter().sum()]);
-    let expected = reference_results(&program, &whole);
-    let largest = expected.iter().fold(1e-20, |top: f32, value| top.max(value.abs()));
-    for (name, mut executor) in executors(&program) {
-        let (found, tolerance) = (run(&mut *executor, chunks), largest * tolerance(&name, &program));
+    check_against(chunks, &program(build), |_| None);
+}
+
+/// The same. `model` is given an executor's name, and may return another program for the reference to run.
+#[track_caller]
+pub fn check_against(chunks: &[usize], program: &Program, model: impl Fn(&str) -> Option<Program>) {
+    let whole = [chunks.iter().sum()];
+    let exact = reference_results(program, &whole);
+    let largest = exact.iter().fold(1e-20, |top: f32, value| top.max(value.abs()));
+    for (name, mut executor) in executors(program) {
+        let modelled = model(&name).map(|model| reference_results(&model, &whole));
+        let expected = modelled.as_ref().unwrap_or(&exact);
+        let (found, tolerance) = (run(&mut *executor, chunks), largest * tolerance(&name, program));
         assert_eq!(found.len(), expected.len());
-        for (index, (found, expected)) in found.iter().zip(&expected).enumerate() {
+        for (index, (found, expected)) in found.iter().zip(expected).enumerate() {
             assert!((found - expected).abs() <= tolerance, "{name}, value {index}: {found} is not {expected}");
         }
         assert!(run(&mut *executor, &whole) == found, "{name} depends on the chunks");

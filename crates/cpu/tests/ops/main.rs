@@ -40,6 +40,10 @@ fn tolerance(_executor: &str, _: &Program) -> f32 {
     5e-6
 }
 
+fn rounds_weights(_executor: &str) -> bool {
+    false
+}
+
 fn runs_everything() -> bool {
     true
 }

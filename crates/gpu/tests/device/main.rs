@@ -67,12 +67,17 @@ fn runs_everything() -> bool {
     devices()[0].traits.method != Method::Cuda
 }
 
+/// To f16.
+fn rounds_weights(executor: &str) -> bool {
+    executor == Method::Cooperative.name()
+}
+
 /// As a part of the largest result. Cooperative matrices round their weights to f16, and CUDA its keys and values to 8 bits.
 fn tolerance(executor: &str, program: &Program) -> f32 {
     let multiplies = program.ops().iter().any(|op| !op.matrices().is_empty());
     let attends = program.ops().iter().any(|op| matches!(op, Op::Attention { .. }));
     match executor {
-        _ if multiplies && executor == Method::Cooperative.name() => 1e-3,
+        _ if multiplies && rounds_weights(executor) => 1e-3,
         // These inputs give scores of up to 30, whose rounding shifts weight between keys. `eight_bit_cache` is stricter.
         _ if attends && executor == Method::Cuda.name() => 8e-2,
         _ => 5e-6,
