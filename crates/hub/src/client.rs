@@ -4,9 +4,10 @@ use std::time::Duration;
 
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
-use ureq::Body;
 use ureq::http::Response;
 use ureq::tls::{RootCerts, TlsConfig};
+use ureq::typestate::WithoutBody;
+use ureq::{Body, RequestBuilder};
 
 use crate::repo::{is_plain, is_plain_path};
 use crate::{Backoff, Error, Repo, Result, proxy, retry};
@@ -67,8 +68,7 @@ impl Client {
         struct Revision {
             sha: String,
         }
-        let api = format!("{}/api/models/{}", self.endpoint, repo.id);
-        let url = format!("{api}/revision/{}", repo.revision.as_deref().unwrap_or("main").replace('/', "%2F"));
+        let url = format!("{}/api/models/{}/revision/{}", self.endpoint, repo.id, revision_in_url(repo));
         // A machine without a network should hear so at once.
         let (Revision { sha }, _) = self.json(&url, false)?;
         if !is_plain(&sha) {
@@ -79,14 +79,34 @@ impl Client {
 
     /// The commit that the revision names now, and all of its files.
     pub(crate) fn list(&self, repo: &Repo) -> Result<(String, Vec<RemoteFile>)> {
-        let sha = self.commit(repo)?;
-        let tree = format!("{}/api/models/{}/tree/{sha}", self.endpoint, repo.id);
+        let with_files = |commit: String| self.files(repo, &commit).map(|files| (commit, files));
+        match with_files(self.commit(repo)?) {
+            // A mirror may describe a model by one commit and hold another.
+            Err(error @ Error::NotFound { .. }) => with_files(self.commit_of_files(repo)?.ok_or(error)?),
+            outcome => outcome,
+        }
+    }
+
+    /// The commit that the revision's files say they are from.
+    fn commit_of_files(&self, repo: &Repo) -> Result<Option<String>> {
+        let revision = revision_in_url(repo);
+        let Some(file) = self.files(repo, &revision)?.pop() else { return Ok(None) };
+        let url = self.file_url(repo, &revision, &file);
+        // The header is on the hub's own reply, and not where that redirects.
+        let head = || self.send(&url, self.agent.head(&url).config().max_redirects(0).build());
+        let response = self.with_retries(true, head)?;
+        let commit = response.headers().get("x-repo-commit").and_then(|commit| commit.to_str().ok());
+        Ok(commit.filter(|commit| is_plain(commit)).map(Into::into))
+    }
+
+    fn files(&self, repo: &Repo, revision: &str) -> Result<Vec<RemoteFile>> {
+        let tree = format!("{}/api/models/{}/tree/{revision}", self.endpoint, repo.id);
         let (mut files, mut url) = (Vec::new(), format!("{tree}?recursive=true"));
         for _ in 0..MOST_PAGES {
             let (page, next): (Vec<RemoteFile>, _) = self.json(&url, true)?;
             files.extend(page.into_iter().filter(|file| file.kind != "directory" && is_plain_path(&file.path)));
             url = match next {
-                None => return Ok((sha, files)),
+                None => return Ok(files),
                 Some(next) if next.starts_with(&format!("{}/", self.endpoint)) => next,
                 // A mirror passes on its source's links. Only their cursor is taken, so the token stays here.
                 Some(next) => format!("{tree}?{}", next.split_once('?').unwrap_or_default().1),
@@ -101,9 +121,13 @@ impl Client {
 
     /// The reply, and its link to a next page.
     fn json<T: DeserializeOwned>(&self, url: &str, was_reached: bool) -> Result<(T, Option<String>)> {
+        self.with_retries(was_reached, || self.try_json(url))
+    }
+
+    fn with_retries<T>(&self, was_reached: bool, attempt: impl Fn() -> Result<T>) -> Result<T> {
         let mut failures = 0;
         loop {
-            match self.try_json(url) {
+            match attempt() {
                 Err(error @ Error::Network { was_answered, .. }) if was_reached || was_answered => {
                     self.backoff.wait(error, &mut failures)?;
                 }
@@ -123,21 +147,30 @@ impl Client {
     /// Asks for the bytes from a start, to an end if there is one. A server may send them all instead.
     pub(crate) fn get(&self, url: &str, range: Option<(u64, Option<u64>)>) -> Result<Response<Body>> {
         let mut request = self.agent.get(url);
-        if let Some(token) = &self.token {
-            request = request.header("Authorization", format!("Bearer {token}"));
-        }
         if let Some((start, end)) = range {
             let last = end.map_or(String::new(), |end| (end - 1).to_string());
             request = request.header("Range", format!("bytes={start}-{last}"));
         }
+        let response = self.send(url, request)?;
+        if !matches!(response.status().as_u16(), 200 | 206) {
+            return Err(Error::Hub { url: url.into(), cause: format!("the hub refused ({})", response.status()) });
+        }
+        Ok(response)
+    }
+
+    /// Any status below 400 is left to the caller.
+    fn send(&self, url: &str, mut request: RequestBuilder<WithoutBody>) -> Result<Response<Body>> {
+        if let Some(token) = &self.token {
+            request = request.header("Authorization", format!("Bearer {token}"));
+        }
         let response = request.call().map_err(|cause| Error::network(url, cause))?;
         let status = response.status();
         let meaning = match status.as_u16() {
-            200 | 206 => return Ok(response),
+            ..=399 => return Ok(response),
             401 | 403 => {
                 "the model does not exist, or needs a valid token with access to it, from HF_TOKEN or `hf auth login`"
             }
-            404 => "there is no such model, revision or file; check the name",
+            404 => return Err(Error::NotFound { url: url.into() }),
             408 | 429 | 500.. => {
                 let (cause, asked_pause) = (status.to_string(), retry::asked_pause(response.headers(), status == 429));
                 return Err(Error::Network { url: url.into(), cause, was_answered: true, asked_pause });
@@ -146,6 +179,10 @@ impl Client {
         };
         Err(Error::Hub { url: url.into(), cause: format!("{meaning} ({status})") })
     }
+}
+
+fn revision_in_url(repo: &Repo) -> String {
+    repo.revision.as_deref().unwrap_or("main").replace('/', "%2F")
 }
 
 /// From a header such as `<URL>; rel="prev", <URL>; rel="next"`.

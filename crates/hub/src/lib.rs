@@ -35,6 +35,8 @@ pub enum Error {
     Name(String),
     #[error("cannot reach {url}: {cause}; check the connection and HF_ENDPOINT, and try again: downloads resume")]
     Network { url: String, cause: String, was_answered: bool, asked_pause: Option<std::time::Duration> },
+    #[error("{url}: there is no such model, revision or file; check the name (404 Not Found)")]
+    NotFound { url: String },
     #[error("{url}: {cause}")]
     Hub { url: String, cause: String },
     #[error("{}: {cause}", path.display())]

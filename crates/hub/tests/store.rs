@@ -35,6 +35,10 @@ struct Behaviour {
     claimed_size: Option<u64>,
     /// Where the link to the listing's second page leads.
     linked_host: String,
+    /// The model is described by a commit that the hub does not hold.
+    has_stale_description: bool,
+    /// The headers of the redirect for a file on `main`.
+    branch_headers: &'static str,
     requests: usize,
     /// Each file that was asked for, and the first byte. A listing is there as `tree`.
     log: Vec<(String, usize)>,
@@ -47,6 +51,10 @@ impl Behaviour {
         let (file, (failures, how)) = (path.strip_prefix("/owner/repo/resolve/c0ffee/"), self.failures);
         if !self.requests.is_multiple_of(failures + 1) {
             return format!("HTTP/1.1 {how}\r\nConnection: close\r\nContent-Length: 0\r\n\r\n").into();
+        }
+        if path.starts_with("/owner/repo/resolve/main/") {
+            let headers = self.branch_headers;
+            return format!("HTTP/1.1 302 X\r\n{headers}Location: /cdn\r\nConnection: close\r\n\r\n").into();
         }
         assert!(file.is_none() || range.is_some(), "the hub's CDN sends a large file only in ranges");
         let logged = file.or(path.ends_with("recursive=true").then_some("tree"));
@@ -61,8 +69,10 @@ impl Behaviour {
         };
         let (range, mut link) = (range.filter(|_| !self.ignore_ranges), String::new());
         let (start, end) = range.unwrap_or((0, SIZE));
+        let commit = if self.has_stale_description { "01d" } else { "c0ffee" };
         let (status, mut body) = match (path.strip_prefix(TREE), file) {
-            _ if path == "/api/models/owner/repo/revision/main" => (200, json!({"sha": "c0ffee"}).to_string().into()),
+            _ if path == "/api/models/owner/repo/tree/main?recursive=true" => (200, page(0)),
+            _ if path == "/api/models/owner/repo/revision/main" => (200, json!({"sha": commit}).to_string().into()),
             (Some("?recursive=true"), _) => {
                 link = format!("Link: <{}{TREE}?recursive=true&cursor=2>; rel=\"next\"\r\n", self.linked_host);
                 (200, page(0))
@@ -118,9 +128,13 @@ impl Hub {
         Store::new(self.home.path().into(), Some(self.shared.path().into()))
     }
 
-    fn prepare_download(&self, repo: &Repo) -> dewar_hub::Result<PendingDownload> {
+    fn client(&self) -> Client {
         let backoff = Backoff { first_pause: Duration::from_millis(1) };
-        self.store().prepare_download(repo, &Client::new(&self.url, Some("token".into()), &|_| None, backoff)?)
+        Client::new(&self.url, Some("token".into()), &|_| None, backoff).unwrap()
+    }
+
+    fn prepare_download(&self, repo: &Repo) -> dewar_hub::Result<PendingDownload> {
+        self.store().prepare_download(repo, &self.client())
     }
 
     fn fetch(&self, id: &str, variant: Option<&str>) -> Result<PathBuf, String> {
@@ -176,6 +190,18 @@ fn a_hub_that_is_busy_is_asked_five_more_times_and_no_sooner_than_it_says() {
             hub.fetch("owner/other", None).unwrap_err().contains("no such model") && began.elapsed().as_secs() >= 1
         );
     }
+}
+
+#[test]
+fn a_mirror_that_describes_one_commit_and_holds_another_gives_the_one_that_its_files_name() {
+    let mirror = |branch_headers| Behaviour { has_stale_description: true, branch_headers, ..Behaviour::default() };
+    for headers in ["", "X-Repo-Commit: ../c0ffee\r\n"] {
+        let error = Hub::start(mirror(headers)).fetch("owner/repo", None).unwrap_err();
+        assert!(error.contains("tree/01d") && error.contains("404"), "{error}");
+    }
+    let hub = Hub::start(mirror("X-Repo-Commit: c0ffee\r\n"));
+    hub.check_whole();
+    assert!(!hub.store().is_outdated(&named("owner/repo", None), &hub.client()).unwrap());
 }
 
 #[test]

@@ -43,7 +43,8 @@ impl Store {
         let Some(Manifest { commit, .. }) = Manifest::read(&self.places(repo).1)? else { return Ok(false) };
         let is_pinned =
             repo.revision.as_ref().is_some_and(|revision| revision.len() >= 7 && commit.starts_with(revision));
-        Ok(!is_pinned && client.commit(repo)? != commit)
+        // The second is slower, and has the last word: it is the commit that a download would take.
+        Ok(!is_pinned && client.commit(repo)? != commit && client.list(repo)?.0 != commit)
     }
 
     /// The model's folder or file, if the store has all of it.
