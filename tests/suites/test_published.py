@@ -46,18 +46,26 @@ def windows(model, prose):
     return [ids[start : start + WINDOW] for start in range(0, WINDOWS * WINDOW, WINDOW)]
 
 
-def scores(path, windows):
+def scores_on(server, windows):
     """The log-probability of each token but a window's first."""
-    with serve(path, "--cache-disk", "off") as server:
-        replies = [server.post("/v1/completions", prompt=ids, echo=True, logprobs=0, max_tokens=0) for ids in windows]
+    replies = [server.post("/v1/completions", prompt=ids, echo=True, logprobs=0, max_tokens=0) for ids in windows]
     return torch.tensor([reply["choices"][0]["logprobs"]["token_logprobs"][1:] for reply in replies])
 
 
-def test_log_probabilities_are_those_of_transformers(model, windows):
-    ids = torch.tensor(windows[:1])
+def scores(path, windows):
+    with serve(path, "--cache-disk", "off") as server:
+        return scores_on(server, windows)
+
+
+def reference_scores(folder, windows):
+    ids = torch.tensor(windows)
     with torch.no_grad():
-        logits = AutoModelForCausalLM.from_pretrained(model["folder"], dtype=torch.float32)(ids).logits
-    expected = logits[:, :-1].log_softmax(-1).gather(-1, ids[:, 1:, None])[..., 0]
+        logits = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)(ids).logits
+    return logits[:, :-1].log_softmax(-1).gather(-1, ids[:, 1:, None])[..., 0]
+
+
+def test_log_probabilities_are_those_of_transformers(model, windows):
+    expected = reference_scores(model["folder"], windows[:1])
     for kind in ["folder", "BF16"]:
         error = (scores(model[kind], windows[:1]) - expected).abs().mean()
         print(f"{kind}: the mean is {expected.mean():.4f}, and a token is off by {error:.5f}")
@@ -164,3 +172,22 @@ def test_granite_streams_its_experts_within_its_memory_and_with_the_same_bits(mo
             streaming, peak = server.status()["streaming"], server.peak_memory()
     print(f"a peak of {peak >> 20} MiB, and {streaming}")
     assert found[0] == found[1] and streaming["bytes_read"] > streaming["expert_bytes"] and peak <= 1434 << 20
+
+
+@pytest.mark.parametrize("division", [["--cpu-moe"], ["--gpu-layers", 4]], ids=["experts", "layers"])
+def test_granite_divided_between_a_gpu_and_the_cpu_is_right_and_exact(model, windows, division):
+    def ask(server):
+        reply = server.post("/v1/completions", prompt=ids + ids[:8], max_tokens=6, temperature=0, logprobs=2)
+        return reply["choices"], reply["timings"]["cache_n"]
+
+    if "granite" not in str(model["folder"]):
+        pytest.skip("it has no experts")
+    ids, flags = windows[0][:64], ["--device", "gpu", "--context", WINDOW, "--cache-disk", "off", *division]
+    with serve(model["folder"], *flags, "--draft", "off", "--threads", 1) as server:
+        expected, _ = ask(server)
+        assert server.status()["offload"]
+    with serve(model["folder"], *flags) as server:
+        error = (scores_on(server, [ids]) - reference_scores(model["folder"], [ids])).abs().mean()
+        found, cached = ask(server)
+    print(f"a token is off by {error:.5f}")
+    assert error < 0.03 and found == expected and cached >= 32
