@@ -40,7 +40,8 @@ def folder(tmp_path_factory):
         home = tmp_path_factory.mktemp("encoders")
         for name, repository in REAL.items():
             shutil.copytree(pulled(repository, home), folder / name)
-        huggingface_hub.snapshot_download(UNIGRAM, local_dir=home / "unigram", allow_patterns=["tokenizer*", "*.model"])
+        for file in ["tokenizer.json", "tokenizer_config.json", "sentencepiece.bpe.model"]:
+            huggingface_hub.hf_hub_download(UNIGRAM, file, local_dir=home / "unigram")
         encoder_models.write_all(folder, folder / "minilm", home / "unigram")
         converted = [name.removesuffix(".gguf") for name in FILES + YES_OR_NO if name.endswith(".gguf")]
         tool("convert_with_llama_cpp.py", folder, *(folder / name for name in [*converted, "ms-marco"]))
