@@ -68,7 +68,7 @@ impl Client {
         struct Revision {
             sha: String,
         }
-        let url = format!("{}/api/models/{}/revision/{}", self.endpoint, repo.id, revision_in_url(repo));
+        let url = format!("{}/api/models/{}/revision/{}", self.endpoint, repo.id, repo.escaped_revision());
         // A machine without a network should hear so at once.
         let (Revision { sha }, _) = self.json(&url, false)?;
         if !is_plain(&sha) {
@@ -89,7 +89,7 @@ impl Client {
 
     /// The commit that the revision's files say they are from.
     fn commit_of_files(&self, repo: &Repo) -> Result<Option<String>> {
-        let revision = revision_in_url(repo);
+        let revision = repo.escaped_revision();
         let Some(file) = self.files(repo, &revision)?.pop() else { return Ok(None) };
         let url = self.file_url(repo, &revision, &file);
         // The header is on the hub's own reply, and not where that redirects.
@@ -179,10 +179,6 @@ impl Client {
         };
         Err(Error::Hub { url: url.into(), cause: format!("{meaning} ({status})") })
     }
-}
-
-fn revision_in_url(repo: &Repo) -> String {
-    repo.revision.as_deref().unwrap_or("main").replace('/', "%2F")
 }
 
 /// From a header such as `<URL>; rel="prev", <URL>; rel="next"`.

@@ -30,6 +30,11 @@ impl Repo {
         let (id, variant) = split(named, ':');
         Self { id: id.into(), variant: variant.map(Into::into), revision: revision.map(Into::into) }
     }
+
+    /// The revision as one part of a URL or a path. Stored manifests are named by it, so it must not change.
+    pub(crate) fn escaped_revision(&self) -> String {
+        self.revision.as_deref().unwrap_or("main").replace('/', "%2F")
+    }
 }
 
 impl std::fmt::Display for Repo {

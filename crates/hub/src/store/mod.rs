@@ -33,8 +33,7 @@ impl Store {
     fn places(&self, repo: &Repo) -> (PathBuf, PathBuf) {
         let folder = self.root.join(&repo.id);
         let variant = repo.variant.as_ref().map_or(String::new(), |variant| format!("+{}", variant.to_lowercase()));
-        let revision = repo.revision.as_deref().unwrap_or("main").replace('/', "%2F");
-        let manifest = folder.join(format!("{revision}{variant}.json"));
+        let manifest = folder.join(format!("{}{variant}.json", repo.escaped_revision()));
         (folder, manifest)
     }
 
